@@ -1,0 +1,1 @@
+"""Job templates for launchd, shipped as package data."""

@@ -1,0 +1,153 @@
+"""Messages from a worker to the daemon.
+
+A generation gets `Failed` alone, or `Accepted`, any number of `Progress` and `Delta`, and then one
+`Finished` per choice or one `Failed`. A query gets one answer or one `Failed`.
+"""
+
+from enum import IntEnum
+from typing import Literal
+
+from msgspec import Struct
+
+from .commands import ModelKind
+from .errors import Fault
+
+FinishReason = Literal["stop", "length", "tool_calls"]
+
+
+class Channel(IntEnum):
+    REASONING = 0
+    CONTENT = 1
+    CALL_NAME = 2  # opens the next call; the text is its whole name
+    CALL_ARGUMENTS = 3  # the next part of the open call's arguments, as JSON text
+    CALL_END = 4  # the open call is whole; a call that was cut off never gets this
+
+
+class Piece(Struct, array_like=True, gc=False):
+    channel: Channel
+    text: str
+
+
+class Logprob(Struct, array_like=True):
+    token: bytes
+    logprob: float
+    top: list[tuple[bytes, float]]
+    channel: Channel | None  # None for a marker or an end token
+
+
+class Usage(Struct):
+    """The counts and times of one choice."""
+
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+    reasoning_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_drafts: int = 0
+    accepted_prediction_tokens: int = 0
+    rejected_prediction_tokens: int = 0
+    prompt_seconds: float = 0.0
+    decode_seconds: float = 0.0
+
+
+class Event(Struct, array_like=True, tag=True):
+    id: int
+
+
+class Accepted(Event):
+    """The prompt is valid and fits, so the response may start."""
+
+    prompt_tokens: int
+
+
+class Progress(Event):
+    computed_tokens: int
+    cached_tokens: int
+
+
+class Delta(Event):
+    choice: int
+    tokens: list[int]
+    pieces: list[Piece]
+    logprobs: list[Logprob] | None = None
+    confidences: list[float] | None = None  # thinking steering reads these, so a resume needs them
+
+
+class Finished(Event):
+    choice: int
+    reason: FinishReason
+    stop_string: str | None
+    usage: Usage
+
+
+class Failed(Event):
+    fault: Fault
+    message: str
+
+
+class Tokenized(Event):
+    tokens: list[int]
+
+
+class Detokenized(Event):
+    text: str
+
+
+class Embedded(Event):
+    vectors: list[bytes]  # little-endian float32
+    prompt_tokens: int
+
+
+class Ranked(Event):
+    scores: list[float]
+    prompt_tokens: int
+
+
+Answer = Tokenized | Detokenized | Embedded | Ranked
+RequestEvent = Accepted | Progress | Delta | Finished | Failed | Answer
+
+
+class ModelInfo(Struct, frozen=True):
+    kind: ModelKind
+    context: int  # the lesser of the model's own and what the budget holds
+    weight_bytes: int
+    tools: bool = False
+    thinking: bool = False
+    template: str = ""
+    drafters: tuple[str, ...] = ()
+
+
+class Stats(Struct, frozen=True):
+    memory_budget: int
+    context: int
+    memory_used: int = 0  # weights, live rows and cached prefixes
+    peak_memory: int = 0  # as MLX measured it
+    live_bytes: int = 0
+    prefix_bytes: int = 0
+    running: int = 0
+    waiting: int = 0
+    preemptions: int = 0
+
+
+class Hello(Struct, frozen=True, tag=True):
+    """A worker's first message. Its shape never changes, so any two versions can tell that they differ."""
+
+    version: str
+
+
+class Ready(Struct, frozen=True, tag=True):
+    model: ModelInfo
+
+
+class LoadFailed(Struct, frozen=True, tag=True):
+    message: str
+
+
+class Update(Struct, frozen=True, tag=True):
+    """One step's events. The loop sends at least one a second, so silence means that it is stuck."""
+
+    events: list[RequestEvent]
+    stats: Stats | None = None
+
+
+Report = Hello | Ready | LoadFailed | Update

@@ -1,0 +1,105 @@
+"""The neutral request that every dialect translates to. `None` means "use the default"."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+Effort = Literal["minimal", "low", "medium", "high", "xhigh", "max"]
+
+
+class ToolCall(Struct, frozen=True):
+    id: str
+    name: str
+    arguments: str  # JSON text
+
+
+class Message(Struct, frozen=True):
+    role: Literal["system", "user", "assistant", "tool"]
+    content: str = ""
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    tool_call_id: str | None = None
+    name: str | None = None
+
+
+class Tool(Struct, frozen=True):
+    name: str
+    description: str = ""
+    parameters: dict[str, Any] = {}
+    strict: bool = False
+
+
+class Chat(Struct, frozen=True, tag=True):
+    """A conversation, rendered by the model's template."""
+
+    messages: tuple[Message, ...]
+    tools: tuple[Tool, ...] = ()
+    tool_choice: Literal["auto", "none", "required"] = "auto"
+    required_tool: str | None = None  # narrows "required" to one tool
+    parallel_tool_calls: bool = True
+    continue_last: bool = False  # the reply carries on from the last, assistant, message
+    template_kwargs: dict[str, Any] = {}
+    date: float | None = None  # Unix time for templates that print it; fixed so a resumed prompt is the same
+
+
+class RawText(Struct, frozen=True, tag=True):
+    """A prompt with no template. Control tokens in it count as tokens, and all output is content."""
+
+    text: str
+    add_special_tokens: bool = True
+
+
+class RawTokens(Struct, frozen=True, tag=True):
+    tokens: list[int]
+
+
+Prompt = Chat | RawText | RawTokens
+
+
+class Sampling(Struct, frozen=True):
+    temperature: float | None = None
+    top_k: int | None = None  # 0 keeps every token
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: dict[int, float] = {}
+    seed: int | None = None  # the daemon picks one before a worker sees the request
+
+
+class Thinking(Struct, frozen=True):
+    enabled: bool | None = None
+    effort: Effort | None = None
+    budget: int | None = None
+    steering: bool | None = None
+    wrap_up: str | None = None  # said just before a forced close
+
+
+class Constraint(Struct, frozen=True):
+    """What the answer must match: a JSON schema as JSON text, a pattern, a JSON list or a grammar."""
+
+    kind: Literal["json_schema", "regex", "choice", "lark"]
+    source: str
+
+
+class Sent(Struct, frozen=True):
+    """What a choice had produced when its worker died."""
+
+    tokens: list[int] = []
+    confidences: list[float] = []
+
+
+class Generation(Struct, frozen=True):
+    prompt: Prompt
+    sampling: Sampling = Sampling()
+    thinking: Thinking = Thinking()
+    constraint: Constraint | None = None
+    max_tokens: int | None = None
+    choices: int = 1
+    stop: tuple[str, ...] = ()
+    top_logprobs: int | None = None  # None: no log probabilities; 0: only the chosen token's
+    prediction: str | None = None
+    context: int | None = None  # a profile's limit, where it is below the worker's
+    speculate: bool | None = None
+    resume: tuple[Sent, ...] = ()  # one per choice; replayed, and not sent again

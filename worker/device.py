@@ -1,0 +1,29 @@
+"""Everything that differs between Metal and the CPU build."""
+
+import mlx.core as mx
+import mlx.nn as nn
+import psutil
+
+from .blas import load_fast_blas
+
+ON_METAL = mx.metal.is_available()
+
+
+def default_budget() -> int:
+    if ON_METAL:
+        return int(0.9 * int(mx.device_info()["max_recommended_working_set_size"]))
+    return psutil.virtual_memory().total // 2
+
+
+def set_limits(budget: int, buffer_cache: int, wire: bool) -> None:
+    mx.synchronize()  # the wired limit must not change under a running pass
+    mx.set_cache_limit(buffer_cache)
+    mx.set_memory_limit(budget)
+    if wire and ON_METAL:
+        mx.set_wired_limit(min(budget, int(mx.device_info()["max_recommended_working_set_size"])))
+
+
+def use_fastest_dtype(model: nn.Module) -> None:
+    """OpenBLAS has no 16-bit kernels, so with it unquantized weights are widened."""
+    if load_fast_blas() and not any("scales" in module for module in model.modules()):
+        model.set_dtype(mx.float32)

@@ -1,0 +1,40 @@
+"""The loop of a worker process, whatever kind of model it holds."""
+
+import time
+from collections.abc import Callable
+from typing import Protocol
+
+from ..protocol.commands import Command
+from ..protocol.events import ModelInfo, RequestEvent, Stats, Update
+from .link import Link
+
+_STATS_SECONDS = 0.5
+
+
+class Service(Protocol):
+    info: ModelInfo
+    events: list[RequestEvent]  # sent and emptied after every step
+
+    def handle(self, command: Command) -> None: ...
+
+    def step(self) -> bool:
+        """Do a bounded amount of work. False if there was none to do."""
+        ...
+
+    def stats(self) -> Stats: ...
+
+    def close(self) -> None: ...
+
+
+def serve(service: Service, link: Link, stopping: Callable[[], bool]) -> None:
+    busy, stats_due = False, 0.0
+    while not stopping():
+        for command in link.receive(0 if busy else _STATS_SECONDS):
+            service.handle(command)
+        was_busy, busy = busy, service.step()
+        stats = None
+        if time.monotonic() >= stats_due or busy != was_busy:
+            stats, stats_due = service.stats(), time.monotonic() + _STATS_SECONDS
+        if service.events or stats:
+            link.send(Update(service.events, stats))
+            service.events.clear()
