@@ -1,0 +1,47 @@
+import functools
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from mlxd.worker.blas import load_fast_blas
+from support import echo
+from support.checkpoint import FAMILIES
+from support.server import Server
+
+load_fast_blas()  # before any test module imports MLX
+
+settings.register_profile(
+    "repeatable", derandomize=True, deadline=None, suppress_health_check=[HealthCheck.too_slow]
+)
+settings.load_profile("repeatable")
+
+
+@pytest.fixture(scope="session")
+def echo_folders(tmp_path_factory) -> dict[str, Path]:
+    """The echo model of each family. Shared by all tests, so copy one before changing it."""
+    root = tmp_path_factory.mktemp("echo")
+    return {family: echo.build(family, root / family) for family in FAMILIES}
+
+
+@pytest.fixture(scope="session")
+def scripter(echo_folders):
+    """`scripter("qwen3")` is the `Scripter` for that family's echo model."""
+    return functools.cache(lambda family="qwen3": echo.Scripter(family, echo_folders[family]))
+
+
+@pytest.fixture(scope="session")
+def echo_server(tmp_path_factory, echo_folders):
+    """One server, with default settings, that offers every echo model under the name of its folder."""
+    with Server(tmp_path_factory.mktemp("server"), *echo_folders.values()) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def real_templates() -> Path:
+    """A folder of real models' `.jinja` chat templates, which are not ours to ship."""
+    folder = os.environ.get("MLXD_TEST_TEMPLATES")
+    if not folder:
+        pytest.skip("MLXD_TEST_TEMPLATES names no folder of chat templates")
+    return Path(folder).resolve()

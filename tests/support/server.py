@@ -1,0 +1,155 @@
+"""A real `mlxd serve` on a free port, which sees nothing of the user's own home, models or settings."""
+
+import http.client
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+MLXD = [sys.executable, "-P", "-m", "mlxd.daemon.cli"]
+_OWN_SETTINGS = ("MLXD_", "HF_", "HUGGINGFACE_", "OMLX_", "XDG_")
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def wait_until(condition: Callable, seconds: float = 60):
+    """Poll until `condition()` is true, and return its value."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still false after {seconds} s: {condition}"
+        time.sleep(0.02)
+    return value
+
+
+def scratch_environment(root: Path) -> dict[str, str]:
+    """This process's environment, with HOME at `root/user`, MLXD_HOME at `root/mlxd` and no Hub access."""
+    (root / "user").mkdir(parents=True, exist_ok=True)
+    kept = {name: value for name, value in os.environ.items() if not name.startswith(_OWN_SETTINGS)}
+    return kept | {"HOME": str(root / "user"), "MLXD_HOME": str(root / "mlxd"), "HF_HUB_OFFLINE": "1"}
+
+
+@dataclass
+class Response:
+    status: int
+    headers: http.client.HTTPMessage
+    text: str
+
+    def json(self):
+        return json.loads(self.text)
+
+    def events(self) -> list:
+        """The JSON of each server-sent event, without the closing `[DONE]`."""
+        lines = [line.removeprefix("data: ") for line in self.text.split("\n") if line.startswith("data: ")]
+        return [json.loads(line) for line in lines if line != "[DONE]"]
+
+
+class Server:
+    """`with Server(tmp_path, model, "--kv-bits", 8, config="...") as server:` runs `mlxd serve`.
+
+    All state is under `root`, so a second server on the same root is a restart. `api_key` is only what
+    `get` and `post` send: give the server its own keys in `config`.
+    """
+
+    def __init__(
+        self,
+        root: Path,
+        *arguments: object,
+        config: str | None = None,
+        env: dict[str, str] | None = None,
+        api_key: str | None = None,
+        port: int | None = None,
+    ) -> None:
+        self.env = scratch_environment(root) | (env or {})
+        self.home = Path(self.env["MLXD_HOME"])
+        self.port = port or free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.api_key = api_key
+        self._command = [*MLXD, "serve", *map(str, arguments), "--port", str(self.port)]
+        self._output = root / f"output-{self.port}.txt"
+        if config is not None:
+            self.write_config(config)
+
+    def __enter__(self) -> "Server":
+        return self.start()
+
+    def __exit__(self, *_) -> None:
+        self.stop()
+
+    def write_config(self, text: str) -> None:
+        self.home.mkdir(mode=0o700, parents=True, exist_ok=True)
+        (self.home / "config.toml").write_text(text, encoding="utf-8")
+
+    def start(self) -> "Server":
+        """Return once the server answers HTTP. Its models may still be loading."""
+        with self._output.open("wb") as output:
+            self.process = subprocess.Popen(
+                self._command, env=self.env, stdin=subprocess.DEVNULL, stdout=output, stderr=output
+            )
+        try:
+            wait_until(self._answers)
+        except BaseException:
+            self.stop()
+            raise
+        return self
+
+    def stop(self) -> int:
+        """Send SIGTERM and return the exit status."""
+        self.process.terminate()
+        try:
+            return self.process.wait(40)
+        finally:
+            self.process.kill()
+
+    def output(self) -> str:
+        """All that the server has written to its terminal."""
+        return self._output.read_text(encoding="utf-8", errors="replace")
+
+    def workers(self) -> list[psutil.Process]:
+        children = psutil.Process(self.process.pid).children()
+        return [child for child in children if _is_worker(child)]
+
+    def get(self, path: str, headers: dict[str, str] | None = None) -> Response:
+        return self.request("GET", path, None, headers)
+
+    def post(self, path: str, body: object = None, headers: dict[str, str] | None = None) -> Response:
+        """Send `body` as JSON, or as it is if it is bytes."""
+        data = body if isinstance(body, bytes) else json.dumps({} if body is None else body).encode()
+        return self.request("POST", path, data, {"Content-Type": "application/json"} | (headers or {}))
+
+    def request(
+        self, method: str, path: str, data: bytes | None = None, headers: dict[str, str] | None = None
+    ) -> Response:
+        key = {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=150)
+        try:
+            connection.request(method, path, data, key | (headers or {}))
+            response = connection.getresponse()
+            return Response(response.status, response.headers, response.read().decode())
+        finally:
+            connection.close()
+
+    def _answers(self) -> bool:
+        assert self.process.poll() is None, f"mlxd exited with {self.process.returncode}:\n{self.output()}"
+        try:
+            self.get("/health")
+        except ConnectionError:
+            return False
+        return True
+
+
+def _is_worker(process: psutil.Process) -> bool:
+    try:
+        return "mlxd.worker" in process.cmdline()
+    except psutil.NoSuchProcess:
+        return False
