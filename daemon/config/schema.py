@@ -1,0 +1,115 @@
+"""The keys of `config.toml`."""
+
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue
+
+from ...protocol.commands import ModelKind
+from ...protocol.generation import Effort
+from .units import parse_duration, parse_size
+
+ReasoningFormat = Literal["parsed", "raw", "hidden"]
+
+
+def _origin(text: str) -> str:
+    origin = text.lower().removesuffix("/")
+    if not re.fullmatch(r"\*|null|[a-z][a-z0-9+.-]*://[^/\s]+", origin):
+        raise ValueError(f'expected an origin such as "https://chat.example.com", not {text!r}')
+    return origin
+
+
+def _host(text: str) -> str:
+    if not re.fullmatch(r"[\w.*-]+", text):
+        raise ValueError(f'expected a name with no scheme or port, such as "studio.local", not {text!r}')
+    return text.lower()
+
+
+def _key(text: str) -> str:
+    if not re.fullmatch(r"[!-~]+", text):
+        raise ValueError("a key is one or more ASCII characters, with no spaces")
+    return text
+
+
+Size = Annotated[int, BeforeValidator(parse_size)]
+Duration = Annotated[float, BeforeValidator(parse_duration), Field(allow_inf_nan=True)]
+Text = Annotated[str, Field(min_length=1)]
+Count = Annotated[int, Field(ge=0, lt=2**31)]
+Positive = Annotated[int, Field(ge=1, lt=2**31)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+
+
+class _Table(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
+
+
+class ModelSettings(_Table):
+    """`[defaults]`, and most of a `[models.NAME]` table."""
+
+    # Defaults for a request. Names that differ only in these share a worker.
+    temperature: Annotated[float, Field(ge=0)] | None = None
+    top_k: Count | None = None
+    top_p: Share | None = None
+    min_p: Share | None = None
+    repetition_penalty: Annotated[float, Field(gt=0)] | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    max_tokens: Positive | None = None
+    thinking: bool | None = None
+    reasoning_effort: Effort | None = None
+    thinking_budget: Count | None = None
+    thinking_steering: bool | None = None
+    thinking_wrap_up: str | None = None
+    reasoning_format: ReasoningFormat = "parsed"
+    chat_template_kwargs: dict[str, JsonValue] = {}
+    context: Annotated[int, Field(ge=2, lt=2**31)] | None = None
+    speculation: bool = True
+
+    # How long the model stays.
+    pinned: bool = False
+    idle_timeout: Duration = 15 * 60
+
+    # How the worker is built.
+    memory_share: Size | None = None
+    max_batch: Positive = 64
+    draft_model: Text | None = None
+    mtp_path: Text | None = None
+    prefix_cache: bool = True
+    disk_cache: bool = True
+    kv_bits: Literal[4, 8] | None = None
+    wire_memory: bool = True
+    trust_remote_code: bool = False
+    chat_template: Text | None = None  # a file
+
+    def stated(self) -> dict[str, Any]:
+        """The settings that were written down, to lay over those of a wider scope."""
+        return {key: getattr(self, key) for key in self.model_fields_set & ModelSettings.model_fields.keys()}
+
+
+class ModelTable(ModelSettings):
+    model: Text | None = None  # a folder or another name; None: the table's own name says which
+    aliases: list[Text] = []
+    kind: ModelKind | None = None
+
+
+class Config(_Table):
+    host: Text = "127.0.0.1"
+    port: Annotated[int, Field(ge=0, le=65535)] = 8080
+    api_keys: list[Annotated[str, AfterValidator(_key)]] = Field(default=[], repr=False)
+    allow_no_key: bool = False
+    allowed_origins: list[Annotated[str, AfterValidator(_origin)]] = []
+    allowed_hosts: list[Annotated[str, AfterValidator(_host)]] = []
+    max_body: Size = 32_000_000
+    max_queue: Count = 256
+
+    memory_budget: Size | None = None
+    disk_cache_size: Size = 20_000_000_000
+    hang_timeout: Annotated[Duration, Field(ge=1)] = 30
+    drain_timeout: Duration = 10
+
+    discover: bool = True
+    model_folders: list[Text] = []
+    fallback: Text | None = None
+    defaults: ModelSettings = ModelSettings()
+    models: dict[Text, ModelTable] = {}

@@ -1,0 +1,92 @@
+"""Where mlxd keeps its state. Imports only the standard library, so that commands start fast."""
+
+import fcntl
+import os
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TextIO
+
+_LOCK_TRIES = 5  # `running_url` holds the lock for a moment, and must not be taken for a daemon
+
+
+class StartError(Exception):
+    """The daemon cannot start, or cannot go on. The message is for its owner."""
+
+
+@dataclass(frozen=True)
+class Home:
+    root: Path
+
+    @classmethod
+    def find(cls) -> "Home":
+        if chosen := os.environ.get("MLXD_HOME"):
+            return cls(Path(chosen).expanduser().absolute())
+        if sys.platform == "darwin":
+            return cls(Path.home() / "Library/Application Support/mlxd")
+        return cls(Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "mlxd")
+
+    @property
+    def config(self) -> Path:
+        return self.root / "config.toml"
+
+    @property
+    def cache(self) -> Path:
+        return self.root / "cache"
+
+    @property
+    def logs(self) -> Path:
+        return self.root / "logs"
+
+    @property
+    def log(self) -> Path:
+        return self.logs / "mlxd.log"
+
+    @property
+    def sockets(self) -> Path:
+        return self.root / "sockets"
+
+    @property
+    def lock(self) -> Path:
+        """Locked while a daemon runs, and holds its URL."""
+        return self.root / "daemon.lock"
+
+    def create(self) -> None:
+        for folder in (self.root, self.cache, self.logs, self.sockets):
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+
+    def running_url(self) -> str | None:
+        """The address of the daemon that uses this home, if one does."""
+        try:
+            with self.lock.open() as file:
+                return None if _try_lock(file, fcntl.LOCK_SH) else file.read() or None
+        except FileNotFoundError:
+            return None
+
+    @contextmanager
+    def claim(self) -> Iterator[TextIO]:
+        """Be this home's only daemon, and get the lock file to write the URL in."""
+        with self.lock.open("a+") as file:
+            for _ in range(_LOCK_TRIES):
+                if _try_lock(file, fcntl.LOCK_EX):
+                    break
+                time.sleep(0.02)
+            else:
+                file.seek(0)
+                raise StartError(
+                    f"another mlxd is already running on {self.root} ({file.read() or 'still starting'}). "
+                    "Stop it, or set MLXD_HOME to another folder."
+                )
+            file.truncate(0)
+            yield file
+
+
+def _try_lock(file: TextIO, mode: int) -> bool:
+    try:
+        fcntl.flock(file, mode | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

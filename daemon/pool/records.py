@@ -1,0 +1,106 @@
+"""What the pool shows of itself to the API, the page and the command line."""
+
+from enum import StrEnum
+from typing import Literal
+
+from msgspec import Struct
+
+from ...protocol.commands import ModelKind
+from ...protocol.events import ModelInfo, Stats, Usage
+from ..config.schema import ReasoningFormat
+
+Phase = Literal["queued", "prefill", "decode", "paused"]
+
+
+class State(StrEnum):
+    STOPPED = "stopped"
+    STARTING = "starting"  # also while it waits to start again after a crash
+    READY = "ready"
+    STOPPING = "stopping"
+    FAILED = "failed"
+
+
+class ModelCard(Struct, frozen=True, kw_only=True):
+    """One name that the server offers."""
+
+    name: str
+    worker: str  # the first of the names that share this one's worker: count memory once per worker
+    folder: str
+    kind: ModelKind
+    architecture: str
+    quantization_bits: int | None
+    size: int  # bytes of weights on disk
+    modified: float
+    context: int | None  # None: not loaded, and the checkpoint does not say
+    reasoning_format: ReasoningFormat
+    state: State
+    pinned: bool
+    expires: float | None  # Unix time at which an idle model leaves
+    error: str | None
+    restarts: int
+    pid: int | None
+    info: ModelInfo | None
+    stats: Stats | None
+
+
+class RunningRequest(Struct, frozen=True, kw_only=True):
+    id: str
+    model: str
+    operation: str
+    phase: Phase
+    seconds: float
+    prompt_tokens: int
+    computed_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+
+
+class RequestRecord(Struct, frozen=True, kw_only=True):
+    """A request that has ended."""
+
+    id: str
+    model: str
+    operation: str  # generate, tokenize, detokenize, embed or rerank
+    outcome: str  # a finish reason, "ok" for a query, "cancelled", or the value of a `Fault`
+    usage: Usage  # the prompt once, and the choices summed
+    seconds: float
+    queue_seconds: float  # until a worker first had it, loading included
+    first_token_seconds: float | None
+    resumes: int
+
+
+class Counters(Struct):
+    """Totals since the daemon started. `completion_tokens` includes replies that are still running."""
+
+    requests: int = 0
+    errors: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_drafts: int = 0
+    first_tokens: int = 0  # how many waits are summed in `first_token_seconds`
+    first_token_seconds: float = 0.0
+    worker_restarts: int = 0
+
+    def add(self, record: RequestRecord) -> None:
+        self.requests += 1
+        self.errors += record.outcome not in ("stop", "length", "tool_calls", "ok", "cancelled")
+        self.prompt_tokens += record.usage.prompt_tokens
+        self.cached_tokens += record.usage.cached_tokens
+        self.completion_tokens += record.usage.completion_tokens
+        self.drafted_tokens += record.usage.drafted_tokens
+        self.accepted_drafts += record.usage.accepted_drafts
+        if record.first_token_seconds is not None:
+            self.first_tokens += 1
+            self.first_token_seconds += record.first_token_seconds
+
+
+class Status(Struct, frozen=True, kw_only=True):
+    version: str
+    uptime: float
+    memory_budget: int
+    memory_used: int
+    models: list[ModelCard]
+    requests: list[RunningRequest]
+    counters: Counters
