@@ -1,0 +1,47 @@
+"""The contract between the transformer that reads a batch and everything around it."""
+
+from collections.abc import Generator, Sequence
+from typing import NamedTuple, Protocol, TypeVar
+
+import mlx.core as mx
+import numpy as np
+
+from .inputs import Row
+
+T = TypeVar("T")
+Sliced = Generator[None, None, T]  # work that pauses now and then, and returns its result at the end
+
+
+class Batch(NamedTuple):
+    """Rows padded on the right."""
+
+    tokens: mx.array  # [rows, width]
+    segments: mx.array  # [rows, width]
+    lengths: mx.array  # [rows]
+    unpooled: mx.array  # [rows]
+    padded: bool
+
+    @classmethod
+    def of(cls, rows: Sequence[Row]) -> "Batch":
+        lengths = [len(row.tokens) for row in rows]
+        tokens, segments = np.zeros((2, len(rows), max(lengths)), np.int32)
+        for index, row in enumerate(rows):
+            tokens[index, : lengths[index]] = row.tokens
+            segments[index, : lengths[index]] = row.segments
+        unpooled = mx.array([row.unpooled for row in rows])
+        padded = min(lengths) < max(lengths)
+        return cls(mx.array(tokens), mx.array(segments), mx.array(lengths), unpooled, padded)
+
+
+class Backbone(Protocol):
+    width: int  # of a hidden state
+    vocabulary: int
+    positions: int
+
+    def hidden_states(self, batch: Batch, slice_tokens: int) -> Sliced[mx.array]:
+        """[rows, tokens, width], pausing after about as much work as a pass over `slice_tokens` takes."""
+        ...
+
+    def row_bytes(self, tokens: int) -> int:
+        """The most memory that one row of a pass takes, beside the weights."""
+        ...

@@ -1,0 +1,77 @@
+"""A language model of mlx-lm's, without its head, as the backbone of an embedder."""
+
+import importlib
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx_lm.models.cache import make_prompt_cache
+from mlx_lm.utils import MODEL_REMAPPING
+
+from .backbone import Batch, Sliced
+from .recipe import Config
+
+_CHUNK = 512  # tokens of a long row that go through at once
+_CACHE_STEP = 256  # mlx-lm's caches grow by this many tokens
+
+
+def headless_classes(config: Config) -> tuple[type[nn.Module], type]:
+    """The architecture's classes, made to load the bare `Qwen3Model` that embedders are saved as."""
+    kind = config.get("model_type", "")
+    if config.get("use_bidirectional_attention") or config.get("is_causal") is False:
+        raise ValueError(f"a {kind} embedder with bidirectional attention is not supported")
+    try:
+        architecture = importlib.import_module(f"mlx_lm.models.{MODEL_REMAPPING.get(kind, kind)}")
+    except ImportError as error:
+        raise ValueError(f"embedders of model type {kind!r} are not supported") from error
+
+    class Headless(architecture.Model):
+        def __init__(self, args: Any) -> None:
+            super().__init__(args)
+            if "model" not in self:
+                raise ValueError(f"embedders of model type {kind!r} are not supported")
+            self.pop("lm_head", None)
+
+        def sanitize(self, weights: dict[str, mx.array]) -> dict[str, mx.array]:
+            weights = {f"model.{name.removeprefix('model.')}": weight for name, weight in weights.items()}
+            if hasattr(architecture.Model, "sanitize"):
+                weights = super().sanitize(weights)
+            return {name: weight for name, weight in weights.items() if "lm_head." not in name}
+
+    return Headless, architecture.ModelArgs
+
+
+class Decoder:
+    def __init__(self, model: nn.Module, config: Config) -> None:
+        self._model: Any = model
+        self._config = config
+        self.width: int = config["hidden_size"]
+        self.vocabulary: int = config["vocab_size"]
+        self.positions: int = config["max_position_embeddings"]
+
+    def hidden_states(self, batch: Batch, slice_tokens: int) -> Sliced[mx.array]:
+        # Padding needs no mask: it is on the right, where no real token looks.
+        tokens = batch.tokens.shape[1]
+        chunk = min(_CHUNK, slice_tokens)
+        if tokens <= chunk:
+            return self._model.model(batch.tokens)
+        cache = make_prompt_cache(self._model)
+        chunks: list[mx.array] = []
+        for start in range(0, tokens, chunk):
+            if start and tokens > slice_tokens:
+                yield
+            chunks.append(self._model.model(batch.tokens[:, start : start + chunk], cache=cache))
+            mx.eval(chunks[-1])
+        return mx.concatenate(chunks, axis=1)
+
+    def row_bytes(self, tokens: int) -> int:
+        config = self._config
+        heads = config["num_attention_heads"]
+        head_width = config.get("head_dim") or self.width // heads
+        layer_cache = 2 * config.get("num_key_value_heads", heads) * head_width * (tokens + _CACHE_STEP)
+        # Growing a cache copies it, and a few layers can be at that point together.
+        cache = layer_cache * (config["num_hidden_layers"] + 4) if tokens > _CACHE_STEP else 0
+        work = 8 * self.width + 8 * heads * head_width + 4 * config.get("intermediate_size", 4 * self.width)
+        # Two layers' work can be in memory at once.
+        chunk = 2 * min(tokens, _CHUNK) * (work + 2 * heads * tokens)
+        return self._model.model.norm.weight.itemsize * (cache + chunk) + 16 * tokens * self.width

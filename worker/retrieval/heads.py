@@ -1,0 +1,123 @@
+"""From the hidden states of a row to its one vector or score, as the checkpoint declares."""
+
+from collections.abc import Callable
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from .backbone import Batch
+from .encoder import Encoder
+from .recipe import Stage, class_name
+
+Step = Callable[[mx.array], mx.array]
+Pool = Callable[[mx.array, mx.array], mx.array]  # hidden states, and which of them count: [rows, tokens, 1]
+
+_ACTIVATIONS: dict[str, Step] = {
+    "Identity": lambda x: x,
+    "Tanh": mx.tanh,
+    "Sigmoid": mx.sigmoid,
+    "ReLU": nn.relu,
+    "GELU": nn.gelu,
+    "SiLU": nn.silu,
+}
+
+
+def _ranks(counted: mx.array) -> mx.array:
+    return counted * mx.arange(1, counted.shape[1] + 1)[:, None]
+
+
+def _at(hidden: mx.array, weights: mx.array) -> mx.array:
+    return mx.take_along_axis(hidden, weights.argmax(axis=1, keepdims=True), axis=1)[:, 0]
+
+
+def _sum(hidden: mx.array, weights: mx.array) -> mx.array:
+    return (weights.astype(hidden.dtype).swapaxes(1, 2) @ hidden)[:, 0]
+
+
+def _mean(hidden: mx.array, weights: mx.array) -> mx.array:
+    return _sum(hidden, weights) / weights.sum(axis=1)
+
+
+_POOLS: dict[str, Pool] = {
+    "cls": _at,
+    "lasttoken": lambda hidden, counted: _at(hidden, _ranks(counted)),
+    "max": lambda hidden, counted: mx.where(counted, hidden, -mx.inf).max(axis=1),
+    "mean": _mean,
+    "weightedmean": lambda hidden, counted: _mean(hidden, _ranks(counted)),
+    "mean_sqrt_len_tokens": lambda hidden, counted: _sum(hidden, counted) / mx.sqrt(counted.sum(axis=1)),
+}
+
+
+class VectorHead:
+    def __init__(self, pooling: tuple[str, ...], stages: tuple[Stage, ...]) -> None:
+        if unknown := set(pooling) - set(_POOLS):
+            raise ValueError(f"pooling mode {unknown.pop()!r} is not supported")
+        self._pools = [_POOLS[mode] for mode in pooling]
+        self._steps = [_step(stage) for stage in stages if stage.kind != "Dropout"]
+
+    def __call__(self, hidden: mx.array, batch: Batch) -> mx.array:
+        places = mx.arange(hidden.shape[1])[:, None]
+        counted = (places >= batch.unpooled[:, None, None]) & (places < batch.lengths[:, None, None])
+        hidden = hidden.astype(mx.float32)
+        vectors = mx.concatenate([pool(hidden, counted) for pool in self._pools], axis=-1)
+        for step in self._steps:
+            vectors = step(vectors)
+        return vectors
+
+
+class ScoreHead:
+    def __init__(self, encoder: Encoder, activation: str | None) -> None:
+        if encoder.args.labels > 2:
+            raise ValueError(f"a reranker has one or two labels, and this model has {encoder.args.labels}")
+        self._encoder = encoder
+        self._activation = _activation(activation or "Sigmoid")
+
+    def __call__(self, hidden: mx.array, batch: Batch) -> mx.array:
+        logits = self._encoder.classify(hidden).astype(mx.float32)
+        if logits.shape[1] == 2:  # irrelevant and relevant
+            return mx.softmax(logits, axis=1)[:, 1:]
+        return self._activation(logits)
+
+
+def _activation(path: str) -> Step:
+    if class_name(path) not in _ACTIVATIONS:
+        raise ValueError(f"the activation {path} is not supported")
+    return _ACTIVATIONS[class_name(path)]
+
+
+def _step(stage: Stage) -> Step:
+    if stage.config.get("module_input_name", "sentence_embedding") != "sentence_embedding":
+        raise ValueError(
+            f"a {stage.kind} module that reads {stage.config['module_input_name']} is not supported"
+        )
+    match stage.kind:
+        case "Normalize":
+            return lambda x: x / mx.maximum(mx.linalg.norm(x, axis=-1, keepdims=True), 1e-12)
+        case "LayerNorm":
+            weights = _weights(stage)
+            return lambda x: mx.fast.layer_norm(x, weights["norm.weight"], weights["norm.bias"], 1e-5)
+        case "Dense":
+            return _dense(stage)
+    raise ValueError(f"modules.json names a {stage.kind} module, which is not supported")
+
+
+def _dense(stage: Stage) -> Step:
+    weights = _weights(stage)
+    activation = _activation(stage.config.get("activation_function", "Tanh"))
+
+    def dense(x: mx.array) -> mx.array:
+        y = activation(x @ weights["linear.weight"].T + weights.get("linear.bias", 0))
+        if not stage.config.get("use_residual"):
+            return y
+        return y + (x @ weights["residual.weight"].T if "residual.weight" in weights else x)
+
+    return dense
+
+
+def _weights(stage: Stage) -> dict[str, mx.array]:
+    path = stage.folder / "model.safetensors"
+    if not path.exists():
+        raise ValueError(f"the {stage.kind} module has no {stage.folder.name}/model.safetensors")
+    weights = mx.load(str(path))
+    assert isinstance(weights, dict)
+    return {name: weight.astype(mx.float32) for name, weight in weights.items()}

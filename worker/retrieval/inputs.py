@@ -1,0 +1,136 @@
+"""Texts to the rows of tokens that a model reads. Runs on background threads, and imports no MLX."""
+
+from itertools import groupby
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from tokenizers import Tokenizer
+from transformers import AutoTokenizer
+
+from ...protocol.errors import Fault, RequestError
+from ...protocol.generation import Chat, Prompt, RawText
+from .recipe import Recipe
+
+_CHARACTERS_PER_TOKEN = 16  # generous, so that one look at the start of a huge text nearly always settles it
+
+
+class Row(NamedTuple):
+    tokens: NDArray[np.int32]
+    segments: NDArray[np.int8]  # which text of a pair each token belongs to, as the model counts them
+    unpooled: int = 0  # leading tokens that the pooling leaves out
+
+
+class _Part(NamedTuple):
+    """A stretch of the tokenizer's frame: either fixed tokens, or the place of a text."""
+
+    text: int | None
+    tokens: list[int]
+    segment: int
+
+
+def too_long(what: str, tokens: int, context: int) -> RequestError:
+    count = f"over {2 * context}" if tokens > 2 * context else tokens  # a huge text is not read to its end
+    return RequestError(
+        f"{what} is too long: {count} tokens, and this model's maximum context length is {context} tokens. "
+        "Shorten it, or set truncate to true.",
+        Fault.CONTEXT_OVERFLOW,
+    )
+
+
+def share_room(first: int, second: int, room: int) -> tuple[int, int]:
+    """How many tokens each text of a pair keeps, when the longer one is cut first."""
+    shorter = min(first, second, room // 2)
+    longer = min(max(first, second), room - shorter)
+    return (longer, shorter) if first > second else (shorter, longer)
+
+
+class Inputs:
+    def __init__(self, recipe: Recipe, vocabulary: int, trust_remote_code: bool) -> None:
+        loaded = AutoTokenizer.from_pretrained(recipe.folder, trust_remote_code=trust_remote_code)
+        self.max_length: int = recipe.max_length or int(loaded.model_max_length)
+        self._tokenizer: Tokenizer = loaded.backend_tokenizer
+        self._tokenizer.no_padding()
+        self._tokenizer.no_truncation()
+        self._recipe = recipe
+        self._vocabulary = vocabulary
+        self._single, self._pair = self._frame("a"), self._frame("a", "b")
+        self._closing = self._single[-1].tokens
+        self._unpooled = 0
+        if recipe.prompt and not recipe.pool_prompt:
+            self._unpooled = len(self.tokenize(RawText(recipe.prompt))) - len(self._closing)
+
+    def single(self, item: str | list[int], what: str, context: int, truncate: bool) -> Row:
+        if isinstance(item, list):
+            return self._given(item, what, context, truncate)
+        tokens = self.read(item, context, prompted=True)
+        room = context - _fixed_length(self._single)
+        if len(tokens) > room and not truncate:
+            raise too_long(what, len(tokens) + context - room, context)
+        return self._fill(self._single, [tokens[:room]], what, self._unpooled)
+
+    def pair(self, query: list[int], document: str, what: str, context: int, truncate: bool) -> Row:
+        tokens = self.read(document, context)
+        room = context - _fixed_length(self._pair)
+        if len(query) + len(tokens) > room and not truncate:
+            raise too_long(f"{what}, with the query,", len(query) + len(tokens) + context - room, context)
+        first, second = share_room(len(query), len(tokens), room)
+        return self._fill(self._pair, [query[:first], tokens[:second]], what)
+
+    def read(self, text: str, context: int, prompted: bool = False) -> list[int]:
+        """The tokens of a text, or of a start of it that is well past the context."""
+        text = self._recipe.prompt + text if prompted else text
+        reach = _CHARACTERS_PER_TOKEN * context
+        while len(tokens := self._encode(text[:reach])) <= 2 * context and reach < len(text):
+            reach *= 4
+        return tokens
+
+    def tokenize(self, prompt: Prompt) -> list[int]:
+        if isinstance(prompt, Chat):
+            raise RequestError("this model has no chat template: send a text, not messages")
+        if isinstance(prompt, RawText):
+            return self._encode(prompt.text, framed=prompt.add_special_tokens)
+        return self._checked(prompt.tokens)
+
+    def detokenize(self, tokens: list[int]) -> str:
+        return self._tokenizer.decode_batch([self._checked(tokens)], skip_special_tokens=False)[0]
+
+    def _encode(self, text: str, framed: bool = False) -> list[int]:
+        text = text.lower() if self._recipe.lowercase else text
+        # Unlike `encode`, the batch call lets go of the GIL.
+        return self._tokenizer.encode_batch_fast([text], add_special_tokens=framed)[0].ids
+
+    def _given(self, tokens: list[int], what: str, context: int, truncate: bool) -> Row:
+        if len(tokens) > context:
+            if not truncate:
+                raise too_long(what, len(tokens), context)
+            closing = self._closing if tokens[len(tokens) - len(self._closing) :] == self._closing else []
+            tokens = tokens[: context - len(closing)] + closing
+        return self._fill([_Part(0, [], 0)], [tokens], what)
+
+    def _frame(self, *texts: str) -> list[_Part]:
+        """Learn from an example what the tokenizer puts around a text, so a query is tokenized only once."""
+        example = self._tokenizer.encode(*texts)
+        columns = zip(example.sequence_ids, example.type_ids, example.ids, strict=True)
+        return [
+            _Part(text, [token for *_, token in run] if text is None else [], segment)
+            for (text, segment), run in groupby(columns, key=lambda column: column[:2])
+        ]
+
+    def _fill(self, frame: list[_Part], texts: list[list[int]], what: str, unpooled: int = 0) -> Row:
+        runs = [part.tokens if part.text is None else texts[part.text] for part in frame]
+        tokens = self._checked([token for run in runs for token in run])
+        if len(tokens) <= unpooled:
+            raise RequestError(f"{what} is empty")
+        segments = np.repeat(np.array([part.segment for part in frame], np.int8), [len(run) for run in runs])
+        return Row(np.array(tokens, np.int32), segments, unpooled)
+
+    def _checked(self, tokens: list[int]) -> list[int]:
+        for token in (min(tokens, default=0), max(tokens, default=0)):
+            if not 0 <= token < self._vocabulary:
+                raise RequestError(f"token {token} is not in this model's vocabulary of {self._vocabulary}")
+        return tokens
+
+
+def _fixed_length(frame: list[_Part]) -> int:
+    return sum(len(part.tokens) for part in frame)

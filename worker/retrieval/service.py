@@ -1,0 +1,207 @@
+"""The worker of an embedder or a reranker.
+
+A step takes about `_STEP_SECONDS`. It runs short rows of all requests, and one slice of at most one long row.
+The memory of every pass is counted against the budget before it starts.
+"""
+
+import time
+from bisect import bisect_right
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+import mlx.core as mx
+
+from ...protocol.commands import (
+    Cancel,
+    Command,
+    Detokenize,
+    Embed,
+    Generate,
+    Load,
+    Rerank,
+    SetBudget,
+    Tokenize,
+)
+from ...protocol.errors import RequestError
+from ...protocol.events import Detokenized, ModelInfo, RequestEvent, Stats, Tokenized
+from ..device import default_budget, set_limits
+from ..link import Link, failure
+from .backbone import Sliced
+from .batching import Backlog, Ticket, group
+from .inputs import Inputs, Row
+from .job import Job
+from .model import Outputs, RetrievalModel, advance
+from .recipe import read_recipe
+
+T = TypeVar("T")
+
+_STEP_SECONDS = 0.2
+_MIN_STEP_TOKENS, _MAX_STEP_TOKENS = 256, 16384
+_MIN_CONTEXT = 8  # room for the tokenizer's frame and a few words
+_BUFFER_CACHE_BYTES = 256 << 20
+
+
+class _LongPass(NamedTuple):
+    ticket: Ticket
+    work: Sliced[Outputs]
+
+
+class RetrievalService:
+    def __init__(self, load: Load, link: Link) -> None:
+        recipe = read_recipe(Path(load.folder))
+        self.events: list[RequestEvent] = []
+        self._load, self._link = load, link
+        self._model = RetrievalModel(recipe, load.kind)
+        self._row_bytes = self._model.backbone.row_bytes
+        self._inputs = Inputs(recipe, self._model.backbone.vocabulary, load.trust_remote_code)
+        positions = min(self._inputs.max_length, self._model.backbone.positions)
+        self._max_length = min(positions, load.context or positions)
+        self._threads = ThreadPoolExecutor(2, "tokenize")
+        self._tokenizing: dict[int, Future] = {}
+        self._jobs: dict[int, Job] = {}
+        self._backlog = Backlog()
+        self._long: _LongPass | None = None
+        self._step_tokens = _MIN_STEP_TOKENS
+        self._set_budget(load.memory_budget or default_budget())
+        if self._row_bytes(_MIN_CONTEXT) > self._room:
+            raise ValueError(
+                f"the weights take {self._model.weight_bytes:,} bytes, "
+                f"which leaves no room in a memory budget of {self._budget:,}"
+            )
+        self.info = ModelInfo(load.kind, self._context, self._model.weight_bytes)
+
+    def handle(self, command: Command) -> None:
+        match command:
+            case Embed() | Rerank() | Generate():
+                self._guarded(command.id, partial(self._open, command))
+            case Tokenize(id=id, prompt=prompt):
+                self._offload(id, lambda: Tokenized(id, self._inputs.tokenize(prompt)), self.events.append)
+            case Detokenize(id=id, tokens=tokens):
+                self._offload(
+                    id, lambda: Detokenized(id, self._inputs.detokenize(tokens)), self.events.append
+                )
+            case Cancel():
+                self._drop(command.id)
+            case SetBudget():
+                self._set_budget(command.memory_budget)
+
+    def step(self) -> bool:
+        if self._long is None and not self._backlog:
+            return False
+        self._run_short_rows()  # first, so that between two long rows they have all the memory
+        self._advance_long_row()
+        return True
+
+    def stats(self) -> Stats:
+        waiting = len(self._jobs.keys() & self._tokenizing.keys())
+        return Stats(
+            self._budget,
+            self._context,
+            memory_used=self._model.weight_bytes + self._held_bytes(),
+            peak_memory=mx.get_peak_memory(),
+            live_bytes=self._held_bytes(),
+            running=len(self._jobs) - waiting,
+            waiting=waiting,
+        )
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
+    def _open(self, command: Embed | Rerank | Generate) -> None:
+        if isinstance(command, Generate) or isinstance(command, Embed) != (self.info.kind == "embed"):
+            raise RequestError(f"this model can only {self.info.kind}")
+        most = self._model.dimensions
+        if (
+            isinstance(command, Embed)
+            and command.dimensions is not None
+            and not 0 < command.dimensions <= most
+        ):
+            raise RequestError(f"dimensions must be between 1 and {most} for this model")
+        job = self._jobs[command.id] = Job(command, self._context)
+        self._gather(job, [])
+
+    def _gather(self, job: Job, rows: list[Row]) -> None:
+        """Nothing is computed until every text has been read, so a bad one wastes no pass."""
+        job.rows += rows
+        if not job.tokenized:
+            self._offload(job.command.id, partial(job.next_rows, self._inputs), partial(self._gather, job))
+        elif job.rows:
+            job.check_fits(self._context)
+            self._backlog.add(job.command.id, (len(row.tokens) for row in job.rows))
+        else:
+            self._finish(job)
+
+    def _run_short_rows(self) -> None:
+        room = self._room - self._held_bytes()
+        longest = min(self._step_tokens, self._longest_row(room))
+        tickets = self._backlog.take_short(self._step_tokens, longest)
+        started = time.perf_counter()
+        for batch in group(tickets, lambda width: room // self._row_bytes(width)):
+            if batch := [ticket for ticket in batch if ticket.request in self._jobs]:
+                self._record(batch, self._model.run([self._row(ticket) for ticket in batch]))
+        if (tokens := sum(ticket.length for ticket in tickets)) >= self._step_tokens:
+            pace = int(tokens * _STEP_SECONDS / (time.perf_counter() - started))
+            self._step_tokens = max(_MIN_STEP_TOKENS, min(pace, 2 * self._step_tokens, _MAX_STEP_TOKENS))
+
+    def _advance_long_row(self) -> None:
+        if self._long is None and (ticket := self._backlog.take_long(self._step_tokens)):
+            self._long = _LongPass(ticket, self._model.run_sliced([self._row(ticket)], self._step_tokens))
+        if self._long and (outputs := advance(self._long.work)) is not None:
+            ticket, self._long = self._long.ticket, None
+            self._record([ticket], outputs)
+
+    def _record(self, tickets: list[Ticket], outputs: Outputs) -> None:
+        for ticket, output in zip(tickets, outputs, strict=True):
+            if job := self._jobs.get(ticket.request):
+                self._guarded(ticket.request, partial(job.record, ticket.position, output))
+                if job.computed:
+                    self._finish(job)
+
+    def _finish(self, job: Job) -> None:
+        self.events.append(job.answer(self._model.normalizes))
+        self._drop(job.command.id)
+
+    def _drop(self, request: int) -> None:
+        self._jobs.pop(request, None)
+        self._backlog.remove(request)
+        if future := self._tokenizing.pop(request, None):
+            future.cancel()
+        if self._long and self._long.ticket.request == request:
+            self._long = None
+
+    def _offload(self, request: int, work: Callable[[], T], then: Callable[[T], None]) -> None:
+        def resume(future: Future[T]) -> None:
+            if self._tokenizing.pop(request, None):  # or else it was cancelled
+                self._guarded(request, lambda: then(future.result()))
+
+        self._tokenizing[request] = self._link.offload(self._threads, work, resume)
+
+    def _guarded(self, request: int, action: Callable[[], None]) -> None:
+        try:
+            action()
+        except Exception as error:
+            self._drop(request)
+            self.events.append(failure(request, error))
+
+    def _set_budget(self, budget: int) -> None:
+        spare = max(0, budget - self._model.weight_bytes)
+        buffer_cache = min(spare // 8, _BUFFER_CACHE_BYTES)
+        set_limits(budget, buffer_cache, self._load.wire_memory)
+        mx.clear_cache()
+        self._budget, self._room = budget, spare - buffer_cache
+        self._context = self._longest_row(self._room)
+        for request, job in list(self._jobs.items()):
+            self._guarded(request, partial(job.check_fits, self._context))
+
+    def _longest_row(self, room: int) -> int:
+        fitting = bisect_right(range(1, self._max_length + 1), room, key=self._row_bytes)
+        return max(_MIN_CONTEXT, fitting)
+
+    def _held_bytes(self) -> int:
+        return self._row_bytes(self._long.ticket.length) if self._long else 0
+
+    def _row(self, ticket: Ticket) -> Row:
+        return self._jobs[ticket.request].rows[ticket.position]
