@@ -1,0 +1,1 @@
+"""The HTTP interface. Each dialect translates to one neutral request and from one stream of events."""

@@ -1,0 +1,151 @@
+"""A Messages request, and the generation that it asks for."""
+
+from typing import Any, ClassVar, Literal
+
+from pydantic import Field
+
+from ....protocol.errors import RequestError
+from ....protocol.generation import Chat, Effort, Generation, Thinking, Tool, ToolCall
+from ..body import B, Body, Items
+from ..conversation import Conversation, Part, ToolChoice
+from ..fields import (
+    MAX_MESSAGES,
+    MAX_TOOLS,
+    GenerationFields,
+    JsonObject,
+    SamplingFields,
+    Stops,
+    ThinkingFields,
+    TokenLimit,
+    ToolName,
+    schema_constraint,
+    stop_strings,
+)
+from ..sealed import unseal
+from ..wire import encode
+from .content import ContentBlock, Text, Thought, ToolResult, ToolUse, parts_of
+
+# Claude Code starts its system prompt with this line, which differs between conversations.
+_BILLING_LINE = "x-anthropic-billing-header:"
+
+
+class Turn(Body):
+    role: Literal["user", "assistant", "system"]
+    content: str | Items[ContentBlock]
+
+    def blocks(self, kind: type[B]) -> list[B]:
+        return [] if isinstance(self.content, str) else [b for b in self.content if isinstance(b, kind)]
+
+
+class ToolDefinition(Body):
+    type: str = Field("custom", description="Tools of any other type are Anthropic's own, and are left out")
+    name: ToolName | None = None
+    description: str = ""
+    input_schema: JsonObject | None = None
+    strict: bool = False
+
+    def tool(self) -> Tool:
+        if self.name is None or self.input_schema is None:
+            raise RequestError("tools: a tool needs a `name` and an `input_schema`")
+        return Tool(self.name, self.description, self.input_schema, self.strict)
+
+
+class ToolUseChoice(Body):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: ToolName | None = None
+    disable_parallel_tool_use: bool = False
+
+    def choice(self) -> ToolChoice:
+        parallel = not self.disable_parallel_tool_use
+        if self.type != "tool":
+            return ToolChoice("required" if self.type == "any" else self.type, None, parallel)
+        if self.name is None:
+            raise RequestError("tool_choice.name: Field required")
+        return ToolChoice("required", self.name, parallel)
+
+
+class ThinkingConfig(Body):
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+    budget_tokens: int | None = None
+    display: str | None = Field(None, description="`omitted`: the thought travels in the signature only")
+
+
+class OutputFormat(Body):
+    type: Literal["json_schema"]
+    schema_: dict[str, Any] = Field(alias="schema")
+
+
+class OutputConfig(Body):
+    effort: Effort | None = None
+    format: OutputFormat | None = None
+
+
+class CountTokensRequest(GenerationFields, ThinkingFields):
+    unsupported: ClassVar = {"mcp_servers": ([],)}
+
+    messages: Items[Turn] = Field(min_length=1, max_length=MAX_MESSAGES)
+    system: str | Items[Text] = ""
+    tools: Items[ToolDefinition] = Field([], max_length=MAX_TOOLS)
+    tool_choice: ToolUseChoice = Field(default_factory=ToolUseChoice)
+    thinking: ThinkingConfig | None = None
+    output_config: OutputConfig = Field(default_factory=OutputConfig)
+
+    def chat(self) -> Chat:
+        conversation = Conversation()
+        conversation.system(_without_billing_line(parts_of(self.system)))
+        for turn in self.messages:
+            _add_turn(conversation, turn)
+        tools = [tool.tool() for tool in self.tools if tool.type == "custom"]
+        choice = self.tool_choice.choice()
+        return conversation.chat(tools, choice, self.chat_template_kwargs, conversation.ends_with_prefill)
+
+    def thinking_settings(self) -> Thinking:
+        enabled = None if self.thinking is None else self.thinking.type != "disabled"
+        return self._thinking(enabled, self.output_config.effort)
+
+
+class MessagesRequest(CountTokensRequest, SamplingFields):
+    stream: bool = False
+    max_tokens: TokenLimit | None = None
+    stop_sequences: Stops = []
+    output_format: OutputFormat | None = None
+
+    def generation(self) -> Generation:
+        output_format = self.output_config.format or self.output_format
+        return Generation(
+            prompt=self.chat(),
+            sampling=self.sampling(),
+            thinking=self.thinking_settings(),
+            constraint=schema_constraint(output_format.schema_) if output_format else None,
+            max_tokens=self.max_tokens,
+            stop=stop_strings(self.stop_sequences),
+            speculate=self.speculation,
+        )
+
+
+def _without_billing_line(parts: list[Part]) -> list[Part]:
+    kept = (
+        part.partition("\n")[2].lstrip("\n")
+        if isinstance(part, str) and part.startswith(_BILLING_LINE)
+        else part
+        for part in parts
+    )
+    return [part for part in kept if part]
+
+
+def _add_turn(conversation: Conversation, turn: Turn) -> None:
+    parts, results, uses = parts_of(turn.content), turn.blocks(ToolResult), turn.blocks(ToolUse)
+    if (results and turn.role != "user") or (uses and turn.role != "assistant"):
+        raise RequestError("messages: `tool_use` belongs in an assistant message, `tool_result` in a user's")
+    match turn.role:
+        case "system":
+            conversation.system(_without_billing_line(parts))
+        case "user":
+            for result in results:
+                conversation.tool_result(result.result(), result.tool_use_id)
+            if parts or not results:
+                conversation.user(parts)
+        case "assistant":
+            reasoning = "".join(block.thinking or unseal(block.signature) for block in turn.blocks(Thought))
+            calls = [ToolCall(use.id, use.name, encode(use.input).decode()) for use in uses]
+            conversation.assistant(parts, reasoning, calls)

@@ -1,0 +1,122 @@
+"""JSON on its way in: bounded, cleaned, and checked against a request model."""
+
+import json
+import math
+from typing import Annotated, Any, ClassVar, TypeVar
+
+from aiohttp import web
+from pydantic import BaseModel, ConfigDict, FailFast, ValidationError, model_validator
+from pydantic_core import ErrorDetails
+
+from ...protocol.errors import Fault, RequestError
+
+MAX_DEPTH = 100
+MAX_PUNCTUATION = 1_000_000
+
+T = TypeVar("T")
+Items = Annotated[list[T], FailFast()]  # a long list of bad items costs one error
+
+
+class Body(BaseModel):
+    """A JSON object of a request. `null` means absent, and unknown keys are ignored."""
+
+    model_config = ConfigDict(defer_build=True)
+
+    # Keys that would change the reply and are not implemented, each with the values that change nothing.
+    unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _screen(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        given = {key: value for key, value in data.items() if value is not None}
+        for key in cls.unsupported.keys() & given.keys():
+            if given[key] not in cls.unsupported[key]:
+                raise ValueError(f"`{key}` is not supported")
+        return given
+
+
+B = TypeVar("B", bound=Body)
+
+
+async def read_body(request: web.Request, model: type[B]) -> B:
+    data = _parse(await _read(request))
+    try:
+        return model.model_validate(data)
+    except ValidationError as error:
+        # Every branch of a union reports; the one that got furthest is the one that the caller meant.
+        problems = [(_path(data, problem), problem) for problem in error.errors(include_url=False)]
+        path, problem = max(problems, key=lambda pair: (len(pair[0]), not pair[1]["type"].endswith("_type")))
+        raise RequestError(_describe(path, problem)) from None
+
+
+async def _read(request: web.Request) -> bytes:
+    limit = request.client_max_size
+    too_large = RequestError(f"the request body is over the limit of {limit} bytes", Fault.TOO_LARGE)
+    if (request.content_length or 0) > limit:
+        raise too_large
+    try:
+        return await request.read()
+    except web.HTTPRequestEntityTooLarge:
+        raise too_large from None
+    except (web.RequestPayloadError, ConnectionError):
+        raise RequestError("the request body is cut off or wrongly encoded") from None
+
+
+def _parse(raw: bytes) -> dict[str, Any]:
+    # Bounds the number of values before any is allocated: "[]," is 3 bytes here and 64 as an object.
+    if len(raw) > MAX_PUNCTUATION and sum(map(raw.count, (b",", b"[", b"{"))) > MAX_PUNCTUATION:
+        raise RequestError(
+            f"the request body has over {MAX_PUNCTUATION} commas and brackets", Fault.TOO_LARGE
+        )
+    try:
+        data = json.loads(raw)
+    except RecursionError:
+        raise _too_deep() from None
+    except ValueError as error:
+        raise RequestError(f"the request body is not valid JSON: {error}") from None
+    if not isinstance(data, dict):
+        raise RequestError("the request body must be a JSON object")
+    return _clean(data, MAX_DEPTH)
+
+
+def _clean(value: Any, depth_left: int) -> Any:
+    kind = type(value)
+    if kind is str:
+        return _well_formed(value)
+    if kind is float and not math.isfinite(value):
+        raise RequestError("the request body holds NaN or an infinite number")
+    if kind is not dict and kind is not list:
+        return value
+    if not depth_left:
+        raise _too_deep()
+    if kind is list:
+        return [_clean(item, depth_left - 1) for item in value]
+    return {_well_formed(key): _clean(item, depth_left - 1) for key, item in value.items()}
+
+
+def _well_formed(text: str) -> str:
+    """Replaces lone surrogates, which JavaScript clients send when they cut a string inside an emoji."""
+    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def _too_deep() -> RequestError:
+    return RequestError(f"the request body is nested more than {MAX_DEPTH} levels deep")
+
+
+def _path(data: Any, problem: ErrorDetails) -> list[str]:
+    """Where the problem is in the request, without the names that pydantic gives to union branches."""
+    path = []
+    for step in problem["loc"]:
+        if (isinstance(data, dict) and step in data) or (isinstance(data, list) and isinstance(step, int)):
+            data = data[step]  # pyright: ignore[reportArgumentType, reportCallIssue]
+            path.append(str(step))
+    return [*path, str(problem["loc"][-1])] if problem["type"] == "missing" else path
+
+
+def _describe(path: list[str], problem: ErrorDetails) -> str:
+    cause = problem["msg"].removeprefix("Value error, ")
+    if problem["type"] in ("model_type", "model_attributes_type"):
+        cause = "Input should be an object"
+    return f"{'.'.join(path)[:200]}: {cause[:500]}" if path else cause

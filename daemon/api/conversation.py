@@ -1,0 +1,108 @@
+"""Collects a dialect's messages into a neutral `Chat`."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from ...protocol.errors import RequestError
+from ...protocol.generation import Chat, Message, Tool, ToolCall
+
+
+@dataclass(frozen=True)
+class Attachment:
+    """A part of a message that a text model cannot read."""
+
+    kind: Literal["image", "audio", "video", "file"]
+
+
+Part = str | Attachment
+
+
+@dataclass(frozen=True)
+class ToolChoice:
+    mode: Literal["auto", "none", "required"] = "auto"
+    name: str | None = None
+    parallel: bool = True
+
+
+class Conversation:
+    """Attachments become placeholders, so that an agent can go on. Only the newest user message's is refused."""
+
+    def __init__(self) -> None:
+        self.messages: list[Message] = []
+        self._unread: Attachment | None = None
+
+    def system(self, parts: Sequence[Part]) -> None:
+        if text := _join(parts):
+            self.messages.append(Message("system", text))
+
+    def user(self, parts: Sequence[Part], name: str | None = None) -> None:
+        self._unread = next((part for part in parts if isinstance(part, Attachment)), None)
+        self.messages.append(Message("user", _join(parts), name=name))
+
+    def assistant(self, parts: Sequence[Part], reasoning: str = "", calls: Iterable[ToolCall] = ()) -> None:
+        # The model wrote these parts as one text, and the prefix cache holds them that way.
+        content = _join(parts, "")
+        if not reasoning:
+            reasoning, content = _split_raw_thought(content)
+        self.messages.append(Message("assistant", content, reasoning, tuple(calls)))
+
+    def tool_result(self, parts: Sequence[Part], call_id: str | None, name: str | None = None) -> None:
+        self._unread = None  # the model has already acted on the user's message
+        self.messages.append(Message("tool", _join(parts), tool_call_id=call_id, name=name))
+
+    @property
+    def ends_with_prefill(self) -> bool:
+        last = self.messages[-1] if self.messages else None
+        return last is not None and last.role == "assistant" and not last.tool_calls
+
+    def chat(
+        self,
+        tools: Sequence[Tool],
+        choice: ToolChoice,
+        template_kwargs: dict[str, Any],
+        continue_last: bool = False,
+    ) -> Chat:
+        if self._unread:
+            raise RequestError(
+                f"this model reads only text: remove the {self._unread.kind} from the last user message"
+            )
+        if not self.messages:
+            raise RequestError("the conversation has no messages")
+        _check_tools(tools, choice)
+        return Chat(
+            messages=tuple(self.messages),
+            tools=tuple(tools),
+            tool_choice=choice.mode,
+            required_tool=choice.name,
+            parallel_tool_calls=choice.parallel,
+            continue_last=continue_last,
+            template_kwargs=template_kwargs,
+        )
+
+
+def _join(parts: Sequence[Part], separator: str = "\n") -> str:
+    return separator.join(
+        part if isinstance(part, str) else f"[{part.kind} omitted: this model reads only text]"
+        for part in parts
+    )
+
+
+def _split_raw_thought(content: str) -> tuple[str, str]:
+    """Undoes `reasoning_format: raw`."""
+    if not content.lstrip().startswith("<think>"):
+        return "", content
+    thought, _, answer = content.partition("<think>")[2].partition("</think>")
+    return thought.strip("\n"), answer.lstrip("\n")
+
+
+def _check_tools(tools: Sequence[Tool], choice: ToolChoice) -> None:
+    names = Counter(tool.name for tool in tools)
+    for name, count in names.items():
+        if count > 1:
+            raise RequestError(f"tools: more than one tool is named {name!r}")
+    if choice.name is not None and choice.name not in names:
+        raise RequestError(f"tool_choice: {choice.name!r} is not among the tools that the model can call")
+    if choice.mode == "required" and not tools:
+        raise RequestError("tool_choice: a call is required, but there are no tools that the model can call")

@@ -1,0 +1,140 @@
+"""Request fields that mean the same in every dialect, with their limits."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, AliasChoices, AliasPath, Field
+
+from ...protocol.generation import Constraint, Effort, Sampling, Thinking
+from .body import Body, Items
+from .wire import encode
+
+MAX_MESSAGES = 20_000
+MAX_TOOLS = 1_024
+MAX_CHOICES = 128
+MAX_STOPS = 64
+MAX_STOP_LENGTH = 1_024
+MAX_TOP_LOGPROBS = 20
+MAX_INPUTS = 2_048
+MAX_COUNT = 2**31 - 1
+
+
+def _packable(value: Any) -> Any:
+    """MessagePack holds 64-bit integers. Larger ones, in schemas' bounds, go as floats, as in JavaScript."""
+    if isinstance(value, dict):
+        return {key: _packable(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_packable(item) for item in value]
+    if isinstance(value, int) and not -(2**63) <= value < 2**64:
+        if value.bit_length() > 1_000:
+            raise ValueError("an integer is too large")
+        return float(value)
+    return value
+
+
+JsonObject = Annotated[dict[str, Any], AfterValidator(_packable)]
+ModelName = Annotated[str, Field(min_length=1, max_length=1_024)]
+ToolName = Annotated[str, Field(min_length=1, max_length=256)]
+TokenId = Annotated[int, Field(ge=0, le=MAX_COUNT)]
+Tokens = Annotated[Items[TokenId], Field(min_length=1)]
+TokenLimit = Annotated[int, Field(ge=1, le=MAX_COUNT)]
+TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+Probability = Annotated[float, Field(ge=0, le=1)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+StopString = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
+Stops = StopString | Annotated[Items[StopString], Field(max_length=MAX_STOPS)]
+Budget = Annotated[int, Field(ge=-1, le=MAX_COUNT, description="-1: no budget")]
+EffortOrNone = Effort | Literal["none"]
+
+# Samplers of other servers, with the values that switch them off.
+OTHER_SAMPLERS: dict[str, tuple[Any, ...]] = {
+    "dry_multiplier": (0,),
+    "dynatemp_range": (0,),
+    "mirostat": (0,),
+    "tfs_z": (1,),
+    "top_a": (0,),
+    "top_n_sigma": (-1, 0),
+    "typical_p": (1,),
+    "xtc_probability": (0,),
+}
+
+
+class SamplingFields(Body):
+    temperature: Annotated[float, Field(ge=0, le=100)] | None = None
+    top_k: Annotated[int, Field(ge=-1, le=MAX_COUNT, description="0 or -1: every token")] | None = None
+    top_p: Probability | None = None
+    min_p: Probability | None = None
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = Field(
+        None, validation_alias=AliasChoices("repetition_penalty", "repeat_penalty")
+    )
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    logit_bias: dict[TokenId, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=4_096)
+    seed: Annotated[int, Field(ge=-(2**63), le=2**64 - 1, description="-1: a random one")] | None = None
+
+    def sampling(self) -> Sampling:
+        return Sampling(
+            temperature=self.temperature,
+            top_k=0 if self.top_k == -1 else self.top_k,
+            top_p=self.top_p,
+            min_p=self.min_p,
+            repetition_penalty=self.repetition_penalty,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            logit_bias=self.logit_bias,
+            seed=None if self.seed is None or self.seed == -1 else self.seed % 2**63,
+        )
+
+
+class ThinkingFields(Body):
+    """What every chat dialect takes beside its own way to ask for thinking."""
+
+    chat_template_kwargs: JsonObject = {}
+    enable_thinking: bool | None = Field(
+        None,
+        validation_alias=AliasChoices(
+            "enable_thinking", AliasPath("chat_template_kwargs", "enable_thinking")
+        ),
+    )
+    thinking_token_budget: Budget | None = Field(
+        None,
+        validation_alias=AliasChoices(
+            "thinking_token_budget",
+            "thinking_budget",
+            "thinking_budget_tokens",
+            "reasoning_budget_tokens",
+            "reasoning_max_tokens",
+            AliasPath("reasoning", "max_tokens"),
+            AliasPath("thinking", "budget_tokens"),
+            AliasPath("custom_params", "thinking_budget"),
+            AliasPath("chat_template_kwargs", "thinking_budget"),
+        ),
+    )
+    thinking_steering: bool | None = Field(None, description="End a thought at a sentence boundary")
+    thinking_wrap_up: str | None = Field(None, max_length=1_024, description="Said before a forced close")
+
+    def _thinking(self, enabled: bool | None = None, effort: EffortOrNone | None = None) -> Thinking:
+        """A switch outranks an effort, which otherwise turns thinking on, or off if it is `none`."""
+        switches = (self.enable_thinking, enabled, None if effort is None else effort != "none")
+        return Thinking(
+            enabled=next((switch for switch in switches if switch is not None), None),
+            effort=None if effort == "none" else effort,
+            budget=None if self.thinking_token_budget == -1 else self.thinking_token_budget,
+            steering=self.thinking_steering,
+            wrap_up=self.thinking_wrap_up,
+        )
+
+
+class GenerationFields(Body):
+    model: ModelName
+    speculation: bool | None = Field(None, description="false: use no drafts. The reply is the same")
+
+
+def stop_strings(stops: str | list[str]) -> tuple[str, ...]:
+    return tuple(filter(None, [stops] if isinstance(stops, str) else stops))
+
+
+def schema_constraint(schema: dict[str, Any]) -> Constraint:
+    return Constraint("json_schema", encode(schema).decode())
+
+
+ANY_JSON_OBJECT = schema_constraint({"type": "object"})

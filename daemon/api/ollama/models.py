@@ -1,0 +1,118 @@
+"""Ollama's view of the models on offer."""
+
+import asyncio
+import hashlib
+import json
+from contextlib import suppress
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from aiohttp import web
+from pydantic import AliasChoices, Field
+
+from ...pool import POOL
+from ...pool.records import ModelCard, State
+from ..body import Body
+from ..fields import ModelName
+from ..wire import json_response
+from .request import offered_name
+
+# Apps compare this with Ollama's releases to decide which features to use, so it is not mlxd's own.
+_API_VERSION = "0.13.0"
+_NEVER = datetime(2300, 1, 1, tzinfo=UTC).timestamp()
+_THINKING_MARKERS = ("<think>", "[THINK]", "<|think|>", "<|channel|>")
+
+
+class ModelRequest(Body):
+    model: ModelName = Field(validation_alias=AliasChoices("model", "name"))
+
+
+async def version(request: web.Request) -> web.Response:
+    return json_response({"version": _API_VERSION})
+
+
+async def tags(request: web.Request) -> web.Response:
+    return json_response({"models": [_entry(card) for card in request.app[POOL].cards()]})
+
+
+async def running(request: web.Request) -> web.Response:
+    models = [
+        _entry(card)
+        | {
+            "expires_at": datetime.fromtimestamp(min(card.expires or _NEVER, _NEVER), UTC),
+            "size_vram": card.size,
+            "context_length": card.context,
+        }
+        for card in request.app[POOL].cards()
+        if card.state is State.READY
+    ]
+    return json_response({"models": models})
+
+
+async def show(request: web.Request, body: ModelRequest) -> web.Response:
+    card = _card(request, body)
+    template = card.info.template if card.info else await asyncio.to_thread(_read_template, Path(card.folder))
+    return json_response(
+        {
+            "modified_at": datetime.fromtimestamp(card.modified, UTC),
+            "details": _details(card),
+            "template": template,
+            "capabilities": _capabilities(card, template),
+            "model_info": {
+                "general.architecture": card.architecture,
+                f"{card.architecture}.context_length": card.context,
+            },
+        }
+    )
+
+
+async def pull(request: web.Request, body: ModelRequest) -> web.Response:
+    """Many apps pull a model before they use it. This succeeds for one on offer, and never downloads."""
+    _card(request, body)
+    return json_response({"status": "success"})
+
+
+def _card(request: web.Request, body: ModelRequest) -> ModelCard:
+    pool = request.app[POOL]
+    return pool.card(offered_name(pool, body.model))
+
+
+def _entry(card: ModelCard) -> dict[str, Any]:
+    return {
+        "name": card.name,
+        "model": card.name,
+        "modified_at": datetime.fromtimestamp(card.modified, UTC),
+        "size": card.size,
+        "digest": hashlib.sha256(f"{card.name} {card.size} {card.modified}".encode()).hexdigest(),
+        "details": _details(card),
+    }
+
+
+def _details(card: ModelCard) -> dict[str, Any]:
+    return {
+        "parent_model": "",
+        "format": "safetensors",
+        "family": card.architecture,
+        "families": [card.architecture],
+        "parameter_size": "",
+        "quantization_level": f"Q{card.quantization_bits}" if card.quantization_bits else "",
+    }
+
+
+def _capabilities(card: ModelCard, template: str) -> list[str]:
+    if card.kind != "generate":
+        return ["embedding"] if card.kind == "embed" else []
+    # Apps ask about every model that is listed, so one that is not loaded is judged by its template's words.
+    tools = card.info.tools if card.info else "tools" in template
+    thinking = card.info.thinking if card.info else any(marker in template for marker in _THINKING_MARKERS)
+    return ["completion", *(["tools"] if tools else []), *(["thinking"] if thinking else [])]
+
+
+def _read_template(folder: Path) -> str:
+    with suppress(OSError):
+        return (folder / "chat_template.jinja").read_text("utf-8-sig", "replace")
+    for name in ("tokenizer_config.json", "chat_template.json"):
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            return str(json.loads((folder / name).read_bytes())["chat_template"] or "")
+    return ""

@@ -1,0 +1,185 @@
+"""Ollama's chat and generate requests, and the generations that they ask for."""
+
+import math
+import re
+from collections import deque
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BeforeValidator, Field
+
+from ....protocol.errors import RequestError
+from ....protocol.generation import Chat, Constraint, Generation, Prompt, RawText, Sampling, ToolCall
+from ...pool import Pool
+from ..body import Body, Items
+from ..conversation import Attachment, Conversation, Part, ToolChoice
+from ..fields import (
+    ANY_JSON_OBJECT,
+    MAX_COUNT,
+    MAX_MESSAGES,
+    MAX_TOOLS,
+    OTHER_SAMPLERS,
+    EffortOrNone,
+    GenerationFields,
+    SamplingFields,
+    Stops,
+    ThinkingFields,
+    TopLogprobs,
+    schema_constraint,
+    stop_strings,
+)
+from ..openai.chat_request import FunctionTool, PastCall
+
+_SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
+_TERM = re.compile(r"([0-9]+\.?[0-9]*|\.[0-9]+)(ns|us|µs|ms|s|m|h|$)")
+
+
+def _seconds(value: Any) -> Any:
+    """A Go duration such as "1h30m", or a bare number of seconds."""
+    if not isinstance(value, str):
+        return value
+    digits = value.removeprefix("-")
+    terms = _TERM.findall(digits) if len(digits) <= 64 else []
+    if not terms or "".join(number + unit for number, unit in terms) != digits:
+        raise ValueError('give seconds or a duration such as "5m"')
+    seconds = math.fsum(float(number) * _SECONDS[unit or "s"] for number, unit in terms)
+    return seconds if digits == value else -seconds
+
+
+KeepAlive = Annotated[
+    float,
+    Field(allow_inf_nan=False),
+    BeforeValidator(_seconds, json_schema_input_type=float | str),
+    Field(description='Seconds, or a duration such as "5m". Negative: for ever'),
+]
+
+
+def offered_name(pool: Pool, name: str) -> str:
+    """To Ollama's clients, `name` and `name:latest` are the same model."""
+    offered = {card.name for card in pool.cards()}
+    bare = name.removesuffix(":latest")
+    return next((spelling for spelling in (name, bare, f"{bare}:latest") if spelling in offered), bare)
+
+
+class Options(SamplingFields):
+    """Options that size Ollama's runner (`num_ctx`, `num_gpu` and their like) are ignored."""
+
+    unsupported: ClassVar = OTHER_SAMPLERS
+
+    num_predict: int = Field(-1, ge=-2, le=MAX_COUNT, description="0 or less: no limit")
+    repeat_last_n: int = Field(-1, description="0 switches the penalties off. Their window is not adjustable")
+    stop: Stops = []
+
+    def sampling(self) -> Sampling:
+        if self.repeat_last_n:
+            return super().sampling()
+        no_penalties = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
+        return SamplingFields.sampling(self.model_copy(update=no_penalties))
+
+
+class OllamaFields(GenerationFields, ThinkingFields):
+    stream: bool = True
+    think: bool | EffortOrNone | None = None
+    format: Literal["", "json"] | dict[str, Any] = ""
+    options: Options = Field(default_factory=Options)
+    keep_alive: KeepAlive | None = None
+    logprobs: bool = False
+    top_logprobs: TopLogprobs = 0
+
+    def generation(self, prompt: Prompt) -> Generation:
+        think = self.think
+        return Generation(
+            prompt=prompt,
+            sampling=self.options.sampling(),
+            thinking=self._thinking(effort=think)
+            if isinstance(think, str)
+            else self._thinking(enabled=think),
+            constraint=self._constraint(),
+            max_tokens=self.options.num_predict if self.options.num_predict > 0 else None,
+            stop=stop_strings(self.options.stop),
+            top_logprobs=self.top_logprobs if self.logprobs else None,
+            speculate=self.speculation,
+        )
+
+    def _constraint(self) -> Constraint | None:
+        if isinstance(self.format, dict):
+            return schema_constraint(self.format)
+        return ANY_JSON_OBJECT if self.format else None
+
+
+class OllamaMessage(Body):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str = ""
+    thinking: str = ""
+    images: list[Any] = []
+    tool_calls: Items[PastCall] = []
+    tool_name: str | None = None
+    tool_call_id: str | None = None
+
+
+class OllamaChatRequest(OllamaFields):
+    messages: Items[OllamaMessage] = Field([], max_length=MAX_MESSAGES)
+    tools: Items[FunctionTool] = Field([], max_length=MAX_TOOLS)
+
+    def prompt(self) -> Chat | None:
+        """None where the request only loads or unloads the model."""
+        if not self.messages:
+            return None
+        conversation = Conversation()
+        unanswered = _OpenCalls([])
+        for turn, message in enumerate(self.messages):
+            parts = _parts(message.content, message.images)
+            match message.role:
+                case "system" | "developer":
+                    conversation.system(parts)
+                case "user":
+                    conversation.user(parts)
+                case "assistant":
+                    past = enumerate(message.tool_calls)
+                    calls = [call.function.call(call.id or f"call_{turn}_{index}") for index, call in past]
+                    conversation.assistant(parts, message.thinking, calls)
+                    unanswered = _OpenCalls(calls)
+                case "tool":
+                    call_id = message.tool_call_id or unanswered.answer(message.tool_name)
+                    conversation.tool_result(parts, call_id, message.tool_name)
+        tools = [tool.function.tool() for tool in self.tools]
+        return conversation.chat(
+            tools, ToolChoice(), self.chat_template_kwargs, conversation.ends_with_prefill
+        )
+
+
+class OllamaGenerateRequest(OllamaFields):
+    unsupported: ClassVar = {"context": ([],), "suffix": ("",), "template": ("",)}
+
+    text: str = Field("", alias="prompt")
+    system: str = ""
+    raw: bool = False
+    images: list[Any] = []
+
+    def prompt(self) -> Prompt | None:
+        """None where the request only loads or unloads the model."""
+        if not self.text and not self.images:
+            return None
+        conversation = Conversation()
+        conversation.system([self.system])
+        conversation.user(_parts(self.text, self.images))
+        chat = conversation.chat([], ToolChoice(), self.chat_template_kwargs)
+        if self.raw and self.system:
+            raise RequestError("`raw` uses no template, so it cannot take `system`")
+        return RawText(self.text) if self.raw else chat
+
+
+class _OpenCalls:
+    """Ollama's results name their tool at most, and templates want the call's id."""
+
+    def __init__(self, calls: list[ToolCall]) -> None:
+        self._ids: dict[str | None, deque[str]] = {None: deque(call.id for call in calls)}
+        for call in calls:
+            self._ids.setdefault(call.name, deque()).append(call.id)
+
+    def answer(self, tool_name: str | None) -> str | None:
+        ids = self._ids.get(tool_name or None)
+        return ids.popleft() if ids else None
+
+
+def _parts(text: str, images: list[Any]) -> list[Part]:
+    return [text, Attachment("image")] if images else [text]

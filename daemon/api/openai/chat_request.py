@@ -1,0 +1,190 @@
+"""A chat completion request, and the generation that it asks for."""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import AliasChoices, Field
+
+from ....protocol.errors import RequestError
+from ....protocol.generation import Chat, Generation, Thinking, Tool, ToolCall
+from ...config.schema import ReasoningFormat
+from ..body import Body, Items
+from ..conversation import Attachment, Conversation, Part, ToolChoice
+from ..fields import MAX_MESSAGES, MAX_TOOLS, EffortOrNone, JsonObject, ThinkingFields, ToolName, TopLogprobs
+from ..wire import encode
+from .options import CompletionOptions, TextPart
+
+_ATTACHMENTS = {
+    "image_url": Attachment("image"),
+    "input_image": Attachment("image"),
+    "image": Attachment("image"),
+    "input_audio": Attachment("audio"),
+    "video_url": Attachment("video"),
+    "file": Attachment("file"),
+}
+
+
+class RefusalPart(Body):
+    type: Literal["refusal"]
+    text: str = Field(alias="refusal")
+
+
+class MediaPart(Body):
+    type: Literal["image_url", "input_image", "image", "input_audio", "video_url", "file"]
+
+
+class CalledFunction(Body):
+    name: ToolName
+    arguments: str | dict[str, Any] = "{}"
+
+    def call(self, call_id: str) -> ToolCall:
+        arguments = self.arguments if isinstance(self.arguments, str) else encode(self.arguments).decode()
+        return ToolCall(call_id, self.name, arguments or "{}")
+
+
+class PastCall(Body):
+    id: str = ""
+    function: CalledFunction
+
+
+class ChatMessage(Body):
+    unsupported: ClassVar = {"function_call": ()}
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | Items[Annotated[TextPart | RefusalPart | MediaPart, Field(discriminator="type")]] = ""
+    reasoning_content: str = Field("", validation_alias=AliasChoices("reasoning_content", "reasoning"))
+    tool_calls: Items[PastCall] = []
+    tool_call_id: str | None = None
+    name: str | None = None
+
+    def parts(self) -> list[Part]:
+        if isinstance(self.content, str):
+            return [self.content]
+        return [
+            _ATTACHMENTS[part.type] if isinstance(part, MediaPart) else part.text for part in self.content
+        ]
+
+
+class Function(Body):
+    name: ToolName
+    description: str = ""
+    parameters: JsonObject = {"type": "object", "properties": {}}
+    strict: bool = False
+
+    def tool(self) -> Tool:
+        return Tool(self.name, self.description, self.parameters, self.strict)
+
+
+class FunctionTool(Body):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class AllowedTools(Body):
+    mode: Literal["auto", "required"]
+    tools: Items[FunctionTool]
+
+
+class AllowedToolsChoice(Body):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
+
+
+class Reasoning(Body):
+    """OpenRouter's field."""
+
+    enabled: bool | None = None
+    effort: EffortOrNone | None = None
+    exclude: bool = False
+
+
+class ThinkingSwitch(Body):
+    """Anthropic's field, which DeepSeek and GLM also take in chat completions."""
+
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+
+    @property
+    def enabled(self) -> bool:
+        return self.type != "disabled"
+
+
+class ChatPrompt(ThinkingFields):
+    """The fields that decide the prompt."""
+
+    messages: Items[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES)
+    tools: Items[FunctionTool] = Field([], max_length=MAX_TOOLS)
+    tool_choice: Literal["auto", "none", "required"] | FunctionTool | AllowedToolsChoice = "auto"
+    parallel_tool_calls: bool = True
+    continue_final_message: bool = Field(False, description="Carry on from the last, assistant, message")
+    add_generation_prompt: bool = True
+    reasoning_effort: EffortOrNone | None = None
+    reasoning: Reasoning = Field(default_factory=Reasoning)
+    thinking: ThinkingSwitch | None = None
+    think: bool | None = None
+
+    def chat(self) -> Chat:
+        conversation = Conversation()
+        for message in self.messages:
+            match message.role:
+                case "system" | "developer":
+                    conversation.system(message.parts())
+                case "user":
+                    conversation.user(message.parts(), message.name)
+                case "assistant":
+                    calls = [past.function.call(past.id) for past in message.tool_calls]
+                    conversation.assistant(message.parts(), message.reasoning_content, calls)
+                case "tool":
+                    conversation.tool_result(message.parts(), message.tool_call_id, message.name)
+        if self.continue_final_message and not conversation.ends_with_prefill:
+            raise RequestError(
+                "`continue_final_message` needs a last message from the assistant, with no calls"
+            )
+        if not self.add_generation_prompt and not self.continue_final_message:
+            raise RequestError(
+                "`add_generation_prompt: false` is supported only with `continue_final_message`"
+            )
+        return conversation.chat(*self._tools(), self.chat_template_kwargs, self.continue_final_message)
+
+    def thinking_settings(self) -> Thinking:
+        switches = (self.thinking.enabled if self.thinking else None, self.think, self.reasoning.enabled)
+        enabled = next((switch for switch in switches if switch is not None), None)
+        return self._thinking(enabled, self.reasoning_effort or self.reasoning.effort)
+
+    def _tools(self) -> tuple[list[Tool], ToolChoice]:
+        tools, parallel = [tool.function.tool() for tool in self.tools], self.parallel_tool_calls
+        match self.tool_choice:
+            case FunctionTool(function=function):
+                return tools, ToolChoice("required", function.name, parallel)
+            case AllowedToolsChoice(allowed_tools=allowed):
+                names = {tool.function.name for tool in allowed.tools}
+                return [tool for tool in tools if tool.name in names], ToolChoice(
+                    allowed.mode, None, parallel
+                )
+            case mode:
+                return tools, ToolChoice(mode, None, parallel)
+
+
+class ChatRequest(CompletionOptions, ChatPrompt):
+    unsupported: ClassVar = CompletionOptions.unsupported | {
+        "audio": (),
+        "chat_template": (),
+        "documents": ([],),
+        "echo": (False,),
+        "function_call": ("none",),
+        "functions": ([],),
+        "modalities": (["text"],),
+        "web_search_options": (),
+    }
+
+    logprobs: bool = False
+    top_logprobs: TopLogprobs = 0
+    reasoning_format: ReasoningFormat | None = None
+    include_reasoning: bool = True
+
+    def generation(self) -> Generation:
+        if self.top_logprobs and not self.logprobs:
+            raise RequestError("`top_logprobs` needs `logprobs: true`")
+        top_logprobs = self.top_logprobs if self.logprobs else None
+        return self._generation(self.chat(), self.thinking_settings(), top_logprobs)
+
+    def chosen_reasoning_format(self) -> ReasoningFormat | None:
+        return "hidden" if self.reasoning.exclude or not self.include_reasoning else self.reasoning_format

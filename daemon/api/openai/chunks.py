@@ -1,0 +1,113 @@
+"""What chat and text completions have in common: the envelope, usage and llama.cpp's timings."""
+
+import time
+from typing import Any, ClassVar
+
+from ....protocol.errors import RequestError
+from ....protocol.events import Finished, Usage
+from ..errors import openai_error
+from ..wire import EVENT_STREAM, data_event, encode
+from .options import CompletionOptions
+
+
+class ChunkWriter:
+    content_type = EVENT_STREAM
+    id_prefix: ClassVar[str]
+    chunk_object: ClassVar[str]
+    whole_object: ClassVar[str]
+
+    def __init__(self, options: CompletionOptions, prompts: int = 1) -> None:
+        self._options = options
+        self._choice_count = prompts * options.n
+        self._usages: dict[int, Usage] = {}
+        self._envelope: dict[str, Any] = {}
+        self._head = b""
+
+    def open(self, request_id: str) -> None:
+        self._envelope = {
+            "id": f"{self.id_prefix}-{request_id}",
+            "object": self.chunk_object,
+            "created": int(time.time()),
+            "model": self._options.model,
+        }
+        no_usage = {"usage": None} if self._options.stream_options.include_usage else {}
+        # Every chunk starts alike, so that part is encoded once.
+        self._head = b'data: %b,"choices":[' % encode(self._envelope | no_usage)[:-1]
+
+    def chunk(self, choice: dict[str, Any]) -> bytes:
+        return b"%b%b]}\n\n" % (self._head, encode(choice))
+
+    def last_chunk(self, choice: dict[str, Any], finished: Finished) -> bytes:
+        """The chunk that ends a choice. The last of them carries the timings."""
+        self._usages[choice["index"]] = finished.usage
+        if len(self._usages) < self._choice_count:
+            return self.chunk(choice)
+        return b'%b%b],"timings":%b}\n\n' % (self._head, encode(choice), encode(self._totals()["timings"]))
+
+    def end(self) -> bytes:
+        if not self._options.stream_options.include_usage:
+            return b"data: [DONE]\n\n"
+        return data_event(self._envelope | {"choices": []} | self._totals()) + b"data: [DONE]\n\n"
+
+    def fail(self, error: RequestError) -> bytes:
+        return data_event(openai_error(error))
+
+    def completion(self, choices: list[dict[str, Any]], finished: list[Finished]) -> dict[str, Any]:
+        self._usages = {index: event.usage for index, event in enumerate(finished)}
+        return self._envelope | {"object": self.whole_object, "choices": choices} | self._totals()
+
+    def _totals(self) -> dict[str, Any]:
+        total = _add([self._usages[index] for index in range(self._choice_count)], self._options.n)
+        return {"usage": _usage(total), "timings": _timings(total)}
+
+
+def _add(usages: list[Usage], choices_per_prompt: int) -> Usage:
+    """A prompt counts once however many choices share it, and choices take their time side by side."""
+    prompts = [
+        usages[start : start + choices_per_prompt] for start in range(0, len(usages), choices_per_prompt)
+    ]
+    return Usage(
+        prompt_tokens=sum(choices[0].prompt_tokens for choices in prompts),
+        cached_tokens=sum(min(usage.cached_tokens for usage in choices) for choices in prompts),
+        completion_tokens=sum(usage.completion_tokens for usage in usages),
+        reasoning_tokens=sum(usage.reasoning_tokens for usage in usages),
+        drafted_tokens=sum(usage.drafted_tokens for usage in usages),
+        accepted_drafts=sum(usage.accepted_drafts for usage in usages),
+        accepted_prediction_tokens=sum(usage.accepted_prediction_tokens for usage in usages),
+        rejected_prediction_tokens=sum(usage.rejected_prediction_tokens for usage in usages),
+        prompt_seconds=max(usage.prompt_seconds for usage in usages),
+        decode_seconds=max(usage.decode_seconds for usage in usages),
+    )
+
+
+def _usage(usage: Usage) -> dict[str, Any]:
+    return {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "completion_tokens_details": {
+            "reasoning_tokens": usage.reasoning_tokens,
+            "accepted_prediction_tokens": usage.accepted_prediction_tokens,
+            "rejected_prediction_tokens": usage.rejected_prediction_tokens,
+        },
+    }
+
+
+def _timings(usage: Usage) -> dict[str, Any]:
+    return {
+        "cache_n": usage.cached_tokens,
+        **_speed("prompt", usage.prompt_tokens - usage.cached_tokens, usage.prompt_seconds),
+        **_speed("predicted", usage.completion_tokens, usage.decode_seconds),
+        "draft_n": usage.drafted_tokens,
+        "draft_n_accepted": usage.accepted_drafts,
+    }
+
+
+def _speed(phase: str, tokens: int, seconds: float) -> dict[str, float]:
+    return {
+        f"{phase}_n": tokens,
+        f"{phase}_ms": 1000 * seconds,
+        f"{phase}_per_token_ms": 1000 * seconds / tokens if tokens else 0.0,
+        f"{phase}_per_second": tokens / seconds if seconds else 0.0,
+    }

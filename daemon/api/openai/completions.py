@@ -1,0 +1,122 @@
+"""`/v1/completions`: prompts with no template."""
+
+from typing import Annotated, Any, ClassVar
+
+from aiohttp import web
+from pydantic import Field
+
+from ....protocol.errors import RequestError
+from ....protocol.events import Channel
+from ....protocol.generation import Generation, RawText, RawTokens, Thinking
+from ..body import Items
+from ..fields import MAX_CHOICES, Tokens, TopLogprobs
+from ..logprobs import finite
+from ..output import Output
+from ..relay import relay
+from ..tokens import decode_tokens
+from .chunks import ChunkWriter
+from .options import CompletionOptions
+
+
+class CompletionRequest(CompletionOptions):
+    unsupported: ClassVar = CompletionOptions.unsupported | {"suffix": ("",)}
+
+    prompt: (
+        str
+        | Annotated[Items[str], Field(min_length=1)]
+        | Tokens
+        | Annotated[Items[Tokens], Field(min_length=1)]
+    )
+    add_special_tokens: bool = True
+    logprobs: TopLogprobs | None = None
+    echo: bool = False
+    best_of: int | None = None
+
+    def prompts(self) -> list[RawText | RawTokens]:
+        given: Any = self.prompt
+        batch = [given] if isinstance(given, str) or isinstance(given[0], int) else given
+        if len(batch) * self.n > MAX_CHOICES:
+            raise RequestError(f"the number of prompts times `n` is over the limit of {MAX_CHOICES}")
+        return [
+            RawText(one, self.add_special_tokens) if isinstance(one, str) else RawTokens(one) for one in batch
+        ]
+
+    def generation(self, prompt: RawText | RawTokens) -> Generation:
+        if self.best_of not in (None, 1, self.n):
+            raise RequestError("`best_of` is not supported")
+        if self.echo and self.logprobs is not None:
+            raise RequestError("`echo` with `logprobs` is not supported: prompts are not scored")
+        return self._generation(prompt, Thinking(), self.logprobs)
+
+
+async def completions(request: web.Request, body: CompletionRequest) -> web.StreamResponse:
+    prompts = body.prompts()
+    generations = [body.generation(prompt) for prompt in prompts]
+    echoes = [await _text_of(request, body.model, prompt) if body.echo else "" for prompt in prompts]
+    return await relay(request, body.model, generations, CompletionWriter(body, echoes), streamed=body.stream)
+
+
+async def _text_of(request: web.Request, model: str, prompt: RawText | RawTokens) -> str:
+    return prompt.text if isinstance(prompt, RawText) else await decode_tokens(request, model, prompt.tokens)
+
+
+class CompletionWriter(ChunkWriter):
+    id_prefix = "cmpl"
+    chunk_object = whole_object = "text_completion"
+
+    def __init__(self, body: CompletionRequest, echoes: list[str]) -> None:
+        super().__init__(body, prompts=len(echoes))
+        self._wants_logprobs = body.logprobs is not None
+        self._unsent_echoes = dict(enumerate(echo for echo in echoes for _ in range(body.n)))
+        self._offsets = [0] * len(self._unsent_echoes)
+
+    def start(self, request_id: str, prompt_tokens: int) -> bytes:
+        self.open(request_id)
+        return b""
+
+    def write(self, output: Output) -> bytes:
+        if output.finished:
+            return self.last_chunk(self._choice(output), output.finished)
+        return self.chunk(self._choice(output)) if output.pieces or output.logprobs else b""
+
+    def ping(self) -> bytes:
+        return self.chunk({"index": 0, "text": "", "logprobs": None, "finish_reason": None})
+
+    def whole(self, outputs: list[Output]) -> dict[str, Any]:
+        finished = [output.finished for output in outputs if output.finished]
+        return self.completion([self._choice(output) for output in outputs], finished)
+
+    def _choice(self, output: Output) -> dict[str, Any]:
+        return {
+            "index": output.choice,
+            "text": self._unsent_echoes.pop(output.choice, "") + output.text(Channel.CONTENT),
+            "logprobs": self._logprobs(output) if self._wants_logprobs else None,
+            "finish_reason": output.finished.reason if output.finished else None,
+        }
+
+    def _logprobs(self, output: Output) -> dict[str, Any]:
+        entries = [entry for entry in output.logprobs if entry.channel is not None]
+        offsets = []
+        for entry in entries:
+            offsets.append(self._offsets[output.choice])
+            self._offsets[output.choice] += _characters_started(entry.token)
+        return {
+            "tokens": [_spell(entry.token) for entry in entries],
+            "token_logprobs": [finite(entry.logprob) for entry in entries],
+            "top_logprobs": [
+                {_spell(token): finite(value) for token, value in entry.top} for entry in entries
+            ],
+            "text_offset": offsets,
+        }
+
+
+def _characters_started(token: bytes) -> int:
+    return sum(byte & 0xC0 != 0x80 for byte in token)
+
+
+def _spell(token: bytes) -> str:
+    """Parts of characters are spelt as OpenAI does, which keeps them apart as keys."""
+    try:
+        return token.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token)

@@ -1,0 +1,36 @@
+"""`/v1/models`, which Anthropic's clients read too."""
+
+from datetime import UTC, datetime
+from typing import Any
+
+from aiohttp import web
+
+from ...pool import POOL
+from ...pool.records import ModelCard
+from ..wire import json_response
+
+
+async def list_models(request: web.Request) -> web.Response:
+    models = [_describe(card) for card in request.app[POOL].cards()]
+    return json_response({"object": "list", "data": models, "has_more": False})
+
+
+async def get_model(request: web.Request) -> web.Response:
+    return json_response(_describe(request.app[POOL].card(request.match_info["model"])))
+
+
+def _describe(card: ModelCard) -> dict[str, Any]:
+    return {
+        "id": card.name,
+        "object": "model",
+        "created": int(card.modified),
+        "owned_by": "mlxd",
+        "context_length": card.context,
+        "max_model_len": card.context,  # vLLM's name
+        # Anthropic's names.
+        "type": "model",
+        "display_name": card.name,
+        "created_at": datetime.fromtimestamp(card.modified, UTC),
+        "lifecycle": "active",
+        "max_input_tokens": card.context,
+    }

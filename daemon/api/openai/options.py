@@ -1,0 +1,149 @@
+"""The request fields that chat and text completions share."""
+
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import AliasChoices, Field, model_validator
+
+from ....protocol.errors import RequestError
+from ....protocol.generation import Constraint, Generation, Prompt, Thinking
+from ..body import Body, Items
+from ..fields import (
+    ANY_JSON_OBJECT,
+    MAX_CHOICES,
+    OTHER_SAMPLERS,
+    GenerationFields,
+    SamplingFields,
+    Stops,
+    TokenLimit,
+    schema_constraint,
+    stop_strings,
+)
+from ..wire import encode
+
+
+class TextPart(Body):
+    type: Literal["text"]
+    text: str
+
+
+class JsonSchema(Body):
+    schema_: dict[str, Any] = Field(alias="schema")
+
+
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+    schema_: dict[str, Any] | None = Field(
+        None, alias="schema", description="As llama.cpp and Responses put it"
+    )
+
+    def constraint(self) -> Constraint | None:
+        if self.type == "text":
+            return None
+        schema = self.json_schema.schema_ if self.json_schema else self.schema_
+        if schema is not None:
+            return schema_constraint(schema)
+        if self.type == "json_schema":
+            raise RequestError("a format of type `json_schema` needs a `schema`")
+        return ANY_JSON_OBJECT
+
+
+class StructuredOutputs(Body):
+    """vLLM's field. Exactly one key is given."""
+
+    unsupported: ClassVar = {
+        "structural_tag": (),
+        "whitespace_pattern": (),
+        "disable_any_whitespace": (False,),
+    }
+
+    json_: dict[str, Any] | str | None = Field(None, alias="json")
+    json_object: bool = False
+    regex: str | None = None
+    choice: Annotated[Items[str], Field(min_length=1)] | None = None
+    grammar: str | None = Field(None, description="In Lark's syntax")
+
+    @model_validator(mode="after")
+    def _exactly_one(self) -> Self:
+        given = (self.json_, self.json_object or None, self.regex, self.choice, self.grammar)
+        if sum(value is not None for value in given) != 1:
+            raise ValueError("give exactly one of `json`, `json_object`, `regex`, `choice` and `grammar`")
+        return self
+
+    def constraint(self) -> Constraint:
+        if isinstance(self.json_, str):
+            return Constraint("json_schema", self.json_)
+        if self.json_ is not None:
+            return schema_constraint(self.json_)
+        if self.regex is not None:
+            return Constraint("regex", self.regex)
+        if self.choice is not None:
+            return Constraint("choice", encode(self.choice).decode())
+        if self.grammar is not None:
+            return Constraint("lark", self.grammar)
+        return ANY_JSON_OBJECT
+
+
+class Prediction(Body):
+    type: Literal["content"] = "content"
+    content: str | Items[TextPart]
+
+    def text(self) -> str:
+        return self.content if isinstance(self.content, str) else "".join(part.text for part in self.content)
+
+
+class StreamOptions(Body):
+    include_usage: bool = False
+
+
+class CompletionOptions(GenerationFields, SamplingFields):
+    unsupported: ClassVar = OTHER_SAMPLERS | {
+        "allowed_token_ids": (),
+        "bad_words": ([],),
+        "grammar": ("",),
+        "guided_choice": (),
+        "guided_grammar": (),
+        "guided_json": (),
+        "guided_regex": (),
+        "ignore_eos": (False,),
+        "include_stop_str_in_output": (False,),
+        "json_schema": (),
+        "min_tokens": (0,),
+        "prompt_logprobs": (),
+        "stop_token_ids": ([],),
+        "truncate_prompt_tokens": (),
+        "use_beam_search": (False,),
+    }
+
+    stream: bool = False
+    stream_options: StreamOptions = Field(default_factory=StreamOptions)
+    max_completion_tokens: TokenLimit | None = Field(
+        None, validation_alias=AliasChoices("max_completion_tokens", "max_tokens")
+    )
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    stop: Stops = []
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    prediction: Prediction | None = None
+
+    def _generation(self, prompt: Prompt, thinking: Thinking, top_logprobs: int | None) -> Generation:
+        return Generation(
+            prompt=prompt,
+            sampling=self.sampling(),
+            thinking=thinking,
+            constraint=self._constraint(),
+            max_tokens=self.max_completion_tokens,
+            choices=self.n,
+            stop=stop_strings(self.stop),
+            top_logprobs=top_logprobs,
+            prediction=self.prediction.text() if self.prediction else None,
+            speculate=self.speculation,
+        )
+
+    def _constraint(self) -> Constraint | None:
+        from_format = self.response_format.constraint() if self.response_format else None
+        if self.structured_outputs is None:
+            return from_format
+        if from_format:
+            raise RequestError("give `response_format` or `structured_outputs`, not both")
+        return self.structured_outputs.constraint()

@@ -1,0 +1,102 @@
+"""Runs a generation and sends its reply, streamed or whole, in the words of a dialect's `Writer`."""
+
+from collections.abc import Sequence
+from contextlib import AsyncExitStack, suppress
+from time import monotonic
+from typing import Any, Protocol
+
+from aiohttp import web
+
+from ...protocol.errors import RequestError
+from ...protocol.generation import Generation
+from ..pool import POOL, Stream
+from .errors import as_request_error
+from .output import Output, join
+from .wire import json_response
+
+# Just under the pool's five quiet seconds, so that each of its empty batches becomes a ping.
+PING_SECONDS = 4.0
+
+
+class Writer(Protocol):
+    """Words one reply. `start` comes first, then either `whole` or the parts of a stream."""
+
+    content_type: str
+
+    def start(self, request_id: str, prompt_tokens: int) -> bytes: ...
+
+    def write(self, output: Output) -> bytes: ...
+
+    def ping(self) -> bytes:
+        """An event that adds nothing. Clients ignore SSE comments for their idle timers, or choke on them."""
+        ...
+
+    def end(self) -> bytes: ...
+
+    def fail(self, error: RequestError) -> bytes:
+        """Ends a stream so that no client can take it for complete."""
+        ...
+
+    def whole(self, outputs: list[Output]) -> Any: ...
+
+
+async def relay(
+    request: web.Request,
+    model: str,
+    generations: Sequence[Generation],
+    writer: Writer,
+    *,
+    streamed: bool,
+    keep_alive: float | None = None,
+) -> web.StreamResponse:
+    """Several generations run together, and their choices are numbered on from one to the next."""
+    pool, choices = request.app[POOL], generations[0].choices
+    async with AsyncExitStack() as stack:
+        # No header is sent until every prompt is accepted, so a refusal is an ordinary HTTP error.
+        streams = [
+            await stack.enter_async_context(pool.generate(model, generation, keep_alive=keep_alive))
+            for generation in generations
+        ]
+        opening = writer.start(streams[0].id, sum(stream.prompt_tokens for stream in streams))
+        headers = {"X-Request-Id": streams[0].id}
+        if not streamed:
+            return json_response(writer.whole(await _collect(streams, choices)), headers=headers)
+
+        headers |= {
+            "Content-Type": writer.content_type,
+            "Cache-Control": "no-cache",
+            "X-Accel-Buffering": "no",
+        }
+        response = web.StreamResponse(headers=headers)
+        with suppress(ConnectionError):  # the client left; leaving the stack cancels its work
+            await response.prepare(request)
+            await response.write(opening)
+            await response.write(await _forward(streams, choices, writer, response))
+        return response
+
+
+async def _collect(streams: list[Stream], choices: int) -> list[Output]:
+    outputs = []
+    for index, stream in enumerate(streams):
+        outputs += join([event async for events in stream for event in events], index * choices)
+    return sorted(outputs, key=lambda output: output.choice)
+
+
+async def _forward(
+    streams: list[Stream], choices: int, writer: Writer, response: web.StreamResponse
+) -> bytes:
+    """Makes one write for each batch of events, and returns the stream's last words."""
+    written_at = monotonic()
+    try:
+        for index, stream in enumerate(streams):
+            async for events in stream:
+                data = b"".join(map(writer.write, join(events, index * choices)))
+                now = monotonic()
+                if data or now - written_at >= PING_SECONDS:
+                    written_at = now
+                    await response.write(data or writer.ping())
+        return writer.end()
+    except ConnectionError:
+        raise
+    except Exception as error:
+        return writer.fail(as_request_error(error))

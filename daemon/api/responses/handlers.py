@@ -1,0 +1,29 @@
+"""`/v1/responses`."""
+
+from functools import partial
+
+from aiohttp import web
+
+from ..relay import relay
+from ..wire import json_response
+from .request import ResponsesRequest
+from .store import STORE
+from .writer import ResponseWriter
+
+
+async def create_response(request: web.Request, body: ResponsesRequest) -> web.StreamResponse:
+    store = request.app[STORE]
+    history = store.history(body.previous_response_id) if body.previous_response_id else []
+    items = history + store.resolve(body.items())
+    toolbox = body.toolbox(items)
+    writer = ResponseWriter(body, toolbox, keep=partial(store.add, items))
+    return await relay(request, body.model, [body.generation(items, toolbox)], writer, streamed=body.stream)
+
+
+async def get_response(request: web.Request) -> web.Response:
+    return json_response(request.app[STORE].response(request.match_info["id"]))
+
+
+async def delete_response(request: web.Request) -> web.Response:
+    request.app[STORE].delete(request.match_info["id"])
+    return json_response({"id": request.match_info["id"], "object": "response", "deleted": True})

@@ -1,0 +1,132 @@
+"""A Responses request, and the generation that it asks for."""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field
+
+from ....protocol.generation import Generation, Tool
+from ..body import Body, Items
+from ..conversation import Conversation, ToolChoice
+from ..fields import (
+    MAX_MESSAGES,
+    MAX_TOOLS,
+    EffortOrNone,
+    GenerationFields,
+    SamplingFields,
+    Stops,
+    ThinkingFields,
+    TokenLimit,
+    ToolName,
+    TopLogprobs,
+    stop_strings,
+)
+from ..openai.options import ResponseFormat
+from .items import Item, MessageItem, ToolsItem, add_items
+from .tools import HostedTool, Toolbox, ToolSpec
+
+
+class NamedTool(Body):
+    type: Literal["function", "custom"]
+    name: ToolName
+    namespace: str | None = None
+
+
+class ToolSubset(Body):
+    type: Literal["allowed_tools"]
+    mode: Literal["auto", "required"] = "auto"
+    tools: Items[NamedTool]
+
+
+class TextFormat(ResponseFormat):
+    name: str | None = None
+    strict: bool | None = None
+
+
+class TextConfig(Body):
+    format: TextFormat | None = None
+
+
+class ReasoningConfig(Body):
+    effort: EffortOrNone | None = None
+    summary: Literal["auto", "concise", "detailed", "none"] | None = Field(
+        None, description="A summary is the whole thought"
+    )
+
+
+class ResponsesRequest(GenerationFields, SamplingFields, ThinkingFields):
+    unsupported: ClassVar = {
+        "background": (False,),
+        "conversation": (),
+        "prompt": (),
+        "truncation": ("disabled",),
+    }
+
+    input: str | Annotated[Items[Item], Field(max_length=MAX_MESSAGES)] = []
+    instructions: str | None = None
+    previous_response_id: str | None = None
+    store: bool = True
+    stream: bool = False
+    max_output_tokens: TokenLimit | None = None
+    stop: Stops = []
+    tools: Items[ToolSpec] = Field([], max_length=MAX_TOOLS)
+    tool_choice: Literal["auto", "none", "required"] | NamedTool | ToolSubset = "auto"
+    parallel_tool_calls: bool = True
+    text: TextConfig = Field(default_factory=TextConfig)
+    reasoning: ReasoningConfig = Field(default_factory=ReasoningConfig)
+    include: Items[str] = []
+    top_logprobs: TopLogprobs = 0
+    metadata: dict[str, Any] = {}
+
+    def items(self) -> list[Item]:
+        return [MessageItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input
+
+    def toolbox(self, items: list[Item]) -> Toolbox:
+        return Toolbox(
+            self.tools + [tool for item in items if isinstance(item, ToolsItem) for tool in item.tools]
+        )
+
+    def generation(self, items: list[Item], toolbox: Toolbox) -> Generation:
+        conversation = Conversation()
+        conversation.system([self.instructions or ""])
+        add_items(conversation, items, toolbox)
+        wants_logprobs = self.top_logprobs or "message.output_text.logprobs" in self.include
+        return Generation(
+            prompt=conversation.chat(*self._tools(toolbox), self.chat_template_kwargs),
+            sampling=self.sampling(),
+            thinking=self._thinking(effort=self.reasoning.effort),
+            constraint=self.text.format.constraint() if self.text.format else None,
+            max_tokens=self.max_output_tokens,
+            stop=stop_strings(self.stop),
+            top_logprobs=self.top_logprobs if wants_logprobs else None,
+            speculate=self.speculation,
+        )
+
+    def echo(self) -> dict[str, Any]:
+        """The settings that a response repeats. Its tools are those that the model was given."""
+        repeated = {"model", "instructions", "previous_response_id", "store", "max_output_tokens", "metadata"}
+        repeated |= {"temperature", "top_p", "top_logprobs", "tool_choice", "parallel_tool_calls"}
+        tools = [tool for tool in self.tools if not isinstance(tool, HostedTool)]
+        text_format = self.text.format or TextFormat(type="text")
+        return self.model_dump(include=repeated) | {
+            "tools": [tool.model_dump(exclude_none=True) for tool in tools],
+            "text": {"format": text_format.model_dump(by_alias=True, exclude_none=True)},
+            "reasoning": {"effort": self.reasoning.effort, "summary": self.summary},
+            "truncation": "disabled",
+        }
+
+    @property
+    def summary(self) -> str | None:
+        return None if self.reasoning.summary == "none" else self.reasoning.summary
+
+    def _tools(self, toolbox: Toolbox) -> tuple[list[Tool], ToolChoice]:
+        parallel = self.parallel_tool_calls
+        match self.tool_choice:
+            case NamedTool(name=name, namespace=namespace):
+                return toolbox.tools, ToolChoice("required", toolbox.prompt_name(name, namespace), parallel)
+            case ToolSubset(mode=mode, tools=allowed):
+                names = {toolbox.prompt_name(tool.name, tool.namespace) for tool in allowed}
+                return [tool for tool in toolbox.tools if tool.name in names], ToolChoice(
+                    mode, None, parallel
+                )
+            case mode:
+                return toolbox.tools, ToolChoice(mode, None, parallel)

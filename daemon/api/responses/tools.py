@@ -1,0 +1,123 @@
+"""The tools of a Responses request, as the plain functions that templates know."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from pydantic import Discriminator, Tag
+
+from ....protocol.errors import RequestError
+from ....protocol.generation import Tool
+from ..body import Body, Items
+from ..fields import MAX_TOOLS, ToolName
+from ..openai.chat_request import Function
+
+
+class FlatFunction(Function):
+    type: Literal["function"]
+
+
+class InputFormat(Body):
+    type: Literal["text", "grammar"] = "text"
+    syntax: Literal["lark", "regex"] = "lark"
+    definition: str = ""
+
+
+class CustomTool(Body):
+    """Takes free text. The model sees a function with one string argument."""
+
+    type: Literal["custom"]
+    name: ToolName
+    description: str = ""
+    format: InputFormat | None = None
+
+    def tool(self) -> Tool:
+        about = "The whole input, as plain text."
+        if self.format and self.format.type == "grammar":
+            about += f" It must match this {self.format.syntax} grammar:\n{self.format.definition}"
+        argument = {"input": {"type": "string", "description": about}}
+        return Tool(
+            self.name, self.description, {"type": "object", "properties": argument, "required": ["input"]}
+        )
+
+
+class Namespace(Body):
+    type: Literal["namespace"]
+    name: ToolName
+    description: str = ""
+    tools: Items[Annotated[FlatFunction | CustomTool, Discriminator("type")]]
+
+
+class HostedTool(Body):
+    """Web search and the other tools that are built into OpenAI's models. They are left out of the prompt."""
+
+    type: str
+
+
+def _kind(tool: Any) -> str:
+    kind = tool.get("type") if isinstance(tool, dict) else getattr(tool, "type", None)
+    return f"{kind} tool" if kind in ("function", "custom", "namespace") else "hosted tool"
+
+
+ToolSpec = Annotated[
+    Annotated[FlatFunction, Tag("function tool")]
+    | Annotated[CustomTool, Tag("custom tool")]
+    | Annotated[Namespace, Tag("namespace tool")]
+    | Annotated[HostedTool, Tag("hosted tool")],
+    Discriminator(_kind),
+]
+
+
+@dataclass(frozen=True)
+class Callee:
+    """A tool as the client knows it."""
+
+    name: str
+    namespace: str | None = None
+    custom: bool = False
+
+
+class Toolbox:
+    """A namespaced tool keeps its own name in the prompt, unless another tool has that name too."""
+
+    def __init__(self, specs: Iterable[ToolSpec]) -> None:
+        members = [member for spec in specs for member in _members(spec)]
+        if len(members) > MAX_TOOLS:
+            raise RequestError(f"tools: there are more than {MAX_TOOLS}")
+        uses = Counter(callee.name for callee, _ in members)
+        self.tools: list[Tool] = []
+        self._callees: dict[str, Callee] = {}
+        self._prompt_names: dict[tuple[str | None, str], str] = {}
+        for callee, tool in members:
+            name = (
+                f"{callee.namespace}__{callee.name}"
+                if callee.namespace and uses[callee.name] > 1
+                else callee.name
+            )
+            self.tools.append(Tool(name, tool.description, tool.parameters, tool.strict))
+            self._prompt_names[callee.namespace, callee.name] = name
+            self._callees[name] = callee
+            if callee.namespace:  # an agent's instructions may spell the name in full
+                self._callees.setdefault(f"{callee.namespace}__{callee.name}", callee)
+                self._callees.setdefault(f"{callee.namespace}.{callee.name}", callee)
+
+    def prompt_name(self, name: str, namespace: str | None) -> str:
+        return self._prompt_names.get((namespace, name), name)
+
+    def callee(self, prompt_name: str) -> Callee:
+        return self._callees.get(prompt_name) or Callee(prompt_name)
+
+
+def _members(spec: ToolSpec) -> list[tuple[Callee, Tool]]:
+    if isinstance(spec, HostedTool):
+        return []
+    if not isinstance(spec, Namespace):
+        return [(Callee(spec.name, None, isinstance(spec, CustomTool)), spec.tool())]
+    members = []
+    for index, member in enumerate(spec.tools):
+        label = f"{spec.name}: {spec.description}" if spec.description and index == 0 else spec.name
+        tool = member.tool()
+        described = Tool(tool.name, f"[{label}] {tool.description}".rstrip(), tool.parameters, tool.strict)
+        members.append((Callee(member.name, spec.name, isinstance(member, CustomTool)), described))
+    return members

@@ -1,0 +1,32 @@
+"""A route whose handler declares its request model once, for validation and for the OpenAPI document."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from aiohttp import web
+
+from .body import Body, read_body
+
+
+@dataclass(frozen=True)
+class Route:
+    method: Literal["GET", "POST", "DELETE"]
+    path: str
+    handler: Callable[..., Awaitable[web.StreamResponse]]  # takes the request, and `body` if it has one
+    summary: str
+    stream_type: str | None = None  # the content type of its streamed reply
+
+    @property
+    def body(self) -> type[Body] | None:
+        return self.handler.__annotations__.get("body")
+
+    def definition(self) -> web.RouteDef:
+        model = self.body
+        if model is None:
+            return web.route(self.method, self.path, self.handler)
+
+        async def with_body(request: web.Request) -> web.StreamResponse:
+            return await self.handler(request, await read_body(request, model))
+
+        return web.route(self.method, self.path, with_body)

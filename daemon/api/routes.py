@@ -1,0 +1,55 @@
+"""Every route of the dialects."""
+
+from functools import cache
+
+from aiohttp import web
+
+from . import openapi, retrieval, tokens
+from .anthropic import messages
+from .ollama import generate as ollama
+from .ollama import models as ollama_models
+from .openai import chat, completions, models
+from .responses import handlers as responses
+from .responses.store import STORE, ResponseStore
+from .route import Route
+from .wire import EVENT_STREAM, JSON_LINES, encode
+
+ROUTES = (
+    Route("POST", "/v1/chat/completions", chat.chat_completions, "Answer a conversation", EVENT_STREAM),
+    Route("POST", "/v1/completions", completions.completions, "Continue a raw prompt", EVENT_STREAM),
+    Route("GET", "/v1/models", models.list_models, "List the models on offer"),
+    Route("GET", "/v1/models/{model:.+}", models.get_model, "Describe a model"),
+    Route("POST", "/v1/responses", responses.create_response, "Create a response", EVENT_STREAM),
+    Route("GET", "/v1/responses/{id}", responses.get_response, "Read a stored response"),
+    Route("DELETE", "/v1/responses/{id}", responses.delete_response, "Forget a stored response"),
+    Route("POST", "/v1/messages", messages.messages, "Answer a conversation", EVENT_STREAM),
+    Route("POST", "/v1/messages/count_tokens", messages.count_tokens, "Count a conversation's tokens"),
+    Route("POST", "/v1/embeddings", retrieval.embeddings, "Embed texts"),
+    Route("POST", "/v1/rerank", retrieval.rerank, "Rank documents by their relevance to a query"),
+    Route("POST", "/tokenize", tokens.tokenize, "Turn a text or a conversation into token ids"),
+    Route("POST", "/detokenize", tokens.detokenize, "Turn token ids into text"),
+    Route("POST", "/api/chat", ollama.chat, "Answer a conversation", JSON_LINES),
+    Route("POST", "/api/generate", ollama.generate, "Answer a prompt", JSON_LINES),
+    Route("POST", "/api/embed", retrieval.ollama_embed, "Embed texts, at unit length"),
+    Route("POST", "/api/embeddings", retrieval.ollama_embedding, "Embed one text"),
+    Route("GET", "/api/tags", ollama_models.tags, "List the models on offer"),
+    Route("GET", "/api/ps", ollama_models.running, "List the loaded models"),
+    Route("POST", "/api/show", ollama_models.show, "Describe a model"),
+    Route("POST", "/api/pull", ollama_models.pull, "Check that a model is on offer"),
+    Route("GET", "/api/version", ollama_models.version, "The release of Ollama whose API this is"),
+)
+
+
+def add_routes(app: web.Application) -> None:
+    app[STORE] = ResponseStore()
+    app.add_routes(route.definition() for route in ROUTES)
+    app.router.add_get("/openapi.json", _openapi)
+
+
+async def _openapi(request: web.Request) -> web.Response:
+    return web.Response(body=_document(), content_type="application/json")
+
+
+@cache
+def _document() -> bytes:
+    return encode(openapi.document(ROUTES))

@@ -1,0 +1,53 @@
+"""`/tokenize` and `/detokenize`, which take vLLM's fields and llama.cpp's."""
+
+from aiohttp import web
+from pydantic import AliasChoices, Field
+
+from ...protocol.commands import Detokenize, Tokenize
+from ...protocol.errors import RequestError
+from ...protocol.events import Detokenized, Tokenized
+from ...protocol.generation import Prompt, RawText, Thinking
+from ..pool import POOL
+from .body import Body, Items
+from .fields import MAX_MESSAGES, ModelName, TokenId
+from .openai.chat_request import ChatMessage, ChatPrompt
+from .wire import json_response
+
+
+class TokenizeRequest(ChatPrompt):
+    model: ModelName | None = Field(None, description="Optional where the daemon offers one model")
+    prompt: str | None = Field(None, validation_alias=AliasChoices("prompt", "content"))
+    messages: Items[ChatMessage] = Field([], max_length=MAX_MESSAGES)
+    add_special_tokens: bool = Field(True, validation_alias=AliasChoices("add_special_tokens", "add_special"))
+
+
+class DetokenizeRequest(Body):
+    model: ModelName | None = Field(None, description="Optional where the daemon offers one model")
+    tokens: Items[TokenId]
+
+
+async def tokenize(request: web.Request, body: TokenizeRequest) -> web.Response:
+    if (body.prompt is None) == (not body.messages):
+        raise RequestError("give either `prompt` or `messages`")
+    prompt = body.chat() if body.prompt is None else RawText(body.prompt, body.add_special_tokens)
+    model = request.app[POOL].card(body.model).name
+    tokens = await encode_prompt(request, model, prompt, body.thinking_settings())
+    context = request.app[POOL].card(model).context
+    return json_response({"tokens": tokens, "count": len(tokens), "max_model_len": context})
+
+
+async def detokenize(request: web.Request, body: DetokenizeRequest) -> web.Response:
+    text = await decode_tokens(request, request.app[POOL].card(body.model).name, body.tokens)
+    return json_response({"prompt": text, "content": text})
+
+
+async def encode_prompt(request: web.Request, model: str, prompt: Prompt, thinking: Thinking) -> list[int]:
+    answer = await request.app[POOL].ask(model, lambda id: Tokenize(id, prompt, thinking))
+    assert isinstance(answer, Tokenized)
+    return answer.tokens
+
+
+async def decode_tokens(request: web.Request, model: str, tokens: list[int]) -> str:
+    answer = await request.app[POOL].ask(model, lambda id: Detokenize(id, tokens))
+    assert isinstance(answer, Detokenized)
+    return answer.text
