@@ -1,0 +1,106 @@
+import mlx.core as mx
+import pytest
+from numpy.testing import assert_allclose
+
+from mlxd.protocol.commands import Cancel, Detokenize, Embed, Generate, Rerank, SetBudget, Tokenize
+from mlxd.protocol.errors import Fault
+from mlxd.protocol.events import Embedded
+from mlxd.protocol.generation import Chat, Generation, RawText
+from support.retrieval import decoder, encoder, letters
+
+BUILDERS = [lambda folder: encoder(folder, positions=2048), decoder]
+
+
+def test_input_over_the_length_is_refused_unless_truncation_is_asked(start, tmp_path):
+    driver = start(encoder(tmp_path), context=10)
+    refusal = driver.ask(Embed, ["abcdefgh", "abcdefghi"])
+    assert refusal.fault == Fault.CONTEXT_OVERFLOW
+    assert "input 1 is too long: 11 tokens" in refusal.message
+    too_long = ["abcdefghi", "abcdefgh" * 10**6, " " * 10**4 + "abcdefgh" * 9, [0, *letters("abcdefghi"), 2]]
+    assert_allclose(driver.embed(*too_long, truncate=True), driver.embed(*["abcdefgh"] * 4), atol=1e-5)
+    assert "over 20 tokens" in driver.ask(Embed, too_long[1:2]).message
+
+
+def test_a_pair_is_cut_at_its_longer_text(start, tmp_path):
+    driver = start(encoder(tmp_path, labels=1), "rerank", context=11)
+    assert "document 1, with the query, is too long: 12" in driver.ask(Rerank, "abc", ["d", "defghi"]).message
+    assert driver.rerank("abc", "defghijk", truncate=True) == driver.rerank("abc", "defgh")
+    assert driver.rerank("abcdefghi", "xy", truncate=True) == driver.rerank("abcdef", "xy")
+
+
+@pytest.mark.parametrize(
+    ("command", "cause"),
+    [
+        (Embed(1, [[4, 9999]]), "token 9999"),
+        (Embed(1, [[-1]]), "token -1"),
+        (Embed(1, ["a", []]), "input 1 is empty"),
+        (Embed(1, ["a"], dimensions=0), "dimensions"),
+        (Rerank(1, "a", ["b"]), "can only embed"),
+        (Generate(1, Generation(RawText("a"))), "can only embed"),
+        (Tokenize(1, Chat(())), "no chat template"),
+        (Detokenize(1, [2**40]), "vocabulary"),
+    ],
+)
+def test_bad_input_names_its_cause_and_harms_no_other_request(start, tmp_path, command, cause):
+    driver = start(encoder(tmp_path))
+    driver.submit(command, Embed(2, ["fine"]))
+    bad, good = sorted(driver.answers(2), key=lambda event: event.id)
+    assert (bad.fault, cause in bad.message) == (Fault.INVALID_REQUEST, True)
+    assert good.prompt_tokens == 6
+
+
+def test_tokenize_detokenize_and_no_inputs(start, tmp_path):
+    driver = start(encoder(tmp_path))
+    assert driver.ask(Tokenize, RawText("abcdef")).tokens == [0, *letters("abcdef"), 2]
+    assert driver.ask(Tokenize, RawText("ab", add_special_tokens=False)).tokens == letters("ab")
+    assert driver.ask(Detokenize, letters("a")).text == "a"
+    assert driver.ask(Embed, []).vectors == []
+
+
+@pytest.mark.parametrize("build", BUILDERS)
+@pytest.mark.parametrize("big", [["abcdefghij" * 3] * 500, ["abcdefghij" * 200]], ids=["many", "long"])
+def test_a_small_request_is_answered_in_the_next_step(start, tmp_path, build, big):
+    driver = start(build(tmp_path))
+    driver.submit(Embed(1, big))
+    driver.service.step()
+    driver.submit(Embed(2, ["a", "some more text"]))
+    driver.service.step()
+    assert [event.id for event in driver.service.events] == [2]
+
+
+@pytest.mark.parametrize("steps", [None, 0, 1])
+def test_a_cancelled_request_stops_and_gets_no_answer(start, tmp_path, steps):
+    driver = start(decoder(tmp_path))
+    driver.service.handle(Embed(1, ["abcdefghij" * 200] * 3))
+    if steps is not None:
+        driver.submit()
+        assert all(driver.service.step() for _ in range(steps))
+    driver.service.handle(Cancel(1))
+    assert not driver.service.step()
+    stats = driver.service.stats()
+    assert (stats.running, stats.waiting, stats.live_bytes) == (0, 0, 0)
+    assert isinstance(driver.ask(Embed, ["a"]), Embedded)
+
+
+@pytest.mark.parametrize("build", BUILDERS)
+def test_a_small_budget_shortens_the_context_and_bounds_the_peak(start, tmp_path, build):
+    driver = start(build(tmp_path))
+    texts = ["abc" * size for size in range(1, 60)]
+    expected = driver.embed(*texts)
+    budget = driver.service.info.weight_bytes + 16_000_000
+    driver.submit(Embed(1, ["a" * 2000]), SetBudget(budget))
+    assert driver.answers(1)[0].fault == Fault.CONTEXT_OVERFLOW
+    context = driver.service.stats().context
+    assert 256 < context < 2000
+    mx.reset_peak_memory()
+    driver.submit(Embed(2, ["a" * 2000] * 2, truncate=True), *(Embed(id, texts) for id in (3, 4)))
+    long, *short = sorted(driver.answers(3), key=lambda event: event.id)
+    assert mx.get_peak_memory() <= budget
+    assert long.prompt_tokens == 2 * context
+    for answer in short:
+        assert_allclose(driver.vectors(answer), expected, atol=1e-4)
+
+
+def test_a_budget_that_the_weights_fill_is_refused(start, tmp_path):
+    with pytest.raises(ValueError, match="no room"):
+        start(encoder(tmp_path), memory_budget=100_000)
