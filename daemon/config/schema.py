@@ -32,7 +32,7 @@ def _key(text: str) -> str:
 
 
 Size = Annotated[int, BeforeValidator(parse_size)]
-Duration = Annotated[float, BeforeValidator(parse_duration), Field(allow_inf_nan=True)]
+Duration = Annotated[float, Field(allow_inf_nan=True), BeforeValidator(parse_duration)]
 Text = Annotated[str, Field(min_length=1)]
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 Positive = Annotated[int, Field(ge=1, lt=2**31)]

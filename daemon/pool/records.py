@@ -68,6 +68,21 @@ class RequestRecord(Struct, frozen=True, kw_only=True):
     first_token_seconds: float | None
     resumes: int
 
+    def log_line(self) -> str:
+        usage = self.usage
+        line = f"{self.operation} id={self.id} model={self.model!r} outcome={self.outcome}"
+        line += f" prompt={usage.prompt_tokens}"
+        if self.first_token_seconds is not None:
+            line += f" cached={usage.cached_tokens} completion={usage.completion_tokens}"
+            line += f" first_token={self.first_token_seconds:.3f}s"
+        if usage.decode_seconds:
+            line += f" speed={usage.completion_tokens / usage.decode_seconds:.1f}tok/s"
+        if usage.drafted_tokens:
+            line += f" drafts={usage.accepted_drafts}/{usage.drafted_tokens}"
+        if self.resumes:
+            line += f" resumes={self.resumes}"
+        return f"{line} queued={self.queue_seconds:.3f}s total={self.seconds:.3f}s"
+
 
 class Counters(Struct):
     """Totals since the daemon started. `completion_tokens` includes replies that are still running."""
@@ -104,3 +119,4 @@ class Status(Struct, frozen=True, kw_only=True):
     models: list[ModelCard]
     requests: list[RunningRequest]
     counters: Counters
+    config_error: str | None  # why the file on disk is not the config in force

@@ -1,0 +1,92 @@
+"""Health, and the routes by which the owner sees and steers the pool."""
+
+from aiohttp import web
+
+from ...protocol.errors import RequestError
+from ..config.file import ConfigError
+from ..config.live import LIVE_CONFIG
+from ..pool import POOL
+from ..pool.records import State
+from .body import Body
+from .guards import has_key
+from .route import Route
+from .wire import json_response
+
+
+class ModelRequest(Body):
+    model: str
+
+
+class LoadRequest(ModelRequest):
+    keep_alive: float | None = None  # seconds; negative is for ever
+
+
+class PinRequest(ModelRequest):
+    pinned: bool = True
+
+
+class CancelRequest(Body):
+    id: str
+
+
+async def health(request: web.Request) -> web.Response:
+    pool = request.app[POOL]
+    cards = pool.cards()
+    troubled = [card for card in cards if card.error]  # failed, or on its way back from a crash
+    if pool.stopping:
+        status = "stopping"
+    elif not pool.started.is_set():
+        status = "starting"
+    elif troubled:
+        status = "degraded" if len(troubled) < len(cards) else "unavailable"
+    else:
+        status = "ok"
+    answer: dict[str, object] = {"status": status}
+    if has_key(request):
+        shown = [card for card in cards if card.state is not State.STOPPED]
+        answer["models"] = {card.name: {"state": card.state, "error": card.error} for card in shown}
+    return json_response(answer, status=200 if status in ("ok", "degraded") else 503)
+
+
+async def status(request: web.Request) -> web.Response:
+    return json_response(request.app[POOL].status())
+
+
+async def load(request: web.Request, body: LoadRequest) -> web.Response:
+    await request.app[POOL].load(body.model, body.keep_alive)
+    return json_response(request.app[POOL].card(body.model))
+
+
+async def unload(request: web.Request, body: ModelRequest) -> web.Response:
+    await request.app[POOL].unload(body.model)
+    return json_response(request.app[POOL].card(body.model))
+
+
+async def pin(request: web.Request, body: PinRequest) -> web.Response:
+    request.app[POOL].pin(body.model, body.pinned)
+    return json_response(request.app[POOL].card(body.model))
+
+
+async def cancel(request: web.Request, body: CancelRequest) -> web.Response:
+    request.app[POOL].cancel(body.id)
+    return json_response({"id": body.id, "cancelled": True})
+
+
+async def reload(request: web.Request) -> web.Response:
+    live = request.app[LIVE_CONFIG]
+    try:
+        await live.reload()
+    except ConfigError as error:
+        raise RequestError(f"the old config stays in force: {error}") from None
+    return json_response({"models": list(live.catalog.offers)})
+
+
+ROUTES = [
+    Route("GET", "/health", health, "Whether requests can be served"),
+    Route("GET", "/admin/status", status, "Models, memory, running requests and totals"),
+    Route("POST", "/admin/load", load, "Load a model, and wait until it is ready"),
+    Route("POST", "/admin/unload", unload, "Unload a model once its running requests end"),
+    Route("POST", "/admin/pin", pin, "Keep a model loaded, or stop doing so"),
+    Route("POST", "/admin/cancel", cancel, "Cancel a running request"),
+    Route("POST", "/admin/reload", reload, "Read config.toml again"),
+]

@@ -1,0 +1,105 @@
+"""What a model's folder says about it, read without loading anything."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ...protocol.commands import ModelKind
+from ..mac import ON_MAC
+
+_ENCODERS = ("bert", "camembert", "roberta", "xlm-roberta")
+_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "model_max_length")
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.txt", "vocab.json")
+
+
+class Unusable(Exception):
+    """The folder holds no whole model that mlxd can serve."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    kind: ModelKind
+    architecture: str
+    context: int | None
+    quantization_bits: int | None
+    size: int  # of the weights on disk
+    memory: int  # an estimate of the weights once loaded
+    modified: float
+    recognised: bool  # False: its kind is a guess, so it is served only where the owner names it
+
+
+def read_checkpoint(folder: Path) -> Checkpoint:
+    try:
+        return _read(folder)
+    except OSError as error:
+        raise Unusable(f"{error.filename} cannot be read: {error.strerror}") from None
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise Unusable(f"the JSON files in {folder} have an unexpected shape: {error!r}") from None
+
+
+def _read(folder: Path) -> Checkpoint:
+    if not folder.is_dir():
+        raise Unusable(f"{folder} is not a folder")
+    modules = _json(folder / "modules.json")
+    inner = folder / modules[0]["path"] if modules else folder  # older embedders keep the model one down
+    config = _json(inner / "config.json")
+    if not config:
+        raise Unusable(f"{inner} has no config.json")
+    weights = [file.stat() for file in _weight_files(inner)]
+    size = sum(file.st_size for file in weights)
+    text = config | (config.get("text_config") or {})
+    bits = (config.get("quantization") or config.get("quantization_config") or {}).get("bits")
+    # The CPU build computes unquantized models in float32.
+    widened = not ON_MAC and not bits and (text.get("dtype") or text.get("torch_dtype")) != "float32"
+    kind = _kind(folder, config, bool(modules))
+    limits = [_json(inner / "sentence_bert_config.json").get("max_seq_length"), *map(text.get, _CONTEXT_KEYS)]
+    return Checkpoint(
+        folder=folder.resolve(),
+        kind=kind or ("embed" if config.get("model_type") in _ENCODERS else "generate"),
+        architecture=str(config.get("model_type", "")),
+        context=next((limit for limit in limits if isinstance(limit, int) and limit > 0), None),
+        quantization_bits=bits and int(bits),
+        size=size,
+        memory=2 * size if widened else size,
+        modified=max(file.st_mtime for file in weights),
+        recognised=kind is not None and any((inner / name).exists() for name in _TOKENIZER_FILES),
+    )
+
+
+def _kind(folder: Path, config: dict[str, Any], has_modules: bool) -> ModelKind | None:
+    head = (config.get("architectures") or [""])[0]
+    encoder = config.get("model_type") in _ENCODERS
+    causal = head.endswith(("ForCausalLM", "LMHeadModel"))
+    if head.endswith("ForSequenceClassification"):
+        return "rerank" if len(config.get("id2label") or [0]) == 1 else None
+    if has_modules:
+        if _json(folder / "config_sentence_transformers.json").get("model_type") == "CrossEncoder":
+            return "rerank"
+        return "embed" if encoder or causal or "rope_theta" in config or "rope_parameters" in config else None
+    if encoder:
+        return "embed" if head.endswith("Model") else None  # with a head, it was trained for another task
+    if causal or (head.endswith("ForConditionalGeneration") and "text_config" in config):
+        return "generate"
+    return "generate" if not head and "vocab_size" in config else None
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    files = sorted(folder.glob("model*.safetensors"))
+    if not files:
+        raise Unusable(f"{folder} has no model*.safetensors file (GGUF and PyTorch weights cannot be served)")
+    # A shard's name says how many there are. The index may not: converters copy the original's unchanged.
+    _, numbered, total = files[0].stem.rpartition("-of-")
+    if numbered and total.isdigit() and len(files) < int(total):
+        raise Unusable(f"{folder} has {len(files)} of its {int(total)} weight files: finish the download")
+    return files
+
+
+def _json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except FileNotFoundError:
+        return {}
+    except ValueError as error:
+        raise Unusable(f"{path} is not valid JSON: {error}") from None

@@ -1,0 +1,85 @@
+"""Finds the models that are already on this machine."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from ..home import Home
+from .schema import Config
+
+_DEPTH = 2  # MODEL or PUBLISHER/MODEL
+
+
+def absolute(path: str, home: Home) -> Path:
+    """A path from the config, where relative ones start at the config's own folder."""
+    return home.root / os.path.expanduser(path)
+
+
+def search_folders(config: Config, home: Home) -> list[Path]:
+    """Where to look. Of two models with one name, the one in the earlier folder is served."""
+    configured = [absolute(folder, home) for folder in config.model_folders]
+    return [*configured, _hugging_face_cache(), *_lm_studio_folders(), *_omlx_folders()]
+
+
+def find_models(folders: list[Path]) -> dict[str, Path]:
+    """Every folder that looks like a model, by name."""
+    found: dict[str, Path] = {}
+    for root in folders:
+        for name, folder in _walk(root, ()):
+            found.setdefault(name, folder)
+    return found
+
+
+def _walk(folder: Path, names: tuple[str, ...]) -> Iterator[tuple[str, Path]]:
+    # One unreadable folder must not hide the others.
+    with suppress(OSError, ValueError):
+        if folder.name.startswith("models--"):
+            commit = (folder / "refs/main").read_text().strip()
+            yield folder.name.removeprefix("models--").replace("--", "/"), folder / "snapshots" / commit
+        elif (folder / "config.json").exists() or (folder / "modules.json").exists():
+            yield "/".join(names) or folder.name, folder
+        elif len(names) < _DEPTH:
+            for child in sorted(folder.iterdir()):
+                if not child.name.startswith(".") and child.name != "blobs" and child.name.isprintable():
+                    yield from _walk(child, (*names, child.name))
+
+
+def _hugging_face_cache() -> Path:
+    # The Hub's own rule, repeated because importing its library costs the daemon 20 MB.
+    caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    home = os.environ.get("HF_HOME") or f"{caches}/huggingface"
+    return Path(os.environ.get("HF_HUB_CACHE") or f"{home}/hub").expanduser()
+
+
+def _lm_studio_folders() -> list[Path]:
+    homes = [Path.home() / ".lmstudio", Path.home() / ".cache/lm-studio"]
+    with suppress(OSError, ValueError):
+        homes.insert(0, Path((Path.home() / ".lmstudio-home-pointer").read_text().strip()))
+    moved = [_setting(home / "settings.json", "downloadsFolder") for home in homes]
+    return _paths(*moved) + [home / "models" for home in homes]
+
+
+def _omlx_folders() -> list[Path]:
+    settings = Path.home() / ".omlx/settings.json"
+    several = _setting(settings, "model", "model_dirs")
+    return _paths(
+        os.environ.get("OMLX_MODEL_DIR"),
+        *(several if isinstance(several, list) else []),
+        _setting(settings, "model", "model_dir"),
+        "~/.omlx/models",
+    )
+
+
+def _setting(file: Path, *keys: str) -> object:
+    """A value from another program's settings, which may be missing or have any shape."""
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        value = json.loads(file.read_bytes())
+        for key in keys:
+            value = value[key]
+        return value
+
+
+def _paths(*values: object) -> list[Path]:
+    return [Path(os.path.expanduser(value)) for value in values if value and isinstance(value, str)]

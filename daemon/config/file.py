@@ -1,0 +1,78 @@
+"""Reads `config.toml`, and says what is wrong with it."""
+
+import difflib
+import json
+import re
+import tomllib
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from ..home import Home, StartError
+from .schema import Config, ModelSettings, ModelTable
+
+Table = TypeVar("Table", bound=BaseModel)
+
+
+class ConfigError(StartError):
+    """Names the key and the cause."""
+
+
+def read_config(home: Home) -> Config:
+    try:
+        data = tomllib.loads(home.config.read_text(encoding="utf-8-sig"))
+    except FileNotFoundError:
+        data = {}
+    except UnicodeDecodeError:
+        raise ConfigError(f"{home.config} is not UTF-8 text: save it with that encoding") from None
+    except tomllib.TOMLDecodeError as error:
+        raise ConfigError(f"{home.config} is not valid TOML: {error}") from None
+    except OSError as error:
+        raise ConfigError(f"{home.config} cannot be read: {error.strerror}") from None
+    return validate(Config, data, str(home.config))
+
+
+def validate(table: type[Table], data: dict[str, Any], source: str) -> Table:
+    try:
+        return table.model_validate(data)
+    except ValidationError as error:
+        raise ConfigError(f"{source}: " + "; ".join(map(_describe, error.errors()))) from None
+
+
+def key_path(*steps: str | int) -> str:
+    """A key as TOML spells it."""
+    names = [step for step in steps if isinstance(step, str)]
+    return ".".join(n if re.fullmatch(r"[\w-]+", n) else json.dumps(n, ensure_ascii=False) for n in names)
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(word, list(known), n=1)
+    return f" (did you mean {close[0]!r}?)" if close else ""
+
+
+def _describe(problem: ErrorDetails) -> str:
+    place = problem["loc"]
+    match problem["type"]:
+        case "extra_forbidden":
+            cause = _unknown_key(place, problem["input"])
+        case "model_type" | "dict_type":
+            cause = "expected a table"
+        case "list_type":
+            cause = 'expected a list, such as ["one", "two"]'
+        case _:
+            cause = problem["msg"].removeprefix("Value error, ").replace("Input should be", "expected")
+    return f"{key_path(*place)}: {cause}"
+
+
+def _unknown_key(place: tuple[str | int, ...], value: object) -> str:
+    key, at_top = str(place[-1]), len(place) == 1
+    if at_top and key in ModelTable.model_fields:
+        return "this key belongs under [defaults] or [models.NAME]"
+    if not at_top and key in Config.model_fields:
+        return "this key belongs at the top of the file, before any [table]"
+    if place[0] == "models" and isinstance(value, dict) and not suggestion(key, ModelTable.model_fields):
+        return f'unknown key (a name with dots needs quotes: [models."{place[1]}.{key}"])'
+    table = Config if at_top else ModelTable if place[0] == "models" else ModelSettings
+    return "unknown key" + suggestion(key, table.model_fields)

@@ -1,0 +1,36 @@
+"""The daemon's log. It holds names, counts and times, and never a prompt, a reply or a key."""
+
+import logging
+import os
+from logging.handlers import RotatingFileHandler
+from pathlib import Path
+
+from aiohttp.http_exceptions import HttpProcessingError
+
+_FILE_BYTES = 10_000_000
+_OLD_FILES = 4
+
+
+def start_logging(file: Path) -> None:
+    handlers: list[logging.Handler] = [RotatingFileHandler(file, "a", _FILE_BYTES, _OLD_FILES, "utf-8")]
+    if not os.environ.get("MLXD_SERVICE"):  # launchd keeps standard error in a file that it never rotates
+        handlers.append(logging.StreamHandler())
+    logging.basicConfig(
+        level=logging.INFO,
+        format="%(asctime)s %(levelname)-7s %(message)s",
+        datefmt="%Y-%m-%d %H:%M:%S",
+        handlers=handlers,
+        force=True,
+    )
+    logging.getLogger("aiohttp.server").addFilter(_without_request_bytes)
+
+
+def _without_request_bytes(record: logging.LogRecord) -> bool:
+    """The HTTP parser's errors quote the line that it refused, which may be a key or a piece of a prompt."""
+    if record.exc_info and isinstance(record.exc_info[1], HttpProcessingError):
+        record.msg, record.args = (
+            "refused a malformed HTTP request (%s)",
+            (type(record.exc_info[1]).__name__,),
+        )
+        record.exc_info = None
+    return True

@@ -1,0 +1,81 @@
+"""How the machine's memory is divided, and who leaves to make room. Plain functions of plain data."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import psutil
+
+from ..mac import recommended_working_set
+
+Key = TypeVar("Key", bound=Hashable)
+
+_LEAST_ROOM, _MOST_ROOM = 32_000_000, 4_000_000_000
+
+
+def machine_budget() -> int:
+    working_set = recommended_working_set()
+    return int(0.9 * working_set) if working_set else psutil.virtual_memory().total // 2
+
+
+def least_share(weight_bytes: int) -> int:
+    """The weights, and enough room beside them to be of use."""
+    return weight_bytes + min(max(weight_bytes // 4, _LEAST_ROOM), _MOST_ROOM)
+
+
+@dataclass(frozen=True)
+class Tenant(Generic[Key]):
+    key: Key
+    need: int  # the least that it gets while it stays
+    in_use: int = 0  # what its running requests hold on top of that, and give back when they end
+    appetite: float = 1.0  # its weight when spare memory is divided
+    last_used: float = 0.0
+    busy: bool = False
+    pinned: bool = False
+    held: bool = False  # it takes no new requests, since an earlier plan is waiting for it
+    leaving: bool = False
+
+    @property
+    def floor(self) -> int:
+        return self.need + self.in_use
+
+
+@dataclass(frozen=True)
+class Plan(Generic[Key]):
+    evict: tuple[Key, ...] = ()  # idle: stop them now
+    drain: tuple[Key, ...] = ()  # busy: give them no new requests, and plan again when they are idle
+
+
+def has_room(budget: int, tenants: Sequence[Tenant[Key]], need: int) -> bool:
+    return sum(tenant.floor for tenant in tenants) + need <= budget
+
+
+def plan_room(budget: int, tenants: Sequence[Tenant[Key]], need: int) -> Plan[Key] | None:
+    """How to free `need` bytes, or None if the pinned tenants leave too little."""
+
+    def gain(tenant: Tenant[Key]) -> int:
+        return tenant.in_use if tenant.pinned else tenant.floor
+
+    staying = [tenant for tenant in tenants if not tenant.leaving]
+    short = sum(tenant.floor for tenant in staying) + need - budget
+    # Keeping to the tenants already held stops two busy ones from taking turns to starve the newcomer.
+    candidates = sorted(staying, key=lambda t: (t.busy, not t.held, t.pinned, t.last_used))
+    chosen = []
+    for tenant in candidates:
+        if short > 0 and gain(tenant):
+            chosen.append(tenant)
+            short -= gain(tenant)
+    if short > 0:
+        return None
+    for tenant in chosen[::-1]:  # a large tenant may have made the smaller ones before it unnecessary
+        if short + gain(tenant) <= 0:
+            chosen.remove(tenant)
+            short += gain(tenant)
+    return Plan(tuple(t.key for t in chosen if not t.busy), tuple(t.key for t in chosen if t.busy))
+
+
+def divide(budget: int, tenants: Sequence[Tenant[Key]]) -> dict[Key, int]:
+    """Each tenant gets its floor, and the rest goes by appetite. So a lone tenant gets everything."""
+    spare = max(0, budget - sum(tenant.floor for tenant in tenants))
+    appetite = sum(tenant.appetite for tenant in tenants) or 1
+    return {tenant.key: tenant.floor + int(spare * (tenant.appetite / appetite)) for tenant in tenants}

@@ -1,0 +1,98 @@
+"""One worker process, from its start to its exit."""
+
+import asyncio
+import logging
+import os
+import signal
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from ...protocol.codec import decode_report
+from ...protocol.events import Report
+from .link import Link
+
+log = logging.getLogger(__name__)
+
+_STOP_SECONDS = 8  # to write the disk cache
+_LAST_WORDS_SECONDS = 0.05  # a message can arrive just after the news of its sender's exit
+_MAX_LINE = 2000
+
+
+class Process:
+    def __init__(self, name: str, child: asyncio.subprocess.Process, link: Link) -> None:
+        self.pid, self.link = child.pid, link
+        self._name, self._child = name, child
+        self._last_line = ""
+        self._verdict: str | None = None
+        self._activity = (0.0, 0)
+        self._relay = asyncio.create_task(self._relay_output())
+        self._deadline: asyncio.TimerHandle | None = None
+
+    @classmethod
+    async def start(cls, name: str, sockets: Path, on_report: Callable[[Report], None]) -> "Process":
+        link = Link(sockets, lambda message: on_report(decode_report(message)))
+        environment = {key: value for key, value in os.environ.items() if key != "MLXD_API_KEY"}
+        try:
+            child = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-P", "-m", "mlxd.worker", link.endpoint),
+                stdin=asyncio.subprocess.PIPE,  # closes when the daemon dies, however it dies
+                stdout=asyncio.subprocess.PIPE,
+                stderr=asyncio.subprocess.STDOUT,
+                env=environment | {"HF_HUB_OFFLINE": "1"},
+            )
+        except BaseException:
+            link.close()
+            raise
+        return cls(name, child, link)
+
+    def stop(self) -> None:
+        if self._deadline is None:
+            self._signal(signal.SIGTERM)
+            loop = asyncio.get_running_loop()
+            self._deadline = loop.call_later(_STOP_SECONDS, self.kill, "it did not stop in time")
+
+    def kill(self, verdict: str) -> None:
+        self._verdict = verdict
+        self._signal(signal.SIGKILL)
+
+    def has_computed(self, seconds: float) -> bool:
+        """Whether it has used the processor or taken in memory since the last call, `seconds` ago."""
+        cpu, memory = self._activity
+        with suppress(psutil.Error):
+            process = psutil.Process(self.pid)
+            self._activity = (sum(process.cpu_times()[:2]), process.memory_info().rss)
+        return self._activity[0] - cpu > 0.05 * seconds or self._activity[1] - memory > 1_000_000
+
+    async def wait(self) -> str:
+        """Wait for the exit, free everything, and say what ended it."""
+        status = await self._child.wait()
+        await asyncio.sleep(_LAST_WORDS_SECONDS)
+        assert self._child.stdin
+        self._child.stdin.close()
+        self._relay.cancel()
+        self.link.close()
+        if self._deadline:
+            self._deadline.cancel()
+        if status < 0:
+            return self._verdict or f"it was ended by signal {-status} ({signal.strsignal(-status)})"
+        return f"it exited with status {status}" + (
+            f": {self._last_line}" if status and self._last_line else ""
+        )
+
+    def _signal(self, number: int) -> None:
+        with suppress(ProcessLookupError):
+            self._child.send_signal(number)
+
+    async def _relay_output(self) -> None:
+        assert self._child.stdout
+        while True:
+            with suppress(ValueError):  # a line too long for the buffer is dropped
+                if not (line := await self._child.stdout.readline()):
+                    return
+                if text := line[:_MAX_LINE].decode(errors="replace").rstrip():
+                    self._last_line = text
+                    log.info("%s [%d]: %s", self._name, self.pid, text)

@@ -1,0 +1,99 @@
+"""The jobs of one worker: which wait, which its process has, and which are blamed when it crashes."""
+
+import time
+from collections.abc import Callable
+
+from ...protocol.codec import encode
+from ...protocol.commands import Cancel
+from ...protocol.errors import Fault, RequestError
+from .job import Job
+
+_SUSPECT_CRASHES = 2
+_TRIAL_SECONDS = 10  # a suspect that runs alone for this long is cleared, so that it holds up nobody for long
+
+
+class Roster:
+    def __init__(self, send: Callable[[bytes], None], on_leave: Callable[[Job], None]) -> None:
+        self.waiting: dict[Job, None] = {}  # an ordered set
+        self.active: dict[int, Job] = {}  # by ticket
+        self._send, self._on_leave = send, on_leave
+        self._on_trial: Job | None = None
+        self._trial_began = 0.0
+        self._trial_tokens = 0
+
+    def __len__(self) -> int:
+        return len(self.waiting) + len(self.active)
+
+    @property
+    def interrupted(self) -> bool:
+        """Some job was running when the process crashed, and has yet to resume."""
+        return any(job.crashes for job in self.waiting)
+
+    def add(self, job: Job) -> None:
+        job.leave = self._leave
+        self.waiting[job] = None
+
+    def dispatch(self, *, admit_new: bool) -> None:
+        """Give the process all that may run now. Suspects go first, and alone."""
+        while self.waiting and not self._on_trial:
+            suspect = next((job for job in self.waiting if job.crashes >= _SUSPECT_CRASHES), None)
+            if suspect is None:
+                for job in [job for job in self.waiting if admit_new or job.crashes]:
+                    self._start(job)
+                return
+            self._on_trial, self._trial_began = suspect, time.monotonic()
+            self._trial_tokens = suspect.usage().completion_tokens
+            self._start(suspect)
+
+    def review_trial(self) -> bool:
+        """Clear a suspect that has run well alone for some time. True if the next one may start."""
+        job = self._on_trial
+        if job is None or not self.waiting or time.monotonic() - self._trial_began < _TRIAL_SECONDS:
+            return False
+        if job.usage().completion_tokens == self._trial_tokens:
+            return False
+        job.crashes, self._on_trial = _SUSPECT_CRASHES - 1, None
+        if any(other.crashes >= _SUSPECT_CRASHES for other in self.waiting):
+            self._recall(job, cancel=True)
+            self.waiting[job] = None
+        return True
+
+    def after_crash(self, cause: str) -> None:
+        if culprit := self._on_trial:
+            message = (
+                f"this request crashed the worker of {culprit.offer.name}, also when it ran alone ({cause})"
+            )
+            culprit.fail(RequestError(message, Fault.INTERNAL))
+        survivors = list(self.active.values())
+        for job in survivors:
+            job.crashes += 1
+            self._recall(job, cancel=False)
+        self.waiting = dict.fromkeys(survivors) | self.waiting
+
+    def fail_all(self, message: str, fault: Fault) -> None:
+        for job in (*self.active.values(), *self.waiting):
+            job.fail(RequestError(message, fault))
+
+    def _start(self, job: Job) -> None:
+        del self.waiting[job]
+        if (command := job.begin_attempt()) is None:
+            return
+        try:
+            message = encode(command)
+        except (OverflowError, RecursionError, UnicodeError) as error:
+            job.fail(RequestError(f"the request holds a value that is too large, deep or malformed: {error}"))
+            return
+        self.active[job.ticket] = job
+        self._send(message)
+
+    def _recall(self, job: Job, *, cancel: bool) -> None:
+        if self.active.pop(job.ticket, None) and cancel:
+            self._send(encode(Cancel(job.ticket)))
+        job.ticket = 0
+
+    def _leave(self, job: Job, cancel: bool) -> None:
+        self.waiting.pop(job, None)
+        self._recall(job, cancel=cancel)
+        if job is self._on_trial:
+            self._on_trial = None
+        self._on_leave(job)

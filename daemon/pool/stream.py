@@ -1,0 +1,162 @@
+"""A generation, as the API reads it.
+
+It keeps the tokens that each choice has produced, and a worker that is given them carries on from there.
+That one mechanism resumes a reply after a crash, and takes it off the worker while its reader lags.
+"""
+
+import asyncio
+from array import array
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from ...protocol.commands import Generate
+from ...protocol.errors import RequestError
+from ...protocol.events import Accepted, Delta, Failed, Finished, Progress, RequestEvent, Usage
+from ...protocol.generation import Generation, Sent
+from ..config.catalog import Offer
+from .job import Job
+from .records import Phase
+
+StreamEvent = Progress | Delta | Finished
+
+_QUIET_SECONDS = 5
+_BACKLOG_EVENTS = 4096  # about a megabyte, on top of what the socket holds
+
+
+class Stream(Job):
+    operation = "generate"
+
+    def __init__(
+        self, offer: Offer, keep_alive: float | None, generation: Generation, resubmit: Callable[[Job], None]
+    ) -> None:
+        super().__init__(offer, keep_alive)
+        self.prompt_tokens = 0
+        self._generation, self._resubmit = generation, resubmit
+        self._tokens = [array("i") for _ in range(generation.choices)]
+        self._confidences = [array("d") for _ in range(generation.choices)]
+        self._finished: dict[int, Finished] = {}
+        self._progress = Progress(0, 0, 0)
+        self._backlog: list[StreamEvent] = []
+        self._backlog_limit = (
+            _BACKLOG_EVENTS // (1 + (generation.top_logprobs or 0)) + 64 * generation.choices
+        )
+        self._paused = False
+        self._error: RequestError | None = None
+        self._loop = asyncio.get_running_loop()
+        self._reader: asyncio.Future[None] | None = None
+        self._read_at = 0.0
+        self._quiet_timer: asyncio.TimerHandle | None = None
+
+    async def accepted(self) -> None:
+        while not self.prompt_tokens:
+            if self._error:
+                raise self._error
+            await self._wait()
+        self._read_at = self._loop.time()
+        self._quiet_timer = self._loop.call_later(_QUIET_SECONDS, self._end_quiet)
+
+    def close(self) -> None:
+        if self._quiet_timer:
+            self._quiet_timer.cancel()
+        self.end("cancelled")
+
+    def __aiter__(self) -> "Stream":
+        return self
+
+    async def __anext__(self) -> list[StreamEvent]:
+        """All that has arrived, or nothing after some quiet seconds."""
+        if not self._backlog and self.outcome is None:
+            if self._paused:
+                self._paused = False
+                self._resubmit(self)
+            if self.outcome is None:
+                await self._wait()
+        events, self._backlog = self._backlog, []
+        if not events and self.outcome:
+            raise self._error or StopAsyncIteration
+        self._read_at = self._loop.time()
+        return events
+
+    def deliver(self, event: RequestEvent) -> None:
+        if type(event) is Delta:  # once per token, so it comes first and does little
+            self._tokens[event.choice].extend(event.tokens)
+            if event.confidences:
+                self._confidences[event.choice].extend(event.confidences)
+            if self._first_token_seconds is None:
+                self._first_token_seconds = self._age()
+            self._backlog.append(event)
+            if len(self._backlog) > self._backlog_limit:
+                self._paused = True
+                self._detach(cancel=True)
+        elif isinstance(event, Progress):
+            self._progress = event
+            self._backlog.append(event)
+        elif isinstance(event, Accepted):
+            self.prompt_tokens = event.prompt_tokens
+        elif isinstance(event, Finished) and event.choice not in self._finished:
+            self._finished[event.choice] = event
+            self._backlog.append(event)
+            if len(self._finished) == len(self._tokens):
+                self.end(self._finished[0].reason, by_worker=True)
+        elif isinstance(event, Failed):
+            self.fail(RequestError(event.message, event.fault))
+        if self._reader:
+            self._wake()
+
+    def fail(self, error: RequestError, outcome: str | None = None) -> None:
+        if self.outcome is None:
+            self._error = error
+            self.end(outcome or error.fault.value)
+            self._wake()
+
+    def usage(self) -> Usage:
+        choices = [finished.usage for finished in self._finished.values()]
+        return Usage(
+            prompt_tokens=self.prompt_tokens,
+            cached_tokens=min((c.cached_tokens for c in choices), default=self._progress.cached_tokens),
+            completion_tokens=sum(
+                self._finished[index].usage.completion_tokens if index in self._finished else len(tokens)
+                for index, tokens in enumerate(self._tokens)
+            ),
+            reasoning_tokens=sum(c.reasoning_tokens for c in choices),
+            drafted_tokens=sum(c.drafted_tokens for c in choices),
+            accepted_drafts=sum(c.accepted_drafts for c in choices),
+            accepted_prediction_tokens=sum(c.accepted_prediction_tokens for c in choices),
+            rejected_prediction_tokens=sum(c.rejected_prediction_tokens for c in choices),
+            prompt_seconds=max((c.prompt_seconds for c in choices), default=0.0),
+            decode_seconds=max((c.decode_seconds for c in choices), default=0.0),
+        )
+
+    def _command(self) -> Generate:
+        if not any(self._tokens):
+            return Generate(self.ticket, self._generation)
+        sent = (Sent(t.tolist(), c.tolist()) for t, c in zip(self._tokens, self._confidences, strict=True))
+        return Generate(self.ticket, replace(self._generation, resume=tuple(sent)))
+
+    def _phase(self) -> Phase:
+        if self._paused:
+            return "paused"
+        if self.ticket and any(self._tokens):
+            return "decode"
+        return "prefill" if self.ticket and self._progress.id == self.ticket else "queued"
+
+    def _computed_tokens(self) -> int:
+        return self.prompt_tokens if any(self._tokens) else self._progress.computed_tokens
+
+    def _wait(self) -> asyncio.Future[None]:
+        self._reader = self._loop.create_future()
+        return self._reader
+
+    def _wake(self) -> None:
+        reader, self._reader = self._reader, None
+        if reader and not reader.done():
+            reader.set_result(None)
+
+    def _end_quiet(self) -> None:
+        """One timer that moves itself on: a timeout around every wait would cost more than the token."""
+        left = self._read_at + _QUIET_SECONDS - self._loop.time()
+        if left < 0.01:
+            self._wake()
+            left = _QUIET_SECONDS
+        self._quiet_timer = self._loop.call_later(left, self._end_quiet)
