@@ -5,7 +5,7 @@ import math
 from typing import Annotated, Any, ClassVar, TypeVar
 
 from aiohttp import web
-from pydantic import BaseModel, ConfigDict, FailFast, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
 from ...protocol.errors import Fault, RequestError
@@ -14,7 +14,7 @@ MAX_DEPTH = 100
 MAX_PUNCTUATION = 1_000_000
 
 T = TypeVar("T")
-Items = Annotated[list[T], FailFast()]  # a long list of bad items costs one error
+Items = Annotated[list[T], Field(fail_fast=True)]  # a long list of bad items costs one error
 
 
 class Body(BaseModel):

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AliasChoices, Field, model_validator
+from pydantic import Field, model_validator
 
 from ....protocol.errors import RequestError
 from ....protocol.generation import Constraint, Generation, Prompt, Thinking
@@ -117,9 +117,8 @@ class CompletionOptions(GenerationFields, SamplingFields):
 
     stream: bool = False
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
-    max_completion_tokens: TokenLimit | None = Field(
-        None, validation_alias=AliasChoices("max_completion_tokens", "max_tokens")
-    )
+    max_completion_tokens: TokenLimit | None = None
+    max_tokens: TokenLimit | None = None
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     stop: Stops = []
     response_format: ResponseFormat | None = None
@@ -132,7 +131,7 @@ class CompletionOptions(GenerationFields, SamplingFields):
             sampling=self.sampling(),
             thinking=thinking,
             constraint=self._constraint(),
-            max_tokens=self.max_completion_tokens,
+            max_tokens=self.max_completion_tokens or self.max_tokens,
             choices=self.n,
             stop=stop_strings(self.stop),
             top_logprobs=top_logprobs,
