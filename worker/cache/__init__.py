@@ -1,0 +1,1 @@
+"""What the model remembers of the tokens it has read: for running rows, and for later requests."""

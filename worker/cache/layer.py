@@ -1,0 +1,74 @@
+"""The one contract that every kind of layer cache keeps.
+
+A pass is `open`, the model's own calls, then `commit`, which keeps a number of tokens per row and
+forgets the rest. What a layer holds for a prefix is a *span* per range of tokens (full attention),
+or one *snapshot* that is valid only at its end (windows and recurrent state).
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, NamedTuple, Self
+
+import mlx.core as mx
+
+Arrays = list[mx.array]
+
+
+class Pass:
+    """Where one forward pass writes. Layers share it, so each index and mask is built once."""
+
+    def __init__(self, lengths: list[int], width: int, tentative: bool) -> None:
+        self.lengths = lengths
+        self.width = width
+        self.tentative = tentative  # some of its tokens may not be kept
+        self.slots: dict[int | None, Any] = {}
+
+    @cached_property
+    def offset(self) -> int | mx.array:
+        return self.lengths[0] if len(self.lengths) == 1 else mx.array(self.lengths)
+
+
+class Source(NamedTuple):
+    """Rows that a layer takes over from another."""
+
+    layer: Any
+    rows: list[int]
+    lengths: list[int]
+
+
+class Layer(ABC):
+    @abstractmethod
+    def blank(self) -> Self:
+        """An empty layer of the same shape, with one row."""
+
+    @abstractmethod
+    def arrays(self) -> Arrays: ...
+
+    @abstractmethod
+    def open(self, step: Pass) -> Any:
+        """Get ready for a pass, and return the object that the model takes as this layer's cache."""
+
+    @abstractmethod
+    def commit(self, keep: Sequence[int]) -> None: ...
+
+    @abstractmethod
+    def take(self, sources: Sequence[Source], capacity: int) -> None:
+        """Hold exactly these rows, with room for `capacity` tokens each. The sources are spent."""
+
+    @abstractmethod
+    def restore(self, spans: list[Arrays], snapshot: Arrays, length: int, capacity: int) -> None:
+        """Become one row of `length` tokens. The last span may run past that."""
+
+    def span(self, row: int, start: int, end: int) -> Arrays:
+        return []
+
+    def snapshot(self, row: int, length: int) -> Arrays:
+        return []
+
+    def bookmark(self) -> Any:
+        """What `rewind` needs to undo the passes that follow."""
+        return None
+
+    def rewind(self, bookmark: Any) -> None:
+        return None

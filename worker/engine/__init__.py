@@ -1,0 +1,1 @@
+"""Continuous batching: which rows run when, in what memory."""

@@ -1,0 +1,53 @@
+"""How a worker's memory budget is divided.
+
+weights + workspace + room = budget. Live rows and cached prefixes share the room, and rows come
+first. The workspace holds a prefill chunk or a pass with drafts, and MLX's spare buffers.
+"""
+
+from bisect import bisect_right
+from dataclasses import dataclass
+
+from ..cache.footprint import Footprint, capacity_for
+
+_WORKSPACE_SHARE = 0.2
+_LARGEST_WORKSPACE = 4 << 30
+_SHORTEST_CONTEXT = 64
+
+
+@dataclass(frozen=True)
+class Budget:
+    total: int
+    footprint: Footprint
+
+    @property
+    def _workspace(self) -> int:
+        return min(
+            int(_WORKSPACE_SHARE * max(0, self.total - self.footprint.weight_bytes)), _LARGEST_WORKSPACE
+        )
+
+    @property
+    def spare_buffers(self) -> int:
+        return self._workspace // 4
+
+    @property
+    def pass_bytes(self) -> int:
+        return self._workspace // 2  # the last quarter is the margin for error in the estimates
+
+    @property
+    def room(self) -> int:
+        return self.total - self.footprint.weight_bytes - self._workspace
+
+    def context(self, own: int) -> int:
+        """The longest row that fits, up to the model's own limit."""
+        return bisect_right(
+            range(1, own + 1), self.room, key=lambda n: self.footprint.row_bytes(capacity_for(n))
+        )
+
+    def check_usable(self) -> None:
+        if self.context(_SHORTEST_CONTEXT) < _SHORTEST_CONTEXT:
+            weights = self.footprint.weight_bytes
+            least = weights + self.footprint.row_bytes(capacity_for(0)) / (1 - _WORKSPACE_SHARE)
+            raise ValueError(
+                f"the memory budget of {self.total / 1e6:,.1f} MB is too small: the weights take "
+                f"{weights / 1e6:,.1f} MB, and with one short request the model needs {least / 1e6:,.1f} MB"
+            )

@@ -1,0 +1,160 @@
+"""The engine loop. Each row is in one place: the queue, a prefill group of its own, or a decoding group."""
+
+from ...protocol.commands import Load
+from ...protocol.events import RequestEvent
+from ..cache.footprint import MAX_PASS_WIDTH, capacity_for
+from ..cache.prefix import PrefixCache
+from ..link import failure
+from ..model.loading import Model
+from ..model.mtp import MtpNetwork
+from ..speculation.drafter import Drafter, ForcedDrafter, LookupDrafter, PredictionDrafter
+from ..speculation.model_drafters import DraftModelDrafter, MtpDrafter
+from ..speculation.speculator import Speculator
+from .admission import Admission
+from .budget import Budget
+from .decode import Decoder
+from .group import Group
+from .memory import Memory
+from .prefill import Prefiller, unread
+from .row import Row
+from .saving import Saver, hold_snapshot
+from .scheduler import Shape, plan_merges
+
+
+def _drafters(model: Model, draft: DraftModelDrafter | None) -> list[Drafter]:
+    drafters: list[Drafter] = [ForcedDrafter(), PredictionDrafter(), LookupDrafter()]
+    if isinstance(model.network, MtpNetwork):
+        drafters.append(MtpDrafter(model.network))
+    return [*drafters, draft] if draft else drafters
+
+
+class Engine:
+    def __init__(self, model: Model, settings: Load, budget: Budget, prefixes: PrefixCache) -> None:
+        self.events: list[RequestEvent] = []
+        self.prefilling: list[Group] = []
+        self.decoding: list[Group] = []
+        self.preemptions = 0
+        self.memory = Memory(budget, settings.wire_memory, prefixes, lambda: self.prefilling + self.decoding)
+        self._model = model
+        self._max_batch = settings.max_batch
+        self._regroup = False
+        self._draft = DraftModelDrafter(model.draft, model.network.logits_width) if model.draft else None
+        speculate = settings.speculation and model.network.can_undo
+        self.speculator = Speculator(_drafters(model, self._draft) if speculate else [])
+        self._saver = Saver(prefixes, self.memory, settings.prefix_cache and not model.network.opaque)
+        self.queue = Admission(model, prefixes, self.memory, self._saver)
+        self._prefiller = Prefiller(model, self._draft, self.memory, self._saver, self.events)
+        self._decoder = Decoder(model.network, self.speculator, self.events, self.fail)
+
+    @property
+    def running(self) -> list[Row]:
+        return [row for group in self.prefilling + self.decoding for row in group.rows]
+
+    def cancel(self, request: int) -> None:
+        for row in [row for row in self.queue.waiting if row.request == request]:
+            self.queue.remove(row)
+        for row in self.running:
+            row.done = row.done or row.request == request
+
+    def fail(self, request: int, error: Exception) -> None:
+        self.cancel(request)
+        self.events.append(failure(request, error))
+
+    def step(self) -> bool:
+        """Returns whether any row is running."""
+        for group in self.prefilling + self.decoding:
+            if done := [row for row in group.rows if row.done]:
+                self._retire(group, done)
+        self._relieve_pressure()
+        if self.queue.waiting:
+            for group in self.queue.admit(self.prefilling, self._max_batch - len(self.running)):
+                self.prefilling.append(group)
+        if self.prefilling:
+            self._prefill()
+        if self._regroup:
+            self._merge_groups()
+        # Groups get equal time, so that short rows are not held to the pace of a long one.
+        by_time = sorted(self.decoding, key=lambda group: group.clock)
+        for group in by_time if self.prefilling else by_time[:1]:
+            self._decode(group)
+        return bool(self.prefilling or self.decoding)
+
+    def save_running_rows(self) -> None:
+        for group in self.prefilling + self.decoding:
+            self._retire(group, group.rows)
+
+    def _prefill(self) -> None:
+        self._prefiller.run(self.prefilling, self.decoding)
+        for group in [group for group in self.prefilling if not unread(group)]:
+            group.clock = min((other.clock for other in self.decoding), default=0.0)
+            self.prefilling.remove(group)
+            self.decoding.append(group)
+            self._regroup = True
+
+    def _decode(self, group: Group) -> None:
+        if not self._grow(group):
+            return
+        rows, footprint = len(group.rows), self._model.footprint
+        spare_tokens = self.memory.workspace // (rows * footprint.decode_token_bytes(group.batch.capacity))
+        widest = min(MAX_PASS_WIDTH, 1 + spare_tokens)
+        if self._draft and self._draft.lag(group) >= widest:
+            self._draft.catch_up(group, widest)
+        undisturbed = len(self.decoding) == 1 and not (self.prefilling or self._regroup)
+        self._decoder.step(group, widest, may_run_ahead=undisturbed and spare_tokens > 0)
+
+    def _merge_groups(self) -> None:
+        if self._model.network.opaque or any(group.ahead is not None for group in self.decoding):
+            self._regroup = not self._model.network.opaque
+            return
+        self._regroup = False
+        groups, footprint = list(self.decoding), self._model.footprint
+        shapes = [Shape(len(group.rows), group.longest) for group in groups]
+        for merge in plan_merges(shapes, footprint.token_bytes, footprint.weight_bytes):
+            parts = [groups[index] for index in merge]
+            size, capacity = self.memory.group_bytes, capacity_for(max(part.longest for part in parts))
+            padding = sum(size(len(p.rows), capacity) - size(len(p.rows), p.batch.capacity) for p in parts)
+            if self.memory.grant(max(0, padding)):
+                self.decoding[:] = [group for group in self.decoding if group not in parts]
+                self.decoding.append(Group.merged(parts))
+
+    def _grow(self, group: Group) -> bool:
+        """See that the group has room for another pass. False if it had to give way."""
+        while group in self.decoding and (capacity := capacity_for(group.longest)) > group.batch.capacity:
+            size, rows = self.memory.group_bytes, len(group.rows)
+            alone = len(self.running) == 1
+            needed = size(rows, capacity) - size(rows, group.batch.capacity)
+            if self.memory.grant(needed, urgent=True, alone=alone) or alone:
+                group.keep_only(list(range(rows)))
+            else:
+                self._preempt()
+        return group in self.decoding
+
+    def _relieve_pressure(self) -> None:
+        """After the budget shrank, or other programs took the memory."""
+        self.memory.watch_system()
+        while not self.memory.grant(0, urgent=True) and len(self.running) > 1:
+            if self.memory.live_bytes <= self.memory.room:
+                return  # the excess is a read from the disk, which cannot be stopped
+            self._preempt()
+
+    def _preempt(self) -> None:
+        """Send the newest row back to the queue. It resumes from its tokens, so its reply is the same."""
+        row = max(self.running, key=lambda row: row.arrived)
+        self._retire(next(group for group in self.prefilling + self.decoding if row in group.rows), [row])
+        if not row.done:
+            self.queue.waiting.insert(0, row)
+            self.preemptions += 1
+
+    def _retire(self, group: Group, rows: list[Row]) -> None:
+        if self._draft and self._saver.enabled:
+            self._draft.catch_up(group)
+        staying = [place for place, row in enumerate(group.rows) if row not in rows]
+        for row in rows:
+            last = not staying and row is rows[-1]
+            if last:
+                (self.prefilling if group in self.prefilling else self.decoding).remove(group)
+            self._saver.save(group, group.rows.index(row), spent=last and len(group.rows) == 1)
+            hold_snapshot(row, None)
+        if staying:
+            group.keep_only(staying)
+        self._regroup = len(self.decoding) > 1

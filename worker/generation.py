@@ -1,0 +1,176 @@
+"""A text model's worker: turns commands into rows for the engine, doing the slow parts off its loop."""
+
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, TypeVar
+
+import mlx.core as mx
+
+from ..protocol.commands import Cancel, Command, Detokenize, Generate, Load, SetBudget, Tokenize
+from ..protocol.errors import RequestError
+from ..protocol.events import Accepted, Detokenized, ModelInfo, Stats, Tokenized
+from ..protocol.generation import Generation
+from . import device
+from .cache.disk import DiskTier
+from .cache.index import Index
+from .cache.prefix import PrefixCache
+from .engine.budget import Budget
+from .engine.engine import Engine
+from .engine.row import Row
+from .frontend import Frontend
+from .link import Link, failure
+from .model import loading
+from .sampling.settings import RowSampling, model_defaults
+from .speculation.lookup import Lookup
+from .speculation.prediction import PredictedText, Prediction
+
+T = TypeVar("T")
+
+_PREPARING_THREADS = 4  # so that one huge prompt or grammar holds up no other
+_NEAR_THE_END = 32  # tokens
+
+
+class GenerationService:
+    def __init__(self, load: Load, link: Link) -> None:
+        folder = Path(load.folder)
+        self._link = link
+        self._model = model = loading.load(load)
+        self._own_context = min(model.context, load.context or model.context)
+        budget = Budget(load.memory_budget or device.default_budget(), model.footprint)
+        budget.check_usable()
+        self._context = budget.context(self._own_context)
+        self._frontend = frontend = Frontend(
+            folder,
+            model.network.logits_width,
+            trust_remote_code=load.trust_remote_code,
+            chat_template=load.chat_template,
+        )
+        self._defaults = model_defaults(folder)
+        disk = (
+            DiskTier(load.disk_cache, model.identity, folder)
+            if load.disk_cache and load.prefix_cache
+            else None
+        )
+        self.prefixes = PrefixCache(Index(model.footprint.needs_snapshots), disk, link)
+        self.engine = Engine(model, load, budget, self.prefixes)
+        self.events = self.engine.events
+        self._pool = ThreadPoolExecutor(_PREPARING_THREADS, "prepare")
+        self._preparing: dict[int, Future[Any]] = {}
+        self.info = ModelInfo(
+            "generate",
+            self._context,
+            model.footprint.weight_bytes,
+            frontend.supports_tools,
+            frontend.supports_thinking,
+            frontend.template,
+            tuple(drafter.name for drafter in self.engine.speculator.drafters),
+        )
+        mx.reset_peak_memory()
+
+    def handle(self, command: Command) -> None:
+        frontend = self._frontend
+        match command:
+            case Generate(id, generation):
+                self._off_loop(id, lambda: self._make_rows(id, generation), self._enqueue)
+            case Tokenize(id, prompt, thinking):
+                self._off_loop(
+                    id, lambda: Tokenized(id, frontend.tokenize(prompt, thinking)), self.events.append
+                )
+            case Detokenize(id, tokens):
+                self._off_loop(id, lambda: Detokenized(id, frontend.detokenize(tokens)), self.events.append)
+            case Cancel(id):
+                if future := self._preparing.pop(id, None):
+                    future.cancel()
+                self.engine.cancel(id)
+            case SetBudget(total):
+                self.engine.memory.set_budget(budget := Budget(total, self._model.footprint))
+                self._context = budget.context(self._own_context)
+            case Load():
+                raise ValueError("a worker loads one model")
+            case _:
+                self.events.append(failure(command.id, RequestError("this model only generates text")))
+
+    def _off_loop(self, request: int, work: Callable[[], T], then: Callable[[T], None]) -> None:
+        def finish(future: Future[T]) -> None:
+            if self._preparing.pop(request, None) is None:
+                return  # cancelled
+            if error := future.exception():
+                self.events.append(failure(request, error))
+            else:
+                then(future.result())
+
+        self._preparing[request] = self._link.offload(self._pool, work, finish)
+
+    def _make_rows(self, request: int, generation: Generation) -> list[Row]:
+        frontend, width = self._frontend, self._model.network.logits_width
+        context = min(self._context, generation.context or self._context)
+        prepared = frontend.prepare(generation, context)
+        prompt = prepared.tokens
+        max_length = min(context, len(prompt) + (generation.max_tokens or context))
+        predicted = (
+            PredictedText(frontend.encode_text(generation.prediction)[:context])
+            if generation.prediction
+            else None
+        )
+        speculate = generation.speculate is not False and bool(self.engine.speculator.drafters)
+        rows = []
+        for choice in range(generation.choices):
+            tokens = list(prompt)
+            row = Row(
+                request,
+                choice,
+                tokens,
+                max_length,
+                prepared.new_reply(),
+                RowSampling(generation.sampling, self._defaults, choice, prompt, width),
+                generation.top_logprobs,
+                frontend.token_bytes,
+                self._checkpoints(prepared.boundaries, len(prompt)),
+                Lookup(tokens) if speculate else None,
+                Prediction(predicted) if predicted else None,
+            )
+            if generation.resume:
+                sent = generation.resume[choice]
+                for token, confidence in zip(
+                    sent.tokens, sent.confidences or [0.0] * len(sent.tokens), strict=True
+                ):
+                    if not row.done:
+                        row.append(token, confidence)
+            rows.append(row)
+        return rows
+
+    def _checkpoints(self, boundaries: list[int], prompt_length: int) -> set[int]:
+        if not self._model.footprint.needs_snapshots:
+            return set()  # any prefix can be restored
+        lengths = {min(boundary, prompt_length - 1) for boundary in boundaries}
+        if max(lengths, default=0) < prompt_length - _NEAR_THE_END:
+            lengths.add(prompt_length - 1)  # for a regenerate
+        return lengths
+
+    def _enqueue(self, rows: list[Row]) -> None:
+        self.events.append(Accepted(rows[0].request, rows[0].usage.prompt_tokens))
+        self.events += [row.finished() for row in rows if row.done]
+        self.engine.queue.waiting += [row for row in rows if not row.done]
+
+    def step(self) -> bool:
+        return self.engine.step()
+
+    def stats(self) -> Stats:
+        engine, live = self.engine, self.engine.memory.live_bytes
+        return Stats(
+            memory_budget=engine.memory.budget.total,
+            context=self._context,
+            memory_used=self._model.footprint.weight_bytes + live + self.prefixes.nbytes,
+            peak_memory=mx.get_peak_memory(),
+            live_bytes=live,
+            prefix_bytes=self.prefixes.nbytes,
+            running=len(engine.running),
+            waiting=len(engine.queue.waiting) + len(self._preparing),
+            preemptions=engine.preemptions,
+        )
+
+    def close(self) -> None:
+        self._pool.shutdown(wait=False, cancel_futures=True)
+        self.engine.save_running_rows()
+        self.prefixes.close()

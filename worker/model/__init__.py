@@ -1,0 +1,1 @@
+"""Loading a checkpoint and learning what its caches and passes cost."""

@@ -1,0 +1,44 @@
+"""A loaded model, with the kinds of cache that its layers need."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import mlx.core as mx
+
+from ..cache.batch import Batch, Stack
+from ..cache.footprint import capacity_for
+from ..cache.layer import Layer
+from ..cache.opaque import OpaqueCache
+
+
+@dataclass
+class Network:
+    module: Any  # one of mlx-lm's model classes
+    blueprint: list[Layer]
+    logits_width: int
+    can_undo: bool  # whether a pass may keep only some of its tokens
+
+    @property
+    def opaque(self) -> bool:
+        return isinstance(self.blueprint[0], OpaqueCache)
+
+    def forward(self, tokens: mx.array, stack: Stack, tentative: bool = False) -> mx.array:
+        """Lazy logits `[rows, width, vocabulary]`. The caller commits the stack."""
+        return self.module(tokens, cache=stack.open(tokens.shape[1], tentative))
+
+    def read(self, tokens: list[list[int]], stack: Stack) -> mx.array:
+        """Add each row's tokens to the stack. The logits cost nothing unless they are evaluated."""
+        counts = [len(row) for row in tokens]
+        logits = self.forward(padded(tokens), stack, tentative=min(counts) < max(counts))
+        stack.commit(counts)
+        return logits
+
+    def scratch_batch(self, length: int) -> Batch:
+        batch = Batch.blank([self.blueprint], [0], capacity_for(length))
+        batch.restore([], None)
+        return batch
+
+
+def padded(tokens: list[list[int]]) -> mx.array:
+    width = max(map(len, tokens))
+    return mx.array([row + [0] * (width - len(row)) for row in tokens])
