@@ -1,4 +1,4 @@
-"""A reply as a row of blocks (thought, text, call), for the dialects that announce each one's start and end."""
+"""A reply as a row of blocks (thought, text, call), for the dialects that need each one's end."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field

@@ -27,7 +27,7 @@ class ToolChoice:
 
 
 class Conversation:
-    """Attachments become placeholders, so that an agent can go on. Only the newest user message's is refused."""
+    """An attachment in the newest user message is refused. Others become placeholders, so agents go on."""
 
     def __init__(self) -> None:
         self.messages: list[Message] = []

@@ -64,11 +64,11 @@ class SamplingFields(Body):
     top_p: Probability | None = None
     min_p: Probability | None = None
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = Field(
-        None, validation_alias=AliasChoices("repetition_penalty", "repeat_penalty")
+        default=None, validation_alias=AliasChoices("repetition_penalty", "repeat_penalty")
     )
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
-    logit_bias: dict[TokenId, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=4_096)
+    logit_bias: dict[TokenId, Annotated[float, Field(ge=-100, le=100)]] = Field(default={}, max_length=4_096)
     seed: Annotated[int, Field(ge=-(2**63), le=2**64 - 1, description="-1: a random one")] | None = None
 
     def sampling(self) -> Sampling:
@@ -90,13 +90,13 @@ class ThinkingFields(Body):
 
     chat_template_kwargs: JsonObject = {}
     enable_thinking: bool | None = Field(
-        None,
+        default=None,
         validation_alias=AliasChoices(
             "enable_thinking", AliasPath("chat_template_kwargs", "enable_thinking")
         ),
     )
     thinking_token_budget: Budget | None = Field(
-        None,
+        default=None,
         validation_alias=AliasChoices(
             "thinking_token_budget",
             "thinking_budget",
@@ -109,8 +109,10 @@ class ThinkingFields(Body):
             AliasPath("chat_template_kwargs", "thinking_budget"),
         ),
     )
-    thinking_steering: bool | None = Field(None, description="End a thought at a sentence boundary")
-    thinking_wrap_up: str | None = Field(None, max_length=1_024, description="Said before a forced close")
+    thinking_steering: bool | None = Field(default=None, description="End a thought at a sentence boundary")
+    thinking_wrap_up: str | None = Field(
+        default=None, max_length=1_024, description="Said before a forced close"
+    )
 
     def _thinking(self, enabled: bool | None = None, effort: EffortOrNone | None = None) -> Thinking:
         """A switch outranks an effort, which otherwise turns thinking on, or off if it is `none`."""
@@ -126,7 +128,7 @@ class ThinkingFields(Body):
 
 class GenerationFields(Body):
     model: ModelName
-    speculation: bool | None = Field(None, description="false: use no drafts. The reply is the same")
+    speculation: bool | None = Field(default=None, description="false: use no drafts. The reply is the same")
 
 
 def stop_strings(stops: str | list[str]) -> tuple[str, ...]:

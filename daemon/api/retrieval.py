@@ -29,7 +29,7 @@ class RetrievalFields(Body):
 
     model: ModelName
     truncate: bool = Field(
-        False, description="Cut input that is over the model's length, instead of refusing it"
+        default=False, description="Cut input that is over the model's length, instead of refusing it"
     )
 
 
@@ -57,7 +57,7 @@ class RankedDocument(Body):
 class RerankRequest(RetrievalFields):
     query: str
     documents: Items[str | RankedDocument] = Field(min_length=1, max_length=MAX_INPUTS)
-    top_n: int = Field(0, ge=0, description="0: all")
+    top_n: int = Field(default=0, ge=0, description="0: all")
     return_documents: bool = False
 
 

@@ -15,14 +15,16 @@ from .wire import json_response
 
 
 class TokenizeRequest(ChatPrompt):
-    model: ModelName | None = Field(None, description="Optional where the daemon offers one model")
-    prompt: str | None = Field(None, validation_alias=AliasChoices("prompt", "content"))
-    messages: Items[ChatMessage] = Field([], max_length=MAX_MESSAGES)
-    add_special_tokens: bool = Field(True, validation_alias=AliasChoices("add_special_tokens", "add_special"))
+    model: ModelName | None = Field(default=None, description="Optional where the daemon offers one model")
+    prompt: str | None = Field(default=None, validation_alias=AliasChoices("prompt", "content"))
+    messages: Items[ChatMessage] = Field(default=[], max_length=MAX_MESSAGES)
+    add_special_tokens: bool = Field(
+        default=True, validation_alias=AliasChoices("add_special_tokens", "add_special")
+    )
 
 
 class DetokenizeRequest(Body):
-    model: ModelName | None = Field(None, description="Optional where the daemon offers one model")
+    model: ModelName | None = Field(default=None, description="Optional where the daemon offers one model")
     tokens: Items[TokenId]
 
 

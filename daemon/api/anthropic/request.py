@@ -38,7 +38,9 @@ class Turn(Body):
 
 
 class ToolDefinition(Body):
-    type: str = Field("custom", description="Tools of any other type are Anthropic's own, and are left out")
+    type: str = Field(
+        default="custom", description="Tools of any other type are Anthropic's own, and are left out"
+    )
     name: ToolName | None = None
     description: str = ""
     input_schema: JsonObject | None = None
@@ -67,7 +69,9 @@ class ToolUseChoice(Body):
 class ThinkingConfig(Body):
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
     budget_tokens: int | None = None
-    display: str | None = Field(None, description="`omitted`: the thought travels in the signature only")
+    display: str | None = Field(
+        default=None, description="`omitted`: the thought travels in the signature only"
+    )
 
 
 class OutputFormat(Body):
@@ -85,7 +89,7 @@ class CountTokensRequest(GenerationFields, ThinkingFields):
 
     messages: Items[Turn] = Field(min_length=1, max_length=MAX_MESSAGES)
     system: str | Items[Text] = ""
-    tools: Items[ToolDefinition] = Field([], max_length=MAX_TOOLS)
+    tools: Items[ToolDefinition] = Field(default=[], max_length=MAX_TOOLS)
     tool_choice: ToolUseChoice = Field(default_factory=ToolUseChoice)
     thinking: ThinkingConfig | None = None
     output_config: OutputConfig = Field(default_factory=OutputConfig)

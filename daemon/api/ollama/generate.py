@@ -42,7 +42,7 @@ async def _answer(
 
 
 class LineWriter(BlockWriter):
-    """Blocks have no events of their own here. They gather in the next line, and a call waits until it is whole."""
+    """Blocks have no events here. Their text gathers in the next line, and a call waits until it is whole."""
 
     content_type = JSON_LINES
 

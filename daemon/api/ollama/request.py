@@ -29,6 +29,7 @@ from ..fields import (
 )
 from ..openai.chat_request import FunctionTool, PastCall
 
+_DEFAULT_WINDOW = 64  # Ollama's, which apps send without anyone having chosen it
 _SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
 _TERM = re.compile(r"([0-9]+\.?[0-9]*|\.[0-9]+)(ns|us|µs|ms|s|m|h|$)")
 
@@ -65,11 +66,18 @@ class Options(SamplingFields):
 
     unsupported: ClassVar = OTHER_SAMPLERS
 
-    num_predict: int = Field(-1, ge=-2, le=MAX_COUNT, description="0 or less: no limit")
-    repeat_last_n: int = Field(-1, description="0 switches the penalties off. Their window is not adjustable")
+    num_predict: int = Field(default=-1, ge=-2, le=MAX_COUNT, description="0 or less: no limit")
+    repeat_last_n: int = Field(
+        default=-1, description="0 switches the penalties off. Their window is not adjustable"
+    )
     stop: Stops = []
 
     def sampling(self) -> Sampling:
+        penalized = (
+            self.presence_penalty or self.frequency_penalty or self.repetition_penalty not in (None, 1)
+        )
+        if penalized and self.repeat_last_n not in (-1, 0, _DEFAULT_WINDOW):
+            raise RequestError("options.repeat_last_n: the window of the penalties is not adjustable")
         if self.repeat_last_n:
             return super().sampling()
         no_penalties = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
@@ -117,8 +125,8 @@ class OllamaMessage(Body):
 
 
 class OllamaChatRequest(OllamaFields):
-    messages: Items[OllamaMessage] = Field([], max_length=MAX_MESSAGES)
-    tools: Items[FunctionTool] = Field([], max_length=MAX_TOOLS)
+    messages: Items[OllamaMessage] = Field(default=[], max_length=MAX_MESSAGES)
+    tools: Items[FunctionTool] = Field(default=[], max_length=MAX_TOOLS)
 
     def prompt(self) -> Chat | None:
         """None where the request only loads or unloads the model."""
@@ -150,7 +158,7 @@ class OllamaChatRequest(OllamaFields):
 class OllamaGenerateRequest(OllamaFields):
     unsupported: ClassVar = {"context": ([],), "suffix": ("",), "template": ("",)}
 
-    text: str = Field("", alias="prompt")
+    text: str = Field(default="", alias="prompt")
     system: str = ""
     raw: bool = False
     images: list[Any] = []

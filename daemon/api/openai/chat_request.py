@@ -51,7 +51,9 @@ class ChatMessage(Body):
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | Items[Annotated[TextPart | RefusalPart | MediaPart, Field(discriminator="type")]] = ""
-    reasoning_content: str = Field("", validation_alias=AliasChoices("reasoning_content", "reasoning"))
+    reasoning_content: str = Field(
+        default="", validation_alias=AliasChoices("reasoning_content", "reasoning")
+    )
     tool_calls: Items[PastCall] = []
     tool_call_id: str | None = None
     name: str | None = None
@@ -111,10 +113,12 @@ class ChatPrompt(ThinkingFields):
     """The fields that decide the prompt."""
 
     messages: Items[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES)
-    tools: Items[FunctionTool] = Field([], max_length=MAX_TOOLS)
+    tools: Items[FunctionTool] = Field(default=[], max_length=MAX_TOOLS)
     tool_choice: Literal["auto", "none", "required"] | FunctionTool | AllowedToolsChoice = "auto"
     parallel_tool_calls: bool = True
-    continue_final_message: bool = Field(False, description="Carry on from the last, assistant, message")
+    continue_final_message: bool = Field(
+        default=False, description="Carry on from the last, assistant, message"
+    )
     add_generation_prompt: bool = True
     reasoning_effort: EffortOrNone | None = None
     reasoning: Reasoning = Field(default_factory=Reasoning)

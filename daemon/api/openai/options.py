@@ -34,7 +34,7 @@ class ResponseFormat(Body):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
     schema_: dict[str, Any] | None = Field(
-        None, alias="schema", description="As llama.cpp and Responses put it"
+        default=None, alias="schema", description="As llama.cpp and Responses put it"
     )
 
     def constraint(self) -> Constraint | None:
@@ -57,11 +57,11 @@ class StructuredOutputs(Body):
         "disable_any_whitespace": (False,),
     }
 
-    json_: dict[str, Any] | str | None = Field(None, alias="json")
+    json_: dict[str, Any] | str | None = Field(default=None, alias="json")
     json_object: bool = False
     regex: str | None = None
     choice: Annotated[Items[str], Field(min_length=1)] | None = None
-    grammar: str | None = Field(None, description="In Lark's syntax")
+    grammar: str | None = Field(default=None, description="In Lark's syntax")
 
     @model_validator(mode="after")
     def _exactly_one(self) -> Self:
@@ -119,7 +119,7 @@ class CompletionOptions(GenerationFields, SamplingFields):
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
     max_completion_tokens: TokenLimit | None = None
     max_tokens: TokenLimit | None = None
-    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    n: int = Field(default=1, ge=1, le=MAX_CHOICES)
     stop: Stops = []
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None

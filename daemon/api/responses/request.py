@@ -49,7 +49,7 @@ class TextConfig(Body):
 class ReasoningConfig(Body):
     effort: EffortOrNone | None = None
     summary: Literal["auto", "concise", "detailed", "none"] | None = Field(
-        None, description="A summary is the whole thought"
+        default=None, description="A summary is the whole thought"
     )
 
 
@@ -68,7 +68,7 @@ class ResponsesRequest(GenerationFields, SamplingFields, ThinkingFields):
     stream: bool = False
     max_output_tokens: TokenLimit | None = None
     stop: Stops = []
-    tools: Items[ToolSpec] = Field([], max_length=MAX_TOOLS)
+    tools: Items[ToolSpec] = Field(default=[], max_length=MAX_TOOLS)
     tool_choice: Literal["auto", "none", "required"] | NamedTool | ToolSubset = "auto"
     parallel_tool_calls: bool = True
     text: TextConfig = Field(default_factory=TextConfig)

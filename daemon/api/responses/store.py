@@ -71,7 +71,7 @@ class ResponseStore:
     def _entry(self, response_id: str) -> tuple[bytes, bytes]:
         if response_id not in self._entries:
             raise RequestError(
-                f"no stored response has the id {response_id[:100]!r}: only recent ones are kept, until a restart",
+                f"no stored response has the id {response_id[:100]!r}: only recent ones are kept, in memory",
                 Fault.NOT_FOUND,
             )
         self._entries.move_to_end(response_id)
