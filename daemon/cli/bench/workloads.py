@@ -1,0 +1,177 @@
+"""What is measured. Each workload speaks plain OpenAI chat, so it can time any server."""
+
+import random
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import click
+
+from ..client import Daemon
+
+STREAMS = 8
+
+_SUBJECTS = (
+    "a beekeeper",
+    "a night train",
+    "a lost map",
+    "a glacier",
+    "a violin",
+    "a spy",
+    "a fox",
+    "a mill",
+)
+_WORDS = (
+    "boat",
+    "field",
+    "letter",
+    "night",
+    "road",
+    "bread",
+    "school",
+    "bird",
+    "door",
+    "rain",
+    "fire",
+    "town",
+)
+_CODE = """def restock(shelves, deliveries, minimum=5):
+    for delivery in deliveries:
+        if delivery["damaged"]:
+            continue
+        shelves[delivery["item"]] = shelves.get(delivery["item"], 0) + delivery["count"]
+    low = sorted(item for item, count in shelves.items() if count < minimum)
+    empty = sorted(item for item, count in shelves.items() if count == 0)
+    return {"items": len(shelves), "low": low, "empty": empty}
+"""
+_PERSON = {
+    "type": "object",
+    "properties": {"name": {"type": "string"}, "age": {"type": "integer"}, "story": {"type": "string"}},
+    "required": ["name", "age", "story"],
+    "additionalProperties": False,
+}
+_CAST = {
+    "type": "object",
+    "properties": {"people": {"type": "array", "items": _PERSON, "minItems": 30}},
+    "required": ["people"],
+    "additionalProperties": False,
+}
+
+
+@dataclass(frozen=True)
+class Reply:
+    prompt_tokens: int
+    tokens: int
+    sent: float
+    first_token: float
+    ended: float
+
+
+@dataclass(frozen=True)
+class Target:
+    """A running server, and how much to ask of it."""
+
+    server: Daemon
+    model: str
+    prompt_words: int
+    reply_tokens: int
+
+    def ask(self, prompt: str, system: str | None = None, **settings: Any) -> Reply:
+        messages = [{"role": "system", "content": system}] if system else []
+        body = {
+            "model": self.model,
+            "messages": [*messages, {"role": "user", "content": prompt}],
+            "max_tokens": self.reply_tokens,
+            "temperature": 0,
+            "chat_template_kwargs": {"enable_thinking": False},
+        }
+        sent, first_token, usage = time.perf_counter(), None, {}
+        for chunk in self.server.chat(body | settings):
+            usage = chunk.get("usage") or usage
+            deltas = [choice["delta"] for choice in chunk["choices"]]
+            if not first_token and any(text for d in deltas for key, text in d.items() if key != "role"):
+                first_token = time.perf_counter()
+        ended = time.perf_counter()
+        return Reply(usage["prompt_tokens"], usage["completion_tokens"], sent, first_token or ended, ended)
+
+    def ask_all(self, prompts: list[str], **settings: Any) -> list[Reply]:
+        def ask(index: int) -> Reply:
+            time.sleep(0.005 * index)  # a burst can overflow a server's listen queue
+            return self.ask(prompts[index], **settings)
+
+        with ThreadPoolExecutor(len(prompts)) as threads:
+            return list(threads.map(ask, range(len(prompts))))
+
+
+def _decode_rate(replies: list[Reply]) -> float:
+    """Tokens per second after each stream's first token, summed over the streams."""
+    if any(reply.tokens < 2 for reply in replies):
+        raise click.ClickException("The model ended a reply at once, so its speed cannot be measured.")
+    return sum((reply.tokens - 1) / (reply.ended - reply.first_token) for reply in replies)
+
+
+def _document(target: Target, seed: int) -> str:
+    return " ".join(random.Random(seed).choices(_WORDS, k=target.prompt_words))
+
+
+def _prefill(target: Target) -> float:
+    reply = target.ask(_document(target, 0), max_tokens=1)
+    return reply.prompt_tokens / (reply.ended - reply.sent)
+
+
+def _cached(target: Target) -> float:
+    system = _document(target, 1)
+    target.ask("Which word comes first?", system, max_tokens=1)
+    reply = target.ask("Name the last word.", system, max_tokens=1)
+    return 1000 * (reply.ended - reply.sent)
+
+
+def _decode(target: Target) -> float:
+    return _decode_rate([target.ask("Write a long story about a clockmaker who cannot sleep.")])
+
+
+def _edit(target: Target) -> float:
+    return _decode_rate([target.ask(f"Rename this function to refill.\n```python\n{_CODE}```")])
+
+
+def _batch(target: Target) -> float:
+    # By the clock on the wall, since a server may run the streams one after another.
+    replies = target.ask_all(
+        [f"Write a long story about {s}." for s in _SUBJECTS], temperature=0.7, top_p=0.9
+    )
+    seconds = max(reply.ended for reply in replies) - min(reply.sent for reply in replies)
+    return sum(reply.tokens for reply in replies) / seconds
+
+
+def _cast(target: Target, **settings: Any) -> float:
+    prompts = [f"Invent 30 people for a novel about {s}. Give each a name, age and story." for s in _SUBJECTS]
+    target.ask_all(
+        prompts, max_tokens=1, **settings
+    )  # so that neither side of the comparison pays for prefill
+    return _decode_rate(target.ask_all(prompts, temperature=0.7, **settings))
+
+
+def _cast_in_schema(target: Target) -> float:
+    schema = {"name": "cast", "strict": True, "schema": _CAST}
+    return _cast(target, response_format={"type": "json_schema", "json_schema": schema})
+
+
+@dataclass(frozen=True)
+class Workload:
+    title: str
+    measure: Callable[[Target], float]
+    unit: str = "tokens/s"
+    needs_schemas: bool = False  # a server that ignores a schema would post a figure for other work
+
+
+WORKLOADS = {
+    "prefill": Workload("Prefill, one long prompt", _prefill),
+    "cached": Workload("First token, long prefix seen before", _cached, "ms"),
+    "decode": Workload("Decode, one stream of prose", _decode),
+    "edit": Workload("Decode, one code edit", _edit),
+    "batch": Workload(f"Batch of {STREAMS} streams", _batch),
+    "no-schema": Workload(f"Decode, {STREAMS} streams, no schema", _cast, needs_schemas=True),
+    "schema": Workload(f"Decode, {STREAMS} streams, JSON schema", _cast_in_schema, needs_schemas=True),
+}

@@ -1,0 +1,126 @@
+"""How commands talk to a running daemon. It uses `http.client`, which starts fast and ignores proxies."""
+
+import functools
+import http.client
+import json
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import quote, urlsplit
+
+import click
+
+from ..config.file import ConfigError, read_config
+from ..home import Home
+from .display import printable
+
+_PATIENCE_SECONDS = 30  # for a GET. A POST may load a model or read a long prompt, so it has no limit.
+
+
+@dataclass(frozen=True)
+class Daemon:
+    url: str
+    api_key: str | None = None
+
+    def answers(self) -> bool:
+        """Whether anything speaks HTTP there, healthy or not."""
+        with suppress(click.ClickException), self._exchange("/health"):
+            return True
+        return False
+
+    def get(self, path: str) -> Any:
+        with self._exchange(path) as response:
+            return json.load(self._accepted(response))
+
+    def post(self, path: str, body: dict[str, Any]) -> Any:
+        with self._exchange(path, body) as response:
+            return json.load(self._accepted(response))
+
+    def chat(self, request: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        """The chunks of a streamed chat completion."""
+        streamed = {"stream": True, "stream_options": {"include_usage": True}}
+        with self._exchange("/v1/chat/completions", request | streamed) as response:
+            for line in self._accepted(response):
+                if line.strip() == b"data: [DONE]":
+                    return
+                if line.startswith(b"data:"):
+                    chunk = json.loads(line.removeprefix(b"data:"))
+                    if "error" in chunk:
+                        raise click.ClickException(printable(chunk["error"]["message"]))
+                    yield chunk
+        raise click.ClickException(f"The server at {self.url} went away in the middle of a reply.")
+
+    def choose_model(self, name: str | None) -> dict[str, Any]:
+        """The `/v1/models` entry for `name`. With none, for the only chat model, or the only loaded one."""
+        if name is None:
+            cards = [card for card in self.get("/admin/status")["models"] if card["kind"] == "generate"]
+            likely = [card for card in cards if card["state"] == "ready"] or cards
+            if len({card["worker"] for card in likely}) != 1:
+                names = printable(", ".join(card["name"] for card in cards))
+                raise click.ClickException(
+                    f"Name a model: {names}" if cards else "The server has no chat model."
+                )
+            name = str(likely[0]["name"])
+        return self.get(f"/v1/models/{quote(name, safe='')}")
+
+    @contextmanager
+    def _exchange(self, path: str, body: dict[str, Any] | None = None) -> Iterator[http.client.HTTPResponse]:
+        headers = {"Content-Type": "application/json"}
+        if self.api_key:
+            headers["Authorization"] = f"Bearer {self.api_key}"
+        method, data = ("GET", None) if body is None else ("POST", json.dumps(body))
+        try:
+            address = urlsplit(self.url)
+            kind = http.client.HTTPSConnection if address.scheme == "https" else http.client.HTTPConnection
+            with closing(kind(address.netloc, timeout=None if data else _PATIENCE_SECONDS)) as connection:
+                connection.request(method, address.path + path, data, headers)
+                yield connection.getresponse()
+        except (OSError, ValueError, http.client.HTTPException) as error:
+            raise click.ClickException(f"No answer from mlxd at {self.url}: {error}") from None
+
+    def _accepted(self, response: http.client.HTTPResponse) -> http.client.HTTPResponse:
+        if response.status == 200:
+            return response
+        if response.status == 401:
+            raise click.ClickException("The server wants its API key. Set MLXD_API_KEY, or pass --api-key.")
+        text = response.read().decode(errors="replace")
+        message = f"{self.url} answered {response.status}: {text[:300]}"
+        with suppress(ValueError, LookupError, TypeError):
+            message = str(json.loads(text)["error"]["message"])
+        raise click.ClickException(printable(message))
+
+
+def find_daemon(url: str | None, api_key: str | None) -> Daemon | None:
+    """The daemon at `url`, or else the one that runs on this user's MLXD_HOME."""
+    home = Home.find()
+    own = home.running_url()
+    if url:
+        url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+    if own and url in (None, own) and not api_key:  # the config's key goes to no other server
+        with suppress(ConfigError):
+            api_key = next(iter(read_config(home).api_keys), None)
+    address = url or own
+    return Daemon(address, api_key) if address else None
+
+
+def address_options(command: Callable[..., None]) -> Callable[..., None]:
+    key = click.option("--api-key", envvar="MLXD_API_KEY", show_envvar=True, metavar="KEY", help="Its key.")
+    url = click.option(
+        "--url", envvar="MLXD_URL", show_envvar=True, metavar="URL", help="A server other than your own."
+    )
+    return url(key(command))
+
+
+def with_daemon(command: Callable[..., None]) -> Callable[..., None]:
+    """Passes a command the `Daemon` as its first argument."""
+
+    @address_options
+    @functools.wraps(command)
+    def connected(url: str | None, api_key: str | None, **options: Any) -> None:
+        daemon = find_daemon(url, api_key)
+        if daemon is None:
+            raise click.ClickException("mlxd is not running. Start it with `mlxd serve`, or pass --url.")
+        command(daemon, **options)
+
+    return connected

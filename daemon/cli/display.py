@@ -1,0 +1,40 @@
+"""What commands print: tables for people and JSON for programs."""
+
+import json
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
+
+import click
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
+
+_CONTROLS = dict.fromkeys(code for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t")
+
+
+def printable(text: str) -> str:
+    """`text` without the control characters by which a model's output or name could drive the terminal."""
+    return text.translate(_CONTROLS)
+
+
+def print_json(value: object) -> None:
+    click.echo(json.dumps(value, indent=2, default=str))
+
+
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """A header that starts with ">" is aligned right. Nothing is cut or wrapped, so a name can be copied."""
+    columns = [Column(h.lstrip(">"), justify="right" if h.startswith(">") else "left") for h in headers]
+    table = Table(*columns, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*(Text("-" if cell is None else printable(str(cell))) for cell in row))
+    Console(width=10_000).print(table)
+
+
+def spinner(message: str) -> AbstractContextManager[object]:
+    return Console(stderr=True).status(Text(printable(message)))
+
+
+def warn(message: str) -> None:
+    click.secho(f"Warning: {message}", fg="yellow", err=True)

@@ -1,0 +1,127 @@
+"""`mlxd list`, `ps`, `load` and `unload`."""
+
+import math
+import time
+from typing import Any
+
+import click
+
+from ..config.catalog import build_catalog
+from ..config.file import read_config
+from ..config.units import format_size, parse_duration
+from ..home import Home
+from .client import Daemon, address_options, find_daemon, with_daemon
+from .display import json_option, print_json, print_table, printable, spinner
+
+_FACTS = ("folder", "kind", "architecture", "quantization_bits", "size", "context")
+
+
+@click.command("list")
+@json_option
+@address_options
+def list_models(as_json: bool, url: str | None, api_key: str | None) -> None:
+    """List the models that the running server offers, and the others on this machine."""
+    daemon = find_daemon(url, api_key)
+    status = daemon.get("/admin/status") if daemon else {"models": [], "config_error": None}
+    models = [{key: card[key] for key in ("name", *_FACTS, "state")} for card in status["models"]]
+    if not url and not status["config_error"]:
+        home, offered = Home.find(), {model["name"] for model in models}
+        for name, offer in build_catalog(read_config(home), home).offers.items():
+            if name not in offered:
+                facts = {key: getattr(offer.checkpoint, key) for key in _FACTS} | {"kind": offer.load.kind}
+                models.append({"name": name, **facts, "state": "on disk"})
+    if as_json:
+        print_json(models)
+    elif not models:
+        click.echo("There are no models yet. Get one with `mlxd pull NAME`.")
+    else:
+        print_table(
+            ("NAME", "KIND", "ARCHITECTURE", ">BITS", ">SIZE", ">CONTEXT", "STATE"),
+            map(_listing, models),
+        )
+
+
+@click.command()
+@json_option
+@with_daemon
+def ps(daemon: Daemon, as_json: bool) -> None:
+    """Show the loaded models, their memory, and the requests that are running."""
+    status = daemon.get("/admin/status")
+    workers = [c for c in status["models"] if c["state"] != "stopped" and c["name"] == c["worker"]]
+    if as_json:
+        print_json(status | {"models": workers})
+        return
+    if workers:
+        print_table(("NAME", "STATE", ">MEMORY", ">CONTEXT", ">PID", "LEAVES"), map(_worker, workers))
+    else:
+        click.echo("No model is loaded.")
+    for card in workers:
+        if card["error"]:
+            click.secho(printable(f"{card['name']}: {card['error']}"), fg="red")
+    if status["requests"]:
+        click.echo()
+        headers = ("REQUEST", "MODEL", "PHASE", ">PROMPT", ">CACHED", ">REPLY", ">TIME")
+        print_table(headers, map(_request, status["requests"]))
+    click.echo(f"\nMemory: {format_size(status['memory_used'])} of {format_size(status['memory_budget'])}")
+
+
+@click.command()
+@click.argument("model")
+@click.option("--pin", is_flag=True, help="Keep it, even when another model needs the room.")
+@click.option("--keep-alive", type=parse_duration, metavar="TIME", help="Stay this long idle: 2h, or never.")
+@json_option
+@with_daemon
+def load(daemon: Daemon, model: str, pin: bool, keep_alive: float | None, as_json: bool) -> None:
+    """Load MODEL in the running server, and wait until it is ready."""
+    with spinner(f"Loading {model}"):
+        card = daemon.post(
+            "/admin/load", {"model": model, "keep_alive": -1 if keep_alive == math.inf else keep_alive}
+        )
+        if pin:
+            card = daemon.post("/admin/pin", {"model": model, "pinned": True})
+    _report(card, f"is loaded, with a context of {card['context']} tokens", as_json)
+
+
+@click.command()
+@click.argument("model")
+@json_option
+@with_daemon
+def unload(daemon: Daemon, model: str, as_json: bool) -> None:
+    """Unload MODEL, pinned or not, once its running requests have ended."""
+    with spinner(f"Unloading {model}"):
+        card = daemon.post("/admin/unload", {"model": model})
+    _report(card, "is unloaded", as_json)
+
+
+def _report(card: dict[str, Any], news: str, as_json: bool) -> None:
+    if as_json:
+        print_json(card)
+    else:
+        click.echo(printable(f"{card['name']} {news}."))
+
+
+def _listing(model: dict[str, Any]) -> tuple[object, ...]:
+    named = (model[key] for key in ("name", "kind", "architecture", "quantization_bits"))
+    return *named, format_size(model["size"]), model["context"], model["state"]
+
+
+def _worker(card: dict[str, Any]) -> tuple[object, ...]:
+    memory = format_size(card["stats"]["memory_used"]) if card["stats"] else None
+    leaves = "never (pinned)" if card["pinned"] else None
+    if card["expires"]:
+        leaves = f"in {_duration(card['expires'] - time.time())}"
+    return card["name"], card["state"], memory, card["context"], card["pid"], leaves
+
+
+def _request(request: dict[str, Any]) -> tuple[object, ...]:
+    prompt = request["prompt_tokens"]
+    if request["phase"] == "prefill":
+        prompt = f"{request['computed_tokens']}/{prompt}"
+    counts = prompt, request["cached_tokens"], request["completion_tokens"]
+    return request["id"], request["model"], request["phase"], *counts, _duration(request["seconds"])
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{max(seconds, 0):.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.0f} h"

@@ -1,0 +1,89 @@
+"""`mlxd serve`, and the options that `mlxd service` shares with it."""
+
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, get_args
+
+import click
+
+from .. import server
+from ..config.schema import ReasoningFormat
+from ..config.units import parse_duration, parse_size
+from .locate import locate, locate_all
+
+_SERVICE_OUTPUT_BYTES = 1_000_000
+
+
+def _option(*names: str, **details: Any) -> click.Option:
+    """Unset, it is None and leaves the config's key of the same name in force."""
+    return click.Option(names, default=None, **details)
+
+
+def _checked(parse: Callable[[str], object]) -> Callable[[str], str]:
+    """A type that keeps the user's own spelling, once `parse` has accepted it."""
+
+    def check(text: str) -> str:
+        parse(text)
+        return text
+
+    return check
+
+
+OPTIONS = [
+    _option("--host", metavar="ADDRESS", help="Default: 127.0.0.1. Beyond loopback it needs a key."),
+    _option("--port", type=click.IntRange(0, 65535), metavar="N", help="Default: 8080."),
+    _option("--allow-no-key", is_flag=True, help="Serve anyone who can reach the address."),
+    _option("--memory-budget", type=_checked(parse_size), metavar="SIZE", help="For all models, as in 24GB."),
+    _option("--context", type=click.IntRange(2), metavar="TOKENS", help="A limit below the model's own."),
+    _option("--max-batch", type=click.IntRange(1), metavar="N", help="Replies at once. Default: 64."),
+    _option("--idle-timeout", type=_checked(parse_duration), metavar="TIME", help="As in 15m, or never."),
+    _option("--reasoning-format", type=click.Choice(get_args(ReasoningFormat)), help="Where thinking goes."),
+    _option("--draft-model", metavar="MODEL", help="A small model with the same vocabulary, to draft with."),
+    _option("--mtp-path", type=click.Path(exists=True), help="MTP weights kept outside the model's folder."),
+    _option("--speculation/--no-speculation", help="Default: on."),
+    _option("--kv-bits", type=click.Choice([4, 8]), help="Quantize the KV cache."),
+    _option("--prefix-cache/--no-prefix-cache", help="Reuse prompts seen before. Default: on."),
+    _option("--disk-cache/--no-disk-cache", help="Keep them on disk too. Default: on."),
+    _option("--disk-cache-size", type=_checked(parse_size), metavar="SIZE", help="Default: 20GB."),
+    _option("--wire-memory/--no-wire-memory", help="Keep weights from being paged out. Default: on."),
+    _option(
+        "--chat-template", type=click.Path(exists=True, dir_okay=False), help="Replaces the model's own."
+    ),
+    _option("--trust-remote-code", is_flag=True, help="Let a checkpoint run its own Python."),
+]
+
+
+def resolve(models: tuple[str, ...], options: dict[str, Any]) -> tuple[dict[str, Path], dict[str, Any]]:
+    """What `server.run` takes, with every model downloaded."""
+    flags = {key: value for key, value in options.items() if value is not None}
+    folders = locate_all(models)
+    if "draft_model" in flags:
+        flags["draft_model"] = str(locate(flags["draft_model"]))
+    return folders, flags
+
+
+@click.command(params=[*OPTIONS])
+@click.argument("models", nargs=-1, metavar="[MODEL]...")
+@click.option(
+    "--api-key",
+    "api_keys",
+    multiple=True,
+    envvar="MLXD_API_KEY",
+    show_envvar=True,
+    metavar="KEY",
+    help="Require this key. Repeatable.",
+)
+def serve(models: tuple[str, ...], api_keys: tuple[str, ...], **options: Any) -> None:
+    """Serve models until Ctrl-C.
+
+    MODEL is a folder, a name from `mlxd list`, or a Hugging Face name, which is downloaded once. With none,
+    every model on this machine is offered, and loads when a request names it.
+
+    Options overrule config.toml in MLXD_HOME.
+    """
+    # launchd appends a failing job's message to one file every ten seconds, and never rotates it.
+    if os.environ.get("MLXD_SERVICE") and os.fstat(sys.stderr.fileno()).st_size > _SERVICE_OUTPUT_BYTES:
+        os.ftruncate(sys.stderr.fileno(), 0)
+    server.run(*resolve(models, options | {"api_keys": list(api_keys) or None}))
