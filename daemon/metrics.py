@@ -1,0 +1,179 @@
+"""Prometheus metrics, under vLLM's names where they mean the same.
+
+Every label value is a name that the owner offers or one of a fixed set, so no request can add a series.
+"""
+
+from collections import Counter as Tally
+from collections.abc import Iterator
+
+from aiohttp import web
+from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+
+from .pool import Pool, RequestRecord
+from .pool.records import State, Status
+
+_MODEL = ["model_name"]
+_SECONDS = [step * 10**power / 1000 for power in range(6) for step in (1, 2.5, 5)]  # 1 ms to 500 s
+_TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
+_FINISH_REASONS = {
+    "stop": "stop",
+    "tool_calls": "stop",
+    "ok": "stop",
+    "length": "length",
+    "cancelled": "abort",
+}
+
+_COUNTERS = {
+    "prompt_tokens": "Prompt tokens of ended requests, cached ones included.",
+    "prefix_cache_queries": "Prompt tokens looked up in the prefix cache.",
+    "prefix_cache_hits": "Prompt tokens found in the prefix cache.",
+    "spec_decode_num_draft_tokens": "Tokens drafted.",
+    "spec_decode_num_accepted_tokens": "Drafted tokens that were accepted.",
+}
+_HISTOGRAMS = {
+    "e2e_request_latency_seconds": "From a request's arrival to its end.",
+    "request_queue_time_seconds": "From a request's arrival until a worker has it, loading included.",
+    "time_to_first_token_seconds": "From a request's arrival to its first token.",
+    "request_prefill_time_seconds": "Time spent reading the prompt.",
+    "request_decode_time_seconds": "Time spent writing the reply.",
+    "request_time_per_output_token_seconds": "A request's mean time per token after the first.",
+    "request_prompt_tokens": "Prompt tokens of a request.",
+    "request_generation_tokens": "Tokens written for a request.",
+}
+
+
+class Metrics:
+    """Ended requests are counted as they end. All else is read from the pool at each scrape."""
+
+    def __init__(self, pool: Pool) -> None:
+        disable_created_metrics()
+        self._pool = pool
+        self._written: Tally[str] = Tally()  # tokens of ended requests, by model
+        self._registry = registry = CollectorRegistry()
+        self._counters = {
+            name: Counter(f"vllm:{name}", text, _MODEL, registry=registry) for name, text in _COUNTERS.items()
+        }
+        self._histograms = {
+            name: Histogram(
+                f"vllm:{name}",
+                text,
+                _MODEL,
+                registry=registry,
+                buckets=_SECONDS if "seconds" in name else _TOKENS,
+            )
+            for name, text in _HISTOGRAMS.items()
+        }
+        self._successes = Counter(
+            "vllm:request_success",
+            "Requests that did not fail.",
+            [*_MODEL, "finished_reason"],
+            registry=registry,
+        )
+        self._requests = Counter(
+            "mlxd_requests", "Ended requests.", [*_MODEL, "operation", "outcome"], registry=registry
+        )
+        registry.register(self)
+        pool.observers.append(self._observe)
+
+    async def scrape(self, request: web.Request) -> web.Response:
+        body = generate_latest(self._registry)
+        return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
+
+    def collect(self) -> Iterator[Metric]:
+        status = self._pool.status()
+        yield from self._request_metrics(status)
+        yield from _worker_metrics(status)
+        yield GaugeMetricFamily("mlxd_memory_budget_bytes", "Memory for all workers.", status.memory_budget)
+        yield GaugeMetricFamily("mlxd_memory_used_bytes", "Memory that workers hold.", status.memory_used)
+        yield CounterMetricFamily(
+            "mlxd_worker_restarts", "Workers restarted.", status.counters.worker_restarts
+        )
+
+    def _observe(self, record: RequestRecord) -> None:
+        self._requests.labels(record.model, record.operation, record.outcome).inc()
+        self._written[record.model] += record.usage.completion_tokens
+        if record.outcome not in _FINISH_REASONS or record.operation in ("tokenize", "detokenize"):
+            return
+        self._successes.labels(record.model, _FINISH_REASONS[record.outcome]).inc()
+        for name, value in _measure(record).items():
+            if name in self._counters:
+                self._counters[name].labels(record.model).inc(value)
+            else:
+                self._histograms[name].labels(record.model).observe(value)
+
+    def _request_metrics(self, status: Status) -> Iterator[Metric]:
+        written, running, waiting = self._written.copy(), Tally[str](), Tally[str]()
+        for request in status.requests:
+            written[request.model] += request.completion_tokens
+            (running if request.phase in ("prefill", "decode") else waiting)[request.model] += 1
+        names = {card.name for card in status.models}.union(written)
+        for family, tally in (
+            (CounterMetricFamily("vllm:generation_tokens", "Tokens written so far.", labels=_MODEL), written),
+            (
+                GaugeMetricFamily("vllm:num_requests_running", "Requests being computed.", labels=_MODEL),
+                running,
+            ),
+            (
+                GaugeMetricFamily("vllm:num_requests_waiting", "Requests queued or paused.", labels=_MODEL),
+                waiting,
+            ),
+        ):
+            for name in sorted(names):
+                family.add_metric([name], tally[name])
+            yield family
+
+
+def _measure(record: RequestRecord) -> dict[str, float]:
+    usage = record.usage
+    values: dict[str, float] = {
+        "prompt_tokens": usage.prompt_tokens,
+        "request_prompt_tokens": usage.prompt_tokens,
+        "e2e_request_latency_seconds": record.seconds,
+        "request_queue_time_seconds": record.queue_seconds,
+    }
+    if record.first_token_seconds is not None:
+        values |= {
+            "time_to_first_token_seconds": record.first_token_seconds,
+            "request_generation_tokens": usage.completion_tokens,
+            "prefix_cache_queries": usage.prompt_tokens,
+            "prefix_cache_hits": usage.cached_tokens,
+            "spec_decode_num_draft_tokens": usage.drafted_tokens,
+            "spec_decode_num_accepted_tokens": usage.accepted_drafts,
+        }
+    if usage.prompt_seconds:  # a worker reports its times only for a reply that it finished
+        values["request_prefill_time_seconds"] = usage.prompt_seconds
+        values["request_decode_time_seconds"] = usage.decode_seconds
+        if usage.completion_tokens > 1:
+            values["request_time_per_output_token_seconds"] = usage.decode_seconds / (
+                usage.completion_tokens - 1
+            )
+    return values
+
+
+def _worker_metrics(status: Status) -> Iterator[Metric]:
+    loaded = GaugeMetricFamily("mlxd_model_loaded", "1 if the model is ready.", labels=_MODEL)
+    memory = GaugeMetricFamily("mlxd_model_memory_bytes", "Memory of a worker.", labels=[*_MODEL, "use"])
+    cache = GaugeMetricFamily(
+        "vllm:kv_cache_usage_perc",
+        "Share of a worker's room that running requests hold, 0 to 1.",
+        labels=_MODEL,
+    )
+    preemptions = CounterMetricFamily(
+        "vllm:num_preemptions", "Requests paused to free memory.", labels=_MODEL
+    )
+    for card in status.models:
+        loaded.add_metric([card.name], card.state is State.READY)
+    for name, card in {card.worker: card for card in status.models}.items():  # names can share a worker
+        if card.info and (stats := card.stats):
+            weights = card.info.weight_bytes
+            for use, size in (
+                ("weights", weights),
+                ("requests", stats.live_bytes),
+                ("prefixes", stats.prefix_bytes),
+            ):
+                memory.add_metric([name, use], size)
+            cache.add_metric([name], stats.live_bytes / max(1, stats.memory_budget - weights))
+            preemptions.add_metric([name], stats.preemptions)
+    yield from (loaded, memory, cache, preemptions)
