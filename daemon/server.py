@@ -56,7 +56,7 @@ class _Daemon:
         self._failure: str | None = None
 
     async def serve(self, lock_file: TextIO) -> None:
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal)
         pool = Pool(self._live, self._on_outdated)
         runner = web.AppRunner(

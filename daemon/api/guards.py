@@ -15,7 +15,7 @@ from ..config.schema import Config
 
 _CONTAINER_HOSTS = ("host.docker.internal", "host.containers.internal", "host.lima.internal")
 _MACHINE = socket.gethostname().lower()
-_OWN_NAMES = (*_CONTAINER_HOSTS, _MACHINE, _MACHINE.partition(".")[0], _MACHINE.partition(".")[0] + ".local")
+_MACHINE_NAMES = (_MACHINE, _MACHINE.partition(".")[0], _MACHINE.partition(".")[0] + ".local")
 # No web site can have an origin with one of these. Browser extensions are left out: they must be allowed.
 _APP_SCHEMES = ("app", "capacitor", "file", "tauri", "vscode-file", "vscode-webview")
 
@@ -61,9 +61,11 @@ def has_key(request: web.Request) -> bool:
 
 
 def host_allowed(header: str, config: Config) -> bool:
-    """A page can point its own domain at this machine, but it cannot send a bare address as the Host."""
+    """Stops a page that has pointed its own domain at this machine. It cannot do that with a bare address."""
     name = _split(f"//{header}")[1].removesuffix(".")
-    if is_loopback(name) or as_address(name) or name in _OWN_NAMES or name == config.host.lower():
+    if _is_local(name):
+        return True
+    if not is_loopback(config.host) and (as_address(name) or name in (*_MACHINE_NAMES, config.host.lower())):
         return True
     return any(fnmatchcase(name, pattern) for pattern in config.allowed_hosts)
 
@@ -76,9 +78,13 @@ def origin_allowed(header: str, host: str | None, config: Config) -> bool:
     if scheme in _APP_SCHEMES:
         return True
     is_own_page = host is not None and origin == f"{scheme}://{host.lower()}" and host_allowed(host, config)
-    if scheme in ("http", "https") and (is_loopback(name) or is_own_page):
+    if scheme in ("http", "https") and (_is_local(name) or is_own_page):
         return True
     return any(origin == allowed or fnmatchcase(origin, allowed) for allowed in config.allowed_origins)
+
+
+def _is_local(name: str) -> bool:
+    return is_loopback(name) or name in _CONTAINER_HOSTS or name == "0.0.0.0"
 
 
 def _split(url: str) -> tuple[str, str]:

@@ -113,6 +113,9 @@ class _Builder:
                 base = _bare(self._checkpoint(self._locate(name, key), key))
             else:
                 base = self._follow(table.model, key, (*trail, name))
+                base.stated.pop(
+                    "pinned", None
+                )  # a profile with a worker of its own is not pinned by its base
         stated = base.stated | (table.stated() if table else {})
         if name in self._named:
             stays = {} if "idle_timeout" in self._defaults else {"idle_timeout": math.inf}

@@ -53,36 +53,36 @@ def _read(folder: Path) -> Checkpoint:
     bits = (config.get("quantization") or config.get("quantization_config") or {}).get("bits")
     # The CPU build computes unquantized models in float32.
     widened = not ON_MAC and not bits and (text.get("dtype") or text.get("torch_dtype")) != "float32"
-    kind = _kind(folder, config, bool(modules))
+    kind, certain = _kind(folder, config, bool(modules))
     limits = [_json(inner / "sentence_bert_config.json").get("max_seq_length"), *map(text.get, _CONTEXT_KEYS)]
     return Checkpoint(
         folder=folder.resolve(),
-        kind=kind or ("embed" if config.get("model_type") in _ENCODERS else "generate"),
+        kind=kind,
         architecture=str(config.get("model_type", "")),
         context=next((limit for limit in limits if isinstance(limit, int) and limit > 0), None),
         quantization_bits=bits and int(bits),
         size=size,
         memory=2 * size if widened else size,
         modified=max(file.st_mtime for file in weights),
-        recognised=kind is not None and any((inner / name).exists() for name in _TOKENIZER_FILES),
+        recognised=certain and any((inner / name).exists() for name in _TOKENIZER_FILES),
     )
 
 
-def _kind(folder: Path, config: dict[str, Any], has_modules: bool) -> ModelKind | None:
+def _kind(folder: Path, config: dict[str, Any], has_modules: bool) -> tuple[ModelKind, bool]:
+    """What the model does, and whether that is more than a guess."""
     head = (config.get("architectures") or [""])[0]
     encoder = config.get("model_type") in _ENCODERS
-    causal = head.endswith(("ForCausalLM", "LMHeadModel"))
     if head.endswith("ForSequenceClassification"):
-        return "rerank" if len(config.get("id2label") or [0]) == 1 else None
+        return "rerank", encoder and len(config.get("id2label") or []) <= 1
     if has_modules:
         if _json(folder / "config_sentence_transformers.json").get("model_type") == "CrossEncoder":
-            return "rerank"
-        return "embed" if encoder or causal or "rope_theta" in config or "rope_parameters" in config else None
+            return "rerank", encoder
+        return "embed", encoder or "rope_theta" in config or "rope_parameters" in config
     if encoder:
-        return "embed" if head.endswith("Model") else None  # with a head, it was trained for another task
-    if causal or (head.endswith("ForConditionalGeneration") and "text_config" in config):
-        return "generate"
-    return "generate" if not head and "vocab_size" in config else None
+        return "embed", head.endswith("Model")  # with a head, it was trained for another task
+    causal = head.endswith(("ForCausalLM", "LMHeadModel"))
+    wraps_causal = head.endswith("ForConditionalGeneration") and "text_config" in config
+    return "generate", causal or wraps_causal or (not head and "vocab_size" in config)
 
 
 def _weight_files(folder: Path) -> list[Path]:

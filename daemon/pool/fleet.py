@@ -77,9 +77,12 @@ class Fleet:
         offers = self._live.catalog.offers.values()
         self._offered = {offer.load for offer in offers}
         for worker in self.workers.values():
-            worker.pinned, worker.retry_at = False, 0.0  # the change may be the cure
-        for offer in offers:
-            self.worker_for(offer).pinned |= self._pins.get(offer.name, offer.settings.pinned)
+            worker.pinned = False
+            worker.forgive()
+        for offer in reversed(offers):  # so that each worker is left with the first of its names
+            worker = self.worker_for(offer)
+            worker.name = offer.name
+            worker.pinned |= self._pins.get(offer.name, offer.settings.pinned)
         self.replan()
 
     def _plan(self) -> None:
@@ -117,8 +120,12 @@ class Fleet:
                 worker.stop("idle")
 
     def expiry(self, worker: Worker) -> float:
-        idle = worker.state is State.READY and not worker.jobs and not worker.pinned
-        return worker.last_used + worker.idle_timeout if idle else math.inf
+        offers = self._live.catalog.offers
+        offer = offers.get(worker.last_name) or offers.get(worker.name)
+        if worker.state is not State.READY or worker.jobs or worker.pinned or not offer:
+            return math.inf
+        timeout = offer.settings.idle_timeout if worker.keep_alive is None else worker.keep_alive
+        return worker.last_used + timeout if timeout >= 0 else math.inf
 
     def _wants_to_start(self, worker: Worker, now: float) -> bool:
         return not worker.resident and bool(worker.jobs or (worker.pinned and now >= worker.retry_at))

@@ -22,6 +22,7 @@ _tickets = itertools.count(1)
 
 class Job:
     operation = "load"
+    choices = 1
 
     def __init__(self, offer: Offer, keep_alive: float | None) -> None:
         self.id = secrets.token_hex(12)
@@ -79,6 +80,7 @@ class Job:
             model=self.offer.name,
             operation=self.operation,
             outcome=self.outcome,
+            choices=self.choices,
             usage=self.usage(),
             seconds=self._age(),
             queue_seconds=self._age() if self._queue_seconds is None else self._queue_seconds,

@@ -1,5 +1,6 @@
 """How the machine's memory is divided, and who leaves to make room. Plain functions of plain data."""
 
+import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
@@ -75,7 +76,16 @@ def plan_room(budget: int, tenants: Sequence[Tenant[Key]], need: int) -> Plan[Ke
 
 
 def divide(budget: int, tenants: Sequence[Tenant[Key]]) -> dict[Key, int]:
-    """Each tenant gets its floor, and the rest goes by appetite. So a lone tenant gets everything."""
-    spare = max(0, budget - sum(tenant.floor for tenant in tenants))
-    appetite = sum(tenant.appetite for tenant in tenants) or 1
-    return {tenant.key: tenant.floor + int(spare * (tenant.appetite / appetite)) for tenant in tenants}
+    """Each tenant gets its need and a part of the rest by appetite, so a lone one gets everything.
+
+    Running requests matter only where they hold more than that part. So shares, and with them the contexts
+    that clients are told, stay put while traffic comes and goes.
+    """
+    spare = max(0, budget - sum(tenant.need for tenant in tenants))
+    appetite = sum(tenant.appetite for tenant in tenants)
+    shares = {}
+    for tenant in sorted(tenants, key=lambda t: -t.in_use / t.appetite if t.appetite else -math.inf):
+        part = max(tenant.in_use, int(spare * (tenant.appetite / appetite)) if tenant.appetite else 0)
+        shares[tenant.key] = tenant.need + part
+        spare, appetite = max(0, spare - part), appetite - tenant.appetite
+    return shares

@@ -72,7 +72,7 @@ class Pool:
 
     async def load(self, name: str | None, keep_alive: float | None = None) -> None:
         offer = self._find(name)
-        self._fleet.worker_for(offer).retry_at = 0  # whoever asks may have mended it
+        self._fleet.worker_for(offer).forgive()
         arrival = Arrival(offer, keep_alive)
         with self._running(arrival):
             await arrival.result
@@ -195,8 +195,7 @@ class Pool:
         if worker.state is State.FAILED and time.monotonic() < worker.retry_at:
             job.fail(RequestError(worker.refusal, Fault.UNAVAILABLE))
             return
-        timeout = job.offer.settings.idle_timeout if job.keep_alive is None else job.keep_alive
-        worker.idle_timeout = math.inf if timeout < 0 else timeout
+        worker.last_name, worker.keep_alive = job.offer.name, job.keep_alive
         worker.jobs.add(job)
         if worker.state is State.READY and not worker.held:
             worker.jobs.dispatch(admit_new=True)

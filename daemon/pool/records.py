@@ -62,6 +62,7 @@ class RequestRecord(Struct, frozen=True, kw_only=True):
     model: str
     operation: str  # generate, tokenize, detokenize, embed or rerank
     outcome: str  # a finish reason, "ok" for a query, "cancelled", or the value of a `Fault`
+    choices: int
     usage: Usage  # the prompt once, and the choices summed
     seconds: float
     queue_seconds: float  # until a worker first had it, loading included
@@ -85,7 +86,7 @@ class RequestRecord(Struct, frozen=True, kw_only=True):
 
 
 class Counters(Struct):
-    """Totals since the daemon started. `completion_tokens` includes replies that are still running."""
+    """Totals since the daemon started. Tokens are those of generation, running replies included."""
 
     requests: int = 0
     errors: int = 0
@@ -101,6 +102,8 @@ class Counters(Struct):
     def add(self, record: RequestRecord) -> None:
         self.requests += 1
         self.errors += record.outcome not in ("stop", "length", "tool_calls", "ok", "cancelled")
+        if record.operation != "generate":
+            return
         self.prompt_tokens += record.usage.prompt_tokens
         self.cached_tokens += record.usage.cached_tokens
         self.completion_tokens += record.usage.completion_tokens

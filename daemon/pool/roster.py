@@ -30,7 +30,7 @@ class Roster:
         return any(job.crashes for job in self.waiting)
 
     def add(self, job: Job) -> None:
-        job.leave = self._leave
+        job.leave, job.crashes = self._leave, 0
         self.waiting[job] = None
 
     def dispatch(self, *, admit_new: bool) -> None:

@@ -31,7 +31,7 @@ class Stream(Job):
         self, offer: Offer, keep_alive: float | None, generation: Generation, resubmit: Callable[[Job], None]
     ) -> None:
         super().__init__(offer, keep_alive)
-        self.prompt_tokens = 0
+        self.prompt_tokens, self.choices = 0, generation.choices
         self._generation, self._resubmit = generation, resubmit
         self._tokens = [array("i") for _ in range(generation.choices)]
         self._confidences = [array("d") for _ in range(generation.choices)]

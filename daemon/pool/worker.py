@@ -58,7 +58,8 @@ class Worker:
         self.restarts = 0
         self.retry_at = 0.0  # while failed, requests are refused until then
         self.last_used = time.monotonic()
-        self.idle_timeout = offer.settings.idle_timeout
+        self.last_name = offer.name  # the latest request's name and `keep_alive` say how long it may idle
+        self.keep_alive: float | None = None
         self.pinned = False
         self.held = False  # it takes no new requests, so that it will be idle
         self.unloading = False
@@ -122,6 +123,11 @@ class Worker:
         self.retry_at = time.monotonic() + min(2.0 ** min(self._failures, 16), _MAX_RETRY_SECONDS)
         log.error("%s", self.refusal)
         self.jobs.fail_all(self.refusal, Fault.UNAVAILABLE)
+
+    def forgive(self) -> None:
+        """Something has changed that may let it load."""
+        if self.state is State.FAILED:
+            self.state, self.error, self.retry_at = State.STOPPED, None, 0.0
 
     @property
     def refusal(self) -> str:

@@ -1,0 +1,143 @@
+import json
+import os
+
+import pytest
+
+from mlxd.daemon.config.catalog import CommandLine, build_catalog
+from mlxd.daemon.config.file import ConfigError, read_config
+from mlxd.daemon.home import Home
+from mlxd.protocol.commands import DiskCache, Load
+from mlxd.protocol.errors import Fault, RequestError
+
+CAUSAL = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "max_position_embeddings": 99}
+
+
+def model(folder, config=CAUSAL, weights=("model.safetensors",), modules=False):
+    """The catalog reads names and sizes, so the weights need no content."""
+    folder.mkdir(parents=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    for name in ("tokenizer.json", *weights):
+        (folder / name).write_text("{}")
+    if modules:
+        (folder / "modules.json").write_text('[{"path": ""}]')
+    return folder
+
+
+@pytest.fixture
+def catalog(tmp_path, monkeypatch):
+    for name in [name for name in os.environ if name.startswith(("HF_", "XDG_", "OMLX_"))]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("HOME", str(tmp_path))
+
+    def build(text="", command_line=None):
+        home = Home(tmp_path)
+        home.config.write_text(text)
+        return build_catalog(read_config(home), home, command_line)
+
+    return build
+
+
+def test_usable_models_are_found_where_other_programs_keep_them(tmp_path, catalog):
+    repository = tmp_path / ".cache/huggingface/hub/models--org--from-hub"
+    model(repository / "snapshots/old")
+    current = model(repository / "snapshots/new")
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text("new")
+    model(tmp_path / ".lmstudio/models/publisher/studio")
+    model(tmp_path / "moved/models/publisher/pointed")
+    (tmp_path / ".lmstudio-home-pointer").write_text(f"{tmp_path}/moved\n")
+    model(tmp_path / ".omlx/models/omlx")
+    (tmp_path / ".omlx/settings.json").write_text("[broken")
+    model(tmp_path / "mine/own")
+    model(tmp_path / "mine/gguf", weights=["model.gguf"])
+    model(tmp_path / "mine/partial", weights=["model-00001-of-00002.safetensors"])
+    model(tmp_path / "mine/speech", {"architectures": ["WhisperForConditionalGeneration"]})
+    model(tmp_path / "mine/odd", ["not", "a", "config"])
+    (model(tmp_path / "mine/dangling", weights=[]) / "model.safetensors").symlink_to("nowhere")
+
+    offers = catalog('model_folders = ["~/mine"]').offers
+    assert set(offers) == {"org/from-hub", "publisher/studio", "publisher/pointed", "omlx", "own"}
+    assert offers["org/from-hub"].checkpoint.folder == current.resolve()
+    assert set(catalog('model_folders = ["mine"]\ndiscover = false').offers) == {"own"}
+    assert set(catalog("", CommandLine({"as given": current})).offers) == {"as given"}
+
+
+@pytest.mark.parametrize(
+    ("config", "modules", "kind"),
+    [
+        (CAUSAL, False, "generate"),
+        ({"architectures": ["Qwen3_5ForConditionalGeneration"], "text_config": {}}, False, "generate"),
+        ({"architectures": ["Qwen3ForCausalLM"], "rope_theta": 1}, True, "embed"),
+        ({"architectures": ["BertModel"], "model_type": "bert"}, True, "embed"),
+        ({"architectures": ["BertForSequenceClassification"], "model_type": "bert"}, False, "rerank"),
+        ({"architectures": ["BertForMaskedLM"], "model_type": "bert"}, False, None),
+        ({"architectures": ["MPNetModel"], "model_type": "mpnet"}, True, None),
+    ],
+)
+def test_the_kind_comes_from_the_checkpoint(tmp_path, catalog, config, modules, kind):
+    model(tmp_path / ".omlx/models/m", config, modules=modules)
+    offer = catalog().offers.get("m")
+    assert (offer and offer.load.kind) == kind
+
+
+def test_names_share_a_worker_unless_it_must_be_built_differently(tmp_path, catalog):
+    big, small = model(tmp_path / "big"), model(tmp_path / "small")
+    (tmp_path / "own.jinja").write_text("{{ x }}", encoding="utf-8-sig")
+    offers = catalog("""
+        disk_cache_size = "1GB"
+        defaults = { top_k = 5, temperature = 1 }
+        models.base = { model = "./big", aliases = ["b"], temperature = 0.5, pinned = true }
+        models.calm = { model = "b", context = 50, speculation = false, thinking = false }
+        models.fast = { model = "base", draft_model = "./small", kv_bits = 8, chat_template = "own.jinja" }
+        models.plain = { model = "./small", speculation = false, disk_cache = false }
+    """).offers
+    assert offers["base"].load == offers["b"].load == offers["calm"].load
+    calm = offers["calm"].settings
+    assert (calm.top_k, calm.temperature, calm.context) == (5, 0.5, 50)
+    assert not offers["fast"].settings.pinned
+    assert offers["fast"].load == Load(
+        str(big.resolve()),
+        draft_folder=str(small.resolve()),
+        disk_cache=DiskCache(str(tmp_path / "cache"), 10**9),
+        kv_bits=8,
+        chat_template="{{ x }}",
+    )
+    assert offers["plain"].load == Load(str(small.resolve()), speculation=False)
+
+
+def test_flags_overrule_the_file_for_the_models_beside_them(tmp_path, catalog):
+    named, _ = model(tmp_path / "named"), model(tmp_path / "other")
+    text = 'models.named.kv_bits = 4\nmodels.named.top_k = 3\nmodels.other.model = "./other"'
+    offers = catalog(text, CommandLine({"named": named}, {"kv_bits": 8})).offers
+    assert (offers["named"].load.kv_bits, offers["named"].settings.top_k) == (8, 3)
+    assert offers["other"].load.kv_bits is None
+
+
+def test_a_request_finds_only_what_is_offered(tmp_path, catalog):
+    folder = model(tmp_path / "m")
+    offered = catalog('models.a.model = "./m"')
+    assert offered.find(None).name == "a"
+    for name in (str(folder), "./m", "m", "someone/unlisted"):
+        with pytest.raises(RequestError, match="offers: a") as caught:
+            offered.find(name)
+        assert caught.value.fault is Fault.UNKNOWN_MODEL
+    assert catalog('fallback = "a"\nmodels.a.model = "./m"').find("gpt-4").name == "a"
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('models.a.model = "org/absent"', "models.a.model: no model named 'org/absent'"),
+        ('models.a.model = "./absent"', "absent is not a folder"),
+        ('models.a.model = "b"\nmodels.b.model = "a"', "loop: a -> b -> a"),
+        ('models.a = { model = "./m", aliases = ["a"] }', "models.a.aliases: 'a' is already a name"),
+        ('models.a = { model = "./m", draft_model = "absent" }', "models.a.draft_model: no model named"),
+        ('models.a.model = "./m"\ndefaults.chat_template = "absent"', "defaults.chat_template: expected a"),
+        ('models.main.model = "./m"\nfallback = "mian"', "fallback: no model named 'mian'"),
+    ],
+)
+def test_a_name_that_leads_nowhere_is_a_mistake(tmp_path, catalog, text, message):
+    model(tmp_path / "m")
+    with pytest.raises(ConfigError) as caught:
+        catalog(text)
+    assert message in str(caught.value)

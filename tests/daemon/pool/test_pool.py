@@ -1,0 +1,196 @@
+"""Routing and supervision, on one real daemon with room for two of its three models."""
+
+import os
+import shutil
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import psutil
+import pytest
+
+from support.recital import Listener, card, copies, recital
+from support.server import Server, wait_until
+
+SETTINGS = """
+memory_budget = "90MB"
+max_queue = 4
+model_folders = ["later"]
+defaults = { max_batch = 4, speculation = false, disk_cache = false }
+models.short = { model = "a", max_tokens = 7, context = 600 }
+models.huge = { model = "a", memory_share = "2GB" }
+"""
+ENDLESS = 30_000
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory, echo_folders):
+    root = tmp_path_factory.mktemp("pool")
+    config = SETTINGS + copies(echo_folders["qwen3"], root, "abc")
+    with Server(root, config=config) as server:
+        server.config = config
+        yield server
+
+
+def status(server):
+    return server.get("/admin/status").json()
+
+
+def admin(server, action, **body):
+    response = server.post(f"/admin/{action}", body)
+    assert response.status == 200, response.text
+    return response.json()
+
+
+def complete(server, model, tokens=20, seed=0):
+    body, text = recital(model, tokens, seed)
+    response = server.post("/v1/completions", body)
+    assert response.status == 200, response.text
+    assert response.json()["choices"][0]["text"] == text
+
+
+@contextmanager
+def reloaded(server, extra):
+    server.write_config(extra + server.config)
+    admin(server, "reload")
+    try:
+        yield
+    finally:
+        server.write_config(server.config)
+        admin(server, "reload")
+
+
+@contextmanager
+def frozen(server, model):
+    process = psutil.Process(admin(server, "load", model=model)["pid"])
+    process.suspend()
+    try:
+        yield process
+    finally:
+        if process.is_running():
+            process.resume()
+
+
+def test_first_requests_start_one_worker_with_the_whole_budget_and_profiles_share_it(server):
+    admin(server, "unload", model="b")
+    admin(server, "unload", model="c")
+    with ThreadPoolExecutor(6) as pool:
+        list(pool.map(lambda seed: complete(server, "a", seed=seed), range(6)))
+    body, text = recital("short", 7)
+    assert server.post("/v1/completions", body | {"max_tokens": None}).json()["choices"][0]["text"] == text
+    assert server.post("/v1/completions", body | {"prompt": "x" * 600}).status == 400
+    assert len(server.workers()) == 1
+    assert (card(server, "short")["context"], card(server, "a")["stats"]["memory_budget"]) == (600, 90e6)
+
+
+def test_a_model_that_cannot_fit_is_refused_with_the_figures(server):
+    response = server.post("/v1/completions", recital("huge", 1)[0])
+    assert response.status == 503
+    assert "2.0 GB" in response.text
+    assert "90.0 MB" in response.text
+    assert server.get("/health").json()["status"] == "degraded"
+
+
+def test_the_wrong_kind_of_model_is_a_bad_request(server):
+    response = server.post("/v1/embeddings", {"model": "c", "input": "x"})
+    assert (response.status, "text generation model" in response.text) == (400, True)
+
+
+def test_a_full_queue_answers_429_and_clients_that_leave_free_it(server):
+    with frozen(server, "a"):
+        listeners = [Listener(server, recital("a", ENDLESS)[0]) for _ in range(8)]
+        wait_until(lambda: len(status(server)["requests"]) == 8)
+        refusal = server.post("/v1/completions", recital("a", 1)[0])
+        assert (refusal.status, refusal.headers["Retry-After"]) == (429, "1")
+    listeners[0].read(1)
+    for listener in listeners:
+        listener.close()
+    wait_until(lambda: not status(server)["requests"], 5)
+    complete(server, "a")
+    wait_until(lambda: card(server, "a")["stats"]["running"] == card(server, "a")["stats"]["waiting"] == 0, 5)
+
+
+def test_the_owner_can_cancel_a_request(server):
+    listener = Listener(server, recital("a", ENDLESS)[0])
+    listener.read(1)
+    (request,) = status(server)["requests"]
+    assert (request["phase"], request["prompt_tokens"]) == ("decode", 512)
+    admin(server, "cancel", id=request["id"])
+    listener.read()
+    assert (listener.finish, "cancelled" in listener.error) == (None, True)
+
+
+def test_a_reply_resumes_after_a_kill_and_a_freeze_and_other_models_never_notice(server):
+    other = admin(server, "load", model="b")["pid"]
+    body, text = recital("a", ENDLESS)
+    listener = Listener(server, body)
+    listener.read(50)
+    restarts = card(server, "a")["restarts"]
+    os.kill(card(server, "a")["pid"], signal.SIGKILL)
+    wait_until(lambda: server.get("/health").json()["models"]["a"]["error"])
+    assert server.get("/health").json()["status"] == "degraded"
+    complete(server, "b")
+    admin(server, "load", model="a")
+    listener.read(status(server)["requests"][0]["completion_tokens"] + 50)
+    with reloaded(server, "hang_timeout = 1\n"), frozen(server, "a"):
+        wait_until(lambda: "hung" in (card(server, "a")["error"] or ""))
+    received = listener.read(status(server)["requests"][0]["completion_tokens"] + 50)
+    listener.close()
+    assert (received, listener.error) == (text[: len(received)], None)
+    assert (card(server, "a")["restarts"], card(server, "b")["pid"]) == (restarts + 2, other)
+    assert card(server, "a")["stats"]["memory_budget"] == card(server, "b")["stats"]["memory_budget"] == 45e6
+
+
+def test_a_busy_model_finishes_and_leaves_for_a_waiting_one_and_a_pinned_one_stays(server):
+    admin(server, "pin", model="b")
+    pinned = admin(server, "load", model="b")["pid"]
+    with frozen(server, "a") as first, ThreadPoolExecutor(3) as pool:
+        replies = []
+        for model in "aca":  # the second `a` must not keep its worker from making room for `c`
+            replies.append(pool.submit(complete, server, model, 200))
+            wait_until(lambda: len(status(server)["requests"]) == len(replies))
+        assert card(server, "c")["state"] == "stopped"
+        first.resume()
+        replies[0].result()
+        replies[1].result()
+        assert not first.is_running()
+        replies[2].result()
+    assert card(server, "b")["pid"] == pinned
+    admin(server, "pin", model="a")
+    assert "pinned models hold" in server.post("/admin/load", {"model": "c"}).text
+    admin(server, "pin", model="a", pinned=False)
+    admin(server, "pin", model="b", pinned=False)
+
+
+def test_a_request_during_an_idle_unload_waits_and_succeeds(server):
+    with frozen(server, "a") as leaving:
+        admin(server, "load", model="a", keep_alive=0.1)
+        wait_until(lambda: card(server, "a")["state"] == "stopping")
+        body, text = recital("a", 20)
+        listener = Listener(server, body)
+        wait_until(lambda: status(server)["requests"])
+    assert listener.read() == text
+    assert not leaving.is_running()
+
+
+def test_a_reply_outlasts_the_removal_of_its_model(server):
+    body, text = recital("b", 100)
+    with frozen(server, "b") as worker:
+        listener = Listener(server, body)
+        wait_until(lambda: status(server)["requests"])
+        server.write_config(server.config.replace("models.b.", "#"))
+        assert "b" not in admin(server, "reload")["models"]
+    assert listener.read() == text
+    wait_until(lambda: not worker.is_running())
+    server.write_config(server.config)
+    admin(server, "reload")
+
+
+def test_a_new_folder_is_offered_and_says_why_it_does_not_load(server, echo_folders):
+    folder = shutil.copytree(echo_folders["qwen3"], server.home / "later/damaged")
+    (folder / "model.safetensors").write_bytes(b"damaged")
+    wait_until(lambda: server.get("/v1/models/damaged").status == 200)
+    response = server.post("/v1/completions", recital("damaged", 1)[0])
+    failed = card(server, "damaged")
+    assert (response.status, failed["state"]) == (503, "failed")
+    assert failed["error"] in response.json()["error"]["message"]

@@ -1,0 +1,130 @@
+"""Real streams on a roster, with the test in the worker's place at the far end of the wire."""
+
+import asyncio
+import functools
+
+import pytest
+
+from mlxd.daemon.config.catalog import Offer
+from mlxd.daemon.pool import roster as roster_module
+from mlxd.daemon.pool.roster import Roster
+from mlxd.daemon.pool.stream import Stream
+from mlxd.protocol.codec import decode_command
+from mlxd.protocol.commands import Cancel
+from mlxd.protocol.errors import Fault, RequestError
+from mlxd.protocol.events import Delta, Finished, Usage
+from mlxd.protocol.generation import Generation, RawText, Sampling, Sent
+
+
+def on_a_loop(test):
+    return functools.wraps(test)(lambda **fixtures: asyncio.run(test(**fixtures)))
+
+
+class Rig:
+    def __init__(self):
+        self.commands = []
+        self.roster = Roster(lambda message: self.commands.append(decode_command(message)), lambda job: None)
+
+    def submit(self, job):
+        self.roster.add(job)
+        self.roster.dispatch(admit_new=True)
+
+    def open(self, text="x", **options):
+        offer = Offer("model", None, None, None, 0)
+        stream = Stream(offer, None, Generation(RawText(text), **options), self.submit)
+        self.submit(stream)
+        return stream
+
+    def running(self):
+        self.roster.dispatch(admit_new=True)
+        return list(self.roster.active.values())
+
+    def crash(self):
+        self.roster.after_crash("it was killed")
+        return self.running()
+
+
+def emit(stream, token, choice=0, confidences=None):
+    stream.deliver(Delta(stream.ticket, choice, [token], [], None, confidences))
+
+
+def finish(stream, choice=0):
+    stream.deliver(Finished(stream.ticket, choice, "stop", None, Usage()))
+
+
+@on_a_loop
+async def test_a_resume_carries_what_each_choice_had_and_finishes_each_once():
+    rig = Rig()
+    stream = rig.open(choices=2)
+    emit(stream, 5, 0, [0.1])
+    emit(stream, 6, 1, [0.7])
+    finish(stream, 0)
+    rig.crash()
+    first, second = rig.commands
+    assert second.id != first.id
+    assert second.generation.resume == (Sent([5], [0.1]), Sent([6], [0.7]))
+    finish(stream, 0)
+    finish(stream, 1)
+    events = [event async for events in stream for event in events]
+    assert [event.choice for event in events if isinstance(event, Finished)] == [0, 1]
+
+
+@on_a_loop
+async def test_only_the_request_that_crashes_a_worker_alone_fails():
+    rig = Rig()
+    before, poison, behind = rig.open(), rig.open(), rig.open()
+    assert rig.crash() == [before, poison, behind]
+    assert rig.crash() == [before]
+    newcomer = rig.open()
+    finish(before)
+    assert rig.running() == [poison]
+    assert rig.crash() == [behind]
+    finish(behind)
+    assert rig.running() == [newcomer]
+    with pytest.raises(RequestError, match="crashed the worker") as caught:
+        await anext(poison)
+    assert caught.value.fault is Fault.INTERNAL
+    assert (before.outcome, behind.outcome) == ("stop", "stop")
+
+
+@on_a_loop
+async def test_a_long_reply_is_cleared_without_being_waited_for(monkeypatch):
+    monkeypatch.setattr(roster_module, "_TRIAL_SECONDS", 0)
+    rig = Rig()
+    first, second = rig.open(), rig.open()
+    rig.crash()
+    rig.crash()
+    assert not rig.roster.review_trial()  # it has shown nothing yet
+    emit(first, 1)
+    assert rig.roster.review_trial()
+    assert rig.running() == [second]
+    emit(second, 2)
+    assert rig.roster.review_trial()
+    assert rig.running() == [second, first]
+    assert rig.commands[-1].generation.resume == (Sent([1]),)
+
+
+@on_a_loop
+async def test_a_reader_that_lags_is_taken_off_the_worker_and_loses_nothing():
+    rig = Rig()
+    stream, count = rig.open(), 0
+    while rig.running():
+        emit(stream, count)
+        count += 1
+        assert count < 10_000
+    assert isinstance(rig.commands[-1], Cancel)
+    assert [event.tokens[0] for event in await anext(stream)] == list(range(count))
+    reading = asyncio.ensure_future(anext(stream))
+    await asyncio.sleep(0)
+    assert rig.commands[-1].generation.resume == (Sent(list(range(count))),)
+    finish(stream)
+    assert len(await reading) == 1
+
+
+@pytest.mark.parametrize("options", [{"text": "\ud83d"}, {"sampling": Sampling(seed=2**70)}])
+@on_a_loop
+async def test_what_cannot_be_sent_fails_alone(options):
+    rig = Rig()
+    bad, good = rig.open(**options), rig.open()
+    assert bad.outcome == Fault.INVALID_REQUEST
+    assert rig.running() == [good]

@@ -1,0 +1,103 @@
+"""How the daemon starts and stops."""
+
+import os
+import shutil
+import signal
+import stat
+import subprocess
+import sys
+
+import psutil
+
+from mlxd.daemon.home import Home
+from support.recital import Listener, recital
+from support.server import MLXD, Server, free_port, scratch_environment, wait_until
+
+
+def failed_start(root, *arguments, port=None):
+    command = [*MLXD, "serve", *map(str, arguments), "--port", str(port or free_port())]
+    result = subprocess.run(
+        command, env=scratch_environment(root), capture_output=True, text=True, timeout=90
+    )
+    assert result.returncode == 1
+    return " ".join(result.stderr.split())
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_the_daemon_imports_nothing_heavy():
+    code = "import sys, mlxd.daemon.server; print(*sys.modules)"
+    modules = set(subprocess.check_output([sys.executable, "-P", "-c", code], text=True).split())
+    assert not modules & {"mlx", "numpy", "tokenizers", "transformers", "huggingface_hub"}
+
+
+def test_a_second_daemon_says_so_and_exits(tmp_path):
+    with Server(tmp_path) as server:
+        assert Home(server.home).running_url() == server.url
+        assert "another mlxd is already running" in failed_start(tmp_path)
+        assert "already in use" in failed_start(tmp_path / "other", port=server.port)
+        assert server.get("/health").status == 200
+    assert Home(server.home).running_url() is None
+
+
+def test_listening_beyond_loopback_needs_a_key(tmp_path):
+    assert "needs an API key" in failed_start(tmp_path, "--host", "0.0.0.0")
+
+
+def test_a_lone_model_that_does_not_load_ends_the_daemon(tmp_path, echo_folders):
+    folder = shutil.copytree(echo_folders["qwen3"], tmp_path / "model")
+    (folder / "model.safetensors").write_bytes(b"damaged")
+    assert "cannot be loaded" in failed_start(tmp_path, folder)
+
+
+def test_sigterm_lets_replies_finish_and_leaves_only_private_files(tmp_path, echo_folders):
+    name = str(echo_folders["qwen3"])
+    with Server(tmp_path / ("long name & more " * 8), name) as server:
+        assert [model["id"] for model in server.get("/v1/models").json()["data"]] == [name]
+        (worker,) = server.workers()
+        assert len(worker.cmdline()[-1].removeprefix("ipc://").encode()) <= 103
+        assert not os.path.exists(worker.cmdline()[-1].removeprefix("ipc://"))
+        assert psutil.Process(server.process.pid).memory_info().rss < 100e6
+        body, text = recital(name, 300)
+        endless, short = Listener(server, recital(name, 30_000)[0]), Listener(server, body)
+        endless.read(1)
+        short.read(1)
+        worker.suspend()
+        server.process.terminate()
+        wait_until(lambda: server.get("/health").json()["status"] == "stopping")
+        assert server.post("/v1/completions", body).status == 503
+        worker.resume()
+        assert short.read() == text
+        server.process.send_signal(signal.SIGINT)  # a second signal ends the wait
+        endless.read()
+        assert "stopping" in endless.error
+        assert server.process.wait(30) == 0
+    assert is_gone(worker)
+    assert not [path for path in server.home.rglob("*") if stat.S_IMODE(path.stat().st_mode) & 0o077]
+    log = (server.home / "logs/mlxd.log").read_text()
+    assert log.count("generate id=") == 3
+    assert body["prompt"][:20] not in log
+
+
+def test_no_worker_outlives_a_killed_daemon(tmp_path, echo_folders):
+    with Server(tmp_path, echo_folders["qwen3"]) as server:
+        (worker,) = wait_until(server.workers)
+        server.process.kill()
+        assert wait_until(lambda: is_gone(worker), 20)
+
+
+def test_after_an_upgrade_the_daemon_exits_to_be_restarted(tmp_path, echo_folders):
+    (site := tmp_path / "site").mkdir()
+    config = f'models.a.model = "{echo_folders["qwen3"]}"'
+    with Server(tmp_path, config=config, env={"PYTHONPATH": str(site)}) as server:
+        (site / "mlxd-99.0.dist-info").mkdir()
+        (site / "mlxd-99.0.dist-info/METADATA").write_text("Name: mlxd\nVersion: 99.0\n")
+        response = server.post("/v1/completions", recital("a", 1)[0])
+        assert (response.status, server.process.wait(30)) == (503, 1)
+        assert "upgraded" in response.text
+        assert "99.0" in server.output()

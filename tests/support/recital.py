@@ -1,0 +1,62 @@
+"""Long replies with a known text: an echo model recites a prompt of LAG letters over and over."""
+
+import http.client
+import json
+import random
+import shutil
+import string
+from pathlib import Path
+
+from .echo import LAG
+from .server import Server
+
+
+def recital(model: str, tokens: int, seed: int = 0) -> tuple[dict, str]:
+    """The body of a completion request, and the text that it must get."""
+    letters = "".join(random.Random(seed).choices(string.ascii_lowercase, k=LAG))
+    body = {"model": model, "prompt": letters, "max_tokens": tokens, "temperature": 0}
+    return body, (letters * (tokens // LAG + 1))[:tokens]
+
+
+def copies(folder: Path, root: Path, names: str) -> str:
+    """Config tables that offer a copy of `folder` under each of the one-letter `names`."""
+    paths = {name: shutil.copytree(folder, root / "models" / name) for name in names}
+    return "".join(f"models.{name}.model = {json.dumps(str(path))}\n" for name, path in paths.items())
+
+
+def card(server: Server, name: str) -> dict:
+    return next(card for card in server.get("/admin/status").json()["models"] if card["name"] == name)
+
+
+class Listener:
+    """A streamed completion, read at the test's own pace."""
+
+    def __init__(self, server: Server, body: dict) -> None:
+        self.text, self.finish, self.error = "", None, None
+        self.connection = http.client.HTTPConnection("127.0.0.1", server.port, timeout=120)
+        data = json.dumps(body | {"stream": True})
+        self.connection.request("POST", "/v1/completions", data, {"Content-Type": "application/json"})
+        self._response = None
+
+    @property
+    def response(self) -> http.client.HTTPResponse:
+        self._response = self._response or self.connection.getresponse()
+        return self._response
+
+    def read(self, until: float = float("inf")) -> str:
+        """Read until the text has this many characters, or the stream ends."""
+        if self.response.status != 200:
+            self.error = json.load(self.response)["error"]["message"]
+        while len(self.text) < until and (line := self.response.readline()):
+            if line.startswith(b"data: {"):
+                event = json.loads(line[6:])
+                self.error = event.get("error", {}).get("message")
+                for choice in event.get("choices", []):
+                    self.text += choice["text"]
+                    self.finish = choice["finish_reason"] or self.finish
+        return self.text
+
+    def close(self) -> None:
+        if self._response:
+            self._response.close()
+        self.connection.close()
