@@ -1,0 +1,99 @@
+"""`mlxd launch`: the user's coding agent, pointed at the daemon by flags and environment alone."""
+
+import json
+import os
+import shutil
+from dataclasses import dataclass
+
+import click
+
+from .client import Daemon, with_daemon
+
+# An agent's own instructions and tools take 10,000 to 20,000 tokens.
+_COMFORTABLE_CONTEXT = 60_000
+# With one of these set, Claude Code would ignore the address, or send the daemon a real key.
+_OTHER_PROVIDERS = (
+    "ANTHROPIC_API_KEY",
+    "CLAUDE_CODE_USE_BEDROCK",
+    "CLAUDE_CODE_USE_FOUNDRY",
+    "CLAUDE_CODE_USE_VERTEX",
+)
+_CLAUDE_MODEL_VARIABLES = (
+    "ANTHROPIC_MODEL",
+    "ANTHROPIC_DEFAULT_HAIKU_MODEL",
+    "ANTHROPIC_DEFAULT_OPUS_MODEL",
+    "ANTHROPIC_DEFAULT_SONNET_MODEL",
+    "CLAUDE_CODE_SUBAGENT_MODEL",
+)
+
+
+@dataclass(frozen=True)
+class Target:
+    url: str
+    key: str
+    model: str
+    context: int
+
+
+def _claude(target: Target) -> tuple[list[str], dict[str, str]]:
+    preferences = {
+        # Claude Code keeps this much of the context free, and compacts when the rest is full.
+        "CLAUDE_CODE_MAX_OUTPUT_TOKENS": str(min(32_000, target.context // 8)),
+        "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
+        "ENABLE_TOOL_SEARCH": "false",  # a tool that is loaded later changes the start of the prompt
+    }
+    inherited = {name: value for name, value in os.environ.items() if name not in _OTHER_PROVIDERS}
+    connection = dict.fromkeys(_CLAUDE_MODEL_VARIABLES, target.model) | {
+        "ANTHROPIC_BASE_URL": target.url,
+        "ANTHROPIC_AUTH_TOKEN": target.key,
+        "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(target.context),
+        "CLAUDE_CODE_ATTRIBUTION_HEADER": "0",
+    }
+    return [], preferences | inherited | connection
+
+
+def _codex(target: Target) -> tuple[list[str], dict[str, str]]:
+    settings = {
+        "model": target.model,
+        "model_provider": "mlxd",
+        "model_providers.mlxd.name": "mlxd",
+        "model_providers.mlxd.base_url": f"{target.url}/v1",
+        "model_providers.mlxd.env_key": "MLXD_API_KEY",
+        "model_providers.mlxd.wire_api": "responses",
+        "model_context_window": target.context,
+        # An overflow ends a Codex run, so it must compact while the summary still fits.
+        "model_auto_compact_token_limit": target.context * 4 // 5,
+    }
+    # A JSON string or integer is a TOML one too.
+    values = (f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in settings.items())
+    return [word for value in values for word in ("-c", value)], {**os.environ, "MLXD_API_KEY": target.key}
+
+
+_AGENTS = {"claude": (_claude, "@anthropic-ai/claude-code"), "codex": (_codex, "@openai/codex")}
+
+
+@click.command(context_settings={"ignore_unknown_options": True})
+@click.argument("agent", type=click.Choice(list(_AGENTS)))
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
+@click.option("--model", help="The model to use. Needed where the daemon offers several.")
+@with_daemon
+def launch(daemon: Daemon, agent: str, arguments: tuple[str, ...], model: str | None) -> None:
+    """Start Claude Code or Codex on a local model.
+
+    ARGUMENTS go to the agent; put `--` before any that mlxd would take for its own. The agent's
+    config files are not changed.
+    """
+    configure, package = _AGENTS[agent]
+    program = shutil.which(agent)
+    if program is None:
+        raise click.ClickException(f"`{agent}` is not on PATH. Install it with: npm install -g {package}")
+    name = daemon.choose_model(model)["id"]
+    click.echo(f"Loading {name}", err=True)
+    daemon.post("/admin/load", {"model": name})  # only a loaded model knows how much context fits in memory
+    context = daemon.choose_model(name)["context_length"]
+    if context < _COMFORTABLE_CONTEXT:
+        click.echo(
+            f"Its context of {context:,} tokens is small for an agent, which will compact often.", err=True
+        )
+    flags, environment = configure(Target(daemon.url, daemon.api_key or "none", name, context))
+    os.execve(program, [agent, *flags, *arguments], environment)

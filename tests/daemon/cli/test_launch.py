@@ -1,0 +1,66 @@
+import json
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from support.server import MLXD, scratch_environment
+
+STAND_IN = f"""#!{sys.executable}
+import json, os, sys
+print(json.dumps({{"arguments": sys.argv[1:], "environment": dict(os.environ)}}))
+sys.exit(7)
+"""
+
+
+@pytest.fixture
+def launch(tmp_path, echo_server, scripter):
+    """Runs `mlxd launch` with stand-in agents that print how they were started."""
+    programs = tmp_path / "bin"
+    programs.mkdir()
+    for agent in ("claude", "codex"):
+        (programs / agent).write_text(STAND_IN)
+        (programs / agent).chmod(0o755)
+
+    def run(agent, *arguments, **variables):
+        environment = scratch_environment(tmp_path) | {"PATH": str(programs)} | variables
+        command = [*MLXD, "launch", agent, "--url", echo_server.url, "--model", scripter().name, *arguments]
+        result = subprocess.run(command, env=environment, capture_output=True, text=True)
+        assert not list(Path(environment["HOME"]).iterdir())
+        return result
+
+    return run
+
+
+def test_claude_gets_the_address_model_and_context(launch, echo_server, scripter):
+    result = launch(
+        "claude", "-p", "hi", "--", "--help", ANTHROPIC_API_KEY="real", CLAUDE_CODE_USE_BEDROCK="1"
+    )
+    assert result.returncode == 7, result.stderr
+    started = json.loads(result.stdout)
+    environment = started["environment"]
+    assert started["arguments"] == ["-p", "hi", "--help"]
+    assert environment["ANTHROPIC_BASE_URL"] == echo_server.url
+    assert environment["ANTHROPIC_MODEL"] == environment["ANTHROPIC_DEFAULT_HAIKU_MODEL"] == scripter().name
+    assert environment["CLAUDE_CODE_MAX_CONTEXT_TOKENS"] == "32768"
+    assert not {"ANTHROPIC_API_KEY", "CLAUDE_CODE_USE_BEDROCK"} & environment.keys()
+
+
+def test_codex_gets_its_settings_as_flags_and_the_key_out_of_sight(launch, echo_server, scripter):
+    started = json.loads(launch("codex", "--api-key", "secret", "exec", "hi").stdout)
+    *flags, subcommand, prompt = started["arguments"]
+    settings = tomllib.loads("\n".join(flags[1::2]))
+    provider = settings["model_providers"][settings["model_provider"]]
+    assert (subcommand, prompt) == ("exec", "hi")
+    assert (settings["model"], settings["model_context_window"]) == (scripter().name, 32768)
+    assert provider["base_url"] == f"{echo_server.url}/v1"
+    assert started["environment"][provider["env_key"]] == "secret"
+    assert "secret" not in str(started["arguments"])
+
+
+def test_a_missing_agent_is_named(launch, tmp_path):
+    result = launch("codex", PATH=str(tmp_path))
+    assert result.returncode == 1
+    assert "npm install -g @openai/codex" in result.stderr
