@@ -1,0 +1,99 @@
+import json
+
+import jsonschema
+import pytest
+
+from mlxd.daemon.api.routes import ROUTES
+from support.dialects import CHAT_TOOLS, END, user
+
+CHAT = "/v1/chat/completions"
+
+
+@pytest.mark.parametrize("path", [route.path for route in ROUTES if route.body])
+def test_what_is_not_a_json_object_is_refused(echo_server, path):
+    for body in (b"", b"{", b"[]", b"null", b"\xff", b'{"model": []}', b"[" * 100_000):
+        response = echo_server.post(path, body)
+        assert response.status == 400, (body[:20], response.text)
+        assert response.json()["error"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"messages": []}, "messages: List should have at least 1 item"),
+        ({"messages": [{"role": "robot"}]}, "messages.0.role"),
+        ({"messages": user([{"type": "text"}])}, "messages.0.content.0.text: Field required"),
+        ({"messages": user([{"type": "hologram"}])}, "hologram"),
+        ({"messages": ["Hi"]}, "messages.0: Input should be an object"),
+        ({"max_tokens": -1}, "max_tokens"),
+        ({"max_tokens": 10**30}, "max_tokens"),
+        ({"temperature": "hot"}, "temperature"),
+        ({"temperature": "nan"}, "temperature"),
+        ({"temperature": float("nan")}, "NaN"),
+        ({"metadata": {"x": float("inf")}}, "infinite"),
+        ({"seed": 2**64}, "seed"),
+        ({"n": 1_000}, "n: "),
+        ({"stop": ["x"] * 65}, "stop: List should have at most 64"),
+        ({"logit_bias": {"x": 1}}, "logit_bias"),
+        ({"top_logprobs": 2}, "logprobs: true"),
+        ({"typical_p": 0.5}, "`typical_p` is not supported"),
+        ({"functions": [{"name": "f"}]}, "`functions` is not supported"),
+        ({"tools": CHAT_TOOLS * 2}, "more than one tool is named 'weather'"),
+        ({"tool_choice": "required"}, "no tools"),
+        ({"tools": CHAT_TOOLS, "tool_choice": {"function": {"name": "g"}}}, "'g' is not among the tools"),
+        ({"response_format": {"type": "json_schema"}}, "needs a `schema`"),
+        ({"structured_outputs": {"regex": "a", "choice": ["a"]}}, "exactly one"),
+        ({"structured_outputs": {"regex": "a"}, "response_format": {"type": "json_object"}}, "not both"),
+        ({"continue_final_message": True}, "from the assistant"),
+        ({"metadata": json.loads("[" * 101 + "]" * 101)}, "nested more than 100"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_field_is_named(echo_server, qwen, fields, cause):
+    response = echo_server.post(CHAT, {"model": qwen.name, "messages": user("Hi"), "max_tokens": 1} | fields)
+    assert response.status == 400
+    assert cause in response.json()["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"temperature": None, "stop": None, "tools": None, "n": None, "stream": None},
+        {"unheard_of": {"a": 1}, "typical_p": 1.0, "mirostat": 0},
+        {"seed": 2**64 - 1, "top_k": -1},
+        {"tools": [{"function": {"name": "f", "parameters": {"properties": {"n": {"maximum": 10**30}}}}}]},
+        {"chat_template_kwargs": {"\ud83d": "\udc00"}},
+    ],
+    ids=["nulls", "harmless extras", "extremes", "huge bound in a schema", "lone surrogates"],
+)
+def test_odd_but_harmless_fields_are_taken(echo_server, qwen, fields):
+    response = echo_server.post(
+        CHAT, {"model": qwen.name, "messages": user(qwen.message(f"Hi{END}"))} | fields
+    )
+    assert response.json()["choices"][0]["message"]["content"] == "Hi"
+
+
+def test_half_an_emoji_becomes_a_replacement_character(echo_server, qwen):
+    body = "\ufeff".encode() + json.dumps({"model": qwen.name, "prompt": "a\ud83d 🤔"}).encode()
+    assert echo_server.post("/tokenize", body).json()["tokens"] == qwen.tokenizer.encode("a\ufffd 🤔")
+
+
+def test_too_many_values_are_refused_unparsed(echo_server):
+    assert echo_server.post(CHAT, b'{"x":[' + b"[]," * 600_000 + b"0]}").status == 413
+
+
+def test_unknown_routes_and_methods_answer_in_the_dialect(echo_server):
+    assert echo_server.get("/v1/messages/batches").json()["error"]["type"] == "not_found_error"
+    assert "Not Found" in echo_server.get("/api/%ff").json()["error"]
+    refused = echo_server.get(CHAT)
+    assert (refused.status, refused.headers["Allow"]) == (405, "POST")
+
+
+def test_the_openapi_document_describes_the_requests(echo_server):
+    document = echo_server.get("/openapi.json").json()
+    assert sum(map(len, document["paths"].values())) == len(ROUTES)
+    reference = document["paths"][CHAT]["post"]["requestBody"]["content"]["application/json"]["schema"]
+    validator = jsonschema.Draft202012Validator(document | reference)
+    assert validator.is_valid({"model": "m", "messages": user("Hi"), "tools": CHAT_TOOLS, "max_tokens": 1})
+    assert not validator.is_valid({"model": "m", "messages": []})
+    assert not validator.is_valid({"model": "m", "messages": user("Hi"), "max_tokens": 0})

@@ -1,0 +1,183 @@
+"""What holds in all four dialects alike."""
+
+import json
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from support.dialects import ANTHROPIC_TOOLS, CHAT_TOOLS, END, RESPONSES_TOOLS, call, user
+from support.server import wait_until
+
+CHAT, MESSAGES, RESPONSES, OLLAMA = PATHS = (
+    "/v1/chat/completions",
+    "/v1/messages",
+    "/v1/responses",
+    "/api/chat",
+)
+WITH_IMAGE = {
+    CHAT: {"content": [{"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}]},
+    MESSAGES: {"content": [{"type": "image", "source": {"type": "base64", "data": "AAAA"}}]},
+    RESPONSES: {"content": [{"type": "input_image", "image_url": "data:image/png;base64,AAAA"}]},
+    OLLAMA: {"content": "", "images": ["AAAA"]},
+}
+every_dialect = pytest.mark.parametrize("path", PATHS)
+
+
+def request_body(path, model, messages, limit=300, **fields):
+    own = {
+        CHAT: {"messages": messages, "tools": CHAT_TOOLS, "max_tokens": limit},
+        MESSAGES: {"messages": messages, "tools": ANTHROPIC_TOOLS, "max_tokens": limit},
+        RESPONSES: {"input": messages, "tools": RESPONSES_TOOLS, "max_output_tokens": limit},
+        OLLAMA: {"messages": messages, "tools": CHAT_TOOLS, "options": {"num_predict": limit}},
+    }
+    return {"model": model, "stream": False} | own[path] | fields
+
+
+def error_message(path, response):
+    error = response.json()["error"]
+    assert (response.json().get("type") == "error") == (path == MESSAGES)
+    return error if path == OLLAMA else error["message"]
+
+
+def test_the_same_reasoning_text_and_calls(openai_sdk, anthropic_sdk, ollama_sdk, qwen):
+    script = (
+        f"<think>考え\n🤔</think>Two  calls:\n\n- é\n{call(city='Oslo')}\n{call(city=' 東京 ', days=2)}{END}"
+    )
+    expected = ("考え\n🤔", "Two  calls:\n\n- é", [{"city": "Oslo"}, {"city": " 東京 ", "days": 2}])
+    model, messages = qwen.name, user(qwen.message(script))
+
+    chat = openai_sdk.chat.completions.create(model=model, messages=messages, tools=CHAT_TOOLS)
+    reply = chat.choices[0].message
+    calls = [json.loads(use.function.arguments) for use in reply.tool_calls]
+    assert (reply.reasoning_content, reply.content, calls) == expected
+
+    message = anthropic_sdk.messages.create(
+        model=model, messages=messages, tools=ANTHROPIC_TOOLS, max_tokens=300
+    )
+    thought, text, *uses = message.content
+    assert (thought.thinking, text.text, [use.input for use in uses]) == expected
+
+    response = openai_sdk.responses.create(model=model, input=messages, tools=RESPONSES_TOOLS)
+    thought, _, *uses = response.output
+    assert (
+        thought.content[0].text,
+        response.output_text,
+        [json.loads(use.arguments) for use in uses],
+    ) == expected
+
+    line = ollama_sdk.chat(model, messages, tools=CHAT_TOOLS)
+    reply = line.message
+    assert (reply.thinking, reply.content, [use.function.arguments for use in reply.tool_calls]) == expected
+
+    counts = {chat.usage.completion_tokens, message.usage.output_tokens, response.usage.output_tokens}
+    assert counts == {line.eval_count}
+
+
+def test_a_cut_off_call_is_never_complete(echo_server, qwen):
+    messages = user(qwen.message(call(city="O" * 90) + END))
+    replies = [echo_server.post(path, request_body(path, qwen.name, messages, 70)).json() for path in PATHS]
+    chat, message, response, line = replies
+    assert chat["choices"][0]["finish_reason"] == "length"
+    assert message["stop_reason"] == "max_tokens"
+    assert response["status"] == response["output"][0]["status"] == "incomplete"
+    assert (line["done_reason"], line["message"]) == ("length", {"role": "assistant", "content": ""})
+
+
+@every_dialect
+def test_a_budget(echo_server, qwen, path):
+    messages = user(qwen.message("<think>" + "0123456789" * 3 + END))
+    assert (
+        '"01234"' in echo_server.post(path, request_body(path, qwen.name, messages, thinking_budget=5)).text
+    )
+
+
+@every_dialect
+def test_only_the_newest_image_is_refused(echo_server, qwen, path):
+    pasted = {"role": "user"} | WITH_IMAGE[path]
+    refused = echo_server.post(path, request_body(path, qwen.name, [pasted], stream=True))
+    assert refused.status == 400
+    assert "image" in error_message(path, refused)
+
+    later = [pasted, {"role": "assistant", "content": "No."}, *user(qwen.message(f"Fine.{END}"))]
+    assert '"Fine."' in echo_server.post(path, request_body(path, qwen.name, later)).text
+
+
+@every_dialect
+def test_an_image_in_a_tool_result_is_a_placeholder(echo_server, qwen, path):
+    image = WITH_IMAGE[path]
+    past = {
+        "role": "assistant",
+        "tool_calls": [{"id": "a", "function": {"name": "weather", "arguments": {}}}],
+    }
+    turns = {
+        CHAT: [past, {"role": "tool", "tool_call_id": "a"} | image],
+        MESSAGES: [
+            {
+                "role": "assistant",
+                "content": [{"type": "tool_use", "id": "a", "name": "weather", "input": {}}],
+            },
+            *user([{"type": "tool_result", "tool_use_id": "a"} | image]),
+        ],
+        RESPONSES: [
+            {"type": "function_call", "call_id": "a", "name": "weather", "arguments": "{}"},
+            {"type": "function_call_output", "call_id": "a", "output": image["content"]},
+        ],
+        OLLAMA: [past, {"role": "tool"} | image],
+    }[path]
+    # The echo model repeats its prompt, so the reply shows what it was given.
+    response = echo_server.post(path, request_body(path, qwen.name, [*user("_" * 600), *turns], 512))
+    assert "[image omitted: this model reads only text]" in response.text
+
+
+@every_dialect
+@pytest.mark.parametrize(
+    ("model", "text", "status", "cause"),
+    [("someone/unlisted", "Hi", 404, "someone/unlisted"), (None, "x" * 33_000, 400, "prompt is too long")],
+    ids=["unknown model", "overflow"],
+)
+def test_a_refusal_comes_before_the_stream(echo_server, qwen, path, model, text, status, cause):
+    response = echo_server.post(path, request_body(path, model or qwen.name, user(text), stream=True))
+    assert response.status == status
+    assert cause in error_message(path, response)
+
+
+def test_a_quiet_stream_is_kept_alive_and_a_broken_one_ends_in_an_error(echo_server, qwen):
+    def open_stream(path):
+        # With no end marker, the reply is endless.
+        body = request_body(path, qwen.name, user(qwen.message("on")), 30_000, stream=True, speculation=False)
+        return urllib.request.urlopen(echo_server.url + path, json.dumps(body).encode())
+
+    def is_ping(path, line):
+        pings = {CHAT: b'"delta":{},', MESSAGES: b"ping", RESPONSES: b"in_progress", OLLAMA: b'"content":""'}
+        return pings[path] in line
+
+    def wait_for_ping(path):
+        lines = iter(streams[path])
+        next(line for line in lines if b"__" in line or b'"_"' in line)
+        return any(is_ping(path, line) for line in lines)
+
+    streams = {path: open_stream(path) for path in PATHS}
+    status = echo_server.get("/admin/status").json
+    wait_until(
+        lambda: all(r["completion_tokens"] > 9 for r in echo_server.get("/admin/status").json()["requests"])
+    )
+    (pid,) = [model["pid"] for model in status()["models"] if model["name"] == qwen.name]
+    (worker,) = [worker for worker in echo_server.workers() if worker.pid == pid]
+    worker.suspend()
+    try:
+        with ThreadPoolExecutor() as threads:
+            assert all(threads.map(wait_for_ping, PATHS))
+    finally:
+        worker.resume()
+
+    for running in status()["requests"]:
+        echo_server.post("/admin/cancel", {"id": running["id"]})
+    endings = {}
+    for path, stream in streams.items():
+        with stream:
+            endings[path] = json.loads(stream.read().strip().splitlines()[-1].removeprefix(b"data: "))
+    assert endings[CHAT]["error"]["message"]
+    assert endings[MESSAGES]["type"] == "error"
+    assert endings[RESPONSES]["type"] == "response.failed"
+    assert endings[OLLAMA]["error"]
