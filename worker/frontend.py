@@ -1,0 +1,167 @@
+"""Everything between text and token ids. It imports no MLX, and its methods may run on many threads."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from ..protocol.errors import RequestError, context_overflow
+from ..protocol.generation import Chat, Generation, Prompt, RawText, RawTokens, Thinking
+from .formats import detect
+from .output.planner import Planner
+from .output.reply import Reply, ReplyPlan
+from .prompt.chat import ChatRenderer, Rendered
+from .prompt.checkpoint import read_text_files
+from .prompt.encoder import Encoder
+from .prompt.escape import Escaper
+from .prompt.template import Template
+from .prompt.vocabulary import Vocabulary
+
+_LONGEST_SUFFIX = 24  # the tokens that a template may add to ask for a reply
+
+
+@dataclass(frozen=True)
+class Prepared:
+    tokens: list[int]
+    boundaries: list[int]  # lengths of the prefixes that later prompts are likely to share, ascending
+    plan: ReplyPlan
+
+    def new_reply(self) -> Reply:
+        return Reply(self.plan)
+
+
+class Frontend:
+    def __init__(
+        self,
+        folder: Path,
+        logits_width: int,
+        *,
+        trust_remote_code: bool = False,
+        chat_template: str | None = None,
+    ) -> None:
+        files = read_text_files(folder, trust_remote_code)
+        sources = {"default": chat_template} if chat_template else files.templates
+        self.template = sources.get("default", "")
+        tool_template = sources.get("tool_use", self.template)
+        self._format = format = detect(self.template + tool_template)
+
+        reserved = " ".join([self.template, tool_template, *format.markers, *format.ends])
+        self._vocabulary = Vocabulary(files.tokenizer, logits_width, reserved)
+        escaper = Escaper({*self._vocabulary.controls, *format.markers})
+        self._encoder = Encoder(files.tokenizer, self._vocabulary, escaper)
+        self._planner = Planner(self._vocabulary, self._encoder, format, files.declared_ends)
+
+        renderers = {
+            source: ChatRenderer(Template(source, files.named_tokens), format, escaper)
+            for source in {self.template, tool_template}
+            if source
+        }
+        self._plain_renderer, self._tool_renderer = renderers.get(self.template), renderers.get(tool_template)
+        self.supports_tools = bool(
+            format.calls and self._tool_renderer and self._tool_renderer.abilities.tools
+        )
+        self.supports_thinking = format.thought is not None
+
+    def token_bytes(self, token: int) -> bytes:
+        return self._vocabulary.bytes[token]
+
+    def encode_text(self, text: str) -> list[int]:
+        """The tokens that the model would write for this text."""
+        return self._encoder.exact(text.encode())
+
+    def tokenize(self, prompt: Prompt, thinking: Thinking) -> list[int]:
+        if isinstance(prompt, Chat):
+            return self._encoder.rendered(self._render(self._offered(prompt), thinking).text)
+        if isinstance(prompt, RawText):
+            return self._encoder.raw(prompt.text, prompt.add_special_tokens)
+        return _checked(prompt.tokens, self._vocabulary.width)
+
+    def detokenize(self, tokens: list[int]) -> str:
+        return self._vocabulary.decode(_checked(tokens, len(self._vocabulary.bytes)))
+
+    def prepare(self, generation: Generation, context: int) -> Prepared:
+        prompt, thinking = generation.prompt, generation.thinking
+        if not isinstance(prompt, Chat):
+            if not isinstance(prompt, RawTokens):
+                self._encoder.refuse_oversized(prompt.text, context)
+            tokens = self._fitting(self.tokenize(prompt, thinking), context)
+            return Prepared(tokens, [], self._planner.completion(generation))
+
+        chat = self._offered(prompt)
+        renderer, rendered = self._renderer(chat), self._render(chat, thinking)
+        self._encoder.refuse_oversized(rendered.text, context)
+        tokens = self._fitting(self._encoder.rendered(rendered.text), context)
+        try:
+            plan = self._planner.chat(generation, chat, rendered, renderer.has_effort_levels)
+        except RecursionError:
+            raise RequestError("the schema is nested too deeply") from None
+        boundaries = {
+            self._preamble_end(chat, thinking, tokens),
+            self._history_end(tokens, chat.continue_last),
+        }
+        return Prepared(tokens, sorted(at for at in boundaries if 0 < at < len(tokens)), plan)
+
+    def _offered(self, chat: Chat) -> Chat:
+        """Checks the tools, and returns the conversation with those that the model is shown."""
+        names = {tool.name for tool in chat.tools}
+        if names and not self.supports_tools:
+            shown = self._renderer(chat).abilities.tools
+            cause = "it writes calls in an unknown format" if shown else "its chat template ignores them"
+            raise RequestError(f"this model cannot use tools: {cause}")
+        if chat.tool_choice == "required" and not names:
+            raise RequestError("tool_choice requires a call, but the request has no tools")
+        if chat.required_tool is not None and chat.required_tool not in names:
+            raise RequestError(f"tool_choice names {chat.required_tool!r}, which is not among the tools")
+        # Tools that may not be called stay in the prompt where a mask can hold, so its prefix is kept.
+        hidden = chat.tool_choice == "none" and not self._planner.can_forbid_calls
+        return replace(chat, tools=()) if hidden else chat
+
+    def _renderer(self, chat: Chat) -> ChatRenderer:
+        renderer = self._tool_renderer if chat.tools else self._plain_renderer
+        if renderer is None:
+            raise RequestError(
+                "this model has no chat template: use /v1/completions, or set chat_template in the config"
+            )
+        return renderer
+
+    def _render(self, chat: Chat, thinking: Thinking) -> Rendered:
+        try:
+            return self._renderer(chat).render(chat, thinking)
+        except RecursionError:
+            raise RequestError("a tool, call or template argument is nested too deeply") from None
+
+    def _fitting(self, tokens: list[int], context: int) -> list[int]:
+        if not tokens:
+            raise RequestError("the prompt is empty")
+        if len(tokens) >= context:
+            raise context_overflow(len(tokens), context)
+        return _checked(tokens, self._vocabulary.width)
+
+    def _preamble_end(self, chat: Chat, thinking: Thinking, tokens: list[int]) -> int:
+        if not chat.tools and chat.messages[0].role != "system":
+            return 0
+        other = self._encoder.rendered(self._renderer(chat).preamble(chat, thinking))
+        return next((at for at, (a, b) in enumerate(zip(tokens, other, strict=False)) if a != b), 0)
+
+    def _history_end(self, tokens: list[int], continued: bool) -> int:
+        """The last control token that is not about thinking: the next turn may rewrite what follows it."""
+        tags = self._format.thought
+        anchors = self._vocabulary.control_ids - self._vocabulary.ids((tags.open, tags.close) if tags else ())
+        earliest = 0 if continued else max(0, len(tokens) - _LONGEST_SUFFIX)
+        return next((at for at in range(len(tokens) - 1, earliest, -1) if tokens[at] in anchors), earliest)
+
+
+def same_vocabulary(a: Path, b: Path) -> bool:
+    """Whether an id means the same to both models. Either may have added tokens that the other lacks."""
+    first, second = (read_text_files(folder).tokenizer for folder in (a, b))
+    if first.get_vocab(with_added_tokens=False) != second.get_vocab(with_added_tokens=False):
+        return False
+    added, other = first.get_added_tokens_decoder(), second.get_added_tokens_decoder()
+    return all(added[token].content == other[token].content for token in added.keys() & other.keys())
+
+
+def _checked(tokens: list[int], size: int) -> list[int]:
+    if tokens and not 0 <= min(tokens) <= max(tokens) < size:
+        wrong = next(token for token in tokens if not 0 <= token < size)
+        raise RequestError(f"token id {wrong} is outside the model's vocabulary of {size}")
+    return tokens

@@ -1,0 +1,149 @@
+"""One choice of one request: reads its tokens, and says which may come next.
+
+A reply is a function of the tokens and confidences pushed into it, so a replay rebuilds it.
+"""
+
+from codecs import utf_8_decode
+from dataclasses import dataclass
+
+from ...protocol.events import Channel, FinishReason, Piece
+from ..formats import Format
+from ..prompt.vocabulary import Vocabulary
+from ..steering.grammar import Grammar
+from ..steering.masks import Mask
+from ..steering.thinking import ThinkingLimit, ThoughtCloser
+from .cursor import Ended, Markers
+from .router import Expectation, Finished, Router
+
+
+@dataclass(frozen=True)
+class ReplyPlan:
+    """What the choices of a request share."""
+
+    vocabulary: Vocabulary
+    format: Format
+    markers: Markers
+    ends: frozenset[int]
+    expectation: Expectation
+    strips_first_space: bool = False
+    usual_mask: Mask | None = None
+    limit: ThinkingLimit | None = None
+    grammar: Grammar | None = None
+
+
+class Reply:
+    def __init__(self, plan: ReplyPlan) -> None:
+        self.finish: FinishReason | None = None
+        self.stop_string: str | None = None
+        self.reasoning_tokens = 0
+        self.channel: Channel | None = None
+        self.wants_confidence = plan.limit is not None and plan.limit.graceful
+
+        self._plan = plan
+        self._bytes, self._symbols = plan.vocabulary.bytes, plan.markers.by_token
+        self._partial = b""  # the start of a character
+        self._strips_space = plan.strips_first_space
+        self._maybe_close = 0  # the last tokens, if they may be the start of a closing tag spelt as text
+        self._router = Router(plan.markers, plan.expectation)
+        self._parser = plan.format.read(self._router)
+        next(self._parser)
+        self._matcher = plan.grammar.start() if plan.grammar else None
+        self._closer = ThoughtCloser(plan.limit, self._router) if plan.limit else None
+
+    def allowed(self) -> Mask | None:
+        """The tokens that may come next, a bit each. None allows any. The caller must not change it."""
+        closer = self._closer
+        if closer and (forced := closer.forced()) is not None:
+            return forced
+        if self._matcher:
+            return self._matcher.mask()
+        if closer and self._router.close_was_forced:
+            return closer.limit.mask_after_close
+        return self._plan.usual_mask
+
+    def expected_tokens(self) -> list[int]:
+        """What is all but certain to come next, for use as drafts."""
+        if self._closer and (tokens := self._closer.expected_tokens()):
+            return tokens
+        return self._matcher.expected_tokens() if self._matcher else []
+
+    def push(self, token: int, confidence: float = 0.0) -> list[Piece]:
+        """Reads the next token. `confidence` is the top probability at its position."""
+        if self._matcher:
+            self._matcher.consume(token)
+        if token in self._plan.ends:
+            self.channel = None
+            return self._end(cut_off=False)
+
+        router = self._router
+        before = router.phase
+        text = self._decode(token)
+        router.cursor.unread += text
+        try:
+            next(self._parser)
+        except Finished:
+            self.channel = router.phase
+            return self._conclude(cut_off=False)
+
+        pieces = router.pieces
+        in_thought = router.phase is Channel.REASONING and (before is Channel.REASONING or bool(pieces))
+        if in_thought:
+            self.reasoning_tokens += 1
+            self._maybe_close = self._maybe_close + 1 if 0 < len(text) <= len(router.cursor.unread) else 0
+        elif self._maybe_close:
+            self.reasoning_tokens -= self._maybe_close if token not in self._symbols else 0
+            self._maybe_close = 0
+        self.channel = (
+            router.phase if pieces or (router.phase is before and token not in self._symbols) else None
+        )
+        if self._closer:
+            self._closer.observe(token, text, self._partial, confidence, in_thought)
+        if self._matcher and self._matcher.complete:
+            return self._end(cut_off=False)
+        router.pieces = []
+        return pieces
+
+    def cut(self) -> list[Piece]:
+        """Ends the reply at the token limit."""
+        return [] if self.finish else self._end(cut_off=True)
+
+    def _decode(self, token: int) -> str:
+        symbol = self._symbols.get(token)
+        if symbol is not None:
+            self._strips_space = False
+            return self._flush_partial() + symbol
+        data = self._partial + self._bytes[token]
+        text, used = utf_8_decode(data, "replace", False)
+        self._partial = data[used:]
+        if self._strips_space and data:
+            self._strips_space = False
+            return text.removeprefix(" ")
+        return text
+
+    def _flush_partial(self) -> str:
+        partial, self._partial = self._partial, b""
+        return partial.decode(errors="replace")
+
+    def _end(self, cut_off: bool) -> list[Piece]:
+        cursor = self._router.cursor
+        cursor.unread += self._flush_partial()
+        cursor.ended, cursor.cut_off = True, cut_off
+        try:
+            next(self._parser, None)
+        except Ended:
+            pass
+        except Finished:
+            cut_off = False
+        return self._conclude(cut_off)
+
+    def _conclude(self, cut_off: bool) -> list[Piece]:
+        router = self._router
+        router.flush_content()
+        self.stop_string = router.stops.matched
+        if cut_off:
+            self.finish = "length"
+        else:
+            # Clients run every call of a reply that ends in "tool_calls", so all must be whole.
+            self.finish = "tool_calls" if 0 < router.whole_calls == router.opened_calls else "stop"
+        pieces, router.pieces = router.pieces, []
+        return pieces

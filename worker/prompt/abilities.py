@@ -1,0 +1,54 @@
+"""Finds out what a template can hold by trying it. Many drop what they cannot, without a word."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ...protocol.errors import RequestError
+from ...protocol.generation import Message, Tool, ToolCall
+
+Render = Callable[[list[Message], tuple[Tool, ...]], str]
+
+
+@dataclass(frozen=True)
+class Abilities:
+    system: bool
+    late_system: bool
+    repeated_roles: bool
+    tools: bool
+    calls: bool
+    parallel_calls: bool
+    text_before_call: bool
+    result_without_call: bool
+
+
+def probe(render: Render) -> Abilities:
+    """Each sample has words of the form `@a`, which must all come out, in order."""
+
+    def holds(words: str, *messages: Message, tools: tuple[Tool, ...] = ()) -> bool:
+        try:
+            text = render(list(messages), tools)
+        except RequestError:
+            return False
+        places = [text.find("@" + word) for word in words]
+        return places[0] >= 0 and places == sorted(places)
+
+    system, late = Message("system", "@s"), Message("system", "@l")
+    user, answer, again = Message("user", "@u"), Message("assistant", "@a"), Message("user", "@v")
+    first, second = ToolCall("call00001", "@f", "{}"), ToolCall("call00002", "@g", "{}")
+    result = Message("tool", "@r", tool_call_id=first.id)
+    other_result = Message("tool", "@q", tool_call_id=second.id)
+    tool = Tool(
+        "@t", "A tool.", {"type": "object", "properties": {"x": {"type": "string", "description": "X"}}}
+    )
+    return Abilities(
+        system=holds("su", system, user),
+        late_system=holds("sualv", system, user, answer, late, again) and holds("ul", user, late),
+        repeated_roles=holds("uv", user, again),
+        tools=holds("t", user, tools=(tool,)),
+        calls=holds("ufr", user, Message("assistant", tool_calls=(first,)), result),
+        parallel_calls=holds(
+            "fgrq", user, Message("assistant", tool_calls=(first, second)), result, other_result
+        ),
+        text_before_call=holds("afr", user, Message("assistant", "@a", "@b", (first,)), result),
+        result_without_call=holds("uar", user, answer, result),
+    )

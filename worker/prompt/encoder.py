@@ -1,0 +1,146 @@
+"""Text to token ids. Safe on many threads, and holds the GIL only briefly.
+
+No token spans a control token, so a prompt is cut before each one and the ids of each segment are
+remembered: the next turn of a conversation tokenizes only what is new.
+"""
+
+import re
+import threading
+from array import array
+from collections import OrderedDict
+from itertools import pairwise
+
+from tokenizers import AddedToken, Tokenizer, normalizers
+
+from ...protocol.errors import context_overflow
+from .escape import BREAK, Escaper, any_of, keep_breaks, unescaping_normalizers
+from .vocabulary import Vocabulary
+
+_REMEMBERED_BYTES = 32 << 20
+_SLICE = 1 << 15
+
+
+class Encoder:
+    """Takes over the tokenizer, which from then on reads escaped text."""
+
+    def __init__(self, tokenizer: Tokenizer, vocabulary: Vocabulary, escaper: Escaper) -> None:
+        self._tokenizer, self._vocabulary, self._escaper = tokenizer, vocabulary, escaper
+        added = tokenizer.get_added_tokens_decoder()
+        controls = [added[token] for token in vocabulary.control_ids]
+        # A control token that is looked for after normalizing would be found in escaped text too.
+        tokenizer.add_tokens(
+            [
+                AddedToken(
+                    token.content,
+                    lstrip=token.lstrip,
+                    rstrip=token.rstrip,
+                    special=token.special,
+                    normalized=False,
+                )
+                for token in controls
+                if token.normalized
+            ]
+        )
+        own = [] if tokenizer.normalizer is None else [tokenizer.normalizer]
+        tokenizer.normalizer = normalizers.Sequence([*unescaping_normalizers(), *own])
+        self._control = re.compile(any_of(vocabulary.controls))
+        self._eats_space_before = {token.content for token in controls if token.lstrip}
+
+        framed = tokenizer.encode("a")
+        text_at = [at for at, sequence in enumerate(framed.sequence_ids) if sequence is not None] or [0]
+        self._before, self._after = framed.ids[: text_at[0]], framed.ids[text_at[-1] + 1 :]
+
+        self._remembered: OrderedDict[str, array[int]] = OrderedDict()
+        self._remembered_bytes = 0
+        self._lock = threading.Lock()
+
+    def rendered(self, text: str) -> list[int]:
+        """The ids of a template's output, in which the request's own text is escaped."""
+        segments = self._segments(text)
+        known = self._recall(segments)
+        new = [segment for segment in dict.fromkeys(segments) if segment not in known]
+        encodings = self._tokenizer.encode_batch_fast(new, add_special_tokens=False) if new else []
+        for segment, encoding in zip(new, encodings, strict=True):
+            known[segment] = array("i", self._without_forgeries(segment, encoding.ids))
+            self._remember(segment, known[segment])
+        tokens = array("i")
+        for segment in segments:
+            tokens += known[segment]
+        return tokens.tolist()
+
+    def raw(self, text: str, add_special_tokens: bool) -> list[int]:
+        """Control tokens in the text count as tokens."""
+        tokens = self.rendered(keep_breaks(text))
+        if not add_special_tokens:
+            return tokens
+        has_bos = tokens[: len(self._before)] == self._before
+        return (tokens if has_bos else self._before + tokens) + self._after
+
+    def exact(self, data: bytes) -> list[int]:
+        """Text tokens that decode to exactly these bytes in the middle of a reply."""
+        text = self._escaper.text(data.decode(errors="replace"))
+        table, controls = self._vocabulary.bytes, self._vocabulary.control_ids
+        # A SentencePiece tokenizer adds a space at the start. A newline put in front takes that space.
+        for lead in ("", "\n"):
+            tokens = self._tokenizer.encode_batch_fast([lead + text], add_special_tokens=False)[0].ids
+            start, size = len(tokens), 0
+            while start and size < len(data):
+                start -= 1
+                size += len(table[tokens[start]])
+            tokens = tokens[start:]
+            if b"".join([table[token] for token in tokens]) == data and controls.isdisjoint(tokens):
+                return tokens
+        return self._vocabulary.spell(data)
+
+    def refuse_oversized(self, text: str, context: int) -> None:
+        """Counts a suspiciously long text slice by slice, and stops once it is surely over the context."""
+        if len(text) < max(6 * context, 4 * _SLICE):
+            return
+        count = 0
+        for start in range(0, len(text), _SLICE):
+            piece = text[start : start + _SLICE]
+            count += len(self._tokenizer.encode_batch_fast([piece], add_special_tokens=False)[0])
+            if count > 1.05 * context + 64:  # slicing adds a few tokens
+                raise context_overflow(count * len(text) // (start + len(piece)), context)
+
+    def _segments(self, text: str) -> list[str]:
+        cuts = [0]
+        for match in self._control.finditer(text):
+            cut = match.start()
+            if match[0] in self._eats_space_before:
+                cut = cuts[-1] + len(text[cuts[-1] : cut].rstrip())
+            cuts.append(cut)
+        return [text[start:end] for start, end in pairwise([*cuts, len(text)]) if start < end]
+
+    def _without_forgeries(self, segment: str, tokens: list[int]) -> list[int]:
+        """Some vocabularies can also reach a control token by ordinary merges."""
+        if BREAK not in segment:
+            return tokens
+        vocabulary = self._vocabulary
+        clean = tokens[:1] if self._control.match(segment.lstrip()) else []
+        for token in tokens[len(clean) :]:
+            clean += (
+                vocabulary.spell(vocabulary.bytes[token]) if token in vocabulary.control_ids else (token,)
+            )
+        return clean
+
+    def _recall(self, segments: list[str]) -> dict[str, "array[int]"]:
+        with self._lock:
+            known = {
+                segment: self._remembered[segment] for segment in segments if segment in self._remembered
+            }
+            for segment in known:
+                self._remembered.move_to_end(segment)
+        return known
+
+    def _remember(self, segment: str, tokens: "array[int]") -> None:
+        with self._lock:
+            if segment not in self._remembered:
+                self._remembered[segment] = tokens
+                self._remembered_bytes += _cost(segment, tokens)
+            while self._remembered_bytes > _REMEMBERED_BYTES:
+                self._remembered_bytes -= _cost(*self._remembered.popitem(last=False))
+
+
+def _cost(segment: str, tokens: "array[int]") -> int:
+    return segment.__sizeof__() + tokens.__sizeof__() + 100

@@ -1,0 +1,96 @@
+"""Runs a chat template as transformers does, in a sandbox."""
+
+import json
+from datetime import datetime
+from typing import Any, NoReturn
+
+from jinja2 import TemplateError, meta, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
+
+from ...protocol.errors import RequestError
+from .escape import BREAK
+
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+
+
+class Template:
+    def __init__(self, source: str, named_tokens: dict[str, Any]) -> None:
+        try:
+            tree = _SANDBOX.parse(source)
+            self.variables = frozenset(meta.find_undeclared_variables(tree))
+            self._template = _SANDBOX.from_string(source, globals=named_tokens)
+        except TemplateError as error:
+            raise ValueError(f"the chat template is not valid Jinja: {error}") from error
+
+    def render(
+        self,
+        messages: list[dict[str, Any]],
+        tools: list[dict[str, Any]] | None = None,
+        variables: dict[str, Any] | None = None,
+        *,
+        add_generation_prompt: bool = True,
+        date: float | None = None,
+    ) -> str:
+        now = datetime.now() if date is None else datetime.fromtimestamp(date)
+        context = {
+            "documents": None,
+            **(variables or {}),
+            "messages": messages,
+            "tools": tools or None,
+            "add_generation_prompt": add_generation_prompt,
+            "strftime_now": now.strftime,
+        }
+        try:
+            return self._template.render(context)
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise RequestError(
+                f"the model's chat template cannot render this conversation: {error}"
+            ) from error
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks text for training, and renders as its body."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        # Reading plain data is most of what a template does, and needs none of the slow safety checks.
+        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if type(obj) is Namespace and attribute[0] != "_":
+            try:
+                return getattr(obj, attribute)
+            except AttributeError:
+                return self.undefined(obj=obj, name=attribute)
+        return super().getattr(obj, attribute)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+def _to_json(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: Any = None,
+    separators: Any = None,
+    sort_keys: bool = False,
+) -> str:
+    text = json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
+    return text.replace(json.dumps(BREAK)[1:-1], BREAK) if ensure_ascii else text
+
+
+_SANDBOX = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
+_SANDBOX.filters["tojson"] = _to_json
+_SANDBOX.globals["raise_exception"] = _raise_exception

@@ -1,0 +1,120 @@
+"""What each token stands for: its bytes, and whether it is text or a control token."""
+
+from collections.abc import Collection
+from functools import cached_property
+
+from tokenizers import Tokenizer
+
+from .checkpoint import decoder_steps
+
+# Conversions often leave these undeclared, and the model then runs on into the next turn.
+TURN_ENDS = frozenset(
+    {
+        "</s>",
+        "<EOT>",
+        "<end_of_turn>",
+        "<end_of_utterance>",
+        "<eos>",
+        "<turn|>",
+        "<|END_OF_TURN_TOKEN|>",
+        "<|end_of_text|>",
+        "<|end_of_turn|>",
+        "<|endoftext|>",
+        "<|endofturn|>",
+        "<|end|>",
+        "<|eom_id|>",
+        "<|eom|>",
+        "<|eot_id|>",
+        "<|eot|>",
+        "<|im_end|>",
+        "<｜end▁of▁sentence｜>",
+    }
+)
+
+
+class Vocabulary:
+    """`reserved` is the text in which a bracketed added token counts as a control token."""
+
+    def __init__(self, tokenizer: Tokenizer, width: int, reserved: str) -> None:
+        self.width = width
+        added = tokenizer.get_added_tokens_decoder()
+        self.special = frozenset(token.content for token in added.values() if token.special)
+        self.controls: dict[str, int] = {
+            token.content: index
+            for index, token in added.items()
+            if token.special or _is_control(token.content, reserved)
+        }
+        self.control_ids = frozenset(self.controls.values())
+        self.bytes = _byte_table(tokenizer, width)
+        for text, index in self.controls.items():
+            self.bytes[index] = text.encode()
+        self.strips_first_space = self._strips_first_space(tokenizer)
+
+    def ids(self, names: Collection[str]) -> frozenset[int]:
+        """Those of the named control tokens that the model can write."""
+        return frozenset(
+            index for name in names if (index := self.controls.get(name, self.width)) < self.width
+        )
+
+    def decode(self, tokens: list[int]) -> str:
+        text = b"".join([self.bytes[token] for token in tokens]).decode(errors="replace")
+        return text.removeprefix(" ") if self.strips_first_space else text
+
+    def spell(self, data: bytes) -> list[int]:
+        """Text tokens for exactly these bytes, longest first. Bytes that no token covers are left out."""
+        tokens, start = [], 0
+        while start < len(data):
+            ends = range(min(len(data), start + 16), start, -1)
+            end = next((end for end in ends if data[start:end] in self._text_ids), start + 1)
+            if (token := self._text_ids.get(data[start:end])) is not None:
+                tokens.append(token)
+            start = end
+        return tokens
+
+    @cached_property
+    def _text_ids(self) -> dict[bytes, int]:
+        return {data: token for token, data in enumerate(self.bytes) if token not in self.control_ids}
+
+    def _strips_first_space(self, tokenizer: Tokenizer) -> bool:
+        words = (token for token, data in enumerate(self.bytes) if data[:1] == b" " and data[1:].isalpha())
+        word = next(words, None)
+        return word is not None and not tokenizer.decode([word]).startswith(" ")
+
+
+def _is_control(text: str, reserved: str) -> bool:
+    # Added tokens also hold runs of spaces and HTML tags, which are ordinary text.
+    bracketed = text[:1] + text[-1:] in ("<>", "[]")
+    return bracketed and (text[1] in "|｜" or text in TURN_ENDS or text in reserved)
+
+
+def _byte_table(tokenizer: Tokenizer, width: int) -> list[bytes]:
+    pieces = tokenizer.get_vocab()
+    table = [b""] * max(width, max(pieces.values()) + 1)
+    steps = decoder_steps(tokenizer)
+    if "ByteLevel" in steps:
+        alphabet = _byte_level_alphabet()
+        added = tokenizer.get_added_tokens_decoder()
+        for piece, token in pieces.items():
+            mapped = piece.translate(alphabet)
+            literal = token in added or max(mapped, default="") > "\xff"
+            table[token] = piece.encode() if literal else mapped.encode("latin-1")
+    elif steps & {"Metaspace", "ByteFallback"}:
+        for piece, token in pieces.items():
+            is_byte = len(piece) == 6 and piece.startswith("<0x") and piece.endswith(">")
+            table[token] = bytes.fromhex(piece[3:5]) if is_byte else piece.replace("▁", " ").encode()
+    else:
+        # Any other decoder shows what a token adds when it follows another.
+        anchor = min(pieces.values())
+        skip = len(tokenizer.decode([anchor], skip_special_tokens=False))
+        pairs = [[anchor, token] for token in pieces.values()]
+        for (_, token), text in zip(
+            pairs, tokenizer.decode_batch(pairs, skip_special_tokens=False), strict=True
+        ):
+            table[token] = text[skip:].encode()
+    return table
+
+
+def _byte_level_alphabet() -> dict[int, int]:
+    """Printable bytes stand for themselves; the others are numbered from U+0100."""
+    hidden = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
+    return {0x100 + index: byte for index, byte in enumerate(hidden)}

@@ -1,0 +1,130 @@
+"""Compiles grammars with llguidance, and follows a reply through them."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+
+from ...protocol.errors import RequestError
+from ..prompt.vocabulary import Vocabulary
+from .masks import Mask, only
+
+_LIMITS = LLParserLimits(verbose_errors=False)
+_CACHED_GRAMMARS = 64
+
+
+@dataclass(frozen=True)
+class Grammar:
+    """Alternatives are separate matchers, since in one grammar the greedy lexer would pick too early."""
+
+    alternatives: list[LLMatcher]
+    ends: frozenset[int]
+    end_mask: Mask
+
+    def start(self) -> "Matcher":
+        return Matcher(self)
+
+
+class Matcher:
+    def __init__(self, grammar: Grammar) -> None:
+        self._grammar = grammar
+        self._alive = [matcher.deep_copy() for matcher in grammar.alternatives]
+        self._mask: Mask | None = None
+
+    @property
+    def complete(self) -> bool:
+        """Nothing more can follow."""
+        return all(matcher.is_stopped() for matcher in self._alive)
+
+    def mask(self) -> Mask:
+        if self._mask is None:
+            ends = self._grammar.end_mask
+            mask = np.zeros_like(ends)
+            for matcher in self._alive:
+                mask |= np.frombuffer(matcher.compute_bitmask(), np.int32, len(ends))
+                # A matcher that has failed allows an end token, and `consume` then reports the failure.
+                if matcher.is_accepting() or matcher.is_error():
+                    mask |= ends
+            self._mask = mask if mask.any() else ends
+        return self._mask
+
+    def expected_tokens(self) -> list[int]:
+        return self._alive[0].compute_ff_tokens() if len(self._alive) == 1 else []
+
+    def consume(self, token: int) -> None:
+        self._mask = None
+        tried = self._alive
+        if token in self._grammar.ends:
+            self._alive = [matcher for matcher in tried if matcher.is_accepting() and not matcher.is_error()]
+        else:
+            self._alive = [matcher for matcher in tried if matcher.consume_token(token)]
+        if not self._alive:
+            raise RequestError(f"the grammar cannot be followed any further: {_cause(tried[0].get_error())}")
+
+
+class Compiler:
+    def __init__(
+        self, vocabulary: Vocabulary, ends: frozenset[int], encode: Callable[[bytes], list[int]]
+    ) -> None:
+        self._source = _TokenSource(vocabulary, ends, encode)
+        self._ends, self._end_mask = ends, only(ends, vocabulary.width)
+        self._tokenizer: LLTokenizer | None = None
+        self._lock = threading.Lock()
+        self._compiled = lru_cache(_CACHED_GRAMMARS)(self._compile)
+
+    def grammar(self, sources: list[str], written: list[int]) -> Grammar:
+        """`written` is the part of the reply that the caller wrote."""
+        if not self._ends:
+            raise RequestError("this model declares no end token, which a grammar needs")
+        matchers = [self._compiled(source) for source in sources]
+        if written:
+            copies = (matcher.deep_copy() for matcher in matchers)
+            matchers = [matcher for matcher in copies if matcher.consume_tokens(written)]
+            if not matchers:
+                raise RequestError("the assistant message to be continued does not fit the required format")
+        return Grammar(matchers, self._ends, self._end_mask)
+
+    def can_start_with(self, source: str, text: str) -> bool:
+        tokens = self._source(text.encode())
+        return bool(tokens) and self._compiled(source).deep_copy().validate_tokens(tokens) == len(tokens)
+
+    def _compile(self, source: str) -> LLMatcher:
+        with self._lock:  # this takes up to a second, so it waits until a request needs it
+            self._tokenizer = self._tokenizer or LLTokenizer(TokenizerWrapper(self._source))
+        matcher = LLMatcher(self._tokenizer, source, log_level=0, limits=_LIMITS)
+        matcher.compute_bitmask()  # some faults show only here
+        if matcher.is_error():
+            raise RequestError(f"the schema or grammar cannot be enforced: {_cause(matcher.get_error())}")
+        return matcher
+
+
+class _TokenSource:
+    """The vocabulary as llguidance reads it. A token that starts with 0xFF is never taken for text."""
+
+    bos_token_id = None
+
+    def __init__(
+        self, vocabulary: Vocabulary, ends: frozenset[int], encode: Callable[[bytes], list[int]]
+    ) -> None:
+        self._vocabulary, self._encode = vocabulary, encode
+        self._not_text = vocabulary.control_ids | ends
+        self.eos_token_id = min(ends, default=0)
+
+    @property
+    def tokens(self) -> list[bytes]:
+        table = self._vocabulary.bytes[: self._vocabulary.width]
+        return [b"\xff" + data if token in self._not_text else data for token, data in enumerate(table)]
+
+    def __call__(self, data: bytes) -> list[int]:
+        return self._encode(data)
+
+
+def _cause(error: str) -> str:
+    """llguidance's message, less the lines that quote the whole grammar."""
+    lines = [line.strip() for line in error.splitlines()]
+    kept = [line for line in lines if line.strip("^") and not line.partition(" |")[0].isdigit()]
+    cause = " ".join(kept).rpartition("failed to compile JSON schema: ")[2][:500]
+    return f"a regular expression or 'pattern' is not supported: {cause}" if "regex" in cause else cause

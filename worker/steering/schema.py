@@ -1,0 +1,158 @@
+"""JSON schemas: their limits, the types they allow, and rewrites into what llguidance enforces."""
+
+from typing import Any
+from urllib.parse import unquote
+
+from ...protocol.errors import RequestError
+
+MAX_DEPTH = 64
+MAX_NODES = 20_000
+
+TYPES = ("string", "number", "integer", "boolean", "null", "array", "object")
+
+_ONE_SCHEMA = ("items", "additionalProperties", "additionalItems", "propertyNames", "contains", "not")
+_SCHEMA_LISTS = ("anyOf", "oneOf", "allOf", "prefixItems", "items")
+_SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
+
+# The formats that JSON Schema defines. Any other is a note to the reader, as pydantic's "path" is.
+_FORMATS = frozenset(
+    {
+        *("date-time", "date", "time", "duration", "email", "idn-email", "hostname", "idn-hostname"),
+        *("ipv4", "ipv6", "uri", "uri-reference", "iri", "iri-reference", "uri-template", "uuid"),
+        *("json-pointer", "relative-json-pointer", "regex"),
+    }
+)
+_UUID_VERSION = "^[0-9a-f]{8}-[0-9a-f]{4}-%s[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}$"
+# Look-ahead cannot be enforced. Zod's email and pydantic's Decimal use it, and these say the same without.
+_LOOK_AHEADS = {
+    r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)": r"^([A-Za-z0-9_'+\-]+\.)*[A-Za-z0-9_'+\-]*",
+    r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$": r"^[+-]?(\d+\.?\d*|\.\d+)$",
+}
+
+
+def enforceable(schema: Any) -> dict[str, Any]:
+    """The same schema in keywords that llguidance knows, where there are such."""
+    if schema is True:
+        return {}
+    if not isinstance(schema, dict):
+        raise RequestError("a JSON schema must be an object")
+    level, nodes = [schema], 0
+    for _ in range(MAX_DEPTH):
+        level = [child for node in level for child in _children(node)]
+        nodes += len(level)
+        if nodes > MAX_NODES:
+            raise RequestError(f"the schema is too large: it has over {MAX_NODES} values")
+    if level:
+        raise RequestError(f"the schema is too deep: it nests over {MAX_DEPTH} levels")
+    return _rewritten(schema) or {}
+
+
+def as_arguments(schema: dict[str, Any]) -> dict[str, Any]:
+    return {**schema, "type": "object"}
+
+
+def resolve(root: dict[str, Any], reference: Any) -> Any:
+    """What a `$ref` points to, or None."""
+    if not isinstance(reference, str) or reference.partition("/")[0] != "#":
+        return None
+    target: Any = root
+    for step in reference.split("/")[1:]:
+        key = unquote(step).replace("~1", "/").replace("~0", "~")
+        steps = (
+            {str(index): item for index, item in enumerate(target)} if isinstance(target, list) else target
+        )
+        target = steps.get(key) if isinstance(steps, dict) else None
+    return target
+
+
+def json_type(value: Any) -> str:
+    """Integers count as numbers."""
+    names = {str: "string", bool: "boolean", int: "number", float: "number", list: "array", dict: "object"}
+    return names.get(type(value), "null")
+
+
+def property_types(root: Any, key: str) -> set[str]:
+    """The types that an argument may have. Empty if the schema, which may be anything, does not say."""
+    types: set[str] = set()
+    for parent in _alternatives(root, root):
+        properties = parent.get("properties")
+        declared = isinstance(properties, dict) and key in properties
+        for schema in _alternatives(
+            root, parent["properties"][key] if declared else parent.get("additionalProperties")
+        ):
+            names = schema.get("type")
+            types.update(name for name in (names if isinstance(names, list) else [names]) if name in TYPES)
+            values = [schema["const"]] if "const" in schema else schema.get("enum")
+            types.update(map(json_type, values if isinstance(values, list) else ()))
+            if schema.get("nullable") is True:
+                types.add("null")
+    return {"number" if name == "integer" else name for name in types}
+
+
+def _alternatives(root: Any, schema: Any) -> list[dict[str, Any]]:
+    found: dict[int, dict[str, Any]] = {}
+    waiting = [schema]
+    while waiting:
+        schema = waiting.pop()
+        if isinstance(schema, dict) and id(schema) not in found:
+            found[id(schema)] = schema
+            waiting.append(resolve(root, schema.get("$ref")))
+            for keyword in ("anyOf", "oneOf", "allOf"):
+                waiting += _children(schema.get(keyword))
+    return list(found.values())
+
+
+def _children(node: Any) -> list[Any]:
+    return list(node.values()) if isinstance(node, dict) else node if isinstance(node, list) else []
+
+
+def _rewritten(schema: Any) -> Any:
+    if not isinstance(schema, dict):
+        return schema
+    schema = dict(schema)
+    for keyword, value in schema.items():
+        if keyword in _SCHEMA_LISTS and isinstance(value, list):
+            schema[keyword] = [_rewritten(item) for item in value]
+        elif keyword in _SCHEMA_MAPS and isinstance(value, dict):
+            schema[keyword] = {name: _rewritten(item) for name, item in value.items()}
+        elif keyword in _ONE_SCHEMA:
+            schema[keyword] = _rewritten(value)
+
+    if schema.get("not") == {}:  # Zod's "undefined"
+        return {"enum": []}
+    if schema.get("uniqueItems") is False:
+        del schema["uniqueItems"]
+    if schema.pop("discriminator", None) and "oneOf" in schema and "anyOf" not in schema:
+        schema["anyOf"] = schema.pop("oneOf")  # a discriminator keeps the alternatives apart
+    _rewrite_string(schema)
+    _rewrite_property_names(schema)
+    return schema
+
+
+def _rewrite_string(schema: dict[str, Any]) -> None:
+    name = schema.get("format")
+    if isinstance(name, str) and name not in _FORMATS:
+        del schema["format"]
+        if name[:-1] == "uuid" and name[-1].isdigit():
+            schema.setdefault("pattern", _UUID_VERSION % name[-1])
+    if isinstance(pattern := schema.get("pattern"), str):
+        for look_ahead, plain in _LOOK_AHEADS.items():
+            if pattern.startswith(look_ahead):
+                schema["pattern"] = plain + pattern.removeprefix(look_ahead)
+
+
+def _rewrite_property_names(schema: dict[str, Any]) -> None:
+    """Zod's records and pydantic's dicts describe their keys with `propertyNames`."""
+    names = schema.get("propertyNames")
+    if not isinstance(names, dict):
+        return
+    rules = names.keys() - {"type", "title", "description"}
+    values = schema.get("additionalProperties", True)
+    only_names = not schema.keys() & {"properties", "patternProperties"}
+    if only_names and rules == {"enum"} and isinstance(names["enum"], list):
+        schema.update(properties=dict.fromkeys(map(str, names["enum"]), values), additionalProperties=False)
+    elif only_names and rules == {"pattern"} and isinstance(names["pattern"], str):
+        schema.update(patternProperties={names["pattern"]: values}, additionalProperties=False)
+    elif rules:
+        return
+    del schema["propertyNames"]

@@ -1,0 +1,235 @@
+"""A JSON schema as grammar rules, for formats that do not write their arguments as JSON.
+
+Each keyword is enforced or refused by name. Numbers, and any part that is JSON after all, go to llguidance.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+from llguidance import regex_to_lark
+
+from ...protocol.errors import RequestError
+from .lark import ANY_TEXT, Lark
+from .schema import MAX_DEPTH, TYPES, as_arguments, json_type, resolve
+
+_NOTES = frozenset(
+    {"title", "description", "default", "examples", "$comment", "deprecated", "$schema", "$id"}
+)
+_DEFINITIONS = ("$defs", "definitions")
+_UNSUPPORTED = {
+    "any": ("not", "if", "oneOf", "$dynamicRef"),
+    "object": (
+        *("patternProperties", "propertyNames", "minProperties", "maxProperties", "dependencies"),
+        *("dependentRequired", "dependentSchemas", "unevaluatedProperties"),
+    ),
+    "array": ("uniqueItems", "contains", "unevaluatedItems", "additionalItems"),
+}
+_MOST_OPTIONS = 1000
+
+_DATE = (
+    r"\d{4}-((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
+    r"|\d\d(0[48]|[2468][048]|[13579][26])-02-29"
+)
+_TIME = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d{1,9})?(Z|[+-]([01]\d|2[0-3]):[0-5]\d)"
+_LABEL = r"[A-Za-z0-9]([A-Za-z0-9-]{0,61}[A-Za-z0-9])?"
+_OCTET = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
+_HEX = "[0-9a-f]{1,4}"
+_CLOCK = r"T(\d+H(\d+M)?(\d+S)?|\d+M(\d+S)?|\d+S)"
+_FORMATS = {
+    "date": _DATE,
+    "time": _TIME,
+    "date-time": f"({_DATE})T{_TIME}",
+    "duration": rf"P((\d+Y(\d+M)?(\d+D)?|\d+M(\d+D)?|\d+D)({_CLOCK})?|{_CLOCK}|\d+W)",
+    "email": rf"[\w+-]+(\.[\w+-]+)*@{_LABEL}(\.{_LABEL})+",
+    "hostname": rf"{_LABEL}(\.{_LABEL})*",
+    "ipv4": rf"{_OCTET}(\.{_OCTET}){{3}}",
+    "ipv6": f"{_HEX}(:{_HEX}){{7}}|({_HEX}(:{_HEX}){{0,3}})?::({_HEX}(:{_HEX}){{0,2}})?",
+    "uri": r"[A-Za-z][A-Za-z0-9+.-]*:([\w.~:/?#@!$&'()*+,;=-]|%[0-9A-Fa-f]{2})+",
+    "uuid": r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
+}
+
+
+class SchemaRules:
+    def __init__(self, lark: Lark, root: dict[str, Any]) -> None:
+        self.lark, self.root = lark, root
+
+    def objects(self) -> list[dict[str, Any]]:
+        """The forms that the arguments as a whole can take."""
+        return self.options(as_arguments(self.root))
+
+    def options(self, schema: Any, untyped: str | None = None) -> list[dict[str, Any]]:
+        """The schema as alternatives that each have one `type`. `untyped` stands in for "any type"."""
+        options: list[dict[str, Any]] = []
+        for flat in self._flattened(schema, 0):
+            _refuse_any(flat, "any")
+            names = flat.get("type", [untyped] if untyped and flat.keys() <= _NOTES else TYPES)
+            names = [names] if isinstance(names, str) else names
+            if "const" in flat or "enum" in flat:
+                values = [flat["const"]] if "const" in flat else flat["enum"]
+                kinds = {"number" if name == "integer" else name for name in names}
+                options += [_constant(value) for value in values if json_type(value) in kinds]
+            else:
+                options += [
+                    {**flat, "type": name} for name in names if name != "integer" or "number" not in names
+                ]
+            if len(options) > _MOST_OPTIONS:
+                _refuse("anyOf", "it has too many alternatives")
+        return options
+
+    def json(self, schema: dict[str, Any]) -> str:
+        """A part of the arguments that is written as JSON. Its references still lead into the whole."""
+        part = _moved_references(schema)
+        return self.lark.json(
+            part if part == schema else {**part, "$defs": {"root": _moved_references(self.root)}}
+        )
+
+    def string(self, schema: dict[str, Any]) -> str:
+        """A terminal expression for the string's own characters."""
+        if "const" in schema:
+            return self.lark.quote(schema["const"])
+        patterns = []
+        if schema.keys() & {"minLength", "maxLength"}:
+            patterns.append(f"(?s:.{{{int(schema.get('minLength', 0))},{schema.get('maxLength', '')}}})")
+        if "format" in schema:
+            patterns.append(
+                _FORMATS.get(schema["format"]) or _refuse("format", f"{schema['format']!r} is unknown")
+            )
+        if "pattern" in schema:
+            patterns.append(_whole_match(schema["pattern"]))
+        return " & ".join(f"/{regex_to_lark(pattern, 'dw')}/" for pattern in patterns) or ANY_TEXT
+
+    def items(self, schema: dict[str, Any], value_rule: Callable[[Any], str]) -> str:
+        """An array's items, with commas between them."""
+        _refuse_any(schema, "array")
+        if isinstance(schema.get("items"), list):
+            _refuse("items", "a tuple needs 'prefixItems'")
+        least, most = schema.get("minItems", 0), schema.get("maxItems")
+        first = schema.get("prefixItems", [])[:most]
+        rest = schema.get("items", True)
+        if not first and rest is not False and most != 0:
+            first = [rest]
+        tail = ""
+        if first and rest is not False and (most is None or most > len(first)):
+            bounds = f"{max(0, least - len(first))},{'' if most is None else most - len(first)}"
+            tail = f'("," {value_rule(rest)}){{{bounds}}}'
+        for place in reversed(range(len(first))):
+            comma = '","' if place else ""
+            tail = self.lark.rule(f"{comma} {value_rule(first[place])} {tail}") + (
+                "" if place < least else "?"
+            )
+        return tail
+
+    def members(
+        self,
+        schema: dict[str, Any],
+        member_rule: Callable[[str, Any], str],
+        any_key: str,
+        separator: str = "",
+        sort: bool = False,
+    ) -> str:
+        """An object's members, in the schema's order or, with `sort`, also in alphabetical order."""
+        _refuse_any(schema, "object")
+        lark, required = self.lark, schema.get("required", [])
+        others = schema.get("additionalProperties", not schema.get("properties"))
+        declared = schema.get("properties", {})
+        properties = declared | {key: others or True for key in required if key not in declared}
+        rules = {
+            key: lark.rule(member_rule(lark.quote(key), value))
+            for key, value in properties.items()
+            if key in required or self.options(value)
+        }
+        other = ""
+        if others is not False:
+            other = lark.rule(
+                member_rule(lark.text(any_key, [lark.quote(key) for key in properties]), others)
+            )
+
+        def sequence(keys: list[str]) -> str:
+            # Built from the end: `first` is the rest when no member has been written, `later` when one has.
+            later = f"({separator} {other})*" if other else ""
+            first = f"({other} {later})?" if other else ""
+            for key in reversed(keys):
+                if key in required:
+                    first, later = f"{rules[key]} {later}", lark.rule(f"{separator} {rules[key]} {later}")
+                else:
+                    first = lark.choice([f"{rules[key]} {later}", first])
+                    later = lark.rule(f"({separator} {rules[key]})? {later}")
+            return first
+
+        orders = [list(rules), sorted(rules, key=str.lower)] if sort else [list(rules)]
+        return lark.choice(dict.fromkeys(map(sequence, orders)))
+
+    def _flattened(self, schema: Any, depth: int) -> Iterator[dict[str, Any]]:
+        if depth > MAX_DEPTH:
+            _refuse("$ref", "it leads back to itself")
+        if not isinstance(schema, dict):
+            yield from [{}] if schema else []
+            return
+        keyword = next((keyword for keyword in ("$ref", "allOf", "anyOf") if keyword in schema), None)
+        rest = {key: value for key, value in schema.items() if key != keyword and key not in _DEFINITIONS}
+        if keyword is None:
+            yield rest
+        elif keyword == "anyOf":
+            for option in schema["anyOf"]:
+                yield from self._flattened(_merged(rest, option, keyword), depth + 1)
+        else:
+            parts = schema["allOf"] if keyword == "allOf" else [resolve(self.root, schema["$ref"])]
+            for part in parts:
+                rest = _merged(rest, _refuse(keyword, "it leads nowhere") if part is None else part, keyword)
+            yield from self._flattened(rest, depth + 1)
+
+
+def _merged(schema: Any, other: Any, keyword: str) -> Any:
+    if schema is False or not isinstance(other, dict):
+        return other and schema
+    merged = {**other, **schema}
+    for key in (schema.keys() & other.keys()) - _NOTES:
+        if key == "required":
+            merged[key] = [*schema[key], *other[key]]
+        elif key == "properties" and not schema[key].keys() & other[key].keys():
+            merged[key] = {**schema[key], **other[key]}
+        elif schema[key] != other[key]:
+            _refuse(keyword, f"its parts each set {key!r}")
+    return merged
+
+
+def _constant(value: Any) -> dict[str, Any]:
+    schema = {"type": json_type(value), "const": value}
+    if isinstance(value, dict):
+        properties = {key: {"const": item} for key, item in value.items()}
+        return schema | {"properties": properties, "required": list(value), "additionalProperties": False}
+    if isinstance(value, list):
+        return schema | {
+            "prefixItems": [{"const": item} for item in value],
+            "minItems": len(value),
+            "items": False,
+        }
+    return schema
+
+
+def _moved_references(node: Any) -> Any:
+    if isinstance(node, list):
+        return [_moved_references(item) for item in node]
+    if not isinstance(node, dict):
+        return node
+    moved = {key: _moved_references(value) for key, value in node.items()}
+    if isinstance(reference := node.get("$ref"), str) and reference.startswith("#"):
+        moved["$ref"] = "#/$defs/root" + reference[1:]
+    return moved
+
+
+def _whole_match(pattern: str) -> str:
+    """A schema's pattern may match anywhere in the string unless it is anchored."""
+    anchored_end = pattern.endswith("$") and not pattern.endswith("\\$")
+    inner = (pattern[:-1] if anchored_end else pattern).removeprefix("^").replace("$|^", "|")
+    return ("" if pattern.startswith("^") else "(?s:.*)") + f"({inner})" + ("" if anchored_end else "(?s:.*)")
+
+
+def _refuse_any(schema: dict[str, Any], kind: str) -> None:
+    for keyword in _UNSUPPORTED[kind]:
+        if keyword in schema:
+            _refuse(keyword, "this model's call format has no grammar for it")
+
+
+def _refuse(keyword: str, reason: str) -> NoReturn:
+    raise RequestError(f"the keyword {keyword!r} cannot be enforced: {reason}")

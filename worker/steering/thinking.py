@@ -1,0 +1,124 @@
+"""Ends a thought: exactly at its budget, or gracefully at the end of a sentence."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from ...protocol.events import Channel
+from ..output.router import Router
+from ..prompt.vocabulary import Vocabulary
+from .masks import Mask, only
+from .signals import ConfidentRun, Loop, Sentences, ends_sentence
+
+# For templates that have no levels of effort. Higher levels have no budget.
+EFFORT_BUDGETS = {"minimal": 512, "low": 2048, "medium": 8192}
+
+_LONGEST_WAIT = 64
+_BUDGET_OVERRUN = 3
+_LIMIT_WITHOUT_BUDGET = 2048
+
+
+class TokenTables:
+    """Built once per vocabulary, on first use."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self.width = vocabulary.width
+        self._bytes = vocabulary.bytes[: vocabulary.width]
+
+    @cached_property
+    def sentence_ends(self) -> bytes:
+        return bytes(ends_sentence(data.decode(errors="replace")) for data in self._bytes)
+
+    @cached_property
+    def character_ends(self) -> dict[int, Mask]:
+        """By the number of bytes that a character lacks: the tokens that add to it and start no other."""
+        tokens: dict[int, list[int]] = {1: [], 2: [], 3: []}
+        continuation = bytes(range(0x80, 0xC0))
+        for token, data in enumerate(self._bytes):
+            if data and data[0] in continuation:
+                rest = data.lstrip(continuation)
+                given = len(data) - len(rest)
+                for lacking, fitting in tokens.items():
+                    if (given < lacking and not rest) or (given == lacking and _is_text(rest)):
+                        fitting.append(token)
+        return {lacking: only(fitting, self.width) for lacking, fitting in tokens.items() if fitting}
+
+
+@dataclass(frozen=True)
+class ThinkingLimit:
+    budget: int | None
+    graceful: bool
+    wrap_up: list[int]
+    closers: list[list[int]]
+    mask_after_close: Mask | None
+    width: int
+    character_ends: dict[int, Mask]
+    sentence_ends: bytes  # read only if graceful
+
+
+class ThoughtCloser:
+    """Watches one reply's thought, and dictates its close."""
+
+    def __init__(self, limit: ThinkingLimit, router: Router) -> None:
+        self.limit, self._router = limit, router
+        self._count = 0
+        self._armed_at: int | None = None
+        self._lacking = 0  # bytes of an open character that hold up the close
+        self._forced: list[list[int]] = []
+        self._confident, self._loop, self._sentences = ConfidentRun(), Loop(), Sentences(limit.sentence_ends)
+        self._consider(b"")
+
+    def forced(self) -> Mask | None:
+        if self._forced:
+            return only({tokens[0] for tokens in self._forced}, self.limit.width)
+        return self.limit.character_ends[self._lacking] if self._lacking else None
+
+    def expected_tokens(self) -> list[int]:
+        return list(self._forced[0]) if self._forced else []
+
+    def observe(self, token: int, text: str, partial: bytes, confidence: float, in_thought: bool) -> None:
+        """Called after the router has read the token. `partial` is the start of a character."""
+        if self._forced:
+            self._forced = [tokens[1:] for tokens in self._forced if tokens[0] == token and len(tokens) > 1]
+            if self._forced:
+                return
+        elif in_thought:
+            self._count += 1
+            if self.limit.graceful:
+                self._sentences.observe(token, text)
+                settled = self._confident.observe(confidence) | self._loop.observe(token)
+                if settled and self._armed_at is None:
+                    self._armed_at = self._count
+        self._consider(partial)
+
+    def _consider(self, partial: bytes) -> None:
+        held_up, self._lacking = self._lacking > 0, 0
+        if self._router.phase is not Channel.REASONING or not (held_up or self._is_due()):
+            return
+        if partial and (lacking := _lacking(partial)) in self.limit.character_ends:
+            self._lacking = lacking
+            return
+        wrap_up = [] if self._router.close_was_forced else self.limit.wrap_up
+        self._forced = [wrap_up + closer for closer in self.limit.closers]
+        self._router.close_was_forced = True
+
+    def _is_due(self) -> bool:
+        budget = self.limit.budget
+        if self._armed_at is None and budget is not None and self._count >= budget:
+            self._armed_at = self._count
+        if self._armed_at is None:
+            return False
+        ceiling = _LIMIT_WITHOUT_BUDGET if budget is None else _BUDGET_OVERRUN * budget
+        return (
+            not self.limit.graceful
+            or self._router.close_was_forced
+            or self._sentences.at_boundary
+            or self._count >= min(self._armed_at + _LONGEST_WAIT, ceiling)
+        )
+
+
+def _lacking(partial: bytes) -> int:
+    return (2 if partial[0] < 0xE0 else 3 if partial[0] < 0xF0 else 4) - len(partial)
+
+
+def _is_text(data: bytes) -> bool:
+    return data.decode(errors="ignore").encode() == data
