@@ -123,7 +123,7 @@ class Format:
         thinking = expected.opening is Opening.THOUGHT
         while tags and expected.opening is not Opening.ANSWER:
             if thinking:
-                yield from self._read_thought(router, opened_by_prompt=not closed and not space)
+                yield from self._read_thought(router)
                 closed, leading = True, newline
             space = yield from cursor.skip()
             thinking = yield from self._accept_opening(router)
@@ -146,12 +146,11 @@ class Format:
         if self.thought.label and (yield from router.cursor.accept(self.thought.label)):
             yield from router.cursor.accept(self.thought.newline)
 
-    def _read_thought(self, router: Router, opened_by_prompt: bool = False) -> Reading[None]:
+    def _read_thought(self, router: Router) -> Reading[None]:
         assert self.thought
         cursor, tags = router.cursor, self.thought
         router.phase = Channel.REASONING
-        if opened_by_prompt:
-            yield from cursor.accept(tags.open)  # some models write it again
+        yield from cursor.accept(tags.open)  # some models write it although the prompt did
         text = Passage(router.reasoning, tags.newline, hold_newlines=bool(tags.newline))
         calls = ThoughtCalls(router, self.calls, text) if self.calls and router.expectation.tools else None
         try:

@@ -10,7 +10,7 @@ from ..steering.constraints import ReplyGrammars
 from ..steering.grammar import Compiler
 from ..steering.masks import without
 from ..steering.thinking import EFFORT_BUDGETS, ThinkingLimit, TokenTables
-from .cursor import Markers
+from .cursor import SPACE, Markers
 from .reply import ReplyPlan
 from .router import Expectation, Opening
 
@@ -63,6 +63,8 @@ class Planner:
         constrained = bool(sources)
         if tools and (source := grammars.calls(chat, beside_answer=constrained)):
             sources.append(source)
+        if chat.tool_choice == "required":
+            constrained, padding = True, SPACE
         written = self._encoder.exact(rendered.prefill.encode()) if sources else []
         grammar = self._compiler.grammar(sources, written) if sources else None
 

@@ -54,7 +54,8 @@ class Reply:
         """The tokens that may come next, a bit each. None allows any. The caller must not change it."""
         closer = self._closer
         if closer and (forced := closer.forced()) is not None:
-            return forced
+            both = forced & self._matcher.mask() if self._matcher else forced
+            return both if both.any() else forced
         if self._matcher:
             return self._matcher.mask()
         if closer and self._router.close_was_forced:

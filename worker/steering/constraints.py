@@ -79,7 +79,7 @@ def _as_lark(constraint: Constraint) -> str:
             raise RequestError("the list of choices is empty")
         return "start: CHOICE\nCHOICE: " + " | ".join(map(Lark({}).quote, choices))
     try:
-        source = json.loads(grammar_from("grammar", constraint.source))["grammars"][0]["lark_grammar"]
+        source = grammar_from("grammar", constraint.source)  # Lark as it is, or converted from GBNF
     except ValueError as error:
         raise RequestError(f"the grammar is not valid: {error}") from error
     if "<" in _LARK_TEXT.sub("", source):

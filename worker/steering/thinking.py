@@ -63,6 +63,7 @@ class ThoughtCloser:
         self._count = 0
         self._armed_at: int | None = None
         self._lacking = 0  # bytes of an open character that hold up the close
+        self._begun = 0
         self._forced: list[list[int]] = []
         self._confident, self._loop, self._sentences = ConfidentRun(), Loop(), Sentences(limit.sentence_ends)
         self._consider(b"")
@@ -93,6 +94,10 @@ class ThoughtCloser:
     def _consider(self, partial: bytes) -> None:
         held_up, self._lacking = self._lacking > 0, 0
         if self._router.phase is not Channel.REASONING or not (held_up or self._is_due()):
+            return
+        # A model that is part of the way through a closing tag of several tokens may finish it.
+        begun, self._begun = self._begun, len(self._router.cursor.unread)
+        if self._begun > max(1, begun):
             return
         if partial and (lacking := _lacking(partial)) in self.limit.character_ends:
             self._lacking = lacking
