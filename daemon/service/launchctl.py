@@ -115,7 +115,7 @@ def _attempts(seconds: float) -> Iterator[None]:
     deadline = time.monotonic() + seconds
     yield
     while time.monotonic() < deadline:
-        time.sleep(0.2)
+        time.sleep(0.1)
         yield
 
 

@@ -69,12 +69,14 @@ class Server:
         env: dict[str, str] | None = None,
         api_key: str | None = None,
         port: int | None = None,
+        start_seconds: float = 60,
     ) -> None:
         self.env = scratch_environment(root) | (env or {})
         self.home = Path(self.env["MLXD_HOME"])
         self.port = port or free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.api_key = api_key
+        self._start_seconds = start_seconds
         self._command = [*MLXD, "serve", *map(str, arguments), "--port", str(self.port)]
         self._output = root / f"output-{self.port}.txt"
         if config is not None:
@@ -97,7 +99,7 @@ class Server:
                 self._command, env=self.env, stdin=subprocess.DEVNULL, stdout=output, stderr=output
             )
         try:
-            wait_until(self._answers)
+            wait_until(self._answers, self._start_seconds)
         except BaseException:
             self.stop()
             raise

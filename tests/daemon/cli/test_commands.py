@@ -1,0 +1,165 @@
+"""The commands that talk to a server, against one that has a key."""
+
+import json
+import os
+import pty
+import select
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from mlxd.daemon.cli import main
+from mlxd.daemon.cli.client import Daemon, find_daemon
+from support.server import MLXD, Server, wait_until
+
+KEY = "open-sesame"
+SCRIPT = "<think>\nHm.\n</think>\n\nHello [b]there[/b].<|im_end|>"
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory, echo_folders):
+    config = f"""
+        api_keys = ["{KEY}"]
+        [models.echo]
+        model = {json.dumps(str(echo_folders["qwen3"]))}
+        aliases = ["parrot"]
+    """
+    with Server(tmp_path_factory.mktemp("commands"), "parrot", config=config, api_key=KEY) as server:
+        yield server
+
+
+@pytest.fixture
+def served(mlxd, environment, server):
+    """`mlxd`, as the server's owner runs it."""
+    environment["MLXD_HOME"] = str(server.home)
+    return mlxd
+
+
+def test_help_imports_nothing_heavy():
+    code = "import sys, atexit; atexit.register(lambda: print(*sys.modules, file=sys.stderr)); "
+    code += "from mlxd.daemon.cli import main; main(['--help'])"
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert "serve" in result.stdout
+    assert not {"mlx", "transformers", "aiohttp", "pydantic", "rich"} & set(result.stderr.split())
+
+
+@pytest.mark.parametrize("command", list(main.list_commands(None)))
+def test_every_command_has_help(mlxd, command):
+    assert f"Usage: mlxd {command}" in mlxd(command, "--help").stdout
+
+
+def test_with_no_server_commands_say_how_to_start_one(mlxd):
+    assert "mlxd serve" in mlxd("ps", status=1).stderr
+    assert "mlxd pull" in mlxd("list").stdout
+
+
+def test_list_works_with_no_server_and_keeps_names_as_text(mlxd, echo_folders):
+    name = "[red]" + "long" * 40
+    shutil.copytree(echo_folders["qwen3"], Path.home() / ".lmstudio/models/maker" / name)
+    assert f"maker/{name}" in mlxd("list").stdout
+    (model,) = json.loads(mlxd("list", "--json").stdout)
+    assert (model["kind"], model["context"], model["state"]) == ("generate", 32768, "on disk")
+
+
+def test_chat_separates_the_answer_from_the_dimmed_thought(served, scripter):
+    result = served("chat", "echo", scripter().message(SCRIPT), color=True)
+    assert result.stdout == "Hello [b]there[/b].\n"
+    assert result.stderr.startswith("\x1b[2m")
+    assert "Hm." in "".join(part.removeprefix("\x1b[2m") for part in result.stderr.split("\x1b[0m"))
+
+
+def test_chat_reads_a_pipe_and_picks_the_only_model(served, scripter):
+    piped = b"\xef\xbb\xbf" + scripter().message(SCRIPT).encode()
+    answer = json.loads(served("chat", "--json", input=piped).stdout)
+    assert (answer["reasoning"], answer["content"]) == ("Hm.", "Hello [b]there[/b].")
+    assert "UTF-8" in served("chat", input=b"\xff\xfe", status=1).stderr
+    assert "cut off" in served("chat", "--max-tokens", 2, input=piped).stderr
+
+
+def test_ctrl_c_at_a_terminal_stops_only_the_reply(served, server):
+    terminal, other_end = pty.openpty()
+    chat = subprocess.Popen([*MLXD, "chat"], stdin=other_end, stdout=other_end, stderr=other_end)
+
+    def read_until(text):
+        seen = b""
+        while text not in seen:
+            assert select.select([terminal], [], [], 60)[0], seen
+            seen += os.read(terminal, 65536)
+        return seen
+
+    def running():
+        return server.get("/admin/status").json()["requests"]
+
+    try:
+        read_until(b">>> ")
+        os.write(terminal, b"Go on for ever.\n")
+        wait_until(running)
+        assert "parrot" not in served("ps").stdout  # an alias is not another worker
+        assert running()[0]["id"] in served("ps").stdout
+        chat.send_signal(signal.SIGINT)
+        read_until(b">>> ")
+        wait_until(lambda: not running())
+        os.write(terminal, b"/bye\n")
+        read_until(b"/bye")
+        assert chat.wait(60) == 0
+    finally:
+        chat.kill()
+        os.close(terminal)
+        os.close(other_end)
+
+
+def test_the_servers_errors_are_passed_on(served):
+    assert "'nobody' not found" in served("chat", "nobody", "Hi", status=1).stderr
+    assert "'nobody' not found" in served("load", "nobody", status=1).stderr
+    assert "MLXD_API_KEY" in served("ps", "--api-key", "wrong", status=1).stderr
+
+
+def test_the_configs_key_goes_to_no_other_server(served, server):
+    assert find_daemon(None, None) == Daemon(server.url, KEY)
+    assert find_daemon("elsewhere.invalid:1/v1/", None) == Daemon("http://elsewhere.invalid:1", None)
+
+
+def test_doctor_reports_the_server_and_each_unusable_model(served, server):
+    (Path.home() / ".omlx/models/half").mkdir(parents=True)
+    (Path.home() / ".omlx/models/half/config.json").write_text('{"model_type": "llama"}')
+    findings = [tuple(finding.values()) for finding in json.loads(served("doctor", "--json").stdout)]
+    assert ("server", "ok", f"running at {server.url}") in findings
+    assert any(level == "warning" and "half is not offered" in message for _, level, message in findings)
+
+
+def test_a_config_mistake_is_named_by_doctor_and_by_serve(mlxd, environment):
+    Path(environment["MLXD_HOME"]).mkdir()
+    Path(environment["MLXD_HOME"], "config.toml").write_text("prot = 1")
+    assert "prot" in mlxd("doctor", status=1).stdout
+    assert "prot" in mlxd("serve", status=1).stderr
+
+
+def test_load_unload_and_the_disk_cache(served, server, scripter):
+    def ask():
+        return json.loads(served("chat", "echo", "--json", scripter().message(SCRIPT)).stdout)
+
+    assert json.loads(served("load", "parrot", "--pin", "--json").stdout)["pinned"]
+    assert "pinned" in served("ps").stdout
+    first = ask()
+    served("unload", "echo")  # a worker finishes writing before it exits
+    assert (json.loads(served("ps", "--json").stdout)["models"], server.workers()) == ([], [])
+    assert {model["state"] for model in json.loads(served("list", "--json").stdout)} == {"stopped"}
+
+    cache = json.loads(served("cache", "--json").stdout)
+    files = list(server.home.glob("cache/*/*.kv"))
+    assert cache["size"] == sum(file.stat().st_size for file in files) > 0
+    assert str(scripter().folder) in served("cache").stdout
+
+    assert json.loads(served("load", "echo", "--keep-alive", "2h", "--json").stdout)["expires"]
+    assert "Nothing is cached" in served("cache", "clear", "other", status=1).stderr
+    assert json.loads(served("cache", "clear", "parrot", "--json").stdout)["entries"] == len(files)
+    assert not any(file.exists() for file in files)
+    again = ask()  # the worker had indexed the files that are now gone
+    assert (again["content"], again["usage"]["prompt_tokens_details"]["cached_tokens"]) == (
+        first["content"],
+        0,
+    )
