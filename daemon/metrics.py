@@ -145,10 +145,8 @@ def _measure(record: RequestRecord) -> dict[str, float]:
     if usage.prompt_seconds:  # a worker reports its times only for a reply that it finished
         values["request_prefill_time_seconds"] = usage.prompt_seconds
         values["request_decode_time_seconds"] = usage.decode_seconds
-        if usage.completion_tokens > 1:
-            values["request_time_per_output_token_seconds"] = usage.decode_seconds / (
-                usage.completion_tokens - 1
-            )
+        if (later_tokens := usage.completion_tokens / record.choices - 1) > 0:
+            values["request_time_per_output_token_seconds"] = usage.decode_seconds / later_tokens
     return values
 
 

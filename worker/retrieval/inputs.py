@@ -108,9 +108,9 @@ class Inputs:
             tokens = tokens[: context - len(closing)] + closing
         return self._fill([_Part(0, [], 0)], [tokens], what)
 
-    def _frame(self, *texts: str) -> list[_Part]:
+    def _frame(self, first: str, second: str | None = None) -> list[_Part]:
         """Learn from an example what the tokenizer puts around a text, so a query is tokenized only once."""
-        example = self._tokenizer.encode(*texts)
+        example = self._tokenizer.encode(first, second)
         columns = zip(example.sequence_ids, example.type_ids, example.ids, strict=True)
         return [
             _Part(text, [token for *_, token in run] if text is None else [], segment)

@@ -9,6 +9,7 @@ const FOLLOW_PIXELS = 40; // a reader who has scrolled up further than this is l
 const [choice, transcript, composer, prompt, send] = ["chat-model", "transcript", "composer", "prompt", "send"].map(byId);
 let models = [];
 let history = [];
+let latest = null; // the newest reply
 let running = null; // the AbortController of the reply being written
 
 export function chatPanel() {
@@ -36,6 +37,7 @@ export function chatPanel() {
 
   const showOptions = keyedList(choice, (model) => model.name, (name) => ({ node: new Option(name, name), update() {} }));
   return (status) => {
+    latest?.measure(status.requests);
     const chosen = choice.value;
     models = status.models.filter((model) => model.kind === "generate");
     showOptions(models);
@@ -64,7 +66,7 @@ async function submit() {
   const body = { model: choice.value, messages: [...conversation, question], reasoning_format: "parsed" };
   if (!byId("think-switch").hidden) body.chat_template_kwargs = { enable_thinking: byId("think").checked };
 
-  const reply = new Reply(following);
+  const reply = (latest = new Reply(following));
   transcript.append(element("p", { className: "question" }, [question.content]), reply.node);
   transcript.scrollTop = transcript.scrollHeight;
   prompt.value = "";

@@ -6,7 +6,7 @@ import { renderInline } from "./inline.js";
 const MAX_DEPTH = 12; // of lists and quotes; anything deeper is a paragraph
 const MAX_COLUMNS = 64;
 
-const FENCE = /^( *)(`{3,}(?!`)(?=[^`]*$)|~{3,})\s*(\S*)/;
+const FENCE = /^( *)(`{3,}(?!`)(?=[^`]*$)|~{3,}) *(.*)/;
 const HEADING = /^ {0,3}(#{1,6}) (.*)/;
 const RULE = /^ {0,3}([-*_])(?: *\1){2,} *$/;
 const QUOTE = /^ {0,3}> ?/;

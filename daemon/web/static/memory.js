@@ -5,7 +5,7 @@ import { bytes } from "./format.js";
 
 const PARTS = [
   { title: "Weights", tone: "accent", size: (model) => model.info?.weight_bytes },
-  { title: "Running requests", tone: "amber", size: (model) => model.stats?.live_bytes },
+  { title: "Running requests", tone: "gold", size: (model) => model.stats?.live_bytes },
   { title: "Cached prompts", tone: "teal", size: (model) => model.stats?.prefix_bytes },
 ];
 

@@ -6,10 +6,11 @@ import { duration, percent, rate } from "./format.js";
 const WINDOW_SECONDS = 120;
 const MIN_INTERVAL_SECONDS = 0.5; // a refresh after a click comes too soon to give a steady rate
 
-// `span` is how many seconds the headline covers. `top` fixes the scale.
+// `smooth` is how many polls one value covers. Without it, a point covers one and the headline all.
+// `top` fixes the scale.
 const PLOTS = [
-  { title: "Tokens per second", of: "completion_tokens", per: "uptime", format: rate, tone: "accent", span: 3 },
-  { title: "Time to first token", of: "first_token_seconds", per: "first_tokens", format: duration, tone: "amber" },
+  { title: "Tokens per second", of: "completion_tokens", per: "uptime", format: rate, tone: "accent", smooth: 4 },
+  { title: "Time to first token", of: "first_token_seconds", per: "first_tokens", format: duration, tone: "gold" },
   { title: "Cache hits", of: "cached_tokens", per: "prompt_tokens", format: percent, tone: "teal", top: 1 },
   { title: "Draft acceptance", of: "accepted_drafts", per: "drafted_tokens", format: percent, tone: "green", top: 1 },
 ];
@@ -32,7 +33,7 @@ function svg(tag, attributes) {
   return node;
 }
 
-function createPlot({ title, of, per, format, tone, top, span = WINDOW_SECONDS }) {
+function createPlot({ title, of, per, format, tone, top, smooth }) {
   const [area, line, dots] = ["area", "line", "dots"].map((name) => svg("path", { class: name }));
   const picture = svg("svg", { viewBox: "0 0 100 100", preserveAspectRatio: "none", "aria-hidden": true });
   picture.append(svg("path", { class: "grid", d: "M0 0H100M0 50H100M0 100H100" }), area, line, dots);
@@ -49,19 +50,19 @@ function createPlot({ title, of, per, format, tone, top, span = WINDOW_SECONDS }
   const ratio = (from, to) => (to[per] > from[per] ? (to[of] - from[of]) / (to[per] - from[per]) : null);
   return (samples) => {
     const now = samples.at(-1);
-    const current = ratio(samples.findLast((sample) => now.uptime - sample.uptime >= span) ?? samples[0], now);
+    const before = (index, polls) => samples[Math.max(0, index - polls)];
+    const current = ratio(before(samples.length - 1, smooth ?? Infinity), now);
     setText(headline, current === null ? "–" : format(current));
 
     const points = samples
-      .slice(1)
-      .map((sample, index) => ({ age: now.uptime - sample.uptime, value: ratio(samples[index], sample) }))
+      .map((sample, index) => ({ age: now.uptime - sample.uptime, value: ratio(before(index, smooth ?? 1), sample) }))
       .filter(({ value }) => value !== null);
     const peak = Math.max(0, ...points.map(({ value }) => value));
     setText(peakLabel, peak ? `peak ${format(peak)}` : "");
 
     // Until the window has filled, what there is takes the whole width.
     const shown = Math.max(WINDOW_SECONDS / 4, now.uptime - samples[0].uptime);
-    setText(spanLabel, `last ${Math.round(shown)} s`);
+    setText(spanLabel, `last ${10 * Math.round(shown / 10)} s`);
     const places = points.map(({ age, value }) => [100 - (100 * age) / shown, 100 - (100 * value) / (top ?? (peak || 1))]);
     const path = places.length ? `M${places.join("L")}` : "";
     line.setAttribute("d", path);

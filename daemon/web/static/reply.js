@@ -5,10 +5,13 @@ import { count, counted, duration, facts, percent, rate } from "./format.js";
 import { renderMarkdown } from "./markdown.js";
 
 const DRAW_MS = 50;
+const MIN_MEASURED_SECONDS = 0.5;
 
 export class Reply {
   content = "";
   #reasoning = "";
+  #id = "";
+  #tokensPerSecond = null;
   #started = performance.now();
   #firstToken = null;
   #thoughtEnded = null;
@@ -32,7 +35,8 @@ export class Reply {
     this.node.setAttribute("aria-busy", true);
   }
 
-  add({ choices: [choice], timings }) {
+  add({ choices: [choice], timings, id }) {
+    this.#id = id;
     const { content, reasoning_content: reasoning } = choice?.delta ?? {};
     this.#timings = timings ?? this.#timings;
     this.#finishReason = choice?.finish_reason ?? this.#finishReason;
@@ -42,6 +46,13 @@ export class Reply {
     this.content += content ?? "";
     this.#reasoning += reasoning ?? "";
     this.#timer ??= setTimeout(() => this.#following(() => this.#draw()), DRAW_MS);
+  }
+
+  /** Chunks do not say how many tokens they hold, so until the end the speed comes from the daemon's status. */
+  measure(requests) {
+    const tokens = requests.find((request) => this.#id.endsWith(request.id))?.completion_tokens;
+    const seconds = (performance.now() - this.#firstToken) / 1000;
+    if (this.#firstToken && tokens > 1 && seconds > MIN_MEASURED_SECONDS) this.#tokensPerSecond = (tokens - 1) / seconds;
   }
 
   end({ stopped, error } = {}) {
@@ -80,13 +91,13 @@ export class Reply {
   #figures() {
     const wait = this.#firstToken && `first token in ${duration((this.#firstToken - this.#started) / 1000)}`;
     const timings = this.#timings;
-    if (!timings) return facts(wait);
+    const speed = timings?.predicted_per_second ?? this.#tokensPerSecond;
     return facts(
-      timings.predicted_per_second && `${rate(timings.predicted_per_second)} tokens/s`,
-      counted(timings.predicted_n, "token"),
+      speed && `${rate(speed)} tokens/s`,
+      timings && counted(timings.predicted_n, "token"),
       wait,
-      timings.cache_n && `${count(timings.cache_n)} cached`,
-      timings.draft_n && `${percent(timings.draft_n_accepted / timings.draft_n)} of drafts kept`,
+      timings?.cache_n && `${count(timings.cache_n)} cached`,
+      timings?.draft_n && `${percent(timings.draft_n_accepted / timings.draft_n)} of drafts kept`,
     );
   }
 

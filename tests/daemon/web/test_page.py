@@ -1,0 +1,149 @@
+import json
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+from playwright.sync_api import expect
+
+from support.retrieval import encoder
+from support.server import Server, wait_until
+
+KEY = "sesame-0123456789abcdef"
+ODD_NAME = "<img src=x> & <b>co"
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory, echo_folders):
+    root = tmp_path_factory.mktemp("page")
+    models = {"echo": echo_folders["qwen3"], ODD_NAME: encoder(root / "embedder")}
+    tables = [
+        f"[models.{json.dumps(name)}]\nmodel = {json.dumps(str(path))}" for name, path in models.items()
+    ]
+    with Server(root, config="\n".join([f'api_keys = ["{KEY}"]', *tables]), api_key=KEY) as server:
+        yield server
+
+
+@pytest.fixture
+def page(visit, server):
+    return unlock(visit(server))
+
+
+def unlock(page, key=KEY):
+    expect(page.get_by_label("API key")).to_be_focused()
+    page.keyboard.type(key)
+    page.keyboard.press("Enter")
+    return page
+
+
+def say(page, text):
+    page.get_by_label("Message").fill(text)
+    page.keyboard.press("Enter")
+    return page.locator(".reply").last
+
+
+def test_the_files_are_public_and_carry_a_strict_policy(server):
+    for method, path in (("GET", "/"), ("HEAD", "/"), ("GET", "/static/main.js")):
+        response = server.request(method, path, headers={"Authorization": ""})
+        assert response.status == 200
+        assert "default-src 'none'" in response.headers["Content-Security-Policy"]
+    assert server.get("/static/missing.js").status == 404
+
+
+def test_nothing_shows_without_the_key(visit, server):
+    page = unlock(visit(server), "wrong")
+    expect(page.get_by_text("refused that key")).to_be_visible()
+    assert "echo" not in page.content()
+    expect(unlock(page).locator("#models")).to_contain_text("echo")
+    page.reload()
+    page.get_by_role("button", name="Forget key").click()
+    expect(page.get_by_label("API key")).to_be_visible()
+    assert "echo" not in page.content()
+
+
+def test_a_model_is_loaded_pinned_and_unloaded_by_keyboard(page, server):
+    row = page.locator("#models li", has_text=ODD_NAME)
+    row.get_by_role("button", name="Load").press("Enter")
+    expect(row.locator(".badge")).to_have_text("Loaded")
+    expect(page.get_by_role("meter")).not_to_have_attribute("aria-valuenow", "0")
+    expect(row.get_by_role("button", name="Unload")).to_be_focused()
+    page.keyboard.press("Shift+Tab")
+    page.keyboard.press("Space")
+    expect(row.get_by_role("button", name="Pin")).to_have_attribute("aria-pressed", "true")
+    assert [card["name"] for card in server.get("/admin/status").json()["models"] if card["pinned"]] == [
+        ODD_NAME
+    ]
+    page.keyboard.press("Tab")
+    page.keyboard.press("Enter")
+    expect(row.locator(".badge")).to_have_text("On disk")
+    expect(row.locator("img, b")).to_have_count(0)
+
+
+def test_a_reply_folds_its_thinking_and_shows_markdown_and_speed(page, scripter):
+    expect(page.locator("#models")).to_contain_text("echo")
+    reply = say(page, scripter().message("<think>hm <i></think>**Yes** <img src=x><|im_end|>"))
+    expect(reply.locator(".speed")).to_contain_text("tokens/s")
+    expect(reply.locator(".markdown")).to_have_text("Yes <img src=x>")
+    expect(reply.locator("strong")).to_have_text("Yes")
+    expect(reply.locator(".thought")).to_be_hidden()
+    reply.locator("summary").press("Enter")
+    expect(reply.locator(".thought")).to_be_visible()
+    expect(reply.locator(".thought")).to_have_text("hm <i>")
+    expect(page.locator(".plot", has_text="first token").locator("strong")).to_have_text(
+        re.compile(r"\d m?s")
+    )
+    expect(page.locator(".plot", has_text="Tokens per second")).to_contain_text("peak")
+    with page.expect_request("**/chat/completions") as sent:
+        reply = say(page, scripter().message("Again<|im_end|>"))
+    assert sent.value.post_data_json["messages"][1]["reasoning_content"] == "hm <i>"
+    expect(reply.locator(".markdown")).to_have_text("Again")
+
+
+def test_escape_stops_a_reply_and_an_error_gives_the_message_back(page, scripter):
+    expect(page.locator("#models")).to_contain_text("echo")
+    reply = say(page, scripter().message("on and on"))
+    expect(page.locator("#requests")).to_contain_text("Decoding")
+    expect(reply.locator(".speed")).to_contain_text("tokens/s")
+    page.keyboard.press("Escape")
+    expect(reply).to_contain_text("Stopped")
+    expect(page.get_by_text("Nothing is running")).to_be_visible()
+    page.get_by_role("button", name="New chat").click()
+    expect(say(page, "x" * 40_000).locator(".error")).to_contain_text("too long")
+    expect(page.get_by_label("Message")).to_have_value("x" * 40_000)
+
+
+def test_another_clients_prefill_shows_progress_and_can_be_cancelled(page, server):
+    worker = psutil.Process(server.post("/admin/load", {"model": "echo"}).json()["pid"])
+    with ThreadPoolExecutor() as clients:
+        response = clients.submit(server.post, "/v1/completions", {"model": "echo", "prompt": "z" * 30_000})
+        wait_until(lambda: any(r["computed_tokens"] for r in server.get("/admin/status").json()["requests"]))
+        worker.suspend()  # or the prefill could end between two of the page's polls
+        try:
+            expect(page.locator("#requests")).to_contain_text("of 30,000 prompt tokens")
+            expect(page.get_by_role("progressbar")).to_have_attribute("value", re.compile(r"0\.\d+"))
+            page.get_by_role("button", name="Cancel").press("Enter")
+            assert "cancelled" in response.result().json()["error"]["message"]
+        finally:
+            worker.resume()
+    expect(page.get_by_role("heading", name="Requests")).to_be_focused()
+
+
+def test_the_page_fits_a_phone_and_follows_the_systems_look(visit, server):
+    page = unlock(visit(server, viewport={"width": 320, "height": 640}))
+    expect(page.locator("#models")).to_contain_text("echo")
+    assert page.evaluate("document.documentElement.scrollWidth") == 320
+    brightness = {}
+    for scheme in ("light", "dark"):
+        page.emulate_media(color_scheme=scheme)
+        brightness[scheme] = int(
+            re.findall(r"\d+", page.evaluate("getComputedStyle(document.body).background"))[0]
+        )
+    assert brightness["dark"] < 50 < 200 < brightness["light"]
+
+
+def test_the_page_says_when_the_daemon_is_gone_and_recovers(page):
+    expect(page.locator("#connection")).to_have_text("Running")
+    page.context.set_offline(True)
+    expect(page.locator("#connection")).to_have_text("Not reachable")
+    page.context.set_offline(False)
+    expect(page.locator("#connection")).to_have_text("Running")
