@@ -45,3 +45,21 @@ def real_templates() -> Path:
     if not folder:
         pytest.skip("MLXD_TEST_TEMPLATES names no folder of chat templates")
     return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """`tiny_model("recurrent", mtp=True)` is the folder of a random-weight checkpoint, built once."""
+    from support import tiny  # it imports MLX, which must come after the BLAS
+
+    return functools.cache(lambda kind, **options: tiny.build(kind, tmp_path_factory.mktemp(kind), **options))
+
+
+@pytest.fixture(scope="session")
+def player(tmp_path_factory):
+    """`player("glm4.5")` plays replies through the frontend of that output format, with no model."""
+    from support import formats  # it imports transformers, which is slow
+
+    return functools.cache(
+        lambda name: formats.Player(formats.STYLES[name], tmp_path_factory.mktemp("format"))
+    )

@@ -8,6 +8,10 @@ from .blas import load_fast_blas
 
 ON_METAL = mx.metal.is_available()
 
+if not ON_METAL:
+    # The CPU build fuses kernels by running a C++ compiler, which stops every stream for seconds.
+    mx.disable_compile()
+
 
 def default_budget() -> int:
     if ON_METAL:

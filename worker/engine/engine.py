@@ -38,6 +38,7 @@ class Engine:
         self._model = model
         self._max_batch = settings.max_batch
         self._regroup = False
+        self._crowded_at = -1  # the room at the last preemption; admitting again would only repeat it
         self._draft = DraftModelDrafter(model.draft, model.network.logits_width) if model.draft else None
         speculate = settings.speculation and model.network.can_undo
         self.speculator = Speculator(_drafters(model, self._draft) if speculate else [])
@@ -65,8 +66,9 @@ class Engine:
         for group in self.prefilling + self.decoding:
             if done := [row for row in group.rows if row.done]:
                 self._retire(group, done)
+                self._crowded_at = -1
         self._relieve_pressure()
-        if self.queue.waiting:
+        if self.queue.waiting and (self.memory.room > self._crowded_at or not self.running):
             for group in self.queue.admit(self.prefilling, self._max_batch - len(self.running)):
                 self.prefilling.append(group)
         if self.prefilling:
@@ -144,6 +146,7 @@ class Engine:
         if not row.done:
             self.queue.waiting.insert(0, row)
             self.preemptions += 1
+            self._crowded_at = self.memory.room
 
     def _retire(self, group: Group, rows: list[Row]) -> None:
         if self._draft and self._saver.enabled:

@@ -24,6 +24,7 @@ from .network import Network
 _SIDECARS = ("mtp.safetensors", "mtp/model.safetensors")
 _EXPERTS = "layers.0.mlp.experts"
 _STACKED_EXPERTS = "layers.0.mlp.switch_mlp"
+_LEAST_WHOLE_NORM = 0.15
 
 Weights = dict[str, mx.array]
 
@@ -154,10 +155,10 @@ def _stack_experts(weights: Weights) -> Weights:
 def _shift_norms(weights: Weights) -> Weights:
     """Original checkpoints store each norm's weight minus one, and converted ones store it whole.
 
-    Nothing in a file says which. The two norms before `fc` tell: their true weights average between
-    0 and a little over 1, so stored minus one they average below a third.
+    Nothing in a file says which. The two norms before `fc` tell: in released heads their true weights
+    average from 0.27 to 0.56, so stored minus one they are negative.
     """
     inputs = mx.concatenate([weights[f"pre_fc_norm_{name}.weight"] for name in ("embedding", "hidden")])
-    if inputs.astype(mx.float32).mean() > 1 / 3:
+    if inputs.astype(mx.float32).mean() > _LEAST_WHOLE_NORM:
         return weights
     return {name: w + 1 if "norm" in name and w.ndim == 1 else w for name, w in weights.items()}

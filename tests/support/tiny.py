@@ -1,0 +1,145 @@
+"""Tiny checkpoints with random weights, one for each kind of cache, and mlx-lm's plain loop to judge by."""
+
+import importlib
+import json
+import string
+from pathlib import Path
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx.utils import tree_flatten
+from mlx_lm.models.cache import make_prompt_cache
+from mlx_lm.utils import load_model
+
+from mlxd.worker.model.mtp import MtpHead
+
+from .checkpoint import write_metadata
+
+VOCABULARY = 320
+FIRST_MARKER = VOCABULARY - 9
+_COMMON = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 32,
+    "rms_norm_eps": 1e-6,
+    "tie_word_embeddings": False,
+}
+_WINDOW = {"sliding_window": 8, "sliding_window_pattern": 2}
+_QWEN3_5 = {
+    "model_type": "qwen3_5",
+    "full_attention_interval": 2,
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2}
+KINDS = {
+    "full": {"model_type": "llama"},
+    "window": {"model_type": "gemma3_text", **_WINDOW},
+    "shared-window": {
+        "model_type": "gemma4_text",
+        **_WINDOW,
+        "num_hidden_layers": 4,
+        "global_head_dim": 32,
+        "num_kv_shared_layers": 2,
+        "hidden_size_per_layer_input": 0,
+    },
+    "sinks": {"model_type": "gpt_oss", "sliding_window": 8, "num_local_experts": 4, "num_experts_per_tok": 2},
+    "recurrent": _QWEN3_5,
+    "recurrent-experts": _QWEN3_5
+    | _EXPERTS
+    | {"model_type": "qwen3_5_moe", "moe_intermediate_size": 64, "shared_expert_intermediate_size": 64},
+    # Recurrent, but with no way to undo a draft.
+    "mamba": {
+        "model_type": "mamba",
+        "state_size": 8,
+        "conv_kernel": 4,
+        "use_bias": False,
+        "use_conv_bias": True,
+        "time_step_rank": 4,
+    },
+    # A cache of a class that the engine does not know.
+    "opaque": {
+        "model_type": "falcon_h1",
+        "mamba_d_ssm": 64,
+        "mamba_n_heads": 2,
+        "mamba_d_head": 32,
+        "mamba_d_state": 32,
+    },
+}
+
+
+def _module(config: dict) -> nn.Module:
+    architecture = importlib.import_module(f"mlx_lm.models.{config['model_type']}")
+    return architecture.Model(architecture.ModelArgs.from_dict(config))
+
+
+def _lively(module: nn.Module) -> dict[str, mx.array]:
+    """Weights large enough that every token of the context changes the reply."""
+    return {
+        name: mx.random.normal(weight.shape) * 0.2 if weight.ndim > 1 else weight
+        for name, weight in tree_flatten(module.parameters())
+    }
+
+
+def build(kind: str, folder: Path, *, seed=0, mtp=False, bits=None, family="qwen3", **overrides) -> Path:
+    config = _COMMON | KINDS[kind] | overrides
+    mx.random.seed(seed)
+    modules = {"": _module(config)}
+    if mtp:
+        modules["mtp."] = MtpHead(modules[""].language_model.args)
+    weights = {}
+    for prefix, module in modules.items():
+        module.load_weights(list(_lively(module).items()))
+        if bits:
+            nn.quantize(module, 32, bits)
+            config["quantization"] = {"group_size": 32, "bits": bits}
+        weights |= {prefix + name: weight for name, weight in tree_flatten(module.parameters())}
+    write_metadata(folder, config, family, config["vocab_size"])
+    mx.save_safetensors(str(folder / "model.safetensors"), weights)
+    return folder
+
+
+THOUGHT, ANSWER = string.ascii_uppercase, string.digits + "!#$%&()*+,-/:;=?@[]^{}"
+
+
+def build_reciter(folder: Path) -> Path:
+    """A Qwen3.5 that always thinks THOUGHT and answers ANSWER, with an MTP head that knows it.
+
+    Each token is one axis of the residual stream, and the output layer maps it to the next. The head
+    trusts the hidden state over the embedding, so it is right only if they are paired correctly.
+    """
+    build("recurrent", folder, mtp=True)
+    vocabulary = json.loads((folder / "tokenizer.json").read_text())
+    ids = vocabulary["model"]["vocab"] | {
+        token["content"]: token["id"] for token in vocabulary["added_tokens"]
+    }
+    recital = mx.array([ids[piece] for piece in ("<think>", *THOUGHT, "</think>", *ANSWER, "<|im_end|>")])
+    weights, axes = mx.load(str(folder / "model.safetensors")), mx.eye(64)
+    weights = {name: w * 0.02 if name.endswith("_proj.weight") else w for name, w in weights.items()}
+    embed, head = mx.repeat(axes[:1], VOCABULARY, axis=0), mx.zeros((VOCABULARY, 64))
+    embed[recital], head[recital] = axes[1 : len(recital) + 1], 4 * axes[: len(recital)]
+    weights["language_model.model.embed_tokens.weight"] = embed
+    weights["language_model.lm_head.weight"] = head
+    weights["mtp.fc.weight"] = mx.concatenate([0.3 * axes, 0.7 * mx.eye(64, k=-1)], axis=1)
+    mx.eval(weights)
+    mx.save_safetensors(str(folder / "model.safetensors"), weights)
+    return folder
+
+
+def plain_greedy(folder: Path, prompts: list[list[int]], count: int) -> list[list[int]]:
+    """`count` ordinary tokens after each prompt, from mlx-lm's own model and caches, one at a time."""
+    module, _ = load_model(folder)
+    replies = []
+    for prompt in prompts:
+        cache, reply = make_prompt_cache(module), []
+        while len(reply) < count:
+            logits = module(mx.array([reply[-1:] or prompt]), cache=cache)
+            reply.append(mx.argmax(logits[0, -1, :FIRST_MARKER]).item())
+        replies.append(reply)
+    return replies

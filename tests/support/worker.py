@@ -1,0 +1,156 @@
+"""Drives a real generation service in this process, one step at a time."""
+
+import itertools
+import random
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from mlxd.protocol.commands import Cancel, Generate, Load
+from mlxd.protocol.events import Channel, Delta, Failed, Finished, Logprob, Usage
+from mlxd.protocol.generation import Generation, RawTokens, Sampling
+from mlxd.worker.cache.prefix import ENTRY_OVERHEAD
+from mlxd.worker.generation import GenerationService
+from mlxd.worker.link import Link
+
+from .tiny import FIRST_MARKER, VOCABULARY
+
+
+def random_tokens(rng: random.Random, count: int) -> list[int]:
+    return [rng.randrange(256) for _ in range(count)]
+
+
+def endless(**settings):
+    """Sampling that never picks one of the markers at the end of the tiny vocabulary."""
+    return Sampling(logit_bias=dict.fromkeys(range(FIRST_MARKER, VOCABULARY), -100.0), **settings)
+
+
+GREEDY = endless(temperature=0)
+
+
+def raw(tokens, max_tokens, sampling=GREEDY, **settings) -> Generation:
+    return Generation(RawTokens(list(tokens)), sampling, max_tokens=max_tokens, **settings)
+
+
+@dataclass
+class Choice:
+    tokens: list[int] = field(default_factory=list)
+    pieces: list[tuple[Channel, str]] = field(default_factory=list)
+    logprobs: list[Logprob] = field(default_factory=list)
+    finished: Finished | None = None
+
+    @property
+    def usage(self) -> Usage:
+        return self.finished.usage
+
+    @property
+    def reply(self) -> tuple:
+        """All that must be the same on every path."""
+        runs = itertools.groupby(self.pieces, lambda piece: piece[0])
+        text = [(channel, "".join(text for _, text in run)) for channel, run in runs]
+        counts = (
+            self.usage.completion_tokens,
+            self.usage.reasoning_tokens,
+            self.usage.accepted_prediction_tokens,
+        )
+        return self.tokens, text, self.finished.reason, self.finished.stop_string, counts
+
+
+@dataclass
+class Outcome:
+    id: int
+    choices: list[Choice]
+    failed: Failed | None = None
+    cancelled: bool = False
+
+    @property
+    def ended(self) -> bool:
+        return self.cancelled or bool(self.failed) or all(choice.finished for choice in self.choices)
+
+    def __getattr__(self, name):
+        assert not self.failed, self.failed
+        return getattr(self.choices[0], name)
+
+
+class Worker:
+    def __init__(self, folder: Path, **settings) -> None:
+        self.link = Link("inproc://nobody")
+        self.service = GenerationService(Load(str(folder), **settings), self.link)
+        self.engine = self.service.engine
+        self._outcomes: dict[int, Outcome] = {}
+        self._busy = False
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.close()
+
+    def close(self) -> None:
+        self.service.close()
+        self.link.close()
+
+    def submit(self, generation: Generation) -> Outcome:
+        """Returns once the request is in the queue, or refused."""
+        outcome = Outcome(len(self._outcomes), [Choice() for _ in range(generation.choices)])
+        self._outcomes[outcome.id] = outcome
+        self.service.handle(Generate(outcome.id, generation))
+        while not any(event.id == outcome.id for event in self.service.events):
+            self.link.receive(1)
+        return outcome
+
+    def cancel(self, outcome: Outcome) -> None:
+        outcome.cancelled = not outcome.ended
+        self.service.handle(Cancel(outcome.id))
+
+    def step(self, count: int = 1) -> None:
+        for _ in range(count):
+            self.link.receive(0 if self._busy else 0.001)
+            self._busy = self.service.step()
+            for event in self.service.events:
+                self._note(self._outcomes[event.id], event)
+            self.service.events.clear()
+
+    def _note(self, outcome: Outcome, event) -> None:
+        if isinstance(event, Failed):
+            outcome.failed = event
+        elif isinstance(event, Delta | Finished):
+            choice = outcome.choices[event.choice]
+            assert not choice.finished, "an event came after the last"
+            if isinstance(event, Finished):
+                choice.finished = event
+            else:
+                choice.tokens += event.tokens
+                choice.pieces += [(piece.channel, piece.text) for piece in event.pieces]
+                choice.logprobs += event.logprobs or []
+
+    def drain(self) -> None:
+        """Step until every request has ended and the disk is up to date."""
+        self.step()
+        while (
+            self._busy
+            or not self.service.prefixes.settled
+            or not all(o.ended for o in self._outcomes.values())
+        ):
+            self.step()
+
+    def run(self, generation: Generation) -> Outcome:
+        outcome = self.submit(generation)
+        self.drain()
+        return outcome
+
+    def run_staggered(self, generations, rng: random.Random) -> list[Outcome]:
+        outcomes = []
+        for generation in generations:
+            outcomes.append(self.submit(generation))
+            self.step(rng.randrange(4))
+        self.drain()
+        return outcomes
+
+    def assert_accounts_balance(self) -> None:
+        entries = self.service.prefixes.entries
+        arrays = sum(array.nbytes for entry in entries for layer in entry.stored for array in layer)
+        stats = self.service.stats()
+        assert (stats.live_bytes, stats.running, stats.waiting) == (0, 0, 0)
+        assert stats.prefix_bytes == arrays + ENTRY_OVERHEAD * len(entries)
+        assert stats.memory_used <= stats.memory_budget
+        assert not any(entry.holds or entry.unwritten for entry in entries)

@@ -1,0 +1,121 @@
+import random
+
+import pytest
+
+from mlxd.protocol.errors import Fault
+from mlxd.protocol.generation import Sampling, Sent
+from mlxd.worker.engine.scheduler import PrefillPacer, Shape, plan_merges
+from support import tiny
+from support.worker import Worker, endless, random_tokens, raw
+
+
+@pytest.mark.parametrize(
+    ("kind", "bits"), [*((kind, None) for kind in tiny.KINDS), ("full", 4), ("recurrent", 8)]
+)
+def test_greedy_replies_equal_the_plain_loop_alone_and_in_a_staggered_batch(tiny_model, kind, bits):
+    folder, rng = tiny_model(kind, bits=bits), random.Random(1)
+    prompts = [random_tokens(rng, length) for length in (1, 2, 9, 30, 222, 17)]
+    expected = tiny.plain_greedy(folder, prompts, 20)
+    limits = [20, 5, 17, 9, 20, 13]
+    with Worker(folder, prefix_cache=False) as worker:
+        assert worker.engine._model.network.opaque == (kind == "opaque")
+        alone = worker.run(raw(prompts[3], 20))
+        batched = worker.run_staggered([raw(*each) for each in zip(prompts, limits, strict=True)], rng)
+    for outcome, reply, limit in [(alone, expected[3], 20), *zip(batched, expected, limits, strict=True)]:
+        assert outcome.tokens == reply[:limit]
+
+
+def test_a_window_stays_right_through_compactions_and_wide_chunks(tiny_model):
+    folder, rng = tiny_model("window"), random.Random(2)
+    prompts = [random_tokens(rng, length) for length in (5, 700)]
+    with Worker(folder) as worker:
+        outcomes = worker.run_staggered([raw(prompt, 150) for prompt in prompts], rng)
+    assert [outcome.tokens for outcome in outcomes] == tiny.plain_greedy(folder, prompts, 150)
+
+
+def test_each_request_keeps_its_own_settings_and_seed_in_any_batch(tiny_model):
+    rng = random.Random(3)
+    settings = [
+        {"temperature": 0},
+        {"temperature": 1.0},
+        {"temperature": 0.7, "top_k": 5},
+        {"temperature": 1.3, "top_p": 0.8},
+        {"temperature": 1.0, "min_p": 0.2, "frequency_penalty": 1.0},
+        {"temperature": 0, "repetition_penalty": 1.5},
+    ]
+    requests = [raw([1, 2, 3], 30, endless(seed=seed, **each)) for seed, each in enumerate(settings)]
+    with Worker(tiny_model("full")) as worker:
+        alone = [worker.run(request).tokens for request in requests]
+        together = [outcome.tokens for outcome in worker.run_staggered(requests, rng)]
+    assert together == alone
+    assert len({tuple(tokens) for tokens in alone}) == len(settings)
+
+
+def test_choices_are_independent_and_repeatable(tiny_model):
+    with Worker(tiny_model("full")) as worker:
+        first, again = (worker.run(raw([1, 2], 20, endless(seed=5), choices=3)) for _ in range(2))
+    replies = [choice.tokens for choice in first.choices]
+    assert replies == [choice.tokens for choice in again.choices]
+    assert len({tuple(reply) for reply in replies}) == 3
+
+
+def test_a_resumed_reply_sends_only_the_rest(tiny_model):
+    sampling = endless(seed=9, presence_penalty=0.5)
+    with Worker(tiny_model("recurrent"), prefix_cache=False) as worker:
+        whole = worker.run(raw([4, 5], 30, sampling))
+        rest = worker.run(raw([4, 5], 30, sampling, resume=(Sent(whole.tokens[:11]),)))
+        nothing = worker.run(raw([4, 5], 30, sampling, resume=(Sent(whole.tokens),)))
+    assert (rest.tokens, rest.usage.completion_tokens) == (whole.tokens[11:], 30)
+    assert (nothing.tokens, nothing.finished.reason) == ([], "length")
+
+
+@pytest.mark.parametrize("stage", ["queued", "prefill", "decode"])
+def test_a_cancel_frees_the_slot_within_a_step(tiny_model, stage):
+    prompt = random_tokens(random.Random(4), 30_000 if stage == "prefill" else 5)
+    with Worker(tiny_model("full"), max_batch=2) as worker:
+        others = [worker.submit(raw([1], 10_000, endless())) for _ in range(2 if stage == "queued" else 1)]
+        worker.step(2)
+        leaving = worker.submit(raw(prompt, 1000, endless()))
+        worker.step(2)
+        places = {"queued": worker.engine.queue.waiting, "prefill": worker.engine.prefilling}
+        assert places.get(stage, leaving.choices[0].tokens)
+        worker.cancel(leaving)
+        worker.step()
+        assert {row.request for row in worker.engine.running} == {other.id for other in others}
+        assert not worker.engine.queue.waiting
+
+
+def test_streams_flow_and_short_prompts_pass_while_a_long_one_is_read(tiny_model):
+    with Worker(tiny_model("full"), speculation=False) as worker:
+        stream = worker.submit(raw([1], 10_000, endless()))
+        worker.step(2)
+        long = worker.submit(raw(random_tokens(random.Random(5), 30_000), 1))
+        worker.step()
+        short, before = worker.submit(raw([7, 8, 9], 2, endless())), len(stream.tokens)
+        worker.step(5)
+        assert len(stream.tokens) == before + 5
+        assert short.ended and not long.ended
+
+
+def test_a_reply_may_fill_the_context_and_a_prompt_may_not(tiny_model):
+    with Worker(tiny_model("full"), context=50) as worker:
+        for limit in (None, 1000):
+            outcome = worker.run(raw([1] * 20, limit, endless()))
+            assert (len(outcome.tokens), outcome.finished.reason) == (30, "length")
+        assert worker.run(raw([1] * 50, 1)).failed.fault == Fault.CONTEXT_OVERFLOW
+        assert "logit_bias" in worker.run(raw([1], 1, Sampling(logit_bias={10**6: 1.0}))).failed.message
+
+
+def test_short_rows_share_a_pass_unless_their_padding_costs_more_than_another():
+    shapes = [Shape(1, 100_000), Shape(3, 300), Shape(4, 900)]
+    assert plan_merges(shapes, token_bytes=100_000, weight_bytes=16 << 30) == [[1, 2]]
+    assert plan_merges([Shape(1, 9000), Shape(1, 300)], 100_000, 16 << 30) == [[1, 0]]
+
+
+def test_chunks_follow_the_measured_time():
+    pacer = PrefillPacer(pass_seconds=0.05, attention_share=0)
+    for _ in range(10):
+        pacer.observe(100, 0, 0.05 + 100 * 0.002)
+    beside_streams, alone = (pacer.slice_seconds(0.05, 1, streams) for streams in (1, 0))
+    assert pacer.chunk(beside_streams, 0, 10_000) == pytest.approx(50, abs=2)
+    assert pacer.chunk(alone, 0, 10_000) == pytest.approx(475, abs=5)

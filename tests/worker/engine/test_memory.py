@@ -1,0 +1,72 @@
+import gc
+import random
+
+import mlx.core as mx
+import pytest
+
+from mlxd.protocol.commands import DiskCache, SetBudget
+from mlxd.protocol.errors import Fault
+from support.worker import Worker, endless, random_tokens, raw
+
+
+def load(rng, count):
+    return [raw(random_tokens(rng, rng.randint(215, 230)), 20, endless(seed=seed)) for seed in range(count)]
+
+
+@pytest.mark.parametrize(("kind", "options"), [("full", {}), ("window", {}), ("recurrent", {"mtp": True})])
+def test_ten_times_the_load_that_fits_stays_within_the_budget(tiny_model, tmp_path, kind, options):
+    folder, requests = tiny_model(kind, num_hidden_layers=4, **options), load(random.Random(0), 30)
+    with Worker(folder, prefix_cache=False, speculation=False) as roomy:
+        expected = [outcome.tokens for outcome in roomy.run_staggered(requests[::3], random.Random(0))]
+    del roomy
+    gc.collect()
+    others = mx.get_active_memory()
+    with Worker(folder, disk_cache=DiskCache(str(tmp_path), 10**9)) as worker:
+        footprint = worker.engine.memory.budget.footprint
+        budget = footprint.weight_bytes + int(3.2 * footprint.row_bytes(256) / 0.8)  # three rows, at first
+        worker.service.handle(SetBudget(budget))
+        outcomes = [worker.submit(request) for request in requests]
+        worker.drain()
+        assert mx.get_peak_memory() - others <= budget
+        assert worker.service.stats().preemptions > 0
+        worker.assert_accounts_balance()
+    assert all(len(outcome.tokens) == 20 for outcome in outcomes)
+    assert [outcome.tokens for outcome in outcomes[::3]] == expected
+
+
+def test_pressure_from_other_programs_evicts_and_then_preempts(tiny_model):
+    requests = load(random.Random(1), 4)
+    with Worker(tiny_model("full")) as worker:
+        expected = [worker.run(request).tokens for request in requests]
+        outcomes = [worker.submit(request) for request in requests]
+        worker.step(3)
+        worker.engine.memory.system_headroom = lambda: -(10**12)
+        worker.service.handle(SetBudget(worker.service.stats().memory_budget))  # has it look at once
+        worker.step()
+        stats = worker.service.stats()
+        assert (stats.prefix_bytes, stats.running, stats.waiting) == (0, 1, 3)
+        worker.drain()
+    assert [outcome.tokens for outcome in outcomes] == expected
+
+
+def test_the_context_is_what_the_budget_holds(tiny_model):
+    with Worker(tiny_model("full"), memory_budget=2_000_000) as worker:
+        context = worker.service.info.context
+        assert 500 < context < 4000
+        assert worker.run(raw([1] * context, 1)).failed.fault == Fault.CONTEXT_OVERFLOW
+        assert len(worker.run(raw([1] * (context - 5), None, endless())).tokens) == 5
+
+
+def test_a_budget_below_the_weights_is_refused_with_the_figures(tiny_model):
+    with pytest.raises(ValueError, match=r"budget of 0\.1 MB is too small: the weights take 0\.4 MB"):
+        Worker(tiny_model("full"), memory_budget=100_000)
+
+
+def test_quantized_keys_and_values_are_smaller_or_refused(tiny_model):
+    sizes = []
+    for bits in (None, 8, 4):
+        with Worker(tiny_model("full"), kv_bits=bits) as worker:
+            sizes.append(worker.engine.memory.budget.footprint.token_bytes)
+    assert sizes == [512, 160, 96]
+    with pytest.raises(ValueError, match=r"kv_bits.*attention sinks"):
+        Worker(tiny_model("sinks"), kv_bits=8)

@@ -1,0 +1,173 @@
+"""Nobody can tell from a reply that speculation was on."""
+
+import json
+import random
+
+import pytest
+from msgspec.structs import replace
+
+from mlxd.protocol.generation import Chat, Constraint, Generation, Message, Sampling, Thinking, Tool
+from mlxd.worker.cache.batch import Stack
+from mlxd.worker.cache.recurrent import RecurrentState
+from mlxd.worker.speculation.drafter import Drafter
+from support import tiny
+from support.worker import Worker, endless, raw
+
+SCHEMA = {
+    "type": "object",
+    "properties": {"name": {"type": "string", "maxLength": 6}, "ready": {"type": "boolean"}},
+    "required": ["name", "ready"],
+    "additionalProperties": False,
+}
+
+
+class Informed(Drafter):
+    """Knows the right replies, and spoils each token with some chance."""
+
+    name = "informed"
+
+    def __init__(self, replies, error_rate, rng):
+        self._replies, self._error_rate, self._rng = replies, error_rate, rng
+
+    def chances(self, row, depth):
+        return [1.0] * depth
+
+    def propose(self, group, depths):
+        return {place: self._guess(group.rows[place], depth) for place, depth in depths.items()}
+
+    def _guess(self, row, depth):
+        right = (self._replies[row.request][row.generated :] + [7] * depth)[:depth]
+        return [(token + 1) % 256 if self._rng.random() < self._error_rate else token for token in right]
+
+
+def always_draft(worker, drafters, rng):
+    """Replace the choice by measured speed with a random one, so that the test does not depend on timing."""
+
+    def plan(group, widest):
+        deepest = min(widest - 1, rng.choice([0, 1, 3, 7]))
+        choices = {}
+        for place, row in enumerate(group.rows):
+            drafter = rng.choice(drafters)
+            if depth := len(drafter.chances(row, min(rng.randint(0, deepest), row.remaining - 1))):
+                choices[place] = (drafter, depth)
+        return choices
+
+    worker.engine.speculator.plan = plan
+
+
+def varied_requests(rng):
+    def sampling():
+        options = [{"temperature": 0}, {"temperature": 0.8}, {"temperature": 1, "top_k": 10}, {"top_p": 0.7}]
+        penalties = [{}, {"repetition_penalty": 1.3}, {"frequency_penalty": 0.8, "presence_penalty": 0.4}]
+        return Sampling(seed=rng.randrange(1000), **rng.choice(options), **rng.choice(penalties))
+
+    def chat(**fields):
+        return Chat((Message("user", "ab " * rng.randint(1, 20)),), **fields)
+
+    thinks = Thinking(enabled=True, budget=5, wrap_up="So.")
+    features = [
+        {"thinking": Thinking(enabled=False), "top_logprobs": 2, "prediction": "ab ab cd"},
+        {"thinking": thinks},
+        {"thinking": Thinking(enabled=True, budget=4, steering=True)},
+        {"thinking": thinks, "constraint": Constraint("json_schema", json.dumps(SCHEMA))},
+        {"thinking": Thinking(enabled=False), "stop": ("e", "T", "4")},
+        {"thinking": thinks, "prompt": chat(tools=(Tool("f", "", SCHEMA),), tool_choice="required")},
+    ]
+    return [
+        Generation(**{"prompt": chat(), "sampling": sampling(), "max_tokens": rng.randint(25, 45)} | each)
+        for each in features
+    ]
+
+
+def compare(folder, seed, choose_drafters, **settings):
+    """Returns the numbers of drafted and accepted tokens."""
+    rng = random.Random(seed)
+    requests = varied_requests(rng)
+    with Worker(folder, speculation=False, prefix_cache=False, kv_bits=settings.get("kv_bits")) as plain:
+        expected = plain.run_staggered(requests, rng)
+    with Worker(folder, **settings) as worker:
+        replies = [outcome.tokens for outcome in expected]
+        always_draft(worker, choose_drafters(worker.engine.speculator.drafters, replies, rng), rng)
+        outcomes = worker.run_staggered(requests, rng)
+    assert [outcome.reply for outcome in outcomes] == [outcome.reply for outcome in expected]
+    for ours, theirs in zip(outcomes[0].logprobs, expected[0].logprobs, strict=True):
+        assert ours.logprob == pytest.approx(theirs.logprob, abs=0.1 if settings.get("kv_bits") else 1e-3)
+    return sum(o.usage.drafted_tokens for o in outcomes), sum(o.usage.accepted_drafts for o in outcomes)
+
+
+def mixed(own, replies, rng):
+    return [*own, Informed(replies, 0.25, rng), Informed(replies, 0, rng)]
+
+
+def always_wrong(own, replies, rng):
+    return [Informed(replies, 1, rng)]
+
+
+@pytest.mark.parametrize("kind", ["full", "window", "shared-window", "sinks", "recurrent"])
+def test_any_drafts_on_any_cache(tiny_model, kind):
+    folder = tiny_model(kind, family="qwen3.6")
+    drafted, accepted = compare(folder, 1, mixed)
+    assert drafted > accepted > 0
+    drafted, accepted = compare(folder, 2, always_wrong)
+    assert drafted > accepted == 0
+
+
+@pytest.mark.parametrize(("kind", "bits"), [("recurrent", None), ("recurrent-experts", 8)])
+def test_an_mtp_head(tiny_model, kind, bits):
+    folder = tiny_model(kind, family="qwen3.6", mtp=True, bits=bits)
+    assert compare(folder, 3, lambda own, *rest: [own[-1], *mixed([], *rest)])[0] > 0
+
+
+@pytest.mark.parametrize(("kind", "draft"), [("full", "recurrent"), ("recurrent", "window")])
+def test_a_draft_model_with_another_cache(tiny_model, kind, draft):
+    folder, draft_folder = (tiny_model(each, family="qwen3.6") for each in (kind, draft))
+    assert (
+        compare(folder, 4, lambda own, *rest: [own[-1], *mixed([], *rest)], draft_folder=str(draft_folder))[0]
+        > 0
+    )
+
+
+def test_quantized_keys_and_values(tiny_model):
+    assert compare(tiny_model("recurrent", family="qwen3.6", mtp=True), 5, mixed, kv_bits=8)[1] > 0
+
+
+def test_the_comparison_fails_when_recurrent_state_is_not_undone(tiny_model, monkeypatch):
+    monkeypatch.setattr(RecurrentState, "commit", lambda self, keep: None)
+    with pytest.raises(AssertionError):
+        compare(tiny_model("recurrent", family="qwen3.6"), 2, always_wrong)
+
+
+def test_the_comparison_fails_when_rejected_keys_are_kept(tiny_model, monkeypatch):
+    commit = Stack.commit
+    monkeypatch.setattr(Stack, "commit", lambda self, keep: commit(self, [max(keep)] * len(keep)))
+    with pytest.raises(AssertionError):
+        compare(tiny_model("full", family="qwen3.6"), 1, mixed)
+
+
+@pytest.mark.parametrize("kind", ["full", "window", "recurrent"])
+def test_a_draft_model_that_equals_the_model_is_always_right_when_sampling(tiny_model, kind):
+    folder, rng = tiny_model(kind), random.Random(6)
+    requests = [raw([seed] * (1 + 9 * seed), 60, endless(temperature=0.7, seed=seed)) for seed in range(3)]
+    with Worker(folder, draft_folder=str(folder)) as worker:
+        always_draft(worker, worker.engine.speculator.drafters[-1:], rng)
+        outcomes = worker.run_staggered(requests, rng)
+        again = worker.run(raw(requests[2].prompt.tokens + outcomes[2].tokens, 20, requests[2].sampling))
+    assert again.usage.cached_tokens > 60  # the drafter's cache was restored too
+    assert all(o.usage.accepted_drafts == o.usage.drafted_tokens > 0 for o in [*outcomes, again])
+
+
+def test_a_draft_model_with_another_vocabulary_is_refused(tiny_model):
+    with pytest.raises(ValueError, match="another vocabulary"):
+        Worker(tiny_model("full"), draft_folder=str(tiny_model("full", family="gemma4")))
+
+
+def test_the_limit_does_not_hide_an_earlier_stop_in_the_same_step(tmp_path):
+    request = Generation(Chat((Message("user", "Go"),)), Sampling(temperature=0), stop=("2",), max_tokens=33)
+    with Worker(tiny.build_reciter(tmp_path)) as worker:
+        mtp = worker.engine.speculator.drafters[-1]
+        worker.engine.speculator.plan = lambda group, _: {0: (mtp, 16)} if group.rows[0].remaining > 1 else {}
+        outcome = worker.run(request)
+        budgeted = worker.run(replace(request, thinking=Thinking(budget=4), stop=(), max_tokens=8))
+    assert (outcome.finished.reason, outcome.usage.completion_tokens) == ("stop", 31)
+    assert outcome.usage.accepted_drafts >= 29
+    assert budgeted.reply[1][0][1] == tiny.THOUGHT[:4]
