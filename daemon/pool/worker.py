@@ -33,6 +33,11 @@ _MAX_RESTART_SECONDS = 10
 _MAX_RETRY_SECONDS = 300
 _MAX_IDLE_CRASHES = 5  # in a row, with no request to blame
 
+# A write to a client costs many times what a token does. So when many streams run faster than a screen
+# can show, their tokens gather for up to a frame and leave together.
+_REST_SECONDS_PER_STREAM = 0.0005
+_LONGEST_REST_SECONDS = 1 / 60
+
 
 @dataclass(frozen=True)
 class Surroundings:
@@ -84,8 +89,10 @@ class Worker:
 
     @property
     def shrinking(self) -> bool:
-        """It may still hold memory that has been promised to another."""
-        return self.state is State.READY and self.stats is not None and self.stats.memory_budget > self.share
+        """It may still hold, or yet take, memory that has been promised to another."""
+        if self.state is not State.READY or not self.stats or self.stats.memory_budget <= self.share:
+            return False
+        return bool(self.jobs.active) or self.stats.memory_used > self.share
 
     @property
     def pid(self) -> int | None:
@@ -200,15 +207,7 @@ class Worker:
     def _receive(self, report: Report) -> None:
         self._watchdog.heard = True
         if type(report) is Update:
-            active = self.jobs.active
-            for event in report.events:
-                if job := active.get(event.id):
-                    job.deliver(event)
-            # An embedder says nothing until a whole request is done, so each of its reports is progress.
-            if report.events or not active or report.stats != self.stats or self.load.kind != "generate":
-                self._watchdog.advanced = True
-            if report.stats:
-                self._take_stats(report.stats)
+            self._take_update(report)
         elif isinstance(report, Hello):
             self._greet(report.version)
         elif isinstance(report, Ready):
@@ -236,10 +235,23 @@ class Worker:
         self.jobs.dispatch(admit_new=True)  # even if held, or two models in demand would only ever load
         self._around.changed()
 
-    def _take_stats(self, stats: Stats) -> None:
-        was_shrinking, self.stats = self.shrinking, stats
-        if was_shrinking and not self.shrinking:
-            self._around.changed()
+    def _take_update(self, update: Update) -> None:
+        assert self._process
+        active, generates = self.jobs.active, self.load.kind == "generate"
+        for event in update.events:
+            if job := active.get(event.id):
+                job.deliver(event)
+        if generates:
+            self._process.link.rest_seconds = min(
+                len(active) * _REST_SECONDS_PER_STREAM, _LONGEST_REST_SECONDS
+            )
+        # An embedder says nothing until a whole request is done, so each of its reports is progress.
+        if update.events or not active or update.stats != self.stats or not generates:
+            self._watchdog.advanced = True
+        if update.stats:
+            was_shrinking, self.stats = self.shrinking, update.stats
+            if was_shrinking and not self.shrinking:
+                self._around.changed()
 
     def _job_left(self, job: Job) -> None:
         self.last_used = time.monotonic()

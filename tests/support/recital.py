@@ -1,9 +1,10 @@
-"""Long replies with a known text: an echo model recites a prompt of LAG letters over and over."""
+"""Long replies with a known text: an echo model recites a prompt of LAG digits over and over."""
 
 import http.client
 import json
 import random
 import shutil
+import socket
 import string
 from pathlib import Path
 
@@ -13,9 +14,9 @@ from .server import Server
 
 def recital(model: str, tokens: int, seed: int = 0) -> tuple[dict, str]:
     """The body of a completion request, and the text that it must get."""
-    letters = "".join(random.Random(seed).choices(string.ascii_lowercase, k=LAG))
-    body = {"model": model, "prompt": letters, "max_tokens": tokens, "temperature": 0}
-    return body, (letters * (tokens // LAG + 1))[:tokens]
+    digits = "".join(random.Random(seed).choices(string.digits, k=LAG))
+    body = {"model": model, "prompt": digits, "max_tokens": tokens, "temperature": 0}
+    return body, (digits * (tokens // LAG + 1))[:tokens]
 
 
 def copies(folder: Path, root: Path, names: str) -> str:
@@ -31,9 +32,16 @@ def card(server: Server, name: str) -> dict:
 class Listener:
     """A streamed completion, read at the test's own pace."""
 
-    def __init__(self, server: Server, body: dict) -> None:
+    def __init__(self, server: Server, body: dict, narrow: bool = False) -> None:
+        """A `narrow` connection holds kilobytes that are not yet read, where loopback holds megabytes."""
         self.text, self.finish, self.error = "", None, None
         self.connection = http.client.HTTPConnection("127.0.0.1", server.port, timeout=120)
+        if narrow:
+            self.connection.sock = connection = socket.socket()
+            connection.settimeout(120)
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 8192)
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, 500)
+            connection.connect(("127.0.0.1", server.port))
         data = json.dumps(body | {"stream": True})
         self.connection.request("POST", "/v1/completions", data, {"Content-Type": "application/json"})
         self._response = None

@@ -120,6 +120,18 @@ def test_the_owner_can_cancel_a_request(server):
     assert (listener.finish, "cancelled" in listener.error) == (None, True)
 
 
+def test_a_slow_reader_gives_up_its_place_and_loses_nothing(server):
+    body, text = recital("a", ENDLESS)
+    listener = Listener(server, body | {"logprobs": 20}, narrow=True)
+    listener.read(1)
+    wait_until(lambda: status(server)["requests"][0]["phase"] == "paused")
+    wait_until(lambda: card(server, "a")["stats"]["running"] == 0)
+    received = listener.read(status(server)["requests"][0]["completion_tokens"] + 50)
+    listener.close()
+    assert (received, listener.error) == (text[: len(received)], None)
+    wait_until(lambda: not status(server)["requests"])
+
+
 def test_a_reply_resumes_after_a_kill_and_a_freeze_and_other_models_never_notice(server):
     other = admin(server, "load", model="b")["pid"]
     body, text = recital("a", ENDLESS)
