@@ -21,7 +21,9 @@ def embedder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def server(tmp_path_factory, echo_folders, embedder):
     models = {"echo": echo_folders["qwen3"], EMBEDDER: embedder}
-    tables = [f"[models.{json.dumps(name)}]\nmodel = {json.dumps(str(path))}" for name, path in models.items()]
+    tables = [
+        f"[models.{json.dumps(name)}]\nmodel = {json.dumps(str(path))}" for name, path in models.items()
+    ]
     config = "\n".join([f'api_keys = ["{KEY}"]', *tables])
     with Server(tmp_path_factory.mktemp("metrics"), config=config, api_key=KEY) as server:
         yield server
