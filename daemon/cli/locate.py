@@ -1,8 +1,6 @@
 """From what the user typed to a model's folder."""
 
 import os
-import subprocess
-import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,8 +11,7 @@ from ..config.checkpoint import Unusable, read_checkpoint
 from ..config.discovery import find_models, search_folders
 from ..config.file import read_config, suggestion
 from ..home import Home
-
-MLXD = [sys.executable, "-P", "-m", "mlxd.daemon.cli"]
+from .children import MLXD, child
 
 
 def locate_all(references: tuple[str, ...]) -> dict[str, Path]:
@@ -31,9 +28,9 @@ def locate(reference: str) -> Path:
     if reference.startswith(("/", ".", "~")):
         raise click.ClickException(f"There is no folder {reference}")
     # In a process of its own, so that the Hub's libraries do not stay in the daemon's memory.
-    pull = subprocess.run([*MLXD, "pull", "--quiet", "--", reference], stdin=subprocess.DEVNULL)
-    if pull.returncode == 0 and (folder := find_on_disk(reference)):
-        return folder
+    with child([*MLXD, "pull", "--quiet", "--", reference]) as pull:
+        if pull.wait() == 0 and (folder := find_on_disk(reference)):
+            return folder
     home = Home.find()
     hint = suggestion(reference, build_catalog(read_config(home), home).offers)
     raise click.ClickException(f"No model named {reference!r} is on this machine{hint}")

@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 from huggingface_hub import HfApi, snapshot_download
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
-from huggingface_hub.utils import httpx
+from huggingface_hub.utils import disable_progress_bars, httpx
 
 from ..config.checkpoint import Unusable, read_checkpoint
 from ..config.units import format_size
@@ -53,7 +53,6 @@ def _download(name: str) -> Path:
     if not any(fnmatchcase(file, pattern) for file in files for pattern in _WEIGHTS):
         raise Unusable("it has no safetensors weights. Look for an MLX conversion of it")
     # The weights come last, so a folder that has them all is whole.
-    folder = ""
-    for patterns in (_DESCRIPTIONS, _WEIGHTS):
-        folder = snapshot_download(name, allow_patterns=patterns, ignore_patterns=_OTHER_RUNTIMES)
-    return Path(folder)
+    with disable_progress_bars():
+        snapshot_download(name, allow_patterns=_DESCRIPTIONS, ignore_patterns=_OTHER_RUNTIMES)
+    return Path(snapshot_download(name, allow_patterns=_WEIGHTS, ignore_patterns=_OTHER_RUNTIMES))

@@ -5,7 +5,6 @@ import json
 import os
 import socket
 import subprocess
-import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,7 +12,8 @@ from pathlib import Path
 
 import psutil
 
-MLXD = [sys.executable, "-P", "-m", "mlxd.daemon.cli"]
+from mlxd.daemon.cli.children import MLXD
+
 _OWN_SETTINGS = ("MLXD_", "HF_", "HUGGINGFACE_", "OMLX_", "XDG_")
 
 

@@ -4,7 +4,6 @@ import contextlib
 import os
 import socket
 import statistics
-import subprocess
 import tempfile
 import time
 from collections import defaultdict
@@ -14,9 +13,9 @@ from pathlib import Path
 
 import click
 
+from ..children import MLXD, child
 from ..client import Daemon
 from ..display import spinner
-from ..locate import MLXD
 from .workloads import WORKLOADS, Target
 
 Figures = dict[str, dict[str, float]]  # by workload, then by contender
@@ -64,7 +63,7 @@ def run(plan: Plan, contenders: list[Contender]) -> Figures:
             with _serving(contender) as server:
                 target = Target(server, str(plan.folder), plan.prompt_words, plan.reply_tokens)
                 with spinner(f"{stage}: loading"):
-                    target.ask("Count to ten.", max_tokens=8, temperature=0.7)
+                    target.warm_up()
                 for name in names:
                     with spinner(f"{stage}: {WORKLOADS[name].title}"):
                         samples[name][contender.name].append(WORKLOADS[name].measure(target))
@@ -109,13 +108,10 @@ def _serving(contender: Contender) -> Iterator[Daemon]:
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("MLXD_")}
         environment = inherited | contender.environment | {"MLXD_HOME": home}
         command = [*contender.command, "--port", str(port)]
-        with subprocess.Popen(command, env=environment, stdout=log, stderr=log) as process:
-            try:
-                while not server.answers():
-                    if process.poll() is not None:
-                        log.seek(0)
-                        raise click.ClickException(f"{contender.name} did not start:\n{log.read()[-2000:]}")
-                    time.sleep(0.1)
-                yield server
-            finally:
-                process.terminate()
+        with child(command, env=environment, stdout=log, stderr=log) as process:
+            while not server.answers():
+                if process.poll() is not None:
+                    log.seek(0)
+                    raise click.ClickException(f"{contender.name} did not start:\n{log.read()[-2000:]}")
+                time.sleep(0.1)
+            yield server

@@ -11,32 +11,9 @@ import click
 
 from ..client import Daemon
 
-STREAMS = 8
-
-_SUBJECTS = (
-    "a beekeeper",
-    "a night train",
-    "a lost map",
-    "a glacier",
-    "a violin",
-    "a spy",
-    "a fox",
-    "a mill",
-)
-_WORDS = (
-    "boat",
-    "field",
-    "letter",
-    "night",
-    "road",
-    "bread",
-    "school",
-    "bird",
-    "door",
-    "rain",
-    "fire",
-    "town",
-)
+_SAMPLED = {"temperature": 0.7, "top_p": 0.9}
+_SUBJECTS = ("a beekeeper", "a train", "a map", "a glacier", "a violin", "a spy", "a fox", "a mill")
+_WORDS = ("boat", "field", "letter", "night", "road", "bread", "school", "bird", "door", "rain", "town")
 _CODE = """def restock(shelves, deliveries, minimum=5):
     for delivery in deliveries:
         if delivery["damaged"]:
@@ -96,6 +73,11 @@ class Target:
         ended = time.perf_counter()
         return Reply(usage["prompt_tokens"], usage["completion_tokens"], sent, first_token or ended, ended)
 
+    def warm_up(self) -> None:
+        """Loading, and the kernels that are compiled on first use, belong in no figure."""
+        self.ask("Count to ten.", max_tokens=4)
+        self.ask_all(["Count to ten.", "Name ten fruits."], max_tokens=4, **_SAMPLED)
+
     def ask_all(self, prompts: list[str], **settings: Any) -> list[Reply]:
         def ask(index: int) -> Reply:
             time.sleep(0.005 * index)  # a burst can overflow a server's listen queue
@@ -138,19 +120,15 @@ def _edit(target: Target) -> float:
 
 def _batch(target: Target) -> float:
     # By the clock on the wall, since a server may run the streams one after another.
-    replies = target.ask_all(
-        [f"Write a long story about {s}." for s in _SUBJECTS], temperature=0.7, top_p=0.9
-    )
+    replies = target.ask_all([f"Write a long story about {s}." for s in _SUBJECTS], **_SAMPLED)
     seconds = max(reply.ended for reply in replies) - min(reply.sent for reply in replies)
     return sum(reply.tokens for reply in replies) / seconds
 
 
 def _cast(target: Target, **settings: Any) -> float:
     prompts = [f"Invent 30 people for a novel about {s}. Give each a name, age and story." for s in _SUBJECTS]
-    target.ask_all(
-        prompts, max_tokens=1, **settings
-    )  # so that neither side of the comparison pays for prefill
-    return _decode_rate(target.ask_all(prompts, temperature=0.7, **settings))
+    target.ask_all(prompts, max_tokens=1, **settings)  # so that the figure holds no prefill
+    return _decode_rate(target.ask_all(prompts, **_SAMPLED, **settings))
 
 
 def _cast_in_schema(target: Target) -> float:
@@ -171,7 +149,7 @@ WORKLOADS = {
     "cached": Workload("First token, long prefix seen before", _cached, "ms"),
     "decode": Workload("Decode, one stream of prose", _decode),
     "edit": Workload("Decode, one code edit", _edit),
-    "batch": Workload(f"Batch of {STREAMS} streams", _batch),
-    "no-schema": Workload(f"Decode, {STREAMS} streams, no schema", _cast, needs_schemas=True),
-    "schema": Workload(f"Decode, {STREAMS} streams, JSON schema", _cast_in_schema, needs_schemas=True),
+    "batch": Workload(f"Batch of {len(_SUBJECTS)} streams", _batch),
+    "no-schema": Workload(f"Decode, {len(_SUBJECTS)} streams, no schema", _cast, needs_schemas=True),
+    "schema": Workload(f"Decode, {len(_SUBJECTS)} streams, JSON schema", _cast_in_schema, needs_schemas=True),
 }

@@ -1,5 +1,6 @@
 """The commands that talk to a server, against one that has a key."""
 
+import contextlib
 import json
 import os
 import pty
@@ -80,36 +81,57 @@ def test_chat_reads_a_pipe_and_picks_the_only_model(served, scripter):
     assert "cut off" in served("chat", "--max-tokens", 2, input=piped).stderr
 
 
-def test_ctrl_c_at_a_terminal_stops_only_the_reply(served, server):
+@contextlib.contextmanager
+def chat_at_a_terminal(*arguments):
+    """Yields the process, and a function that types a line and returns what shows up to the next prompt."""
     terminal, other_end = pty.openpty()
-    chat = subprocess.Popen([*MLXD, "chat"], stdin=other_end, stdout=other_end, stderr=other_end)
+    chat = subprocess.Popen([*MLXD, "chat", *arguments], stdin=other_end, stdout=other_end, stderr=other_end)
 
-    def read_until(text):
+    def enter(line=None, until=b">>> "):
+        if line:
+            os.write(terminal, f"{line}\n".encode())
         seen = b""
-        while text not in seen:
+        while until not in seen:
             assert select.select([terminal], [], [], 60)[0], seen
             seen += os.read(terminal, 65536)
-        return seen
-
-    def running():
-        return server.get("/admin/status").json()["requests"]
+        return seen.decode()
 
     try:
-        read_until(b">>> ")
-        os.write(terminal, b"Go on for ever.\n")
-        wait_until(running)
-        assert "parrot" not in served("ps").stdout  # an alias is not another worker
-        assert running()[0]["id"] in served("ps").stdout
-        chat.send_signal(signal.SIGINT)
-        read_until(b">>> ")
-        wait_until(lambda: not running())
-        os.write(terminal, b"/bye\n")
-        read_until(b"/bye")
+        enter()
+        yield chat, enter
+        enter("/bye", until=b"\n")
         assert chat.wait(60) == 0
     finally:
         chat.kill()
         os.close(terminal)
         os.close(other_end)
+
+
+def test_a_conversation_grows_until_it_is_cleared(served, server):
+    def prompt_length():
+        before = server.get("/admin/status").json()["counters"]["prompt_tokens"]
+        assert "3 tokens" in enter("Hello")
+        return server.get("/admin/status").json()["counters"]["prompt_tokens"] - before
+
+    with chat_at_a_terminal("--max-tokens", "3") as (_, enter):
+        first, second = prompt_length(), prompt_length()
+        enter("/clear")
+        assert second > first == prompt_length()
+
+
+def test_ctrl_c_stops_only_the_reply(served, server):
+    def running():
+        return server.get("/admin/status").json()["requests"]
+
+    with chat_at_a_terminal() as (chat, enter):
+        enter("Go on for ever.", until=b"\n")
+        request = wait_until(running)[0]
+        table = served("ps").stdout
+        assert request["id"] in table
+        assert "parrot" not in table  # an alias is not another worker
+        chat.send_signal(signal.SIGINT)
+        enter()
+        wait_until(lambda: not running())
 
 
 def test_the_servers_errors_are_passed_on(served):

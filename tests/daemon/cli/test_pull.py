@@ -6,6 +6,7 @@ import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import psutil
 import pytest
 
 from mlxd.daemon.cli.locate import find_on_disk, locate
@@ -25,6 +26,8 @@ class Hub(BaseHTTPRequestHandler):
             body, status, headers = b"", 404, {"X-Error-Code": "RepoNotFound"}
         elif rest[:1] == ["resolve"]:
             path = "/".join(rest[2:])
+            self.server.asked.set()
+            self.server.flowing.wait()
             body, status = files[path], 400 if path in self.server.broken else 200
             headers = {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(body).hexdigest()}
         elif rest[:1] == ["tree"]:
@@ -51,10 +54,12 @@ def hub(environment, echo_folders):
     extras = dict.fromkeys(["original/model.safetensors", "consolidated.safetensors", "model.gguf"], b"x")
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.repositories = {"maker/echo": model | extras, "maker/gguf": {"model.gguf": b"x"}}
-        server.broken = set()
+        server.broken, server.asked, server.flowing = set(), threading.Event(), threading.Event()
+        server.flowing.set()
         environment.update(HF_ENDPOINT=f"http://127.0.0.1:{server.server_port}", HF_HUB_OFFLINE="0")
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
+        server.flowing.set()
         server.shutdown()
 
 
@@ -72,6 +77,15 @@ def test_a_cut_download_is_finished_and_then_needs_no_hub(hub, echo_folders):
     assert json.loads(pull("maker/echo", "--json").stdout)["folder"] == str(folder.resolve())
     hub.repositories = {}
     assert locate("maker/echo") == folder
+
+
+def test_stopping_the_server_stops_its_download(hub):
+    hub.flowing.clear()
+    with subprocess.Popen([*MLXD, "serve", "maker/echo", "--port", "0"]) as serve:
+        assert hub.asked.wait(60)
+        (download,) = psutil.Process(serve.pid).children()
+        serve.terminate()
+    assert not download.is_running()
 
 
 @pytest.mark.parametrize(
