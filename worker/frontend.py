@@ -88,6 +88,9 @@ class Frontend:
             return Prepared(tokens, [], self._planner.completion(generation))
 
         chat = self._offered(prompt)
+        # Rendering holds the GIL, so what every template keeps is measured before it as well.
+        kept = "".join(message.content for message in chat.messages if message.role != "assistant")
+        self._encoder.refuse_oversized(kept, context)
         renderer, rendered = self._renderer(chat), self._render(chat, thinking)
         self._encoder.refuse_oversized(rendered.text, context)
         tokens = self._fitting(self._encoder.rendered(rendered.text), context)
@@ -103,15 +106,10 @@ class Frontend:
 
     def _offered(self, chat: Chat) -> Chat:
         """Checks the tools, and returns the conversation with those that the model is shown."""
-        names = {tool.name for tool in chat.tools}
-        if names and not self.supports_tools:
+        if chat.tools and not self.supports_tools:
             shown = self._renderer(chat).abilities.tools
             cause = "it writes calls in an unknown format" if shown else "its chat template ignores them"
             raise RequestError(f"this model cannot use tools: {cause}")
-        if chat.tool_choice == "required" and not names:
-            raise RequestError("tool_choice requires a call, but the request has no tools")
-        if chat.required_tool is not None and chat.required_tool not in names:
-            raise RequestError(f"tool_choice names {chat.required_tool!r}, which is not among the tools")
         # Tools that may not be called stay in the prompt where a mask can hold, so its prefix is kept.
         hidden = chat.tool_choice == "none" and not self._planner.can_forbid_calls
         return replace(chat, tools=()) if hidden else chat

@@ -96,7 +96,7 @@ class HarmonyFormat(Format):
         cursor, expected = router.cursor, router.expectation
         phase = {Opening.THOUGHT: Channel.REASONING, Opening.ANSWER: Channel.CONTENT}.get(expected.opening)
         while True:
-            router.phase = phase or (yield from self._read_header(router))
+            router.phase = (yield from self._read_header(router)) if phase is None else phase
             phase = None
             if router.phase is Channel.REASONING:
                 sink = router.reasoning

@@ -41,7 +41,7 @@ def read_text_files(folder: Path, trust_remote_code: bool = False) -> TextFiles:
         ends += declared if isinstance(declared, list) else [declared]
     return TextFiles(
         tokenizer,
-        templates,
+        {name: source.removeprefix("\ufeff") for name, source in templates.items()},
         dict(loaded.special_tokens_map),
         frozenset(token for token in ends if isinstance(token, int)),
     )

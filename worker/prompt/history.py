@@ -26,44 +26,31 @@ def split_raw_reply(message: Message) -> Message:
 
 
 def fit(messages: Sequence[Message], abilities: Abilities, has_tools: bool) -> list[Message]:
-    fitted = _place_system_messages(messages, abilities, has_tools)
-    fitted = list(_pair_results(fitted, abilities))
+    fitted = _place_system_messages(list(_pair_results(messages, abilities)), abilities, has_tools)
     return fitted if abilities.repeated_roles else _alternate(fitted)
 
 
-def _place_system_messages(
-    messages: Sequence[Message], abilities: Abilities, has_tools: bool
-) -> list[Message]:
+def _place_system_messages(messages: list[Message], abilities: Abilities, has_tools: bool) -> list[Message]:
     lead = next((at for at, message in enumerate(messages) if message.role != "system"), len(messages))
-    head = list(messages[:lead])
+    head = messages[:lead]
     if head and (has_tools or not abilities.late_system):
         head = [_joined(head)]
     if head and not abilities.system:
         head = [replace(_joined(head), role="user")]
 
     groups: list[list[Message]] = []
-    waiting: list[Message] = []  # nothing may come between a call and its result
-    for at in range(lead, len(messages)):
-        message = messages[at]
-        if message.role != "system":
+    for message in messages[lead:]:
+        if message.role != "system" or abilities.late_system:
             groups.append([message])
-        else:
-            waiting.append(message)
-        following = messages[at + 1].role if at + 1 < len(messages) else None
-        if not waiting or following in ("tool", "system"):
-            continue
-        if abilities.late_system:
-            groups += [[system] for system in waiting]
         elif groups[-1][0].role == "assistant":
-            groups.append([replace(_joined(waiting), role="user")])
+            groups.append([replace(message, role="user")])
         else:
             # A user turn of its own would make some templates drop the reasoning of a tool loop.
-            groups[-1] += waiting
-        waiting = []
+            groups[-1].append(message)
     return head + [_joined(group) for group in groups]
 
 
-def _pair_results(messages: list[Message], abilities: Abilities) -> Iterator[Message]:
+def _pair_results(messages: Sequence[Message], abilities: Abilities) -> Iterator[Message]:
     """Puts results in the order of their calls, since most templates match them by position."""
     at = 0
     while at < len(messages):
@@ -79,9 +66,12 @@ def _pair_results(messages: list[Message], abilities: Abilities) -> Iterator[Mes
             yield message
             continue
         start = at
-        while at < len(messages) and messages[at].role == "tool":
+        while at < len(messages) and messages[at].role in ("tool", "system"):
             at += 1
-        yield from _exchange(message, messages[start:at], abilities.parallel_calls)
+        results = [other for other in messages[start:at] if other.role == "tool"]
+        yield from _exchange(message, results, abilities.parallel_calls)
+        # Nothing may come between a call and its results.
+        yield from (other for other in messages[start:at] if other.role == "system")
 
 
 def _exchange(message: Message, results: list[Message], parallel: bool) -> Iterator[Message]:

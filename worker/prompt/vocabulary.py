@@ -30,6 +30,7 @@ TURN_ENDS = frozenset(
         "<｜end▁of▁sentence｜>",
     }
 )
+_MARKERS = (TURN_ENDS - {"</s>"}) | {"<think>", "</think>", "<tool_call>", "</tool_call>"}
 
 
 class Vocabulary:
@@ -82,9 +83,9 @@ class Vocabulary:
 
 
 def _is_control(text: str, reserved: str) -> bool:
-    # Added tokens also hold runs of spaces and HTML tags, which are ordinary text.
+    # Added tokens also hold runs of spaces and HTML tags, which are ordinary text. Gemma's "</s>" is one.
     bracketed = text[:1] + text[-1:] in ("<>", "[]")
-    return bracketed and (text[1] in "|｜" or text in TURN_ENDS or text in reserved)
+    return bracketed and (text[1] in "|｜" or text in _MARKERS or text in reserved)
 
 
 def _byte_table(tokenizer: Tokenizer, width: int) -> list[bytes]:

@@ -18,6 +18,7 @@ from .schema import as_arguments
 ANY_TEXT = "/(?s:.*)/"
 
 _MOST_PADDING = 8
+_MOST_WORK = 2 << 20
 # Room for any usual indentation, and too little for a model to get lost in.
 _JSON_OPTIONS = {"whitespace_pattern": r"[ \t]{1,4}|[ \t]?(\r?\n){1,2}[ \t]{0,40}"}
 
@@ -27,11 +28,19 @@ class Lark:
         self._marker_tokens = marker_tokens
         self._lines: list[str] = []
         self._names: dict[Hashable, str] = {}
+        self._work = 0
+
+    def charge(self, characters: int) -> None:
+        """References let a small schema stand for a huge grammar, so the work is bounded as it is done."""
+        self._work += characters
+        if self._work > _MOST_WORK:
+            raise RequestError("the schema is too large once its references are followed")
 
     def source(self, start: str) -> str:
         return "\n".join([f"start: {start}", *self._lines])
 
     def rule(self, body: str, options: str = "") -> str:
+        self.charge(len(body))
         return self._define(("rule", body), "r", options, lambda: body or '""')
 
     def terminal(self, body: str) -> str:

@@ -36,15 +36,28 @@ def enforceable(schema: Any) -> dict[str, Any]:
         return {}
     if not isinstance(schema, dict):
         raise RequestError("a JSON schema must be an object")
-    level, nodes = [schema], 0
+    level, nodes, references = [schema], 0, set()
     for _ in range(MAX_DEPTH):
+        targets = (node.get("$ref") for node in level if isinstance(node, dict))
+        references.update(target for target in targets if isinstance(target, str))
         level = [child for node in level for child in _children(node)]
         nodes += len(level)
         if nodes > MAX_NODES:
             raise RequestError(f"the schema is too large: it has over {MAX_NODES} values")
     if level:
         raise RequestError(f"the schema is too deep: it nests over {MAX_DEPTH} levels")
+    for reference in references:
+        _refuse_circle(schema, reference)
     return _rewritten(schema) or {}
+
+
+def _refuse_circle(root: dict[str, Any], reference: Any) -> None:
+    for _ in range(MAX_DEPTH):
+        target = resolve(root, reference)
+        if not isinstance(target, dict) or "$ref" not in target:
+            return
+        reference = target["$ref"]
+    raise RequestError("the keyword '$ref' cannot be enforced: it leads back to itself")
 
 
 def as_arguments(schema: dict[str, Any]) -> dict[str, Any]:
@@ -58,10 +71,10 @@ def resolve(root: dict[str, Any], reference: Any) -> Any:
     target: Any = root
     for step in reference.split("/")[1:]:
         key = unquote(step).replace("~1", "/").replace("~0", "~")
-        steps = (
-            {str(index): item for index, item in enumerate(target)} if isinstance(target, list) else target
-        )
-        target = steps.get(key) if isinstance(steps, dict) else None
+        if isinstance(target, list) and key.isdecimal() and len(key) < 9 and int(key) < len(target):
+            target = target[int(key)]
+        else:
+            target = target.get(key) if isinstance(target, dict) else None
     return target
 
 

@@ -160,6 +160,7 @@ class SchemaRules:
         return lark.choice(dict.fromkeys(map(sequence, orders)))
 
     def _flattened(self, schema: Any, depth: int) -> Iterator[dict[str, Any]]:
+        self.lark.charge(32)
         if depth > MAX_DEPTH:
             _refuse("$ref", "it leads back to itself")
         if not isinstance(schema, dict):
