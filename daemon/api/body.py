@@ -1,7 +1,9 @@
 """JSON on its way in: bounded, cleaned, and checked against a request model."""
 
+import asyncio
 import json
 import math
+from itertools import count
 from typing import Annotated, Any, ClassVar, TypeVar
 
 from aiohttp import web
@@ -12,6 +14,10 @@ from ...protocol.errors import Fault, RequestError
 
 MAX_DEPTH = 100
 MAX_PUNCTUATION = 1_000_000
+MAX_OBJECTS = 100_000
+MAX_KEYS = 10_000
+
+_INLINE_BYTES = 64_000  # a larger body could hold up other streams, so a thread checks it
 
 T = TypeVar("T")
 Items = Annotated[list[T], Field(fail_fast=True)]  # a long list of bad items costs one error
@@ -41,7 +47,15 @@ B = TypeVar("B", bound=Body)
 
 
 async def read_body(request: web.Request, model: type[B]) -> B:
-    data = _parse(await _read(request))
+    raw = await _read(request)
+    if len(raw) <= _INLINE_BYTES:
+        return _validate(raw, model)
+    model.model_rebuild()  # models are built on first use, which two threads must not do at once
+    return await asyncio.to_thread(_validate, raw, model)
+
+
+def _validate(raw: bytes, model: type[B]) -> B:
+    data = _parse(raw)
     try:
         return model.model_validate(data)
     except ValidationError as error:
@@ -70,8 +84,17 @@ def _parse(raw: bytes) -> dict[str, Any]:
         raise RequestError(
             f"the request body has over {MAX_PUNCTUATION} commas and brackets", Fault.TOO_LARGE
         )
+    objects = count(1)
+
+    def bounded(value: dict[str, Any]) -> dict[str, Any]:
+        if next(objects) > MAX_OBJECTS:
+            raise RequestError(f"the request body has over {MAX_OBJECTS} objects", Fault.TOO_LARGE)
+        if len(value) > MAX_KEYS:
+            raise RequestError(f"an object in the request body has over {MAX_KEYS} keys", Fault.TOO_LARGE)
+        return value
+
     try:
-        data = json.loads(raw)
+        data = json.loads(raw, object_hook=bounded)
     except RecursionError:
         raise _too_deep() from None
     except ValueError as error:

@@ -13,7 +13,7 @@ from ...protocol.generation import Chat, Message, Tool, ToolCall
 class Attachment:
     """A part of a message that a text model cannot read."""
 
-    kind: Literal["image", "audio", "video", "file"]
+    kind: Literal["image", "audio", "video", "file", "PDF"]
 
 
 Part = str | Attachment
@@ -34,8 +34,8 @@ class Conversation:
         self._unread: Attachment | None = None
 
     def system(self, parts: Sequence[Part]) -> None:
-        if text := _join(parts):
-            self.messages.append(Message("system", text))
+        if parts:
+            self.messages.append(Message("system", _join(parts)))
 
     def user(self, parts: Sequence[Part], name: str | None = None) -> None:
         self._unread = next((part for part in parts if isinstance(part, Attachment)), None)
@@ -43,10 +43,7 @@ class Conversation:
 
     def assistant(self, parts: Sequence[Part], reasoning: str = "", calls: Iterable[ToolCall] = ()) -> None:
         # The model wrote these parts as one text, and the prefix cache holds them that way.
-        content = _join(parts, "")
-        if not reasoning:
-            reasoning, content = _split_raw_thought(content)
-        self.messages.append(Message("assistant", content, reasoning, tuple(calls)))
+        self.messages.append(Message("assistant", _join(parts, ""), reasoning, tuple(calls)))
 
     def tool_result(self, parts: Sequence[Part], call_id: str | None, name: str | None = None) -> None:
         self._unread = None  # the model has already acted on the user's message
@@ -65,8 +62,10 @@ class Conversation:
         continue_last: bool = False,
     ) -> Chat:
         if self._unread:
+            # At Anthropic's words Claude Code drops the attachment. At others it resends it in every turn.
             raise RequestError(
-                f"this model reads only text: remove the {self._unread.kind} from the last user message"
+                f"Could not process {self._unread.kind}: this model reads only text. "
+                "Remove it from the last user message."
             )
         if not self.messages:
             raise RequestError("the conversation has no messages")
@@ -87,14 +86,6 @@ def _join(parts: Sequence[Part], separator: str = "\n") -> str:
         part if isinstance(part, str) else f"[{part.kind} omitted: this model reads only text]"
         for part in parts
     )
-
-
-def _split_raw_thought(content: str) -> tuple[str, str]:
-    """Undoes `reasoning_format: raw`."""
-    if not content.lstrip().startswith("<think>"):
-        return "", content
-    thought, _, answer = content.partition("<think>")[2].partition("</think>")
-    return thought.strip("\n"), answer.lstrip("\n")
 
 
 def _check_tools(tools: Sequence[Tool], choice: ToolChoice) -> None:

@@ -68,7 +68,7 @@ class SamplingFields(Body):
     )
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
-    logit_bias: dict[TokenId, Annotated[float, Field(ge=-100, le=100)]] = Field(default={}, max_length=4_096)
+    logit_bias: dict[TokenId, Annotated[float, Field(ge=-100, le=100)]] = {}
     seed: Annotated[int, Field(ge=-(2**63), le=2**64 - 1, description="-1: a random one")] | None = None
 
     def sampling(self) -> Sampling:

@@ -44,7 +44,7 @@ class Document(Body):
             case "content":
                 return heading + parts_of(self.source.content)
             case _:
-                return [*heading, Attachment("file")]
+                return [*heading, Attachment("PDF")]
 
 
 class SearchResult(Body):

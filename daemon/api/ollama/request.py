@@ -168,7 +168,7 @@ class OllamaGenerateRequest(OllamaFields):
         if not self.text and not self.images:
             return None
         conversation = Conversation()
-        conversation.system([self.system])
+        conversation.system([self.system] if self.system else [])
         conversation.user(_parts(self.text, self.images))
         chat = conversation.chat([], ToolChoice(), self.chat_template_kwargs)
         if self.raw and self.system:

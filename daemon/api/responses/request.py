@@ -87,7 +87,7 @@ class ResponsesRequest(GenerationFields, SamplingFields, ThinkingFields):
 
     def generation(self, items: list[Item], toolbox: Toolbox) -> Generation:
         conversation = Conversation()
-        conversation.system([self.instructions or ""])
+        conversation.system([self.instructions] if self.instructions else [])
         add_items(conversation, items, toolbox)
         wants_logprobs = self.top_logprobs or "message.output_text.logprobs" in self.include
         return Generation(

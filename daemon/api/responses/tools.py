@@ -82,7 +82,8 @@ class Toolbox:
     """A namespaced tool keeps its own name in the prompt, unless another tool has that name too."""
 
     def __init__(self, specs: Iterable[ToolSpec]) -> None:
-        members = [member for spec in specs for member in _members(spec)]
+        # An input item may declare a tool again, and then replaces it.
+        members = {callee: tool for spec in specs for callee, tool in _members(spec)}.items()
         if len(members) > MAX_TOOLS:
             raise RequestError(f"tools: there are more than {MAX_TOOLS}")
         uses = Counter(callee.name for callee, _ in members)

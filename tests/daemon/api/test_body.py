@@ -78,8 +78,12 @@ def test_half_an_emoji_becomes_a_replacement_character(echo_server, qwen):
     assert echo_server.post("/tokenize", body).json()["tokens"] == qwen.tokenizer.encode("a\ufffd 🤔")
 
 
-def test_too_many_values_are_refused_unparsed(echo_server):
-    assert echo_server.post(CHAT, b'{"x":[' + b"[]," * 600_000 + b"0]}").status == 413
+@pytest.mark.parametrize("cause", ["brackets", "objects", "keys"])
+def test_too_many_values_are_refused(echo_server, cause):
+    values = {"brackets": [[]] * 600_000, "objects": [{}] * 100_001, "keys": dict.fromkeys(range(10_001))}
+    response = echo_server.post(CHAT, {"x": values[cause]})
+    assert response.status == 413
+    assert cause in response.json()["error"]["message"]
 
 
 def test_unknown_routes_and_methods_answer_in_the_dialect(echo_server):

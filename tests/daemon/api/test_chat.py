@@ -6,6 +6,7 @@ import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from support.dialects import CHAT_TOOLS, END, call, user
+from support.server import Server
 
 THOUGHT = f"<think>\nHm.\n</think>\n\nIt is 4.{END}"
 DIGITS = "<think>" + "0123456789" * 4 + END
@@ -90,6 +91,16 @@ def test_reasoning_formats(chat, fields, expected):
     completion = chat(THOUGHT, **fields)
     assert said(completion) == expected
     assert completion.usage.completion_tokens_details.reasoning_tokens >= 3
+
+
+def test_a_server_default_of_raw_supplies_the_tag_that_the_template_wrote(tmp_path, scripter):
+    model = scripter("qwen3.6")
+    body = {"model": model.name, "messages": user(model.message(f"Hm.\n</think>\n\nHi{END}"))}
+    with Server(tmp_path, model.folder, config='[defaults]\nreasoning_format = "raw"') as server:
+        variants = ({}, {"reasoning_format": "parsed"}, {"max_tokens": 2})
+        replies = [server.post("/v1/chat/completions", body | fields).json() for fields in variants]
+    contents = [reply["choices"][0]["message"]["content"] for reply in replies]
+    assert contents == ["<think>Hm.</think>Hi", "Hi", "<think>Hm</think>"]
 
 
 def test_a_raw_reply_in_the_history_renders_like_a_parsed_one(echo_server, qwen):

@@ -51,6 +51,9 @@ def test_tokenize_and_detokenize(echo_server, qwen):
     assert tokens == qwen.tokenizer.encode(text)
     assert echo_server.post("/detokenize", {"model": qwen.name, "tokens": tokens}).json()["prompt"] == text
 
-    body = {"model": qwen.name, "messages": user("Hi"), "max_tokens": 1}
+    messages = [{"role": "system", "content": ""}, *user("Hi")]
+    body = {"model": qwen.name, "messages": messages, "max_tokens": 1}
     used = echo_server.post("/v1/chat/completions", body).json()["usage"]["prompt_tokens"]
-    assert echo_server.post("/tokenize", body).json()["count"] == used
+    tokens = echo_server.post("/tokenize", body).json()["tokens"]
+    assert tokens == qwen.tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    assert len(tokens) == used

@@ -97,7 +97,7 @@ def test_only_the_newest_image_is_refused(echo_server, qwen, path):
     pasted = {"role": "user"} | WITH_IMAGE[path]
     refused = echo_server.post(path, request_body(path, qwen.name, [pasted], stream=True))
     assert refused.status == 400
-    assert "image" in error_message(path, refused)
+    assert error_message(path, refused).startswith("Could not process image")  # Claude Code then drops it
 
     later = [pasted, {"role": "assistant", "content": "No."}, *user(qwen.message(f"Fine.{END}"))]
     assert '"Fine."' in echo_server.post(path, request_body(path, qwen.name, later)).text
