@@ -12,7 +12,9 @@ _OLD_FILES = 4
 
 
 def start_logging(file: Path) -> None:
-    handlers: list[logging.Handler] = [RotatingFileHandler(file, "a", _FILE_BYTES, _OLD_FILES, "utf-8")]
+    handlers: list[logging.Handler] = [
+        RotatingFileHandler(file, "a", _FILE_BYTES, _OLD_FILES, "utf-8", errors="backslashreplace")
+    ]
     if not os.environ.get("MLXD_SERVICE"):  # launchd keeps standard error in a file that it never rotates
         handlers.append(logging.StreamHandler())
     logging.basicConfig(

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -12,6 +13,7 @@ from aiohttp import web
 
 from ..home import Home
 from .catalog import Catalog, CommandLine, build_catalog
+from .discovery import absolute
 from .file import ConfigError, read_config, validate
 from .network import check_exposure
 from .schema import Config, ModelSettings
@@ -45,7 +47,7 @@ class LiveConfig:
         self._stamp = self._file_stamp()
         self.config = self._read()
         check_exposure(self.config)
-        self.catalog = self._build(self.config)
+        self.catalog = self._build_and_warn(self.config)
         self._scanned = time.monotonic()
 
     async def reload(self) -> None:
@@ -57,7 +59,7 @@ class LiveConfig:
                 # The socket stays bound, so the need for a key is judged by the address in use.
                 config = written.model_copy(update={"host": self.config.host, "port": self.config.port})
                 check_exposure(config)
-                catalog = await asyncio.to_thread(self._build, config)
+                catalog = await asyncio.to_thread(self._build_and_warn, config)
             except ConfigError as error:
                 self.error = str(error)
                 log.error("the old config stays in force: %s", error)
@@ -104,6 +106,14 @@ class LiveConfig:
 
     def _build(self, config: Config) -> Catalog:
         return build_catalog(config, self.home, self.command_line)
+
+    def _build_and_warn(self, config: Config) -> Catalog:
+        for folder in config.model_folders:
+            try:
+                os.listdir(absolute(folder, self.home))
+            except OSError as error:  # an unplugged disk is no reason to serve nothing
+                log.warning("model_folders: %s cannot be read: %s", error.filename, error.strerror)
+        return self._build(config)
 
     def _file_stamp(self) -> tuple[int, int, int] | None:
         with suppress(OSError):

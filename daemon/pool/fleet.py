@@ -82,6 +82,8 @@ class Fleet:
         for offer in reversed(offers):  # so that each worker is left with the first of its names
             worker = self.worker_for(offer)
             worker.name = offer.name
+            if not worker.resident:
+                worker.context = offer.checkpoint.context  # the budget may have changed
             worker.pinned |= self._pins.get(offer.name, offer.settings.pinned)
         self.replan()
 

@@ -204,8 +204,6 @@ class Pool:
 
     def _card(self, offer: Offer) -> ModelCard:
         worker, checkpoint = self._fleet.worker_for(offer), offer.checkpoint
-        known = worker.stats or worker.info
-        limits = (known.context if known else checkpoint.context, offer.settings.context)
         expiry = self._fleet.expiry(worker)
         return ModelCard(
             name=offer.name,
@@ -216,7 +214,7 @@ class Pool:
             quantization_bits=checkpoint.quantization_bits,
             size=checkpoint.size,
             modified=checkpoint.modified,
-            context=min(filter(None, limits), default=None),
+            context=min(filter(None, (worker.context, offer.settings.context)), default=None),
             reasoning_format=offer.settings.reasoning_format,
             state=worker.state,
             pinned=worker.pinned,

@@ -41,7 +41,7 @@ class Stream(Job):
         self._backlog_limit = (
             _BACKLOG_EVENTS // (1 + (generation.top_logprobs or 0)) + 64 * generation.choices
         )
-        self._paused = False
+        self._paused = self._resumed = False
         self._error: RequestError | None = None
         self._loop = asyncio.get_running_loop()
         self._reader: asyncio.Future[None] | None = None
@@ -89,12 +89,14 @@ class Stream(Job):
             if len(self._backlog) > self._backlog_limit:
                 self._paused = True
                 self._detach(cancel=True)
-        elif isinstance(event, Progress):
+        elif isinstance(event, Progress) and not self._resumed:
             self._progress = event
             self._backlog.append(event)
         elif isinstance(event, Accepted):
             self.prompt_tokens = event.prompt_tokens
         elif isinstance(event, Finished) and event.choice not in self._finished:
+            if self._resumed:
+                self._restate(event.usage)
             self._finished[event.choice] = event
             self._backlog.append(event)
             if len(self._finished) == len(self._tokens):
@@ -131,8 +133,16 @@ class Stream(Job):
     def _command(self) -> Generate:
         if not any(self._tokens):
             return Generate(self.ticket, self._generation)
+        self._resumed = True
         sent = (Sent(t.tolist(), c.tolist()) for t, c in zip(self._tokens, self._confidences, strict=True))
         return Generate(self.ticket, replace(self._generation, resume=tuple(sent)))
+
+    def _restate(self, usage: Usage) -> None:
+        """A worker that took over knows only its own part, and may find the first one's work in its cache."""
+        first_token = self._first_token_seconds or 0.0
+        usage.cached_tokens = self._progress.cached_tokens
+        usage.prompt_seconds = first_token - (self._queue_seconds or 0.0)
+        usage.decode_seconds = self._age() - first_token
 
     def _phase(self) -> Phase:
         if self._paused:

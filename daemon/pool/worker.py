@@ -6,12 +6,15 @@ process running. A worker keeps its memory across a crash, so other models never
 
 import asyncio
 import logging
+import shutil
+import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import zmq
 from msgspec.structs import replace
 
 from ...protocol.codec import VERSION, encode
@@ -58,6 +61,7 @@ class Worker:
         self.weight_bytes = offer.weight_bytes
         self.info: ModelInfo | None = None
         self.stats: Stats | None = None
+        self.context = offer.checkpoint.context  # as its budget last allowed, once it has been loaded
         self.share = 0
         self.error: str | None = None  # why its last process ended badly, until another is ready
         self.restarts = 0
@@ -178,8 +182,8 @@ class Worker:
         self._load_failure, self._watchdog = None, Watchdog()
         try:
             process = self._process = await Process.start(self.name, self._around.sockets, self._receive)
-        except OSError as error:
-            if isinstance(error, FileNotFoundError):
+        except (OSError, zmq.ZMQError) as error:
+            if isinstance(error, FileNotFoundError) and not shutil.which(sys.executable):
                 self._around.outdated("its Python is gone")
             return f"it could not be started: {error}"
         log.info("%s: loading (process %d)", self.name, process.pid)
@@ -230,7 +234,7 @@ class Worker:
         if self.state is not State.STARTING:
             return
         log.info("%s: ready, with a context of %d tokens", self.name, info.context)
-        self.state, self.info, self.error = State.READY, info, None
+        self.state, self.info, self.context, self.error = State.READY, info, info.context, None
         self.weight_bytes, self.last_used, self._failures = info.weight_bytes, time.monotonic(), 0
         self.jobs.dispatch(admit_new=True)  # even if held, or two models in demand would only ever load
         self._around.changed()
@@ -250,6 +254,7 @@ class Worker:
             self._watchdog.advanced = True
         if update.stats:
             was_shrinking, self.stats = self.shrinking, update.stats
+            self.context = update.stats.context
             if was_shrinking and not self.shrinking:
                 self._around.changed()
 

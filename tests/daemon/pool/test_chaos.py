@@ -60,9 +60,11 @@ def disturb(server, config, rng, kind):
         assert server.post("/admin/reload").status == (400 if "mistake" in extra else 200)
         return
 
+    also_loading = rng.random() < 0.2
+
     def victims():
         models = server.get("/admin/status").json()["models"]
-        return [card["pid"] for card in models if card["pid"] and (card["info"] or rng.random() < 0.002)]
+        return [card["pid"] for card in models if card["pid"] and (card["info"] or also_loading)]
 
     with suppress(ProcessLookupError):
         os.kill(rng.choice(wait_until(victims)), signal.SIGKILL if kind == "kills" else signal.SIGSTOP)

@@ -206,3 +206,16 @@ def test_a_new_folder_is_offered_and_says_why_it_does_not_load(server, echo_fold
     failed = card(server, "damaged")
     assert (response.status, failed["state"]) == (503, "failed")
     assert failed["error"] in response.json()["error"]["message"]
+
+
+def test_a_model_that_keeps_crashing_backs_off_and_reports_why(server):
+    admin(server, "unload", model="c")
+    listener, killed = Listener(server, recital("c", 1)[0]), set()
+    while len(killed) < 5:
+        (pid,) = wait_until(lambda: {card(server, "c")["pid"]} - killed - {None})
+        os.kill(pid, signal.SIGKILL)
+        killed.add(pid)
+    listener.read()
+    assert "crashed 5 times in a row" in listener.error
+    assert "signal 9" in server.get("/health").json()["models"]["c"]["error"]
+    assert "starting another in 1.8 s" in server.output()

@@ -12,7 +12,7 @@ from mlxd.daemon.pool.stream import Stream
 from mlxd.protocol.codec import decode_command
 from mlxd.protocol.commands import Cancel
 from mlxd.protocol.errors import Fault, RequestError
-from mlxd.protocol.events import Delta, Finished, Usage
+from mlxd.protocol.events import Delta, Finished, Progress, Usage
 from mlxd.protocol.generation import Generation, RawText, Sampling, Sent
 
 
@@ -67,6 +67,17 @@ async def test_a_resume_carries_what_each_choice_had_and_finishes_each_once():
     finish(stream, 1)
     events = [event async for events in stream for event in events]
     assert [event.choice for event in events if isinstance(event, Finished)] == [0, 1]
+
+
+@on_a_loop
+async def test_a_resumed_reply_does_not_count_its_own_prefill_as_a_cache_hit():
+    rig = Rig()
+    stream = rig.open()
+    stream.deliver(Progress(stream.ticket, computed_tokens=20, cached_tokens=10))
+    emit(stream, 5)
+    rig.crash()
+    stream.deliver(Finished(stream.ticket, 0, "stop", None, Usage(prompt_tokens=30, cached_tokens=30)))
+    assert (await anext(stream))[-1].usage.cached_tokens == stream.record().usage.cached_tokens == 10
 
 
 @on_a_loop
