@@ -4,10 +4,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, Protocol
 
+import msgspec
+
 from ..output.cursor import Cursor, Malformed, Reading
 from ..steering.lark import Lark
 
 Schemas = Mapping[str, Any]
+
+_DECODER = msgspec.json.Decoder(float_hook=float)  # 1e999 is JSON too
 
 
 class CallSink(Protocol):
@@ -35,3 +39,10 @@ def tool_name(text: object) -> str:
     if not isinstance(text, str) or len(text.split()) != 1 or not text.strip().isprintable():
         raise Malformed
     return text.strip()
+
+
+def parse_json(text: str) -> Any:
+    try:
+        return _DECODER.decode(text)
+    except (msgspec.DecodeError, RecursionError):
+        raise Malformed from None

@@ -3,13 +3,11 @@
 import json
 from typing import Any
 
-import msgspec
-
 from ..output.cursor import Cursor, Malformed, Reading, Sink
 from ..steering.lark import Lark
 from ..steering.schema_rules import SchemaRules
 from .base import Format, ThoughtTags
-from .calls import CallSink, CallSyntax, Schemas, tool_name
+from .calls import CallSink, CallSyntax, Schemas, parse_json, tool_name
 
 _QUOTE, _CLOSE = '<|"|>', "<tool_call|>"
 _ANY_KEY = r"/[^\s:,{}\[\]<]{1,64}/"
@@ -53,10 +51,7 @@ def _read_value(cursor: Cursor, sink: Sink, depth: int) -> Reading[None]:
     word, found = yield from cursor.word(",", "}", "]", "\n", _CLOSE)
     cursor.put_back(found)
     literal = "null" if word.strip() == "None" else word.strip()  # as the first templates wrote it
-    try:
-        msgspec.json.decode(literal)
-    except msgspec.DecodeError:
-        raise Malformed from None
+    parse_json(literal)
     sink(literal)
 
 

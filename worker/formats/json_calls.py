@@ -4,11 +4,9 @@ import json
 from collections.abc import Container
 from typing import Any
 
-import msgspec
-
 from ..output.cursor import SPACE, Cursor, Ended, Malformed, Reading, Sink
 from ..steering.lark import Lark
-from .calls import CallSink, CallSyntax, Schemas, tool_name
+from .calls import CallSink, CallSyntax, Schemas, parse_json, tool_name
 
 _OUTSIDE_STRINGS = frozenset(SPACE + ",:+-.0123456789Eetruefalsenull")
 # Models often write these into strings as they are.
@@ -92,7 +90,7 @@ def read_arguments(cursor: Cursor, sink: Sink) -> Reading[None]:
         yield from _read_value(cursor, sink)
         return
     inner = yield from _read_value(cursor)  # an object inside a string, as in OpenAI's own messages
-    if not isinstance(inner, str) or not isinstance(_parse(inner), dict):
+    if not isinstance(inner, str) or not isinstance(parse_json(inner), dict):
         raise Malformed
     sink(inner)
 
@@ -126,11 +124,4 @@ def _read_value(cursor: Cursor, sink: Sink | None = None) -> Reading[Any]:
                 break
             write((yield from cursor.character()))
         if depth == 0:
-            return _parse("".join(parts))
-
-
-def _parse(text: str) -> Any:
-    try:
-        return msgspec.json.decode(text)
-    except (msgspec.DecodeError, RecursionError):
-        raise Malformed from None
+            return parse_json("".join(parts))

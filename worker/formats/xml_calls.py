@@ -8,13 +8,11 @@ import json
 from abc import abstractmethod
 from typing import Any
 
-import msgspec
-
-from ..output.cursor import Cursor, Reading, Sink
+from ..output.cursor import Cursor, Malformed, Reading, Sink
 from ..steering.lark import ANY_TEXT, Lark
 from ..steering.schema import json_type, property_types
 from ..steering.schema_rules import SchemaRules
-from .calls import CallSink, CallSyntax, Schemas, tool_name
+from .calls import CallSink, CallSyntax, Schemas, parse_json, tool_name
 
 _CLOSE = "</tool_call>"
 _ANY_KEY = r"/[^<>\n]{1,64}/"
@@ -51,8 +49,8 @@ class _Value:
         """A value that is not of its type stays a string, for the tool to judge."""
         literal = _PYTHON_WORDS.get(text.strip(), text.strip())
         try:
-            kind = json_type(msgspec.json.decode(literal))
-        except (msgspec.DecodeError, RecursionError):
+            kind = json_type(parse_json(literal))
+        except Malformed:
             kind = "string"
         fits = kind in self._types or "string" not in self._types
         return literal if kind != "string" and fits else json.dumps(text, ensure_ascii=False)
