@@ -7,6 +7,7 @@ from itertools import groupby
 from typing import Any, Self
 
 import mlx.core as mx
+import numpy as np
 
 from .footprint import WINDOW_SLACK
 from .layer import Arrays, Layer, Pass, Source
@@ -26,17 +27,15 @@ class _Slots:
 
     @cached_property
     def written(self) -> mx.array:
-        return mx.array(list(self.filled))[:, None] + mx.arange(self.width)
+        """`[rows, 1, width, 1]`, which broadcasts against both the buffers and the attention scores."""
+        slots = np.array(self.filled, np.int32)[:, None] + np.arange(self.width, dtype=np.int32)
+        return mx.array(slots[:, None, :, None])
 
-    @cached_property
-    def rows(self) -> mx.array:
-        return mx.arange(len(self.filled))[:, None]
-
-    def write(self, buffer: mx.array, new: mx.array) -> None:
-        if self.level:
-            buffer[:, :, self.end - self.width : self.end] = new
-        else:
-            buffer[self.rows, :, self.written] = new.transpose(0, 2, 1, 3)
+    def write(self, buffer: mx.array, new: mx.array) -> mx.array:
+        if not self.level:
+            return mx.put_along_axis(buffer, self.written, new, axis=2)
+        buffer[:, :, self.end - self.width : self.end] = new
+        return buffer
 
     def mask(self, window: int | None, as_array: bool) -> mx.array | str | None:
         if self.level and (not window or self.end - self.start <= window):
@@ -44,7 +43,7 @@ class _Slots:
                 return None
             if not as_array:
                 return "causal"
-        queries = self.written[0, :, None] if self.level else self.written[:, None, :, None]
+        queries = self.written[0, 0] if self.level else self.written
         keys = mx.arange(self.start, self.end)
         return (keys <= queries) & (keys > queries - window) if window else keys <= queries
 
@@ -84,8 +83,7 @@ class FullAttention(Layer):
 
     def _append(self, parts: Arrays) -> Arrays:
         slots = self._slots()
-        for buffer, new in zip(self._buffers, parts, strict=True):
-            slots.write(buffer, new)
+        self._buffers = [slots.write(*pair) for pair in zip(self._buffers, parts, strict=True)]
         self._advanced = True
         return [buffer[:, :, slots.start : slots.end] for buffer in self._buffers]
 

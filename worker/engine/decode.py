@@ -12,6 +12,7 @@ from ..sampling.picks import Odds, Picks
 from ..speculation.speculator import Plan, Speculator
 from .group import Group
 from .row import Row
+from .scheduler import time_share
 
 
 class Decoder:
@@ -54,7 +55,7 @@ class Decoder:
         if width > 1:
             stack.commit(keep)
         seconds = time.perf_counter() - began
-        group.clock += seconds
+        group.clock += seconds / time_share(len(rows))
         if was_ahead == (group.ahead is not None):  # otherwise this step held two passes, or none
             self._speculator.costs.observe(group.pace, len(rows), width, seconds)
 

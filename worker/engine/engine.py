@@ -75,7 +75,7 @@ class Engine:
             self._prefill()
         if self._regroup:
             self._merge_groups()
-        # Groups get equal time, so that short rows are not held to the pace of a long one.
+        # Groups share time, not steps, so that short rows are not held to the pace of a long one.
         by_time = sorted(self.decoding, key=lambda group: group.clock)
         for group in by_time if self.prefilling else by_time[:1]:
             self._decode(group)

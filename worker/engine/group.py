@@ -18,7 +18,7 @@ class Group:
     batch: Batch
     ahead: mx.array | None = None  # logits of a pass that was started before its input was read
     pace: Pace = field(default_factory=Pace)
-    clock: float = 0.0  # seconds of the device that it has had
+    clock: float = 0.0  # the device time that it has had, over its share
 
     @property
     def longest(self) -> int:

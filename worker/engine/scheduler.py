@@ -8,7 +8,8 @@ _MAX_CHUNK = 2048
 _MIN_CHUNK = 8
 _SLICE_PER_STEP = 3  # a running stream's longest gap is about this many steps, plus its own
 _SHORTEST_SLICE = 0.02
-_LONGEST_SLICE = 1.0  # also how long a new request or a cancel may wait to be noticed
+_LONG_SLICE = 1.0  # also how long a new request or a cancel may wait to be noticed
+_MOST_SHARES = 5  # of a burst of prompts, where one share is already near a long slice
 _OLDEST_TURN = 4  # every so many chunks go to the oldest prompt, so short ones cannot starve it
 _PASS_OVERHEAD_BYTES = 4 << 20  # the host's work for one pass, as the bytes that could be read meanwhile
 
@@ -24,11 +25,9 @@ class PrefillPacer:
 
     def slice_seconds(self, step_seconds: float, prompts: int, streams: int) -> float:
         """How long prefill may hold the device between two steps. Each waiting prompt has a share."""
-        longest = max(_LONGEST_SLICE, _SLICE_PER_STEP * self._pass_seconds)
-        if not streams:
-            return longest
         share = max(_SHORTEST_SLICE, _SLICE_PER_STEP * max(step_seconds, self._pass_seconds))
-        return min(share * prompts, max(share, longest))
+        shares = min(share * prompts, max(share * _MOST_SHARES, _LONG_SLICE))
+        return shares if streams else max(shares, _LONG_SLICE)
 
     def _work(self, context: int) -> float:
         return 1 + context * self._attention_share
@@ -47,6 +46,11 @@ class PrefillPacer:
         """Which prompt goes next, of those given oldest first."""
         self._turns += 1
         return 0 if self._turns % _OLDEST_TURN == 0 else min(range(len(remaining)), key=remaining.__getitem__)
+
+
+def time_share(rows: int) -> float:
+    """A group's weight. Equal time for groups would slow a crowd; equal time for rows would starve a loner."""
+    return rows**0.5
 
 
 class Shape(NamedTuple):

@@ -6,13 +6,15 @@ different widths can tell the two apart, so only they move a factor.
 """
 
 from bisect import bisect_left
+from collections import Counter
 from dataclasses import dataclass
 
 from ..cache.footprint import MAX_PASS_WIDTH
 
 WIDTHS = (1, 2, 3, 4, 6, 8, 12, 16, MAX_PASS_WIDTH)
 _FREE_TOKENS = 16  # until measured: this many more tokens in a pass cost as much as reading the weights
-_FIRST_RATE, _RATE = 0.7, 0.2
+_RATE = 0.2
+_MOST_BETWEEN_PLAIN = 48  # passes
 _WORST_SURPRISE = 2.0  # one pass that was interrupted must not undo what many have shown
 
 
@@ -33,6 +35,12 @@ def size_class(rows: int) -> int:
 class PassCosts:
     def __init__(self) -> None:
         self._factors: dict[int, dict[int, float]] = {}
+        self._comparisons: Counter[tuple[int, int]] = Counter()
+
+    def needs_plain_pass(self, pace: Pace, rows: int) -> bool:
+        """Drafts are judged against plain decoding, so it is timed again: soon at first, then rarely."""
+        trust = 2 ** min(self._comparisons[size_class(rows), pace.width] + 1, _MOST_BETWEEN_PLAIN)
+        return pace.since_plain is None or pace.since_plain >= min(trust, _MOST_BETWEEN_PLAIN)
 
     def factor(self, rows: int, width: int) -> float:
         known = self._factors.get(size_class(rows)) or {1: 1.0}
@@ -49,8 +57,12 @@ class PassCosts:
         surprise = min(max(seconds / (pace.level * factor), 1 / _WORST_SURPRISE), _WORST_SURPRISE)
         if pace.width and width != pace.width:
             known = self._factors.setdefault(size_class(rows), {1: 1.0})
-            known[width] = factor * surprise ** (_RATE if width in known else _FIRST_RATE)
-            pace.level *= surprise**_RATE
+            # Plain decoding is the yardstick, so a surprise there is put down to the width before it.
+            moved, error = (pace.width, 1 / surprise) if width == 1 else (width, surprise)
+            self._comparisons[size_class(rows), moved] += 1
+            rate = max(_RATE, 1 / (self._comparisons[size_class(rows), moved] + 0.25))
+            known[moved] = self.factor(rows, moved) * error**rate
+            pace.level *= surprise ** (0.8 if width == 1 else _RATE * (1 - rate))
         else:
             pace.level *= surprise**0.5
         pace.width, pace.seconds = width, seconds

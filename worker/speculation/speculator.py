@@ -10,7 +10,6 @@ from .costs import WIDTHS, PassCosts, size_class
 from .drafter import Drafter
 
 _MARGIN = 1.04  # drafts must beat plain decoding by more than the noise in the measurements
-_REMEASURE_PLAIN = 48  # passes
 _FIRST_PROBE, _LAST_PROBE = 16, 256  # passes between tries of a model drafter that does not pay
 
 Plan = dict[int, tuple[Drafter, int]]  # by place in the group: who drafts, and how many tokens
@@ -25,8 +24,7 @@ class Speculator:
         self._probe_interval = self._until_probe = _FIRST_PROBE
 
     def plan(self, group: Group, widest: int) -> Plan:
-        pace = group.pace
-        if not self.drafters or widest < 2 or pace.since_plain is None or pace.since_plain > _REMEASURE_PLAIN:
+        if not self.drafters or widest < 2 or self.costs.needs_plain_pass(group.pace, len(group.rows)):
             return {}
         offers: dict[int, list[_Offer]] = defaultdict(list)
         for place, row in enumerate(group.rows):

@@ -10,14 +10,16 @@ from support.worker import Worker, endless, random_tokens, raw
 
 
 def load(rng, count):
-    return [raw(random_tokens(rng, rng.randint(215, 230)), 20, endless(seed=seed)) for seed in range(count)]
+    return [
+        raw(random_tokens(rng, rng.choice([10, 20, 225])), 12, endless(seed=seed)) for seed in range(count)
+    ]
 
 
 @pytest.mark.parametrize(("kind", "options"), [("full", {}), ("window", {}), ("recurrent", {"mtp": True})])
 def test_ten_times_the_load_that_fits_stays_within_the_budget(tiny_model, tmp_path, kind, options):
-    folder, requests = tiny_model(kind, num_hidden_layers=4, **options), load(random.Random(0), 30)
+    folder, requests = tiny_model(kind, **options), load(random.Random(0), 30)
     with Worker(folder, prefix_cache=False, speculation=False) as roomy:
-        expected = [outcome.tokens for outcome in roomy.run_staggered(requests[::3], random.Random(0))]
+        expected = [outcome.tokens for outcome in roomy.run_staggered(requests, random.Random(0))]
     del roomy
     gc.collect()
     others = mx.get_active_memory()
@@ -30,8 +32,7 @@ def test_ten_times_the_load_that_fits_stays_within_the_budget(tiny_model, tmp_pa
         assert mx.get_peak_memory() - others <= budget
         assert worker.service.stats().preemptions > 0
         worker.assert_accounts_balance()
-    assert all(len(outcome.tokens) == 20 for outcome in outcomes)
-    assert [outcome.tokens for outcome in outcomes[::3]] == expected
+    assert [outcome.tokens for outcome in outcomes] == expected
 
 
 def test_pressure_from_other_programs_evicts_and_then_preempts(tiny_model):

@@ -8,6 +8,7 @@ from mlxd.protocol.generation import Sampling
 from mlxd.worker.sampling.chain import sample
 from mlxd.worker.sampling.draw import Draw
 from mlxd.worker.sampling.largest import largest
+from mlxd.worker.sampling.noise import noise_for, noise_for_all
 from mlxd.worker.sampling.picks import Picks
 from mlxd.worker.sampling.settings import RowSampling, model_defaults
 
@@ -59,6 +60,13 @@ def test_largest_equals_a_sort(width, count):
     values, tokens = largest(mx.array(logits), count)
     assert tokens.tolist() == np.argsort(-logits)[:, :count].tolist()
     assert values.tolist() == (-np.sort(-logits))[:, :count].tolist()
+
+
+def test_the_noise_is_the_same_wherever_it_is_computed(row):
+    draws = [Draw(row(5000, seed=3), position) for position in range(4)]
+    assert mx.allclose(
+        noise_for(mx.arange(5000, dtype=mx.uint32), draws), noise_for_all(5000, draws), atol=1e-4
+    )
 
 
 def test_ties_fall_the_same_way_in_any_batch(row):
