@@ -1,1 +1,1 @@
-"""What the daemon and a worker say to each other. Imports neither of them."""
+"""What the daemon and a worker say to each other, and must agree on. Imports neither of them."""

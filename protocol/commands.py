@@ -19,7 +19,7 @@ class Load(Struct, frozen=True, tag=True):
 
     folder: str
     kind: ModelKind = "generate"
-    memory_budget: int | None = None  # None: the worker takes the machine's default budget
+    memory_budget: int | None = None  # the pool always sets it. In an offer, it is a fixed share or None
     context: int | None = None
     max_batch: int = 64
     speculation: bool = True

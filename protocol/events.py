@@ -4,6 +4,7 @@ A generation gets `Failed` alone, or `Accepted`, any number of `Progress` and `D
 `Finished` per choice or one `Failed`. A query gets one answer or one `Failed`.
 """
 
+from collections.abc import Sequence
 from enum import IntEnum
 from typing import Literal
 
@@ -48,6 +49,22 @@ class Usage(Struct):
     rejected_prediction_tokens: int = 0
     prompt_seconds: float = 0.0
     decode_seconds: float = 0.0
+
+    @classmethod
+    def of_choices(cls, choices: Sequence["Usage"]) -> "Usage":
+        """The choices of one prompt. It counts once, and they take their time side by side."""
+        return cls(
+            prompt_tokens=max((choice.prompt_tokens for choice in choices), default=0),
+            cached_tokens=min((choice.cached_tokens for choice in choices), default=0),
+            completion_tokens=sum(choice.completion_tokens for choice in choices),
+            reasoning_tokens=sum(choice.reasoning_tokens for choice in choices),
+            drafted_tokens=sum(choice.drafted_tokens for choice in choices),
+            accepted_drafts=sum(choice.accepted_drafts for choice in choices),
+            accepted_prediction_tokens=sum(choice.accepted_prediction_tokens for choice in choices),
+            rejected_prediction_tokens=sum(choice.rejected_prediction_tokens for choice in choices),
+            prompt_seconds=max((choice.prompt_seconds for choice in choices), default=0.0),
+            decode_seconds=max((choice.decode_seconds for choice in choices), default=0.0),
+        )
 
 
 class Event(Struct, array_like=True, tag=True):

@@ -9,8 +9,6 @@ from mlx_lm.models.base import BaseModelArgs
 
 from .backbone import Batch, Sliced
 
-ENCODER_TYPES = ("bert", "roberta", "xlm-roberta", "camembert")
-
 _QUERY_BLOCK = 512  # attention scores are held for this many queries at a time
 _ACTIVATIONS = {
     "gelu": nn.gelu,

@@ -8,11 +8,12 @@ import numpy as np
 from mlx_lm.utils import load_model
 from numpy.typing import NDArray
 
+from ...protocol.checkpoint import ENCODER_TYPES
 from ...protocol.commands import ModelKind
 from ..device import use_fastest_dtype
 from .backbone import Backbone, Batch, Sliced
 from .decoder import Decoder, headless_classes
-from .encoder import ENCODER_TYPES, Encoder, EncoderArgs
+from .encoder import Encoder, EncoderArgs
 from .heads import ScoreHead, VectorHead
 from .inputs import Row
 from .recipe import Recipe

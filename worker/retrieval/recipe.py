@@ -1,9 +1,10 @@
 """What a checkpoint declares about its input and output, in the files that sentence-transformers writes."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from ...protocol.checkpoint import read_json
 
 Config = dict[str, Any]
 
@@ -48,18 +49,20 @@ def class_name(path: str) -> str:
 def read_recipe(folder: Path) -> Recipe:
     modules = [
         Stage(
-            class_name(entry["type"]), folder / entry["path"], _read(folder / entry["path"] / "config.json")
+            class_name(entry["type"]),
+            folder / entry["path"],
+            read_json(folder / entry["path"] / "config.json"),
         )
-        for entry in _read(folder / "modules.json")
-    ] or [Stage("Transformer", folder, _read(folder / "config.json"))]
+        for entry in read_json(folder / "modules.json")
+    ] or [Stage("Transformer", folder, read_json(folder / "config.json"))]
     transformer, *stages = modules
     if transformer.kind != "Transformer":
         raise ValueError(f"modules.json starts with {transformer.kind}, and only Transformer is supported")
     pools = bool(stages) and stages[0].kind == "Pooling"
     pooling = stages.pop(0).config if pools else {}
     config = transformer.config
-    text = _read(transformer.folder / "sentence_bert_config.json")
-    model = _read(folder / "config_sentence_transformers.json")
+    text = read_json(transformer.folder / "sentence_bert_config.json")
+    model = read_json(folder / "config_sentence_transformers.json")
     return Recipe(
         folder=transformer.folder,
         config=config,
@@ -79,12 +82,3 @@ def read_recipe(folder: Path) -> Recipe:
 def _pooling_modes(config: Config) -> tuple[str, ...]:
     modes = config.get("pooling_mode") or [mode for flag, mode in _POOLING_FLAGS.items() if config.get(flag)]
     return (modes,) if isinstance(modes, str) else tuple(modes)
-
-
-def _read(path: Path) -> Any:
-    try:
-        return json.loads(path.read_bytes())
-    except FileNotFoundError:
-        return {}
-    except ValueError as error:
-        raise ValueError(f"{path} is not valid JSON: {error}") from error

@@ -27,7 +27,7 @@ from ...protocol.commands import (
 )
 from ...protocol.errors import RequestError
 from ...protocol.events import Detokenized, ModelInfo, RequestEvent, Stats, Tokenized
-from ..device import default_budget, set_limits
+from ..device import set_limits
 from ..link import Link, failure
 from .backbone import Sliced
 from .batching import Backlog, Ticket, group
@@ -65,7 +65,8 @@ class RetrievalService:
         self._backlog = Backlog()
         self._long: _LongPass | None = None
         self._step_tokens = _MIN_STEP_TOKENS
-        self._set_budget(load.memory_budget or default_budget())
+        assert load.memory_budget
+        self._set_budget(load.memory_budget)
         if self._row_bytes(_MIN_CONTEXT) > self._room:
             raise ValueError(
                 f"the weights take {self._model.weight_bytes:,} bytes, "

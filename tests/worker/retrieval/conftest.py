@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 from mlxd.protocol.commands import Embed, Load, Rerank
-from mlxd.worker.device import default_budget
 from mlxd.worker.link import Link
 from mlxd.worker.retrieval.service import RetrievalService
+
+AMPLE = 8 << 30
 
 
 class Driver:
@@ -50,13 +51,14 @@ class Driver:
 def start():
     link, services = Link("inproc://retrieval"), []
 
-    def start(folder, kind="embed", **options):
+    def start(folder, kind="embed", memory_budget=AMPLE, **options):
         gc.collect()  # the service counts all of MLX's memory as its own
-        services.append(RetrievalService(Load(str(folder), kind, wire_memory=False, **options), link))
+        load = Load(str(folder), kind, memory_budget, wire_memory=False, **options)
+        services.append(RetrievalService(load, link))
         return Driver(services[-1], link)
 
     yield start
     for service in services:
         service.close()
     link.close()
-    mx.set_memory_limit(default_budget())
+    mx.set_memory_limit(AMPLE)

@@ -1,0 +1,33 @@
+"""What both processes read from a checkpoint's files. The daemon advertises it before a worker has loaded."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+ENCODER_TYPES = ("bert", "camembert", "roberta", "xlm-roberta")
+
+_CONTEXT_KEYS = (
+    *("max_position_embeddings", "max_sequence_length", "max_seq_len", "seq_length"),
+    *("n_positions", "n_ctx", "model_max_length"),
+)
+
+
+def read_json(path: Path) -> Any:
+    """A file that is absent declares nothing."""
+    try:
+        return json.loads(path.read_bytes())
+    except FileNotFoundError:
+        return {}
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from None
+
+
+def declared_context(config: dict[str, Any]) -> int | None:
+    """The most tokens that the model takes, by its `config.json`."""
+    text = config | (config.get("text_config") or {})
+    limits = [limit for limit in map(text.get, _CONTEXT_KEYS) if isinstance(limit, int) and limit > 0]
+    rope = text.get("rope_scaling") or text.get("rope_parameters") or {}
+    if rope.get("rope_type", rope.get("type")) == "yarn":
+        stretched = int((rope.get("factor") or 1) * (rope.get("original_max_position_embeddings") or 0))
+        return max([stretched, *limits[:1]]) or None
+    return limits[0] if limits else None
