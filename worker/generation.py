@@ -11,7 +11,6 @@ from ..protocol.commands import Cancel, Command, Detokenize, Generate, Load, Set
 from ..protocol.errors import RequestError
 from ..protocol.events import Accepted, Detokenized, ModelInfo, Stats, Tokenized
 from ..protocol.generation import Generation
-from . import device
 from .cache.disk import DiskTier
 from .cache.index import Index
 from .cache.prefix import PrefixCache
@@ -37,7 +36,8 @@ class GenerationService:
         self._link = link
         self._model = model = loading.load(load)
         self._own_context = min(model.context, load.context or model.context)
-        budget = Budget(load.memory_budget or device.default_budget(), model.footprint)
+        assert load.memory_budget
+        budget = Budget(load.memory_budget, model.footprint)
         budget.check_usable()
         self._context = budget.context(self._own_context)
         self._frontend = frontend = Frontend(

@@ -2,17 +2,20 @@
 
 import itertools
 import random
+import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from mlxd.protocol.commands import Cancel, Generate, Load
-from mlxd.protocol.events import Channel, Delta, Failed, Finished, Logprob, Usage
+from mlxd.protocol.events import Channel, Delta, Failed, Finished, Logprob, Progress, Usage
 from mlxd.protocol.generation import Generation, RawTokens, Sampling
-from mlxd.worker.cache.prefix import ENTRY_OVERHEAD
+from mlxd.worker.cache.index import ENTRY_OVERHEAD
 from mlxd.worker.generation import GenerationService
 from mlxd.worker.link import Link
 
 from .tiny import FIRST_MARKER, VOCABULARY
+
+_STUCK_SECONDS = 120
 
 
 def random_tokens(rng: random.Random, count: int) -> list[int]:
@@ -61,6 +64,7 @@ class Outcome:
     choices: list[Choice]
     failed: Failed | None = None
     cancelled: bool = False
+    progress: list[Progress] = field(default_factory=list)
 
     @property
     def ended(self) -> bool:
@@ -72,9 +76,11 @@ class Outcome:
 
 
 class Worker:
-    def __init__(self, folder: Path, **settings) -> None:
+    def __init__(self, folder: Path, memory_budget: int = 8 << 30, **settings) -> None:
         self.link = Link("inproc://nobody")
-        self.service = GenerationService(Load(str(folder), **settings), self.link)
+        self.service = GenerationService(
+            Load(str(folder), memory_budget=memory_budget, **settings), self.link
+        )
         self.engine = self.service.engine
         self._outcomes: dict[int, Outcome] = {}
         self._busy = False
@@ -99,7 +105,7 @@ class Worker:
         return outcome
 
     def cancel(self, outcome: Outcome) -> None:
-        outcome.cancelled = not outcome.ended
+        outcome.cancelled |= not outcome.ended
         self.service.handle(Cancel(outcome.id))
 
     def step(self, count: int = 1) -> None:
@@ -113,6 +119,8 @@ class Worker:
     def _note(self, outcome: Outcome, event) -> None:
         if isinstance(event, Failed):
             outcome.failed = event
+        elif isinstance(event, Progress):
+            outcome.progress.append(event)
         elif isinstance(event, Delta | Finished):
             choice = outcome.choices[event.choice]
             assert not choice.finished, "an event came after the last"
@@ -126,11 +134,13 @@ class Worker:
     def drain(self) -> None:
         """Step until every request has ended and the disk is up to date."""
         self.step()
+        deadline = time.monotonic() + _STUCK_SECONDS
         while (
             self._busy
             or not self.service.prefixes.settled
             or not all(o.ended for o in self._outcomes.values())
         ):
+            assert time.monotonic() < deadline, f"the engine is stuck: {self.service.stats()}"
             self.step()
 
     def run(self, generation: Generation) -> Outcome:

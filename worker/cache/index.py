@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 BLOCK = 256
+ENTRY_OVERHEAD = 4096  # its tokens, its file's header and its place in the index
 _TOKEN = np.dtype("<u4")
 _ROOT = b""
 

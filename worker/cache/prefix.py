@@ -9,16 +9,28 @@ Always true here:
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from enum import IntEnum
 
 from ..link import Link
 from . import entry_file
 from .batch import Stored
 from .disk import DiskTier
-from .index import Entry, Index
+from .index import ENTRY_OVERHEAD, Entry, Index, Kind
 
 # Metal counts buffers as well as bytes, and refuses the 499,000th.
 _MAX_ARRAYS = 200_000
-ENTRY_OVERHEAD = 4096  # its tokens, its file's header and its place in the index
+
+
+class Loss(IntEnum):
+    """What evicting an entry costs, and so the most that a caller is willing to pay."""
+
+    NONE = 0
+    UNWRITTEN = 1  # the disk will never have it
+    HELD = 2  # a row is about to use it
+
+
+def _loss(entry: Entry) -> Loss:
+    return Loss.HELD if entry.holds else Loss.UNWRITTEN if entry.unwritten else Loss.NONE
 
 
 class PrefixCache:
@@ -30,6 +42,7 @@ class PrefixCache:
         self._disk, self._link = disk, link
         self._writer = ThreadPoolExecutor(1, "cache-writer")
         self._reader = ThreadPoolExecutor(1, "cache-reader")
+        self._reading: set[Entry] = set()
         self._jobs = 0
         for entry in disk.entries() if disk else ():
             index.add(entry)
@@ -46,7 +59,7 @@ class PrefixCache:
     def put(self, entry: Entry, stored: Stored) -> None:
         """Give arrays to an entry that is new, or known only from the disk."""
         if self.index.find(entry.kind, entry.parent, entry.tokens) is not entry:
-            for shorter in self.index.superseded_by(entry) if not entry.kind else ():
+            for shorter in self.index.superseded_by(entry) if entry.kind is Kind.SPAN else ():
                 self._forget(shorter)
             self.index.add(entry)
         arrays = [array for layer in stored for array in layer]
@@ -55,8 +68,10 @@ class PrefixCache:
         self._resident[entry] = len(arrays)
         self.nbytes += entry.nbytes
         self._arrays += len(arrays)
-        while self._arrays > _MAX_ARRAYS:
-            self.release(next(iter(self._resident)))
+        while self._arrays > _MAX_ARRAYS and (
+            oldest := next((e for e in self._resident if not e.holds), None)
+        ):
+            self.release(oldest)
 
     def use(self, entries: list[Entry]) -> None:
         """Mark entries, deepest first, as just used, and see that the disk has them."""
@@ -102,14 +117,12 @@ class PrefixCache:
         if self._disk:
             self._writer.submit(self._disk.delete, entry)
 
-    def shrink_to(self, nbytes: int, urgent: bool = False) -> bool:
-        """Evict down to this size. Unless `urgent`, spare what is held or not yet written, or do nothing."""
+    def shrink_to(self, nbytes: int, most: Loss = Loss.NONE) -> bool:
+        """Evict down to this size. If that would cost more than `most`, do nothing."""
         if self.nbytes <= nbytes:
             return True
-        entries = [entry for entry in self._resident if not (entry.holds or entry.unwritten)]
-        if urgent:
-            entries += [entry for entry in self._resident if entry.holds or entry.unwritten]
-        elif self.nbytes - sum(entry.nbytes for entry in entries) > nbytes:
+        entries = sorted((entry for entry in self._resident if _loss(entry) <= most), key=_loss)
+        if most < Loss.HELD and self.nbytes - sum(entry.nbytes for entry in entries) > nbytes:
             return False
         for entry in entries:
             if self.nbytes <= nbytes:
@@ -117,14 +130,20 @@ class PrefixCache:
             self.release(entry)
         return self.nbytes <= nbytes
 
+    def unread(self, entries: list[Entry]) -> list[Entry]:
+        """Those that are neither in memory nor on their way there."""
+        return [entry for entry in entries if entry.stored is None and entry not in self._reading]
+
     def fetch(self, entries: list[Entry], then: Callable[[], None]) -> None:
         """Read entries from the disk into memory. Those that cannot be read leave the index."""
+        entries = self.unread(entries)  # reads end in order, so the others will have come before `then`
         disk, reserved = self._disk, sum(entry.nbytes for entry in entries)
         assert disk
 
         def arrive(results: Future[list[entry_file.Unpacked | None]]) -> None:
             self._jobs -= 1
             self.nbytes -= reserved
+            self._reading.difference_update(entries)
             unpacked = results.result()
             for entry in reversed(entries):
                 arrays = unpacked.pop()
@@ -134,10 +153,12 @@ class PrefixCache:
                     entry.stored is None and self.index.find(entry.kind, entry.parent, entry.tokens) is entry
                 ):
                     self.put(entry, entry_file.assemble(arrays))
+            self.use([entry for entry in entries if entry.stored is not None])
             then()
 
         self._jobs += 1
         self.nbytes += reserved
+        self._reading.update(entries)
         self._link.offload(self._reader, lambda: [disk.read(entry) for entry in entries], arrive)
 
     def close(self) -> None:

@@ -3,10 +3,11 @@
 import time
 from collections.abc import Iterator, Sequence
 
+from ...protocol.events import Progress, RequestEvent
 from ..cache.batch import Batch
 from ..cache.footprint import capacity_for
 from ..cache.index import Entry, Match
-from ..cache.prefix import PrefixCache, held, hold
+from ..cache.prefix import Loss, PrefixCache, held, hold
 from ..model.loading import Model
 from .group import Group
 from .memory import Memory
@@ -19,12 +20,15 @@ _SNAPSHOT_SHARE = 4  # such snapshots add about a quarter to the size of a prefi
 
 
 class Admission:
-    def __init__(self, model: Model, prefixes: PrefixCache, memory: Memory, saver: Saver) -> None:
+    def __init__(
+        self, model: Model, prefixes: PrefixCache, memory: Memory, saver: Saver, events: list[RequestEvent]
+    ) -> None:
         self.waiting: list[Row] = []
         self._model = model
         self._prefixes = prefixes
         self._memory = memory
         self._saver = saver
+        self._events = events
         self._following: dict[Row, tuple[Group, int]] = {}  # waits for that group to reach that length
         self._fetched: dict[Row, list[Entry]] = {}  # held until the row is admitted
         self._fetching: set[Row] = set()
@@ -39,6 +43,10 @@ class Admission:
         self._following.pop(row, None)
         hold(self._fetched.pop(row, []), -1)
 
+    def outgrown(self) -> list[Row]:
+        """Rows that even alone no longer fit, because the budget has shrunk since they were accepted."""
+        return [row for row in self.waiting if self._row_bytes(row) > self._memory.budget.room]
+
     def admit(self, prefilling: Sequence[Group], slots: int) -> Iterator[Group]:
         """Groups of one row, in order of arrival. The caller adds each to `prefilling` as it comes."""
         for row in list(self.waiting):
@@ -46,7 +54,7 @@ class Admission:
                 return
             if row in self._fetching or self._still_follows(row, prefilling):
                 continue
-            nbytes = self._memory.group_bytes(1, capacity_for(len(row.tokens)))
+            nbytes = self._row_bytes(row)
             live = self._memory.live_bytes
             if live and live + nbytes > self._memory.room:
                 return  # later rows must not overtake, or a large one would wait for ever
@@ -61,6 +69,9 @@ class Admission:
                 yield group
             elif row not in self._fetching:
                 return
+
+    def _row_bytes(self, row: Row) -> int:
+        return self._memory.group_bytes(1, capacity_for(len(row.tokens)))
 
     def _match(self, row: Row) -> Match:
         # The last token is always run, for its logits.
@@ -88,21 +99,24 @@ class Admission:
     def _start(self, row: Row, match: Match, nbytes: int, alone: bool) -> Group | None:
         grant, on_disk = self._memory.grant, [entry for entry in match.entries if entry.stored is None]
         if on_disk:
-            if not any(entry.unwritten for entry in on_disk) and grant(
-                sum(e.nbytes for e in on_disk), alone=alone
-            ):
+            to_read = sum(entry.nbytes for entry in self._prefixes.unread(on_disk))
+            if not any(entry.unwritten for entry in on_disk) and grant(to_read, alone=alone):
                 self._fetch(row, match, on_disk)
                 return None
         elif grant(nbytes, alone=alone):
             return self._restore(row, match, move=False)
         elif not any(entry.unwritten for entry in match.spans):
             # No room for a copy: the blocks move into the row, and come back when it leaves.
-            span_bytes = match.length * self._model.footprint.token_bytes
-            if grant(nbytes - span_bytes, alone=alone):
+            more = nbytes - sum(entry.nbytes for entry in match.spans)
+            if grant(more, alone=alone):
                 return self._restore(row, match, move=True)
         if not alone or not self._prefixes.settled:
             return None
-        grant(nbytes, urgent=True, alone=True)  # nothing else will ever free memory
+        if self._fetched:  # what was read for later rows must not cost this one its prefix
+            while self._fetched:
+                hold(self._fetched.popitem()[1], -1)
+            return self._start(row, match, nbytes, alone)
+        grant(nbytes, Loss.HELD, alone=True)  # nothing else will ever free memory
         return self._restore(row, Match(), move=False)
 
     def _fetch(self, row: Row, match: Match, on_disk: list[Entry]) -> None:
@@ -124,6 +138,8 @@ class Admission:
         if row.started is None:
             row.started = time.perf_counter()
             row.usage.cached_tokens = min(match.length, row.usage.prompt_tokens)
+            if not row.choice and not row.generated:  # later choices only find the first one's work
+                self._events.append(Progress(row.request, match.length, row.usage.cached_tokens))
         if self._saver.enabled and self._model.footprint.needs_snapshots:
             hold_snapshot(row, match.snapshot)
             row.checkpoints.update(range(self._interval, len(row.tokens) - 1, self._interval))

@@ -8,10 +8,12 @@ from bisect import bisect_right
 from dataclasses import dataclass
 
 from ..cache.footprint import Footprint, capacity_for
+from ..cache.index import BLOCK, ENTRY_OVERHEAD
 
 _WORKSPACE_SHARE = 0.2
 _LARGEST_WORKSPACE = 4 << 30
 _SHORTEST_CONTEXT = 64
+_SNAPSHOTS = 2  # the one that a turn resumed at, and the one that it leaves for the next
 
 
 @dataclass(frozen=True)
@@ -39,14 +41,18 @@ class Budget:
 
     def context(self, own: int) -> int:
         """The longest row that fits, up to the model's own limit."""
-        return bisect_right(
-            range(1, own + 1), self.room, key=lambda n: self.footprint.row_bytes(capacity_for(n))
-        )
+        return bisect_right(range(1, own + 1), self.room, key=self._turn_bytes)
+
+    def _turn_bytes(self, length: int) -> int:
+        """A row, and what the prefix cache needs beside it so that the next turn hits."""
+        capacity = capacity_for(length)
+        beside = _SNAPSHOTS * self.footprint.snapshot_bytes(length)
+        return self.footprint.row_bytes(capacity) + beside + (capacity // BLOCK + _SNAPSHOTS) * ENTRY_OVERHEAD
 
     def check_usable(self) -> None:
         if self.context(_SHORTEST_CONTEXT) < _SHORTEST_CONTEXT:
             weights = self.footprint.weight_bytes
-            least = weights + self.footprint.row_bytes(capacity_for(0)) / (1 - _WORKSPACE_SHARE)
+            least = weights + self._turn_bytes(_SHORTEST_CONTEXT) / (1 - _WORKSPACE_SHARE)
             raise ValueError(
                 f"the memory budget of {self.total / 1e6:,.1f} MB is too small: the weights take "
                 f"{weights / 1e6:,.1f} MB, and with one short request the model needs {least / 1e6:,.1f} MB"

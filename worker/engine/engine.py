@@ -1,9 +1,10 @@
 """The engine loop. Each row is in one place: the queue, a prefill group of its own, or a decoding group."""
 
 from ...protocol.commands import Load
+from ...protocol.errors import context_overflow
 from ...protocol.events import RequestEvent
 from ..cache.footprint import MAX_PASS_WIDTH, capacity_for
-from ..cache.prefix import PrefixCache
+from ..cache.prefix import Loss, PrefixCache
 from ..link import failure
 from ..model.loading import Model
 from ..model.mtp import MtpNetwork
@@ -43,7 +44,7 @@ class Engine:
         speculate = settings.speculation and model.network.can_undo
         self.speculator = Speculator(_drafters(model, self._draft) if speculate else [])
         self._saver = Saver(prefixes, self.memory, settings.prefix_cache and not model.network.opaque)
-        self.queue = Admission(model, prefixes, self.memory, self._saver)
+        self.queue = Admission(model, prefixes, self.memory, self._saver, self.events)
         self._prefiller = Prefiller(model, self._draft, self.memory, self._saver, self.events)
         self._decoder = Decoder(model.network, self.speculator, self.events, self.fail)
 
@@ -62,12 +63,14 @@ class Engine:
         self.events.append(failure(request, error))
 
     def step(self) -> bool:
-        """Returns whether any row is running."""
+        """Returns whether there is more to do at once."""
         for group in self.prefilling + self.decoding:
             if done := [row for row in group.rows if row.done]:
                 self._retire(group, done)
                 self._crowded_at = -1
         self._relieve_pressure()
+        if self.queue.waiting and not self.running:
+            self._end_outgrown()
         if self.queue.waiting and (self.memory.room > self._crowded_at or not self.running):
             for group in self.queue.admit(self.prefilling, self._max_batch - len(self.running)):
                 self.prefilling.append(group)
@@ -79,11 +82,20 @@ class Engine:
         by_time = sorted(self.decoding, key=lambda group: group.clock)
         for group in by_time if self.prefilling else by_time[:1]:
             self._decode(group)
-        return bool(self.prefilling or self.decoding)
+        return bool(self.prefilling or self.decoding or by_time)
 
     def save_running_rows(self) -> None:
         for group in self.prefilling + self.decoding:
             self._retire(group, group.rows)
+
+    def _end_outgrown(self) -> None:
+        for row in self.queue.outgrown():
+            if row.generated:
+                self.queue.remove(row)
+                self.events += [row.cut(), row.finished()]
+            elif row in self.queue.waiting:  # not if an earlier choice has failed the request
+                length = len(row.tokens)
+                self.fail(row.request, context_overflow(length, self.memory.budget.context(length)))
 
     def _prefill(self) -> None:
         self._prefiller.run(self.prefilling, self.decoding)
@@ -121,12 +133,10 @@ class Engine:
 
     def _grow(self, group: Group) -> bool:
         """See that the group has room for another pass. False if it had to give way."""
-        while group in self.decoding and (capacity := capacity_for(group.longest)) > group.batch.capacity:
-            size, rows = self.memory.group_bytes, len(group.rows)
-            alone = len(self.running) == 1
-            needed = size(rows, capacity) - size(rows, group.batch.capacity)
-            if self.memory.grant(needed, urgent=True, alone=alone) or alone:
-                group.keep_only(list(range(rows)))
+        while group in self.decoding and capacity_for(group.longest) > group.batch.capacity:
+            places = list(range(len(group.rows)))
+            if self.memory.grant(self._growth(group, places), Loss.HELD, alone=len(self.running) == 1):
+                group.keep_only(places)
             else:
                 self._preempt()
         return group in self.decoding
@@ -134,7 +144,9 @@ class Engine:
     def _relieve_pressure(self) -> None:
         """After the budget shrank, or other programs took the memory."""
         self.memory.watch_system()
-        while not self.memory.grant(0, urgent=True) and len(self.running) > 1:
+        # With no row running, the next one is alone, and keeps the prefix that was just read for it.
+        alone = bool(self.queue.waiting) and not self.running
+        while not self.memory.grant(0, Loss.HELD, alone) and len(self.running) > 1:
             if self.memory.live_bytes <= self.memory.room:
                 return  # the excess is a read from the disk, which cannot be stopped
             self._preempt()
@@ -142,7 +154,10 @@ class Engine:
     def _preempt(self) -> None:
         """Send the newest row back to the queue. It resumes from its tokens, so its reply is the same."""
         row = max(self.running, key=lambda row: row.arrived)
+        self._requeue(row)
         self._retire(next(group for group in self.prefilling + self.decoding if row in group.rows), [row])
+
+    def _requeue(self, row: Row) -> None:
         if not row.done:
             self.queue.waiting.insert(0, row)
             self.preemptions += 1
@@ -152,12 +167,23 @@ class Engine:
         if self._draft and self._saver.enabled:
             self._draft.catch_up(group)
         staying = [place for place, row in enumerate(group.rows) if row not in rows]
+        # The rows that stay are sized anew, and may be due to grow by more than those that leave give back.
+        while staying and self._growth(group, staying) > max(0, self.memory.room - self.memory.live_bytes):
+            staying.remove(newest := max(staying, key=lambda place: group.rows[place].arrived))
+            rows = [*rows, group.rows[newest]]
+            self._requeue(group.rows[newest])
         for row in rows:
             last = not staying and row is rows[-1]
             if last:
                 (self.prefilling if group in self.prefilling else self.decoding).remove(group)
-            self._saver.save(group, group.rows.index(row), spent=last and len(group.rows) == 1)
+            self._saver.save(group, group.rows.index(row), spent=last)
             hold_snapshot(row, None)
         if staying:
+            self.memory.grant(max(0, self._growth(group, staying)), Loss.HELD)
             group.keep_only(staying)
         self._regroup = len(self.decoding) > 1
+
+    def _growth(self, group: Group, places: list[int]) -> int:
+        """How much more memory the group takes once it is rebuilt with only these rows."""
+        size, capacity = self.memory.group_bytes, capacity_for(max(group.batch.lengths[p] for p in places))
+        return size(len(places), capacity) - size(len(group.rows), group.batch.capacity)

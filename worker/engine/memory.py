@@ -7,7 +7,7 @@ import mlx.core as mx
 import psutil
 
 from .. import device
-from ..cache.prefix import PrefixCache
+from ..cache.prefix import Loss, PrefixCache
 from .budget import Budget
 from .group import Group
 
@@ -58,7 +58,7 @@ class Memory:
         """What the next pass may take."""
         return self.budget.pass_bytes + max(0, self.room - self.live_bytes - self._prefixes.nbytes) // 2
 
-    def grant(self, nbytes: int, urgent: bool = False, alone: bool = False) -> bool:
+    def grant(self, nbytes: int, most: Loss = Loss.NONE, alone: bool = False) -> bool:
         """Make room by evicting prefixes. A row that is `alone` runs even while other programs press."""
         left = (self.budget.room if alone else self.room) - self.live_bytes - nbytes
-        return (left >= 0 or urgent) and self._prefixes.shrink_to(max(0, left), urgent) and left >= 0
+        return (left >= 0 or most is Loss.HELD) and self._prefixes.shrink_to(max(0, left), most) and left >= 0

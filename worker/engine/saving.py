@@ -1,7 +1,7 @@
 """Copies what a running row has computed into the prefix cache."""
 
-from ..cache.index import BLOCK, Entry, Kind
-from ..cache.prefix import ENTRY_OVERHEAD, PrefixCache, held, hold
+from ..cache.index import BLOCK, ENTRY_OVERHEAD, Entry, Kind
+from ..cache.prefix import Loss, PrefixCache, held, hold
 from .group import Group
 from .memory import Memory
 from .row import Row
@@ -42,8 +42,10 @@ class Saver:
             Kind.SNAPSHOT, parent, tokens
         )
         if entry.stored is None:
-            still_held = self._memory.group_bytes(1, group.batch.capacity) if spent else 0
-            if not self._memory.grant(footprint.snapshot_bytes(length) + ENTRY_OVERHEAD + still_held):
+            still_held = self._memory.group_bytes(len(group.rows), group.batch.capacity) if spent else 0
+            nbytes = footprint.snapshot_bytes(length) + ENTRY_OVERHEAD + still_held
+            # Blocks that wait for the disk can be copied again later, but this state is about to pass.
+            if not self._memory.grant(nbytes, Loss.NONE if group.rows[place].generated else Loss.UNWRITTEN):
                 return []
             self._prefixes.put(entry, group.batch.snapshot(place))
         return [entry]

@@ -49,7 +49,7 @@ class PrefillPacer:
 
 
 def time_share(rows: int) -> float:
-    """A group's weight. Equal time for groups would slow a crowd; equal time for rows would starve a loner."""
+    """A group's weight. Equal time for groups would slow a crowd, and for rows would starve a loner."""
     return rows**0.5
 
 

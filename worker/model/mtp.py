@@ -6,7 +6,6 @@ they are batched, undone, cached and restored with the rest, and no other code k
 """
 
 import dataclasses
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ import mlx.nn as nn
 from mlx_lm.models import qwen3_5
 from mlx_lm.utils import infer_quant_config
 
+from ...protocol.checkpoint import read_json
 from ..cache.attention import FullAttention
 from ..cache.batch import Stack
 from ..cache.recurrent import RecurrentState
@@ -133,8 +133,7 @@ def _gather(files: list[Path]) -> Weights:
 
 
 def _is_head_checkpoint(folder: Path) -> bool:
-    config = folder / "config.json"
-    return config.exists() and json.loads(config.read_bytes()).get("model_type") == "qwen3_5_mtp"
+    return read_json(folder / "config.json").get("model_type") == "qwen3_5_mtp"
 
 
 def _stack_experts(weights: Weights) -> Weights:

@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable
 from itertools import repeat
+from operator import sub
 from typing import Any
 
 import mlx.core as mx
@@ -97,8 +98,13 @@ class DraftModelDrafter(NetworkDrafter):
         return [[min(token, last) for token in row.tokens[start:end]] for row, start, end in spans]
 
     def lag(self, group: Group) -> int:
-        own = group.batch.stacks[1].lengths
-        return max(length - read for length, read in zip(group.batch.lengths, own, strict=True))
+        return max(map(sub, self._targets(group), group.batch.stacks[1].lengths))
+
+    def _targets(self, group: Group) -> list[int]:
+        # A row that failed may have a token in the model's cache that it never recorded.
+        return [
+            min(length, len(row.tokens)) for length, row in zip(group.batch.lengths, group.rows, strict=True)
+        ]
 
     def catch_up(self, group: Group, widest: int = MAX_PASS_WIDTH) -> None:
         """Read what the model has read."""
@@ -107,7 +113,7 @@ class DraftModelDrafter(NetworkDrafter):
             width = min(widest, group.batch.capacity - max(stack.lengths))
             ends = [
                 min(length, read + width)
-                for length, read in zip(group.batch.lengths, stack.lengths, strict=True)
+                for length, read in zip(self._targets(group), stack.lengths, strict=True)
             ]
             self._network.read(self._unread(group, ends), stack)
             mx.eval(stack.arrays())

@@ -107,3 +107,14 @@ def test_every_type_of_array_comes_back_exactly(tmp_path, dtype):
     empty, arrays = entry_file.assemble(entry_file.read(path, "weights"))
     assert not empty
     assert all(a.dtype == dtype and mx.array_equal(a, b) for a, b in zip(arrays, stored[1], strict=True))
+
+
+def test_requests_that_arrive_together_read_a_shared_prefix_once(tiny_model, tmp_path):
+    serve_once(tiny_model("full"), tmp_path)
+    with Worker(tiny_model("full"), disk_cache=DiskCache(str(tmp_path), 10**9)) as worker:
+        outcomes = [worker.submit(REQUEST) for _ in range(4)]
+        worker.step()
+        assert 0 < worker.service.stats().prefix_bytes < 1.1 * sum(f.stat().st_size for f in files(tmp_path))
+        worker.drain()
+        worker.assert_accounts_balance()
+    assert [outcome.usage.cached_tokens for outcome in outcomes] == [599] * 4

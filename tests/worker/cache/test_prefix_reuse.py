@@ -1,9 +1,12 @@
 import random
+from bisect import bisect_left
 
 import pytest
 
 from mlxd.protocol.commands import DiskCache, SetBudget
+from mlxd.protocol.events import Progress
 from mlxd.protocol.generation import Chat, Generation, Message, Thinking, Tool, ToolCall
+from mlxd.worker.engine.budget import Budget
 from support.worker import Worker, endless, random_tokens, raw
 
 SYSTEM = Message("system", "Be brief and be right. " * 30)
@@ -135,3 +138,27 @@ def test_a_prefix_too_large_to_copy_moves_into_its_row_and_back(tiny_model):
             again = worker.run(raw(prompt, 5, endless(temperature=0)))
             assert (again.tokens, computed(again)) == (first.tokens, 1)
         worker.assert_accounts_balance()
+
+
+@pytest.mark.parametrize(("kind", "on_disk"), [("full", False), ("recurrent", False), ("window", True)])
+def test_the_next_turn_hits_up_to_the_end_of_the_context_that_the_budget_holds(
+    tiny_model, tmp_path, kind, on_disk
+):
+    disk = DiskCache(str(tmp_path), 10**9) if on_disk else None
+    with Worker(tiny_model(kind, family="qwen3.6"), disk_cache=disk) as worker:
+        footprint = worker.engine.memory.budget.footprint
+        tightest = bisect_left(range(10**8), 700, key=lambda total: Budget(total, footprint).context(700))
+        worker.service.handle(SetBudget(tightest))
+        messages, counts = [Message("user", "q" * 470)], []
+        while not (outcome := worker.run(chat(*messages))).failed:
+            counts.append(computed(outcome))
+            messages += [Message("assistant", "Done.", "Hm."), Message("user", "w" * 30)]
+            if on_disk:
+                worker.service.prefixes.shrink_to(0)
+    assert len(counts) > 3 and max(counts[1:]) < 70
+
+
+def test_a_hit_is_reported_before_the_first_token(tiny_model):
+    with Worker(tiny_model("full")) as worker:
+        worker.run(raw([3] * 50, 1))
+        assert worker.run(raw([3] * 51, 1, choices=2)).progress == [Progress(1, 50, 50)]

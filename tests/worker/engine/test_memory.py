@@ -71,3 +71,45 @@ def test_quantized_keys_and_values_are_smaller_or_refused(tiny_model):
     assert sizes == [512, 160, 96]
     with pytest.raises(ValueError, match=r"kv_bits.*attention sinks"):
         Worker(tiny_model("sinks"), kv_bits=8)
+
+
+def budget_for(worker, rows, capacity):
+    footprint = worker.engine.memory.budget.footprint
+    return footprint.weight_bytes + int(rows * footprint.row_bytes(capacity) / 0.8)
+
+
+def test_rows_that_all_outgrow_their_buffers_at_once_stay_within_the_budget(tiny_model):
+    prompt = random_tokens(random.Random(2), 228)
+    gc.collect()
+    others = mx.get_active_memory()
+    with Worker(tiny_model("full", num_hidden_layers=8), speculation=False) as worker:
+        worker.run(raw(prompt, 1))
+        worker.service.handle(SetBudget(budget := budget_for(worker, 9, 256)))
+        mx.reset_peak_memory()
+        outcome = worker.run(raw(prompt, 8, choices=8))
+        assert mx.get_peak_memory() - others <= budget
+        assert worker.engine.preemptions > 0
+    assert [choice.tokens for choice in outcome.choices] == [outcome.tokens] * 8
+
+
+def test_a_prefix_on_disk_is_read_while_other_programs_press(tiny_model, tmp_path):
+    request = raw(random_tokens(random.Random(3), 300), 2)
+    with Worker(tiny_model("full"), disk_cache=DiskCache(str(tmp_path), 10**9)) as worker:
+        worker.run(request)
+        worker.engine.memory.system_headroom = lambda: -(10**12)
+        worker.service.handle(SetBudget(worker.service.stats().memory_budget))
+        worker.step()
+        assert not worker.service.stats().prefix_bytes
+        assert worker.run(request).usage.cached_tokens == 299
+
+
+def test_a_budget_that_shrinks_shortens_the_context_of_accepted_requests_too(tiny_model):
+    with Worker(tiny_model("full"), max_batch=1) as worker:
+        running = worker.submit(raw([1] * 220, None))
+        queued = worker.submit(raw([2] * 300, 1, choices=2))
+        worker.step(2)
+        worker.service.handle(SetBudget(budget_for(worker, 1.2, 256)))
+        worker.drain()
+        worker.assert_accounts_balance()
+    assert running.finished.reason == "length" and 220 + len(running.tokens) <= 256
+    assert queued.failed.fault == Fault.CONTEXT_OVERFLOW
