@@ -13,6 +13,11 @@ from typing import TextIO
 _LOCK_TRIES = 5  # `running_url` holds the lock for a moment, and must not be taken for a daemon
 
 
+def under_launchd() -> bool:
+    """The job's property list sets this variable."""
+    return bool(os.environ.get("MLXD_SERVICE"))
+
+
 class StartError(Exception):
     """The daemon cannot start, or cannot go on. The message is for its owner."""
 

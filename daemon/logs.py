@@ -1,11 +1,12 @@
 """The daemon's log. It holds names, counts and times, and never a prompt, a reply or a key."""
 
 import logging
-import os
 from logging.handlers import RotatingFileHandler
 from pathlib import Path
 
 from aiohttp.http_exceptions import HttpProcessingError
+
+from .home import under_launchd
 
 _FILE_BYTES = 10_000_000
 _OLD_FILES = 4
@@ -15,7 +16,7 @@ def start_logging(file: Path) -> None:
     handlers: list[logging.Handler] = [
         RotatingFileHandler(file, "a", _FILE_BYTES, _OLD_FILES, "utf-8", errors="backslashreplace")
     ]
-    if not os.environ.get("MLXD_SERVICE"):  # launchd keeps standard error in a file that it never rotates
+    if not under_launchd():  # launchd keeps standard error in a file that it never rotates
         handlers.append(logging.StreamHandler())
     logging.basicConfig(
         level=logging.INFO,

@@ -4,6 +4,7 @@ import asyncio
 import errno
 import gc
 import logging
+import math
 import os
 import resource
 import shutil
@@ -16,7 +17,8 @@ from aiohttp import web
 
 from .app import build_app
 from .config.live import LiveConfig
-from .home import Home, StartError
+from .config.schema import Config
+from .home import Home, StartError, under_launchd
 from .logs import start_logging
 from .mac import exclude_from_backups
 from .pool import Pool
@@ -26,6 +28,7 @@ log = logging.getLogger(__name__)
 _OPEN_FILES = 8192  # macOS starts a process with 256
 _BACKLOG = 1024
 _FAREWELL_SECONDS = 1  # for a client to take the error that ends its stream
+_LONGEST_SERVICE_DRAIN_SECONDS = 28  # with the time that workers take to stop, within the job's ExitTimeOut
 _WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
@@ -46,6 +49,11 @@ def run(models: dict[str, Path], flags: dict[str, Any]) -> None:
             shutil.rmtree(leftover, ignore_errors=True)
         exclude_from_backups(home.cache)
         uvloop.run(_Daemon(LiveConfig(home, models, flags)).serve(lock_file))
+
+
+def drain_seconds(config: Config) -> float:
+    """Past its limit launchd kills everything, which would cut replies with no error and lose the cache."""
+    return min(config.drain_timeout, _LONGEST_SERVICE_DRAIN_SECONDS if under_launchd() else math.inf)
 
 
 class _Daemon:
@@ -75,7 +83,7 @@ class _Daemon:
             tasks += map(asyncio.create_task, (self._live.watch(), self._start(pool, url)))
             await self._stop.wait()
             log.info("stopping")
-            self._draining = asyncio.create_task(pool.drain(self._live.config.drain_timeout))
+            self._draining = asyncio.create_task(pool.drain(drain_seconds(self._live.config)))
             await asyncio.wait([self._draining])
         finally:
             for task in tasks:
@@ -93,6 +101,8 @@ class _Daemon:
                 message = f"port {port} on {host} is already in use, perhaps by another mlxd. Try --port."
                 raise StartError(message) from None
             raise StartError(f"cannot listen on {host}, port {port}: {error.strerror or error}") from None
+        except UnicodeError:
+            raise StartError(f"cannot listen on {host!r}: it is not a host name") from None
         host = _WILDCARDS.get(host, host)
         return f"http://{f'[{host}]' if ':' in host else host}:{runner.addresses[0][1]}"
 

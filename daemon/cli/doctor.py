@@ -124,7 +124,7 @@ def _models(config: Config, home: Home) -> Iterator[Finding]:
     else:
         yield Finding("models", "warning", "There are none. Get one with `mlxd pull NAME`.")
     for name, offer in offers.items():
-        if (need := least_share(offer.weight_bytes)) > budget:
+        if (need := offer.load.memory_budget or least_share(offer.weight_bytes, offer.token_bytes)) > budget:
             yield Finding("models", "warning", f"{name} needs {format_size(need)}, which is over the budget.")
         if ON_MAC and needs_permission(offer.checkpoint.folder):
             yield Finding("models", "warning", f"macOS may hide {offer.checkpoint.folder} from the service.")

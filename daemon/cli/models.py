@@ -11,7 +11,7 @@ from ..config.file import read_config
 from ..config.units import format_size, parse_duration
 from ..home import Home
 from .client import Daemon, address_options, find_daemon, with_daemon
-from .display import json_option, print_json, print_table, printable, spinner
+from .display import json_option, print_json, print_table, printable, spinner, warn
 
 _FACTS = ("folder", "kind", "architecture", "quantization_bits", "size", "context")
 
@@ -62,6 +62,8 @@ def ps(daemon: Daemon, as_json: bool) -> None:
         click.echo()
         headers = ("REQUEST", "MODEL", "PHASE", ">PROMPT", ">CACHED", ">REPLY", ">TIME")
         print_table(headers, map(_request, status["requests"]))
+    if status["config_error"]:
+        warn(printable(f"An older config is in force: {status['config_error']}"))
     click.echo(f"\nMemory: {format_size(status['memory_used'])} of {format_size(status['memory_budget'])}")
 
 

@@ -11,6 +11,7 @@ import click
 from .. import server
 from ..config.schema import ReasoningFormat
 from ..config.units import parse_duration, parse_size
+from ..home import under_launchd
 from .locate import locate, locate_all
 
 _SERVICE_OUTPUT_BYTES = 1_000_000
@@ -84,6 +85,6 @@ def serve(models: tuple[str, ...], api_keys: tuple[str, ...], **options: Any) ->
     Options overrule config.toml in MLXD_HOME.
     """
     # launchd appends a failing job's message to one file every ten seconds, and never rotates it.
-    if os.environ.get("MLXD_SERVICE") and os.fstat(sys.stderr.fileno()).st_size > _SERVICE_OUTPUT_BYTES:
+    if under_launchd() and os.fstat(sys.stderr.fileno()).st_size > _SERVICE_OUTPUT_BYTES:
         os.ftruncate(sys.stderr.fileno(), 0)
     server.run(*resolve(models, options | {"api_keys": list(api_keys) or None}))

@@ -1,6 +1,7 @@
 """The names that the server offers. A request's `model` is looked up here and is never used as a path."""
 
 import math
+import os
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -32,6 +33,7 @@ class Offer:
     settings: ModelSettings
     load: Load  # equal for the names that share a worker
     weight_bytes: int  # an estimate, drafters included
+    token_bytes: int = 0  # of KV cache, likewise
 
 
 @dataclass(frozen=True)
@@ -113,9 +115,8 @@ class _Builder:
                 base = _bare(self._checkpoint(self._locate(name, key), key))
             else:
                 base = self._follow(table.model, key, (*trail, name))
-                base.stated.pop(
-                    "pinned", None
-                )  # a profile with a worker of its own is not pinned by its base
+                # A profile with a worker of its own is not pinned by its base.
+                base.stated.pop("pinned", None)
         stated = base.stated | (table.stated() if table else {})
         if name in self._named:
             stays = {} if "idle_timeout" in self._defaults else {"idle_timeout": math.inf}
@@ -132,7 +133,7 @@ class _Builder:
             return self._path(reference)
         if folder := self._on_disk().get(reference):
             return folder
-        if self._path(reference).is_dir():
+        if os.path.isdir(self._path(reference)):
             return self._path(reference)
         hint = suggestion(reference, [*self._on_disk(), *self._config.models.keys() - {reference}])
         raise self._mistake(
@@ -162,7 +163,7 @@ class _Builder:
         draft = mtp = template = None
         if settings.draft_model:
             draft = self._follow(settings.draft_model, key("draft_model"), ()).checkpoint
-        if settings.mtp_path and not (mtp := self._path(settings.mtp_path)).exists():
+        if settings.mtp_path and not os.path.exists(mtp := self._path(settings.mtp_path)):
             raise self._mistake(key("mtp_path"), f"{mtp} does not exist")
         if settings.chat_template:
             try:
@@ -179,7 +180,9 @@ class _Builder:
             kv_bits=settings.kv_bits,
             chat_template=template,
         )
-        return Offer(name, checkpoint, settings, load, checkpoint.memory + (draft.memory if draft else 0))
+        networks = [checkpoint, draft] if draft else [checkpoint]
+        token_bytes = sum(network.token_bytes for network in networks) * (settings.kv_bits or 16) // 16
+        return Offer(name, checkpoint, settings, load, sum(n.memory for n in networks), token_bytes)
 
     def _on_disk(self) -> dict[str, Path]:
         if self._found is None:

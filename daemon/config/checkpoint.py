@@ -1,6 +1,7 @@
 """What a model's folder says about it, read without loading anything."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,7 @@ class Checkpoint:
     quantization_bits: int | None
     size: int  # of the weights on disk
     memory: int  # an estimate of the weights once loaded
+    token_bytes: int  # an estimate of its KV cache per token; 0 if the config does not say
     modified: float
     recognised: bool  # False: its kind is a guess, so it is served only where the owner names it
 
@@ -52,7 +54,8 @@ def _read(folder: Path) -> Checkpoint:
     text = config | (config.get("text_config") or {})
     bits = (config.get("quantization") or config.get("quantization_config") or {}).get("bits")
     # The CPU build computes unquantized models in float32.
-    widened = not ON_MAC and not bits and (text.get("dtype") or text.get("torch_dtype")) != "float32"
+    float32 = (text.get("dtype") or text.get("torch_dtype")) == "float32"
+    widened = not (ON_MAC or bits or float32)
     kind, certain = _kind(folder, config, bool(modules))
     limits = [_json(inner / "sentence_bert_config.json").get("max_seq_length"), *map(text.get, _CONTEXT_KEYS)]
     return Checkpoint(
@@ -63,9 +66,23 @@ def _read(folder: Path) -> Checkpoint:
         quantization_bits=bits and int(bits),
         size=size,
         memory=2 * size if widened else size,
+        token_bytes=_cached_values(text) * (4 if widened or float32 else 2),
         modified=max(file.st_mtime for file in weights),
         recognised=certain and any((inner / name).exists() for name in _TOKENIZER_FILES),
     )
+
+
+def _cached_values(config: dict[str, Any]) -> int:
+    """How many numbers the layers that see the whole context keep for each token."""
+    with suppress(KeyError, TypeError, ValueError, ArithmeticError):
+        layers = int(config["num_hidden_layers"]) // int(config.get("full_attention_interval") or 1)
+        layers = list(config.get("layer_types") or ()).count("full_attention") or layers
+        if latent := config.get("kv_lora_rank"):
+            return max(0, layers * (int(latent) + int(config["qk_rope_head_dim"])))
+        heads = int(config["num_attention_heads"])
+        width = int(config.get("head_dim") or config["hidden_size"] // heads)
+        return max(0, 2 * layers * int(config.get("num_key_value_heads") or heads) * width)
+    return 0
 
 
 def _kind(folder: Path, config: dict[str, Any], has_modules: bool) -> tuple[ModelKind, bool]:
@@ -101,5 +118,5 @@ def _json(path: Path) -> Any:
         return json.loads(path.read_bytes())
     except FileNotFoundError:
         return {}
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise Unusable(f"{path} is not valid JSON: {error}") from None

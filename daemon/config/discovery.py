@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..home import Home
+from .checkpoint import Unusable, read_checkpoint
 from .schema import Config
 
 _DEPTH = 2  # MODEL or PUBLISHER/MODEL
@@ -36,8 +37,7 @@ def _walk(folder: Path, names: tuple[str, ...]) -> Iterator[tuple[str, Path]]:
     # One unreadable folder must not hide the others.
     with suppress(OSError, ValueError):
         if folder.name.startswith("models--"):
-            commit = (folder / "refs/main").read_text().strip()
-            yield folder.name.removeprefix("models--").replace("--", "/"), folder / "snapshots" / commit
+            yield folder.name.removeprefix("models--").replace("--", "/"), _snapshot(folder)
         elif (folder / "config.json").exists() or (folder / "modules.json").exists():
             yield "/".join(names) or folder.name, folder
         elif len(names) < _DEPTH:
@@ -46,11 +46,26 @@ def _walk(folder: Path, names: tuple[str, ...]) -> Iterator[tuple[str, Path]]:
                     yield from _walk(child, (*names, child.name))
 
 
+def _snapshot(repository: Path) -> Path:
+    """The main revision, or else the latest whole one. `main` moves on before its weights have arrived."""
+    snapshots = sorted((repository / "snapshots").glob("*/"), key=os.path.getmtime, reverse=True)
+    with suppress(FileNotFoundError):
+        main = (repository / "refs/main").read_text().strip()
+        snapshots.sort(key=lambda snapshot: snapshot.name != main)
+    if len(snapshots) > 1:
+        for snapshot in snapshots:
+            with suppress(Unusable):
+                read_checkpoint(snapshot)
+                return snapshot
+    return snapshots[0] if snapshots else repository
+
+
 def _hugging_face_cache() -> Path:
     # The Hub's own rule, repeated because importing its library costs the daemon 20 MB.
     caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     home = os.environ.get("HF_HOME") or f"{caches}/huggingface"
-    return Path(os.environ.get("HF_HUB_CACHE") or f"{home}/hub").expanduser()
+    hub = os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE") or f"{home}/hub"
+    return Path(os.path.expandvars(os.path.expanduser(hub)))
 
 
 def _lm_studio_folders() -> list[Path]:

@@ -4,6 +4,7 @@ import difflib
 import json
 import re
 import tomllib
+import unicodedata
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
@@ -22,15 +23,17 @@ class ConfigError(StartError):
 
 def read_config(home: Home) -> Config:
     try:
-        data = tomllib.loads(home.config.read_text(encoding="utf-8-sig"))
+        text = home.config.read_text(encoding="utf-8-sig")
     except FileNotFoundError:
-        data = {}
+        text = ""
     except UnicodeDecodeError:
         raise ConfigError(f"{home.config} is not UTF-8 text: save it with that encoding") from None
-    except tomllib.TOMLDecodeError as error:
-        raise ConfigError(f"{home.config} is not valid TOML: {error}") from None
     except OSError as error:
         raise ConfigError(f"{home.config} cannot be read: {error.strerror}") from None
+    try:
+        data = tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f"{home.config} is not valid TOML: {error}{_look_alike(text, error)}") from None
     return validate(Config, data, str(home.config))
 
 
@@ -52,6 +55,16 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     return f" (did you mean {close[0]!r}?)" if close else ""
 
 
+def _look_alike(text: str, error: Exception) -> str:
+    """Names the character at fault where the eye would miss it, as with a curly quote."""
+    if place := re.search(r"line (\d+), column (\d+)", str(error)):
+        line, column = map(int, place.groups())
+        character = text.split("\n")[line - 1][column - 1 : column]
+        if not character.isascii():
+            return f". The character there is a {unicodedata.name(character, 'non-ASCII one').lower()}"
+    return ""
+
+
 def _describe(problem: ErrorDetails) -> str:
     place = problem["loc"]
     match problem["type"]:
@@ -61,6 +74,9 @@ def _describe(problem: ErrorDetails) -> str:
             cause = "expected a table"
         case "list_type":
             cause = 'expected a list, such as ["one", "two"]'
+        case "int_type" | "float_type" | "bool_type" if isinstance(problem["input"], str):
+            wanted = "true or false" if problem["type"] == "bool_type" else "a number"
+            cause = f"expected {wanted}, with no quotes"
         case _:
             cause = problem["msg"].removeprefix("Value error, ").replace("Input should be", "expected")
     return f"{key_path(*place)}: {cause}"

@@ -44,6 +44,7 @@ class LiveConfig:
         )
         self._lock = asyncio.Lock()
         self._scan: asyncio.Task[None] | None = None
+        self._patient_until = 0.0
         self._stamp = self._file_stamp()
         self.config = self._read()
         check_exposure(self.config)
@@ -86,8 +87,9 @@ class LiveConfig:
         stale = time.monotonic() - self._scanned > _FRESH_SECONDS
         if stale and (self._scan is None or self._scan.done()):
             self._scan = asyncio.create_task(self._rescan())
-        if self._scan and not self._scan.done():
-            await asyncio.wait([self._scan], timeout=_SCAN_PATIENCE_SECONDS)
+            self._patient_until = time.monotonic() + _SCAN_PATIENCE_SECONDS
+        if self._scan and not self._scan.done() and (left := self._patient_until - time.monotonic()) > 0:
+            await asyncio.wait([self._scan], timeout=left)
 
     async def _rescan(self) -> None:
         async with self._lock:
@@ -123,7 +125,7 @@ class LiveConfig:
 
 def _from_here(key: str, value: Any) -> Any:
     """Paths on the command line start at the working directory, not at the config's folder."""
-    return str(Path(value).absolute()) if key in _PATH_FLAGS and Path(value).exists() else value
+    return str(Path(value).absolute()) if key in _PATH_FLAGS and os.path.exists(value) else value
 
 
 LIVE_CONFIG = web.AppKey("live_config", LiveConfig)

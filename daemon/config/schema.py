@@ -31,9 +31,17 @@ def _key(text: str) -> str:
     return text
 
 
+def _printable(text: str) -> str:
+    if re.search(r"[\x00-\x1f]", text):
+        raise ValueError(
+            f"{text!r} holds a control character. Write a backslash as \\\\, or use single quotes"
+        )
+    return text
+
+
 Size = Annotated[int, BeforeValidator(parse_size)]
 Duration = Annotated[float, Field(allow_inf_nan=True), BeforeValidator(parse_duration)]
-Text = Annotated[str, Field(min_length=1)]
+Text = Annotated[str, Field(min_length=1), AfterValidator(_printable)]
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 Positive = Annotated[int, Field(ge=1, lt=2**31)]
 Share = Annotated[float, Field(ge=0, le=1)]

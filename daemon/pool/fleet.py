@@ -14,11 +14,10 @@ from ...protocol.commands import Load
 from ..config.catalog import Offer
 from ..config.live import LiveConfig
 from ..config.units import format_size
-from .memory import Tenant, divide, has_room, least_share, machine_budget, plan_room
+from .memory import Tenant, appetite, divide, has_room, least_share, machine_budget, plan_room
 from .records import State
 from .worker import Surroundings, Worker
 
-_RETRIEVAL_APPETITE = 0.125  # with no KV cache, it has little use for spare memory
 _GROWTH = 1.25  # room for running replies to grow in
 
 
@@ -52,8 +51,8 @@ class Fleet:
 
     def need(self, worker: Worker) -> int:
         """A model that fits only with less room than usual may still run alone."""
-        least = min(least_share(worker.weight_bytes), max(self.budget, worker.weight_bytes + 1))
-        return worker.load.memory_budget or least
+        least = least_share(worker.weight_bytes, worker.token_bytes)
+        return worker.load.memory_budget or min(least, max(self.budget, worker.weight_bytes + 1))
 
     def pin(self, load: Load, pinned: bool) -> None:
         self._pins |= {
@@ -79,9 +78,11 @@ class Fleet:
         for worker in self.workers.values():
             worker.pinned = False
             worker.forgive()
+            if worker.load in self._offered:
+                worker.appetite = 0
         for offer in reversed(offers):  # so that each worker is left with the first of its names
             worker = self.worker_for(offer)
-            worker.name = offer.name
+            worker.name, worker.appetite = offer.name, max(worker.appetite, appetite(offer))
             if not worker.resident:
                 worker.context = offer.checkpoint.context  # the budget may have changed
             worker.pinned |= self._pins.get(offer.name, offer.settings.pinned)
@@ -163,7 +164,7 @@ class Fleet:
             worker,
             need,
             in_use=max(0, holds - need),
-            appetite=0 if fixed or leaving else 1 if worker.load.kind == "generate" else _RETRIEVAL_APPETITE,
+            appetite=0 if fixed or leaving else worker.appetite,
             last_used=worker.last_used,
             busy=worker.busy,
             pinned=worker.pinned,

@@ -7,11 +7,14 @@ from typing import Generic, TypeVar
 
 import psutil
 
+from ..config.catalog import Offer
 from ..mac import recommended_working_set
 
 Key = TypeVar("Key", bound=Hashable)
 
 _LEAST_ROOM, _MOST_ROOM = 32_000_000, 4_000_000_000
+_USEFUL_TOKENS = 2048
+_WORKSPACE = 1.4  # a worker keeps part of its room for a pass's temporaries
 
 
 def machine_budget() -> int:
@@ -19,9 +22,20 @@ def machine_budget() -> int:
     return int(0.9 * working_set) if working_set else psutil.virtual_memory().total // 2
 
 
-def least_share(weight_bytes: int) -> int:
-    """The weights, and enough room beside them to be of use."""
-    return weight_bytes + min(max(weight_bytes // 4, _LEAST_ROOM), _MOST_ROOM)
+def least_share(weight_bytes: int, token_bytes: int) -> int:
+    """The weights, and enough room beside them to be of use. A small model's cache can outweigh it."""
+    room = max(weight_bytes // 4, int(_WORKSPACE * _USEFUL_TOKENS * token_bytes), _LEAST_ROOM)
+    return weight_bytes + min(room, _MOST_ROOM)
+
+
+def appetite(offer: Offer) -> int:
+    """The room that one request of the greatest length takes.
+
+    Dividing by it gives all models about the same fraction of their contexts, so a small one costs a
+    large one little.
+    """
+    context = min(filter(None, (offer.checkpoint.context, offer.settings.context)), default=0)
+    return max(offer.token_bytes * context or offer.weight_bytes, _LEAST_ROOM)
 
 
 @dataclass(frozen=True)
@@ -29,7 +43,7 @@ class Tenant(Generic[Key]):
     key: Key
     need: int  # the least that it gets while it stays
     in_use: int = 0  # what its running requests hold on top of that, and give back when they end
-    appetite: float = 1.0  # its weight when spare memory is divided
+    appetite: int = 1  # its weight when spare memory is divided
     last_used: float = 0.0
     busy: bool = False
     pinned: bool = False
@@ -82,10 +96,10 @@ def divide(budget: int, tenants: Sequence[Tenant[Key]]) -> dict[Key, int]:
     that clients are told, stay put while traffic comes and goes.
     """
     spare = max(0, budget - sum(tenant.need for tenant in tenants))
-    appetite = sum(tenant.appetite for tenant in tenants)
+    appetites = sum(tenant.appetite for tenant in tenants)
     shares = {}
     for tenant in sorted(tenants, key=lambda t: -t.in_use / t.appetite if t.appetite else -math.inf):
-        part = max(tenant.in_use, int(spare * (tenant.appetite / appetite)) if tenant.appetite else 0)
+        part = max(tenant.in_use, spare * tenant.appetite // appetites if tenant.appetite else 0)
         shares[tenant.key] = tenant.need + part
-        spare, appetite = max(0, spare - part), appetite - tenant.appetite
+        spare, appetites = max(0, spare - part), appetites - tenant.appetite
     return shares

@@ -81,6 +81,7 @@ class Pool:
         """Unpin the model, let its running requests finish, and wait until its memory is free."""
         offer = self._find(name)
         worker = self._fleet.worker_for(offer)
+        worker.forgive()  # a model that nobody wants any more is no cause for bad health
         if worker.pinned:
             self._fleet.pin(offer.load, False)
         if worker.resident and worker.task:

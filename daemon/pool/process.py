@@ -9,8 +9,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-import psutil
-
 from ...protocol.codec import decode_report
 from ...protocol.events import Report
 from .link import Link
@@ -28,7 +26,6 @@ class Process:
         self._name, self._child = name, child
         self._last_line = ""
         self._verdict: str | None = None
-        self._activity = (0.0, 0)
         self._relay = asyncio.create_task(self._relay_output())
         self._deadline: asyncio.TimerHandle | None = None
 
@@ -58,14 +55,6 @@ class Process:
     def kill(self, verdict: str) -> None:
         self._verdict = verdict
         self._signal(signal.SIGKILL)
-
-    def has_computed(self, seconds: float) -> bool:
-        """Whether it has used the processor or taken in memory since the last call, `seconds` ago."""
-        cpu, memory = self._activity
-        with suppress(psutil.Error):
-            process = psutil.Process(self.pid)
-            self._activity = (sum(process.cpu_times()[:2]), process.memory_info().rss)
-        return self._activity[0] - cpu > 0.05 * seconds or self._activity[1] - memory > 1_000_000
 
     async def wait(self) -> str:
         """Wait for the exit, free everything, and say what ended it."""

@@ -2,7 +2,33 @@
 
 from dataclasses import dataclass
 
+import psutil
+
 _PATIENCE = 5  # how much longer a worker gets while it computes, or at least reports
+
+
+@dataclass
+class Pulse:
+    """The signs of life of a process that sends nothing."""
+
+    pid: int
+    _cpu_seconds: float = 0.0
+    _memory: int = 0
+
+    def beats(self) -> bool:
+        """Whether it has computed or taken in memory since the last call, or waits for a processor.
+
+        Any amount counts: on a crowded machine, a healthy worker may get next to none.
+        """
+        before = self._cpu_seconds, self._memory
+        try:
+            process = psutil.Process(self.pid)
+            self._cpu_seconds, self._memory = sum(process.cpu_times()[:2]), process.memory_info().rss
+            # macOS calls a sleeping process "running" too, but counts its time finely enough.
+            runnable = psutil.LINUX and process.status() == psutil.STATUS_RUNNING
+        except psutil.Error:
+            return False
+        return runnable or self._cpu_seconds > before[0] or self._memory > before[1]
 
 
 @dataclass

@@ -23,10 +23,11 @@ from ...protocol.errors import Fault
 from ...protocol.events import Hello, LoadFailed, ModelInfo, Ready, Report, Stats, Update
 from ..config.catalog import Offer
 from .job import Job
+from .memory import appetite
 from .process import Process
 from .records import State
 from .roster import Roster
-from .watchdog import Watchdog
+from .watchdog import Pulse, Watchdog
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +59,8 @@ class Worker:
         self.name, self.load = offer.name, offer.load
         self.state = State.STOPPED
         self.jobs = Roster(self._send, self._job_left)
-        self.weight_bytes = offer.weight_bytes
+        self.weight_bytes, self.token_bytes = offer.weight_bytes, offer.token_bytes
+        self.appetite = appetite(offer)  # the greatest of its names'
         self.info: ModelInfo | None = None
         self.stats: Stats | None = None
         self.context = offer.checkpoint.context  # as its budget last allowed, once it has been loaded
@@ -197,9 +199,10 @@ class Worker:
         return cause
 
     async def _watch(self, process: Process) -> None:
+        pulse = Pulse(process.pid)
         while True:
             await asyncio.sleep(_TICK_SECONDS)
-            computing = not self._watchdog.heard and process.has_computed(_TICK_SECONDS)
+            computing = not self._watchdog.heard and pulse.beats()
             if self.state is State.STARTING:  # loading reports nothing, and so is judged by its activity
                 self._watchdog.advanced = computing or (self._greeted and not self._told_share)
                 self._watchdog.heard = self._watchdog.advanced

@@ -12,7 +12,7 @@ from ..home import Home
 from . import ServiceError
 
 # launchd gives a job none of the shell's environment, and these say where the user's models are.
-_FOLDER_VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "XDG_CACHE_HOME", "OMLX_MODEL_DIR")
+_FOLDER_VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "XDG_CACHE_HOME", "OMLX_MODEL_DIR")
 
 
 def _template(name: str) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """How the daemon starts and stops."""
 
 import os
-import shutil
+import plistlib
 import signal
 import stat
 import subprocess
@@ -9,7 +9,10 @@ import sys
 
 import psutil
 
+from mlxd.daemon.config.schema import Config
 from mlxd.daemon.home import Home
+from mlxd.daemon.server import drain_seconds
+from mlxd.daemon.service.job import build_plist
 from support.recital import Listener, recital
 from support.server import MLXD, Server, free_port, scratch_environment, wait_until
 
@@ -50,9 +53,27 @@ def test_listening_beyond_loopback_needs_a_key(tmp_path):
 
 
 def test_a_lone_model_that_does_not_load_ends_the_daemon(tmp_path, echo_folders):
-    folder = shutil.copytree(echo_folders["qwen3"], tmp_path / "model")
-    (folder / "model.safetensors").write_bytes(b"damaged")
-    assert "cannot be loaded" in failed_start(tmp_path, folder)
+    assert "cannot be loaded" in failed_start(tmp_path, echo_folders["qwen3"], "--memory-budget", "100kB")
+
+
+def test_the_drain_ends_before_launchd_loses_patience(tmp_path, monkeypatch):
+    config, job = Config(drain_timeout="5m"), plistlib.loads(build_plist([], Home(tmp_path), system=False))
+    assert drain_seconds(config) == 300
+    for name, value in job["EnvironmentVariables"].items():
+        monkeypatch.setenv(name, value)
+    assert drain_seconds(config) + 10 < job["ExitTimeOut"]
+
+
+def test_the_log_rotates(tmp_path):
+    code = (
+        "import logging, sys; from mlxd.daemon.logs import start_logging; start_logging(sys.argv[1])\n"
+        "for number in range(70): logging.info('%s line %d', 'x' * 1_000_000, number)"
+    )
+    command = [sys.executable, "-P", "-c", code, tmp_path / "mlxd.log"]
+    result = subprocess.run(command, env=os.environ | {"MLXD_SERVICE": "1"}, capture_output=True)
+    assert (result.returncode, result.stderr) == (0, b"")  # launchd would keep that for ever
+    assert [file.stat().st_size <= 10e6 for file in tmp_path.iterdir()] == [True] * 5
+    assert (tmp_path / "mlxd.log").read_text().endswith("line 69\n")
 
 
 def test_sigterm_lets_replies_finish_and_leaves_only_private_files(tmp_path, echo_folders):

@@ -25,7 +25,7 @@ def model(folder, config=CAUSAL, weights=("model.safetensors",), modules=False):
 
 @pytest.fixture
 def catalog(tmp_path, monkeypatch):
-    for name in [name for name in os.environ if name.startswith(("HF_", "XDG_", "OMLX_"))]:
+    for name in [name for name in os.environ if name.startswith(("HF_", "HUGGINGFACE_", "XDG_", "OMLX_"))]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("HOME", str(tmp_path))
 
@@ -141,3 +141,23 @@ def test_a_name_that_leads_nowhere_is_a_mistake(tmp_path, catalog, text, message
     with pytest.raises(ConfigError) as caught:
         catalog(text)
     assert message in str(caught.value)
+
+
+def test_a_model_stays_on_offer_while_its_next_revision_downloads(tmp_path, catalog, monkeypatch):
+    monkeypatch.setenv("HUGGINGFACE_HUB_CACHE", "$HOME/elsewhere")
+    repository = tmp_path / "elsewhere/models--org--name"
+    old, new = model(repository / "snapshots/old"), model(repository / "snapshots/new", weights=[])
+    assert catalog().offers["org/name"].checkpoint.folder == old.resolve()  # fetched by commit: no refs
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text("new")
+    assert catalog().offers["org/name"].checkpoint.folder == old.resolve()
+    (new / "model.safetensors").touch()
+    os.utime(new, (0, 0))
+    assert catalog().offers["org/name"].checkpoint.folder == new.resolve()
+
+
+@pytest.mark.parametrize("key", ["model", "draft_model", "mtp_path", "chat_template"])
+def test_a_path_that_the_system_refuses_is_a_mistake_like_any_other(tmp_path, catalog, key):
+    model(tmp_path / "a")
+    with pytest.raises(ConfigError, match=f"models.a.{key}"):
+        catalog(f'models.a.{key} = "{"x" * 300}"')

@@ -1,9 +1,14 @@
+import json
 from dataclasses import replace
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mlxd.daemon.pool.memory import Plan, Tenant, divide, has_room, plan_room
+from mlxd.daemon.config.catalog import CommandLine, build_catalog
+from mlxd.daemon.config.schema import Config
+from mlxd.daemon.home import Home
+from mlxd.daemon.pool.memory import Plan, Tenant, appetite, divide, has_room, least_share, plan_room
 
 
 @st.composite
@@ -16,7 +21,7 @@ def tenancies(draw):
                 key,
                 need=draw(st.integers(1, 50)),
                 in_use=draw(st.integers(0, 50)) if busy else 0,
-                appetite=draw(st.sampled_from([0, 0.125, 1])),
+                appetite=draw(st.sampled_from([0, 1, 8, 10**12])),
                 last_used=draw(st.integers(0, 9)),
                 busy=busy,
                 pinned=draw(st.booleans()),
@@ -74,3 +79,40 @@ def test_memory_on_its_way_back_is_waited_for():
     tenants = [Tenant("leaving", 10, leaving=True), Tenant("idle", 10)]
     assert not has_room(20, tenants, 10)
     assert plan_room(20, tenants, 10) == Plan()
+
+
+@pytest.fixture
+def offer(tmp_path):
+    def build(weights, layers, settings=None, **config):
+        shape = {"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128}
+        stated = {"num_hidden_layers": layers, "max_position_embeddings": 40960, "quantization": {"bits": 4}}
+        (tmp_path / "config.json").write_text(json.dumps(shape | stated | config))
+        with (tmp_path / "model.safetensors").open("wb") as file:
+            file.truncate(int(weights))  # sparse
+        command_line = CommandLine({"m": tmp_path}, settings or {})
+        return build_catalog(Config(), Home(tmp_path), command_line).offers["m"]
+
+    return build
+
+
+@pytest.mark.parametrize(
+    ("config", "token_bytes"),
+    [
+        ({}, 32 * 4096),
+        ({"full_attention_interval": 4}, 8 * 4096),
+        ({"layer_types": ["sliding_attention", "full_attention"] * 16}, 16 * 4096),
+        ({"kv_lora_rank": 512, "qk_rope_head_dim": 64}, 32 * 576 * 2),
+        ({"settings": {"kv_bits": 8}}, 32 * 2048),
+        ({"num_key_value_heads": [8, 4]}, 0),
+    ],
+)
+def test_the_cache_is_estimated_from_the_config(offer, config, token_bytes):
+    assert offer(1, 32, **config).token_bytes == token_bytes
+
+
+def test_a_small_model_costs_a_large_one_little_and_still_has_a_context(offer):
+    offers = [offer(18e9, 64), offer(335e6, 28, {"context": 4096}), offer(90e6, 6, model_type="bert")]
+    needs = [least_share(o.weight_bytes, o.token_bytes) for o in offers]
+    tenants = [Tenant(i, needs[i], appetite=appetite(o)) for i, o in enumerate(offers)]
+    assert divide(32 * 10**9, tenants)[0] > 30e9
+    assert needs[1] - 335e6 > 2048 * offers[1].token_bytes

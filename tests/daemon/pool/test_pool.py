@@ -89,6 +89,8 @@ def test_a_model_that_cannot_fit_is_refused_with_the_figures(server):
     assert "2.0 GB" in response.text
     assert "90.0 MB" in response.text
     assert server.get("/health").json()["status"] == "degraded"
+    admin(server, "unload", model="huge")
+    assert server.get("/health").json()["status"] == "ok"
 
 
 def test_the_wrong_kind_of_model_is_a_bad_request(server):
