@@ -117,8 +117,8 @@ class Engine:
         self._decoder.step(group, widest, may_run_ahead=undisturbed and spare_tokens > 0)
 
     def _merge_groups(self) -> None:
-        if self._model.network.opaque or any(group.ahead is not None for group in self.decoding):
-            self._regroup = not self._model.network.opaque
+        if not self._model.can_batch or any(group.ahead is not None for group in self.decoding):
+            self._regroup = self._model.can_batch
             return
         self._regroup = False
         groups, footprint = list(self.decoding), self._model.footprint
