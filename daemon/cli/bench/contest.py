@@ -15,7 +15,7 @@ import click
 
 from ..children import MLXD, child
 from ..client import Daemon
-from ..display import spinner
+from ..display import spinner, warn
 from .workloads import WORKLOADS, Target
 
 Figures = dict[str, dict[str, float]]  # by workload, then by contender
@@ -65,8 +65,15 @@ def run(plan: Plan, contenders: list[Contender]) -> Figures:
                 with spinner(f"{stage}: loading"):
                     target.warm_up()
                 for name in names:
-                    with spinner(f"{stage}: {WORKLOADS[name].title}"):
-                        samples[name][contender.name].append(WORKLOADS[name].measure(target))
+                    title = f"{stage}: {WORKLOADS[name].title}"
+                    try:
+                        with spinner(title):
+                            figure = WORKLOADS[name].measure(target)
+                        samples[name][contender.name].append(figure)
+                    except click.ClickException as error:  # the other figures may have taken minutes
+                        warn(f"{title} was not measured: {error.message}")
+    if not any(samples.values()):
+        raise click.ClickException("Nothing could be measured.")
     return {
         name: {who: statistics.median(runs) for who, runs in row.items()} for name, row in samples.items()
     }
@@ -78,7 +85,7 @@ def markdown(figures: Figures, contenders: list[Contender]) -> str:
     rows = [["Workload", "Unit", *names, "Speed-up"]]
     for key, row in figures.items():
         workload, gain = WORKLOADS[key], "-"
-        if names[-1] in row:
+        if names[0] in row and names[-1] in row:
             ratio = row[names[0]] / row[names[-1]]
             gain = f"{1 / ratio if workload.unit == 'ms' else ratio:.2f}x"
         cells = [f"{row[name]:,.1f}" if name in row else "-" for name in names]
@@ -89,10 +96,8 @@ def markdown(figures: Figures, contenders: list[Contender]) -> str:
     for row in rows:
         cells = [cell.ljust(widths[i]) if i < 2 else cell.rjust(widths[i]) for i, cell in enumerate(row)]
         lines.append(f"| {' | '.join(cells)} |")
-    if "schema" in figures and "no-schema" in figures:
-        changes = [
-            f"{rate / figures['no-schema'][who] - 1:+.1%} ({who})" for who, rate in figures["schema"].items()
-        ]
+    free, held = figures.get("no-schema", {}), figures.get("schema", {})
+    if changes := [f"{held[who] / free[who] - 1:+.1%} ({who})" for who in held if who in free]:
         lines += ["", f"A schema changes tokens per second by {', '.join(changes)}."]
     return "\n".join(lines)
 

@@ -89,8 +89,8 @@ class Target:
 
 def _decode_rate(replies: list[Reply]) -> float:
     """Tokens per second after each stream's first token, summed over the streams."""
-    if any(reply.tokens < 2 for reply in replies):
-        raise click.ClickException("The model ended a reply at once, so its speed cannot be measured.")
+    if any(reply.tokens < 2 or reply.ended == reply.first_token for reply in replies):
+        raise click.ClickException("the model ended a reply at once, or wrote no text")
     return sum((reply.tokens - 1) / (reply.ended - reply.first_token) for reply in replies)
 
 
