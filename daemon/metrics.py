@@ -78,6 +78,7 @@ class Metrics:
         pool.observers.append(self._observe)
 
     async def scrape(self, request: web.Request) -> web.Response:
+        self._start_at_zero()
         body = generate_latest(self._registry)
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 
@@ -90,6 +91,17 @@ class Metrics:
         yield CounterMetricFamily(
             "mlxd_worker_restarts", "Workers restarted.", status.counters.worker_restarts
         )
+
+    def _start_at_zero(self) -> None:
+        """Prometheus takes a series' first value for its base, and would miss the requests before it."""
+        for card in self._pool.cards():
+            for reason in dict.fromkeys(_FINISH_REASONS.values()):
+                self._successes.labels(card.name, reason)
+            for counter in self._counters.values():
+                counter.labels(card.name)
+            if card.state is State.READY:  # 170 series are too many for every model on the disk
+                for histogram in self._histograms.values():
+                    histogram.labels(card.name)
 
     def _observe(self, record: RequestRecord) -> None:
         self._requests.labels(record.model, record.operation, record.outcome).inc()

@@ -7,7 +7,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from support.retrieval import PlainBert, encoder, letters
-from support.server import Server, wait_until
+from support.server import Server, keyed_config, wait_until
 
 KEY = "sesame-0123456789abcdef"
 EMBEDDER = 'odd "name" \\'
@@ -21,10 +21,7 @@ def embedder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def server(tmp_path_factory, echo_folders, embedder):
     models = {"echo": echo_folders["qwen3"], EMBEDDER: embedder}
-    tables = [
-        f"[models.{json.dumps(name)}]\nmodel = {json.dumps(str(path))}" for name, path in models.items()
-    ]
-    config = "\n".join([f'api_keys = ["{KEY}"]', *tables])
+    config = keyed_config(KEY, models)
     with Server(tmp_path_factory.mktemp("metrics"), config=config, api_key=KEY) as server:
         yield server
 
@@ -40,6 +37,12 @@ def scrape(server):
 
 def test_metrics_need_the_key(server):
     assert server.get("/metrics", {"Authorization": ""}).status == 401
+
+
+def test_a_series_is_there_before_its_first_request(server):
+    assert 'vllm:prompt_tokens_total{model_name="echo"}' in server.get("/metrics").text
+    server.post("/admin/load", {"model": "echo"})
+    assert 'vllm:time_to_first_token_seconds_count{model_name="echo"}' in server.get("/metrics").text
 
 
 def test_totals_agree_with_what_clients_were_told(server, scripter):

@@ -39,6 +39,14 @@ def scratch_environment(root: Path) -> dict[str, str]:
     return kept | {"HOME": str(root / "user"), "MLXD_HOME": str(root / "mlxd"), "HF_HUB_OFFLINE": "1"}
 
 
+def keyed_config(api_key: str, models: dict[str, Path]) -> str:
+    """A config that offers folders under any names. Without drafts, an endless reply lasts long enough."""
+    tables = [
+        f"[models.{json.dumps(name)}]\nmodel = {json.dumps(str(path))}" for name, path in models.items()
+    ]
+    return "\n".join([f'api_keys = ["{api_key}"]', "[defaults]\nspeculation = false", *tables])
+
+
 @dataclass
 class Response:
     status: int

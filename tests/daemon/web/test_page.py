@@ -1,5 +1,5 @@
-import json
 import re
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -7,7 +7,7 @@ import pytest
 from playwright.sync_api import expect
 
 from support.retrieval import encoder
-from support.server import Server, wait_until
+from support.server import Server, keyed_config, wait_until
 
 KEY = "sesame-0123456789abcdef"
 ODD_NAME = "<img src=x> & <b>co"
@@ -17,10 +17,7 @@ ODD_NAME = "<img src=x> & <b>co"
 def server(tmp_path_factory, echo_folders):
     root = tmp_path_factory.mktemp("page")
     models = {"echo": echo_folders["qwen3"], ODD_NAME: encoder(root / "embedder")}
-    tables = [
-        f"[models.{json.dumps(name)}]\nmodel = {json.dumps(str(path))}" for name, path in models.items()
-    ]
-    with Server(root, config="\n".join([f'api_keys = ["{KEY}"]', *tables]), api_key=KEY) as server:
+    with Server(root, config=keyed_config(KEY, models), api_key=KEY) as server:
         yield server
 
 
@@ -114,11 +111,18 @@ def test_escape_stops_a_reply_and_an_error_gives_the_message_back(page, scripter
 
 def test_another_clients_prefill_shows_progress_and_can_be_cancelled(page, server):
     worker = psutil.Process(server.post("/admin/load", {"model": "echo"}).json()["pid"])
+
+    def has_begun():
+        """The worker runs only in short bursts, so that no machine can finish the prefill unseen."""
+        worker.resume()
+        time.sleep(0.01)
+        worker.suspend()
+        return any(request["computed_tokens"] for request in server.get("/admin/status").json()["requests"])
+
     with ThreadPoolExecutor() as clients:
         response = clients.submit(server.post, "/v1/completions", {"model": "echo", "prompt": "z" * 30_000})
-        wait_until(lambda: any(r["computed_tokens"] for r in server.get("/admin/status").json()["requests"]))
-        worker.suspend()  # or the prefill could end between two of the page's polls
         try:
+            wait_until(has_begun)
             expect(page.locator("#requests")).to_contain_text("of 30,000 prompt tokens")
             expect(page.get_by_role("progressbar")).to_have_attribute("value", re.compile(r"0\.\d+"))
             page.get_by_role("button", name="Cancel").press("Enter")
