@@ -22,7 +22,7 @@ export function renderMarkdown(text) {
 
 const isBlank = (line) => !line.trim();
 const indentOf = (line) => line.search(/[^ ]|$/);
-const outdent = (line, width) => line.slice(Math.min(width, indentOf(line)));
+const outdent = (line, width) => line.slice(width && line[0] === "\t" ? 1 : Math.min(width, indentOf(line)));
 const startsBlock = (lines, at) =>
   [FENCE, HEADING, RULE, QUOTE, ITEM].some((pattern) => pattern.test(lines[at])) || alignments(lines, at);
 
@@ -84,9 +84,10 @@ function readList(lines, at, depth) {
   const list = first[2] ? element("ol", { start: Number(first[2]) }) : element("ul");
   for (let item = first; item && !item[2] === !first[2] && !RULE.test(lines[at]); item = ITEM.exec(lines[at] ?? "")) {
     const [marker, indent] = item;
-    // Models indent by two even under a number, so any deeper line belongs to the item.
+    // Models indent by two even under a number, or by a tab, so any deeper line belongs to the item.
+    const deeper = (line) => line[0] === "\t" || indentOf(line) > indent.length + 1;
     const belongs = (line, place) =>
-      isBlank(line) || indentOf(line) > indent.length + 1 || !(isBlank(lines[place - 1]) || startsBlock(lines, place));
+      isBlank(line) || deeper(line) || !(isBlank(lines[place - 1]) || startsBlock(lines, place));
     const end = runEnd(lines, at + 1, belongs);
     const rest = lines.slice(at + 1, end).map((line) => outdent(line, marker.length));
     list.append(element("li", {}, readBlocks([lines[at].slice(marker.length), ...rest], depth + 1)));

@@ -5,6 +5,7 @@ import { count, counted, duration, facts, percent, rate } from "./format.js";
 import { renderMarkdown } from "./markdown.js";
 
 const DRAW_MS = 50;
+const REST_PER_DRAW = 4; // a draw reads the whole reply, so a long one is drawn less often
 const MIN_MEASURED_SECONDS = 0.5;
 
 export class Reply {
@@ -18,6 +19,7 @@ export class Reply {
   #timings = null;
   #finishReason = null;
   #timer = null;
+  #restMs = DRAW_MS;
   #following;
 
   #summary = element("summary");
@@ -45,7 +47,11 @@ export class Reply {
     if (content) this.#thoughtEnded ??= performance.now();
     this.content += content ?? "";
     this.#reasoning += reasoning ?? "";
-    this.#timer ??= setTimeout(() => this.#following(() => this.#draw()), DRAW_MS);
+    this.#timer ??= setTimeout(() => {
+      const began = performance.now();
+      this.#following(() => this.#draw());
+      this.#restMs = Math.max(DRAW_MS, REST_PER_DRAW * (performance.now() - began));
+    }, this.#restMs);
   }
 
   /** Chunks do not say how many tokens they hold, so until the end the speed comes from the daemon's status. */

@@ -23,6 +23,10 @@ CASES = {
         '<ol start="3"><li><p>a</p><ul><li><p>b</p></li></ul></li><li><p>c</p></li></ol><p>d</p>'
     ),
     "- a\n  ```\n   b\n  ```": "<ul><li><p>a</p><pre><code> b</code></pre></li></ul>",
+    "1. a\n\t* b\n\t\t+ c\n\n\td": (
+        '<ol start="1"><li><p>a</p><ul><li><p>b</p><ul><li><p>c</p></li></ul></li></ul><p>d</p></li></ol>'
+    ),
+    "```\n\tkept\n```": "<pre><code>\tkept</code></pre>",
     "> a\n> > b": "<blockquote><p>a</p><blockquote><p>b</p></blockquote></blockquote>",
     "|a|b|\n|-|-:|\n|1\\|2|3|": (
         '<table><thead><tr><th class="left">a</th><th class="right">b</th></tr></thead>'
