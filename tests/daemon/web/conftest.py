@@ -1,7 +1,8 @@
 import shutil
+from contextlib import suppress
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import Error, expect, sync_playwright
 
 _BROWSERS = (
     *("chromium", "chromium-browser", "google-chrome", "google-chrome-stable"),
@@ -19,11 +20,15 @@ expect.set_options(timeout=60_000)
 # Playwright keeps an event loop running on this thread, so it must stop before other modules' tests start.
 @pytest.fixture(scope="module")
 def browser():
-    program = next(filter(None, map(shutil.which, _BROWSERS)), None)
-    if program is None:
-        pytest.skip("neither Chromium nor Chrome is installed")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=_FLAGS)
+        yield _launch(playwright) or pytest.skip("neither Chromium nor Chrome is installed and able to start")
+
+
+def _launch(playwright):
+    for program in filter(None, map(shutil.which, _BROWSERS)):
+        with suppress(Error):  # Ubuntu's package is a stub that needs a snap
+            return playwright.chromium.launch(executable_path=program, args=_FLAGS, timeout=60_000)
+    return None
 
 
 @pytest.fixture
