@@ -78,5 +78,8 @@ def _pooling(recipe: Recipe, is_encoder: bool) -> tuple[str, ...]:
     if not is_encoder:
         return ("lasttoken",)  # the only one that has seen the whole text
     if recipe.pooling_is_missing:
-        raise ValueError("modules.json names a Pooling module, but its config.json is missing")
+        raise ValueError(
+            "modules.json names a Pooling module, but its config.json is missing: "
+            "copy the 1_Pooling folder from the model that this one was converted from"
+        )
     return ("mean",)
