@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 from dataclasses import dataclass
+from urllib.parse import urlsplit
 
 import click
 
@@ -14,6 +15,7 @@ _COMFORTABLE_CONTEXT = 60_000
 # With one of these set, Claude Code would ignore the address, or send the daemon a real key.
 _OTHER_PROVIDERS = (
     "ANTHROPIC_API_KEY",
+    "ANTHROPIC_CUSTOM_HEADERS",
     "CLAUDE_CODE_USE_BEDROCK",
     "CLAUDE_CODE_USE_FOUNDRY",
     "CLAUDE_CODE_USE_VERTEX",
@@ -23,6 +25,7 @@ _CLAUDE_MODEL_VARIABLES = (
     "ANTHROPIC_DEFAULT_HAIKU_MODEL",
     "ANTHROPIC_DEFAULT_OPUS_MODEL",
     "ANTHROPIC_DEFAULT_SONNET_MODEL",
+    "ANTHROPIC_SMALL_FAST_MODEL",
     "CLAUDE_CODE_SUBAGENT_MODEL",
 )
 
@@ -45,11 +48,17 @@ def _claude(target: Target) -> tuple[list[str], dict[str, str]]:
     inherited = {name: value for name, value in os.environ.items() if name not in _OTHER_PROVIDERS}
     connection = dict.fromkeys(_CLAUDE_MODEL_VARIABLES, target.model) | {
         "ANTHROPIC_BASE_URL": target.url,
-        "ANTHROPIC_AUTH_TOKEN": target.key,
         "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(target.context),
         "CLAUDE_CODE_ATTRIBUTION_HEADER": "0",
     }
-    return [], preferences | inherited | connection
+    # The `env` of the user's settings files outranks the environment, and `--settings` outranks both.
+    # Any user can read a command line, so the key comes through a helper.
+    settings = {
+        "env": connection | dict.fromkeys((*_OTHER_PROVIDERS, "ANTHROPIC_AUTH_TOKEN"), ""),
+        "apiKeyHelper": 'printf %s "$MLXD_API_KEY"',
+    }
+    key = {"ANTHROPIC_AUTH_TOKEN": target.key, "MLXD_API_KEY": target.key}
+    return ["--settings", json.dumps(settings)], preferences | inherited | connection | key
 
 
 def _codex(target: Target) -> tuple[list[str], dict[str, str]]:
@@ -67,6 +76,14 @@ def _codex(target: Target) -> tuple[list[str], dict[str, str]]:
     # A JSON string or integer is a TOML one too.
     values = (f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in settings.items())
     return [word for value in values for word in ("-c", value)], {**os.environ, "MLXD_API_KEY": target.key}
+
+
+def _without_proxy(url: str) -> dict[str, str]:
+    """Both agents would send even a loopback request, with the user's code in it, to `HTTP_PROXY`."""
+    names = ("NO_PROXY", "no_proxy")
+    listed = [os.environ.get(name) for name in names]
+    hosts = "*" if "*" in listed else ",".join(filter(None, dict.fromkeys([*listed, urlsplit(url).hostname])))
+    return dict.fromkeys(names, hosts)
 
 
 _AGENTS = {"claude": (_claude, "@anthropic-ai/claude-code"), "codex": (_codex, "@openai/codex")}
@@ -96,4 +113,4 @@ def launch(daemon: Daemon, agent: str, arguments: tuple[str, ...], model: str | 
             f"Its context of {context:,} tokens is small for an agent, which will compact often.", err=True
         )
     flags, environment = configure(Target(daemon.url, daemon.api_key or "none", name, context))
-    os.execve(program, [agent, *flags, *arguments], environment)
+    os.execve(program, [agent, *flags, *arguments], environment | _without_proxy(daemon.url))

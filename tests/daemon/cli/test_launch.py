@@ -36,12 +36,22 @@ def launch(tmp_path, echo_server, scripter):
 
 def test_claude_gets_the_address_model_and_context(launch, echo_server, scripter):
     result = launch(
-        "claude", "-p", "hi", "--", "--help", ANTHROPIC_API_KEY="real", CLAUDE_CODE_USE_BEDROCK="1"
+        *("claude", "-p", "hi", "--", "--help"),
+        MLXD_API_KEY="se cret",
+        ANTHROPIC_API_KEY="real",
+        CLAUDE_CODE_USE_BEDROCK="1",
     )
     assert result.returncode == 7, result.stderr
     started = json.loads(result.stdout)
     environment = started["environment"]
-    assert started["arguments"] == ["-p", "hi", "--help"]
+    flag, settings, *arguments = started["arguments"]
+    assert (flag, arguments) == ("--settings", ["-p", "hi", "--help"])
+    # Only these outrank the `env` of the user's settings files.
+    forced = json.loads(settings)["env"]
+    assert (forced["ANTHROPIC_BASE_URL"], forced["ANTHROPIC_API_KEY"]) == (echo_server.url, "")
+    helper = json.loads(settings)["apiKeyHelper"]
+    assert subprocess.check_output(helper, shell=True, env=environment, text=True) == "se cret"
+    assert "cret" not in settings
     assert environment["ANTHROPIC_BASE_URL"] == echo_server.url
     assert environment["ANTHROPIC_MODEL"] == environment["ANTHROPIC_DEFAULT_HAIKU_MODEL"] == scripter().name
     assert environment["CLAUDE_CODE_MAX_CONTEXT_TOKENS"] == "32768"
@@ -49,7 +59,9 @@ def test_claude_gets_the_address_model_and_context(launch, echo_server, scripter
 
 
 def test_codex_gets_its_settings_as_flags_and_the_key_out_of_sight(launch, echo_server, scripter):
-    started = json.loads(launch("codex", "--api-key", "secret", "exec", "hi").stdout)
+    started = json.loads(
+        launch("codex", "--api-key", "secret", "exec", "hi", NO_PROXY="a", no_proxy="b").stdout
+    )
     *flags, subcommand, prompt = started["arguments"]
     settings = tomllib.loads("\n".join(flags[1::2]))
     provider = settings["model_providers"][settings["model_provider"]]
@@ -57,6 +69,7 @@ def test_codex_gets_its_settings_as_flags_and_the_key_out_of_sight(launch, echo_
     assert (settings["model"], settings["model_context_window"]) == (scripter().name, 32768)
     assert provider["base_url"] == f"{echo_server.url}/v1"
     assert started["environment"][provider["env_key"]] == "secret"
+    assert started["environment"]["NO_PROXY"] == started["environment"]["no_proxy"] == "a,b,127.0.0.1"
     assert "secret" not in str(started["arguments"])
 
 
