@@ -3,6 +3,7 @@
 import asyncio
 import json
 import math
+import re
 from itertools import count
 from typing import Annotated, Any, ClassVar, TypeVar
 
@@ -16,8 +17,10 @@ MAX_DEPTH = 100
 MAX_PUNCTUATION = 1_000_000
 MAX_OBJECTS = 100_000
 MAX_KEYS = 10_000
+MAX_DIGITS = 100  # an integer takes time in the square of its digits, to read and to write
 
 _INLINE_BYTES = 64_000  # a larger body could hold up other streams, so a thread checks it
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 T = TypeVar("T")
 Items = Annotated[list[T], Field(fail_fast=True)]  # a long list of bad items costs one error
@@ -94,7 +97,10 @@ def _parse(raw: bytes) -> dict[str, Any]:
         return value
 
     try:
-        data = json.loads(raw, object_hook=bounded)
+        # The parser holds the GIL except in its hooks, so these also let the streams run.
+        data = json.loads(
+            raw, object_hook=bounded, parse_int=_integer, parse_float=_finite, parse_constant=_finite
+        )
     except RecursionError:
         raise _too_deep() from None
     except ValueError as error:
@@ -104,12 +110,22 @@ def _parse(raw: bytes) -> dict[str, Any]:
     return _clean(data, MAX_DEPTH)
 
 
+def _integer(digits: str) -> int:
+    if len(digits) > MAX_DIGITS:
+        raise RequestError(f"the request body holds an integer of over {MAX_DIGITS} digits")
+    return int(digits)
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise RequestError("the request body holds NaN or an infinite number")
+    return number
+
+
 def _clean(value: Any, depth_left: int) -> Any:
     kind = type(value)
     if kind is str:
         return _well_formed(value)
-    if kind is float and not math.isfinite(value):
-        raise RequestError("the request body holds NaN or an infinite number")
     if kind is not dict and kind is not list:
         return value
     if not depth_left:
@@ -121,7 +137,10 @@ def _clean(value: Any, depth_left: int) -> Any:
 
 def _well_formed(text: str) -> str:
     """Replaces lone surrogates, which JavaScript clients send when they cut a string inside an emoji."""
-    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    if text.isascii():
+        return text
+    step = _INLINE_BYTES  # a substitution holds the GIL
+    return "".join([_SURROGATE.sub("\ufffd", text[at : at + step]) for at in range(0, len(text), step)])
 
 
 def _too_deep() -> RequestError:
@@ -131,7 +150,10 @@ def _too_deep() -> RequestError:
 def _path(data: Any, problem: ErrorDetails) -> list[str]:
     """Where the problem is in the request, without the names that pydantic gives to union branches."""
     path = []
-    for step in problem["loc"]:
+    steps = problem["loc"]
+    for at, step in enumerate(steps, 1):
+        if isinstance(data, dict) and step == data.get("type") and at < len(steps) and steps[at] in data:
+            continue  # the branch of {"type": "thinking", "thinking": ...} is not that key
         if (isinstance(data, dict) and step in data) or (isinstance(data, list) and isinstance(step, int)):
             data = data[step]  # pyright: ignore[reportArgumentType, reportCallIssue]
             path.append(str(step))

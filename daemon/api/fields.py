@@ -2,13 +2,13 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, AliasChoices, AliasPath, Field
+from pydantic import AfterValidator, AliasChoices, AliasPath, BeforeValidator, Field
 
 from ...protocol.generation import Constraint, Effort, Sampling, Thinking
 from .body import Body, Items
 from .wire import encode
 
-MAX_MESSAGES = 20_000
+MAX_MESSAGES = 10_000
 MAX_TOOLS = 1_024
 MAX_CHOICES = 128
 MAX_STOPS = 64
@@ -25,24 +25,30 @@ def _packable(value: Any) -> Any:
     if isinstance(value, list):
         return [_packable(item) for item in value]
     if isinstance(value, int) and not -(2**63) <= value < 2**64:
-        if value.bit_length() > 1_000:
-            raise ValueError("an integer is too large")
         return float(value)
     return value
 
+
+def _not_boolean(value: Any) -> Any:
+    if isinstance(value, bool):  # pydantic would read it as 0 or 1
+        raise ValueError("Input should be a number, not a boolean")
+    return value
+
+
+NUMBER = BeforeValidator(_not_boolean)
 
 JsonObject = Annotated[dict[str, Any], AfterValidator(_packable)]
 ModelName = Annotated[str, Field(min_length=1, max_length=1_024)]
 ToolName = Annotated[str, Field(min_length=1, max_length=256)]
 TokenId = Annotated[int, Field(ge=0, le=MAX_COUNT)]
 Tokens = Annotated[Items[TokenId], Field(min_length=1)]
-TokenLimit = Annotated[int, Field(ge=1, le=MAX_COUNT)]
-TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
-Probability = Annotated[float, Field(ge=0, le=1)]
-Penalty = Annotated[float, Field(ge=-2, le=2)]
+TokenLimit = Annotated[int, Field(ge=1, le=MAX_COUNT), NUMBER]
+TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS), NUMBER]
+Probability = Annotated[float, Field(ge=0, le=1), NUMBER]
+Penalty = Annotated[float, Field(ge=-2, le=2), NUMBER]
 StopString = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
 Stops = StopString | Annotated[Items[StopString], Field(max_length=MAX_STOPS)]
-Budget = Annotated[int, Field(ge=-1, le=MAX_COUNT, description="-1: no budget")]
+Budget = Annotated[int, Field(ge=-1, le=MAX_COUNT, description="-1: no budget"), NUMBER]
 EffortOrNone = Effort | Literal["none"]
 
 # Samplers of other servers, with the values that switch them off.
@@ -56,20 +62,32 @@ OTHER_SAMPLERS: dict[str, tuple[Any, ...]] = {
     "typical_p": (1,),
     "xtc_probability": (0,),
 }
+# Fields of chat completions, here or on other servers, that callers carry over to the other dialects.
+CHAT_ONLY_FIELDS: dict[str, tuple[Any, ...]] = OTHER_SAMPLERS | {
+    "ignore_eos": (False,),
+    "min_tokens": (0,),
+    "n": (1,),
+    "response_format": ({"type": "text"},),
+    "structured_outputs": (),
+}
 
 
 class SamplingFields(Body):
-    temperature: Annotated[float, Field(ge=0, le=100)] | None = None
-    top_k: Annotated[int, Field(ge=-1, le=MAX_COUNT, description="0 or -1: every token")] | None = None
+    temperature: Annotated[float, Field(ge=0, le=100), NUMBER] | None = None
+    top_k: Annotated[int, Field(ge=-1, le=MAX_COUNT, description="0 or -1: every token"), NUMBER] | None = (
+        None
+    )
     top_p: Probability | None = None
     min_p: Probability | None = None
-    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = Field(
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100), NUMBER] | None = Field(
         default=None, validation_alias=AliasChoices("repetition_penalty", "repeat_penalty")
     )
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
     logit_bias: dict[TokenId, Annotated[float, Field(ge=-100, le=100)]] = {}
-    seed: Annotated[int, Field(ge=-(2**63), le=2**64 - 1, description="-1: a random one")] | None = None
+    seed: Annotated[int, Field(ge=-(2**63), le=2**64 - 1, description="-1: a random one"), NUMBER] | None = (
+        None
+    )
 
     def sampling(self) -> Sampling:
         return Sampling(
@@ -111,7 +129,7 @@ class ThinkingFields(Body):
     )
     thinking_steering: bool | None = Field(default=None, description="End a thought at a sentence boundary")
     thinking_wrap_up: str | None = Field(
-        default=None, max_length=1_024, description="Said before a forced close"
+        default=None, max_length=2_000, description="Said before a forced close"
     )
 
     def _thinking(self, enabled: bool | None = None, effort: EffortOrNone | None = None) -> Thinking:

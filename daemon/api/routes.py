@@ -4,7 +4,7 @@ from functools import cache
 
 from aiohttp import web
 
-from . import openapi, retrieval, tokens
+from . import admin, openapi, retrieval, tokens
 from .anthropic import messages
 from .ollama import generate as ollama
 from .ollama import models as ollama_models
@@ -26,6 +26,7 @@ ROUTES = (
     Route("POST", "/v1/messages/count_tokens", messages.count_tokens, "Count a conversation's tokens"),
     Route("POST", "/v1/embeddings", retrieval.embeddings, "Embed texts"),
     Route("POST", "/v1/rerank", retrieval.rerank, "Rank documents by their relevance to a query"),
+    Route("POST", "/v2/rerank", retrieval.rerank, "The same, where Cohere's clients look for it"),
     Route("POST", "/tokenize", tokens.tokenize, "Turn a text or a conversation into token ids"),
     Route("POST", "/detokenize", tokens.detokenize, "Turn token ids into text"),
     Route("POST", "/api/chat", ollama.chat, "Answer a conversation", JSON_LINES),
@@ -52,4 +53,4 @@ async def _openapi(request: web.Request) -> web.Response:
 
 @cache
 def _document() -> bytes:
-    return encode(openapi.document(ROUTES))
+    return encode(openapi.document((*ROUTES, *admin.ROUTES)))

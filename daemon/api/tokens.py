@@ -1,5 +1,7 @@
 """`/tokenize` and `/detokenize`, which take vLLM's fields and llama.cpp's."""
 
+from typing import ClassVar
+
 from aiohttp import web
 from pydantic import AliasChoices, Field
 
@@ -15,6 +17,8 @@ from .wire import json_response
 
 
 class TokenizeRequest(ChatPrompt):
+    unsupported: ClassVar = {"parse_special": (True,), "return_token_strs": (False,), "with_pieces": (False,)}
+
     model: ModelName | None = Field(default=None, description="Optional where the daemon offers one model")
     prompt: str | None = Field(default=None, validation_alias=AliasChoices("prompt", "content"))
     messages: Items[ChatMessage] = Field(default=[], max_length=MAX_MESSAGES)

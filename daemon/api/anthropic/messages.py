@@ -13,7 +13,7 @@ from ..relay import relay
 from ..sealed import seal
 from ..tokens import encode_prompt
 from ..wire import EVENT_STREAM, json_response, named_event, new_id
-from .request import CountTokensRequest, MessagesRequest
+from .request import CountTokensRequest, MessagesRequest, ThinkingConfig
 
 _DELTAS = {
     Channel.REASONING: ("thinking_delta", "thinking"),
@@ -23,12 +23,20 @@ _DELTAS = {
 
 
 async def messages(request: web.Request, body: MessagesRequest) -> web.StreamResponse:
+    _read_thinking_switch(request, body)
     return await relay(request, body.model, [body.generation()], MessageWriter(body), streamed=body.stream)
 
 
 async def count_tokens(request: web.Request, body: CountTokensRequest) -> web.Response:
+    _read_thinking_switch(request, body)
     tokens = await encode_prompt(request, body.model, body.chat(), body.thinking_settings())
     return json_response({"input_tokens": len(tokens)})
+
+
+def _read_thinking_switch(request: web.Request, body: CountTokensRequest) -> None:
+    """Claude Code switches thinking off by leaving the field out, and sends an effort all the same."""
+    if body.thinking is None and "X-Claude-Code-Session-Id" in request.headers:
+        body.thinking = ThinkingConfig(type="disabled")
 
 
 class MessageWriter(BlockWriter):

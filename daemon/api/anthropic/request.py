@@ -2,13 +2,14 @@
 
 from typing import Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import AliasChoices, Field
 
 from ....protocol.errors import RequestError
 from ....protocol.generation import Chat, Effort, Generation, Thinking, Tool, ToolCall
 from ..body import B, Body, Items
 from ..conversation import Conversation, Part, ToolChoice
 from ..fields import (
+    CHAT_ONLY_FIELDS,
     MAX_MESSAGES,
     MAX_TOOLS,
     GenerationFields,
@@ -38,13 +39,15 @@ class Turn(Body):
 
 
 class ToolDefinition(Body):
-    type: str = Field(
-        default="custom", description="Tools of any other type are Anthropic's own, and are left out"
-    )
+    type: str = Field(default="custom", description="Anthropic's own types have no schema, and are left out")
     name: ToolName | None = None
     description: str = ""
     input_schema: JsonObject | None = None
     strict: bool = False
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.input_schema is None and self.type not in ("custom", "function")
 
     def tool(self) -> Tool:
         if self.name is None or self.input_schema is None:
@@ -85,7 +88,7 @@ class OutputConfig(Body):
 
 
 class CountTokensRequest(GenerationFields, ThinkingFields):
-    unsupported: ClassVar = {"mcp_servers": ([],)}
+    unsupported: ClassVar = CHAT_ONLY_FIELDS | {"mcp_servers": ([],)}
 
     messages: Items[Turn] = Field(min_length=1, max_length=MAX_MESSAGES)
     system: str | Items[Text] = ""
@@ -99,7 +102,7 @@ class CountTokensRequest(GenerationFields, ThinkingFields):
         conversation.system(_without_billing_line(parts_of(self.system)))
         for turn in self.messages:
             _add_turn(conversation, turn)
-        tools = [tool.tool() for tool in self.tools if tool.type == "custom"]
+        tools = [tool.tool() for tool in self.tools if not tool.is_built_in]
         choice = self.tool_choice.choice()
         return conversation.chat(tools, choice, self.chat_template_kwargs, conversation.ends_with_prefill)
 
@@ -111,7 +114,7 @@ class CountTokensRequest(GenerationFields, ThinkingFields):
 class MessagesRequest(CountTokensRequest, SamplingFields):
     stream: bool = False
     max_tokens: TokenLimit | None = None
-    stop_sequences: Stops = []
+    stop_sequences: Stops = Field(default=[], validation_alias=AliasChoices("stop_sequences", "stop"))
     output_format: OutputFormat | None = None
 
     def generation(self) -> Generation:

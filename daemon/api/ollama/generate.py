@@ -50,10 +50,10 @@ class LineWriter(BlockWriter):
         super().__init__()
         self._body = body
         self._received_at = self._accepted_at = time.monotonic_ns()
-        self._cut_off = False
         self._call_count = 0
         self._content = self._thinking = ""
         self._calls: list[dict[str, Any]] = []
+        self._texts: list[str] = []  # of the content blocks that have ended
 
     def start(self, request_id: str, prompt_tokens: int) -> bytes:
         self._accepted_at = time.monotonic_ns()
@@ -102,9 +102,10 @@ class LineWriter(BlockWriter):
         return b""
 
     def block_ended(self, block: Block) -> bytes:
-        if block.channel is not Channel.CALL_ARGUMENTS:
-            return b""
-        if block.whole:
+        if block.channel is Channel.CONTENT:
+            self._texts.append(block.text)
+        # This dialect cannot mark a call as unfinished. `length` or the call's own text shows what happened.
+        if block.channel is Channel.CALL_ARGUMENTS and block.whole:
             function = {
                 "index": self._call_count,
                 "name": block.name,
@@ -112,15 +113,11 @@ class LineWriter(BlockWriter):
             }
             self._calls.append({"id": new_id("call"), "function": function})
             self._call_count += 1
-        elif not self._cut_off:
-            # This dialect cannot mark a call as broken, and no `length` will explain its absence.
-            self._content += f"{block.name} {block.text}"
         return b""
 
     def _take(self, output: Output) -> None:
         self.write_pieces(output.pieces)
         if output.finished:
-            self._cut_off = output.finished.reason == "length"
             self.end_block()
 
     def _logprobs(self, output: Output) -> dict[str, Any]:
@@ -128,8 +125,11 @@ class LineWriter(BlockWriter):
         return {"logprobs": logprobs} if logprobs else {}
 
     def _summary(self, finished: Finished) -> dict[str, Any]:
-        usage = finished.usage
-        return {
+        usage, body = finished.usage, self._body
+        context = {}
+        if isinstance(body, OllamaGenerateRequest) and not body.raw:
+            context["context"] = body.context_after("".join(self._texts))
+        return context | {
             "done": True,
             "done_reason": "length" if finished.reason == "length" else "stop",
             "total_duration": time.monotonic_ns() - self._received_at,

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from aiohttp import web
-from pydantic import AliasChoices, Field
+from pydantic import model_validator
 
 from ...pool import POOL
 from ...pool.records import ModelCard, State
@@ -24,8 +24,14 @@ _NEVER = datetime(2300, 1, 1, tzinfo=UTC).timestamp()
 _THINKING_MARKERS = ("<think>", "[THINK]", "<|think|>", "<|channel|>")
 
 
-class ModelRequest(Body):
-    model: ModelName = Field(validation_alias=AliasChoices("model", "name"))
+class OllamaModelRequest(Body):
+    model: ModelName
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_name(cls, data: Any) -> Any:
+        """`name` is the older spelling. Go clients send both, one of them empty."""
+        return {"model": data.get("model") or data.get("name", "")} if isinstance(data, dict) else data
 
 
 async def version(request: web.Request) -> web.Response:
@@ -50,7 +56,7 @@ async def running(request: web.Request) -> web.Response:
     return json_response({"models": models})
 
 
-async def show(request: web.Request, body: ModelRequest) -> web.Response:
+async def show(request: web.Request, body: OllamaModelRequest) -> web.Response:
     card = _card(request, body)
     template = card.info.template if card.info else await asyncio.to_thread(_read_template, Path(card.folder))
     return json_response(
@@ -67,13 +73,13 @@ async def show(request: web.Request, body: ModelRequest) -> web.Response:
     )
 
 
-async def pull(request: web.Request, body: ModelRequest) -> web.Response:
+async def pull(request: web.Request, body: OllamaModelRequest) -> web.Response:
     """Many apps pull a model before they use it. This succeeds for one on offer, and never downloads."""
     _card(request, body)
     return json_response({"status": "success"})
 
 
-def _card(request: web.Request, body: ModelRequest) -> ModelCard:
+def _card(request: web.Request, body: OllamaModelRequest) -> ModelCard:
     pool = request.app[POOL]
     return pool.card(offered_name(pool, body.model))
 

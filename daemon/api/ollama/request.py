@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections import deque
+from collections import defaultdict, deque
+from functools import cached_property
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
@@ -14,10 +15,11 @@ from ..body import Body, Items
 from ..conversation import Attachment, Conversation, Part, ToolChoice
 from ..fields import (
     ANY_JSON_OBJECT,
+    CHAT_ONLY_FIELDS,
     MAX_COUNT,
     MAX_MESSAGES,
     MAX_TOOLS,
-    OTHER_SAMPLERS,
+    NUMBER,
     EffortOrNone,
     GenerationFields,
     SamplingFields,
@@ -27,7 +29,8 @@ from ..fields import (
     schema_constraint,
     stop_strings,
 )
-from ..openai.chat_request import FunctionTool, PastCall
+from ..openai.chat_request import Function, PastCall
+from .context import Context, unpack
 
 _DEFAULT_WINDOW = 64  # Ollama's, which apps send without anyone having chosen it
 _SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
@@ -64,9 +67,9 @@ def offered_name(pool: Pool, name: str) -> str:
 class Options(SamplingFields):
     """Options that size Ollama's runner (`num_ctx`, `num_gpu` and their like) are ignored."""
 
-    unsupported: ClassVar = OTHER_SAMPLERS
+    unsupported: ClassVar = CHAT_ONLY_FIELDS
 
-    num_predict: int = Field(default=-1, ge=-2, le=MAX_COUNT, description="0 or less: no limit")
+    num_predict: Annotated[int, NUMBER] = Field(default=-1, le=MAX_COUNT, description="0 or less: no limit")
     repeat_last_n: int = Field(
         default=-1, description="0 switches the penalties off. Their window is not adjustable"
     )
@@ -114,8 +117,12 @@ class OllamaFields(GenerationFields, ThinkingFields):
         return ANY_JSON_OBJECT if self.format else None
 
 
+def _lower(role: Any) -> Any:
+    return role.lower() if isinstance(role, str) else role
+
+
 class OllamaMessage(Body):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    role: Annotated[Literal["system", "developer", "user", "assistant", "tool"], BeforeValidator(_lower)]
     content: str = ""
     thinking: str = ""
     images: list[Any] = []
@@ -124,9 +131,13 @@ class OllamaMessage(Body):
     tool_call_id: str | None = None
 
 
+class OllamaTool(Body):
+    function: Function  # Ollama does not read `type`, and Go clients leave it empty
+
+
 class OllamaChatRequest(OllamaFields):
     messages: Items[OllamaMessage] = Field(default=[], max_length=MAX_MESSAGES)
-    tools: Items[FunctionTool] = Field(default=[], max_length=MAX_TOOLS)
+    tools: Items[OllamaTool] = Field(default=[], max_length=MAX_TOOLS)
 
     def prompt(self) -> Chat | None:
         """None where the request only loads or unloads the model."""
@@ -156,36 +167,49 @@ class OllamaChatRequest(OllamaFields):
 
 
 class OllamaGenerateRequest(OllamaFields):
-    unsupported: ClassVar = {"context": ([],), "suffix": ("",), "template": ("",)}
+    unsupported: ClassVar = {"suffix": ("",), "template": ("",)}
 
     text: str = Field(default="", alias="prompt")
     system: str = ""
     raw: bool = False
     images: list[Any] = []
+    context: Items[int] = Field(default=[], description="From the last line of the reply to continue")
+
+    @cached_property
+    def _earlier(self) -> Context:
+        context = unpack(self.context)
+        return Context(self.system or context.system, context.turns)
 
     def prompt(self) -> Prompt | None:
         """None where the request only loads or unloads the model."""
         if not self.text and not self.images:
             return None
         conversation = Conversation()
-        conversation.system([self.system] if self.system else [])
+        conversation.system([self._earlier.system] if self._earlier.system else [])
+        for prompt, response in self._earlier.turns:
+            conversation.user([prompt])
+            conversation.assistant([response])
         conversation.user(_parts(self.text, self.images))
         chat = conversation.chat([], ToolChoice(), self.chat_template_kwargs)
-        if self.raw and self.system:
-            raise RequestError("`raw` uses no template, so it cannot take `system`")
+        if self.raw and (self.system or self.context):
+            raise RequestError("`raw` uses no template, so it cannot take `system` or `context`")
         return RawText(self.text) if self.raw else chat
+
+    def context_after(self, response: str) -> list[int]:
+        return Context(self._earlier.system, (*self._earlier.turns, (self.text, response))).pack()
 
 
 class _OpenCalls:
     """Ollama's results name their tool at most, and templates want the call's id."""
 
     def __init__(self, calls: list[ToolCall]) -> None:
-        self._ids: dict[str | None, deque[str]] = {None: deque(call.id for call in calls)}
+        self._ids: defaultdict[str | None, deque[str]] = defaultdict(deque)
         for call in calls:
-            self._ids.setdefault(call.name, deque()).append(call.id)
+            self._ids[None].append(call.id)
+            self._ids[call.name].append(call.id)
 
     def answer(self, tool_name: str | None) -> str | None:
-        ids = self._ids.get(tool_name or None)
+        ids = self._ids[tool_name or None]
         return ids.popleft() if ids else None
 
 

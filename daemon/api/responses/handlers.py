@@ -4,8 +4,10 @@ from functools import partial
 
 from aiohttp import web
 
+from ....protocol.errors import RequestError
 from ..relay import relay
 from ..wire import json_response
+from .items import MAX_ITEMS
 from .request import ResponsesRequest
 from .store import STORE
 from .writer import ResponseWriter
@@ -15,6 +17,8 @@ async def create_response(request: web.Request, body: ResponsesRequest) -> web.S
     store = request.app[STORE]
     history = store.history(body.previous_response_id) if body.previous_response_id else []
     items = history + store.resolve(body.items())
+    if len(items) > MAX_ITEMS:
+        raise RequestError(f"input: with those of earlier responses, there are more than {MAX_ITEMS} items")
     toolbox = body.toolbox(items)
     writer = ResponseWriter(body, toolbox, keep=partial(store.add, items))
     return await relay(request, body.model, [body.generation(items, toolbox)], writer, streamed=body.stream)

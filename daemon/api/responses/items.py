@@ -9,15 +9,18 @@ from pydantic import BeforeValidator, Field
 from ....protocol.generation import ToolCall
 from ..body import Body, Items
 from ..conversation import Attachment, Conversation, Part
-from ..fields import ToolName
+from ..fields import MAX_MESSAGES, MAX_TOOLS, ToolName
 from ..openai.chat_request import RefusalPart
 from ..sealed import unseal
 from ..wire import encode
 from .tools import Toolbox, ToolSpec
 
+MAX_ITEMS = 2 * MAX_MESSAGES  # a thought, a text and each call are items of one message
+
 _ATTACHMENTS = {
     "input_image": Attachment("image"),
     "input_audio": Attachment("audio"),
+    "input_video": Attachment("video"),
     "input_file": Attachment("file"),
 }
 
@@ -28,7 +31,7 @@ class ItemText(Body):
 
 
 class ItemMedia(Body):
-    type: Literal["input_image", "input_audio", "input_file"]
+    type: Literal["input_image", "input_audio", "input_video", "input_file"]
 
 
 Content = str | Items[Annotated[ItemText | RefusalPart | ItemMedia, Field(discriminator="type")]]
@@ -73,7 +76,7 @@ class CallOutputItem(Body):
 
 class ToolsItem(Body):
     type: Literal["additional_tools", "tool_search_output"]
-    tools: Items[ToolSpec] = []
+    tools: Items[ToolSpec] = Field(default=[], max_length=MAX_TOOLS)
 
 
 class HostedCallItem(Body):
@@ -86,6 +89,9 @@ class HostedCallItem(Body):
         "code_interpreter_call",
         "image_generation_call",
         "mcp_list_tools",
+        "mcp_call",
+        "mcp_approval_request",
+        "mcp_approval_response",
     ]
 
 

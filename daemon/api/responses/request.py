@@ -2,13 +2,14 @@
 
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import AliasChoices, BeforeValidator, Field
 
+from ....protocol.errors import RequestError
 from ....protocol.generation import Generation, Tool
 from ..body import Body, Items
 from ..conversation import Conversation, ToolChoice
 from ..fields import (
-    MAX_MESSAGES,
+    CHAT_ONLY_FIELDS,
     MAX_TOOLS,
     EffortOrNone,
     GenerationFields,
@@ -21,8 +22,8 @@ from ..fields import (
     stop_strings,
 )
 from ..openai.options import ResponseFormat
-from .items import Item, MessageItem, ToolsItem, add_items
-from .tools import HostedTool, Toolbox, ToolSpec
+from .items import MAX_ITEMS, Item, MessageItem, ToolsItem, add_items
+from .tools import HostedTool, Toolbox, ToolSpec, without_hosted
 
 
 class NamedTool(Body):
@@ -34,7 +35,7 @@ class NamedTool(Body):
 class ToolSubset(Body):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"] = "auto"
-    tools: Items[NamedTool]
+    tools: Annotated[Items[NamedTool], BeforeValidator(without_hosted)]
 
 
 class TextFormat(ResponseFormat):
@@ -54,19 +55,21 @@ class ReasoningConfig(Body):
 
 
 class ResponsesRequest(GenerationFields, SamplingFields, ThinkingFields):
-    unsupported: ClassVar = {
+    unsupported: ClassVar = CHAT_ONLY_FIELDS | {
         "background": (False,),
         "conversation": (),
         "prompt": (),
         "truncation": ("disabled",),
     }
 
-    input: str | Annotated[Items[Item], Field(max_length=MAX_MESSAGES)] = []
+    input: str | Annotated[Items[Item], Field(max_length=MAX_ITEMS)] = []
     instructions: str | None = None
     previous_response_id: str | None = None
     store: bool = True
     stream: bool = False
-    max_output_tokens: TokenLimit | None = None
+    max_output_tokens: TokenLimit | None = Field(
+        default=None, validation_alias=AliasChoices("max_output_tokens", "max_tokens")
+    )
     stop: Stops = []
     tools: Items[ToolSpec] = Field(default=[], max_length=MAX_TOOLS)
     tool_choice: Literal["auto", "none", "required"] | NamedTool | ToolSubset = "auto"
@@ -125,8 +128,9 @@ class ResponsesRequest(GenerationFields, SamplingFields, ThinkingFields):
                 return toolbox.tools, ToolChoice("required", toolbox.prompt_name(name, namespace), parallel)
             case ToolSubset(mode=mode, tools=allowed):
                 names = {toolbox.prompt_name(tool.name, tool.namespace) for tool in allowed}
-                return [tool for tool in toolbox.tools if tool.name in names], ToolChoice(
-                    mode, None, parallel
-                )
+                tools = [tool for tool in toolbox.tools if tool.name in names]
+                if unknown := names - {tool.name for tool in tools}:
+                    raise RequestError(f"tool_choice: {min(unknown)!r} is not among the tools")
+                return tools, ToolChoice(mode, None, parallel)
             case mode:
                 return toolbox.tools, ToolChoice(mode, None, parallel)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from pydantic import Discriminator, Tag
+from pydantic import Discriminator, Field, Tag
 
 from ....protocol.errors import RequestError
 from ....protocol.generation import Tool
@@ -46,7 +46,7 @@ class Namespace(Body):
     type: Literal["namespace"]
     name: ToolName
     description: str = ""
-    tools: Items[Annotated[FlatFunction | CustomTool, Discriminator("type")]]
+    tools: Items[Annotated[FlatFunction | CustomTool, Discriminator("type")]] = Field(max_length=MAX_TOOLS)
 
 
 class HostedTool(Body):
@@ -58,6 +58,12 @@ class HostedTool(Body):
 def _kind(tool: Any) -> str:
     kind = tool.get("type") if isinstance(tool, dict) else getattr(tool, "type", None)
     return f"{kind} tool" if kind in ("function", "custom", "namespace") else "hosted tool"
+
+
+def without_hosted(tools: Any) -> Any:
+    if not isinstance(tools, list):
+        return tools
+    return [tool for tool in tools if not isinstance(tool, dict) or _kind(tool) != "hosted tool"]
 
 
 ToolSpec = Annotated[
@@ -82,15 +88,16 @@ class Toolbox:
     """A namespaced tool keeps its own name in the prompt, unless another tool has that name too."""
 
     def __init__(self, specs: Iterable[ToolSpec]) -> None:
-        # An input item may declare a tool again, and then replaces it.
-        members = {callee: tool for spec in specs for callee, tool in _members(spec)}.items()
-        if len(members) > MAX_TOOLS:
-            raise RequestError(f"tools: there are more than {MAX_TOOLS}")
-        uses = Counter(callee.name for callee, _ in members)
+        members: dict[Callee, Tool] = {}
+        for spec in specs:
+            members.update(_members(spec))  # an input item may declare a tool again, and then replaces it
+            if len(members) > MAX_TOOLS:
+                raise RequestError(f"tools: there are more than {MAX_TOOLS}")
+        uses = Counter(callee.name for callee in members)
         self.tools: list[Tool] = []
         self._callees: dict[str, Callee] = {}
         self._prompt_names: dict[tuple[str | None, str], str] = {}
-        for callee, tool in members:
+        for callee, tool in members.items():
             name = (
                 f"{callee.namespace}__{callee.name}"
                 if callee.namespace and uses[callee.name] > 1

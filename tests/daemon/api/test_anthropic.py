@@ -125,3 +125,21 @@ def test_an_overflow_has_the_words_that_make_an_agent_compact(ask):
     error = refusal.value.body["error"]
     assert error["type"] == "invalid_request_error"
     assert error["message"].startswith("prompt is too long: 330")
+
+
+def test_a_tool_with_a_schema_is_kept_whatever_its_type(count):
+    typed = [tool | {"type": "function"} for tool in ANTHROPIC_TOOLS]
+    assert count(user("Hi"), tools=typed) == count(user("Hi"), tools=ANTHROPIC_TOOLS)
+
+
+def test_claude_code_switches_thinking_off_by_leaving_it_out(count):
+    as_agent = {"extra_headers": {"X-Claude-Code-Session-Id": "1"}, "output_config": {"effort": "high"}}
+    off, on = count(user("Hi"), thinking={"type": "disabled"}), count(user("Hi"))
+    assert count(user("Hi"), **as_agent) == off != on
+    assert count(user("Hi"), thinking={"type": "adaptive"}, **as_agent) == on
+
+
+@pytest.mark.parametrize("key", ["thinking", "signature"])
+def test_a_bad_key_of_a_block_is_named(count, key):
+    with pytest.raises(anthropic.BadRequestError, match=f"messages.0.content.0.{key}: "):
+        count([{"role": "assistant", "content": [{"type": "thinking", "thinking": "", key: 1}]}])

@@ -3,6 +3,7 @@ import json
 import jsonschema
 import pytest
 
+from mlxd.daemon.api import admin
 from mlxd.daemon.api.routes import ROUTES
 from support.dialects import CHAT_TOOLS, END, user
 
@@ -31,6 +32,8 @@ def test_what_is_not_a_json_object_is_refused(echo_server, path):
         ({"temperature": "nan"}, "temperature"),
         ({"temperature": float("nan")}, "NaN"),
         ({"metadata": {"x": float("inf")}}, "infinite"),
+        ({"metadata": {"x": 10**100}}, "over 100 digits"),
+        ({"thinking_budget": True}, "thinking_budget: Input should be a number"),
         ({"seed": 2**64}, "seed"),
         ({"n": 1_000}, "n: "),
         ({"stop": ["x"] * 65}, "stop: List should have at most 64"),
@@ -95,7 +98,7 @@ def test_unknown_routes_and_methods_answer_in_the_dialect(echo_server):
 
 def test_the_openapi_document_describes_the_requests(echo_server):
     document = echo_server.get("/openapi.json").json()
-    assert sum(map(len, document["paths"].values())) == len(ROUTES)
+    assert sum(map(len, document["paths"].values())) == len(ROUTES) + len(admin.ROUTES)
     reference = document["paths"][CHAT]["post"]["requestBody"]["content"]["application/json"]["schema"]
     validator = jsonschema.Draft202012Validator(document | reference)
     assert validator.is_valid({"model": "m", "messages": user("Hi"), "tools": CHAT_TOOLS, "max_tokens": 1})

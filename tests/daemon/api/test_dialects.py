@@ -181,3 +181,27 @@ def test_a_quiet_stream_is_kept_alive_and_a_broken_one_ends_in_an_error(echo_ser
     assert endings[MESSAGES]["type"] == "error"
     assert endings[RESPONSES]["type"] == "response.failed"
     assert endings[OLLAMA]["error"]
+
+
+@pytest.mark.parametrize(
+    "ending", [', "days": oops}}\n</tool_call>', ', "days": '], ids=["malformed", "ended"]
+)
+def test_a_broken_call_is_the_same_text_everywhere(echo_server, qwen, ending):
+    written = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"' + ending
+    messages = user(qwen.message(written + END))
+    replies = [echo_server.post(path, request_body(path, qwen.name, messages)).json() for path in PATHS]
+    chat, message, response, line = replies
+    text = chat["choices"][0]["message"]["content"]
+    assert text.strip() == written.strip()
+    assert (message["content"][-1]["text"], message["stop_reason"]) == (text, "end_turn")
+    assert response["output"][-1]["content"][0]["text"] == text
+    assert line["message"] == {"role": "assistant", "content": text}
+
+
+@every_dialect
+@pytest.mark.parametrize("field", [{"typical_p": 0.5}, {"min_tokens": 9}, {"temperature": True}], ids=str)
+def test_a_field_that_cannot_be_honoured_is_named(echo_server, qwen, path, field):
+    fields = {"options": field} if path == OLLAMA else field
+    response = echo_server.post(path, request_body(path, qwen.name, user("Hi"), 1, **fields))
+    assert response.status == 400
+    assert next(iter(field)) in error_message(path, response)

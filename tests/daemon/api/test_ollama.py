@@ -116,3 +116,24 @@ def test_results_are_matched_to_calls_by_name():
         OllamaChatRequest.model_validate({"model": "m", "messages": messages}).prompt().messages
     )
     assert [answer.tool_call_id for answer in answers] == [turn.tool_calls[i].id for i in (1, 0, 2)]
+
+
+def test_generate_carries_on_from_a_context(ollama_sdk, qwen):
+    question, again = qwen.message(f"<think>Hm.</think>Héllo{END}"), qwen.message(f"Bye{END}")
+    *_, last = ollama_sdk.generate(qwen.name, question, system="Be brief.", stream=True)
+    second = ollama_sdk.generate(qwen.name, again, context=last.context)
+    turns = zip(("system", "user", "assistant", "user"), ("Be brief.", question, "Héllo", again), strict=True)
+    as_chat = ollama_sdk.chat(qwen.name, [{"role": role, "content": text} for role, text in turns])
+    assert (second.response, second.prompt_eval_count) == ("Bye", as_chat.prompt_eval_count)
+    for foreign in ([1, 2, 3], [151_644], [-1]):
+        with pytest.raises(ollama.ResponseError, match="context: "):
+            ollama_sdk.generate(qwen.name, "Hi", context=foreign)
+
+
+def test_the_empty_fields_of_go_clients_are_taken(echo_server, qwen):
+    for names in ({"model": "", "name": qwen.name}, {"model": qwen.name, "name": ""}):
+        assert echo_server.post("/api/show", names | {"options": None}).status == 200
+    messages = [{"role": "User", "content": qwen.message(call(city="Oslo") + END)}]
+    tools = [CHAT_TOOLS[0] | {"type": ""}]
+    body = {"model": qwen.name, "messages": messages, "tools": tools, "stream": False}
+    assert echo_server.post("/api/chat", body).json()["message"]["tool_calls"]

@@ -159,3 +159,16 @@ def test_the_store_drops_what_was_used_least_recently():
     for name in ("b", "too large"):
         with pytest.raises(RequestError):
             store.history(name)
+
+
+def test_allowed_tools_may_name_a_hosted_tool_but_not_an_unknown_one(respond, qwen):
+    question = qwen.message(f"Hi{END}")
+
+    def prompt_tokens(name):
+        allowed = [{"type": "web_search"}, {"type": "function", "name": name}]
+        choice = {"type": "allowed_tools", "mode": "auto", "tools": allowed}
+        return respond(question, tools=[*RESPONSES_TOOLS, PATCH], tool_choice=choice).usage.input_tokens
+
+    assert prompt_tokens("weather") == respond(question, tools=RESPONSES_TOOLS).usage.input_tokens
+    with pytest.raises(openai.BadRequestError, match="'wether' is not among"):
+        prompt_tokens("wether")

@@ -58,7 +58,7 @@ def test_rerank_puts_the_best_first(server, models):
     assert sorted(result["index"] for result in results) == [0, 1, 2]
 
     body |= {"documents": [{"text": text} for text in documents], "top_n": 1, "return_documents": True}
-    (best,) = server.post("/v1/rerank", body).json()["results"]
+    (best,) = server.post("/v2/rerank", body).json()["results"]
     assert best["document"] == {"text": documents[results[0]["index"]]}
 
 

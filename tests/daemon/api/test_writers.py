@@ -109,10 +109,3 @@ def test_ollama(batches):
     assert [use for part in parts for use in part.get("tool_calls", ())] == whole["message"].get(
         "tool_calls", []
     )
-
-
-def test_ollama_shows_a_call_that_broke_off_as_text():
-    pieces = [Piece(Channel.CALL_NAME, "f"), Piece(Channel.CALL_ARGUMENTS, '{"a": ')]
-    events = [Delta(1, 0, [0], pieces), Finished(1, 0, "stop", None, Usage())]
-    _, whole = both_ways(lambda: LineWriter(OllamaChatRequest(**BODY)), [events])
-    assert whole["message"] == {"role": "assistant", "content": 'f {"a": '}
