@@ -1,11 +1,12 @@
 """The ways models write thoughts and tool calls. A format is told from the template, never from a name."""
 
-from .base import Format, ThoughtTags
+from .base import Format
 from .deepseek import DeepSeekFormat
 from .gemma import GEMMA_4
 from .harmony import HARMONY
 from .json_calls import LlamaCalls, QwenJsonCalls
 from .mistral import mistral_format
+from .reader import ThoughtTags
 from .xml_calls import GlmCalls, QwenXmlCalls
 
 __all__ = ["PLAIN", "Format", "detect"]

@@ -6,8 +6,10 @@ from typing import Any
 from ..output.cursor import Cursor, Malformed, Reading, Sink
 from ..steering.lark import Lark
 from ..steering.schema_rules import SchemaRules
-from .base import Format, ThoughtTags
+from .base import Format
 from .calls import CallSink, CallSyntax, Schemas, parse_json, tool_name
+from .plain_schema import plain_schema
+from .reader import ThoughtTags
 
 _QUOTE, _CLOSE = '<|"|>', "<tool_call|>"
 _ANY_KEY = r"/[^\s:,{}\[\]<]{1,64}/"
@@ -114,7 +116,12 @@ class _ValueRules(SchemaRules):
         return self.json(schema)
 
 
-GEMMA_4 = Format(
+class GemmaFormat(Format):
+    def adapt_tool(self, function: dict[str, Any]) -> dict[str, Any]:
+        return {**function, "parameters": plain_schema(function["parameters"])}
+
+
+GEMMA_4 = GemmaFormat(
     "gemma4",
     ThoughtTags("<|channel>", "<channel|>", label="thought"),
     GemmaCalls(),

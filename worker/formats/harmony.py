@@ -7,9 +7,11 @@ from ...protocol.events import Channel
 from ..output.cursor import Cursor, Ended, Malformed, Reading
 from ..output.router import Opening, Passage, Router
 from ..steering.lark import ANY_TEXT, Lark
-from .base import Format, ThoughtTags
+from .base import Format
 from .calls import CallSink, CallSyntax, Schemas, tool_name
 from .json_calls import read_arguments
+from .plain_schema import plain_schema
+from .reader import ThoughtTags
 
 START, CHANNEL, CONSTRAIN, MESSAGE, END = (
     "<|start|>",
@@ -48,7 +50,8 @@ class HarmonyFormat(Format):
         return HarmonyCalls.markers
 
     def adapt_tool(self, function: dict[str, Any]) -> dict[str, Any]:
-        return {"description": "", **function, "parameters": _with_text_defaults(function["parameters"])}
+        parameters = _with_text_defaults(plain_schema(function["parameters"]))
+        return {"description": "", **function, "parameters": parameters}
 
     def remark(self, text: str) -> str:
         return f"{START}assistant{CHANNEL}commentary{MESSAGE}{text}{END}"
@@ -136,7 +139,7 @@ class HarmonyFormat(Format):
 
 def _with_text_defaults(schema: Any) -> Any:
     """The template adds the default of an `enum` or `oneOf` parameter to a string, and fails on a number."""
-    if not isinstance(schema.get("properties"), dict):
+    if "properties" not in schema:
         return schema
     properties = dict(schema["properties"])
     for key, spec in properties.items():

@@ -8,9 +8,10 @@ import xxhash
 
 from ..output.cursor import Cursor, Reading
 from ..steering.lark import Lark
-from .base import Format, ThoughtTags
+from .base import Format
 from .calls import CallSink, CallSyntax, Schemas, tool_name
 from .json_calls import call_object_rule, read_arguments, read_call_object
+from .reader import ThoughtTags
 
 
 class MistralCalls(CallSyntax):

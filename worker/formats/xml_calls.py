@@ -22,8 +22,8 @@ _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 class _Value:
     """Turns a value's text into JSON, as it arrives if it can only be a string."""
 
-    def __init__(self, types: set[str], sink: Sink) -> None:
-        self._types, self._sink = types, sink
+    def __init__(self, types: set[str], listed_strings: set[str], sink: Sink) -> None:
+        self._types, self._listed_strings, self._sink = types, listed_strings, sink
         self._parts: list[str] = []
         self._streaming = False
 
@@ -49,10 +49,11 @@ class _Value:
         """A value that is not of its type stays a string, for the tool to judge."""
         literal = _PYTHON_WORDS.get(text.strip(), text.strip())
         try:
-            kind = json_type(parse_json(literal))
+            value = parse_json(literal)
         except Malformed:
-            kind = "string"
-        fits = kind in self._types or "string" not in self._types
+            value = text
+        kind = "integer" if type(value) is int and "integer" in self._types else json_type(value)
+        fits = text not in self._listed_strings and (kind in self._types or "string" not in self._types)
         return literal if kind != "string" and fits else json.dumps(text, ensure_ascii=False)
 
 
@@ -89,7 +90,7 @@ class _TaggedCalls(CallSyntax):
             key = yield from self._read_key(cursor)
             sink.arguments(f"{separator}{json.dumps(key, ensure_ascii=False)}: ")
             ended = yield from self._read_value(
-                cursor, _Value(property_types(tools.get(name), key), sink.arguments)
+                cursor, _Value(*property_types(tools.get(name), key), sink.arguments)
             )
             separator = ", "
         sink.arguments("}")

@@ -6,7 +6,7 @@ from ..formats import PLAIN, Format
 from ..prompt.chat import Rendered, thinking_switch
 from ..prompt.encoder import Encoder
 from ..prompt.vocabulary import TURN_ENDS, Vocabulary
-from ..steering.constraints import ReplyGrammars
+from ..steering.constraints import ReplyGrammars, allows_parallel_calls
 from ..steering.grammar import Compiler
 from ..steering.masks import without
 from ..steering.thinking import EFFORT_BUDGETS, ThinkingLimit, TokenTables
@@ -67,9 +67,12 @@ class Planner:
             constrained, padding = True, SPACE
         written = self._encoder.exact(rendered.prefill.encode()) if sources else []
         grammar = self._compiler.grammar(sources, written) if sources else None
+        if grammar and tools and self._call_openers and self._format.may_think(rendered.opening):
+            source = grammars.calls(chat, beside_answer=bool(generation.constraint), in_thought=True)
+            assert source
+            grammar = self._compiler.with_thought_calls(grammar, source, self._call_openers)
 
         forbidden = self._call_openers if chat.tools and not tools else frozenset()
-        parallel = chat.parallel_tool_calls and chat.required_tool is None
         starts_text = rendered.opening is not Opening.ANSWER and not constrained
         return ReplyPlan(
             self._vocabulary,
@@ -79,7 +82,7 @@ class Planner:
             Expectation(
                 rendered.opening,
                 tools,
-                parallel,
+                allows_parallel_calls(chat),
                 constrained,
                 "" if rendered.prefill.strip() else padding,
                 generation.stop,

@@ -71,7 +71,7 @@ class Reply:
     def push(self, token: int, confidence: float = 0.0) -> list[Piece]:
         """Reads the next token. `confidence` is the top probability at its position."""
         if self._matcher:
-            self._matcher.consume(token)
+            self._matcher.consume(token, self._router.phase is Channel.REASONING)
         if token in self._plan.ends:
             self.channel = None
             return self._end(cut_off=False)

@@ -12,6 +12,7 @@ Render = Callable[[list[Message], tuple[Tool, ...]], str]
 @dataclass(frozen=True)
 class Abilities:
     system: bool
+    system_alone: bool
     late_system: bool
     repeated_roles: bool
     tools: bool
@@ -42,6 +43,7 @@ def probe(render: Render) -> Abilities:
     )
     return Abilities(
         system=holds("su", system, user),
+        system_alone=holds("s", system),
         late_system=holds("sualv", system, user, answer, late, again) and holds("ul", user, late),
         repeated_roles=holds("uv", user, again),
         tools=holds("t", user, tools=(tool,)),

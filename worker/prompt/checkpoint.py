@@ -10,6 +10,8 @@ from tokenizers import Tokenizer
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import convert_slow_tokenizer
 
+from ...protocol.checkpoint import read_json
+
 
 @dataclass(frozen=True)
 class TextFiles:
@@ -30,12 +32,12 @@ def read_text_files(folder: Path, trust_remote_code: bool = False) -> TextFiles:
     tokenizer.no_padding()
     tokenizer.no_truncation()
 
-    templates = loaded.chat_template or _read_json(folder / "chat_template.json").get("chat_template") or {}
+    templates = loaded.chat_template or read_json(folder / "chat_template.json").get("chat_template") or {}
     if isinstance(templates, str):
         templates = {"default": templates}
 
-    config = _read_json(folder / "config.json")
-    sources = (config, config.get("text_config") or {}, _read_json(folder / "generation_config.json"))
+    config = read_json(folder / "config.json")
+    sources = (config, config.get("text_config") or {}, read_json(folder / "generation_config.json"))
     ends = [loaded.eos_token_id]
     for declared in (source.get("eos_token_id") for source in sources):
         ends += declared if isinstance(declared, list) else [declared]
@@ -58,10 +60,16 @@ def _steps(decoder: dict[str, Any] | None) -> set[str]:
 
 def _load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
     file = folder / "tokenizer.json"
-    has_own_code = "auto_map" in _read_json(folder / "tokenizer_config.json")
+    has_own_code = "auto_map" in read_json(folder / "tokenizer_config.json")
     if file.exists() and has_own_code and not trust_remote_code:
         return PreTrainedTokenizerFast.from_pretrained(folder)
-    loaded: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    try:
+        loaded: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    except Exception:
+        if has_own_code or not file.exists():
+            raise
+        # It also validates config.json, and rejects in many ways what mlx-lm loads.
+        return PreTrainedTokenizerFast.from_pretrained(folder)
     if not file.exists():
         if len(loaded) <= len(loaded.added_tokens_decoder) + 1:
             raise ValueError(f"{folder} has no tokenizer: tokenizer.json is missing")
@@ -72,7 +80,3 @@ def _load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
     if fast and ("ByteLevel" in steps) == ("ByteLevel" in decoder_steps(loaded.backend_tokenizer)):
         return loaded
     return PreTrainedTokenizerFast.from_pretrained(folder)
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    return json.loads(path.read_bytes()) if path.exists() else {}

@@ -35,7 +35,8 @@ def _place_system_messages(messages: list[Message], abilities: Abilities, has_to
     head = messages[:lead]
     if head and (has_tools or not abilities.late_system):
         head = [_joined(head)]
-    if head and not abilities.system:
+    has_user = any(message.role == "user" for message in messages)
+    if head and not (abilities.system and (has_user or abilities.system_alone)):
         head = [replace(_joined(head), role="user")]
 
     groups: list[list[Message]] = []

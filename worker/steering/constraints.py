@@ -21,6 +21,10 @@ MAX_SOURCE = 256 << 10
 _LARK_TEXT = re.compile(r'"(?:\\.|[^"\\\n])*"|//.*|#.*|/(?:\\.|[^/\\\n])+/')
 
 
+def allows_parallel_calls(chat: Chat) -> bool:
+    return chat.parallel_tool_calls and chat.required_tool is None
+
+
 class ReplyGrammars:
     """Writes the alternatives of one request's grammar."""
 
@@ -41,8 +45,8 @@ class ReplyGrammars:
         answer = self._format.answer_rule(lark, self._opening, f"{lark.space(padding)} {value}")
         return _joined(self._after_thought(lark, answer), *inner), padding
 
-    def calls(self, chat: Chat, beside_answer: bool) -> str | None:
-        """None if calls need no grammar."""
+    def calls(self, chat: Chat, beside_answer: bool, in_thought: bool = False) -> str | None:
+        """None if calls need no grammar. With `in_thought`, only the calls that end an unclosed thought."""
         required = chat.tool_choice == "required"
         if not (required or beside_answer or any(tool.strict for tool in chat.tools)):
             return None
@@ -53,14 +57,14 @@ class ReplyGrammars:
         if len(json.dumps(schemas)) > MAX_SOURCE:
             raise RequestError(f"the tools to enforce are too large: the limit is {MAX_SOURCE} characters")
         lark = Lark(self._marker_tokens)
-        parallel = chat.parallel_tool_calls and chat.required_tool is None
+        optional = not (required or beside_answer or in_thought)
         try:
             calls = self._format.calls_rule(
-                lark, self._opening, schemas, parallel, not (required or beside_answer)
+                lark, self._opening, schemas, allows_parallel_calls(chat), optional
             )
         except (TypeError, ValueError, AttributeError, KeyError) as error:
             raise RequestError(f"a tool's parameters are not a valid JSON schema: {error}") from error
-        return _joined(self._after_thought(lark, calls))
+        return _joined(lark.source(calls) if in_thought else self._after_thought(lark, calls))
 
     def _after_thought(self, lark: Lark, rest: str) -> str:
         return lark.source(f"{self._format.thought_rule(lark, self._opening)} {rest}")
@@ -78,10 +82,12 @@ def _as_lark(constraint: Constraint) -> str:
         if not choices:
             raise RequestError("the list of choices is empty")
         return "start: CHOICE\nCHOICE: " + " | ".join(map(Lark({}).quote, choices))
-    try:
-        source = grammar_from("grammar", constraint.source)  # Lark as it is, or converted from GBNF
-    except ValueError as error:
-        raise RequestError(f"the grammar is not valid: {error}") from error
+    source = constraint.source
+    if "::=" in _LARK_TEXT.sub("", source):
+        try:
+            source = grammar_from("gbnf", source)
+        except ValueError as error:
+            raise RequestError(f"the grammar is not valid: {error}") from error
     if "<" in _LARK_TEXT.sub("", source):
         raise RequestError("a grammar cannot name special tokens")
     return source

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import numpy as np
@@ -23,6 +23,9 @@ class Grammar:
     alternatives: list[LLMatcher]
     ends: frozenset[int]
     end_mask: Mask
+    # A thought is free text, so these restrict nothing. They let a reply end with calls made inside it.
+    thought_calls: LLMatcher | None = None
+    call_openers: frozenset[int] = frozenset()
 
     def start(self) -> "Matcher":
         return Matcher(self)
@@ -32,6 +35,7 @@ class Matcher:
     def __init__(self, grammar: Grammar) -> None:
         self._grammar = grammar
         self._alive = [matcher.deep_copy() for matcher in grammar.alternatives]
+        self._thought_calls: LLMatcher | None = None
         self._mask: Mask | None = None
 
     @property
@@ -48,21 +52,38 @@ class Matcher:
                 # A matcher that has failed allows an end token, and `consume` then reports the failure.
                 if matcher.is_accepting() or matcher.is_error():
                     mask |= ends
+            if self._after_thought_calls():
+                mask |= ends
             self._mask = mask if mask.any() else ends
         return self._mask
 
     def expected_tokens(self) -> list[int]:
         return self._alive[0].compute_ff_tokens() if len(self._alive) == 1 else []
 
-    def consume(self, token: int) -> None:
+    def consume(self, token: int, in_thought: bool) -> None:
         self._mask = None
         tried = self._alive
         if token in self._grammar.ends:
+            if self._after_thought_calls():
+                return
             self._alive = [matcher for matcher in tried if matcher.is_accepting() and not matcher.is_error()]
         else:
             self._alive = [matcher for matcher in tried if matcher.consume_token(token)]
+            self._follow_thought_calls(token, in_thought)
         if not self._alive:
             raise RequestError(f"the grammar cannot be followed any further: {_cause(tried[0].get_error())}")
+
+    def _follow_thought_calls(self, token: int, in_thought: bool) -> None:
+        """From the thought's first opener only: after a later one, unchecked calls would be sent too."""
+        grammar = self._grammar
+        if not self._thought_calls and in_thought and grammar.thought_calls and token in grammar.call_openers:
+            self._thought_calls = grammar.thought_calls.deep_copy()
+        if self._thought_calls and not self._thought_calls.is_error():
+            self._thought_calls.consume_token(token)
+
+    def _after_thought_calls(self) -> bool:
+        calls = self._thought_calls
+        return calls is not None and not calls.is_error() and calls.is_accepting()
 
 
 class Compiler:
@@ -86,6 +107,9 @@ class Compiler:
             if not matchers:
                 raise RequestError("the assistant message to be continued does not fit the required format")
         return Grammar(matchers, self._ends, self._end_mask)
+
+    def with_thought_calls(self, grammar: Grammar, source: str, openers: frozenset[int]) -> Grammar:
+        return replace(grammar, thought_calls=self._compiled(source), call_openers=openers)
 
     def can_start_with(self, source: str, text: str) -> bool:
         tokens = self._source(text.encode())
@@ -127,4 +151,7 @@ def _cause(error: str) -> str:
     lines = [line.strip() for line in error.splitlines()]
     kept = [line for line in lines if line.strip("^") and not line.partition(" |")[0].isdigit()]
     cause = " ".join(kept).rpartition("failed to compile JSON schema: ")[2][:500]
-    return f"a regular expression or 'pattern' is not supported: {cause}" if "regex" in cause else cause
+    if "Failed to generate regex for" in cause:
+        return f"a 'minimum' or 'maximum' is out of range: {cause}"
+    about_pattern = "regex" in cause and "Unknown format" not in cause
+    return f"a regular expression or 'pattern' is not supported: {cause}" if about_pattern else cause

@@ -95,7 +95,8 @@ class Lark:
         text = self.text(pattern, [self.containing(marker)])
         if ending in self._marker_tokens:
             return f"{text} {self.literal(ending)}"
-        return self.terminal(f"{text} {self.quote(ending)}")
+        # Unless it is lazy, the lexer looks for a longer match, and gives up if the text has a length limit.
+        return self.rule(self.terminal(f"{text} {self.quote(ending)}"), "[lazy]")
 
     def text_through(self, marker: str, excluded: Sequence[str] = (), mentions: Iterable[str] = ()) -> str:
         """Any text up to and including the marker. It may mention other markers."""

@@ -4,6 +4,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from ...protocol.errors import RequestError
+from .strings import string_patterns
 
 MAX_DEPTH = 64
 MAX_NODES = 20_000
@@ -23,11 +24,16 @@ _FORMATS = frozenset(
     }
 )
 _UUID_VERSION = "^[0-9a-f]{8}-[0-9a-f]{4}-%s[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}$"
-# Look-ahead cannot be enforced. Zod's email and pydantic's Decimal use it, and these say the same without.
+# Look-ahead cannot be enforced. These stand in for zod's email and duration, and pydantic's Decimal.
 _LOOK_AHEADS = {
     r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)": r"^([A-Za-z0-9_'+\-]+\.)*[A-Za-z0-9_'+\-]*",
     r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$": r"^[+-]?(\d+\.?\d*|\.\d+)$",
+    r"^P(?:(\d+W)|(?!.*W)(?=\d|T\d)(\d+Y)?(\d+M)?(\d+D)?(T(?=\d)(\d+H)?(\d+M)?(\d+([.,]\d+)?S)?)?)$": (
+        f"^({string_patterns({'format': 'duration'})[0]})$"
+    ),
 }
+# The bounds of a 64-bit integer or a double overflow llguidance, so wider ones are narrowed to this.
+_LARGEST_BOUND = 9 * 10**18
 
 
 def enforceable(schema: Any) -> dict[str, Any]:
@@ -48,7 +54,7 @@ def enforceable(schema: Any) -> dict[str, Any]:
         raise RequestError(f"the schema is too deep: it nests over {MAX_DEPTH} levels")
     for reference in references:
         _refuse_circle(schema, reference)
-    return _rewritten(schema) or {}
+    return _rewritten(schema, schema) or {}
 
 
 def _refuse_circle(root: dict[str, Any], reference: Any) -> None:
@@ -78,28 +84,46 @@ def resolve(root: dict[str, Any], reference: Any) -> Any:
     return target
 
 
+def followed(root: dict[str, Any], schema: Any) -> dict[str, Any]:
+    """The schema with its `$ref` replaced by what that points to."""
+    if not isinstance(schema, dict):
+        return {}
+    target = resolve(root, schema.get("$ref"))
+    if not isinstance(target, dict):
+        return schema
+    return target | {keyword: value for keyword, value in schema.items() if keyword != "$ref"}
+
+
 def json_type(value: Any) -> str:
     """Integers count as numbers."""
     names = {str: "string", bool: "boolean", int: "number", float: "number", list: "array", dict: "object"}
     return names.get(type(value), "null")
 
 
-def property_types(root: Any, key: str) -> set[str]:
-    """The types that an argument may have. Empty if the schema, which may be anything, does not say."""
+def property_types(root: Any, key: str) -> tuple[set[str], set[str]]:
+    """The types that an argument may have, and the strings that are listed as its values.
+
+    Both are empty if the schema, which may be anything, does not say.
+    """
     types: set[str] = set()
+    strings: set[str] = set()
     for parent in _alternatives(root, root):
-        properties = parent.get("properties")
-        declared = isinstance(properties, dict) and key in properties
-        for schema in _alternatives(
-            root, parent["properties"][key] if declared else parent.get("additionalProperties")
-        ):
+        for schema in _alternatives(root, _property(parent, key)):
             names = schema.get("type")
             types.update(name for name in (names if isinstance(names, list) else [names]) if name in TYPES)
-            values = [schema["const"]] if "const" in schema else schema.get("enum")
-            types.update(map(json_type, values if isinstance(values, list) else ()))
+            values = [schema["const"]] if "const" in schema else _children(schema.get("enum"))
+            types.update(map(json_type, values))
+            strings.update(value for value in values if isinstance(value, str))
             if schema.get("nullable") is True:
                 types.add("null")
-    return {"number" if name == "integer" else name for name in types}
+    return types, strings
+
+
+def _property(parent: dict[str, Any], key: str) -> Any:
+    properties = parent.get("properties")
+    if isinstance(properties, dict) and key in properties:
+        return properties[key]
+    return {"anyOf": [parent.get("additionalProperties"), *_children(parent.get("patternProperties"))]}
 
 
 def _alternatives(root: Any, schema: Any) -> list[dict[str, Any]]:
@@ -119,17 +143,17 @@ def _children(node: Any) -> list[Any]:
     return list(node.values()) if isinstance(node, dict) else node if isinstance(node, list) else []
 
 
-def _rewritten(schema: Any) -> Any:
+def _rewritten(root: dict[str, Any], schema: Any) -> Any:
     if not isinstance(schema, dict):
         return schema
     schema = dict(schema)
     for keyword, value in schema.items():
         if keyword in _SCHEMA_LISTS and isinstance(value, list):
-            schema[keyword] = [_rewritten(item) for item in value]
+            schema[keyword] = [_rewritten(root, item) for item in value]
         elif keyword in _SCHEMA_MAPS and isinstance(value, dict):
-            schema[keyword] = {name: _rewritten(item) for name, item in value.items()}
+            schema[keyword] = {name: _rewritten(root, item) for name, item in value.items()}
         elif keyword in _ONE_SCHEMA:
-            schema[keyword] = _rewritten(value)
+            schema[keyword] = _rewritten(root, value)
 
     if schema.get("not") == {}:  # Zod's "undefined"
         return {"enum": []}
@@ -138,8 +162,15 @@ def _rewritten(schema: Any) -> Any:
     if schema.pop("discriminator", None) and "oneOf" in schema and "anyOf" not in schema:
         schema["anyOf"] = schema.pop("oneOf")  # a discriminator keeps the alternatives apart
     _rewrite_string(schema)
-    _rewrite_property_names(schema)
+    _rewrite_bounds(schema)
+    _rewrite_property_names(root, schema)
     return schema
+
+
+def _rewrite_bounds(schema: dict[str, Any]) -> None:
+    for keyword, sign in (("minimum", -1), ("exclusiveMinimum", -1), ("maximum", 1), ("exclusiveMaximum", 1)):
+        if isinstance(bound := schema.get(keyword), int | float) and sign * bound > _LARGEST_BOUND:
+            schema[keyword] = sign * _LARGEST_BOUND
 
 
 def _rewrite_string(schema: dict[str, Any]) -> None:
@@ -154,18 +185,32 @@ def _rewrite_string(schema: dict[str, Any]) -> None:
                 schema["pattern"] = plain + pattern.removeprefix(look_ahead)
 
 
-def _rewrite_property_names(schema: dict[str, Any]) -> None:
+def _rewrite_property_names(root: dict[str, Any], schema: dict[str, Any]) -> None:
     """Zod's records and pydantic's dicts describe their keys with `propertyNames`."""
-    names = schema.get("propertyNames")
-    if not isinstance(names, dict):
+    if not isinstance(schema.get("propertyNames"), dict):
         return
+    names = dict(followed(root, schema["propertyNames"]))
+    _rewrite_string(names)
+    if "const" in names:
+        names["enum"] = [names.pop("const")]
     rules = names.keys() - {"type", "title", "description"}
     values = schema.get("additionalProperties", True)
-    only_names = not schema.keys() & {"properties", "patternProperties"}
-    if only_names and rules == {"enum"} and isinstance(names["enum"], list):
+    if rules and schema.keys() & {"properties", "patternProperties"}:
+        return
+    if rules == {"enum"} and isinstance(names["enum"], list):
         schema.update(properties=dict.fromkeys(map(str, names["enum"]), values), additionalProperties=False)
-    elif only_names and rules == {"pattern"} and isinstance(names["pattern"], str):
-        schema.update(patternProperties={names["pattern"]: values}, additionalProperties=False)
+    elif pattern := _key_pattern(names, rules):
+        schema.update(patternProperties={pattern: values}, additionalProperties=False)
     elif rules:
         return
     del schema["propertyNames"]
+
+
+def _key_pattern(names: dict[str, Any], rules: set[str]) -> str | None:
+    """The one pattern that says all that the rules do, if there is one."""
+    if "pattern" in rules and rules <= {"pattern", "format"} and isinstance(names["pattern"], str):
+        return names["pattern"]  # zod spells out a format as the pattern beside it
+    lengths = rules <= {"minLength", "maxLength"} and all(isinstance(names[rule], int) for rule in rules)
+    if rules and (lengths or (rules == {"format"} and isinstance(names["format"], str))):
+        return f"^({string_patterns(names)[0]})$"
+    return None

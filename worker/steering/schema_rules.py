@@ -11,42 +11,22 @@ from llguidance import regex_to_lark
 from ...protocol.errors import RequestError
 from .lark import ANY_TEXT, Lark
 from .schema import MAX_DEPTH, TYPES, as_arguments, json_type, resolve
+from .strings import string_patterns
+from .unions import are_exclusive
 
 _NOTES = frozenset(
     {"title", "description", "default", "examples", "$comment", "deprecated", "$schema", "$id"}
 )
 _DEFINITIONS = ("$defs", "definitions")
 _UNSUPPORTED = {
-    "any": ("not", "if", "oneOf", "$dynamicRef"),
+    "any": ("not", "if", "$dynamicRef"),
     "object": (
-        *("patternProperties", "propertyNames", "minProperties", "maxProperties", "dependencies"),
+        *("propertyNames", "minProperties", "maxProperties", "dependencies"),
         *("dependentRequired", "dependentSchemas", "unevaluatedProperties"),
     ),
-    "array": ("uniqueItems", "contains", "unevaluatedItems", "additionalItems"),
+    "array": ("uniqueItems", "contains", "unevaluatedItems"),
 }
 _MOST_OPTIONS = 1000
-
-_DATE = (
-    r"\d{4}-((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
-    r"|\d\d(0[48]|[2468][048]|[13579][26])-02-29"
-)
-_TIME = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d{1,9})?(Z|[+-]([01]\d|2[0-3]):[0-5]\d)"
-_LABEL = r"[A-Za-z0-9]([A-Za-z0-9-]{0,61}[A-Za-z0-9])?"
-_OCTET = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
-_HEX = "[0-9a-f]{1,4}"
-_CLOCK = r"T(\d+H(\d+M)?(\d+S)?|\d+M(\d+S)?|\d+S)"
-_FORMATS = {
-    "date": _DATE,
-    "time": _TIME,
-    "date-time": f"({_DATE})T{_TIME}",
-    "duration": rf"P((\d+Y(\d+M)?(\d+D)?|\d+M(\d+D)?|\d+D)({_CLOCK})?|{_CLOCK}|\d+W)",
-    "email": rf"[\w+-]+(\.[\w+-]+)*@{_LABEL}(\.{_LABEL})+",
-    "hostname": rf"{_LABEL}(\.{_LABEL})*",
-    "ipv4": rf"{_OCTET}(\.{_OCTET}){{3}}",
-    "ipv6": f"{_HEX}(:{_HEX}){{7}}|({_HEX}(:{_HEX}){{0,3}})?::({_HEX}(:{_HEX}){{0,2}})?",
-    "uri": r"[A-Za-z][A-Za-z0-9+.-]*:([\w.~:/?#@!$&'()*+,;=-]|%[0-9A-Fa-f]{2})+",
-    "uuid": r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
-}
 
 
 class SchemaRules:
@@ -87,25 +67,17 @@ class SchemaRules:
         """A terminal expression for the string's own characters."""
         if "const" in schema:
             return self.lark.quote(schema["const"])
-        patterns = []
-        if schema.keys() & {"minLength", "maxLength"}:
-            patterns.append(f"(?s:.{{{int(schema.get('minLength', 0))},{schema.get('maxLength', '')}}})")
-        if "format" in schema:
-            patterns.append(
-                _FORMATS.get(schema["format"]) or _refuse("format", f"{schema['format']!r} is unknown")
-            )
-        if "pattern" in schema:
-            patterns.append(_whole_match(schema["pattern"]))
+        patterns = string_patterns(schema)
         return " & ".join(f"/{regex_to_lark(pattern, 'dw')}/" for pattern in patterns) or ANY_TEXT
 
     def items(self, schema: dict[str, Any], value_rule: Callable[[Any], str]) -> str:
         """An array's items, with commas between them."""
         _refuse_any(schema, "array")
-        if isinstance(schema.get("items"), list):
-            _refuse("items", "a tuple needs 'prefixItems'")
         least, most = schema.get("minItems", 0), schema.get("maxItems")
-        first = schema.get("prefixItems", [])[:most]
-        rest = schema.get("items", True)
+        first, rest = schema.get("prefixItems", []), schema.get("items", True)
+        if isinstance(rest, list):  # a tuple as draft 7 has it
+            first, rest = rest, schema.get("additionalItems", True)
+        first = first[:most]
         if not first and rest is not False and most != 0:
             first = [rest]
         tail = ""
@@ -132,6 +104,11 @@ class SchemaRules:
         lark, required = self.lark, schema.get("required", [])
         others = schema.get("additionalProperties", not schema.get("properties"))
         declared = schema.get("properties", {})
+        if patterns := schema.get("patternProperties"):
+            if len(patterns) > 1 or declared or required:
+                _refuse("patternProperties", "it must be one pattern, with no named properties beside it")
+            ((pattern, others),) = patterns.items()
+            any_key = f"{any_key} & {self.string({'pattern': pattern})}"
         properties = declared | {key: others or True for key in required if key not in declared}
         rules = {
             key: lark.rule(member_rule(lark.quote(key), value))
@@ -166,13 +143,20 @@ class SchemaRules:
         if not isinstance(schema, dict):
             yield from [{}] if schema else []
             return
-        keyword = next((keyword for keyword in ("$ref", "allOf", "anyOf") if keyword in schema), None)
+        keyword = next(
+            (keyword for keyword in ("$ref", "allOf", "anyOf", "oneOf") if keyword in schema), None
+        )
         rest = {key: value for key, value in schema.items() if key != keyword and key not in _DEFINITIONS}
         if keyword is None:
             yield rest
-        elif keyword == "anyOf":
-            for option in schema["anyOf"]:
-                yield from self._flattened(_merged(rest, option, keyword), depth + 1)
+        elif keyword in ("anyOf", "oneOf"):
+            options = [_merged(rest, option, keyword) for option in schema[keyword]]
+            if keyword == "oneOf":
+                self.lark.charge(len(options) * len(str(options)) // 8)
+                if not are_exclusive(self.root, options):
+                    _refuse(keyword, "its alternatives may overlap")
+            for option in options:
+                yield from self._flattened(option, depth + 1)
         else:
             parts = schema["allOf"] if keyword == "allOf" else [resolve(self.root, schema["$ref"])]
             for part in parts:
@@ -217,13 +201,6 @@ def _moved_references(node: Any) -> Any:
     if isinstance(reference := node.get("$ref"), str) and reference.startswith("#"):
         moved["$ref"] = "#/$defs/root" + reference[1:]
     return moved
-
-
-def _whole_match(pattern: str) -> str:
-    """A schema's pattern may match anywhere in the string unless it is anchored."""
-    anchored_end = pattern.endswith("$") and not pattern.endswith("\\$")
-    inner = (pattern[:-1] if anchored_end else pattern).removeprefix("^").replace("$|^", "|")
-    return ("" if pattern.startswith("^") else "(?s:.*)") + f"({inner})" + ("" if anchored_end else "(?s:.*)")
 
 
 def _refuse_any(schema: dict[str, Any], kind: str) -> None:

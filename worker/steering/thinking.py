@@ -21,7 +21,7 @@ class TokenTables:
     """Built once per vocabulary, on first use."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self.width = vocabulary.width
+        self._width = vocabulary.width
         self._bytes = vocabulary.bytes[: vocabulary.width]
 
     @cached_property
@@ -40,7 +40,7 @@ class TokenTables:
                 for lacking, fitting in tokens.items():
                     if (given < lacking and not rest) or (given == lacking and _is_text(rest)):
                         fitting.append(token)
-        return {lacking: only(fitting, self.width) for lacking, fitting in tokens.items() if fitting}
+        return {lacking: only(fitting, self._width) for lacking, fitting in tokens.items() if fitting}
 
 
 @dataclass(frozen=True)

@@ -52,8 +52,7 @@ def is_ambiguous(arguments):
     )
 
 
-@pytest.mark.parametrize("name", STYLES)
-@settings(max_examples=40)
+@settings(max_examples=60)
 @given(
     calls=st.lists(
         st.dictionaries(keys, values, max_size=3).filter(lambda a: not is_ambiguous(a)),
@@ -62,7 +61,7 @@ def is_ambiguous(arguments):
     ),
     random=st.randoms(use_true_random=True),
 )
-def test_any_call_split_anywhere_parses_back(player, name, calls, random):
+def test_any_call_split_anywhere_parses_back(player, calls, random):
     named = [(f"tool_{index}", arguments) for index, arguments in enumerate(calls)]
     tools = tuple(
         Tool(
@@ -72,8 +71,9 @@ def test_any_call_split_anywhere_parses_back(player, name, calls, random):
         )
         for tool, arguments in named
     )
-    outcome = player(name).play(reply(STYLES[name], *named), random, tools=tools)
-    assert (outcome.calls, outcome.content, outcome.finish) == (named, "", "tool_calls")
+    for name, style in STYLES.items():  # drawing the calls costs more than playing them
+        outcome = player(name).play(reply(style, *named), random, tools=tools)
+        assert (outcome.calls, outcome.content, outcome.finish) == (named, "", "tool_calls"), name
 
 
 @pytest.mark.parametrize("name", STYLES)
@@ -217,6 +217,9 @@ def test_a_harmony_preamble_is_content(player):
         ({"type": ["string", "null"]}, "null", None),
         ({"type": ["string", "null"]}, "12", "12"),
         ({"anyOf": [{"type": "string"}, {"type": "integer"}]}, "12", 12),
+        ({"type": ["string", "integer"]}, "1.10", "1.10"),
+        ({"enum": ["1", 2]}, "1", "1"),
+        ({"enum": ["None", None]}, "None", "None"),
         ({"$ref": "#/$defs/code"}, "1", "1"),
         ({"$ref": "#/properties/x"}, "[1]", [1]),
         ({"type": {"not": "a type"}}, '"quoted"', '"quoted"'),

@@ -9,15 +9,15 @@ from support.formats import STYLES, THINKERS, WIDTH, Outcome
 passages = st.text("ab <>/\né🤔.", max_size=12).map(lambda text: text.strip("\n"))
 
 
-@pytest.mark.parametrize("name", THINKERS)
-@settings(max_examples=30)
+@settings(max_examples=60)
 @given(thought=passages, answer=passages, tools=st.booleans(), random=st.randoms(use_true_random=True))
-def test_any_thought_and_answer_split_anywhere(player, name, thought, answer, tools, random):
-    style = STYLES[name]
-    script = style.thought.format(thought) + style.answer.format(answer) + style.end
-    outcome = player(name).play(script, random, tools=(Tool("f"),) * tools)
-    assert (outcome.reasoning, outcome.content, outcome.finish) == (thought, answer, "stop")
-    assert all(piece.text and "\ufffd" not in piece.text for piece in outcome.pieces)
+def test_any_thought_and_answer_split_anywhere(player, thought, answer, tools, random):
+    for name in THINKERS:
+        style = STYLES[name]
+        script = style.thought.format(thought) + style.answer.format(answer) + style.end
+        outcome = player(name).play(script, random, tools=(Tool("f"),) * tools)
+        assert (outcome.reasoning, outcome.content, outcome.finish) == (thought, answer, "stop"), name
+        assert all(piece.text and "\ufffd" not in piece.text for piece in outcome.pieces), name
 
 
 @pytest.mark.parametrize("name", STYLES)

@@ -89,7 +89,7 @@ def nested(depth):
         (RawText(""), "empty"),
         (RawTokens([1, WIDTH]), f"token id {WIDTH}"),
         (RawTokens([-1]), "token id -1"),
-        (Chat((Message("system", "Hi"),)), "no user message"),
+        (Chat((Message("assistant", "Hi"),)), "no user message"),
         (Chat((USER,) * 10_001), "10000 messages"),
         (Chat((USER,), template_kwargs={"messages": []}), "cannot set 'messages'"),
         (Chat((USER,), continue_last=True), "assistant message"),
@@ -126,3 +126,11 @@ def test_a_model_without_a_template_only_completes(tmp_path):
     assert text(own, USER) == "Q: Hi"
     with pytest.raises(RequestError, match="ignores them"):
         text(own, USER, tools=(Tool("f"),))
+
+
+def test_references_cannot_blow_up_a_prompt(player):
+    def level(number):
+        return {"type": "object", "properties": {key: {"$ref": f"#/$defs/{number + 1}"} for key in "abcd"}}
+
+    tool = Tool("f", "", level(0) | {"$defs": {str(number): level(number) for number in range(1, 30)}})
+    assert len(text(player("gemma4").frontend, USER, tools=(tool,))) < 100_000

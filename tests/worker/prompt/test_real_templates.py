@@ -259,3 +259,19 @@ def test_thinking_is_asked_for_in_the_templates_terms(name, model, thinking, exp
 @pytest.mark.parametrize("name", ["gpt-oss", "llama3.2", "mistral-small3.2"])
 def test_the_date_is_the_requests(name, model):
     assert "2001" in model.text(USER, date=1e9)
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_a_system_message_alone_is_not_lost(name, model):
+    assert "@system" in model.text(SYSTEM)
+
+
+@pytest.mark.parametrize("name", WITH_TOOLS)
+def test_the_fields_of_a_referenced_type_are_shown(name, model):
+    node = {"type": "object", "properties": {"@field": {"type": "string"}, "next": {"$ref": "#/$defs/node"}}}
+    properties = {
+        "first": {"anyOf": [{"$ref": "#/$defs/node"}, {"type": "null"}]},
+        "draft_3": {"type": "object", "required": True, "description": 5},
+    }
+    tool = Tool("f", "", {"type": "object", "properties": properties, "$defs": {"node": node}})
+    assert model.text(USER, tools=(tool,)).count("@field") == 1

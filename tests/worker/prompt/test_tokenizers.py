@@ -8,7 +8,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre
 from mlxd.protocol.generation import Chat, Constraint, Generation, Message, RawText, Thinking
 from mlxd.worker.frontend import Frontend, same_vocabulary
 from support.checkpoint import FAMILIES, make_tokenizer
-from support.formats import WIDTH, Outcome, allowed_tokens, write_tokenizer
+from support.formats import WIDTH, Outcome, allowed_tokens, write_family, write_tokenizer
 
 TEMPLATE = "{% for m in messages %}<s>{{ m.content }} <sep> {% endfor %}"
 CHAT = Chat((Message("user", "Hi"),))
@@ -156,3 +156,11 @@ def test_same_vocabulary(tmp_path):
         write_tokenizer(tmp_path / str(i), tokenizer) for i, tokenizer in enumerate(tokenizers)
     )
     assert same_vocabulary(base, more) and not same_vocabulary(base, other)
+
+
+def test_a_config_that_transformers_rejects_does_not_matter(tmp_path):
+    write_family(tmp_path, FAMILIES["qwen3"], None)
+    config = {"model_type": "exaone4", "sliding_window": 8, "sliding_window_pattern": "LLLG"}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    frontend = Frontend(tmp_path, WIDTH)
+    assert frontend.detokenize(frontend.encode_text("a b")) == "a b"

@@ -3,7 +3,6 @@ import decimal
 import json
 import re
 import uuid
-from itertools import islice
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -16,20 +15,7 @@ from hypothesis import strategies as st
 from mlxd.protocol.errors import Fault, RequestError
 from mlxd.protocol.generation import Constraint, Message, Thinking, Tool
 from support.formats import STYLES, THINKERS, WIDTH, allowed_tokens
-
-
-def closed(**properties):
-    return {
-        "type": "object",
-        "properties": properties,
-        "required": list(properties),
-        "additionalProperties": False,
-    }
-
-
-def schema(value):
-    return Constraint("json_schema", json.dumps(value))
-
+from support.grammars import closed, finished, obeys, schema
 
 OK = closed(ok={"type": "boolean"})
 RICH = closed(
@@ -90,26 +76,6 @@ ZOD = closed(
 ) | {"$schema": "https://json-schema.org/draft/2020-12/schema"}
 
 
-def obeys(player, script, **request):
-    """Plays a script that the grammar must allow token for token."""
-    outcome = player.start(**request)
-    for token in player.ids(script):
-        if not outcome.finish:
-            assert token in allowed_tokens(outcome.reply), player.frontend.detokenize(
-                [*outcome.tokens, token]
-            )
-            outcome.push(token)
-    return outcome
-
-
-def finished(player, **request):
-    """The first few replies that end before the token limit."""
-    babbled = (player.babble(seed, **request) for seed in range(20))
-    outcomes = list(islice((outcome for outcome in babbled if outcome.finish != "length"), 3))
-    assert len(outcomes) == 3
-    return outcomes
-
-
 @pytest.mark.parametrize("name", STYLES)
 def test_a_schema_holds_against_the_model(player, name):
     for outcome in finished(player(name), constraint=schema(RICH)):
@@ -151,6 +117,7 @@ def test_schemas_as_pydantic_and_zod_write_them(player):
         (Constraint("regex", r"\n x"), r"\n x"),
         (Constraint("choice", '["a", "ab", "\\"é"]'), 'a|ab|"é'),
         (Constraint("lark", 'start: "<" start ">" | "x"'), "<*x>*"),
+        (Constraint("lark", '?start: "::=" d\nd: "0".."9"'), "::=[0-9]"),
         (Constraint("lark", 'root ::= "y" [0-9]'), "y[0-9]"),
     ],
 )
@@ -267,6 +234,28 @@ def test_a_strict_tool_holds_once_the_model_calls_it(player, name):
     script = style.thought.format("Hm.") + style.call("f", {"wrong": 1}) + style.end
     with pytest.raises(AssertionError):
         obeys(player(name), script, tools=(Tool("f", "", OK, True),))
+
+
+@pytest.mark.parametrize("key", ["arguments", "parameters"])
+def test_a_bare_call_cannot_pass_for_free_text(player, key):
+    with pytest.raises(AssertionError):
+        obeys(player("llama"), f'{{"{key}": {{}}, "name": "f"}}', tools=(Tool("f", "", OK, True),))
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3.6", "glm4.7", "gemma4", "ministral"])
+@pytest.mark.parametrize(
+    "request_",
+    [{}, {"tool_choice": "required"}, {"constraint": schema(OK), "parallel_tool_calls": False}],
+)
+def test_only_valid_calls_may_end_an_unclosed_thought(player, name, request_):
+    style, tools = STYLES[name], (Tool("f", "", OK, True),)
+    thought = style.thought.partition("{}")[0] + "Hm."
+    right, wrong = style.call("f", {"ok": True}), style.call("f", {"wrong": 1})
+    outcome = obeys(player(name), thought + right + style.end, tools=tools, **request_)
+    assert (outcome.reasoning, outcome.calls, outcome.finish) == ("Hm.", [("f", {"ok": True})], "tool_calls")
+    for written in (wrong, wrong + right, right + wrong, right + "x"):
+        outcome = obeys(player(name), thought + written, tools=tools, **request_)
+        assert player(name).ids(style.end)[0] not in allowed_tokens(outcome.reply)
 
 
 @pytest.mark.parametrize("name", STYLES)
