@@ -8,13 +8,14 @@ from ..config.live import LIVE_CONFIG
 from ..pool import POOL
 from ..pool.records import State
 from .body import Body
+from .fields import ModelName
 from .guards import has_key
 from .route import Route
 from .wire import json_response
 
 
 class ModelRequest(Body):
-    model: str
+    model: ModelName
 
 
 class LoadRequest(ModelRequest):

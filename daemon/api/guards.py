@@ -35,8 +35,6 @@ async def guard_middleware(request: web.Request, handler: Handler) -> web.Stream
     if not _is_public(request) and not has_key(request):
         message = "a valid API key is required, as `Authorization: Bearer KEY` or `x-api-key: KEY`"
         raise RequestError(message, Fault.UNAUTHORIZED)
-    if (request.content_length or 0) > config.max_body:
-        raise RequestError(f"the request body is over the limit of {config.max_body} bytes", Fault.TOO_LARGE)
     if request.client_max_size != config.max_body:  # the limit was reloaded
         request = request.clone(client_max_size=config.max_body)
     return await handler(request)
@@ -100,7 +98,7 @@ def _is_public(request: web.Request) -> bool:
     resource = request.match_info.route.resource
     if resource is None or request.method not in ("GET", "HEAD"):
         return False
-    return resource.canonical in ("/", "/health", "/static") or resource.canonical.startswith("/static/")
+    return resource.canonical in ("/", "/health") or resource.canonical.startswith("/static/")
 
 
 def _preflight(request: web.Request) -> web.Response:

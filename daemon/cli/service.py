@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from ..config.live import LiveConfig
+from ..config.live import PATH_FLAGS, LiveConfig
 from ..home import Home
 from ..service import launchctl
 from ..service.job import build_plist, output_file, read_plist
@@ -18,7 +18,6 @@ from .display import json_option, print_json, spinner, warn
 from .serve import OPTIONS, resolve
 
 _START_SECONDS = 20
-_PATH_OPTIONS = ("draft_model", "mtp_path", "chat_template")
 _WITH_SYSTEMD = {
     "install": "systemctl --user enable --now mlxd",
     "uninstall": "systemctl --user disable --now mlxd",
@@ -169,7 +168,7 @@ def _command(program: Path, models: tuple[str, ...], options: dict[str, Any]) ->
         if option.is_flag:
             command += option.opts if value else option.secondary_opts
         else:
-            command += [*option.opts, _anchored(value) if option.name in _PATH_OPTIONS else str(value)]
+            command += [*option.opts, _anchored(value) if option.name in PATH_FLAGS else str(value)]
     return command
 
 

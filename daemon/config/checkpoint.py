@@ -1,16 +1,14 @@
 """What a model's folder says about it, read without loading anything."""
 
-import json
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ...protocol.checkpoint import ENCODER_TYPES, declared_context, read_json
 from ...protocol.commands import ModelKind
 from ..mac import ON_MAC
 
-_ENCODERS = ("bert", "camembert", "roberta", "xlm-roberta")
-_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "model_max_length")
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.txt", "vocab.json")
 
 
@@ -57,7 +55,7 @@ def _read(folder: Path) -> Checkpoint:
     float32 = (text.get("dtype") or text.get("torch_dtype")) == "float32"
     widened = not (ON_MAC or bits or float32)
     kind, certain = _kind(folder, config, bool(modules))
-    limits = [_json(inner / "sentence_bert_config.json").get("max_seq_length"), *map(text.get, _CONTEXT_KEYS)]
+    limits = [_json(inner / "sentence_bert_config.json").get("max_seq_length"), declared_context(config)]
     return Checkpoint(
         folder=folder.resolve(),
         kind=kind,
@@ -88,7 +86,7 @@ def _cached_values(config: dict[str, Any]) -> int:
 def _kind(folder: Path, config: dict[str, Any], has_modules: bool) -> tuple[ModelKind, bool]:
     """What the model does, and whether that is more than a guess."""
     head = (config.get("architectures") or [""])[0]
-    encoder = config.get("model_type") in _ENCODERS
+    encoder = config.get("model_type") in ENCODER_TYPES
     if head.endswith("ForSequenceClassification"):
         return "rerank", encoder and len(config.get("id2label") or []) <= 1
     if has_modules:
@@ -115,8 +113,6 @@ def _weight_files(folder: Path) -> list[Path]:
 
 def _json(path: Path) -> Any:
     try:
-        return json.loads(path.read_bytes())
-    except FileNotFoundError:
-        return {}
+        return read_json(path)
     except (ValueError, RecursionError) as error:
-        raise Unusable(f"{path} is not valid JSON: {error}") from None
+        raise Unusable(str(error)) from None

@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 _POLL_SECONDS = 0.5
 _FRESH_SECONDS = 2  # how long a look at the disk is trusted
 _SCAN_PATIENCE_SECONDS = 0.5  # a sleeping or forbidden disk must not hold up requests
-_PATH_FLAGS = ("chat_template", "mtp_path", "draft_model")
+PATH_FLAGS = ("chat_template", "mtp_path", "draft_model")
 
 
 class LiveConfig:
@@ -125,7 +125,7 @@ class LiveConfig:
 
 def _from_here(key: str, value: Any) -> Any:
     """Paths on the command line start at the working directory, not at the config's folder."""
-    return str(Path(value).absolute()) if key in _PATH_FLAGS and os.path.exists(value) else value
+    return str(Path(value).absolute()) if key in PATH_FLAGS and os.path.exists(value) else value
 
 
 LIVE_CONFIG = web.AppKey("live_config", LiveConfig)

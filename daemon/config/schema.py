@@ -56,11 +56,11 @@ class ModelSettings(_Table):
     """`[defaults]`, and most of a `[models.NAME]` table."""
 
     # Defaults for a request. Names that differ only in these share a worker.
-    temperature: Annotated[float, Field(ge=0)] | None = None
+    temperature: Annotated[float, Field(ge=0, le=100)] | None = None
     top_k: Count | None = None
     top_p: Share | None = None
     min_p: Share | None = None
-    repetition_penalty: Annotated[float, Field(gt=0)] | None = None
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
     max_tokens: Positive | None = None
@@ -68,7 +68,7 @@ class ModelSettings(_Table):
     reasoning_effort: Effort | None = None
     thinking_budget: Count | None = None
     thinking_steering: bool | None = None
-    thinking_wrap_up: str | None = None
+    thinking_wrap_up: Annotated[str, Field(max_length=2000)] | None = None
     reasoning_format: ReasoningFormat = "parsed"
     chat_template_kwargs: dict[str, JsonValue] = {}
     context: Annotated[int, Field(ge=2, lt=2**31)] | None = None

@@ -14,7 +14,7 @@ from ...protocol.commands import Load
 from ..config.catalog import Offer
 from ..config.live import LiveConfig
 from ..config.units import format_size
-from .memory import Tenant, appetite, divide, has_room, least_share, machine_budget, plan_room
+from .memory import Tenant, appetite, divide, has_room, least_share, machine_budget, plan_room, room_for
 from .records import State
 from .worker import Surroundings, Worker
 
@@ -158,8 +158,12 @@ class Fleet:
         stats, fixed = worker.stats, worker.load.memory_budget is not None
         if leaving:
             holds = stats.memory_used if stats else 0
+        elif worker.busy:
+            # A prompt that is queued, or waits out a crash, holds nothing yet, but was promised its room.
+            promised = room_for(worker.jobs.longest_row, worker.token_bytes)
+            holds = min(worker.share, need + int(_GROWTH * max(promised, stats.live_bytes if stats else 0)))
         else:
-            holds = min(worker.share, need + int(_GROWTH * stats.live_bytes)) if stats and worker.busy else 0
+            holds = 0
         return Tenant(
             worker,
             need,

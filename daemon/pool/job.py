@@ -59,6 +59,10 @@ class Job:
     def usage(self) -> Usage:
         return Usage()
 
+    def longest_row(self) -> int:
+        """In tokens. Its worker's context must not shrink below this."""
+        return 0
+
     def snapshot(self) -> RunningRequest:
         usage = self.usage()
         return RunningRequest(

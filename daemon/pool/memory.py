@@ -22,9 +22,13 @@ def machine_budget() -> int:
     return int(0.9 * working_set) if working_set else psutil.virtual_memory().total // 2
 
 
+def room_for(tokens: int, token_bytes: int) -> int:
+    return int(_WORKSPACE * tokens * token_bytes)
+
+
 def least_share(weight_bytes: int, token_bytes: int) -> int:
     """The weights, and enough room beside them to be of use. A small model's cache can outweigh it."""
-    room = max(weight_bytes // 4, int(_WORKSPACE * _USEFUL_TOKENS * token_bytes), _LEAST_ROOM)
+    room = max(weight_bytes // 4, room_for(_USEFUL_TOKENS, token_bytes), _LEAST_ROOM)
     return weight_bytes + min(room, _MOST_ROOM)
 
 

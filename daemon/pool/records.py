@@ -1,15 +1,16 @@
 """What the pool shows of itself to the API, the page and the command line."""
 
 from enum import StrEnum
-from typing import Literal
+from typing import Literal, get_args
 
 from msgspec import Struct
 
 from ...protocol.commands import ModelKind
-from ...protocol.events import ModelInfo, Stats, Usage
+from ...protocol.events import FinishReason, ModelInfo, Stats, Usage
 from ..config.schema import ReasoningFormat
 
 Phase = Literal["queued", "prefill", "decode", "paused"]
+SUCCESSES = ("ok", *get_args(FinishReason))
 
 
 class State(StrEnum):
@@ -76,8 +77,9 @@ class RequestRecord(Struct, frozen=True, kw_only=True):
         if self.first_token_seconds is not None:
             line += f" cached={usage.cached_tokens} completion={usage.completion_tokens}"
             line += f" first_token={self.first_token_seconds:.3f}s"
-        if usage.decode_seconds:
-            line += f" speed={usage.completion_tokens / usage.decode_seconds:.1f}tok/s"
+        decoded = usage.completion_tokens - self.choices  # each choice's first token comes of the prefill
+        if decoded > 0 and usage.decode_seconds:
+            line += f" speed={decoded / usage.decode_seconds:.1f}tok/s"
         if usage.drafted_tokens:
             line += f" drafts={usage.accepted_drafts}/{usage.drafted_tokens}"
         if self.resumes:
@@ -101,7 +103,7 @@ class Counters(Struct):
 
     def add(self, record: RequestRecord) -> None:
         self.requests += 1
-        self.errors += record.outcome not in ("stop", "length", "tool_calls", "ok", "cancelled")
+        self.errors += record.outcome not in (*SUCCESSES, "cancelled")
         if record.operation != "generate":
             return
         self.prompt_tokens += record.usage.prompt_tokens

@@ -29,6 +29,12 @@ class Roster:
         """Some job was running when the process crashed, and has yet to resume."""
         return any(job.crashes for job in self.waiting)
 
+    @property
+    def longest_row(self) -> int:
+        """Of the requests that a process has accepted, whether or not they hold memory yet."""
+        begun = (*self.active.values(), *(job for job in self.waiting if job.crashes))
+        return max((job.longest_row() for job in begun), default=0)
+
     def add(self, job: Job) -> None:
         job.leave, job.crashes = self._leave, 0
         self.waiting[job] = None

@@ -113,22 +113,15 @@ class Stream(Job):
             self._wake()
 
     def usage(self) -> Usage:
-        choices = [finished.usage for finished in self._finished.values()]
-        return Usage(
-            prompt_tokens=self.prompt_tokens,
-            cached_tokens=min((c.cached_tokens for c in choices), default=self._progress.cached_tokens),
-            completion_tokens=sum(
-                self._finished[index].usage.completion_tokens if index in self._finished else len(tokens)
-                for index, tokens in enumerate(self._tokens)
-            ),
-            reasoning_tokens=sum(c.reasoning_tokens for c in choices),
-            drafted_tokens=sum(c.drafted_tokens for c in choices),
-            accepted_drafts=sum(c.accepted_drafts for c in choices),
-            accepted_prediction_tokens=sum(c.accepted_prediction_tokens for c in choices),
-            rejected_prediction_tokens=sum(c.rejected_prediction_tokens for c in choices),
-            prompt_seconds=max((c.prompt_seconds for c in choices), default=0.0),
-            decode_seconds=max((c.decode_seconds for c in choices), default=0.0),
-        )
+        usage = Usage.of_choices([finished.usage for finished in self._finished.values()])
+        usage.prompt_tokens = self.prompt_tokens
+        usage.completion_tokens += sum(len(t) for i, t in enumerate(self._tokens) if i not in self._finished)
+        if not self._finished:
+            usage.cached_tokens = self._progress.cached_tokens
+        return usage
+
+    def longest_row(self) -> int:
+        return self.prompt_tokens + max(map(len, self._tokens))
 
     def _command(self) -> Generate:
         if not any(self._tokens):

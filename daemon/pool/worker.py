@@ -25,7 +25,7 @@ from ..config.catalog import Offer
 from .job import Job
 from .memory import appetite
 from .process import Process
-from .records import State
+from .records import SUCCESSES, State
 from .roster import Roster
 from .watchdog import Pulse, Watchdog
 
@@ -263,7 +263,7 @@ class Worker:
 
     def _job_left(self, job: Job) -> None:
         self.last_used = time.monotonic()
-        if job.outcome in ("ok", "stop", "length", "tool_calls") and job.operation != "load":
+        if job.outcome in SUCCESSES and job.operation != "load":
             self._crashes = self._idle_crashes = 0
         if not self.jobs.active:
             self._around.changed()

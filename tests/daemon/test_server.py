@@ -8,9 +8,11 @@ import subprocess
 import sys
 
 import psutil
+import pytest
 
+from mlxd.daemon.config.live import LiveConfig
 from mlxd.daemon.config.schema import Config
-from mlxd.daemon.home import Home
+from mlxd.daemon.home import Home, StartError
 from mlxd.daemon.server import drain_seconds
 from mlxd.daemon.service.job import build_plist
 from support.recital import Listener, recital
@@ -49,7 +51,8 @@ def test_a_second_daemon_says_so_and_exits(tmp_path):
 
 
 def test_listening_beyond_loopback_needs_a_key(tmp_path):
-    assert "needs an API key" in failed_start(tmp_path, "--host", "0.0.0.0")
+    with pytest.raises(StartError, match="needs an API key"):
+        LiveConfig(Home(tmp_path), {}, {"host": "0.0.0.0"})
 
 
 def test_a_lone_model_that_does_not_load_ends_the_daemon(tmp_path, echo_folders):

@@ -12,7 +12,7 @@ from mlxd.daemon.pool.stream import Stream
 from mlxd.protocol.codec import decode_command
 from mlxd.protocol.commands import Cancel
 from mlxd.protocol.errors import Fault, RequestError
-from mlxd.protocol.events import Delta, Finished, Progress, Usage
+from mlxd.protocol.events import Accepted, Delta, Finished, Progress, Usage
 from mlxd.protocol.generation import Generation, RawText, Sampling, Sent
 
 
@@ -139,3 +139,26 @@ async def test_what_cannot_be_sent_fails_alone(options):
     bad, good = rig.open(**options), rig.open()
     assert bad.outcome == Fault.INVALID_REQUEST
     assert rig.running() == [good]
+
+
+@on_a_loop
+async def test_an_accepted_prompt_keeps_its_claim_on_memory_through_a_crash():
+    rig = Rig()
+    stream = rig.open(choices=2)
+    stream.deliver(Accepted(stream.ticket, 9000))
+    assert rig.roster.longest_row == 9000
+    emit(stream, 5, 0)
+    emit(stream, 5, 1)
+    rig.roster.after_crash("it was killed")
+    assert rig.roster.longest_row == 9001
+    stream.close()
+    assert rig.roster.longest_row == 0
+
+
+@on_a_loop
+async def test_a_reply_of_one_token_logs_no_speed():
+    stream = Rig().open()
+    stream.deliver(
+        Finished(stream.ticket, 0, "length", None, Usage(completion_tokens=1, decode_seconds=1e-6))
+    )
+    assert "speed" not in stream.record().log_line()
