@@ -15,8 +15,13 @@ const STATES = {
 
 export function modelsPanel(refresh) {
   const show = keyedList(byId("models"), (model) => model.name, (name) => createRow(name, refresh));
+  const wasInUse = new Set();
   return ({ models }) => {
-    show(models);
+    // Models in use come first. They stay there once unloaded, and no row moves from under the user's hand.
+    if (!byId("models").matches(":hover, :focus-within")) {
+      for (const model of models) if (model.state !== "stopped") wasInUse.add(model.name);
+    }
+    show(models.toSorted((a, b) => wasInUse.has(b.name) - wasInUse.has(a.name)));
     const loaded = models.filter((model) => model.state === "ready").length;
     setText(byId("models-count"), `${loaded} of ${models.length} loaded`);
   };

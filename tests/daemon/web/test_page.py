@@ -62,6 +62,7 @@ def test_a_model_is_loaded_pinned_and_unloaded_by_keyboard(page, server):
     row = page.locator("#models li", has_text=ODD_NAME)
     row.get_by_role("button", name="Load").press("Enter")
     expect(row.locator(".badge")).to_have_text("Loaded")
+    expect(page.locator("#models li").last).to_contain_text(ODD_NAME)  # it stays put while it has the focus
     expect(page.get_by_role("meter")).not_to_have_attribute("aria-valuenow", "0")
     expect(row.get_by_role("button", name="Unload")).to_be_focused()
     page.keyboard.press("Shift+Tab")
@@ -70,6 +71,9 @@ def test_a_model_is_loaded_pinned_and_unloaded_by_keyboard(page, server):
     assert [card["name"] for card in server.get("/admin/status").json()["models"] if card["pinned"]] == [
         ODD_NAME
     ]
+    page.get_by_label("Message").focus()
+    expect(page.locator("#models li").first).to_contain_text(ODD_NAME)
+    row.get_by_role("button", name="Pin").focus()
     page.keyboard.press("Tab")
     page.keyboard.press("Enter")
     expect(row.locator(".badge")).to_have_text("On disk")
