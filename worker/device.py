@@ -2,7 +2,6 @@
 
 import mlx.core as mx
 import mlx.nn as nn
-import psutil
 
 from .blas import load_fast_blas
 
@@ -11,12 +10,6 @@ ON_METAL = mx.metal.is_available()
 if not ON_METAL:
     # The CPU build fuses kernels by running a C++ compiler, which stops every stream for seconds.
     mx.disable_compile()
-
-
-def default_budget() -> int:
-    if ON_METAL:
-        return int(0.9 * int(mx.device_info()["max_recommended_working_set_size"]))
-    return psutil.virtual_memory().total // 2
 
 
 def set_limits(budget: int, buffer_cache: int, wire: bool) -> None:

@@ -63,13 +63,15 @@ KINDS = {
         "use_conv_bias": True,
         "time_step_rank": 4,
     },
-    # A cache of a class that the engine does not know.
+    # It treats the first token apart, so a state of zeros is not a fresh one.
     "opaque": {
-        "model_type": "falcon_h1",
-        "mamba_d_ssm": 64,
-        "mamba_n_heads": 2,
-        "mamba_d_head": 32,
-        "mamba_d_state": 32,
+        "model_type": "recurrent_gemma",
+        "block_types": ["recurrent", "attention"],
+        "attention_bias": False,
+        "attention_window_size": 8,
+        "conv1d_width": 4,
+        "logits_soft_cap": 30.0,
+        "rope_theta": 10000.0,
     },
 }
 

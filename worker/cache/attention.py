@@ -48,6 +48,13 @@ class _Slots:
         return (keys <= queries) & (keys > queries - window) if window else keys <= queries
 
 
+def _buffer(index: int) -> property:
+    def replace(layer: "FullAttention", buffer: mx.array) -> None:
+        layer.arrays()[index] = buffer
+
+    return property(lambda layer: layer.arrays()[index], replace)
+
+
 class FullAttention(Layer):
     """Buffers are `[rows, heads, capacity, width]`, and token `i` of a row lies in slot `i`."""
 
@@ -78,13 +85,24 @@ class FullAttention(Layer):
         return self._slots().mask(window_size or self.window, return_array)
 
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[Any, Any]:
-        keys, values = self._append([keys, values])
+        self._append([keys, values])
+        return self.keys_and_values()
+
+    def keys_and_values(self) -> tuple[Any, Any]:
+        keys, values = self._visible()
         return keys, values
 
-    def _append(self, parts: Arrays) -> Arrays:
+    # Models with a sparse-attention indexer reassign these, to tie its cache into the graph.
+    keys = _buffer(0)
+    values = _buffer(1)
+
+    def _append(self, parts: Arrays) -> None:
         slots = self._slots()
         self._buffers = [slots.write(*pair) for pair in zip(self._buffers, parts, strict=True)]
         self._advanced = True
+
+    def _visible(self) -> Arrays:
+        slots = self._slots()
         return [buffer[:, :, slots.start : slots.end] for buffer in self._buffers]
 
     def _slots(self) -> _Slots:
@@ -136,7 +154,8 @@ class FullAttention(Layer):
         self._buffers = filled
 
     def span(self, row: int, start: int, end: int) -> Arrays:
-        return [mx.contiguous(buffer[row : row + 1, :, start:end]) for buffer in self._buffers]
+        # Adding copies. `mx.contiguous` may return a view, which would pin more than is counted.
+        return [buffer[row : row + 1, :, start:end] + 0 for buffer in self._buffers]
 
     def restore(self, spans: list[Arrays], snapshot: Arrays, length: int, capacity: int) -> None:
         filled = []
@@ -159,12 +178,29 @@ class QuantizedAttention(FullAttention):
         self.group_size = 64 if all(part.shape[3] % 64 == 0 for part in like) else 32
         super().__init__(self._quantize(like))
 
+    @property
+    def key_width(self) -> int:
+        return super().key_width * 32 // self.bits
+
     def _quantize(self, parts: Arrays) -> Arrays:
         return [array for part in parts for array in mx.quantize(part, self.group_size, self.bits)]
 
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[Any, Any]:
-        parts = self._append(self._quantize([keys, values]))
+        self._append(self._quantize([keys, values]))
+        return self.keys_and_values()
+
+    def keys_and_values(self) -> tuple[Any, Any]:
+        parts = self._visible()
         return tuple(parts[:3]), tuple(parts[3:])
+
+
+class ChunkedAttention(FullAttention):
+    """For Llama 4, which masks by chunk itself. Earlier chunks are kept, so that any prefix can resume."""
+
+    start_position = 0
+
+    def maybe_trim_front(self) -> None:
+        return None
 
 
 class SlidingAttention(FullAttention):

@@ -1,6 +1,7 @@
 """Recurrent state. It cannot be trimmed, so a rejected draft is undone by running the layer again."""
 
 import copy
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -9,6 +10,10 @@ import mlx.nn as nn
 from mlx_lm.models.cache import ArraysCache
 
 from .layer import Arrays, Layer, Pass, Source
+
+# Ends of the names of mlx-lm's mixers that take a mask. Whether a replay is right is checked at load.
+_MIXERS = ("GatedDeltaNet", "DeltaAttention", "Mamba2Mixer", "Mamba2Block", "FalconH1Mixer", "ShortConv")
+_INPUT_PROJECTIONS = ("in_proj", "q_proj", "k_proj", "v_proj", "qkv_proj")
 
 
 class RecurrentState(ArraysCache, Layer):
@@ -62,23 +67,40 @@ class RecurrentState(ArraysCache, Layer):
 
 
 class ReplayableMixer(nn.Module):
-    """Stands in for a gated-delta mixer, and leaves its cache a way to redo a pass cheaply."""
+    """Stands in for a recurrent mixer, and leaves its cache a way to redo a pass cheaply."""
 
     def __init__(self, mixer: nn.Module) -> None:
         super().__init__()
         self.mixer = mixer
+        self._names = tuple(inspect.signature(mixer).parameters)
 
-    def __call__(self, inputs: mx.array, mask: mx.array | None = None, cache: Any = None) -> mx.array:
+    def __call__(self, *positional: Any, **named: Any) -> mx.array:
+        arguments = dict(zip(self._names, positional, strict=False)) | named
+        cache = arguments.get("cache")
         if not (isinstance(cache, RecurrentState) and cache.tentative):
-            return self.mixer(inputs, mask, cache)
+            return self.mixer(**arguments)
         # The projections hold nearly all the weights, so both runs share their results.
         mixer = copy.copy(self.mixer)
         for name, projection in self.mixer.items():
-            if name.startswith("in_proj"):
-                mixer[name] = _constant(projection(inputs))
-        cache.replay = lambda kept: mixer(inputs, kept, cache)
-        return mixer(inputs, mask, cache)
+            if name.startswith(_INPUT_PROJECTIONS):
+                mixer[name] = _once(projection)
+        cache.replay = lambda kept: mixer(**arguments | {"mask": kept})
+        return mixer(**arguments)
 
 
-def _constant(result: mx.array) -> Callable[[mx.array], mx.array]:
-    return lambda _: result
+def make_mixers_replayable(model: Any) -> None:
+    for layer in model.layers:
+        for name, child in list(layer.items()):
+            if type(child).__name__.endswith(_MIXERS):
+                layer[name] = ReplayableMixer(child)
+
+
+def _once(projection: Callable[[mx.array], mx.array]) -> Callable[[mx.array], mx.array]:
+    results: Arrays = []
+
+    def project(inputs: mx.array) -> mx.array:
+        if not results:
+            results.append(projection(inputs))
+        return results[0]
+
+    return project

@@ -10,6 +10,7 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm.utils import load_model
 
+from ...protocol.checkpoint import declared_context
 from ...protocol.commands import Load
 from .. import device
 from ..cache.attention import FullAttention
@@ -20,7 +21,6 @@ from ..frontend import same_vocabulary
 from . import mtp, probe
 from .network import Network
 
-_CONTEXT_KEYS = ("max_position_embeddings", "max_sequence_length", "seq_length", "n_positions", "n_ctx")
 _UNDECLARED_CONTEXT = 32768
 
 
@@ -28,6 +28,7 @@ _UNDECLARED_CONTEXT = 32768
 class Model:
     network: Network
     draft: Network | None
+    can_batch: bool  # whether rows may share a pass
     footprint: Footprint
     context: int
     pass_seconds: float  # of the smallest pass
@@ -55,6 +56,7 @@ def load(settings: Load) -> Model:
         draft_footprint, _ = probe.measure(draft, _heads(draft_config))
     else:
         draft_footprint = None
+    can_batch = network.can_batch and (draft is None or draft.can_batch)
     if settings.speculation and network.can_undo and not draft:
         sidecar = Path(settings.mtp_path) if settings.mtp_path else None
         if head := mtp.load_head(network.module, folder, sidecar):
@@ -62,14 +64,16 @@ def load(settings: Load) -> Model:
             files += mtp.head_files(folder, sidecar)
 
     footprint, pass_seconds = probe.measure(network, _heads(config), head.parameters() if head else ())
-    widths = [layer.key_width for layer in network.blueprint if type(layer) is FullAttention]
+    attention = [layer for layer in network.blueprint if isinstance(layer, FullAttention)]
+    widths = [layer.key_width for layer in attention if not layer.window]
     attention_share = 4 * _heads(config) * sum(widths) / footprint.weight_bytes
     mx.clear_cache()
     return Model(
         network,
         draft,
+        can_batch,
         footprint + draft_footprint if draft_footprint else footprint,
-        _context(config),
+        declared_context(config) or _UNDECLARED_CONTEXT,
         pass_seconds,
         attention_share,
         _identity(files, network, settings),
@@ -80,7 +84,7 @@ def _load_network(folder: Path, settings: Load) -> tuple[Network, dict[str, Any]
     module, config = load_model(folder, lazy=True, trust_remote_code=settings.trust_remote_code)
     device.use_fastest_dtype(module)
     mx.eval(module.parameters())
-    return probe.build_network(module, settings.kv_bits), config | config.get("text_config", {})
+    return probe.build_network(module, settings.kv_bits), config | (config.get("text_config") or {})
 
 
 def _load_draft(folder: Path, target: Network, settings: Load) -> tuple[Network, dict[str, Any]]:
@@ -96,14 +100,6 @@ def _load_draft(folder: Path, target: Network, settings: Load) -> tuple[Network,
 def _heads(config: dict[str, Any]) -> int:
     heads = config.get("num_attention_heads") or config.get("n_head") or config.get("n_heads") or 32
     return max(heads) if isinstance(heads, list) else heads
-
-
-def _context(config: dict[str, Any]) -> int:
-    declared = next((config[key] for key in _CONTEXT_KEYS if config.get(key)), _UNDECLARED_CONTEXT)
-    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    if rope.get("rope_type", rope.get("type")) == "yarn":
-        return max(declared, int(rope.get("factor", 1) * rope.get("original_max_position_embeddings", 0)))
-    return declared
 
 
 def _identity(files: list[Path], network: Network, settings: Load) -> str:

@@ -6,19 +6,25 @@ from typing import Any
 
 import mlx.core as mx
 from mlx.utils import tree_flatten
-from mlx_lm.models.cache import ArraysCache, KVCache, RotatingKVCache, make_prompt_cache
+from mlx_lm.models.cache import (
+    ArraysCache,
+    CacheList,
+    ChunkedKVCache,
+    KVCache,
+    RotatingKVCache,
+    make_prompt_cache,
+)
 
-from ..cache.attention import FullAttention, QuantizedAttention, SlidingAttention
-from ..cache.batch import Batch
+from ..cache.attention import ChunkedAttention, FullAttention, QuantizedAttention, SlidingAttention
 from ..cache.footprint import Footprint
 from ..cache.layer import Layer
 from ..cache.opaque import OpaqueCache
-from ..cache.recurrent import RecurrentState, ReplayableMixer
+from ..cache.recurrent import RecurrentState, make_mixers_replayable
+from . import checks
 from .network import Network
 
 log = logging.getLogger(__name__)
 
-_TOKENS = [11, 23, 5, 17]
 _MEASURED_WIDTH = 16
 _OPAQUE_GROWTH = 256  # mlx-lm's caches grow in steps of this many tokens
 _SCORE_COPIES = 3  # unfused attention holds raw, masked and normalized scores
@@ -26,15 +32,19 @@ _LOGITS_COPIES = 8  # the logits chain's intermediate arrays, in float32
 
 
 def build_network(module: Any, kv_bits: int | None) -> Network:
-    """Use the batched caches if they give this model's own results, and its own caches if not."""
-    _make_mixers_replayable(module)
+    """Use the engine's caches, and batches, each only if it gives this model's own results."""
+    make_mixers_replayable(module)
     native = make_prompt_cache(module)
-    module(mx.array([_TOKENS[:-1]]), cache=native)
-    expected = module(mx.array([_TOKENS[-1:]]), cache=native)[0, -1].astype(mx.float32)
+    module(mx.array([checks.TOKENS[:-1]]), cache=native)
+    expected = module(mx.array([checks.TOKENS[-1:]]), cache=native)[0, -1].astype(mx.float32)
     mx.eval(expected)
+    bundles = [cache.caches if type(cache) is CacheList else () for cache in native]
+    flat = checks.flatten(native)
     try:
-        network = Network(module, [_translate(cache, None) for cache in native], expected.size, False)
-        _check_batching(network, expected)
+        blueprint = [_translate(cache, None) for cache in flat]
+        network = Network(module, blueprint, expected.size, False, bundles=tuple(map(len, bundles)))
+        checks.check_alone(network, expected)
+        checks.check_fresh_state(network)
     except Exception as error:
         log.info("this architecture runs one row per pass, without drafts or cached prefixes: %s", error)
         if kv_bits:
@@ -44,50 +54,37 @@ def build_network(module: Any, kv_bits: int | None) -> Network:
         return Network(
             module, [OpaqueCache(cache) for cache in make_prompt_cache(module)], expected.size, False
         )
+    try:
+        # Such a layer may choose keys by their slots, and only once a context is longer than any probe.
+        if any(sum(type(part) is KVCache for part in bundle) > 1 for bundle in bundles):
+            raise TypeError("a layer has several attention caches")
+        checks.check_batching(network, expected)
+        network.can_batch = True
+    except Exception as error:
+        log.info("this architecture runs one row per pass: %s", str(error).partition("\n")[0])
     if kv_bits:
         try:
-            network.blueprint = [_translate(cache, kv_bits) for cache in native]
-            mx.eval(network.read([_TOKENS], network.scratch_batch(0).stacks[0]))
+            network.blueprint = [_translate(cache, kv_bits) for cache in flat]
+            mx.eval(network.read([checks.TOKENS], network.scratch_batch(0).stacks[0]))
         except Exception as error:
             raise ValueError(f"kv_bits cannot be used with this architecture: {error}") from None
-    network.can_undo = _can_undo(network)
+    network.can_undo = checks.can_undo(network)
     return network
-
-
-def _make_mixers_replayable(module: Any) -> None:
-    for layer in module.layers:
-        if "GatedDeltaNet" in type(mixer := layer.get("linear_attn")).__name__:
-            layer.linear_attn = ReplayableMixer(mixer)
 
 
 def _translate(cache: Any, kv_bits: int | None) -> Layer:
     kind = type(cache)  # a subclass may behave differently
     if kind is ArraysCache and all(isinstance(part, mx.array) for part in cache.cache):
         return RecurrentState(cache.cache)
-    if kind in (KVCache, RotatingKVCache) and cache.keys is not None:
+    if kind in (KVCache, RotatingKVCache, ChunkedKVCache) and cache.keys is not None:
         like = [cache.keys[:, :, :1], cache.values[:, :, :1]]
         if kind is KVCache:
             return QuantizedAttention(like, kv_bits) if kv_bits else FullAttention(like)
+        if kind is ChunkedKVCache:
+            return ChunkedAttention(like)
         if not cache.keep:
             return SlidingAttention(like, cache.max_size)
     raise TypeError(f"it uses a {kind.__name__}")
-
-
-def _check_batching(network: Network, expected: mx.array) -> None:
-    short, long = network.scratch_batch(0), network.scratch_batch(0)
-    network.read([_TOKENS[:-1]], short.stacks[0])
-    network.read([_TOKENS * 2], long.stacks[0])
-    both = Batch.of_rows([(long, [0]), (short, [0])])
-    logits = network.read([[1], _TOKENS[-1:]], both.stacks[0])[1, -1]
-    error = mx.linalg.norm(logits.astype(mx.float32) - expected) / mx.linalg.norm(expected)
-    if not error < (1e-3 if logits.dtype == mx.float32 else 0.2):
-        raise ValueError("its results change in a batch")
-
-
-def _can_undo(network: Network) -> bool:
-    stack = network.scratch_batch(0).stacks[0]
-    network.forward(mx.array([_TOKENS]), stack, tentative=True)
-    return all(layer.replay for layer in stack.layers if isinstance(layer, RecurrentState))
 
 
 def measure(network: Network, heads: int, extra_weights: Any = ()) -> tuple[Footprint, float]:

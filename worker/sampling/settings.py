@@ -1,6 +1,5 @@
 """One choice's sampling settings, and what its penalties remember."""
 
-import json
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,6 +8,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from ...protocol.checkpoint import read_json
 from ...protocol.errors import RequestError
 from ...protocol.generation import Sampling
 
@@ -27,8 +27,7 @@ _DECLARABLE = (
 
 
 def model_defaults(folder: Path) -> Sampling:
-    path = folder / "generation_config.json"
-    declared = json.loads(path.read_bytes()) if path.exists() else {}
+    declared = read_json(folder / "generation_config.json")
     values = {name: declared[name] for name in _DECLARABLE if declared.get(name) is not None}
     if declared.get("do_sample") is False:
         values["temperature"] = 0.0

@@ -1,0 +1,77 @@
+"""Whether a model gives its own results with the engine's caches. Each check runs a few tokens."""
+
+from typing import Any
+
+import mlx.core as mx
+from mlx_lm.models.cache import CacheList, make_prompt_cache
+
+from ..cache.batch import Batch
+from ..cache.layer import Arrays
+from ..cache.recurrent import RecurrentState
+from .network import Network
+
+TOKENS = [11, 23, 5, 17]
+_HALF_PRECISION, _FULL_PRECISION = 0.2, 1e-3  # relative errors that rounding in other kernels explains
+
+
+def flatten(caches: list[Any]) -> list[Any]:
+    return [part for cache in caches for part in (cache.caches if type(cache) is CacheList else [cache])]
+
+
+def check_alone(network: Network, expected: mx.array) -> None:
+    stack = network.scratch_batch(0).stacks[0]
+    network.read([TOKENS[:-1]], stack)
+    if _differs(network.read([TOKENS[-1:]], stack)[0, -1], expected, network):
+        raise ValueError("its results change with the engine's caches")
+
+
+def check_fresh_state(network: Network) -> None:
+    """A model may treat its first token apart, which the tokens after it soon hide."""
+    native, stack = make_prompt_cache(network.module), network.scratch_batch(0).stacks[0]
+    network.module(mx.array([TOKENS[:1]]), cache=native)
+    network.read([TOKENS[:1]], stack)
+    for layer, cache in zip(stack.layers, flatten(native), strict=True):
+        if isinstance(layer, RecurrentState):
+            if _states_differ(network, layer.arrays(), cache.cache):
+                raise ValueError("it does not take zeros for a fresh state")
+            return
+
+
+def check_batching(network: Network, expected: mx.array) -> None:
+    # Three rows, as a mask that is wrongly broadcast over heads can pass for one of two or four.
+    rows = [TOKENS * 2, TOKENS[:-1], TOKENS[:1]]
+    batches = [network.scratch_batch(0) for _ in rows]
+    for tokens, batch in zip(rows, batches, strict=True):
+        network.read([tokens], batch.stacks[0])
+    together = Batch.of_rows([(batch, [0]) for batch in batches])
+    logits = network.read([[1], TOKENS[-1:], [2]], together.stacks[0])[1, -1]
+    if _differs(logits, expected, network):
+        raise ValueError("its results change in a batch")
+
+
+def _differs(result: mx.array, expected: mx.array, network: Network) -> bool:
+    # Judged by the caches, as some models compute in 16 bits and widen only their logits.
+    halves = any(array.itemsize == 2 for layer in network.blueprint for array in layer.arrays())
+    tolerance = _HALF_PRECISION if halves else _FULL_PRECISION
+    expected = expected.astype(mx.float32)
+    return not mx.linalg.norm(result - expected) <= tolerance * mx.linalg.norm(expected)
+
+
+def can_undo(network: Network) -> bool:
+    """Whether a pass with rejected tokens leaves the state that a pass without them does."""
+    places = [place for place, layer in enumerate(network.blueprint) if isinstance(layer, RecurrentState)]
+    if not places:
+        return True
+    plain, undone = (network.scratch_batch(0).stacks[0] for _ in range(2))
+    network.read([TOKENS], plain)
+    network.read([TOKENS[:2]], undone)
+    network.forward(mx.array([[*TOKENS[2:], 1, 2]]), undone, tentative=True)
+    if not all(layer.replay for layer in undone.layers if isinstance(layer, RecurrentState)):
+        return False
+    undone.commit([2])
+    return not _states_differ(network, undone.layers[places[0]].arrays(), plain.layers[places[0]].arrays())
+
+
+def _states_differ(network: Network, state: Arrays, expected: Arrays) -> bool:
+    """Callers pass the first recurrent layer's: the others are alike, and hold more rounding."""
+    return any(_differs(*pair, network) for pair in zip(state, expected, strict=True))
