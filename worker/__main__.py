@@ -26,6 +26,7 @@ def _exit_with_parent(stop: threading.Event) -> None:
 
 
 def _start(load: Load, link: Link) -> Service:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # it warns of PyTorch, which nothing here needs
     load_fast_blas()  # before anything imports MLX
     if load.kind == "generate":
         from .generation import GenerationService

@@ -160,9 +160,10 @@ class ChatPrompt(ThinkingFields):
                 return tools, ToolChoice("required", function.name, parallel)
             case AllowedToolsChoice(allowed_tools=allowed):
                 names = {tool.function.name for tool in allowed.tools}
-                return [tool for tool in tools if tool.name in names], ToolChoice(
-                    allowed.mode, None, parallel
-                )
+                if unknown := names - {tool.name for tool in tools}:
+                    raise RequestError(f"tool_choice: {min(unknown)!r} is not among the `tools`")
+                offered = [tool for tool in tools if tool.name in names]
+                return offered, ToolChoice(allowed.mode, None, parallel)
             case mode:
                 return tools, ToolChoice(mode, None, parallel)
 

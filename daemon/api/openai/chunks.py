@@ -58,26 +58,17 @@ class ChunkWriter:
 
     def _totals(self) -> dict[str, Any]:
         total = _add([self._usages[index] for index in range(self._choice_count)], self._options.n)
-        return {"usage": _usage(total), "timings": _timings(total)}
+        return {"usage": _usage(total), "timings": _timings(total, self._choice_count)}
 
 
 def _add(usages: list[Usage], choices_per_prompt: int) -> Usage:
     """A prompt counts once however many choices share it, and choices take their time side by side."""
-    prompts = [
-        usages[start : start + choices_per_prompt] for start in range(0, len(usages), choices_per_prompt)
-    ]
-    return Usage(
-        prompt_tokens=sum(choices[0].prompt_tokens for choices in prompts),
-        cached_tokens=sum(min(usage.cached_tokens for usage in choices) for choices in prompts),
-        completion_tokens=sum(usage.completion_tokens for usage in usages),
-        reasoning_tokens=sum(usage.reasoning_tokens for usage in usages),
-        drafted_tokens=sum(usage.drafted_tokens for usage in usages),
-        accepted_drafts=sum(usage.accepted_drafts for usage in usages),
-        accepted_prediction_tokens=sum(usage.accepted_prediction_tokens for usage in usages),
-        rejected_prediction_tokens=sum(usage.rejected_prediction_tokens for usage in usages),
-        prompt_seconds=max(usage.prompt_seconds for usage in usages),
-        decode_seconds=max(usage.decode_seconds for usage in usages),
-    )
+    starts = range(0, len(usages), choices_per_prompt)
+    prompts = [Usage.of_choices(usages[start : start + choices_per_prompt]) for start in starts]
+    total = Usage.of_choices(usages)
+    total.prompt_tokens = sum(prompt.prompt_tokens for prompt in prompts)
+    total.cached_tokens = sum(prompt.cached_tokens for prompt in prompts)
+    return total
 
 
 def _usage(usage: Usage) -> dict[str, Any]:
@@ -94,11 +85,15 @@ def _usage(usage: Usage) -> dict[str, Any]:
     }
 
 
-def _timings(usage: Usage) -> dict[str, Any]:
+def _timings(usage: Usage, choices: int) -> dict[str, Any]:
+    read = usage.prompt_tokens - usage.cached_tokens
+    decoded = max(0, usage.completion_tokens - choices)  # a first token's time is the prompt's
     return {
         "cache_n": usage.cached_tokens,
-        **_speed("prompt", usage.prompt_tokens - usage.cached_tokens, usage.prompt_seconds),
-        **_speed("predicted", usage.completion_tokens, usage.decode_seconds),
+        "prompt_n": read,
+        **_speed("prompt", read, usage.prompt_seconds),
+        "predicted_n": usage.completion_tokens,
+        **_speed("predicted", decoded, usage.decode_seconds),
         "draft_n": usage.drafted_tokens,
         "draft_n_accepted": usage.accepted_drafts,
     }
@@ -106,7 +101,6 @@ def _timings(usage: Usage) -> dict[str, Any]:
 
 def _speed(phase: str, tokens: int, seconds: float) -> dict[str, float]:
     return {
-        f"{phase}_n": tokens,
         f"{phase}_ms": 1000 * seconds,
         f"{phase}_per_token_ms": 1000 * seconds / tokens if tokens else 0.0,
         f"{phase}_per_second": tokens / seconds if seconds else 0.0,

@@ -103,8 +103,10 @@ class CompletionWriter(ChunkWriter):
         return {
             "tokens": [_spell(entry.token) for entry in entries],
             "token_logprobs": [finite(entry.logprob) for entry in entries],
+            # The sampled token is always among them, so there may be one more than was asked for.
             "top_logprobs": [
-                {_spell(token): finite(value) for token, value in entry.top} for entry in entries
+                {_spell(token): finite(value) for token, value in (*entry.top, (entry.token, entry.logprob))}
+                for entry in entries
             ],
             "text_offset": offsets,
         }

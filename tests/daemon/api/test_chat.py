@@ -195,6 +195,22 @@ def test_structured_outputs_hold_against_the_model(chat, qwen, constraint):
     assert said(chat(messages, structured_outputs=constraint, enable_thinking=False))[1] == "yes"
 
 
+def test_one_token_has_no_speed(openai_sdk, qwen):
+    timings = openai_sdk.chat.completions.create(model=qwen.name, messages=user("Hi"), max_tokens=1).timings
+    assert (timings["predicted_n"], timings["predicted_per_second"]) == (1, 0)
+
+
+def test_a_worker_does_not_warn_of_pytorch(chat, echo_server):
+    chat(f"Hi{END}")
+    assert "PyTorch" not in echo_server.output()
+
+
+def test_allowed_tools_must_be_offered(chat):
+    allowed = {"mode": "auto", "tools": [{"type": "function", "function": {"name": "absent"}}]}
+    with pytest.raises(openai.BadRequestError, match="absent"):
+        chat("Hi", tools=CHAT_TOOLS, tool_choice={"type": "allowed_tools", "allowed_tools": allowed})
+
+
 def test_a_named_tool_is_forced(chat, qwen):
     city = {"type": "object", "required": ["city"], "properties": {"city": {"const": "Oslo"}}}
     other = {

@@ -43,6 +43,8 @@ def test_logprobs(openai_sdk, qwen):
     assert logprobs.tokens == ["x", "bytes:\\xc3", "bytes:\\xa9", "y"]
     assert logprobs.text_offset == [0, 1, 2, 2]
     assert [len(top) for top in logprobs.top_logprobs] == [2] * 4
+    bare = openai_sdk.completions.create(model=qwen.name, prompt=qwen.prompt(f"x{END}"), logprobs=0)
+    assert list(bare.choices[0].logprobs.top_logprobs[0]) == ["x"]
 
 
 def test_tokenize_and_detokenize(echo_server, qwen):
