@@ -74,7 +74,7 @@ def _cached_values(config: dict[str, Any]) -> int:
     """How many numbers the layers that see the whole context keep for each token."""
     with suppress(KeyError, TypeError, ValueError, ArithmeticError):
         layers = int(config["num_hidden_layers"]) // int(config.get("full_attention_interval") or 1)
-        layers = list(config.get("layer_types") or ()).count("full_attention") or layers
+        layers = sum(kind == "full_attention" for kind in config.get("layer_types") or ()) or layers
         if latent := config.get("kv_lora_rank"):
             return max(0, layers * (int(latent) + int(config["qk_rope_head_dim"])))
         heads = int(config["num_attention_heads"])
@@ -96,6 +96,8 @@ def _kind(folder: Path, config: dict[str, Any], has_modules: bool) -> tuple[Mode
     if encoder:
         return "embed", head.endswith("Model")  # with a head, it was trained for another task
     causal = head.endswith(("ForCausalLM", "LMHeadModel"))
+    if head.endswith("Model") and not causal:
+        return "embed", False  # a decoder with no head to generate with
     wraps_causal = head.endswith("ForConditionalGeneration") and "text_config" in config
     return "generate", causal or wraps_causal or (not head and "vocab_size" in config)
 

@@ -158,7 +158,8 @@ class Pool:
         offer = self._live.catalog.find(name)
         if kind and offer.load.kind != kind:
             raise RequestError(
-                f"{offer.name} is {_KINDS[offer.load.kind]}, and this route needs {_KINDS[kind]}"
+                f"{offer.name} is {_KINDS[offer.load.kind]}, and this route needs {_KINDS[kind]}. "
+                f'If it is one, set kind = "{kind}" in its config table'
             )
         return offer
 

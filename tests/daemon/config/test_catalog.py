@@ -161,3 +161,8 @@ def test_a_path_that_the_system_refuses_is_a_mistake_like_any_other(tmp_path, ca
     model(tmp_path / "a")
     with pytest.raises(ConfigError, match=f"models.a.{key}"):
         catalog(f'models.a.{key} = "{"x" * 300}"')
+
+
+def test_a_decoder_with_no_head_embeds(tmp_path, catalog):
+    model(tmp_path / "a", {"architectures": ["Qwen3Model"]})
+    assert catalog('models.a.model = "./a"').offers["a"].load.kind == "embed"
