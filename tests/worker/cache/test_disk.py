@@ -33,6 +33,12 @@ def test_a_prefix_survives_a_restart_and_is_not_written_twice(tiny_model, tmp_pa
     assert not any(stat.S_IMODE(path.stat().st_mode) & 0o077 for path in tmp_path.glob("**/*"))
 
 
+@pytest.fixture(scope="module")
+def filled_cache(tiny_model, tmp_path_factory):
+    cache = tmp_path_factory.mktemp("cache")
+    return serve_once(tiny_model("full"), cache), cache
+
+
 def flip(offset):
     def damage(path, _):
         data = bytearray(path.read_bytes())
@@ -54,12 +60,15 @@ def flip(offset):
     ],
     ids=["version", "header", "arrays", "cut", "empty", "swapped"],
 )
-def test_a_bad_file_costs_a_miss_and_is_replaced(tiny_model, tmp_path, damage):
-    first = serve_once(tiny_model("full"), tmp_path)
+def test_a_bad_file_costs_a_miss_and_is_replaced(tiny_model, filled_cache, tmp_path, damage):
+    first, cache = filled_cache
+    shutil.copytree(cache, tmp_path, dirs_exist_ok=True)
     damage(*sorted(files(tmp_path), key=lambda path: -path.stat().st_size)[:2])
-    second = serve_once(tiny_model("full"), tmp_path)
-    assert second.tokens == first.tokens and second.usage.cached_tokens <= 256
-    assert serve_once(tiny_model("full"), tmp_path).usage.cached_tokens == 599
+    with Worker(tiny_model("full"), disk_cache=DiskCache(str(tmp_path), 10**9)) as worker:
+        second = worker.run(REQUEST)
+        assert second.tokens == first.tokens and second.usage.cached_tokens <= 256
+        worker.service.prefixes.shrink_to(0)
+        assert worker.run(REQUEST).usage.cached_tokens == 599
 
 
 def test_other_weights_or_settings_never_hit(tmp_path):
@@ -109,8 +118,8 @@ def test_every_type_of_array_comes_back_exactly(tmp_path, dtype):
     assert all(a.dtype == dtype and mx.array_equal(a, b) for a, b in zip(arrays, stored[1], strict=True))
 
 
-def test_requests_that_arrive_together_read_a_shared_prefix_once(tiny_model, tmp_path):
-    serve_once(tiny_model("full"), tmp_path)
+def test_requests_that_arrive_together_read_a_shared_prefix_once(tiny_model, filled_cache, tmp_path):
+    shutil.copytree(filled_cache[1], tmp_path, dirs_exist_ok=True)
     with Worker(tiny_model("full"), disk_cache=DiskCache(str(tmp_path), 10**9)) as worker:
         outcomes = [worker.submit(REQUEST) for _ in range(4)]
         worker.step()

@@ -147,15 +147,15 @@ def test_the_next_turn_hits_up_to_the_end_of_the_context_that_the_budget_holds(
     disk = DiskCache(str(tmp_path), 10**9) if on_disk else None
     with Worker(tiny_model(kind, family="qwen3.6"), disk_cache=disk) as worker:
         footprint = worker.engine.memory.budget.footprint
-        tightest = bisect_left(range(10**8), 700, key=lambda total: Budget(total, footprint).context(700))
+        tightest = bisect_left(range(10**8), 230, key=lambda total: Budget(total, footprint).context(230))
         worker.service.handle(SetBudget(tightest))
-        messages, counts = [Message("user", "q" * 470)], []
+        messages, counts = [Message("user", "q" * 80)], []
         while not (outcome := worker.run(chat(*messages))).failed:
             counts.append(computed(outcome))
-            messages += [Message("assistant", "Done.", "Hm."), Message("user", "w" * 30)]
+            messages += [Message("assistant", "Done.", "Hm."), Message("user", "w" * 10)]
             if on_disk:
                 worker.service.prefixes.shrink_to(0)
-    assert len(counts) > 3 and max(counts[1:]) < 70
+    assert len(counts) > 3 and max(counts[1:]) < 50
 
 
 def test_a_hit_is_reported_before_the_first_token(tiny_model):

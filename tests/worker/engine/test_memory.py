@@ -51,9 +51,9 @@ def test_pressure_from_other_programs_evicts_and_then_preempts(tiny_model):
 
 
 def test_the_context_is_what_the_budget_holds(tiny_model):
-    with Worker(tiny_model("full"), memory_budget=2_000_000) as worker:
+    with Worker(tiny_model("full"), memory_budget=1_200_000) as worker:
         context = worker.service.info.context
-        assert 500 < context < 4000
+        assert 400 < context < 1000
         assert worker.run(raw([1] * context, 1)).failed.fault == Fault.CONTEXT_OVERFLOW
         assert len(worker.run(raw([1] * (context - 5), None, endless())).tokens) == 5
 

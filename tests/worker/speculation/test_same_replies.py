@@ -171,3 +171,14 @@ def test_the_limit_does_not_hide_an_earlier_stop_in_the_same_step(tmp_path):
     assert (outcome.finished.reason, outcome.usage.completion_tokens) == ("stop", 31)
     assert outcome.usage.accepted_drafts >= 29
     assert budgeted.reply[1][0][1] == tiny.THOUGHT[:4]
+
+
+def test_a_request_that_fails_while_a_pass_is_ahead_leaves_the_draft_model_usable(tiny_model):
+    with Worker(tiny_model("full"), draft_folder=str(tiny_model("full"))) as worker:
+        failing = worker.submit(raw([1, 2, 3], 50, choices=2, speculate=False))
+        worker.step(4)
+        (group,) = worker.engine.decoding
+        assert group.ahead is not None
+        group.rows[0].reply.push = None  # its next token raises
+        worker.drain()
+        assert failing.failed and len(worker.run(raw([1, 2, 3], 5)).tokens) == 5
