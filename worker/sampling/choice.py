@@ -14,7 +14,7 @@ from .draw import Draw, column, rows_of
 from .largest import largest
 from .noise import noise_for, noise_for_all
 
-_NUCLEUS_GUESS = 256  # nearly every nucleus is smaller
+_NUCLEUS_GUESSES = (256, 4096)  # most nuclei are smaller than the first, and nearly all than the second
 _GREEDY, _OPEN, _NUCLEUS = -1, -2, -3  # any other method is a value of top-k
 
 
@@ -59,9 +59,9 @@ def _nucleus(logits: mx.array, top_p: mx.array) -> tuple[mx.array, mx.array]:
         scores, tokens = largest(logits, count)
         return _within_mass(scores, mx.exp(scores - best) / total, top_p), tokens
 
-    # A full sort costs a GPU less than waiting to learn whether the guess was large enough.
-    if not ON_METAL:
-        scores, tokens = among(_NUCLEUS_GUESS)
+    # A full sort costs a GPU less than waiting to learn whether a guess was large enough.
+    for guess in () if ON_METAL else _NUCLEUS_GUESSES:
+        scores, tokens = among(guess)
         if mx.all(scores[:, -1] == -mx.inf).item():
             return scores, tokens
     return among(logits.shape[1])
