@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 MAX_PASS_WIDTH = 24  # a row's last token and its drafts
 WINDOW_SLACK = 128  # tokens between two compactions of a sliding window
-_GROWTH = 256  # tokens by which a row's buffers grow
+_GROWTH = 128  # tokens by which a row's buffers grow
 _STATE_COPIES = 3  # before a tentative pass, after it, and replayed
 
 

@@ -9,7 +9,7 @@ _MIN_CHUNK = 8
 _SLICE_PER_STEP = 3  # a running stream's longest gap is about this many steps, plus its own
 _SHORTEST_SLICE = 0.02
 _LONG_SLICE = 1.0  # also how long a new request or a cancel may wait to be noticed
-_MOST_SHARES = 5  # of a burst of prompts, where one share is already near a long slice
+_MOST_SHARES = 8  # of a burst of prompts, where one share is already near a long slice
 _OLDEST_TURN = 4  # every so many chunks go to the oldest prompt, so short ones cannot starve it
 _PASS_OVERHEAD_BYTES = 4 << 20  # the host's work for one pass, as the bytes that could be read meanwhile
 
