@@ -10,7 +10,7 @@ ModelKind = Literal["generate", "embed", "rerank"]
 
 
 class DiskCache(Struct, frozen=True):
-    folder: str  # shared by all workers: one subfolder per set of weights, one `.kv` file per entry
+    folder: str  # shared by all workers
     max_bytes: int
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import click
 
+from ...protocol.cache_folder import ENTRY_SUFFIX, LABEL_FILE
 from ..config.discovery import find_models, search_folders
 from ..config.file import read_config
 from ..config.units import format_size
@@ -73,7 +74,7 @@ def clear(model: str | None, as_json: bool) -> None:
         if not shelves:
             raise click.ClickException(f"Nothing is cached for {model}")
     for shelf in shelves:
-        for entry in shelf.folder.glob("*.kv"):
+        for entry in shelf.folder.glob(f"*{ENTRY_SUFFIX}"):
             entry.unlink(missing_ok=True)
     entries, size = sum(shelf.entries for shelf in shelves), sum(shelf.size for shelf in shelves)
     if as_json:
@@ -86,11 +87,11 @@ def _shelves(home: Home) -> list[Shelf]:
     shelves = []
     for folder in home.cache.glob("*/"):
         files, model_folder = [], None
-        for entry in folder.glob("*.kv"):
+        for entry in folder.glob(f"*{ENTRY_SUFFIX}"):
             with suppress(FileNotFoundError):  # a worker has just evicted it
                 files.append(entry.stat())
         with suppress(FileNotFoundError):
-            model_folder = (folder / "model.txt").read_text(errors="replace").removesuffix("\n")
+            model_folder = (folder / LABEL_FILE).read_text(errors="replace").removesuffix("\n")
         if files:
             size, last_used = sum(file.st_size for file in files), max(file.st_mtime for file in files)
             shelves.append(Shelf(folder, model_folder, len(files), size, last_used))

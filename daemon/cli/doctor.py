@@ -14,6 +14,7 @@ from typing import Literal
 
 import click
 
+from ...protocol.cache_folder import KEEP_FREE
 from ..config.catalog import build_catalog
 from ..config.checkpoint import Unusable, read_checkpoint
 from ..config.discovery import find_models, search_folders
@@ -102,8 +103,8 @@ def _home(home: Home) -> Iterator[Finding]:
         return
     disk = shutil.disk_usage(nearest)
     yield Finding("home", "ok", f"{home.root}, with {format_size(disk.free)} free")
-    if disk.free < disk.total / 10:
-        yield Finding("home", "warning", "Under a tenth of the disk is free, so no prompt is cached on it.")
+    if disk.free < KEEP_FREE * disk.total:
+        yield Finding("home", "warning", f"Under {KEEP_FREE:.0%} of the disk is free, so no prompt is saved.")
 
 
 def _config(config: Config, home: Home) -> Finding:

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from ...protocol.cache_folder import ENTRY_SUFFIX, KEEP_FREE, LABEL_FILE
 from ...protocol.commands import DiskCache
 from . import entry_file
 from .batch import Stored
@@ -18,7 +19,6 @@ from .index import Entry
 
 log = logging.getLogger(__name__)
 
-_KEEP_FREE = 0.1  # of the disk
 _TRIM_TO = 0.9  # of the limit, so that trimming is rare
 _MAX_FILES = 50_000  # every header is read when a worker starts
 _RECOUNT_SECONDS = 10  # other workers write here too
@@ -38,10 +38,10 @@ class DiskTier:
         self._known: dict[str, Entry] = {}
 
     def _path(self, entry: Entry) -> Path:
-        return self._folder / f"{entry.name}.kv"
+        return self._folder / f"{entry.name}{ENTRY_SUFFIX}"
 
     def entries(self) -> Iterator[Entry]:
-        for path in self._folder.glob("*.kv"):
+        for path in self._folder.glob(f"*{ENTRY_SUFFIX}"):
             try:
                 self._known[path.stem] = entry = entry_file.describe(path, self._identity)
             except OSError:
@@ -86,7 +86,7 @@ class DiskTier:
         return True, trimmed
 
     def _make_folder(self) -> None:
-        if not (label := self._folder / "model.txt").exists():
+        if not (label := self._folder / LABEL_FILE).exists():
             self._root.mkdir(0o700, parents=True, exist_ok=True)
             self._folder.mkdir(0o700, exist_ok=True)
             label.touch(0o600)
@@ -94,7 +94,7 @@ class DiskTier:
 
     def _limit(self) -> int:
         disk = shutil.disk_usage(self._root)
-        return min(self._max_bytes, self._bytes + disk.free - int(_KEEP_FREE * disk.total))
+        return min(self._max_bytes, self._bytes + disk.free - int(KEEP_FREE * disk.total))
 
     def _make_room(self, nbytes: int, trimmed: list[Entry]) -> bool:
         fits = self._bytes + nbytes <= self._limit() and self._files < _MAX_FILES
@@ -120,7 +120,7 @@ class DiskTier:
         for path in self._root.glob("*/*"):
             with suppress(OSError):
                 status = path.stat()
-                if path.suffix == ".kv":
+                if path.suffix == ENTRY_SUFFIX:
                     files.append((status.st_mtime_ns, status.st_size, path))
                 elif path.suffix == ".partial" and status.st_mtime < time.time() - _ABANDONED_SECONDS:
                     path.unlink()
