@@ -104,7 +104,9 @@ def _home(home: Home) -> Iterator[Finding]:
     disk = shutil.disk_usage(nearest)
     yield Finding("home", "ok", f"{home.root}, with {format_size(disk.free)} free")
     if disk.free < KEEP_FREE * disk.total:
-        yield Finding("home", "warning", f"Under {KEEP_FREE:.0%} of the disk is free, so no prompt is saved.")
+        yield Finding(
+            "home", "warning", f"Under {KEEP_FREE:.0%} of the disk is free, so no prompt is cached on it."
+        )
 
 
 def _config(config: Config, home: Home) -> Finding:
