@@ -1,16 +1,14 @@
 """A text model's worker: turns commands into rows for the engine, doing the slow parts off its loop."""
 
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, TypeVar
 
 import mlx.core as mx
 
 from ..protocol.commands import Cancel, Command, Detokenize, Generate, Load, SetBudget, Tokenize
 from ..protocol.errors import RequestError
-from ..protocol.events import Accepted, Detokenized, ModelInfo, Stats, Tokenized
+from ..protocol.events import Accepted, ModelInfo, Stats
 from ..protocol.generation import Generation
+from .background import Background
 from .cache.disk import DiskTier
 from .cache.index import Index
 from .cache.prefix import PrefixCache
@@ -20,20 +18,17 @@ from .engine.row import Row
 from .frontend import Frontend
 from .link import Link, failure
 from .model import loading
+from .prompt.queries import answer_query
 from .sampling.settings import RowSampling, model_defaults
 from .speculation.lookup import Lookup
 from .speculation.prediction import PredictedText, Prediction
 
-T = TypeVar("T")
-
-_PREPARING_THREADS = 4  # so that one huge prompt or grammar holds up no other
 _NEAR_THE_END = 32  # tokens
 
 
 class GenerationService:
     def __init__(self, load: Load, link: Link) -> None:
         folder = Path(load.folder)
-        self._link = link
         self._model = model = loading.load(load)
         self._own_context = min(model.context, load.context or model.context)
         assert load.memory_budget
@@ -55,8 +50,7 @@ class GenerationService:
         self.prefixes = PrefixCache(Index(model.footprint.needs_snapshots), disk, link)
         self.engine = Engine(model, load, budget, self.prefixes)
         self.events = self.engine.events
-        self._pool = ThreadPoolExecutor(_PREPARING_THREADS, "prepare")
-        self._preparing: dict[int, Future[Any]] = {}
+        self._background = Background(link, self._fail)
         self.info = ModelInfo(
             "generate",
             self._context,
@@ -69,19 +63,13 @@ class GenerationService:
         mx.reset_peak_memory()
 
     def handle(self, command: Command) -> None:
-        frontend = self._frontend
         match command:
             case Generate(id, generation):
-                self._off_loop(id, lambda: self._make_rows(id, generation), self._enqueue)
-            case Tokenize(id, prompt, thinking):
-                self._off_loop(
-                    id, lambda: Tokenized(id, frontend.tokenize(prompt, thinking)), self.events.append
-                )
-            case Detokenize(id, tokens):
-                self._off_loop(id, lambda: Detokenized(id, frontend.detokenize(tokens)), self.events.append)
+                self._background.run(id, lambda: self._make_rows(id, generation), self._enqueue)
+            case Tokenize() | Detokenize():
+                answer_query(command, self._frontend, self._background, self.events.append)
             case Cancel(id):
-                if future := self._preparing.pop(id, None):
-                    future.cancel()
+                self._background.cancel(id)
                 self.engine.cancel(id)
             case SetBudget(total):
                 self.engine.memory.set_budget(budget := Budget(total, self._model.footprint))
@@ -89,18 +77,10 @@ class GenerationService:
             case Load():
                 raise ValueError("a worker loads one model")
             case _:
-                self.events.append(failure(command.id, RequestError("this model only generates text")))
+                self._fail(command.id, RequestError("this model only generates text"))
 
-    def _off_loop(self, request: int, work: Callable[[], T], then: Callable[[T], None]) -> None:
-        def finish(future: Future[T]) -> None:
-            if self._preparing.pop(request, None) is None:
-                return  # cancelled
-            if error := future.exception():
-                self.events.append(failure(request, error))
-            else:
-                then(future.result())
-
-        self._preparing[request] = self._link.offload(self._pool, work, finish)
+    def _fail(self, request: int, error: Exception) -> None:
+        self.events.append(failure(request, error))
 
     def _make_rows(self, request: int, generation: Generation) -> list[Row]:
         frontend, width = self._frontend, self._model.network.logits_width
@@ -166,11 +146,11 @@ class GenerationService:
             live_bytes=live,
             prefix_bytes=self.prefixes.nbytes,
             running=len(engine.running),
-            waiting=len(engine.queue.waiting) + len(self._preparing),
+            waiting=len(engine.queue.waiting) + len(self._background),
             preemptions=engine.preemptions,
         )
 
     def close(self) -> None:
-        self._pool.shutdown(wait=False, cancel_futures=True)
+        self._background.close()
         self.engine.save_running_rows()
         self.prefixes.close()

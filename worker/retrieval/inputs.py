@@ -5,11 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from tokenizers import Tokenizer
-from transformers import AutoTokenizer
 
 from ...protocol.errors import Fault, RequestError
-from ...protocol.generation import Chat, Prompt, RawText
+from ...protocol.generation import Chat, Prompt, RawText, Thinking
+from ..prompt.checkpoint import read_text_files
 from .recipe import Recipe
 
 _CHARACTERS_PER_TOKEN = 16  # generous, so that one look at the start of a huge text nearly always settles it
@@ -47,18 +46,16 @@ def share_room(first: int, second: int, room: int) -> tuple[int, int]:
 
 class Inputs:
     def __init__(self, recipe: Recipe, vocabulary: int, trust_remote_code: bool) -> None:
-        loaded = AutoTokenizer.from_pretrained(recipe.folder, trust_remote_code=trust_remote_code)
-        self.max_length: int = recipe.max_length or int(loaded.model_max_length)
-        self._tokenizer: Tokenizer = loaded.backend_tokenizer
-        self._tokenizer.no_padding()
-        self._tokenizer.no_truncation()
+        files = read_text_files(recipe.folder, trust_remote_code)
+        self.max_length = recipe.max_length or files.max_length
+        self._tokenizer = files.tokenizer
         self._recipe = recipe
         self._vocabulary = vocabulary
         self._single, self._pair = self._frame("a"), self._frame("a", "b")
         self._closing = self._single[-1].tokens
         self._unpooled = 0
         if recipe.prompt and not recipe.pool_prompt:
-            self._unpooled = len(self.tokenize(RawText(recipe.prompt))) - len(self._closing)
+            self._unpooled = len(self._encode(recipe.prompt, framed=True)) - len(self._closing)
 
     def single(self, item: str | list[int], what: str, context: int, truncate: bool) -> Row:
         if isinstance(item, list):
@@ -85,7 +82,7 @@ class Inputs:
             reach *= 4
         return tokens
 
-    def tokenize(self, prompt: Prompt) -> list[int]:
+    def tokenize(self, prompt: Prompt, thinking: Thinking) -> list[int]:
         if isinstance(prompt, Chat):
             raise RequestError("this model has no chat template: send a text, not messages")
         if isinstance(prompt, RawText):

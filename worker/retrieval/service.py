@@ -7,10 +7,9 @@ The memory of every pass is counted against the budget before it starts.
 import time
 from bisect import bisect_right
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import mlx.core as mx
 
@@ -26,17 +25,17 @@ from ...protocol.commands import (
     Tokenize,
 )
 from ...protocol.errors import RequestError
-from ...protocol.events import Detokenized, ModelInfo, RequestEvent, Stats, Tokenized
+from ...protocol.events import ModelInfo, RequestEvent, Stats
+from ..background import Background
 from ..device import set_limits
 from ..link import Link, failure
+from ..prompt.queries import answer_query
 from .backbone import Sliced
 from .batching import Backlog, Ticket, group
 from .inputs import Inputs, Row
 from .job import Job
 from .model import Outputs, RetrievalModel, advance
 from .recipe import read_recipe
-
-T = TypeVar("T")
 
 _STEP_SECONDS = 0.2
 _MIN_STEP_TOKENS, _MAX_STEP_TOKENS = 256, 16384
@@ -53,14 +52,13 @@ class RetrievalService:
     def __init__(self, load: Load, link: Link) -> None:
         recipe = read_recipe(Path(load.folder))
         self.events: list[RequestEvent] = []
-        self._load, self._link = load, link
+        self._load = load
         self._model = RetrievalModel(recipe, load.kind)
         self._row_bytes = self._model.backbone.row_bytes
         self._inputs = Inputs(recipe, self._model.backbone.vocabulary, load.trust_remote_code)
         positions = min(self._inputs.max_length, self._model.backbone.positions)
         self._max_length = min(positions, load.context or positions)
-        self._threads = ThreadPoolExecutor(2, "tokenize")
-        self._tokenizing: dict[int, Future] = {}
+        self._background = Background(link, self._fail)
         self._jobs: dict[int, Job] = {}
         self._backlog = Backlog()
         self._long: _LongPass | None = None
@@ -78,12 +76,8 @@ class RetrievalService:
         match command:
             case Embed() | Rerank() | Generate():
                 self._guarded(command.id, partial(self._open, command))
-            case Tokenize(id=id, prompt=prompt):
-                self._offload(id, lambda: Tokenized(id, self._inputs.tokenize(prompt)), self.events.append)
-            case Detokenize(id=id, tokens=tokens):
-                self._offload(
-                    id, lambda: Detokenized(id, self._inputs.detokenize(tokens)), self.events.append
-                )
+            case Tokenize() | Detokenize():
+                answer_query(command, self._inputs, self._background, self.events.append)
             case Cancel():
                 self._drop(command.id)
             case SetBudget():
@@ -97,7 +91,7 @@ class RetrievalService:
         return True
 
     def stats(self) -> Stats:
-        waiting = len(self._jobs.keys() & self._tokenizing.keys())
+        waiting = sum(request in self._background for request in self._jobs)
         return Stats(
             self._budget,
             self._context,
@@ -109,7 +103,7 @@ class RetrievalService:
         )
 
     def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
+        self._background.close()
 
     def _open(self, command: Embed | Rerank | Generate) -> None:
         if isinstance(command, Generate) or isinstance(command, Embed) != (self.info.kind == "embed"):
@@ -128,7 +122,9 @@ class RetrievalService:
         """Nothing is computed until every text has been read, so a bad one wastes no pass."""
         job.rows += rows
         if not job.tokenized:
-            self._offload(job.command.id, partial(job.next_rows, self._inputs), partial(self._gather, job))
+            self._background.run(
+                job.command.id, partial(job.next_rows, self._inputs), partial(self._gather, job)
+            )
         elif job.rows:
             job.check_fits(self._context)
             self._backlog.add(job.command.id, (len(row.tokens) for row in job.rows))
@@ -168,24 +164,19 @@ class RetrievalService:
     def _drop(self, request: int) -> None:
         self._jobs.pop(request, None)
         self._backlog.remove(request)
-        if future := self._tokenizing.pop(request, None):
-            future.cancel()
+        self._background.cancel(request)
         if self._long and self._long.ticket.request == request:
             self._long = None
-
-    def _offload(self, request: int, work: Callable[[], T], then: Callable[[T], None]) -> None:
-        def resume(future: Future[T]) -> None:
-            if self._tokenizing.pop(request, None):  # or else it was cancelled
-                self._guarded(request, lambda: then(future.result()))
-
-        self._tokenizing[request] = self._link.offload(self._threads, work, resume)
 
     def _guarded(self, request: int, action: Callable[[], None]) -> None:
         try:
             action()
         except Exception as error:
-            self._drop(request)
-            self.events.append(failure(request, error))
+            self._fail(request, error)
+
+    def _fail(self, request: int, error: Exception) -> None:
+        self._drop(request)
+        self.events.append(failure(request, error))
 
     def _set_budget(self, budget: int) -> None:
         spare = max(0, budget - self._model.weight_bytes)

@@ -1,0 +1,52 @@
+"""Work that is too slow for a worker's loop, such as tokenizing. Only the main thread calls this module."""
+
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from .link import Link
+
+T = TypeVar("T")
+
+_THREADS = 4  # so that one long prompt or hard grammar holds up no other
+
+
+class Background:
+    """Runs one piece of work for each request at a time."""
+
+    def __init__(self, link: Link, fail: Callable[[int, Exception], None]) -> None:
+        self._link, self._fail = link, fail
+        self._threads = ThreadPoolExecutor(_THREADS, "background")
+        self._bulk_thread = ThreadPoolExecutor(1, "bulk")
+        self._pending: dict[int, Future[Any]] = {}
+
+    def __len__(self) -> int:
+        return len(self._pending)
+
+    def __contains__(self, request: int) -> bool:
+        return request in self._pending
+
+    def run(self, request: int, work: Callable[[], T], then: Callable[[T], None], bulk: bool = False) -> None:
+        """`then` gets the result on the main thread. If either raises, the request fails.
+
+        Bulk work has a queue and a thread of its own, so no amount of it delays the rest.
+        """
+
+        def finish(future: Future[T]) -> None:
+            if self._pending.pop(request, None) is None:
+                return  # cancelled
+            try:
+                then(future.result())
+            except Exception as error:
+                self._fail(request, error)
+
+        threads = self._bulk_thread if bulk else self._threads
+        self._pending[request] = self._link.offload(threads, work, finish)
+
+    def cancel(self, request: int) -> None:
+        if future := self._pending.pop(request, None):
+            future.cancel()
+
+    def close(self) -> None:
+        for threads in (self._threads, self._bulk_thread):
+            threads.shutdown(wait=False, cancel_futures=True)

@@ -1,0 +1,34 @@
+"""Answers `Tokenize` and `Detokenize` for any kind of worker."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+import msgspec
+
+from ...protocol.commands import Detokenize, Tokenize
+from ...protocol.events import Detokenized, Tokenized
+from ...protocol.generation import Prompt, Thinking
+from ..background import Background
+
+_BULK_BYTES = 256 << 10  # about a tenth of a second of tokenizing
+
+
+class TextCodec(Protocol):
+    def tokenize(self, prompt: Prompt, thinking: Thinking) -> list[int]: ...
+
+    def detokenize(self, tokens: list[int]) -> str: ...
+
+
+def answer_query(
+    query: Tokenize | Detokenize,
+    codec: TextCodec,
+    background: Background,
+    send: Callable[[Tokenized | Detokenized], None],
+) -> None:
+    def answer() -> Tokenized | Detokenized:
+        if isinstance(query, Detokenize):
+            return Detokenized(query.id, codec.detokenize(query.tokens))
+        return Tokenized(query.id, codec.tokenize(query.prompt, query.thinking))
+
+    # Unlike a prompt, a query is not bounded by the context.
+    background.run(query.id, answer, send, bulk=len(msgspec.msgpack.encode(query)) > _BULK_BYTES)
