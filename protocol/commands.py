@@ -31,17 +31,27 @@ class Load(Struct, frozen=True, tag=True):
     wire_memory: bool = True
     trust_remote_code: bool = False
     chat_template: str | None = None  # replaces the checkpoint's
+    memory_ceiling: int | None = None  # as in `SetBudget`. None: the same as the budget
 
 
 class SetBudget(Struct, frozen=True, tag=True):
-    """The worker sheds what it must, then reports the new budget and context in its `Stats`."""
+    """The pool owns all memory, and lends it to workers. Both sizes include the weights.
 
-    memory_budget: int
+    The context, and so which requests are accepted, follows from the ceiling alone. A request that was
+    accepted is never cut or refused for memory, even if the ceiling falls later. Under a smaller budget the
+    worker evicts prefixes, then preempts requests, if need be all of them. It resumes them, the oldest
+    first, when the budget allows. It answers at once with `Stats`, which say what it needs.
+    """
+
+    memory_budget: int  # what the worker may use now
+    memory_ceiling: int  # the most that it can be granted: the total less pinned models, or its fixed share
 
 
 class Generate(Struct, frozen=True, tag=True):
     id: int
     generation: Generation
+    # From `Accepted`, when a request is sent again. It overrules the context that the ceiling now gives.
+    accepted_context: int | None = None
 
 
 class Tokenize(Struct, frozen=True, tag=True):

@@ -75,6 +75,7 @@ class Accepted(Event):
     """The prompt is valid and fits, so the response may start."""
 
     prompt_tokens: int
+    context: int  # the limit that it was accepted under
 
 
 class Progress(Event):
@@ -126,16 +127,18 @@ RequestEvent = Accepted | Progress | Delta | Finished | Failed | Answer
 
 class ModelInfo(Struct, frozen=True):
     kind: ModelKind
-    context: int  # the lesser of the model's own and what the budget holds
+    context: int  # the lesser of the model's own and what the memory ceiling holds
     weight_bytes: int
     tools: bool = False
     thinking: bool = False
     template: str = ""
     drafters: tuple[str, ...] = ()
+    min_budget: int = 0  # the least budget that serves one short request
+    max_budget: int = 0  # the budget that serves one request of the model's own context, whatever the ceiling
 
 
 class Stats(Struct, frozen=True):
-    memory_budget: int
+    memory_budget: int  # the latest that it was given, and now keeps to
     context: int
     memory_used: int = 0  # weights, live rows and cached prefixes
     peak_memory: int = 0  # as MLX measured it
@@ -144,6 +147,11 @@ class Stats(Struct, frozen=True):
     running: int = 0
     waiting: int = 0
     preemptions: int = 0
+    # The least budget under which no running request is preempted. With none running, the least under which
+    # the next one can run. So it is over `memory_budget` exactly when the worker is stalled for memory.
+    memory_needed: int = 0
+    memory_wanted: int = 0  # the budget under which the waiting requests could run too, up to `max_batch`
+    computed_tokens: int = 0  # rises with every token that passes through the model: the sign of progress
 
 
 class Hello(Struct, frozen=True, tag=True):

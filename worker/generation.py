@@ -33,8 +33,9 @@ class GenerationService:
         self._own_context = min(model.context, load.context or model.context)
         assert load.memory_budget
         budget = Budget(load.memory_budget, model.footprint)
-        budget.check_usable()
-        self._context = budget.context(self._own_context)
+        ceiling = Budget(load.memory_ceiling or load.memory_budget, model.footprint)
+        ceiling.check_usable()
+        self._context = ceiling.context(self._own_context)
         self._frontend = frontend = Frontend(
             folder,
             model.network.logits_width,
@@ -59,21 +60,28 @@ class GenerationService:
             frontend.supports_thinking,
             frontend.template,
             tuple(drafter.name for drafter in self.engine.speculator.drafters),
+            min_budget=budget.total_for_context(),
+            max_budget=budget.total_for_context(self._own_context),
         )
         mx.reset_peak_memory()
 
     def handle(self, command: Command) -> None:
         match command:
-            case Generate(id, generation):
-                self._background.run(id, lambda: self._make_rows(id, generation), self._enqueue)
+            case Generate(id, generation, accepted_context):
+                context = accepted_context or min(self._context, generation.context or self._context)
+                self._background.run(
+                    id,
+                    lambda: self._make_rows(id, generation, context),
+                    lambda rows: self._enqueue(rows, context),
+                )
             case Tokenize() | Detokenize():
                 answer_query(command, self._frontend, self._background, self.events.append)
             case Cancel(id):
                 self._background.cancel(id)
                 self.engine.cancel(id)
-            case SetBudget(total):
-                self.engine.memory.set_budget(budget := Budget(total, self._model.footprint))
-                self._context = budget.context(self._own_context)
+            case SetBudget(total, ceiling):
+                self.engine.memory.set_budget(Budget(total, self._model.footprint))
+                self._context = Budget(ceiling, self._model.footprint).context(self._own_context)
             case Load():
                 raise ValueError("a worker loads one model")
             case _:
@@ -82,9 +90,8 @@ class GenerationService:
     def _fail(self, request: int, error: Exception) -> None:
         self.events.append(failure(request, error))
 
-    def _make_rows(self, request: int, generation: Generation) -> list[Row]:
+    def _make_rows(self, request: int, generation: Generation, context: int) -> list[Row]:
         frontend, width = self._frontend, self._model.network.logits_width
-        context = min(self._context, generation.context or self._context)
         prepared = frontend.prepare(generation, context)
         prompt = prepared.tokens
         max_length = min(context, len(prompt) + (generation.max_tokens or context))
@@ -128,8 +135,8 @@ class GenerationService:
             lengths.add(prompt_length - 1)  # for a regenerate
         return lengths
 
-    def _enqueue(self, rows: list[Row]) -> None:
-        self.events.append(Accepted(rows[0].request, rows[0].usage.prompt_tokens))
+    def _enqueue(self, rows: list[Row], context: int) -> None:
+        self.events.append(Accepted(rows[0].request, rows[0].usage.prompt_tokens, context))
         self.events += [row.finished() for row in rows if row.done]
         self.engine.queue.waiting += [row for row in rows if not row.done]
 
@@ -138,6 +145,7 @@ class GenerationService:
 
     def stats(self) -> Stats:
         engine, live = self.engine, self.engine.memory.live_bytes
+        needed, wanted = engine.memory_demand()
         return Stats(
             memory_budget=engine.memory.budget.total,
             context=self._context,
@@ -148,6 +156,9 @@ class GenerationService:
             running=len(engine.running),
             waiting=len(engine.queue.waiting) + len(self._background),
             preemptions=engine.preemptions,
+            memory_needed=needed,
+            memory_wanted=wanted,
+            computed_tokens=engine.computed_tokens,
         )
 
     def close(self) -> None:

@@ -4,8 +4,8 @@ import time
 from collections.abc import Callable
 from typing import Protocol
 
-from ..protocol.commands import Command
-from ..protocol.events import ModelInfo, RequestEvent, Stats, Update
+from ..protocol.commands import Command, SetBudget
+from ..protocol.events import Accepted, ModelInfo, RequestEvent, Stats, Update
 from .link import Link
 
 _STATS_SECONDS = 0.5
@@ -31,9 +31,13 @@ def serve(service: Service, link: Link, stopping: Callable[[], bool]) -> None:
     while not stopping():
         for command in link.receive(0 if busy else _STATS_SECONDS):
             service.handle(command)
+            if isinstance(command, SetBudget):
+                stats_due = 0.0
         was_busy, busy = busy, service.step()
         stats = None
-        if time.monotonic() >= stats_due or busy != was_busy:
+        # The pool hears at once of what may change the need for memory: a new request, or a stall.
+        accepted = any(type(event) is Accepted for event in service.events)
+        if accepted or not (busy and was_busy) or time.monotonic() >= stats_due:
             stats, stats_due = service.stats(), time.monotonic() + _STATS_SECONDS
         if service.events or stats:
             link.send(Update(service.events, stats))

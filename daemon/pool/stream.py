@@ -42,6 +42,7 @@ class Stream(Job):
             _BACKLOG_EVENTS // (1 + (generation.top_logprobs or 0)) + 64 * generation.choices
         )
         self._paused = self._resumed = False
+        self._context: int | None = None
         self._error: RequestError | None = None
         self._loop = asyncio.get_running_loop()
         self._reader: asyncio.Future[None] | None = None
@@ -93,7 +94,7 @@ class Stream(Job):
             self._progress = event
             self._backlog.append(event)
         elif isinstance(event, Accepted):
-            self.prompt_tokens = event.prompt_tokens
+            self.prompt_tokens, self._context = event.prompt_tokens, event.context
         elif isinstance(event, Finished) and event.choice not in self._finished:
             if self._resumed:
                 self._restate(event.usage)
@@ -125,10 +126,10 @@ class Stream(Job):
 
     def _command(self) -> Generate:
         if not any(self._tokens):
-            return Generate(self.ticket, self._generation)
+            return Generate(self.ticket, self._generation, self._context)
         self._resumed = True
         sent = (Sent(t.tolist(), c.tolist()) for t, c in zip(self._tokens, self._confidences, strict=True))
-        return Generate(self.ticket, replace(self._generation, resume=tuple(sent)))
+        return Generate(self.ticket, replace(self._generation, resume=tuple(sent)), self._context)
 
     def _restate(self, usage: Usage) -> None:
         """A worker that took over knows only its own part, and may find the first one's work in its cache."""

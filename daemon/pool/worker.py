@@ -120,7 +120,7 @@ class Worker:
     def set_share(self, share: int) -> None:
         self.share = share
         if self._told_share not in (0, share) and self.state is not State.STOPPING:
-            self._send(encode(SetBudget(share)))
+            self._send(encode(SetBudget(share, share)))
             self._told_share = share
 
     def send_load(self) -> None:

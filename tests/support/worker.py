@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from mlxd.protocol.commands import Cancel, Generate, Load
+from mlxd.protocol.commands import Cancel, Generate, Load, SetBudget
 from mlxd.protocol.events import Channel, Delta, Failed, Finished, Logprob, Progress, Usage
 from mlxd.protocol.generation import Generation, RawTokens, Sampling
 from mlxd.worker.cache.index import ENTRY_OVERHEAD
@@ -103,6 +103,9 @@ class Worker:
         while not any(event.id == outcome.id for event in self.service.events):
             self.link.receive(1)
         return outcome
+
+    def set_budget(self, budget: int, ceiling: int | None = None) -> None:
+        self.service.handle(SetBudget(budget, ceiling or budget))
 
     def cancel(self, outcome: Outcome) -> None:
         outcome.cancelled |= not outcome.ended

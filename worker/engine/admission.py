@@ -43,9 +43,8 @@ class Admission:
         self._following.pop(row, None)
         hold(self._fetched.pop(row, []), -1)
 
-    def outgrown(self) -> list[Row]:
-        """Rows that even alone no longer fit, because the budget has shrunk since they were accepted."""
-        return [row for row in self.waiting if self._row_bytes(row) > self._memory.budget.room]
+    def waiting_bytes(self, rows: int) -> int:
+        return sum(map(self._row_bytes, self.waiting[:rows]))
 
     def admit(self, prefilling: Sequence[Group], slots: int) -> Iterator[Group]:
         """Groups of one row, in order of arrival. The caller adds each to `prefilling` as it comes."""
@@ -56,7 +55,7 @@ class Admission:
                 continue
             nbytes = self._row_bytes(row)
             live = self._memory.live_bytes
-            if live and live + nbytes > self._memory.room:
+            if live + nbytes > (self._memory.room if live else self._memory.budget.room):
                 return  # later rows must not overtake, or a large one would wait for ever
             match = self._match(row)
             if self._follow(row, match, prefilling):

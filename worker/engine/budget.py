@@ -4,7 +4,7 @@ weights + workspace + room = budget. Live rows and cached prefixes share the roo
 first. The workspace holds a prefill chunk or a pass with drafts, and MLX's spare buffers.
 """
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from dataclasses import dataclass
 
 from ..cache.footprint import Footprint, capacity_for
@@ -43,6 +43,14 @@ class Budget:
         """The longest row that fits, up to the model's own limit."""
         return bisect_right(range(1, own + 1), self.room, key=self._turn_bytes)
 
+    def total_for(self, room: int) -> int:
+        """The least budget that leaves this much room."""
+        totals = range(self.footprint.weight_bytes + 2 * room + 1)
+        return bisect_left(totals, room, key=lambda total: Budget(total, self.footprint).room)
+
+    def total_for_context(self, length: int = _SHORTEST_CONTEXT) -> int:
+        return self.total_for(self._turn_bytes(length))
+
     def _turn_bytes(self, length: int) -> int:
         """A row, and what the prefix cache needs beside it so that the next turn hits."""
         capacity = capacity_for(length)
@@ -52,7 +60,7 @@ class Budget:
     def check_usable(self) -> None:
         if self.context(_SHORTEST_CONTEXT) < _SHORTEST_CONTEXT:
             weights = self.footprint.weight_bytes
-            least = weights + self._turn_bytes(_SHORTEST_CONTEXT) / (1 - _WORKSPACE_SHARE)
+            least = self.total_for_context()
             raise ValueError(
                 f"the memory budget of {self.total / 1e6:,.1f} MB is too small: the weights take "
                 f"{weights / 1e6:,.1f} MB, and with one short request the model needs {least / 1e6:,.1f} MB"

@@ -1,7 +1,6 @@
 """The engine loop. Each row is in one place: the queue, a prefill group of its own, or a decoding group."""
 
 from ...protocol.commands import Load
-from ...protocol.errors import context_overflow
 from ...protocol.events import RequestEvent
 from ..cache.footprint import MAX_PASS_WIDTH, capacity_for
 from ..cache.prefix import Loss, PrefixCache
@@ -34,7 +33,7 @@ class Engine:
         self.events: list[RequestEvent] = []
         self.prefilling: list[Group] = []
         self.decoding: list[Group] = []
-        self.preemptions = 0
+        self.preemptions = self._decoded_tokens = 0
         self.memory = Memory(budget, settings.wire_memory, prefixes, lambda: self.prefilling + self.decoding)
         self._model = model
         self._max_batch = settings.max_batch
@@ -69,8 +68,6 @@ class Engine:
                 self._retire(group, done)
                 self._crowded_at = -1
         self._relieve_pressure()
-        if self.queue.waiting and not self.running:
-            self._end_outgrown()
         if self.queue.waiting and (self.memory.room > self._crowded_at or not self.running):
             for group in self.queue.admit(self.prefilling, self._max_batch - len(self.running)):
                 self.prefilling.append(group)
@@ -84,18 +81,19 @@ class Engine:
             self._decode(group)
         return bool(self.prefilling or self.decoding or by_time)
 
+    @property
+    def computed_tokens(self) -> int:
+        return self._prefiller.computed_tokens + self._decoded_tokens
+
     def save_running_rows(self) -> None:
         for group in self.prefilling + self.decoding:
             self._retire(group, group.rows)
 
-    def _end_outgrown(self) -> None:
-        for row in self.queue.outgrown():
-            if row.generated:
-                self.queue.remove(row)
-                self.events += [row.cut(), row.finished()]
-            elif row in self.queue.waiting:  # not if an earlier choice has failed the request
-                length = len(row.tokens)
-                self.fail(row.request, context_overflow(length, self.memory.budget.context(length)))
+    def memory_demand(self) -> tuple[int, int]:
+        """The budgets that it needs and wants."""
+        live, total_for = self.memory.live_bytes, self.memory.budget.total_for
+        waiting = self.queue.waiting_bytes(self._max_batch - len(self.running))
+        return total_for(live or self.queue.waiting_bytes(1)), total_for(live + waiting)
 
     def _prefill(self) -> None:
         self._prefiller.run(self.prefilling, self.decoding)
@@ -114,6 +112,7 @@ class Engine:
         if self._draft and self._draft.lag(group) >= widest:
             self._draft.catch_up(group, widest)
         undisturbed = len(self.decoding) == 1 and not (self.prefilling or self._regroup)
+        self._decoded_tokens += rows
         self._decoder.step(group, widest, may_run_ahead=undisturbed and spare_tokens > 0)
 
     def _merge_groups(self) -> None:
@@ -146,8 +145,9 @@ class Engine:
         self.memory.watch_system()
         # With no row running, the next one is alone, and keeps the prefix that was just read for it.
         alone = bool(self.queue.waiting) and not self.running
-        while not self.memory.grant(0, Loss.HELD, alone) and len(self.running) > 1:
-            if self.memory.live_bytes <= self.memory.room:
+        while not self.memory.grant(0, Loss.HELD, alone) and self.running:
+            room = self.memory.room if len(self.running) > 1 else self.memory.budget.room
+            if self.memory.live_bytes <= room:
                 return  # the excess is a read from the disk, which cannot be stopped
             self._preempt()
 

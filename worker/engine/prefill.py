@@ -27,6 +27,7 @@ class Prefiller:
         saver: Saver,
         events: list[RequestEvent],
     ) -> None:
+        self.computed_tokens = 0
         self._model = model
         self._draft = draft
         self._memory = memory
@@ -60,6 +61,7 @@ class Prefiller:
         began = time.perf_counter()
         self._model.network.read([row.tokens[start:end]], stack)
         mx.eval(stack.arrays())
+        self.computed_tokens += end - start
         if self._draft:
             self._draft.catch_up(group, end - start)
         self._pacer.observe(end - start, start, time.perf_counter() - began)

@@ -82,12 +82,6 @@ class Row:
         self.done = self.reply.finish is not None
         return pieces
 
-    def cut(self) -> Delta:
-        """End the reply here, as its length limit would."""
-        delta = self.new_delta()
-        delta.pieces, self.done = self.reply.cut(), True
-        return delta
-
     def finished(self) -> Finished:
         assert self.reply.finish
         usage, now = self.usage, time.perf_counter()

@@ -32,6 +32,13 @@ class Backlog:
     def remove(self, request: int) -> None:
         self._requests.pop(request, None)
 
+    def put_back(self, ticket: Ticket) -> None:
+        self._requests.setdefault(ticket.request, deque()).appendleft(ticket)
+
+    def longest_next(self) -> int:
+        """The length of the longest row that is next in its request."""
+        return max((tickets[0].length for tickets in self._requests.values()), default=0)
+
     def take_short(self, tokens: int, longest: int) -> list[Ticket]:
         """Rows of at most `longest` tokens, until they add up to `tokens`."""
         taken: list[Ticket] = []

@@ -5,7 +5,7 @@ import numpy as np
 from ...protocol.commands import Embed, Rerank
 from ...protocol.errors import Fault, RequestError
 from ...protocol.events import Embedded, Ranked
-from .inputs import Inputs, Row, too_long
+from .inputs import Inputs, Row
 from .model import Outputs
 
 _ROWS_PER_TURN = 128  # then the tokenizer's thread goes to the next request
@@ -40,12 +40,6 @@ class Job:
         return [
             inputs.pair(query, command.documents[i], self._name(i), context, command.truncate) for i in turn
         ]
-
-    def check_fits(self, context: int) -> None:
-        """The budget, and the context with it, may have shrunk since the texts were read."""
-        for position, row in enumerate(self.rows):
-            if len(row.tokens) > context and position not in self._outputs:
-                raise too_long(self._name(position), len(row.tokens), context)
 
     def record(self, position: int, output: Outputs) -> None:
         if not np.isfinite(output).all():

@@ -5,7 +5,7 @@ The memory of every pass is counted against the budget before it starts.
 """
 
 import time
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -63,14 +63,22 @@ class RetrievalService:
         self._backlog = Backlog()
         self._long: _LongPass | None = None
         self._step_tokens = _MIN_STEP_TOKENS
+        self._computed_tokens = 0
         assert load.memory_budget
-        self._set_budget(load.memory_budget)
-        if self._row_bytes(_MIN_CONTEXT) > self._room:
+        ceiling = load.memory_ceiling or load.memory_budget
+        self._set_budget(load.memory_budget, ceiling)
+        if self._budget_for(_MIN_CONTEXT) > ceiling:
             raise ValueError(
                 f"the weights take {self._model.weight_bytes:,} bytes, "
-                f"which leaves no room in a memory budget of {self._budget:,}"
+                f"which leaves no room in a memory budget of {ceiling:,}"
             )
-        self.info = ModelInfo(load.kind, self._context, self._model.weight_bytes)
+        self.info = ModelInfo(
+            load.kind,
+            self._context,
+            self._model.weight_bytes,
+            min_budget=self._budget_for(_MIN_CONTEXT),
+            max_budget=self._budget_for(self._max_length),
+        )
 
     def handle(self, command: Command) -> None:
         match command:
@@ -81,17 +89,20 @@ class RetrievalService:
             case Cancel():
                 self._drop(command.id)
             case SetBudget():
-                self._set_budget(command.memory_budget)
+                self._set_budget(command.memory_budget, command.memory_ceiling)
 
     def step(self) -> bool:
         if self._long is None and not self._backlog:
             return False
+        if self._row_bytes(self._longest_due()) > self._room:
+            return False  # until the pool grants what `stats` asks for
         self._run_short_rows()  # first, so that between two long rows they have all the memory
         self._advance_long_row()
         return True
 
     def stats(self) -> Stats:
         waiting = sum(request in self._background for request in self._jobs)
+        needed = self._budget_for(self._longest_due())
         return Stats(
             self._budget,
             self._context,
@@ -100,6 +111,9 @@ class RetrievalService:
             live_bytes=self._held_bytes(),
             running=len(self._jobs) - waiting,
             waiting=waiting,
+            memory_needed=needed,
+            memory_wanted=needed,
+            computed_tokens=self._computed_tokens,
         )
 
     def close(self) -> None:
@@ -126,7 +140,6 @@ class RetrievalService:
                 job.command.id, partial(job.next_rows, self._inputs), partial(self._gather, job)
             )
         elif job.rows:
-            job.check_fits(self._context)
             self._backlog.add(job.command.id, (len(row.tokens) for row in job.rows))
         else:
             self._finish(job)
@@ -139,14 +152,22 @@ class RetrievalService:
         for batch in group(tickets, lambda width: room // self._row_bytes(width)):
             if batch := [ticket for ticket in batch if ticket.request in self._jobs]:
                 self._record(batch, self._model.run([self._row(ticket) for ticket in batch]))
-        if (tokens := sum(ticket.length for ticket in tickets)) >= self._step_tokens:
+        tokens = sum(ticket.length for ticket in tickets)
+        self._computed_tokens += tokens
+        if tokens >= self._step_tokens:
             pace = int(tokens * _STEP_SECONDS / (time.perf_counter() - started))
             self._step_tokens = max(_MIN_STEP_TOKENS, min(pace, 2 * self._step_tokens, _MAX_STEP_TOKENS))
 
     def _advance_long_row(self) -> None:
-        if self._long is None and (ticket := self._backlog.take_long(self._step_tokens)):
+        fits = (
+            self._row_bytes(self._longest_due()) <= self._room
+        )  # short rows may have uncovered a longer one
+        if self._long is None and fits and (ticket := self._backlog.take_long(self._step_tokens)):
             self._long = _LongPass(ticket, self._model.run_sliced([self._row(ticket)], self._step_tokens))
-        if self._long and (outputs := advance(self._long.work)) is not None:
+        if self._long is None:
+            return
+        self._computed_tokens += self._step_tokens
+        if (outputs := advance(self._long.work)) is not None:
             ticket, self._long = self._long.ticket, None
             self._record([ticket], outputs)
 
@@ -178,15 +199,27 @@ class RetrievalService:
         self._drop(request)
         self.events.append(failure(request, error))
 
-    def _set_budget(self, budget: int) -> None:
-        spare = max(0, budget - self._model.weight_bytes)
-        buffer_cache = min(spare // 8, _BUFFER_CACHE_BYTES)
-        set_limits(budget, buffer_cache, self._load.wire_memory)
+    def _set_budget(self, budget: int, ceiling: int) -> None:
+        self._budget, self._room = budget, self._room_in(budget)
+        self._context = self._longest_row(self._room_in(ceiling))
+        if self._long and self._held_bytes() > self._room:
+            self._backlog.put_back(self._long.ticket)
+            self._long = None
+        set_limits(budget, max(0, budget - self._model.weight_bytes - self._room), self._load.wire_memory)
         mx.clear_cache()
-        self._budget, self._room = budget, spare - buffer_cache
-        self._context = self._longest_row(self._room)
-        for request, job in list(self._jobs.items()):
-            self._guarded(request, partial(job.check_fits, self._context))
+
+    def _room_in(self, budget: int) -> int:
+        """What is left for rows, after the weights and MLX's spare buffers."""
+        spare = max(0, budget - self._model.weight_bytes)
+        return spare - min(spare // 8, _BUFFER_CACHE_BYTES)
+
+    def _budget_for(self, length: int) -> int:
+        """The least budget that holds a row of this length."""
+        room = self._row_bytes(length)
+        return bisect_left(range(self._model.weight_bytes + 2 * room + 1), room, key=self._room_in)
+
+    def _longest_due(self) -> int:
+        return max(self._backlog.longest_next(), self._long.ticket.length if self._long else 0)
 
     def _longest_row(self, room: int) -> int:
         fitting = bisect_right(range(1, self._max_length + 1), room, key=self._row_bytes)

@@ -145,7 +145,7 @@ async def test_what_cannot_be_sent_fails_alone(options):
 async def test_an_accepted_prompt_keeps_its_claim_on_memory_through_a_crash():
     rig = Rig()
     stream = rig.open(choices=2)
-    stream.deliver(Accepted(stream.ticket, 9000))
+    stream.deliver(Accepted(stream.ticket, 9000, 10_000))
     assert rig.roster.longest_row == 9000
     emit(stream, 5, 0)
     emit(stream, 5, 1)

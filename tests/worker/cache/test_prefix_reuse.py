@@ -3,7 +3,7 @@ from bisect import bisect_left
 
 import pytest
 
-from mlxd.protocol.commands import DiskCache, SetBudget
+from mlxd.protocol.commands import DiskCache
 from mlxd.protocol.events import Progress
 from mlxd.protocol.generation import Chat, Generation, Message, Thinking, Tool, ToolCall
 from mlxd.worker.engine.budget import Budget
@@ -133,7 +133,7 @@ def test_a_prefix_too_large_to_copy_moves_into_its_row_and_back(tiny_model):
     with Worker(tiny_model("full", num_hidden_layers=8)) as worker:
         first = worker.run(raw(prompt, 5, endless(temperature=0)))
         weights, one_copy = worker.service.info.weight_bytes, worker.service.prefixes.nbytes
-        worker.service.handle(SetBudget(weights + int(one_copy * 1.9)))
+        worker.set_budget(weights + int(one_copy * 1.9))
         for _ in range(2):
             again = worker.run(raw(prompt, 5, endless(temperature=0)))
             assert (again.tokens, computed(again)) == (first.tokens, 1)
@@ -148,7 +148,7 @@ def test_the_next_turn_hits_up_to_the_end_of_the_context_that_the_budget_holds(
     with Worker(tiny_model(kind, family="qwen3.6"), disk_cache=disk) as worker:
         footprint = worker.engine.memory.budget.footprint
         tightest = bisect_left(range(10**8), 230, key=lambda total: Budget(total, footprint).context(230))
-        worker.service.handle(SetBudget(tightest))
+        worker.set_budget(tightest)
         messages, counts = [Message("user", "q" * 80)], []
         while not (outcome := worker.run(chat(*messages))).failed:
             counts.append(computed(outcome))

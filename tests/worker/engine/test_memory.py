@@ -4,7 +4,7 @@ import random
 import mlx.core as mx
 import pytest
 
-from mlxd.protocol.commands import DiskCache, SetBudget
+from mlxd.protocol.commands import DiskCache
 from mlxd.protocol.errors import Fault
 from support.worker import Worker, endless, random_tokens, raw
 
@@ -26,7 +26,7 @@ def test_ten_times_the_load_that_fits_stays_within_the_budget(tiny_model, tmp_pa
     with Worker(folder, disk_cache=DiskCache(str(tmp_path), 10**9)) as worker:
         footprint = worker.engine.memory.budget.footprint
         budget = footprint.weight_bytes + int(3.2 * footprint.row_bytes(256) / 0.8)  # three rows, at first
-        worker.service.handle(SetBudget(budget))
+        worker.set_budget(budget)
         outcomes = [worker.submit(request) for request in requests]
         worker.drain()
         assert mx.get_peak_memory() - others <= budget
@@ -42,7 +42,7 @@ def test_pressure_from_other_programs_evicts_and_then_preempts(tiny_model):
         outcomes = [worker.submit(request) for request in requests]
         worker.step(3)
         worker.engine.memory.system_headroom = lambda: -(10**12)
-        worker.service.handle(SetBudget(worker.service.stats().memory_budget))  # has it look at once
+        worker.set_budget(worker.service.stats().memory_budget)  # has it look at once
         worker.step()
         stats = worker.service.stats()
         assert (stats.prefix_bytes, stats.running, stats.waiting) == (0, 1, 3)
@@ -84,7 +84,7 @@ def test_rows_that_all_outgrow_their_buffers_at_once_stay_within_the_budget(tiny
     others = mx.get_active_memory()
     with Worker(tiny_model("full", num_hidden_layers=8), speculation=False) as worker:
         worker.run(raw(prompt, 1))
-        worker.service.handle(SetBudget(budget := budget_for(worker, 9, 256)))
+        worker.set_budget(budget := budget_for(worker, 9, 256))
         mx.reset_peak_memory()
         outcome = worker.run(raw(prompt, 8, choices=8))
         assert mx.get_peak_memory() - others <= budget
@@ -97,19 +97,30 @@ def test_a_prefix_on_disk_is_read_while_other_programs_press(tiny_model, tmp_pat
     with Worker(tiny_model("full"), disk_cache=DiskCache(str(tmp_path), 10**9)) as worker:
         worker.run(request)
         worker.engine.memory.system_headroom = lambda: -(10**12)
-        worker.service.handle(SetBudget(worker.service.stats().memory_budget))
+        worker.set_budget(worker.service.stats().memory_budget)
         worker.step()
         assert not worker.service.stats().prefix_bytes
         assert worker.run(request).usage.cached_tokens == 299
 
 
-def test_a_budget_that_shrinks_shortens_the_context_of_accepted_requests_too(tiny_model):
-    with Worker(tiny_model("full"), max_batch=1) as worker:
-        running = worker.submit(raw([1] * 220, None))
-        queued = worker.submit(raw([2] * 300, 1, choices=2))
-        worker.step(2)
-        worker.service.handle(SetBudget(budget_for(worker, 1.2, 256)))
-        worker.drain()
-        worker.assert_accounts_balance()
-    assert running.finished.reason == "length" and 220 + len(running.tokens) <= 256
-    assert queued.failed.fault == Fault.CONTEXT_OVERFLOW
+@pytest.mark.parametrize("ceiling_falls", [False, True])
+def test_a_budget_that_shrinks_pauses_accepted_requests_until_it_gets_what_it_asks_for(
+    tiny_model, ceiling_falls
+):
+    requests = [raw([1] * 220, 200), raw([2] * 300, 1, choices=2)]
+    with Worker(tiny_model("full"), speculation=False) as worker:
+        expected = [worker.run(request).tokens for request in requests]
+        info, outcomes = worker.service.info, [worker.submit(request) for request in requests]
+        worker.step()
+        budget, grants = info.min_budget, 0
+        while not all(outcome.ended for outcome in outcomes):
+            worker.set_budget(budget, budget if ceiling_falls else info.max_budget)
+            worker.step()
+            stats = worker.service.stats()
+            assert stats.memory_used <= budget and stats.memory_needed <= stats.memory_wanted
+            assert (stats.context == info.context) != ceiling_falls
+            if stats.memory_needed > budget:
+                assert not stats.running
+                budget, grants = stats.memory_needed, grants + 1
+    assert grants >= 2
+    assert [outcome.tokens for outcome in outcomes] == expected

@@ -88,7 +88,7 @@ def test_a_small_budget_shortens_the_context_and_bounds_the_peak(start, tmp_path
     texts = ["abc" * size for size in range(1, 60)]
     expected = driver.embed(*texts)
     budget = driver.service.info.weight_bytes + 16_000_000
-    driver.submit(Embed(1, ["a" * 2000]), SetBudget(budget))
+    driver.submit(SetBudget(budget, budget), Embed(1, ["a" * 2000]))
     assert driver.answers(1)[0].fault == Fault.CONTEXT_OVERFLOW
     context = driver.service.stats().context
     assert 256 < context < 2000
@@ -99,6 +99,22 @@ def test_a_small_budget_shortens_the_context_and_bounds_the_peak(start, tmp_path
     assert long.prompt_tokens == 2 * context
     for answer in short:
         assert_allclose(driver.vectors(answer), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("build", BUILDERS)
+def test_a_row_over_the_budget_waits_for_what_the_stats_ask(start, tmp_path, build):
+    driver = start(build(tmp_path))
+    service, text = driver.service, "a" * 1000
+    expected, ceiling = driver.embed(text), service.info.max_budget
+    driver.submit(Embed(1, [text]))
+    service.step()
+    service.handle(SetBudget(service.info.min_budget, ceiling))
+    assert not service.step()
+    stats = service.stats()
+    assert (stats.live_bytes, stats.context) == (0, service.info.context)
+    assert stats.memory_budget < stats.memory_needed <= ceiling
+    service.handle(SetBudget(stats.memory_needed, ceiling))
+    assert_allclose(driver.vectors(driver.answers(1)[0]), expected, atol=1e-4)
 
 
 def test_a_budget_that_the_weights_fill_is_refused(start, tmp_path):
