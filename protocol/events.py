@@ -104,7 +104,7 @@ class Failed(Event):
 
 
 class Tokenized(Event):
-    tokens: list[int]
+    tokens: bytes  # int32: a text may have millions, and a list takes ten times the memory
 
 
 class Detokenized(Event):

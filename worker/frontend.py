@@ -1,5 +1,6 @@
 """Everything between text and token ids. It imports no MLX, and its methods may run on many threads."""
 
+from array import array
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from .prompt.escape import Escaper
 from .prompt.template import Template
 from .prompt.vocabulary import Vocabulary
 
+_CHARACTERS_PER_TOKEN = 16  # more than any real text has
 _LONGEST_SUFFIX = 24  # the tokens that a template may add to ask for a reply
 
 
@@ -65,16 +67,19 @@ class Frontend:
     def token_bytes(self, token: int) -> bytes:
         return self._vocabulary.bytes[token]
 
-    def encode_text(self, text: str) -> list[int]:
-        """The tokens that the model would write for this text."""
-        return self._encoder.exact(text.encode())
+    def encode_text(self, text: str, limit: int | None = None) -> list[int]:
+        """The tokens that the model would write for this text, or the first `limit` of them."""
+        return self._encoder.exact(text[: limit and limit * _CHARACTERS_PER_TOKEN].encode())[:limit]
 
     def tokenize(self, prompt: Prompt, thinking: Thinking) -> list[int]:
+        return self.packed_tokens(prompt, thinking).tolist()
+
+    def packed_tokens(self, prompt: Prompt, thinking: Thinking) -> "array[int]":
         if isinstance(prompt, Chat):
             return self._encoder.rendered(self._render(self._offered(prompt), thinking).text)
         if isinstance(prompt, RawText):
             return self._encoder.raw(prompt.text, prompt.add_special_tokens)
-        return _checked(prompt.tokens, self._vocabulary.width)
+        return array("i", _checked(prompt.tokens, self._vocabulary.width))
 
     def detokenize(self, tokens: list[int]) -> str:
         return self._vocabulary.decode(_checked(tokens, len(self._vocabulary.bytes)))
@@ -93,7 +98,7 @@ class Frontend:
         self._encoder.refuse_oversized(kept, context)
         renderer, rendered = self._renderer(chat), self._render(chat, thinking)
         self._encoder.refuse_oversized(rendered.text, context)
-        tokens = self._fitting(self._encoder.rendered(rendered.text), context)
+        tokens = self._fitting(self._encoder.rendered(rendered.text).tolist(), context)
         try:
             plan = self._planner.chat(generation, chat, rendered, renderer.has_effort_levels)
         except RecursionError:

@@ -96,7 +96,7 @@ class GenerationService:
         prompt = prepared.tokens
         max_length = min(context, len(prompt) + (generation.max_tokens or context))
         predicted = (
-            PredictedText(frontend.encode_text(generation.prediction)[:context])
+            PredictedText(frontend.encode_text(generation.prediction, context))
             if generation.prediction
             else None
         )

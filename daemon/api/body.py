@@ -14,7 +14,8 @@ from pydantic_core import ErrorDetails
 from ...protocol.errors import Fault, RequestError
 
 MAX_DEPTH = 100
-MAX_PUNCTUATION = 1_000_000
+MAX_VALUES = 2_200_000  # a full batch of inputs, with 1,024 token ids in each
+MAX_ARRAYS = 500_000
 MAX_OBJECTS = 100_000
 MAX_KEYS = 10_000
 MAX_DIGITS = 100  # an integer takes time in the square of its digits, to read and to write
@@ -82,11 +83,6 @@ async def _read(request: web.Request) -> bytes:
 
 
 def _parse(raw: bytes) -> dict[str, Any]:
-    # Bounds the number of values before any is allocated: "[]," is 3 bytes here and 64 as an object.
-    if len(raw) > MAX_PUNCTUATION and sum(map(raw.count, (b",", b"[", b"{"))) > MAX_PUNCTUATION:
-        raise RequestError(
-            f"the request body has over {MAX_PUNCTUATION} commas and brackets", Fault.TOO_LARGE
-        )
     objects = count(1)
 
     def bounded(value: dict[str, Any]) -> dict[str, Any]:
@@ -97,9 +93,11 @@ def _parse(raw: bytes) -> dict[str, Any]:
         return value
 
     try:
+        text = raw.decode(json.detect_encoding(raw), "surrogatepass")
+        _count_values(text)
         # The parser holds the GIL except in its hooks, so these also let the streams run.
         data = json.loads(
-            raw, object_hook=bounded, parse_int=_integer, parse_float=_finite, parse_constant=_finite
+            text, object_hook=bounded, parse_int=_integer, parse_float=_finite, parse_constant=_finite
         )
     except RecursionError:
         raise _too_deep() from None
@@ -108,6 +106,26 @@ def _parse(raw: bytes) -> dict[str, Any]:
     if not isinstance(data, dict):
         raise RequestError("the request body must be a JSON object")
     return _clean(data, MAX_DEPTH)
+
+
+def _count_values(text: str) -> None:
+    """Bounds the number of values before any is allocated: "[]," is 3 bytes here and 64 as an object."""
+    if len(text) <= MAX_ARRAYS:
+        return
+    commas = arrays = quotes = 0
+    escape = ""
+    for at in range(0, len(text), _INLINE_BYTES):  # each of these calls holds the GIL
+        piece = (escape + text[at : at + _INLINE_BYTES]).replace("\\\\", "").replace('\\"', "")
+        escape = "\\" if piece.endswith("\\") else ""
+        parts = piece.split('"')
+        outside_strings = "".join(parts[quotes % 2 :: 2])
+        quotes += len(parts) - 1
+        commas += outside_strings.count(",")
+        arrays += outside_strings.count("[")
+        if commas > MAX_VALUES:
+            raise RequestError(f"the request body has over {MAX_VALUES} values", Fault.TOO_LARGE)
+        if arrays > MAX_ARRAYS:
+            raise RequestError(f"the request body has over {MAX_ARRAYS} arrays", Fault.TOO_LARGE)
 
 
 def _integer(digits: str) -> int:

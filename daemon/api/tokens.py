@@ -1,8 +1,10 @@
 """`/tokenize` and `/detokenize`, which take vLLM's fields and llama.cpp's."""
 
+import asyncio
 from typing import ClassVar
 
 from aiohttp import web
+from msgspec import Raw
 from pydantic import AliasChoices, Field
 
 from ...protocol.commands import Detokenize, Tokenize
@@ -13,7 +15,9 @@ from ..pool import POOL
 from .body import Body, Items
 from .fields import MAX_MESSAGES, ModelName, TokenId
 from .openai.chat_request import ChatMessage, ChatPrompt
-from .wire import json_response
+from .wire import encode, json_response
+
+_IDS_AT_ONCE = 1 << 15  # encoding them holds the GIL
 
 
 class TokenizeRequest(ChatPrompt):
@@ -39,7 +43,8 @@ async def tokenize(request: web.Request, body: TokenizeRequest) -> web.Response:
     model = request.app[POOL].card(body.model).name
     tokens = await encode_prompt(request, model, prompt, body.thinking_settings())
     context = request.app[POOL].card(model).context
-    return json_response({"tokens": tokens, "count": len(tokens), "max_model_len": context})
+    ids = await asyncio.to_thread(_as_json, tokens)
+    return json_response({"tokens": ids, "count": len(tokens), "max_model_len": context})
 
 
 async def detokenize(request: web.Request, body: DetokenizeRequest) -> web.Response:
@@ -47,13 +52,18 @@ async def detokenize(request: web.Request, body: DetokenizeRequest) -> web.Respo
     return json_response({"prompt": text, "content": text})
 
 
-async def encode_prompt(request: web.Request, model: str, prompt: Prompt, thinking: Thinking) -> list[int]:
+async def encode_prompt(request: web.Request, model: str, prompt: Prompt, thinking: Thinking) -> memoryview:
     answer = await request.app[POOL].ask(model, lambda id: Tokenize(id, prompt, thinking))
     assert isinstance(answer, Tokenized)
-    return answer.tokens
+    return memoryview(answer.tokens).cast("i")
 
 
 async def decode_tokens(request: web.Request, model: str, tokens: list[int]) -> str:
     answer = await request.app[POOL].ask(model, lambda id: Detokenize(id, tokens))
     assert isinstance(answer, Detokenized)
     return answer.text
+
+
+def _as_json(tokens: memoryview) -> Raw:
+    starts = range(0, len(tokens), _IDS_AT_ONCE)
+    return Raw(b"[%b]" % b",".join(encode(tokens[at : at + _IDS_AT_ONCE].tolist())[1:-1] for at in starts))

@@ -8,16 +8,18 @@ import re
 import threading
 from array import array
 from collections import OrderedDict
-from itertools import pairwise
+from collections.abc import Iterable, Iterator
+from itertools import chain
 
 from tokenizers import AddedToken, Tokenizer, normalizers
 
 from ...protocol.errors import context_overflow
 from .escape import BREAK, Escaper, any_of, keep_breaks, unescaping_normalizers
 from .vocabulary import Vocabulary
+from .windows import WINDOW, token_runs
 
 _REMEMBERED_BYTES = 32 << 20
-_SLICE = 1 << 15
+_LONGEST_REMEMBERED = 2 << 20  # characters. A longer text would push out every other conversation
 
 
 class Encoder:
@@ -48,33 +50,37 @@ class Encoder:
 
         framed = tokenizer.encode("a")
         text_at = [at for at, sequence in enumerate(framed.sequence_ids) if sequence is not None] or [0]
-        self._before, self._after = framed.ids[: text_at[0]], framed.ids[text_at[-1] + 1 :]
+        self._before, self._after = (
+            array("i", framed.ids[: text_at[0]]),
+            array("i", framed.ids[text_at[-1] + 1 :]),
+        )
 
         self._remembered: OrderedDict[str, array[int]] = OrderedDict()
         self._remembered_bytes = 0
         self._lock = threading.Lock()
 
-    def rendered(self, text: str) -> list[int]:
+    def rendered(self, text: str) -> "array[int]":
         """The ids of a template's output, in which the request's own text is escaped."""
-        segments = self._segments(text)
-        known = self._recall(segments)
-        new = [segment for segment in dict.fromkeys(segments) if segment not in known]
-        encodings = self._tokenizer.encode_batch_fast(new, add_special_tokens=False) if new else []
-        for segment, encoding in zip(new, encodings, strict=True):
-            known[segment] = array("i", self._without_forgeries(segment, encoding.ids))
-            self._remember(segment, known[segment])
         tokens = array("i")
-        for segment in segments:
-            tokens += known[segment]
-        return tokens.tolist()
+        for segments in _batches(self._segments(text)):
+            known = self._recall(segments)
+            new = [segment for segment in dict.fromkeys(segments) if segment not in known]
+            for segment, ids in zip(new, self._encode(new), strict=True):
+                known[segment] = array("i", self._without_forgeries(segment, ids))
+                if len(text) <= _LONGEST_REMEMBERED:
+                    self._remember(segment, known[segment])
+            for segment in segments:
+                tokens += known[segment]
+        return tokens
 
-    def raw(self, text: str, add_special_tokens: bool) -> list[int]:
+    def raw(self, text: str, add_special_tokens: bool) -> "array[int]":
         """Control tokens in the text count as tokens."""
         tokens = self.rendered(keep_breaks(text))
-        if not add_special_tokens:
-            return tokens
-        has_bos = tokens[: len(self._before)] == self._before
-        return (tokens if has_bos else self._before + tokens) + self._after
+        if add_special_tokens:
+            if tokens[: len(self._before)] != self._before:
+                tokens[:0] = self._before
+            tokens += self._after
+        return tokens
 
     def exact(self, data: bytes) -> list[int]:
         """Text tokens that decode to exactly these bytes in the middle of a reply."""
@@ -82,7 +88,7 @@ class Encoder:
         table, controls = self._vocabulary.bytes, self._vocabulary.control_ids
         # A SentencePiece tokenizer adds a space at the start. A newline put in front takes that space.
         for lead in ("", "\n"):
-            tokens = self._tokenizer.encode_batch_fast([lead + text], add_special_tokens=False)[0].ids
+            tokens = list(chain.from_iterable(token_runs(self._tokenizer, lead + text)))
             start, size = len(tokens), 0
             while start and size < len(data):
                 start -= 1
@@ -94,35 +100,45 @@ class Encoder:
 
     def refuse_oversized(self, text: str, context: int) -> None:
         """Counts a suspiciously long text slice by slice, and stops once it is surely over the context."""
-        if len(text) < max(6 * context, 4 * _SLICE):
+        if len(text) < max(6 * context, 4 * WINDOW):
             return
         count = 0
-        for start in range(0, len(text), _SLICE):
-            piece = text[start : start + _SLICE]
+        for start in range(0, len(text), WINDOW):
+            piece = text[start : start + WINDOW]
             count += len(self._tokenizer.encode_batch_fast([piece], add_special_tokens=False)[0])
             if count > 1.05 * context + 64:  # slicing adds a few tokens
                 raise context_overflow(count * len(text) // (start + len(piece)), context)
 
-    def _segments(self, text: str) -> list[str]:
-        cuts = [0]
+    def _segments(self, text: str) -> Iterator[str]:
+        start = 0
         for match in self._control.finditer(text):
             cut = match.start()
             if match[0] in self._eats_space_before:
-                cut = cuts[-1] + len(text[cuts[-1] : cut].rstrip())
-            cuts.append(cut)
-        return [text[start:end] for start, end in pairwise([*cuts, len(text)]) if start < end]
+                cut = start + len(text[start:cut].rstrip())
+            if start < cut:
+                yield text[start:cut]
+            start = cut
+        if start < len(text):
+            yield text[start:]
 
-    def _without_forgeries(self, segment: str, tokens: list[int]) -> list[int]:
+    def _encode(self, segments: list[str]) -> list[Iterable[int]]:
+        if len(segments) <= 1:
+            return [chain.from_iterable(token_runs(self._tokenizer, segment)) for segment in segments]
+        encodings = self._tokenizer.encode_batch_fast(segments, add_special_tokens=False)
+        return [encoding.ids for encoding in encodings]
+
+    def _without_forgeries(self, segment: str, tokens: Iterable[int]) -> Iterable[int]:
         """Some vocabularies can also reach a control token by ordinary merges."""
         if BREAK not in segment:
             return tokens
         vocabulary = self._vocabulary
-        clean = tokens[:1] if self._control.match(segment.lstrip()) else []
-        for token in tokens[len(clean) :]:
-            clean += (
-                vocabulary.spell(vocabulary.bytes[token]) if token in vocabulary.control_ids else (token,)
-            )
-        return clean
+        first_of_text = 1 if self._control.match(segment.lstrip()) else 0
+        return chain.from_iterable(
+            vocabulary.spell(vocabulary.bytes[token])
+            if at >= first_of_text and token in vocabulary.control_ids
+            else (token,)
+            for at, token in enumerate(tokens)
+        )
 
     def _recall(self, segments: list[str]) -> dict[str, "array[int]"]:
         with self._lock:
@@ -140,6 +156,19 @@ class Encoder:
                 self._remembered_bytes += _cost(segment, tokens)
             while self._remembered_bytes > _REMEMBERED_BYTES:
                 self._remembered_bytes -= _cost(*self._remembered.popitem(last=False))
+
+
+def _batches(segments: Iterable[str]) -> Iterator[list[str]]:
+    """Short segments share a call of the tokenizer. One longer than a window is alone."""
+    batch: list[str] = []
+    size = 0
+    for segment in segments:
+        if size + len(segment) > WINDOW:
+            yield batch
+            batch, size = [], 0
+        batch.append(segment)
+        size += len(segment)
+    yield batch
 
 
 def _cost(segment: str, tokens: "array[int]") -> int:

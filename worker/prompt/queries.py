@@ -1,5 +1,6 @@
 """Answers `Tokenize` and `Detokenize` for any kind of worker."""
 
+from array import array
 from collections.abc import Callable
 from typing import Protocol
 
@@ -14,7 +15,7 @@ _BULK_BYTES = 256 << 10  # about a tenth of a second of tokenizing
 
 
 class TextCodec(Protocol):
-    def tokenize(self, prompt: Prompt, thinking: Thinking) -> list[int]: ...
+    def packed_tokens(self, prompt: Prompt, thinking: Thinking) -> "array[int]": ...
 
     def detokenize(self, tokens: list[int]) -> str: ...
 
@@ -28,7 +29,7 @@ def answer_query(
     def answer() -> Tokenized | Detokenized:
         if isinstance(query, Detokenize):
             return Detokenized(query.id, codec.detokenize(query.tokens))
-        return Tokenized(query.id, codec.tokenize(query.prompt, query.thinking))
+        return Tokenized(query.id, codec.packed_tokens(query.prompt, query.thinking).tobytes())
 
     # Unlike a prompt, a query is not bounded by the context.
     background.run(query.id, answer, send, bulk=len(msgspec.msgpack.encode(query)) > _BULK_BYTES)

@@ -1,5 +1,7 @@
 """Texts to the rows of tokens that a model reads. Runs on background threads, and imports no MLX."""
 
+from array import array
+from collections.abc import Iterator
 from itertools import groupby
 from typing import NamedTuple
 
@@ -9,6 +11,7 @@ from numpy.typing import NDArray
 from ...protocol.errors import Fault, RequestError
 from ...protocol.generation import Chat, Prompt, RawText, Thinking
 from ..prompt.checkpoint import read_text_files
+from ..prompt.windows import WINDOW, token_runs
 from .recipe import Recipe
 
 _CHARACTERS_PER_TOKEN = 16  # generous, so that one look at the start of a huge text nearly always settles it
@@ -52,10 +55,10 @@ class Inputs:
         self._recipe = recipe
         self._vocabulary = vocabulary
         self._single, self._pair = self._frame("a"), self._frame("a", "b")
-        self._closing = self._single[-1].tokens
+        self._opening, self._closing = self._single[0].tokens, self._single[-1].tokens
         self._unpooled = 0
         if recipe.prompt and not recipe.pool_prompt:
-            self._unpooled = len(self._encode(recipe.prompt, framed=True)) - len(self._closing)
+            self._unpooled = len(self.packed_tokens(RawText(recipe.prompt), Thinking())) - len(self._closing)
 
     def single(self, item: str | list[int], what: str, context: int, truncate: bool) -> Row:
         if isinstance(item, list):
@@ -77,25 +80,29 @@ class Inputs:
     def read(self, text: str, context: int, prompted: bool = False) -> list[int]:
         """The tokens of a text, or of a start of it that is well past the context."""
         text = self._recipe.prompt + text if prompted else text
-        reach = _CHARACTERS_PER_TOKEN * context
-        while len(tokens := self._encode(text[:reach])) <= 2 * context and reach < len(text):
-            reach *= 4
+        tokens: list[int] = []
+        for run in self._runs(text, min(_CHARACTERS_PER_TOKEN * context, WINDOW)):
+            tokens += run
+            if len(tokens) > 2 * context:
+                break
         return tokens
 
-    def tokenize(self, prompt: Prompt, thinking: Thinking) -> list[int]:
+    def packed_tokens(self, prompt: Prompt, thinking: Thinking) -> "array[int]":
         if isinstance(prompt, Chat):
             raise RequestError("this model has no chat template: send a text, not messages")
-        if isinstance(prompt, RawText):
-            return self._encode(prompt.text, framed=prompt.add_special_tokens)
-        return self._checked(prompt.tokens)
+        if not isinstance(prompt, RawText):
+            return array("i", self._checked(prompt.tokens))
+        tokens = array("i", self._opening if prompt.add_special_tokens else [])
+        for run in self._runs(prompt.text, WINDOW):
+            tokens.extend(run)
+        tokens.extend(self._closing if prompt.add_special_tokens else [])
+        return tokens
 
     def detokenize(self, tokens: list[int]) -> str:
         return self._tokenizer.decode_batch([self._checked(tokens)], skip_special_tokens=False)[0]
 
-    def _encode(self, text: str, framed: bool = False) -> list[int]:
-        text = text.lower() if self._recipe.lowercase else text
-        # Unlike `encode`, the batch call lets go of the GIL.
-        return self._tokenizer.encode_batch_fast([text], add_special_tokens=framed)[0].ids
+    def _runs(self, text: str, size: int) -> Iterator[list[int]]:
+        return token_runs(self._tokenizer, text.lower() if self._recipe.lowercase else text, size)
 
     def _given(self, tokens: list[int], what: str, context: int, truncate: bool) -> Row:
         if len(tokens) > context:

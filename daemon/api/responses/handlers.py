@@ -9,7 +9,7 @@ from ..relay import relay
 from ..wire import json_response
 from .items import MAX_ITEMS
 from .request import ResponsesRequest
-from .store import STORE
+from .store import STORE, client_of
 from .writer import ResponseWriter
 
 
@@ -20,7 +20,7 @@ async def create_response(request: web.Request, body: ResponsesRequest) -> web.S
     if len(items) > MAX_ITEMS:
         raise RequestError(f"input: with those of earlier responses, there are more than {MAX_ITEMS} items")
     toolbox = body.toolbox(items)
-    writer = ResponseWriter(body, toolbox, keep=partial(store.add, items))
+    writer = ResponseWriter(body, toolbox, keep=partial(store.add, client_of(request), items))
     return await relay(request, body.model, [body.generation(items, toolbox)], writer, streamed=body.stream)
 
 

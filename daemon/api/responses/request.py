@@ -25,6 +25,11 @@ from ..openai.options import ResponseFormat
 from .items import MAX_ITEMS, Item, MessageItem, ToolsItem, add_items
 from .tools import HostedTool, Toolbox, ToolSpec, without_hosted
 
+# OpenAI's limits.
+Metadata = Annotated[
+    dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]], Field(max_length=16)
+]
+
 
 class NamedTool(Body):
     type: Literal["function", "custom"]
@@ -78,7 +83,7 @@ class ResponsesRequest(GenerationFields, SamplingFields, ThinkingFields):
     reasoning: ReasoningConfig = Field(default_factory=ReasoningConfig)
     include: Items[str] = []
     top_logprobs: TopLogprobs = 0
-    metadata: dict[str, Any] = {}
+    metadata: Metadata = {}
 
     def items(self) -> list[Item]:
         return [MessageItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input

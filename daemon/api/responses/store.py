@@ -1,7 +1,8 @@
 """Recent responses, kept in memory for `previous_response_id` and item references."""
 
-from collections import OrderedDict
-from typing import Any
+from collections import Counter, OrderedDict
+from collections.abc import Hashable
+from typing import Any, NamedTuple
 
 import msgspec
 from aiohttp import web
@@ -11,7 +12,7 @@ from ....protocol.errors import Fault, RequestError
 from ..wire import encode
 from .items import Item, ItemReference
 
-MAX_BYTES = 32 * 2**20
+MAX_BYTES = 64 * 2**20
 
 _ITEMS = TypeAdapter(list[Item], config=ConfigDict(defer_build=True))
 
@@ -21,34 +22,58 @@ def item_id(prefix: str, response_id: str, index: int) -> str:
     return f"{prefix}_{response_id.removeprefix('resp_')}_{index}"
 
 
+def client_of(request: web.Request) -> Hashable:
+    """Programs on one machine share an address, and often a key."""
+    names = ("Authorization", "x-api-key", "User-Agent")
+    return hash((request.remote, *map(request.headers.get, names)))
+
+
+class _Entry(NamedTuple):
+    inputs: bytes
+    response: bytes
+    group: Hashable
+
+
 class ResponseStore:
-    """Each entry holds its whole conversation, as JSON, so that it outlives the responses before it."""
+    """Each entry holds its whole conversation, as JSON, so that it outlives the responses before it.
+
+    Entries are grouped by client and by order of size, and room comes from the group that holds the most
+    bytes. So a busy client evicts its own responses, and large ones do not evict small ones.
+    """
 
     def __init__(self, max_bytes: int = MAX_BYTES) -> None:
         self._max_bytes = max_bytes
-        self._bytes = 0
-        self._entries: OrderedDict[str, tuple[bytes, bytes]] = OrderedDict()  # least recently used first
+        self._entries: dict[str, _Entry] = {}
+        self._groups: dict[Hashable, OrderedDict[str, None]] = {}  # ids, least recently used first
+        self._bytes: Counter[Hashable] = Counter()  # of each group
 
-    def add(self, inputs: list[Item], response: dict[str, Any]) -> None:
-        entry = _ITEMS.dump_json(inputs, by_alias=True, exclude_none=True), encode(response)
-        size = sum(map(len, entry))
-        if size > self._max_bytes:
+    def add(self, client: Hashable, inputs: list[Item], response: dict[str, Any]) -> None:
+        parts = _ITEMS.dump_json(inputs, by_alias=True, exclude_none=True), encode(response)
+        size = sum(map(len, parts))
+        if size > self._max_bytes // 2:
             return
-        self._entries[response["id"]] = entry
-        self._bytes += size
-        while self._bytes > self._max_bytes:
-            self.delete(next(iter(self._entries)))
+        group = client, size.bit_length() // 2
+        self._bytes[group] += size
+        while self._bytes.total() > self._max_bytes:
+            self.delete(next(iter(self._groups[max(self._groups, key=self._bytes.__getitem__)])))
+        self._entries[response["id"]] = _Entry(*parts, group)
+        self._groups.setdefault(group, OrderedDict())[response["id"]] = None
 
     def delete(self, response_id: str) -> None:
-        self._bytes -= sum(map(len, self._entry(response_id)))
-        del self._entries[response_id]
+        inputs, response, group = self._entry(response_id)
+        del self._entries[response_id], self._groups[group][response_id]
+        self._bytes[group] -= len(inputs) + len(response)
+        if not self._groups[group]:
+            del self._groups[group]
+        if not self._bytes[group]:
+            del self._bytes[group]
 
     def response(self, response_id: str) -> dict[str, Any]:
-        return msgspec.json.decode(self._entry(response_id)[1])
+        return msgspec.json.decode(self._entry(response_id).response)
 
     def history(self, response_id: str) -> list[Item]:
         """A response's inputs, then its outputs."""
-        inputs = msgspec.json.decode(self._entry(response_id)[0])
+        inputs = msgspec.json.decode(self._entry(response_id).inputs)
         return _ITEMS.validate_python(inputs + self.response(response_id)["output"])
 
     def resolve(self, items: list[Item]) -> list[Item]:
@@ -68,14 +93,15 @@ class ResponseStore:
         named = iter(_ITEMS.validate_python([known[reference] for reference in references]))
         return [next(named) if isinstance(item, ItemReference) else item for item in items]
 
-    def _entry(self, response_id: str) -> tuple[bytes, bytes]:
+    def _entry(self, response_id: str) -> _Entry:
         if response_id not in self._entries:
             raise RequestError(
                 f"no stored response has the id {response_id[:100]!r}: only recent ones are kept, in memory",
                 Fault.NOT_FOUND,
             )
-        self._entries.move_to_end(response_id)
-        return self._entries[response_id]
+        entry = self._entries[response_id]
+        self._groups[entry.group].move_to_end(response_id)
+        return entry
 
 
 STORE = web.AppKey("responses", ResponseStore)

@@ -81,12 +81,22 @@ def test_half_an_emoji_becomes_a_replacement_character(echo_server, qwen):
     assert echo_server.post("/tokenize", body).json()["tokens"] == qwen.tokenizer.encode("a\ufffd 🤔")
 
 
-@pytest.mark.parametrize("cause", ["brackets", "objects", "keys"])
+@pytest.mark.parametrize("cause", ["values", "arrays", "objects", "keys"])
 def test_too_many_values_are_refused(echo_server, cause):
-    values = {"brackets": [[]] * 600_000, "objects": [{}] * 100_001, "keys": dict.fromkeys(range(10_001))}
-    response = echo_server.post(CHAT, {"x": values[cause]})
+    values = {"values": [0] * 2_300_000, "arrays": [[]] * 600_000}
+    values |= {"objects": [{}] * 100_001, "keys": dict.fromkeys(range(10_001))}
+    response = echo_server.post(CHAT, {"text": '\\"' * 50_001 + "\\", "x": values[cause]})
     assert response.status == 413
     assert cause in response.json()["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    "extra",
+    ['1,"[\\",[' * 1_200_000, [[7] * 500] * 2_048],
+    ids=["punctuation in text", "a full batch of ids"],
+)
+def test_a_large_body_below_the_limits_is_read(echo_server, qwen, extra):
+    assert echo_server.post("/tokenize", {"model": qwen.name, "prompt": "a", "x": extra}).status == 200
 
 
 def test_unknown_routes_and_methods_answer_in_the_dialect(echo_server):

@@ -151,14 +151,34 @@ def test_a_response_is_kept_until_deleted_unless_it_asks_not_to_be(openai_sdk, r
 def test_the_store_drops_what_was_used_least_recently():
     store, inputs = ResponseStore(max_bytes=2500), [MessageItem(role="user", content="x" * 1000)]
     for name in "ab":
-        store.add(inputs, {"id": name, "output": []})
+        store.add("client", inputs, {"id": name, "output": []})
     store.history("a")
-    store.add(inputs, {"id": "c", "output": []})
-    store.add(inputs * 3, {"id": "too large", "output": []})
+    store.add("client", inputs, {"id": "c", "output": []})
+    store.add("client", inputs * 2, {"id": "too large", "output": []})
     assert store.history("a") == store.history("c") == inputs
     for name in ("b", "too large"):
         with pytest.raises(RequestError):
             store.history(name)
+
+
+@pytest.mark.parametrize(("client", "size"), [("other", 100), ("other", 45_000), ("same", 45_000)])
+def test_a_flood_of_responses_evicts_only_its_own_kind(client, size):
+    store, mine = ResponseStore(max_bytes=100_000), [MessageItem(role="user", content="x" * 100)]
+    store.add("same", mine, {"id": "mine", "output": []})
+    for index in range(1_000):
+        store.add(client, [MessageItem(role="user", content="x" * size)], {"id": str(index), "output": []})
+    assert store.history("mine") == mine
+    assert store.history("999")
+    with pytest.raises(RequestError):
+        store.history("0")
+
+
+def test_metadata_is_held_to_openais_limits(respond, qwen):
+    question, full = qwen.message(f"Hi{END}"), {f"{key:64}": "v" * 512 for key in range(16)}
+    assert respond(question, metadata=full).metadata == full
+    for metadata in (full | {"a": "b"}, {"k" * 65: "v"}, {"k": "v" * 513}, {"k": ["v"]}):
+        with pytest.raises(openai.BadRequestError, match="metadata"):
+            respond(question, metadata=metadata)
 
 
 def test_allowed_tools_may_name_a_hosted_tool_but_not_an_unknown_one(respond, qwen):

@@ -1,4 +1,5 @@
 import json
+import random
 
 import pytest
 from hypothesis import given
@@ -70,6 +71,19 @@ def test_prompts_have_the_tokenizers_own_ids(pair, contents):
     chat = Chat(tuple(Message("user", content) for content in contents))
     assert frontend.tokenize(chat, Thinking()) == tokenizer.encode(rendered, add_special_tokens=False).ids
     assert frontend.tokenize(RawText(contents[0]), Thinking()) == tokenizer.encode(contents[0]).ids
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_text_longer_than_a_window_has_the_tokenizers_own_ids(pair, seed):
+    frontend, tokenizer = pair
+    rng = random.Random(seed)
+    atoms = [*"ab .\né🤔<", "ab", "<table>", "n't", "123"]
+    repeats = [1, 2, 5_000][: seed + 2]
+    text = ""
+    while len(text) < 100_000:
+        text += rng.choice(atoms) * rng.choices(repeats, [1, 1, 0.002][: seed + 2])[0]
+    assert frontend.tokenize(RawText(text), Thinking()) == tokenizer.encode(text).ids
+    assert frontend.encode_text(text, 50) == frontend.encode_text(text[:10_000])[:50]
 
 
 @given(text=texts)

@@ -51,8 +51,11 @@ def test_bad_input_names_its_cause_and_harms_no_other_request(start, tmp_path, c
 
 def test_tokenize_detokenize_and_no_inputs(start, tmp_path):
     driver = start(encoder(tmp_path))
-    assert driver.ask(Tokenize, RawText("abcdef")).tokens == [0, *letters("abcdef"), 2]
-    assert driver.ask(Tokenize, RawText("ab", add_special_tokens=False)).tokens == letters("ab")
+    for prompt, tokens in (
+        (RawText("abcdef"), [0, *letters("abcdef"), 2]),
+        (RawText("ab", False), letters("ab")),
+    ):
+        assert memoryview(driver.ask(Tokenize, prompt).tokens).cast("i").tolist() == tokens
     assert driver.ask(Detokenize, letters("a")).text == "a"
     assert driver.ask(Embed, []).vectors == []
 

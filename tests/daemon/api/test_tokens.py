@@ -1,0 +1,31 @@
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+from support.dialects import END, user
+from support.server import Server
+
+
+def test_huge_texts_take_little_memory_and_hold_up_no_reply(tmp_path, qwen):
+    text = "Some words, é and 123. " * 25_000
+    chat = {"model": qwen.name, "messages": user(qwen.message(f"Hi{END}"))}
+    counted = {"model": qwen.name, "messages": user(text)}
+    with Server(tmp_path, qwen.folder) as server, ThreadPoolExecutor(7) as threads:
+        server.post("/v1/chat/completions", chat)
+        (worker,) = server.workers()
+        idle = peak = worker.memory_info().rss
+        counts = [threads.submit(server.post, "/v1/messages/count_tokens", counted) for _ in range(5)]
+        ids = threads.submit(server.post, "/tokenize", {"model": qwen.name, "prompt": text})
+        prediction = {"prediction": {"content": text * 4}}
+        reply = threads.submit(server.post, "/v1/chat/completions", chat | prediction)
+        queries, waiting_at_reply = [*counts, ids], None
+        while not all(future.done() for future in queries) or waiting_at_reply is None:
+            peak = max(peak, worker.memory_info().rss)
+            if reply.done() and waiting_at_reply is None:
+                waiting_at_reply = sum(not future.done() for future in queries)
+            time.sleep(0.01)
+    assert peak - idle < 100e6
+    assert waiting_at_reply >= 3
+    assert reply.result().json()["choices"][0]["message"]["content"] == "Hi"
+    tokens = ids.result().json()["tokens"]
+    assert tokens == qwen.tokenizer.encode(text, verbose=False)
+    assert all(0 < count.result().json()["input_tokens"] - len(tokens) < 50 for count in counts)
