@@ -18,7 +18,6 @@ from .prompt.escape import Escaper
 from .prompt.template import Template
 from .prompt.vocabulary import Vocabulary
 
-_CHARACTERS_PER_TOKEN = 16  # more than any real text has
 _LONGEST_SUFFIX = 24  # the tokens that a template may add to ask for a reply
 
 
@@ -69,7 +68,9 @@ class Frontend:
 
     def encode_text(self, text: str, limit: int | None = None) -> list[int]:
         """The tokens that the model would write for this text, or the first `limit` of them."""
-        return self._encoder.exact(text[: limit and limit * _CHARACTERS_PER_TOKEN].encode())[:limit]
+        return self._encoder.exact((text if limit is None else self._encoder.head(text, limit)).encode())[
+            :limit
+        ]
 
     def tokenize(self, prompt: Prompt, thinking: Thinking) -> list[int]:
         return self.packed_tokens(prompt, thinking).tolist()

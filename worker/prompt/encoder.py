@@ -102,12 +102,23 @@ class Encoder:
         """Counts a suspiciously long text slice by slice, and stops once it is surely over the context."""
         if len(text) < max(6 * context, 4 * WINDOW):
             return
+        for end, count in self._running_counts(text):
+            if count > 1.05 * context + 64:  # slicing adds a few tokens
+                raise context_overflow(count * len(text) // end, context)
+
+    def head(self, text: str, tokens: int) -> str:
+        """A start of the text that has over this many tokens, or all of it."""
+        return next(
+            (text[:end] for end, count in self._running_counts(text) if count > 1.05 * tokens + 64), text
+        )
+
+    def _running_counts(self, text: str) -> Iterator[tuple[int, int]]:
+        """Ever longer starts of the text: the length of each, and about how many tokens it has."""
         count = 0
         for start in range(0, len(text), WINDOW):
             piece = text[start : start + WINDOW]
             count += len(self._tokenizer.encode_batch_fast([piece], add_special_tokens=False)[0])
-            if count > 1.05 * context + 64:  # slicing adds a few tokens
-                raise context_overflow(count * len(text) // (start + len(piece)), context)
+            yield start + len(piece), count
 
     def _segments(self, text: str) -> Iterator[str]:
         start = 0
