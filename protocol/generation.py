@@ -13,6 +13,12 @@ class ToolCall(Struct, frozen=True):
     arguments: str  # JSON text
 
 
+class Image(Struct, frozen=True):
+    source: str  # its file in base64. An address is fetched or refused before a worker sees it
+    low_detail: bool = False
+    at: int = 0  # where it lies in its message's content
+
+
 class Message(Struct, frozen=True):
     role: Literal["system", "user", "assistant", "tool"]
     content: str = ""
@@ -20,6 +26,16 @@ class Message(Struct, frozen=True):
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str | None = None
     name: str | None = None
+    images: tuple[Image, ...] = ()
+
+    def parts(self) -> list[str | Image]:
+        """Its images, and the texts that are not empty, in order."""
+        parts: list[str | Image] = []
+        start = 0
+        for image in self.images:
+            parts += (self.content[start : image.at], image)
+            start = image.at
+        return [part for part in (*parts, self.content[start:]) if part != ""]
 
 
 class Tool(Struct, frozen=True):

@@ -63,3 +63,11 @@ def player(tmp_path_factory):
     return functools.cache(
         lambda name: formats.Player(formats.STYLES[name], tmp_path_factory.mktemp("format"))
     )
+
+
+@pytest.fixture(scope="session")
+def vision_model(tmp_path_factory):
+    """`vision_model("gemma3")` is the folder of a tiny checkpoint with a tower, built once."""
+    from support import vision
+
+    return functools.cache(lambda kind: vision.build(kind, tmp_path_factory.mktemp("vision") / kind))

@@ -76,13 +76,13 @@ def make_tokenizer(family: Family, size: int = 512) -> Tokenizer:
 
 
 def write_metadata(
-    folder: Path, config: dict, family: str = "qwen3", size: int = 512, template: str | None = None
+    folder: Path, config: dict, family: str | Family = "qwen3", size: int = 512, template: str | None = None
 ) -> Tokenizer:
     """Write all the files but the weights. `config` is completed with the vocabulary, end token and context.
 
     `template` is Jinja text to use in place of the family's own.
     """
-    declared = FAMILIES[family]
+    declared = FAMILIES[family] if isinstance(family, str) else family
     tokenizer = make_tokenizer(declared, size)
     eos = [tokenizer.token_to_id(marker) for marker in declared.eos]
     derived = {

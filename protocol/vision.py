@@ -1,0 +1,62 @@
+"""Whether a checkpoint can read images. The daemon asks before a worker has loaded, and the worker after."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from .checkpoint import read_json
+from .errors import RequestError
+
+MAX_IMAGES = 100  # in one request
+
+# A tower's weights, under the names of Hugging Face and of mlx-community.
+TOWER_WEIGHT = re.compile(
+    r"(model\.)?(visual|vision_(tower|model|embedder)|multi_modal_projector|connector|embed_vision)\."
+)
+
+_FAMILIES = {
+    **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), "qwen"),
+    "gemma3": "gemma3",
+    "gemma4": "gemma4",
+    "gemma4_unified": "gemma4_unified",
+    "mistral3": "pixtral",
+    "idefics3": "smolvlm",
+    "smolvlm": "smolvlm",
+}
+_LARGEST_HEADER = 100_000_000  # safetensors' own limit
+
+
+class VisionSupport(NamedTuple):
+    family: str | None = None  # None: it is served as a text model
+    obstacle: str = ""  # why, if it was made to read images
+
+
+def vision_support(folder: Path, config: dict[str, Any]) -> VisionSupport:
+    if not config.get("vision_config"):
+        return VisionSupport()
+    family = _FAMILIES.get(str(config.get("model_type")))
+    if family is None:
+        return VisionSupport(None, f"mlxd has no vision tower for {config.get('model_type')}")
+    if not any(_holds_tower(file) for file in folder.glob("model*.safetensors")):
+        return VisionSupport(None, "its vision weights were left out when it was converted")
+    separate = (folder / "preprocessor_config.json").exists()
+    if not separate and "image_processor" not in read_json(folder / "processor_config.json"):
+        return VisionSupport(None, "its preprocessor_config.json is missing")
+    return VisionSupport(family)
+
+
+def _holds_tower(file: Path) -> bool:
+    with file.open("rb") as opened:
+        size = int.from_bytes(opened.read(8), "little")
+        try:
+            names = json.loads(opened.read(size if size <= _LARGEST_HEADER else 0))
+        except ValueError:
+            return False  # loading the model reports the damage
+    return any(TOWER_WEIGHT.match(name) for name in names)
+
+
+def image_error(number: int | None, cause: str) -> RequestError:
+    """Images count from 1 through the whole request."""
+    # At these first words Claude Code drops the image. At others it sends it again in every turn.
+    return RequestError(f"Could not process image{f' {number}' if number else ''}: {cause}.")

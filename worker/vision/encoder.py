@@ -1,0 +1,136 @@
+"""Runs a tower over pictures, a slice of time at a go."""
+
+import re
+import time
+from collections.abc import Generator
+from concurrent.futures import Future, wait
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx.utils import tree_flatten
+from mlx_lm.utils import infer_quant_config
+
+from ...protocol.vision import TOWER_WEIGHT
+from .. import device
+from .pictures import PictureReader
+from .processors import Tiles
+from .spans import Layout, Picture
+from .towers.tower import Tower, Weights
+
+
+class ImageEncoder:
+    """Until the first image, it has read only the headers of the weight files.
+
+    Even then the weights stay lazy, so each is read from disk by the first slice that uses it.
+    """
+
+    def __init__(self, folder: Path, config: dict[str, Any], family: str, reader: PictureReader) -> None:
+        self._config, self._family, self._reader = config, family, reader
+        self._stored: Weights = {}
+        for file in folder.glob("model*.safetensors"):
+            tensors: Any = mx.load(file)
+            self._stored |= {name: tensor for name, tensor in tensors.items() if TOWER_WEIGHT.match(name)}
+
+    @cached_property
+    def tower(self) -> Tower:
+        tower = _tower_class(self._family)(self._config)
+        weights = tower.adapt({_renamed(name, tower.renames): w for name, w in self._stored.items()})
+        nn.quantize(
+            tower,
+            class_predicate=lambda path, layer: (
+                f"{path}.scales" in weights and infer_quant_config(path, layer, weights)
+            ),
+        )
+        # Checkpoints also carry what inference never reads, such as a pooling head or rotary tables.
+        wanted = [name for name, _ in tree_flatten(tower.parameters())]
+        tower.load_weights([(name, weights[name]) for name in wanted if name in weights])
+        device.use_fastest_dtype(tower)
+        self._stored = {}
+        return tower
+
+    @cached_property
+    def weight_bytes(self) -> int:
+        return sum(array.nbytes for array in self._parameters)
+
+    def feature_bytes(self, layout: Layout) -> int:
+        return self.tower.feature_bytes(layout, self._dtype.size)
+
+    def working_bytes(self, layout: Layout) -> int:
+        return self.tower.working_bytes(layout, self._dtype.size)
+
+    def start(self, picture: Picture) -> "Encoding":
+        tiles = self._reader.tiles(picture)
+        return Encoding(tiles, self._slices(tiles))
+
+    @property
+    def _parameters(self) -> list[Any]:
+        return [array for _, array in tree_flatten(self.tower.parameters())]
+
+    @cached_property
+    def _dtype(self) -> mx.Dtype:
+        layer = self.tower.patch_embedding
+        floats = [layer[name] for name in ("weight", "scales") if name in layer] + self._parameters
+        return next(array.dtype for array in floats if mx.issubdtype(array.dtype, mx.floating))
+
+    def _slices(self, tiles: Future[Tiles]) -> Generator[mx.array, None, mx.array]:
+        factor, offset = map(mx.array, self._reader.processor.normalization)
+
+        def normalize(pixels: mx.array) -> mx.array:
+            return (pixels * factor + offset).astype(self._dtype)
+
+        features = []
+        for tile in tiles.result():
+            features.append((yield from self.tower.encode(mx.array(tile), normalize)))
+            yield features[-1]
+        return mx.concatenate(features, axis=1)
+
+
+class Encoding:
+    """One picture's way through the tower."""
+
+    def __init__(self, tiles: Future[Tiles], slices: Generator[mx.array, None, mx.array]) -> None:
+        self._tiles, self._slices = tiles, slices
+        self.features: mx.array | None = None  # `[1 + taps, tokens, width]`, once it has ended
+
+    def advance(self, seconds: float) -> bool:
+        """Work for about this long, and for at least one slice. Returns whether the features are ready."""
+        deadline = time.perf_counter() + seconds
+        if not wait([self._tiles], seconds).done:
+            return False
+        running: list[mx.array] = []
+        while self.features is None:
+            try:
+                queued = next(self._slices)
+            except StopIteration as end:
+                self.features = queued = end.value
+            mx.async_eval(queued)  # before the wait, so the device is never idle
+            mx.eval(running)
+            running = [queued]
+            if time.perf_counter() >= deadline:
+                break
+        mx.eval(running)
+        return self.features is not None
+
+
+def _tower_class(family: str) -> Any:
+    # Imported here, since they bring transformers' config classes, which text alone never needs.
+    from .towers import gemma4, pixtral, qwen, siglip
+
+    return {
+        "qwen": qwen.QwenTower,
+        "gemma3": siglip.Gemma3Tower,
+        "gemma4": gemma4.Gemma4Tower,
+        "gemma4_unified": gemma4.Gemma4UnifiedTower,
+        "pixtral": pixtral.PixtralTower,
+        "smolvlm": siglip.SmolVlmTower,
+    }[family]
+
+
+def _renamed(name: str, renames: dict[str, str]) -> str:
+    name = name.removeprefix("model.")
+    for pattern, replacement in renames.items():
+        name = re.sub(pattern, replacement, name)
+    return name

@@ -1,0 +1,47 @@
+"""Loads the language model of a vision checkpoint, where mlx-lm's loader needs help with one."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from mlx_lm.models import llama
+
+from ...protocol.checkpoint import read_json
+from ...protocol.vision import TOWER_WEIGHT
+
+
+class _SmolVlmText(llama.Model):
+    """mlx-lm has no class for SmolVLM, whose language model is a Llama under other names."""
+
+    def sanitize(self, weights: dict[str, Any]) -> dict[str, Any]:
+        renamed = {}
+        for name, weight in weights.items():
+            if not TOWER_WEIGHT.match(name):
+                name = re.sub(r"^(model\.text_model|language_model(\.model)?)\.", "", name)
+                renamed[name if name.startswith("lm_head.") else f"model.{name}"] = weight
+        return super().sanitize(renamed)
+
+
+def loader_options(folder: Path) -> dict[str, Any]:
+    """More arguments for mlx-lm's `load_model`."""
+    config = read_json(folder / "config.json")
+    text = config.get("text_config") or {}
+    # transformers keeps these two in other places than mlx-lm's older classes read them from.
+    moved = {"tie_word_embeddings": config.get("tie_word_embeddings", False)}
+    if theta := (text.get("rope_parameters") or {}).get("rope_theta"):
+        moved["rope_theta"] = theta
+    match config.get("model_type"):
+        case "idefics3" | "smolvlm":
+            from transformers import LlamaConfig
+
+            full = LlamaConfig(**text).to_dict()  # SmolVLM's configs leave out what is a default
+            full |= moved | {"rope_theta": full["rope_parameters"]["rope_theta"]}
+            return {
+                "model_config": full | {"text_config": full},
+                "get_model_classes": lambda config: (_SmolVlmText, llama.ModelArgs),
+            }
+        case "qwen3_vl" | "qwen3_vl_moe" if text:
+            return {"model_config": {"text_config": moved | text}}
+        case "mistral3" if theta:
+            return {"model_config": {"text_config": {"rope_theta": theta} | text}}
+    return {}

@@ -1,0 +1,1 @@
+"""The vision towers: each turns a picture's tiles into one embedding per image token."""
