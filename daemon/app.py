@@ -11,7 +11,7 @@ from .pool import POOL, Pool
 from .web import add_routes as add_page_routes
 
 _MODEL_LISTS = ("/v1/models", "/api/tags")
-_NEVER_DELAYED = ("/health", "/metrics")
+_MONITORING = ("/health", "/metrics")  # polled for ever, so they must let the disks sleep
 
 
 def build_app(live: LiveConfig, pool: Pool) -> web.Application:
@@ -29,9 +29,10 @@ def build_app(live: LiveConfig, pool: Pool) -> web.Application:
 
 @web.middleware
 async def _models_middleware(request: web.Request, handler: Handler) -> web.StreamResponse:
-    """Routes see the models that are on disk now. Clients take a list of models to mean "ready"."""
-    if request.path not in _NEVER_DELAYED:
-        await request.app[LIVE_CONFIG].look_for_models()
+    """Only a list of models waits for a look at the disk. Clients take one to mean "ready"."""
     if request.path.startswith(_MODEL_LISTS):
+        await request.app[LIVE_CONFIG].look_for_models()
         await request.app[POOL].wait_until_started()
+    elif request.path not in _MONITORING:
+        request.app[LIVE_CONFIG].scan_if_stale()
     return await handler(request)

@@ -115,7 +115,7 @@ class _Daemon:
             self._give_up(failures[0].message)
             return
         pool.started.set()
-        count = len(self._live.catalog.offers)
+        count = len(self._live.catalog.models)
         log.info("serving %d model%s at %s", count, "" if count == 1 else "s", url)
         if not count:
             log.warning("no models were found: get one with `mlxd pull NAME`, or set model_folders")

@@ -1,5 +1,6 @@
 """What both processes read from a checkpoint's files. The daemon advertises it before a worker has loaded."""
 
+import hashlib
 import json
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,14 @@ def read_json(path: Path) -> Any:
         return {}
     except ValueError as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from None
+
+
+def stamp_files(folder: Path) -> str:
+    """Changes whenever the weights, the tokenizer or the template may have."""
+    files = sorted(file for kind in ("safetensors", "json", "jinja") for file in folder.glob(f"[!.]*.{kind}"))
+    # Any write to a file changes its ctime, which no program can set. Hashing the weights would take seconds.
+    stamps = [(stat.st_ino, stat.st_size, stat.st_ctime_ns) for stat in map(Path.stat, files)]
+    return hashlib.sha256(repr(stamps).encode()).hexdigest()
 
 
 def declared_context(config: dict[str, Any]) -> int | None:

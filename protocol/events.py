@@ -162,6 +162,7 @@ class Hello(Struct, frozen=True, tag=True):
 
 class Ready(Struct, frozen=True, tag=True):
     model: ModelInfo
+    files: str  # a stamp of the files that it loaded. A reply resumes only under the same one
 
 
 class LoadFailed(Struct, frozen=True, tag=True):

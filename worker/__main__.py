@@ -6,7 +6,9 @@ import signal
 import sys
 import threading
 import time
+from pathlib import Path
 
+from ..protocol.checkpoint import stamp_files
 from ..protocol.codec import VERSION
 from ..protocol.commands import Load
 from ..protocol.events import Hello, LoadFailed, Ready
@@ -49,14 +51,17 @@ def main(endpoint: str) -> int:
     load, *early = commands
     assert isinstance(load, Load)
     try:
+        files = stamp_files(Path(load.folder))
         service = _start(load, link)
+        if stamp_files(Path(load.folder)) != files:
+            raise ValueError(f"the files in {load.folder} changed while they were read")
     except Exception as error:
         logging.exception("the model did not load")
         link.send(LoadFailed(str(error) or type(error).__name__))
         link.close()
         return 1
     signal.signal(signal.SIGTERM, lambda *_: stop.set())
-    link.send(Ready(service.info))
+    link.send(Ready(service.info, files))
     for command in early:
         service.handle(command)
     serve(service, link, stop.is_set)

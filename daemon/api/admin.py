@@ -32,16 +32,8 @@ class CancelRequest(Body):
 
 async def health(request: web.Request) -> web.Response:
     pool = request.app[POOL]
-    cards = pool.cards()
-    troubled = [card for card in cards if card.error]  # failed, or on its way back from a crash
-    if pool.stopping:
-        status = "stopping"
-    elif not pool.started.is_set():
-        status = "starting"
-    elif troubled:
-        status = "degraded" if len(troubled) < len(cards) else "unavailable"
-    else:
-        status = "ok"
+    cards = pool.all_cards()
+    status = pool.health(cards)
     answer: dict[str, object] = {"status": status}
     if has_key(request):
         shown = [card for card in cards if card.state is not State.STOPPED]
@@ -79,7 +71,7 @@ async def reload(request: web.Request) -> web.Response:
         await live.reload()
     except ConfigError as error:
         raise RequestError(f"the old config stays in force: {error}") from None
-    return json_response({"models": list(live.catalog.offers)})
+    return json_response({"models": list(live.catalog.models)})
 
 
 ROUTES = [

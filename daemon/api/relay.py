@@ -1,7 +1,7 @@
 """Runs a generation and sends its reply, streamed or whole, in the words of a dialect's `Writer`."""
 
 from collections.abc import Sequence
-from contextlib import AsyncExitStack, suppress
+from contextlib import ExitStack, suppress
 from time import monotonic
 from typing import Any, Protocol
 
@@ -9,13 +9,14 @@ from aiohttp import web
 
 from ...protocol.errors import RequestError
 from ...protocol.generation import Generation
-from ..pool import POOL, Stream
+from ..pool import POOL, Pool, Stream
 from .errors import as_request_error
 from .output import Output, join
 from .wire import json_response
 
-# Just under the pool's five quiet seconds, so that each of its empty batches becomes a ping.
-PING_SECONDS = 4.0
+# Just under the pool's two quiet seconds, so that each of its empty batches becomes a ping.
+PING_SECONDS = 1.9
+_OPEN_SECONDS = 3.5
 
 
 class Writer(Protocol):
@@ -51,12 +52,11 @@ async def relay(
 ) -> web.StreamResponse:
     """Several generations run together, and their choices are numbered on from one to the next."""
     pool, choices = request.app[POOL], generations[0].choices
-    async with AsyncExitStack() as stack:
-        # No header is sent until every prompt is accepted, so a refusal is an ordinary HTTP error.
+    with ExitStack() as stack:
         streams = [
-            await stack.enter_async_context(pool.generate(model, generation, keep_alive=keep_alive))
-            for generation in generations
+            stack.enter_context(pool.generate(model, generation, keep_alive)) for generation in generations
         ]
+        accepted = await _await_acceptance(pool, streams, streamed)
         opening = writer.start(streams[0].id, sum(stream.prompt_tokens for stream in streams))
         headers = {"X-Request-Id": streams[0].id}
         if not streamed:
@@ -70,9 +70,22 @@ async def relay(
         response = web.StreamResponse(headers=headers)
         with suppress(ConnectionError):  # the client left; leaving the stack cancels its work
             await response.prepare(request)
-            await response.write(opening)
+            await response.write(opening if accepted else opening + writer.ping())
             await response.write(await _forward(streams, choices, writer, response))
         return response
+
+
+async def _await_acceptance(pool: Pool, streams: list[Stream], streamed: bool) -> bool:
+    """No header is sent until every prompt is accepted, so that a refusal is an ordinary HTTP error.
+
+    The exception is a stream that goes on waiting for memory or a load: its client must hear something.
+    """
+    began = monotonic()
+    for stream in streams:
+        while not await stream.accepted():
+            if streamed and monotonic() - began >= _OPEN_SECONDS and pool.waiting_for(stream):
+                return False
+    return True
 
 
 async def _collect(streams: list[Stream], choices: int) -> list[Output]:

@@ -6,6 +6,7 @@ from typing import Literal
 
 from aiohttp import web
 
+from ..config.live import LIVE_CONFIG
 from .body import Body, read_body
 
 
@@ -27,6 +28,10 @@ class Route:
             return web.route(self.method, self.path, self.handler)
 
         async def with_body(request: web.Request) -> web.StreamResponse:
-            return await self.handler(request, await read_body(request, model))
+            body, live = await read_body(request, model), request.app[LIVE_CONFIG]
+            name = getattr(body, "model", None)
+            if name and name.removesuffix(":latest") not in live.catalog.models:
+                await live.look_for_models()  # it may have just arrived
+            return await self.handler(request, body)
 
         return web.route(self.method, self.path, with_body)

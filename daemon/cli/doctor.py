@@ -16,15 +16,13 @@ import click
 
 from ...protocol.cache_folder import KEEP_FREE
 from ..config.catalog import build_catalog
-from ..config.checkpoint import Unusable, read_checkpoint
-from ..config.discovery import find_models, search_folders
 from ..config.file import ConfigError, read_config
 from ..config.network import check_exposure
 from ..config.schema import Config
 from ..config.units import format_size
 from ..home import Home
 from ..mac import ON_MAC
-from ..pool.memory import least_share, machine_budget
+from ..pool.memory import guess_floor, machine_budget
 from ..service import ServiceError, launchctl
 from ..service.job import read_plist
 from ..service.program import needs_permission
@@ -118,24 +116,25 @@ def _config(config: Config, home: Home) -> Finding:
 
 
 def _models(config: Config, home: Home) -> Iterator[Finding]:
-    offers = build_catalog(config, home).offers
+    catalog = build_catalog(config, home)
     budget = config.memory_budget or machine_budget()
-    if offers:
+    if count := len(catalog.models):
         yield Finding(
-            "models", "ok", f"{len(offers)} on this machine, and {format_size(budget)} of memory for them"
+            "models", "ok", f"{count} on this machine, and {format_size(budget)} of memory for them"
         )
     else:
         yield Finding("models", "warning", "There are none. Get one with `mlxd pull NAME`.")
-    for name, offer in offers.items():
-        if (need := offer.load.memory_budget or least_share(offer.weight_bytes, offer.token_bytes)) > budget:
+    for name, model in catalog.models.items():
+        if (need := model.load.memory_budget or guess_floor(model.weight_bytes, model.token_bytes)) > budget:
             yield Finding("models", "warning", f"{name} needs {format_size(need)}, which is over the budget.")
-        if ON_MAC and needs_permission(offer.checkpoint.folder):
-            yield Finding("models", "warning", f"macOS may hide {offer.checkpoint.folder} from the service.")
-    for name, folder in find_models(search_folders(config, home)).items():
-        try:
-            read_checkpoint(folder)
-        except Unusable as error:
-            yield Finding("models", "warning", f"{name} is not offered: {error}")
+        if ON_MAC and needs_permission(model.checkpoint.folder):
+            yield Finding("models", "warning", f"macOS may hide {model.checkpoint.folder} from the service.")
+    for problem in catalog.folder_problems:
+        yield Finding("models", "warning", problem)
+    for name, cause in catalog.missing.items():
+        yield Finding("models", "error", f"{name} cannot be loaded: {cause}")
+    for name, reason in catalog.unusable.items():
+        yield Finding("models", "warning", f"{name} is not offered: {reason}")
 
 
 def _port(config: Config) -> Finding:

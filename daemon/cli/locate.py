@@ -18,7 +18,16 @@ def locate_all(references: tuple[str, ...]) -> dict[str, Path]:
     """Folders by the name to serve them under. An alias stands for the name that it belongs to."""
     tables = read_config(Home.find()).models
     owners = {alias: name for name, table in tables.items() for alias in table.aliases}
-    return {owners.get(reference, reference): locate(reference) for reference in references}
+    folders = {}
+    for reference in references:
+        try:
+            folder = locate(reference)
+        except click.ClickException:
+            if len(references) == 1:
+                raise
+            folder = Path(reference).expanduser().absolute()  # it may come back, and must not stop the rest
+        folders[owners.get(reference, reference)] = folder
+    return folders
 
 
 def locate(reference: str) -> Path:
@@ -32,7 +41,7 @@ def locate(reference: str) -> Path:
         if pull.wait() == 0 and (folder := find_on_disk(reference)):
             return folder
     home = Home.find()
-    hint = suggestion(reference, build_catalog(read_config(home), home).offers)
+    hint = suggestion(reference, build_catalog(read_config(home), home).models)
     raise click.ClickException(f"No model named {reference!r} is on this machine{hint}")
 
 
@@ -42,7 +51,10 @@ def find_on_disk(reference: str) -> Path | None:
     config = read_config(home)
     for name, table in config.models.items():
         if reference in table.aliases or (reference == name and table.model):
-            return build_catalog(config, home).find(reference).checkpoint.folder
+            catalog = build_catalog(config, home)
+            if cause := catalog.missing.get(reference):
+                raise click.ClickException(f"{reference} cannot be loaded: {cause}")
+            return catalog.models[reference].checkpoint.folder
     if os.path.exists(path := os.path.expanduser(reference)):
         return Path(path).absolute()
     if folder := find_models(search_folders(config, home)).get(reference):

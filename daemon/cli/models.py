@@ -2,6 +2,7 @@
 
 import math
 import time
+from itertools import starmap
 from typing import Any
 
 import click
@@ -20,25 +21,33 @@ _FACTS = ("folder", "kind", "architecture", "quantization_bits", "size", "contex
 @json_option
 @address_options
 def list_models(as_json: bool, url: str | None, api_key: str | None) -> None:
-    """List the models that the running server offers, and the others on this machine."""
+    """List the models that the running server offers, the others on this machine, and why any cannot load."""
     daemon = find_daemon(url, api_key)
-    status = daemon.get("/admin/status") if daemon else {"models": [], "config_error": None}
-    models = [{key: card[key] for key in ("name", *_FACTS, "state")} for card in status["models"]]
+    status = daemon.get("/admin/status") if daemon else {"models": [], "unusable": {}, "config_error": None}
+    models = {
+        card["name"]: {key: card[key] for key in (*_FACTS, "state", "error")} for card in status["models"]
+    }
+    problems = status["unusable"]
     if not url and not status["config_error"]:
-        home, offered = Home.find(), {model["name"] for model in models}
-        for name, offer in build_catalog(read_config(home), home).offers.items():
-            if name not in offered:
-                facts = {key: getattr(offer.checkpoint, key) for key in _FACTS} | {"kind": offer.load.kind}
-                models.append({"name": name, **facts, "state": "on disk"})
+        home = Home.find()
+        catalog = build_catalog(read_config(home), home)
+        problems = problems | catalog.unusable | catalog.missing
+        for name, model in catalog.models.items():
+            facts = {key: getattr(model.checkpoint, key) for key in _FACTS} | {"kind": model.load.kind}
+            models.setdefault(name, facts | {"state": "on disk", "error": None})
+    problems = {name: reason for name, reason in problems.items() if name not in models}
     if as_json:
-        print_json(models)
-    elif not models:
-        click.echo("There are no models yet. Get one with `mlxd pull NAME`.")
+        print_json([{"name": name, **model} for name, model in models.items()])
+    elif models:
+        headers = ("NAME", "KIND", "ARCHITECTURE", ">BITS", ">SIZE", ">CONTEXT", "STATE")
+        print_table(headers, starmap(_listing, models.items()))
     else:
-        print_table(
-            ("NAME", "KIND", "ARCHITECTURE", ">BITS", ">SIZE", ">CONTEXT", "STATE"),
-            map(_listing, models),
-        )
+        click.echo("There are no models yet. Get one with `mlxd pull NAME`.")
+    for name, model in models.items():
+        if model["error"]:
+            warn(printable(f"{name}: {model['error']}"))
+    for name, reason in problems.items():
+        warn(printable(f"{name} is not offered: {reason}"))
 
 
 @click.command()
@@ -60,7 +69,7 @@ def ps(daemon: Daemon, as_json: bool) -> None:
             click.secho(printable(f"{card['name']}: {card['error']}"), fg="red")
     if status["requests"]:
         click.echo()
-        headers = ("REQUEST", "MODEL", "PHASE", ">PROMPT", ">CACHED", ">REPLY", ">TIME")
+        headers = ("REQUEST", "MODEL", "PHASE", ">PROMPT", ">CACHED", ">REPLY", ">TIME", "WAITS FOR")
         print_table(headers, map(_request, status["requests"]))
     if status["config_error"]:
         warn(printable(f"An older config is in force: {status['config_error']}"))
@@ -102,9 +111,9 @@ def _report(card: dict[str, Any], news: str, as_json: bool) -> None:
         click.echo(printable(f"{card['name']} {news}."))
 
 
-def _listing(model: dict[str, Any]) -> tuple[object, ...]:
-    named = (model[key] for key in ("name", "kind", "architecture", "quantization_bits"))
-    return *named, format_size(model["size"]), model["context"], model["state"]
+def _listing(name: str, model: dict[str, Any]) -> tuple[object, ...]:
+    facts = (model[key] for key in ("kind", "architecture", "quantization_bits"))
+    return name, *facts, format_size(model["size"]), model["context"], model["state"]
 
 
 def _worker(card: dict[str, Any]) -> tuple[object, ...]:
@@ -120,7 +129,8 @@ def _request(request: dict[str, Any]) -> tuple[object, ...]:
     if request["phase"] == "prefill":
         prompt = f"{request['computed_tokens']}/{prompt}"
     counts = prompt, request["cached_tokens"], request["completion_tokens"]
-    return request["id"], request["model"], request["phase"], *counts, _duration(request["seconds"])
+    waits = _duration(request["seconds"]), request["waiting_for"]
+    return request["id"], request["model"], request["phase"], *counts, *waits
 
 
 def _duration(seconds: float) -> str:

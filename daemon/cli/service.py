@@ -74,8 +74,10 @@ def install(models: tuple[str, ...], system: bool, program: str | None, wait: bo
     home, domain = Home.find(), SYSTEM if system else AGENT
     plist = build_plist(_command(path, models, options), home, system)
     # Downloads and mistakes belong here, in a terminal, and not in a job that launchd retries for ever.
-    offers = LiveConfig(home, *resolve(models, options)).catalog.offers.values()
-    for folder in sorted({path, home.root, *(offer.checkpoint.folder for offer in offers)}):
+    catalog = LiveConfig(home, *resolve(models, options)).catalog
+    for name in catalog.missing.keys() & models:
+        raise click.ClickException(f"{name} cannot be loaded: {catalog.missing[name]}")
+    for folder in sorted({path, home.root, *(model.checkpoint.folder for model in catalog.models.values())}):
         if needs_permission(folder):
             warn(f"macOS may hide {folder} from the job. Move it, or give the job's Python Full Disk Access.")
     _refuse_rival(home)

@@ -2,8 +2,9 @@
 
 import math
 import os
-from contextlib import suppress
+from collections.abc import Callable, Set
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +14,14 @@ from ...protocol.commands import DiskCache, Load, ModelKind
 from ...protocol.errors import Fault, RequestError
 from ..home import Home
 from .checkpoint import Checkpoint, Unusable, read_checkpoint
-from .discovery import absolute, find_models, search_folders
-from .file import ConfigError, key_path, suggestion
+from .discovery import absolute, current_revision, find_models, search_folders
+from .file import key_path, suggestion
+from .names import alias_owners, check_names
 from .schema import Config, ModelSettings
 
 _NAMES_IN_AN_ERROR = 20
+
+WorkerKey = tuple[Load, int, float]
 
 
 @dataclass(frozen=True)
@@ -27,27 +31,44 @@ class CommandLine:
 
 
 @dataclass(frozen=True)
-class Offer:
+class ServedModel:
     name: str
     checkpoint: Checkpoint
     settings: ModelSettings
-    load: Load  # equal for the names that share a worker
+    load: Load
     weight_bytes: int  # an estimate, drafters included
     token_bytes: int = 0  # of KV cache, likewise
+
+    @property
+    def key(self) -> WorkerKey:
+        """Equal for the names that share a worker. New weights in the same folder get a new one."""
+        return self.load, self.checkpoint.size, self.checkpoint.modified
 
 
 @dataclass(frozen=True)
 class Catalog:
-    offers: dict[str, Offer]
+    models: dict[str, ServedModel]
     fallback: str | None = None
+    missing: dict[str, str] = field(default_factory=dict)  # names that should be served and cannot be now
+    unusable: dict[str, str] = field(default_factory=dict)  # found on disk, and not offered. Both say why
+    found: dict[str, Path] = field(default_factory=dict)  # where the discovered ones are, or last were
+    folder_problems: list[str] = field(default_factory=list)  # of `model_folders`
 
-    def find(self, name: str | None) -> Offer:
+    def has_files(self, checkpoint: Checkpoint) -> bool:
+        return any(model.checkpoint == checkpoint for model in self.models.values())
+
+    def find(self, name: str | None) -> ServedModel:
         """With no name, the fallback or the only model."""
-        if offer := self.offers.get(name or "") or self.offers.get(self.fallback or ""):
-            return offer
-        names = list(self.offers)
-        if not name and len({offer.load for offer in self.offers.values()}) == 1:
-            return self.offers[names[0]]
+        for wanted in (name or "", self.fallback or ""):
+            if model := self.models.get(wanted):
+                return model
+            if cause := self.missing.get(wanted):
+                raise RequestError(f"{wanted} cannot be loaded: {cause}", Fault.UNAVAILABLE)
+            if reason := self.unusable.get(wanted):
+                raise RequestError(f"{wanted} is not offered: {reason}", Fault.UNKNOWN_MODEL)
+        names = list(self.models)
+        if not name and len({model.load for model in self.models.values()}) == 1 and not self.missing:
+            return self.models[names[0]]
         listed = ", ".join(names[:_NAMES_IN_AN_ERROR]) + ", ..." * (len(names) > _NAMES_IN_AN_ERROR)
         offered = f"This server offers: {listed}" if names else "This server has no models: see `mlxd pull`"
         if not name:
@@ -62,9 +83,13 @@ class _Entry:
     kind: ModelKind
 
 
-def build_catalog(config: Config, home: Home, command_line: CommandLine | None = None) -> Catalog:
-    """Reads the disk, so it may block."""
-    return _Builder(config, home, command_line or CommandLine()).build()
+def build_catalog(
+    config: Config, home: Home, command_line: CommandLine | None = None, previous: Catalog | None = None
+) -> Catalog:
+    """Reads the disk, so it may block. What is wrong with one model's files is that model's fault alone."""
+    command_line = command_line or CommandLine()
+    check_names(config, home, command_line.models)
+    return _Builder(config, home, command_line).build(previous.found if previous else {})
 
 
 class _Builder:
@@ -73,48 +98,74 @@ class _Builder:
         self._named, self._flags = command_line.models, command_line.settings
         self._defaults = config.defaults.stated() | ({} if self._named else self._flags)
         self._found: dict[str, Path] | None = None
-        self._aliases: dict[str, str] = {}
-        for name, table in config.models.items():
-            for alias in table.aliases:
-                if alias in config.models or alias in self._aliases or alias in self._named:
-                    raise self._mistake(key_path("models", name, "aliases"), f"{alias!r} is already a name")
-                self._aliases[alias] = name
+        self._aliases = alias_owners(config)
+        self._catalog = Catalog({}, config.fallback)
 
-    def build(self) -> Catalog:
-        config = self._config
-        entries = {name: self._entry(name, ()) for name in (*self._named, *config.models, *self._aliases)}
+    def build(self, found_before: dict[str, Path]) -> Catalog:
+        config, models = self._config, self._catalog.models
+        named = dict.fromkeys((*self._named, *config.models, *self._aliases))
+        for name in named:
+            self._add(name, partial(self._entry, name))
         if not self._named:
-            own = config.model_folders
-            folders = self._on_disk() if config.discover else find_models([self._path(f) for f in own])
-            for name in sorted(folders.keys() - entries.keys()):
-                with suppress(Unusable):
-                    if (checkpoint := read_checkpoint(folders[name])).recognised:
-                        entries[name] = _Entry(checkpoint, {}, checkpoint.kind)
-        if config.fallback and config.fallback not in entries:
-            entries[config.fallback] = self._follow(config.fallback, "fallback", ())
-        offers = [self._offer(name, entry) for name, entry in entries.items()]
+            self._discover(named.keys(), found_before)
+        if config.fallback and config.fallback not in (*models, *self._catalog.missing):
+            self._add(config.fallback, partial(self._follow, config.fallback, "fallback"))
         # A name that turns speculation off does so request by request, and so can share a worker.
-        speculating = {offer.load for offer in offers if offer.settings.speculation}
-        for index, offer in enumerate(offers):
-            if offer.load not in speculating:
-                offers[index] = replace(offer, load=msgspec.structs.replace(offer.load, speculation=False))
-        return Catalog({offer.name: offer for offer in offers}, config.fallback)
+        speculating = {model.load for model in models.values() if model.settings.speculation}
+        for name, model in models.items():
+            if model.load not in speculating:
+                models[name] = replace(model, load=msgspec.structs.replace(model.load, speculation=False))
+        return self._catalog
 
-    def _entry(self, name: str, trail: tuple[str, ...]) -> _Entry:
+    def _add(self, name: str, find: Callable[[], _Entry]) -> None:
+        try:
+            entry = find()
+            if entry.checkpoint.unsupported:
+                raise Unusable(entry.checkpoint.unsupported)
+            self._catalog.models[name] = self._serve(name, entry)
+        except Unusable as error:
+            self._catalog.missing[name] = str(error)
+
+    def _discover(self, taken: Set[str], found_before: dict[str, Path]) -> None:
+        own, catalog = [self._path(folder) for folder in self._config.model_folders], self._catalog
+        folders = self._on_disk() if self._config.discover else find_models(own)
+        for name in sorted(folders.keys() - taken):
+            try:
+                checkpoint = read_checkpoint(folders[name])
+                if reason := checkpoint.unsupported or checkpoint.doubt:
+                    raise Unusable(reason)
+                if checkpoint.has_own_code and not self._defaults.get("trust_remote_code"):
+                    raise Unusable("its architecture is in Python code of its own: see trust_remote_code")
+            except Unusable as error:
+                catalog.unusable[name] = str(error)
+            else:
+                self._add(name, partial(_bare, checkpoint))
+                catalog.found[name] = folders[name]
+        # A model that was deleted is forgotten. One on a disk that was unplugged is expected back.
+        for root in own:
+            try:
+                os.listdir(root)
+            except OSError as error:
+                catalog.folder_problems.append(
+                    cause := f"model_folders: {root} cannot be read: {error.strerror}"
+                )
+                for name, folder in found_before.items():
+                    if folder.is_relative_to(root) and name not in folders and name not in taken:
+                        catalog.missing[name], catalog.found[name] = cause, folder
+
+    def _entry(self, name: str) -> _Entry:
         """The model behind a name that the owner wrote, with the settings of every name on the way."""
         name = self._aliases.get(name, name)
         table = self._config.models.get(name)
         if name in self._named and not (table and table.model):
-            base = _bare(self._checkpoint(self._named[name], None))
+            base = _bare(read_checkpoint(self._named_folder(name)))
         else:
             assert table
             key = key_path("models", name, "model") if table.model else key_path("models", name)
-            if name in trail:
-                raise self._mistake(key, f"the names form a loop: {' -> '.join((*trail, name))}")
             if table.model in (None, name):
                 base = _bare(self._checkpoint(self._locate(name, key), key))
             else:
-                base = self._follow(table.model, key, (*trail, name))
+                base = self._follow(table.model, key)
                 # A profile with a worker of its own is not pinned by its base.
                 base.stated.pop("pinned", None)
         stated = base.stated | (table.stated() if table else {})
@@ -123,9 +174,16 @@ class _Builder:
             stated = stays | stated | self._flags
         return _Entry(base.checkpoint, stated, (table and table.kind) or base.kind)
 
-    def _follow(self, reference: str, key: str, trail: tuple[str, ...]) -> _Entry:
+    def _named_folder(self, name: str) -> Path:
+        """On the command line, a path picks one revision, and a name whichever is current."""
+        folder = self._named[name]
+        if Path(name).expanduser().absolute() != folder:
+            folder = current_revision(folder)
+        return folder if os.path.exists(folder) else self._on_disk().get(name, folder)
+
+    def _follow(self, reference: str, key: str) -> _Entry:
         if reference in self._config.models or reference in self._aliases or reference in self._named:
-            return self._entry(reference, trail)
+            return self._entry(reference)
         return _bare(self._checkpoint(self._locate(reference, key), key))
 
     def _locate(self, reference: str, key: str) -> Path:
@@ -136,11 +194,11 @@ class _Builder:
         if os.path.isdir(self._path(reference)):
             return self._path(reference)
         hint = suggestion(reference, [*self._on_disk(), *self._config.models.keys() - {reference}])
-        raise self._mistake(
-            key, f"no model named {reference!r} is on this machine{hint}. Give a folder, or use `mlxd pull`"
+        raise Unusable(
+            f"{key}: no model named {reference!r} is on this machine{hint}. Give a folder, or use `mlxd pull`"
         )
 
-    def _offer(self, name: str, entry: _Entry) -> Offer:
+    def _serve(self, name: str, entry: _Entry) -> ServedModel:
         settings = ModelSettings.model_construct(**(self._defaults | entry.stated))
         checkpoint, folder = entry.checkpoint, str(entry.checkpoint.folder)
         common = Load(
@@ -153,7 +211,7 @@ class _Builder:
         )
         if entry.kind != "generate":
             load = msgspec.structs.replace(common, context=settings.context)
-            return Offer(name, checkpoint, settings, load, checkpoint.memory)
+            return ServedModel(name, checkpoint, settings, load, checkpoint.memory)
 
         def key(setting: str) -> str:
             if setting in self._flags:
@@ -162,14 +220,17 @@ class _Builder:
 
         draft = mtp = template = None
         if settings.draft_model:
-            draft = self._follow(settings.draft_model, key("draft_model"), ()).checkpoint
+            reference = settings.draft_model
+            if os.path.isabs(reference) and not os.path.exists(reference):  # no revision changes a reply
+                reference = str(current_revision(Path(reference)))
+            draft = self._follow(reference, key("draft_model")).checkpoint
         if settings.mtp_path and not os.path.exists(mtp := self._path(settings.mtp_path)):
-            raise self._mistake(key("mtp_path"), f"{mtp} does not exist")
+            raise Unusable(f"{key('mtp_path')}: {mtp} does not exist")
         if settings.chat_template:
             try:
                 template = self._path(settings.chat_template).read_text(encoding="utf-8-sig")
             except (OSError, ValueError) as error:
-                raise self._mistake(key("chat_template"), f"expected a UTF-8 file: {error}") from None
+                raise Unusable(f"{key('chat_template')}: expected a UTF-8 file: {error}") from None
         on_disk = settings.disk_cache and settings.prefix_cache
         load = msgspec.structs.replace(
             common,
@@ -182,7 +243,7 @@ class _Builder:
         )
         networks = [checkpoint, draft] if draft else [checkpoint]
         token_bytes = sum(network.token_bytes for network in networks) * (settings.kv_bits or 16) // 16
-        return Offer(name, checkpoint, settings, load, sum(n.memory for n in networks), token_bytes)
+        return ServedModel(name, checkpoint, settings, load, sum(n.memory for n in networks), token_bytes)
 
     def _on_disk(self) -> dict[str, Path]:
         if self._found is None:
@@ -192,16 +253,11 @@ class _Builder:
     def _path(self, path: str) -> Path:
         return absolute(path, self._home)
 
-    def _checkpoint(self, folder: Path, key: str | None) -> Checkpoint:
+    def _checkpoint(self, folder: Path, key: str) -> Checkpoint:
         try:
             return read_checkpoint(folder)
         except Unusable as error:
-            raise (self._mistake(key, str(error)) if key else ConfigError(str(error))) from None
-
-    def _mistake(self, key: str, cause: str) -> ConfigError:
-        return ConfigError(
-            f"{key}: {cause}" if key.startswith("--") else f"{self._home.config}: {key}: {cause}"
-        )
+            raise Unusable(f"{key}: {error}") from None
 
 
 def _bare(checkpoint: Checkpoint) -> _Entry:

@@ -8,6 +8,7 @@ from typing import Any
 from ...protocol.checkpoint import ENCODER_TYPES, declared_context, read_json
 from ...protocol.commands import ModelKind
 from ..mac import ON_MAC
+from .architectures import why_unsupported
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.txt", "vocab.json")
 
@@ -27,7 +28,9 @@ class Checkpoint:
     memory: int  # an estimate of the weights once loaded
     token_bytes: int  # an estimate of its KV cache per token; 0 if the config does not say
     modified: float
-    recognised: bool  # False: its kind is a guess, so it is served only where the owner names it
+    unsupported: str | None  # why it cannot be served, though it may draft for another
+    doubt: str | None  # why it is served only where the owner names it
+    has_own_code: bool
 
 
 def read_checkpoint(folder: Path) -> Checkpoint:
@@ -41,11 +44,13 @@ def read_checkpoint(folder: Path) -> Checkpoint:
 
 def _read(folder: Path) -> Checkpoint:
     if not folder.is_dir():
-        raise Unusable(f"{folder} is not a folder")
+        raise Unusable(f"{folder} is not a folder" if folder.exists() else f"the folder {folder} is missing")
     modules = _json(folder / "modules.json")
     inner = folder / modules[0]["path"] if modules else folder  # older embedders keep the model one down
     config = _json(inner / "config.json")
     if not config:
+        if any(inner.glob("*.gguf")):
+            raise Unusable(f"{inner} holds GGUF weights, which MLX cannot serve: get an MLX conversion")
         raise Unusable(f"{inner} has no config.json")
     weights = [file.stat() for file in _weight_files(inner)]
     size = sum(file.st_size for file in weights)
@@ -66,8 +71,20 @@ def _read(folder: Path) -> Checkpoint:
         memory=2 * size if widened else size,
         token_bytes=_cached_values(text) * (4 if widened or float32 else 2),
         modified=max(file.st_mtime for file in weights),
-        recognised=certain and any((inner / name).exists() for name in _TOKENIZER_FILES),
+        unsupported=why_unsupported(config),
+        doubt=_doubt(inner, certain),
+        has_own_code=bool(config.get("model_file")),
     )
+
+
+def _doubt(folder: Path, kind_is_certain: bool) -> str | None:
+    if not any((folder / name).exists() for name in _TOKENIZER_FILES):
+        return "it has no tokenizer files"
+    if not kind_is_certain:
+        return (
+            "its config.json does not show a model that generates, embeds or reranks. If it is one, set kind"
+        )
+    return None
 
 
 def _cached_values(config: dict[str, Any]) -> int:

@@ -21,7 +21,7 @@ def absolute(path: str, home: Home) -> Path:
 def search_folders(config: Config, home: Home) -> list[Path]:
     """Where to look. Of two models with one name, the one in the earlier folder is served."""
     configured = [absolute(folder, home) for folder in config.model_folders]
-    return [*configured, _hugging_face_cache(), *_lm_studio_folders(), *_omlx_folders()]
+    return [*configured, hugging_face_cache(), *_lm_studio_folders(), *_omlx_folders()]
 
 
 def find_models(folders: list[Path]) -> dict[str, Path]:
@@ -38,12 +38,28 @@ def _walk(folder: Path, names: tuple[str, ...]) -> Iterator[tuple[str, Path]]:
     with suppress(OSError, ValueError):
         if folder.name.startswith("models--"):
             yield folder.name.removeprefix("models--").replace("--", "/"), _snapshot(folder)
-        elif (folder / "config.json").exists() or (folder / "modules.json").exists():
+        elif (
+            (folder / "config.json").exists() or (folder / "modules.json").exists() or _is_gguf(folder, names)
+        ):
             yield "/".join(names) or folder.name, folder
         elif len(names) < _DEPTH:
             for child in sorted(folder.iterdir()):
                 if not child.name.startswith(".") and child.name != "blobs" and child.name.isprintable():
                     yield from _walk(child, (*names, child.name))
+
+
+def _is_gguf(folder: Path, names: tuple[str, ...]) -> bool:
+    """Found only so that its owner is told why it is not offered. A stray file must not hide real models."""
+    return bool(names) and any(folder.glob("*.gguf")) and not any(folder.glob("*/config.json"))
+
+
+def current_revision(folder: Path) -> Path:
+    """For a snapshot in the Hugging Face cache, the one that its repository's name stands for now."""
+    repository = folder.parent.parent
+    in_cache = folder.parent.name == "snapshots" and repository.name.startswith("models--")
+    with suppress(OSError):
+        return _snapshot(repository) if in_cache else folder
+    return folder
 
 
 def _snapshot(repository: Path) -> Path:
@@ -60,7 +76,7 @@ def _snapshot(repository: Path) -> Path:
     return snapshots[0] if snapshots else repository
 
 
-def _hugging_face_cache() -> Path:
+def hugging_face_cache() -> Path:
     # The Hub's own rule, repeated because importing its library costs the daemon 20 MB.
     caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     home = os.environ.get("HF_HOME") or f"{caches}/huggingface"

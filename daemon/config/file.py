@@ -22,14 +22,22 @@ class ConfigError(StartError):
 
 
 def read_config(home: Home) -> Config:
+    return parse_config(read_text(home), home)
+
+
+def read_text(home: Home) -> str:
+    """Empty if there is no file."""
     try:
-        text = home.config.read_text(encoding="utf-8-sig")
+        return home.config.read_text(encoding="utf-8-sig")
     except FileNotFoundError:
-        text = ""
+        return ""
     except UnicodeDecodeError:
         raise ConfigError(f"{home.config} is not UTF-8 text: save it with that encoding") from None
     except OSError as error:
         raise ConfigError(f"{home.config} cannot be read: {error.strerror}") from None
+
+
+def parse_config(text: str, home: Home) -> Config:
     try:
         data = tomllib.loads(text)
     except (ValueError, RecursionError) as error:

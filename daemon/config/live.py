@@ -13,8 +13,8 @@ from aiohttp import web
 
 from ..home import Home
 from .catalog import Catalog, CommandLine, build_catalog
-from .discovery import absolute
-from .file import ConfigError, read_config, validate
+from .file import ConfigError, parse_config, read_text, validate
+from .names import check_names
 from .network import check_exposure
 from .schema import Config, ModelSettings
 
@@ -23,6 +23,8 @@ log = logging.getLogger(__name__)
 _POLL_SECONDS = 0.5
 _FRESH_SECONDS = 2  # how long a look at the disk is trusted
 _SCAN_PATIENCE_SECONDS = 0.5  # a sleeping or forbidden disk must not hold up requests
+_RESCAN_PATIENCE_SECONDS = 5
+_UNLOCK_SECONDS = 5  # the first part of a file can be valid and hold no keys, so such a file must stay put
 PATH_FLAGS = ("chat_template", "mtp_path", "draft_model")
 
 
@@ -42,80 +44,114 @@ class LiveConfig:
         self.command_line = CommandLine(
             models, validate(ModelSettings, settings, "the command line").stated()
         )
-        self._lock = asyncio.Lock()
         self._scan: asyncio.Task[None] | None = None
+        self._scan_due = False
         self._patient_until = 0.0
         self._stamp = self._file_stamp()
-        self.config = self._read()
+        self._text = read_text(home)
+        self.config = self._parse(self._text)
         check_exposure(self.config)
-        self.catalog = self._build_and_warn(self.config)
-        self._scanned = time.monotonic()
+        self.catalog = Catalog({})
+        self._adopt(build_catalog(self.config, home, self.command_line))
+        if models and models.keys() <= self.catalog.missing.keys():
+            raise ConfigError("; ".join(f"{name}: {self.catalog.missing[name]}" for name in models))
 
     async def reload(self) -> None:
-        """Raises ConfigError, and then changes nothing."""
-        async with self._lock:
-            self._stamp = self._file_stamp()
-            try:
-                written = self._read()
-                # The socket stays bound, so the need for a key is judged by the address in use.
-                config = written.model_copy(update={"host": self.config.host, "port": self.config.port})
-                check_exposure(config)
-                catalog = await asyncio.to_thread(self._build_and_warn, config)
-            except ConfigError as error:
-                self.error = str(error)
-                log.error("the old config stays in force: %s", error)
-                raise
-            log.info(
-                "config reloaded" if written == config else "config reloaded; host and port need a restart"
-            )
-            self.error = None
-            self._adopt(config, catalog)
+        """Raises ConfigError, and then changes nothing. Keys take effect whatever state the disks are in."""
+        self._stamp = self._file_stamp()
+        try:
+            text, written = self._read()
+            # The socket stays bound, so the need for a key is judged by the address in use.
+            config = written.model_copy(update={"host": self.config.host, "port": self.config.port})
+            check_exposure(config)
+        except ConfigError as error:
+            self.error = str(error)
+            log.error("the old config stays in force: %s", error)
+            raise
+        log.info("config reloaded" if written == config else "config reloaded; host and port need a restart")
+        if self.config.api_keys and not config.api_keys:
+            log.warning("the last API key was removed: requests now need no key")
+        self.config, self._text, self.error = config, text, None
+        self._notify()
+        await self.rescan()
 
     async def watch(self) -> None:
-        seen = self._stamp
+        seen, changed_at = self._stamp, 0.0
         while True:
             await asyncio.sleep(_POLL_SECONDS)
             previous, seen = seen, self._file_stamp()
-            if seen == previous != self._stamp:  # an editor may be halfway through saving a changing file
-                with suppress(ConfigError):
-                    await self.reload()
+            if seen != previous:  # an editor may be halfway through saving a changing file
+                changed_at = time.monotonic()
+            elif seen != self._stamp:
+                if time.monotonic() - changed_at >= _UNLOCK_SECONDS or not self._would_drop_keys():
+                    with suppress(ConfigError):
+                        await self.reload()
+            elif self.catalog.missing:
+                self.scan_if_stale()
+
+    def scan_if_stale(self) -> None:
+        """Notice models that came, went or changed. On demand, so an idle daemon lets the disks sleep."""
+        if time.monotonic() - self._scanned > _FRESH_SECONDS and not self._scan:
+            self._start_scan()
 
     async def look_for_models(self) -> None:
-        """Notice models that came or went. Done on demand, so that an idle daemon lets the disks sleep."""
-        if self.command_line.models:
-            return
-        stale = time.monotonic() - self._scanned > _FRESH_SECONDS
-        if stale and (self._scan is None or self._scan.done()):
-            self._scan = asyncio.create_task(self._rescan())
-            self._patient_until = time.monotonic() + _SCAN_PATIENCE_SECONDS
-        if self._scan and not self._scan.done() and (left := self._patient_until - time.monotonic()) > 0:
+        """For a request that asks what there is, or names a model that is not known."""
+        self.scan_if_stale()
+        if self._scan and (left := self._patient_until - time.monotonic()) > 0:
             await asyncio.wait([self._scan], timeout=left)
 
-    async def _rescan(self) -> None:
-        async with self._lock:
-            with suppress(ConfigError):  # a configured model is gone: loading it will say so
-                self._adopt(self.config, await asyncio.to_thread(self._build, self.config))
-            self._scanned = time.monotonic()
+    async def rescan(self) -> None:
+        """Look at the disk now, since something is known to have changed."""
+        await asyncio.wait([self._start_scan()], timeout=_RESCAN_PATIENCE_SECONDS)
 
-    def _adopt(self, config: Config, catalog: Catalog) -> None:
-        if (config, catalog) != (self.config, self.catalog):
-            self.config, self.catalog = config, catalog
-            for listener in self.listeners:
-                listener()
+    def _start_scan(self) -> asyncio.Task[None]:
+        self._scan_due = True
+        if self._scan is None:
+            self._scan = asyncio.create_task(self._scan_while_due())
+            self._patient_until = time.monotonic() + _SCAN_PATIENCE_SECONDS
+        return self._scan
 
-    def _read(self) -> Config:
-        return read_config(self.home).model_copy(update=self._flags)
+    async def _scan_while_due(self) -> None:
+        try:
+            while self._scan_due:
+                self._scan_due = False
+                arguments = self.config, self.home, self.command_line, self.catalog
+                self._adopt(await asyncio.to_thread(build_catalog, *arguments))
+        finally:
+            self._scan = None
 
-    def _build(self, config: Config) -> Catalog:
-        return build_catalog(config, self.home, self.command_line)
+    def _adopt(self, catalog: Catalog) -> None:
+        before, self.catalog, self._scanned = self.catalog, catalog, time.monotonic()
+        for name, cause in catalog.missing.items() - before.missing.items():
+            log.warning("%s cannot be loaded: %s", name, cause)
+        for name in before.missing.keys() & catalog.models.keys():
+            log.info("%s is back", name)
+        for problem in set(catalog.folder_problems) - set(before.folder_problems):
+            log.warning("%s", problem)
+        if catalog != before:
+            self._notify()
 
-    def _build_and_warn(self, config: Config) -> Catalog:
-        for folder in config.model_folders:
-            try:
-                os.listdir(absolute(folder, self.home))
-            except OSError as error:  # an unplugged disk is no reason to serve nothing
-                log.warning("model_folders: %s cannot be read: %s", error.filename, error.strerror)
-        return self._build(config)
+    def _notify(self) -> None:
+        for listener in self.listeners:
+            listener()
+
+    def _read(self) -> tuple[str, Config]:
+        text = read_text(self.home)
+        if self._text.strip() and not text.strip():
+            raise ConfigError(
+                f"{self.home.config} is missing or empty. For the defaults, leave a comment in it"
+            )
+        return text, self._parse(text)
+
+    def _parse(self, text: str) -> Config:
+        config = parse_config(text, self.home).model_copy(update=self._flags)
+        check_names(config, self.home, self.command_line.models)
+        return config
+
+    def _would_drop_keys(self) -> bool:
+        with suppress(ConfigError):
+            return bool(self.config.api_keys) and not self._read()[1].api_keys
+        return False
 
     def _file_stamp(self) -> tuple[int, int, int] | None:
         with suppress(OSError):

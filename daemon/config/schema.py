@@ -113,6 +113,7 @@ class Config(_Table):
 
     memory_budget: Size | None = None
     disk_cache_size: Size = 20_000_000_000
+    pause_after: Annotated[Duration, Field(ge=1)] = 30
     hang_timeout: Annotated[Duration, Field(ge=1)] = 30
     drain_timeout: Duration = 10
 

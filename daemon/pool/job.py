@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from ...protocol.commands import Command, Query
 from ...protocol.errors import RequestError
 from ...protocol.events import Answer, Embedded, Failed, Ranked, RequestEvent, Usage
-from ..config.catalog import Offer
+from ..config.catalog import ServedModel
 from .records import Phase, RequestRecord, RunningRequest
 
 T = TypeVar("T")
@@ -24,18 +24,28 @@ class Job:
     operation = "load"
     choices = 1
 
-    def __init__(self, offer: Offer, keep_alive: float | None) -> None:
+    def __init__(self, model: ServedModel, keep_alive: float | None) -> None:
         self.id = secrets.token_hex(12)
-        self.offer = offer
+        self.model = model
         self.keep_alive = keep_alive
         self.ticket = 0  # its id on the wire. Each attempt has its own, so late events of an old one are lost
         self.crashes = 0
+        self.files: str | None = None  # the stamp of the files that its last attempt ran on
         self.outcome: str | None = None
         self.leave: Callable[[Job, bool], None] | None = None  # set by the worker that has it
-        self._began = time.monotonic()
+        self.arrived = time.monotonic()
         self._queue_seconds: float | None = None
         self._first_token_seconds: float | None = None
         self._attempts = 0
+
+    @property
+    def begun(self) -> bool:
+        """A process has had it."""
+        return self._attempts > 0
+
+    def move_to(self, model: ServedModel) -> None:
+        self._detach(cancel=False)
+        self.model = model
 
     def begin_attempt(self) -> Command | None:
         """What to send to a worker that is ready. None if being ready was all that was asked."""
@@ -59,17 +69,14 @@ class Job:
     def usage(self) -> Usage:
         return Usage()
 
-    def longest_row(self) -> int:
-        """In tokens. Its worker's context must not shrink below this."""
-        return 0
-
-    def snapshot(self) -> RunningRequest:
+    def snapshot(self, waiting_for: str | None) -> RunningRequest:
         usage = self.usage()
         return RunningRequest(
             id=self.id,
-            model=self.offer.name,
+            model=self.model.name,
             operation=self.operation,
-            phase=self._phase(),
+            phase=("paused" if usage.completion_tokens else "queued") if waiting_for else self._phase(),
+            waiting_for=waiting_for,
             seconds=self._age(),
             prompt_tokens=usage.prompt_tokens,
             computed_tokens=self._computed_tokens(),
@@ -81,7 +88,7 @@ class Job:
         assert self.outcome
         return RequestRecord(
             id=self.id,
-            model=self.offer.name,
+            model=self.model.name,
             operation=self.operation,
             outcome=self.outcome,
             choices=self.choices,
@@ -102,7 +109,7 @@ class Job:
         return 0
 
     def _age(self) -> float:
-        return time.monotonic() - self._began
+        return time.monotonic() - self.arrived
 
     def _detach(self, *, cancel: bool) -> None:
         leave, self.leave = self.leave, None
@@ -113,8 +120,8 @@ class Job:
 class _Awaited(Job, Generic[T]):
     """A job with a single result."""
 
-    def __init__(self, offer: Offer, keep_alive: float | None) -> None:
-        super().__init__(offer, keep_alive)
+    def __init__(self, model: ServedModel, keep_alive: float | None) -> None:
+        super().__init__(model, keep_alive)
         self.result: asyncio.Future[T] = asyncio.get_running_loop().create_future()
 
     def fail(self, error: RequestError, outcome: str | None = None) -> None:
@@ -128,16 +135,16 @@ class _Awaited(Job, Generic[T]):
             self.result.set_result(value)
 
 
-class Arrival(_Awaited[None]):
+class LoadJob(_Awaited[None]):
     """Waits for the model to be loaded."""
 
     def _command(self) -> None:
         self._succeed(None)
 
 
-class Question(_Awaited[Answer]):
-    def __init__(self, offer: Offer, keep_alive: float | None, query: Query) -> None:
-        super().__init__(offer, keep_alive)
+class QueryJob(_Awaited[Answer]):
+    def __init__(self, model: ServedModel, keep_alive: float | None, query: Query) -> None:
+        super().__init__(model, keep_alive)
         self.operation = type(query).__name__.lower()
         self._query = query
         self._usage = Usage()

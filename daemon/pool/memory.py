@@ -1,109 +1,184 @@
-"""How the machine's memory is divided, and who leaves to make room. Plain functions of plain data."""
+"""Who gets memory, and who gives way. Plain functions of plain data.
 
-import math
+Room comes first from spare memory, which holds only cached prefixes, then from idle models. After that a
+model waits in line, and those in its way take no new requests. Once it is overdue, they are paused.
+"""
+
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 import psutil
 
-from ..config.catalog import Offer
 from ..mac import recommended_working_set
 
 Key = TypeVar("Key", bound=Hashable)
 
-_LEAST_ROOM, _MOST_ROOM = 32_000_000, 4_000_000_000
+LEAST_ROOM = 32_000_000  # beside the weights of any loaded model
+_LARGEST_GUESS = 4_000_000_000
 _USEFUL_TOKENS = 2048
 _WORKSPACE = 1.4  # a worker keeps part of its room for a pass's temporaries
 
 
 def machine_budget() -> int:
     working_set = recommended_working_set()
-    return int(0.9 * working_set) if working_set else psutil.virtual_memory().total // 2
+    return int(0.98 * working_set) if working_set else psutil.virtual_memory().total // 2
 
 
-def room_for(tokens: int, token_bytes: int) -> int:
-    return int(_WORKSPACE * tokens * token_bytes)
-
-
-def least_share(weight_bytes: int, token_bytes: int) -> int:
-    """The weights, and enough room beside them to be of use. A small model's cache can outweigh it."""
-    room = max(weight_bytes // 4, room_for(_USEFUL_TOKENS, token_bytes), _LEAST_ROOM)
-    return weight_bytes + min(room, _MOST_ROOM)
-
-
-def appetite(offer: Offer) -> int:
-    """The room that one request of the greatest length takes.
-
-    Dividing by it gives all models about the same fraction of their contexts, so a small one costs a
-    large one little.
-    """
-    context = min(filter(None, (offer.checkpoint.context, offer.settings.context)), default=0)
-    return max(offer.token_bytes * context or offer.weight_bytes, _LEAST_ROOM)
+def guess_floor(weight_bytes: int, token_bytes: int) -> int:
+    """What a model that has never been measured is loaded with. A small model's cache can outweigh it."""
+    room = max(weight_bytes // 4, int(_WORKSPACE * _USEFUL_TOKENS * token_bytes), LEAST_ROOM)
+    return weight_bytes + min(room, _LARGEST_GUESS)
 
 
 @dataclass(frozen=True)
-class Tenant(Generic[Key]):
+class Claim(Generic[Key]):
+    """One model's call on memory. In size, `floor` <= `needed` <= `wanted`."""
+
     key: Key
-    need: int  # the least that it gets while it stays
-    in_use: int = 0  # what its running requests hold on top of that, and give back when they end
-    appetite: int = 1  # its weight when spare memory is divided
+    floor: int  # the least that it has while it is loaded
+    needed: int  # for its running requests or, if it waits in line, to leave the line
+    wanted: int  # for all its requests to run at once
+    ceiling: int
+    weight: int = 1  # its part of the spare memory
+    loaded: bool = True
+    running: bool = False
+    evictable: bool = True
     last_used: float = 0.0
-    busy: bool = False
-    pinned: bool = False
-    held: bool = False  # it takes no new requests, since an earlier plan is waiting for it
-    leaving: bool = False
-
-    @property
-    def floor(self) -> int:
-        return self.need + self.in_use
+    recently_used: bool = False
+    held: bool = False  # by the last plan
+    protected: bool = False  # it waited for its memory, and has yet to have its turn
+    overdue: bool = False  # it has waited for as long as a request should
 
 
-@dataclass(frozen=True)
+@dataclass
 class Plan(Generic[Key]):
-    evict: tuple[Key, ...] = ()  # idle: stop them now
-    drain: tuple[Key, ...] = ()  # busy: give them no new requests, and plan again when they are idle
+    budgets: dict[Key, int] = field(default_factory=dict)  # of all that stay loaded or may load
+    evict: dict[Key, Key | None] = field(default_factory=dict)  # to unload now, each with whom it is for
+    hold: set[Key] = field(default_factory=set)  # to give no new requests
+    blocked: dict[Key, list[Key]] = field(default_factory=dict)  # those left in line, and whom they wait for
 
 
-def has_room(budget: int, tenants: Sequence[Tenant[Key]], need: int) -> bool:
-    return sum(tenant.floor for tenant in tenants) + need <= budget
+def plan_memory(total: int, others: Sequence[Claim[Key]], line: Sequence[Claim[Key]]) -> Plan[Key]:
+    """`line` holds the models that cannot run for lack of memory, oldest first; `others` the loaded rest."""
+    planner = _Planner(total, others, line)
+    planner.fit_budget()
+    planner.serve_line()
+    planner.evict_for_wanted()
+    planner.divide()
+    return planner.plan
 
 
-def plan_room(budget: int, tenants: Sequence[Tenant[Key]], need: int) -> Plan[Key] | None:
-    """How to free `need` bytes, or None if the pinned tenants leave too little."""
+class _Planner(Generic[Key]):
+    def __init__(self, total: int, others: Sequence[Claim[Key]], line: Sequence[Claim[Key]]) -> None:
+        self.plan = Plan[Key]()
+        self._total, self._others, self._line = total, others, line
+        self._kept = {claim: claim.needed for claim in others}  # what each keeps, before the spare is divided
+        self._kept |= {claim: claim.floor for claim in line if claim.loaded}
+        self._active = {claim for claim in others if claim.running}  # those that can use more than they keep
 
-    def gain(tenant: Tenant[Key]) -> int:
-        return tenant.in_use if tenant.pinned else tenant.floor
+    def fit_budget(self) -> None:
+        """After the budget was lowered, idle models leave, and running ones when they have finished."""
+        for claim in self._choose(self._others, -self._free(), force=False) or ():
+            if claim.running or not claim.evictable:
+                self.plan.hold.add(claim.key)
+            else:
+                self._evict(claim, None)
 
-    staying = [tenant for tenant in tenants if not tenant.leaving]
-    short = sum(tenant.floor for tenant in staying) + need - budget
-    # Keeping to the tenants already held stops two busy ones from taking turns to starve the newcomer.
-    candidates = sorted(staying, key=lambda t: (t.busy, not t.held, t.pinned, t.last_used))
-    chosen = []
-    for tenant in candidates:
-        if short > 0 and gain(tenant):
-            chosen.append(tenant)
-            short -= gain(tenant)
-    if short > 0:
-        return None
-    for tenant in chosen[::-1]:  # a large tenant may have made the smaller ones before it unnecessary
-        if short + gain(tenant) <= 0:
-            chosen.remove(tenant)
-            short += gain(tenant)
-    return Plan(tuple(t.key for t in chosen if not t.busy), tuple(t.key for t in chosen if t.busy))
+    def serve_line(self) -> None:
+        overdue = None  # the first that is overdue and still blocked. Nobody overtakes it
+        for place, claim in enumerate(self._line):
+            if claim.key in self.plan.evict:
+                continue
+            if overdue:
+                self.plan.blocked[claim.key] = [overdue.key]
+            elif not self._serve(claim, [*self._others, *self._line[place + 1 :]]) and claim.overdue:
+                overdue = claim
 
+    def evict_for_wanted(self) -> None:
+        """Not those in recent use, or a model with light traffic would load anew for each request."""
+        short = sum(self._extra(claim) for claim in self._kept) - self._free()
+        for claim in sorted(self._others, key=lambda claim: claim.last_used):
+            idle = claim in self._kept and not (claim.running or claim.recently_used)
+            if short > 0 and idle and claim.evictable:
+                short -= self._kept[claim]
+                self._evict(claim, max(self._kept, key=self._extra).key if self._active else None)
 
-def divide(budget: int, tenants: Sequence[Tenant[Key]]) -> dict[Key, int]:
-    """Each tenant gets its need and a part of the rest by appetite, so a lone one gets everything.
+    def divide(self) -> None:
+        """Each gets its floor and a part of the rest by weight, or what its requests want if that is more.
 
-    Running requests matter only where they hold more than that part. So shares, and with them the contexts
-    that clients are told, stay put while traffic comes and goes.
-    """
-    spare = max(0, budget - sum(tenant.need for tenant in tenants))
-    appetites = sum(tenant.appetite for tenant in tenants)
-    shares = {}
-    for tenant in sorted(tenants, key=lambda t: -t.in_use / t.appetite if t.appetite else -math.inf):
-        part = max(tenant.in_use, spare * tenant.appetite // appetites if tenant.appetite else 0)
-        shares[tenant.key] = tenant.need + part
-        spare, appetites = max(0, spare - part), appetites - tenant.appetite
-    return shares
+        So budgets stay put while light traffic comes and goes, and a lone model gets everything.
+        """
+        free, extras = max(0, self._free()), sum(map(self._extra, self._kept))
+        in_use = {
+            claim: kept - claim.floor + self._extra(claim) * min(free, extras) // max(1, extras)
+            for claim, kept in self._kept.items()
+        }
+        spare = max(0, self._total - sum(claim.floor for claim in in_use))
+        weights = sum(claim.weight for claim in in_use)
+        for claim in sorted(
+            in_use, key=lambda claim: (claim.weight > 0, -in_use[claim] / (claim.weight or 1))
+        ):
+            part = max(in_use[claim], spare * claim.weight // (weights or 1))
+            budget = max(self._kept[claim], min(claim.floor + part, claim.ceiling))
+            self.plan.budgets[claim.key] = budget
+            spare, weights = max(0, spare - budget + claim.floor), weights - claim.weight
+
+    def _serve(self, claim: Claim[Key], candidates: Sequence[Claim[Key]]) -> bool:
+        # A request that was accepted before the ceiling fell is still owed its room, even by pinned models.
+        owed = claim.needed > claim.ceiling
+        short = claim.needed - self._kept.get(claim, 0) - self._free() - max(0, claim.needed - self._total)
+        victims = self._choose(candidates, short, force=owed)
+        if victims is None:
+            self.plan.blocked[claim.key] = [other.key for other in self._kept if other is not claim]
+            return False
+        running = [victim for victim in victims if victim.running]
+        if running and (not claim.overdue or any(victim.protected for victim in running)):
+            self.plan.hold.update(victim.key for victim in running)
+            self.plan.blocked[claim.key] = [victim.key for victim in running]
+            return False
+        for victim in victims:
+            above_floor = self._kept[victim] - victim.floor
+            if short > above_floor and (victim.evictable or owed):
+                short -= self._kept[victim]
+                self._evict(victim, claim.key)
+            else:  # it stays loaded, and pauses as many of its requests as it must
+                self._kept[victim] -= min(short, above_floor)
+                short -= min(short, above_floor)
+        self._kept[claim] = claim.needed
+        self._active.add(claim)
+        return True
+
+    def _choose(self, candidates: Sequence[Claim[Key]], short: int, force: bool) -> list[Claim[Key]] | None:
+        """The cheapest to disturb that can free `short` bytes, or None if all of them together cannot."""
+
+        def gain(claim: Claim[Key]) -> int:
+            return self._kept[claim] - (0 if claim.evictable or force else claim.floor)
+
+        def cost(claim: Claim[Key]) -> tuple[object, ...]:
+            # Keeping to those already held stops two busy models from taking turns to starve a third.
+            paused = claim in self._line
+            return force and not claim.evictable, claim.running, paused, claim.protected, not claim.held
+
+        chosen = []
+        for claim in sorted(candidates, key=lambda claim: (cost(claim), claim.last_used)):
+            if short > 0 and claim in self._kept and gain(claim):
+                chosen.append(claim)
+                short -= gain(claim)
+        if short > 0:
+            return None
+        for claim in chosen[::-1]:  # a large one may have made the smaller ones before it unnecessary
+            if short + gain(claim) <= 0:
+                chosen.remove(claim)
+                short += gain(claim)
+        return chosen
+
+    def _evict(self, claim: Claim[Key], for_whom: Key | None) -> None:
+        del self._kept[claim]
+        self.plan.evict[claim.key] = for_whom
+
+    def _free(self) -> int:
+        return self._total - sum(self._kept.values())
+
+    def _extra(self, claim: Claim[Key]) -> int:
+        return max(0, min(claim.wanted, claim.ceiling) - self._kept[claim]) if claim in self._active else 0

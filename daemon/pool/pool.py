@@ -4,8 +4,8 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from importlib.metadata import version
 
 from msgspec.structs import replace
@@ -14,14 +14,14 @@ from ...protocol.commands import Embed, ModelKind, Query, Rerank, Tokenize
 from ...protocol.errors import Fault, RequestError
 from ...protocol.events import Answer
 from ...protocol.generation import Generation
-from ..config.catalog import Offer
+from ..config.catalog import ServedModel
 from ..config.live import LiveConfig
 from ..config.profile import prompt_defaults, with_defaults
 from ..mac import StayAwake
-from .fleet import Fleet
-from .job import Arrival, Job, Question
-from .records import Counters, ModelCard, RequestRecord, State, Status
+from .job import Job, LoadJob, QueryJob
+from .records import Counters, Health, ModelCard, RequestRecord, State, Status
 from .stream import Stream
+from .supervisor import Supervisor
 
 log = logging.getLogger(__name__)
 
@@ -37,23 +37,22 @@ class Pool:
         self.observers: list[Callable[[RequestRecord], None]] = [self._counters.add]
         self.started = asyncio.Event()  # the models named on the command line are loaded
         self.stopping = False
-        self._fleet = Fleet(live, self._count_restart, on_outdated)
+        self._supervisor = Supervisor(live, on_outdated)
         self._jobs: dict[str, Job] = {}
         self._idle = asyncio.Event()
         self._awake = StayAwake()
-        self._began = time.monotonic()
+        self._began, self._began_at = time.monotonic(), time.time()
         self._version = version("mlxd")
 
-    @asynccontextmanager
-    async def generate(
+    @contextmanager
+    def generate(
         self, name: str | None, generation: Generation, keep_alive: float | None = None
-    ) -> AsyncIterator[Stream]:
-        """Entering waits until the prompt is accepted. Leaving cancels whatever is left."""
-        offer = self._find(name, "generate")
-        stream = Stream(offer, keep_alive, with_defaults(generation, offer.settings), self._enqueue)
+    ) -> Iterator[Stream]:
+        """Leaving cancels whatever is left."""
+        model = self._find(name, "generate")
+        stream = Stream(model, keep_alive, with_defaults(generation, model.settings), self._supervisor.submit)
         with self._running(stream):
             try:
-                await stream.accepted()
                 yield stream
             finally:
                 stream.close()
@@ -63,35 +62,32 @@ class Pool:
     ) -> Answer:
         query = make(0)
         kind = "embed" if isinstance(query, Embed) else "rerank" if isinstance(query, Rerank) else None
-        offer = self._find(name, kind)
+        model = self._find(name, kind)
         if isinstance(query, Tokenize):
-            query = Tokenize(0, *prompt_defaults(query.prompt, query.thinking, offer.settings))
-        question = Question(offer, keep_alive, query)
-        with self._running(question):
-            return await question.result
+            query = Tokenize(0, *prompt_defaults(query.prompt, query.thinking, model.settings))
+        job = QueryJob(model, keep_alive, query)
+        with self._running(job):
+            return await job.result
 
     async def load(self, name: str | None, keep_alive: float | None = None) -> None:
-        offer = self._find(name)
-        self._fleet.worker_for(offer).forgive()
-        arrival = Arrival(offer, keep_alive)
-        with self._running(arrival):
-            await arrival.result
+        model = self._find(name)
+        self._supervisor.worker_for(model).retry_now()
+        job = LoadJob(model, keep_alive)
+        with self._running(job):
+            await job.result
 
     async def unload(self, name: str | None) -> None:
-        """Unpin the model, let its running requests finish, and wait until its memory is free."""
-        offer = self._find(name)
-        worker = self._fleet.worker_for(offer)
-        worker.forgive()  # a model that nobody wants any more is no cause for bad health
-        if worker.pinned:
-            self._fleet.pin(offer.load, False)
-        if worker.resident and worker.task:
-            worker.unloading = worker.held = True
-            self._fleet.replan()
-            await asyncio.wait([worker.task])
+        """Unpin the model, clear its failure, let its running requests end, and wait for its memory."""
+        worker = self._supervisor.worker_for(self._find(name))
+        worker.clear_failure()
+        if self._supervisor.is_pinned(worker):
+            self._supervisor.pin(worker, False)
+        worker.unload()
+        await worker.stopped()
 
     def pin(self, name: str | None, pinned: bool) -> None:
         """A pinned model is loaded, and stays. This lasts until the daemon stops."""
-        self._fleet.pin(self._find(name).load, pinned)
+        self._supervisor.pin(self._supervisor.worker_for(self._find(name)), pinned)
 
     def cancel(self, request_id: str) -> None:
         # A response's id is the request's, after a prefix such as "chatcmpl-" or "msg_".
@@ -104,29 +100,54 @@ class Pool:
         return self._card(self._find(name))
 
     def cards(self) -> list[ModelCard]:
-        return [self._card(offer) for offer in self._live.catalog.offers.values()]
+        """The models that clients are offered."""
+        return [card for card in self.all_cards() if card.offered]
+
+    def all_cards(self) -> list[ModelCard]:
+        catalog = self._live.catalog
+        missing = [ModelCard.of_missing(name, cause) for name, cause in catalog.missing.items()]
+        return [*map(self._card, catalog.models.values()), *missing]
+
+    def waiting_for(self, job: Job) -> str | None:
+        lagging = isinstance(job, Stream) and job.lagging
+        return "its client to read" if lagging else self._supervisor.waiting_for(job)
+
+    def health(self, cards: list[ModelCard]) -> Health:
+        if self.stopping:
+            return "stopping"
+        if not self.started.is_set():
+            return "starting"
+        troubled = sum(bool(card.error) for card in cards)  # failed, or on its way back from a crash
+        return "ok" if not troubled else "degraded" if troubled < len(cards) else "unavailable"
 
     def status(self) -> Status:
-        requests = [job.snapshot() for job in self._jobs.values() if job.operation != "load"]
+        jobs = [job for job in self._jobs.values() if job.operation != "load"]
+        requests, cards = [job.snapshot(self.waiting_for(job)) for job in jobs], self.all_cards()
         tokens = self._counters.completion_tokens + sum(request.completion_tokens for request in requests)
         return Status(
             version=self._version,
+            health=self.health(cards),
+            started=self._began_at,
             uptime=time.monotonic() - self._began,
-            memory_budget=self._fleet.budget,
-            memory_used=sum(w.stats.memory_used for w in self._fleet.workers.values() if w.stats),
-            models=self.cards(),
+            memory_budget=self._supervisor.budget,
+            memory_used=sum(w.stats.memory_used for w in self._supervisor.workers.values() if w.stats),
+            models=cards,
+            unusable=self._live.catalog.unusable,
             requests=requests,
-            counters=replace(self._counters, completion_tokens=tokens),
+            counters=replace(
+                self._counters, completion_tokens=tokens, worker_restarts=self._supervisor.restarts
+            ),
             config_error=self._live.error,
         )
 
     async def preload(self, names: list[str]) -> list[RequestError]:
         """Load as many of these as fit together, and return the failures."""
-        workers = {w: None for w in self._fleet.workers.values() if w.pinned}
+        supervisor, models = self._supervisor, self._live.catalog.models
+        workers = set(filter(supervisor.is_pinned, supervisor.workers.values()))
         chosen = []
-        for name in names:
-            wanted = workers | {self._fleet.worker_for(self._find(name)): None}
-            if len(names) == 1 or sum(map(self._fleet.need, wanted)) <= self._fleet.budget:
+        for name in filter(models.__contains__, names):
+            wanted = workers | {supervisor.worker_for(models[name])}
+            if len(names) == 1 or sum(map(supervisor.floor, wanted)) <= supervisor.budget:
                 workers = wanted
                 chosen.append(name)
         results = await asyncio.gather(*map(self.load, chosen), return_exceptions=True)
@@ -152,16 +173,16 @@ class Pool:
         self.stopping = True
         for job in list(self._jobs.values()):
             job.fail(RequestError(_STOPPING, Fault.UNAVAILABLE))
-        await self._fleet.close()
+        await self._supervisor.close()
 
-    def _find(self, name: str | None, kind: ModelKind | None = None) -> Offer:
-        offer = self._live.catalog.find(name)
-        if kind and offer.load.kind != kind:
+    def _find(self, name: str | None, kind: ModelKind | None = None) -> ServedModel:
+        model = self._live.catalog.find(name)
+        if kind and model.load.kind != kind:
             raise RequestError(
-                f"{offer.name} is {_KINDS[offer.load.kind]}, and this route needs {_KINDS[kind]}. "
+                f"{model.name} is {_KINDS[model.load.kind]}, and this route needs {_KINDS[kind]}. "
                 f'If it is one, set kind = "{kind}" in its config table'
             )
-        return offer
+        return model
 
     @contextmanager
     def _running(self, job: Job) -> Iterator[None]:
@@ -182,51 +203,38 @@ class Pool:
                     observer(record)
 
     def _admit(self, job: Job) -> None:
-        worker = self._fleet.worker_for(job.offer)
-        limit = job.offer.load.max_batch + self._live.config.max_queue
+        worker = self._supervisor.worker_for(job.model)
+        limit = job.model.load.max_batch + self._live.config.max_queue
         if self.stopping:
             job.fail(RequestError(_STOPPING, Fault.UNAVAILABLE))
         elif len(worker.jobs) >= limit:
-            message = f"{job.offer.name} already has {limit} requests running or queued: try again shortly"
+            message = f"{job.model.name} already has {limit} requests running or queued: try again shortly"
             job.fail(RequestError(message, Fault.QUEUE_FULL))
         else:
-            self._enqueue(job)
+            self._supervisor.submit(job)
 
-    def _enqueue(self, job: Job) -> None:
-        worker = self._fleet.worker_for(job.offer)
-        if worker.state is State.FAILED and time.monotonic() < worker.retry_at:
-            job.fail(RequestError(worker.refusal, Fault.UNAVAILABLE))
-            return
-        worker.last_name, worker.keep_alive = job.offer.name, job.keep_alive
-        worker.jobs.add(job)
-        if worker.state is State.READY and not worker.held:
-            worker.jobs.dispatch(admit_new=True)
-        else:
-            self._fleet.replan()
-
-    def _card(self, offer: Offer) -> ModelCard:
-        worker, checkpoint = self._fleet.worker_for(offer), offer.checkpoint
-        expiry = self._fleet.expiry(worker)
+    def _card(self, model: ServedModel) -> ModelCard:
+        worker, checkpoint = self._supervisor.worker_for(model), model.checkpoint
+        expiry, context = self._supervisor.expiry(worker), worker.context(self._supervisor.ceiling(worker))
+        unloading = worker.unloading and worker.state is not State.STOPPING
         return ModelCard(
-            name=offer.name,
-            worker=worker.name,
-            folder=offer.load.folder,
-            kind=offer.load.kind,
+            name=model.name,
+            worker=self._supervisor.name(worker),
+            folder=model.load.folder,
+            kind=model.load.kind,
             architecture=checkpoint.architecture,
             quantization_bits=checkpoint.quantization_bits,
             size=checkpoint.size,
             modified=checkpoint.modified,
-            context=min(filter(None, (worker.context, offer.settings.context)), default=None),
-            reasoning_format=offer.settings.reasoning_format,
-            state=worker.state,
-            pinned=worker.pinned,
+            context=min(filter(None, (context, model.settings.context)), default=None),
+            reasoning_format=model.settings.reasoning_format,
+            state=State.UNLOADING if unloading else worker.state,
+            pinned=self._supervisor.is_pinned(worker),
             expires=time.time() + expiry - time.monotonic() if expiry < math.inf else None,
             error=worker.error,
+            offered=not worker.unloadable,
             restarts=worker.restarts,
             pid=worker.pid,
             info=worker.info,
             stats=worker.stats,
         )
-
-    def _count_restart(self) -> None:
-        self._counters.worker_restarts += 1

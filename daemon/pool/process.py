@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ...protocol.codec import decode_report
-from ...protocol.events import Report
+from ...protocol.events import Hello, Report
 from .link import Link
 
 log = logging.getLogger(__name__)
@@ -21,17 +21,20 @@ _MAX_LINE = 2000
 
 
 class Process:
-    def __init__(self, name: str, child: asyncio.subprocess.Process, link: Link) -> None:
+    def __init__(self, child: asyncio.subprocess.Process, link: Link) -> None:
         self.pid, self.link = child.pid, link
-        self._name, self._child = name, child
+        self._name, self._child = "worker", child
+        self._early: list[Report] = []
+        self._on_report: Callable[[Report], None] = self._early.append
         self._last_line = ""
         self._verdict: str | None = None
         self._relay = asyncio.create_task(self._relay_output())
         self._deadline: asyncio.TimerHandle | None = None
+        link.listen(self._receive)
 
     @classmethod
-    async def start(cls, name: str, sockets: Path, on_report: Callable[[Report], None]) -> "Process":
-        link = Link(sockets, lambda message: on_report(decode_report(message)))
+    async def start(cls, sockets: Path) -> "Process":
+        link = Link(sockets)
         environment = {key: value for key, value in os.environ.items() if key != "MLXD_API_KEY"}
         try:
             child = await asyncio.create_subprocess_exec(
@@ -44,7 +47,13 @@ class Process:
         except BaseException:
             link.close()
             raise
-        return cls(name, child, link)
+        return cls(child, link)
+
+    def attach(self, name: str, on_report: Callable[[Report], None]) -> None:
+        """Give it to a model, which also hears what it has said so far."""
+        self._name, self._on_report = name, on_report
+        while self._early:
+            on_report(self._early.pop(0))
 
     def stop(self) -> None:
         if self._deadline is None:
@@ -71,6 +80,12 @@ class Process:
         return f"it exited with status {status}" + (
             f": {self._last_line}" if status and self._last_line else ""
         )
+
+    def _receive(self, message: bytes) -> None:
+        report = decode_report(message)
+        if type(report) is Hello:
+            self.link.remove_address()
+        self._on_report(report)
 
     def _signal(self, number: int) -> None:
         with suppress(ProcessLookupError):

@@ -9,6 +9,7 @@ from ...protocol.commands import ModelKind
 from ...protocol.events import FinishReason, ModelInfo, Stats, Usage
 from ..config.schema import ReasoningFormat
 
+Health = Literal["starting", "ok", "degraded", "unavailable", "stopping"]
 Phase = Literal["queued", "prefill", "decode", "paused"]
 SUCCESSES = ("ok", *get_args(FinishReason))
 
@@ -17,12 +18,13 @@ class State(StrEnum):
     STOPPED = "stopped"
     STARTING = "starting"  # also while it waits to start again after a crash
     READY = "ready"
+    UNLOADING = "unloading"  # only on a card: it was asked to, and stops when its running requests end
     STOPPING = "stopping"
     FAILED = "failed"
 
 
 class ModelCard(Struct, frozen=True, kw_only=True):
-    """One name that the server offers."""
+    """One name that the server offers, or would if it could be loaded."""
 
     name: str
     worker: str  # the first of the names that share this one's worker: count memory once per worker
@@ -38,10 +40,36 @@ class ModelCard(Struct, frozen=True, kw_only=True):
     pinned: bool
     expires: float | None  # Unix time at which an idle model leaves
     error: str | None
+    offered: bool  # false while its files are missing or do not load
     restarts: int
     pid: int | None
     info: ModelInfo | None
     stats: Stats | None
+
+    @classmethod
+    def of_missing(cls, name: str, cause: str) -> "ModelCard":
+        """Nothing is known of a model whose files cannot be read."""
+        return cls(
+            name=name,
+            worker=name,
+            folder="",
+            kind="generate",
+            architecture="",
+            quantization_bits=None,
+            size=0,
+            modified=0.0,
+            context=None,
+            reasoning_format="parsed",
+            state=State.FAILED,
+            pinned=False,
+            expires=None,
+            error=cause,
+            offered=False,
+            restarts=0,
+            pid=None,
+            info=None,
+            stats=None,
+        )
 
 
 class RunningRequest(Struct, frozen=True, kw_only=True):
@@ -49,6 +77,7 @@ class RunningRequest(Struct, frozen=True, kw_only=True):
     model: str
     operation: str
     phase: Phase
+    waiting_for: str | None  # completes "it waits for"
     seconds: float
     prompt_tokens: int
     computed_tokens: int
@@ -118,10 +147,13 @@ class Counters(Struct):
 
 class Status(Struct, frozen=True, kw_only=True):
     version: str
+    health: Health
+    started: float  # Unix time
     uptime: float
     memory_budget: int
     memory_used: int
     models: list[ModelCard]
+    unusable: dict[str, str]  # models on disk that are not offered, each with the reason
     requests: list[RunningRequest]
     counters: Counters
     config_error: str | None  # why the file on disk is not the config in force

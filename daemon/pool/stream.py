@@ -1,7 +1,8 @@
 """A generation, as the API reads it.
 
 It keeps the tokens that each choice has produced, and a worker that is given them carries on from there.
-That one mechanism resumes a reply after a crash, and takes it off the worker while its reader lags.
+That one mechanism resumes a reply after a crash, and takes it off the worker while its reader lags
+or another model has its turn at the memory.
 """
 
 import asyncio
@@ -14,13 +15,13 @@ from ...protocol.commands import Generate
 from ...protocol.errors import RequestError
 from ...protocol.events import Accepted, Delta, Failed, Finished, Progress, RequestEvent, Usage
 from ...protocol.generation import Generation, Sent
-from ..config.catalog import Offer
+from ..config.catalog import ServedModel
 from .job import Job
 from .records import Phase
 
 StreamEvent = Progress | Delta | Finished
 
-_QUIET_SECONDS = 5
+_QUIET_SECONDS = 2
 _BACKLOG_EVENTS = 4096  # about a megabyte, on top of what the socket holds
 
 
@@ -28,9 +29,13 @@ class Stream(Job):
     operation = "generate"
 
     def __init__(
-        self, offer: Offer, keep_alive: float | None, generation: Generation, resubmit: Callable[[Job], None]
+        self,
+        model: ServedModel,
+        keep_alive: float | None,
+        generation: Generation,
+        resubmit: Callable[[Job], None],
     ) -> None:
-        super().__init__(offer, keep_alive)
+        super().__init__(model, keep_alive)
         self.prompt_tokens, self.choices = 0, generation.choices
         self._generation, self._resubmit = generation, resubmit
         self._tokens = [array("i") for _ in range(generation.choices)]
@@ -41,25 +46,25 @@ class Stream(Job):
         self._backlog_limit = (
             _BACKLOG_EVENTS // (1 + (generation.top_logprobs or 0)) + 64 * generation.choices
         )
-        self._paused = self._resumed = False
+        self.lagging = False  # it is off the worker until its reader catches up
+        self._resumed = False
         self._context: int | None = None
         self._error: RequestError | None = None
         self._loop = asyncio.get_running_loop()
         self._reader: asyncio.Future[None] | None = None
-        self._read_at = 0.0
-        self._quiet_timer: asyncio.TimerHandle | None = None
-
-    async def accepted(self) -> None:
-        while not self.prompt_tokens:
-            if self._error:
-                raise self._error
-            await self._wait()
         self._read_at = self._loop.time()
         self._quiet_timer = self._loop.call_later(_QUIET_SECONDS, self._end_quiet)
 
+    async def accepted(self) -> bool:
+        """Wait until a worker has accepted the prompt, or for some quiet seconds."""
+        if not self.prompt_tokens and not self._error:
+            await self._wait()
+        if not self.prompt_tokens and self._error:
+            raise self._error
+        return bool(self.prompt_tokens)
+
     def close(self) -> None:
-        if self._quiet_timer:
-            self._quiet_timer.cancel()
+        self._quiet_timer.cancel()
         self.end("cancelled")
 
     def __aiter__(self) -> "Stream":
@@ -68,8 +73,8 @@ class Stream(Job):
     async def __anext__(self) -> list[StreamEvent]:
         """All that has arrived, or nothing after some quiet seconds."""
         if not self._backlog and self.outcome is None:
-            if self._paused:
-                self._paused = False
+            if self.lagging:
+                self.lagging = False
                 self._resubmit(self)
             if self.outcome is None:
                 await self._wait()
@@ -88,7 +93,7 @@ class Stream(Job):
                 self._first_token_seconds = self._age()
             self._backlog.append(event)
             if len(self._backlog) > self._backlog_limit:
-                self._paused = True
+                self.lagging = True
                 self._detach(cancel=True)
         elif isinstance(event, Progress) and not self._resumed:
             self._progress = event
@@ -121,9 +126,6 @@ class Stream(Job):
             usage.cached_tokens = self._progress.cached_tokens
         return usage
 
-    def longest_row(self) -> int:
-        return self.prompt_tokens + max(map(len, self._tokens))
-
     def _command(self) -> Generate:
         if not any(self._tokens):
             return Generate(self.ticket, self._generation, self._context)
@@ -139,8 +141,6 @@ class Stream(Job):
         usage.decode_seconds = self._age() - first_token
 
     def _phase(self) -> Phase:
-        if self._paused:
-            return "paused"
         if self.ticket and any(self._tokens):
             return "decode"
         return "prefill" if self.ticket and self._progress.id == self.ticket else "queued"

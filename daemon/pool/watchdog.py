@@ -4,18 +4,20 @@ from dataclasses import dataclass
 
 import psutil
 
+from ...protocol.events import Update
+
 _PATIENCE = 5  # how much longer a worker gets while it computes, or at least reports
 
 
 @dataclass
-class Pulse:
+class ActivityProbe:
     """The signs of life of a process that sends nothing."""
 
     pid: int
     _cpu_seconds: float = 0.0
     _memory: int = 0
 
-    def beats(self) -> bool:
+    def active(self) -> bool:
         """Whether it has computed or taken in memory since the last call, or waits for a processor.
 
         Any amount counts: on a crowded machine, a healthy worker may get next to none.
@@ -39,6 +41,15 @@ class Watchdog:
     advanced: bool = False  # it did some of its work, or had none
     _frozen_seconds: float = 0.0
     _stalled_seconds: float = 0.0
+    _computed_tokens: int = 0
+
+    def observe(self, update: Update, idle: bool) -> None:
+        """Any computed token is progress, though no client sees it. Waiting for memory is no hang either."""
+        self.advanced |= idle or bool(update.events)
+        if stats := update.stats:
+            self.advanced |= stats.computed_tokens > self._computed_tokens
+            self.advanced |= stats.memory_needed > stats.memory_budget
+            self._computed_tokens = stats.computed_tokens
 
     def tick(self, seconds: float, computing: bool, timeout: float) -> str | None:
         """Why the worker counts as hung, if it does."""

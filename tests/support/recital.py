@@ -12,10 +12,15 @@ from .echo import LAG
 from .server import Server
 
 
-def recital(model: str, tokens: int, seed: int = 0) -> tuple[dict, str]:
+def recital(model: str, tokens: int, seed: int = 0, prompt_tokens: int = LAG) -> tuple[dict, str]:
     """The body of a completion request, and the text that it must get."""
     digits = "".join(random.Random(seed).choices(string.digits, k=LAG))
-    body = {"model": model, "prompt": digits, "max_tokens": tokens, "temperature": 0}
+    body = {
+        "model": model,
+        "prompt": digits.rjust(prompt_tokens, digits[0]),
+        "max_tokens": tokens,
+        "temperature": 0,
+    }
     return body, (digits * (tokens // LAG + 1))[:tokens]
 
 
@@ -43,7 +48,8 @@ class Listener:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, 500)
             connection.connect(("127.0.0.1", server.port))
         data = json.dumps(body | {"stream": True})
-        self.connection.request("POST", "/v1/completions", data, {"Content-Type": "application/json"})
+        key = {"x-api-key": server.api_key} if server.api_key else {}
+        self.connection.request("POST", "/v1/completions", data, {"Content-Type": "application/json"} | key)
         self._response = None
 
     @property

@@ -55,19 +55,27 @@ def test_usable_models_are_found_where_other_programs_keep_them(tmp_path, catalo
     model(tmp_path / "mine/odd", ["not", "a", "config"])
     (model(tmp_path / "mine/dangling", weights=[]) / "model.safetensors").symlink_to("nowhere")
 
-    offers = catalog('model_folders = ["~/mine"]').offers
+    offers = catalog('model_folders = ["~/mine"]').models
     assert set(offers) == {"org/from-hub", "publisher/studio", "publisher/pointed", "omlx", "own"}
     assert offers["org/from-hub"].checkpoint.folder == current.resolve()
-    assert set(catalog('model_folders = ["mine"]\ndiscover = false').offers) == {"own"}
-    assert set(catalog("", CommandLine({"as given": current})).offers) == {"as given"}
+    assert set(catalog('model_folders = ["mine"]\ndiscover = false').models) == {"own"}
+    assert set(catalog("", CommandLine({"as given": current})).models) == {"as given"}
 
 
 @pytest.mark.parametrize(
     ("config", "modules", "kind"),
     [
         (CAUSAL, False, "generate"),
-        ({"architectures": ["Qwen3_5ForConditionalGeneration"], "text_config": {}}, False, "generate"),
-        ({"architectures": ["Qwen3ForCausalLM"], "rope_theta": 1}, True, "embed"),
+        (
+            {
+                "architectures": ["Qwen3_5ForConditionalGeneration"],
+                "text_config": {},
+                "model_type": "qwen3_5",
+            },
+            False,
+            "generate",
+        ),
+        ({"architectures": ["Qwen3ForCausalLM"], "rope_theta": 1, "model_type": "qwen3"}, True, "embed"),
         ({"architectures": ["BertModel"], "model_type": "bert"}, True, "embed"),
         ({"architectures": ["BertForSequenceClassification"], "model_type": "bert"}, False, "rerank"),
         ({"architectures": ["BertForMaskedLM"], "model_type": "bert"}, False, None),
@@ -76,7 +84,7 @@ def test_usable_models_are_found_where_other_programs_keep_them(tmp_path, catalo
 )
 def test_the_kind_comes_from_the_checkpoint(tmp_path, catalog, config, modules, kind):
     model(tmp_path / ".omlx/models/m", config, modules=modules)
-    offer = catalog().offers.get("m")
+    offer = catalog().models.get("m")
     assert (offer and offer.load.kind) == kind
 
 
@@ -90,7 +98,7 @@ def test_names_share_a_worker_unless_it_must_be_built_differently(tmp_path, cata
         models.calm = { model = "b", context = 50, speculation = false, thinking = false }
         models.fast = { model = "base", draft_model = "./small", kv_bits = 8, chat_template = "own.jinja" }
         models.plain = { model = "./small", speculation = false, disk_cache = false }
-    """).offers
+    """).models
     assert offers["base"].load == offers["b"].load == offers["calm"].load
     calm = offers["calm"].settings
     assert (calm.top_k, calm.temperature, calm.context) == (5, 0.5, 50)
@@ -108,7 +116,7 @@ def test_names_share_a_worker_unless_it_must_be_built_differently(tmp_path, cata
 def test_flags_overrule_the_file_for_the_models_beside_them(tmp_path, catalog):
     named, _ = model(tmp_path / "named"), model(tmp_path / "other")
     text = 'models.named.kv_bits = 4\nmodels.named.top_k = 3\nmodels.other.model = "./other"'
-    offers = catalog(text, CommandLine({"named": named}, {"kv_bits": 8})).offers
+    offers = catalog(text, CommandLine({"named": named}, {"kv_bits": 8})).models
     assert (offers["named"].load.kv_bits, offers["named"].settings.top_k) == (8, 3)
     assert offers["other"].load.kv_bits is None
 
@@ -128,41 +136,73 @@ def test_a_request_finds_only_what_is_offered(tmp_path, catalog):
     ("text", "message"),
     [
         ('models.a.model = "org/absent"', "models.a.model: no model named 'org/absent'"),
-        ('models.a.model = "./absent"', "absent is not a folder"),
-        ('models.a.model = "b"\nmodels.b.model = "a"', "loop: a -> b -> a"),
-        ('models.a = { model = "./m", aliases = ["a"] }', "models.a.aliases: 'a' is already a name"),
+        ('models.a.model = "./absent"', "absent is missing"),
         ('models.a = { model = "./m", draft_model = "absent" }', "models.a.draft_model: no model named"),
         ('models.a.model = "./m"\ndefaults.chat_template = "absent"', "defaults.chat_template: expected a"),
         ('models.main.model = "./m"\nfallback = "mian"', "fallback: no model named 'mian'"),
     ],
 )
-def test_a_name_that_leads_nowhere_is_a_mistake(tmp_path, catalog, text, message):
+def test_a_name_that_leads_nowhere_is_unavailable_with_the_cause(tmp_path, catalog, text, message):
     model(tmp_path / "m")
-    with pytest.raises(ConfigError) as caught:
+    with pytest.raises(RequestError) as caught:
+        catalog(text).find("a")
+    assert (caught.value.fault, message in caught.value.message) == (Fault.UNAVAILABLE, True)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('models.a.model = "b"\nmodels.b.model = "a"', "loop: a -> b -> a"),
+        ('models.z.model = "a"\nmodels.a = { model = "b", aliases = ["b"] }', "loop: z -> a -> a"),
+        ('models.a = { model = "./m", aliases = ["a"] }', "models.a.aliases: 'a' is already a name"),
+    ],
+)
+def test_names_that_clash_are_a_mistake(catalog, text, message):
+    with pytest.raises(ConfigError, match=message):
         catalog(text)
-    assert message in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("config", "weights", "reason"),
+    [
+        (CAUSAL | {"model_type": "llama9"}, "model.safetensors", "architecture, 'llama9'"),
+        (CAUSAL | {"model_type": "qwen3_5_mtp"}, "model.safetensors", "drafter"),
+        (CAUSAL | {"architectures": ["LlamaForCausalLMEagle3"]}, "model.safetensors", "drafter"),
+        (CAUSAL | {"model_file": "own.py"}, "model.safetensors", "trust_remote_code"),
+        (CAUSAL, "q4.gguf", "GGUF"),
+        (None, "q4.gguf", "GGUF"),
+    ],
+)
+def test_a_model_that_cannot_load_is_not_offered_and_says_why(tmp_path, catalog, config, weights, reason):
+    folder = model(tmp_path / ".lmstudio/models/org/m", config, [weights])
+    if config is None:
+        (folder / "config.json").unlink()
+    model(tmp_path / ".lmstudio/models/org/respelt", CAUSAL | {"model_type": "mistral"})
+    found = catalog('fallback = "org/respelt"')
+    assert (list(found.models), reason in found.unusable["org/m"]) == (["org/respelt"], True)
+    with pytest.raises(RequestError, match=reason):
+        found.find("org/m")
 
 
 def test_a_model_stays_on_offer_while_its_next_revision_downloads(tmp_path, catalog, monkeypatch):
     monkeypatch.setenv("HUGGINGFACE_HUB_CACHE", "$HOME/elsewhere")
     repository = tmp_path / "elsewhere/models--org--name"
     old, new = model(repository / "snapshots/old"), model(repository / "snapshots/new", weights=[])
-    assert catalog().offers["org/name"].checkpoint.folder == old.resolve()  # fetched by commit: no refs
+    assert catalog().models["org/name"].checkpoint.folder == old.resolve()  # fetched by commit: no refs
     (repository / "refs").mkdir()
     (repository / "refs/main").write_text("new")
-    assert catalog().offers["org/name"].checkpoint.folder == old.resolve()
+    assert catalog().models["org/name"].checkpoint.folder == old.resolve()
     (new / "model.safetensors").touch()
     os.utime(new, (0, 0))
-    assert catalog().offers["org/name"].checkpoint.folder == new.resolve()
+    assert catalog().models["org/name"].checkpoint.folder == new.resolve()
 
 
 @pytest.mark.parametrize("key", ["model", "draft_model", "mtp_path", "chat_template"])
-def test_a_path_that_the_system_refuses_is_a_mistake_like_any_other(tmp_path, catalog, key):
+def test_a_path_that_the_system_refuses_is_missing_like_any_other(tmp_path, catalog, key):
     model(tmp_path / "a")
-    with pytest.raises(ConfigError, match=f"models.a.{key}"):
-        catalog(f'models.a.{key} = "{"x" * 300}"')
+    assert f"models.a.{key}" in catalog(f'models.a.{key} = "{"x" * 300}"').missing["a"]
 
 
 def test_a_decoder_with_no_head_embeds(tmp_path, catalog):
-    model(tmp_path / "a", {"architectures": ["Qwen3Model"]})
-    assert catalog('models.a.model = "./a"').offers["a"].load.kind == "embed"
+    model(tmp_path / "a", {"architectures": ["Qwen3Model"], "model_type": "qwen3"})
+    assert catalog('models.a.model = "./a"').models["a"].load.kind == "embed"

@@ -1,15 +1,26 @@
 import asyncio
 import threading
 
+import pytest
+
 from mlxd.daemon.config import live as live_module
+from mlxd.daemon.config.file import ConfigError
 from mlxd.daemon.config.live import LiveConfig
 from mlxd.daemon.home import Home
 
+KEYED = '# Mine.\ndiscover = false\napi_keys = ["one"]\nmax_queue = 5\n'
 
-def test_a_disk_that_does_not_answer_delays_only_the_first_request(tmp_path, monkeypatch):
-    monkeypatch.setattr(live_module, "_FRESH_SECONDS", 0)
-    monkeypatch.setattr(live_module, "_SCAN_PATIENCE_SECONDS", 0.05)
-    live, awake = LiveConfig(Home(tmp_path), {}, {"discover": False}), threading.Event()
+
+@pytest.fixture
+def live(tmp_path):
+    Home(tmp_path).config.write_text(KEYED)
+    return LiveConfig(Home(tmp_path), {}, {})
+
+
+def test_a_disk_that_does_not_answer_delays_one_request_and_no_change_of_keys(live, monkeypatch):
+    for name, seconds in (("_FRESH", 0), ("_SCAN_PATIENCE", 0.05), ("_RESCAN_PATIENCE", 0.05)):
+        monkeypatch.setattr(live_module, f"{name}_SECONDS", seconds)
+    awake = threading.Event()
     monkeypatch.setattr(live_module, "build_catalog", lambda *_: awake.wait(30) and live.catalog)
 
     async def second_request_waits():
@@ -17,7 +28,40 @@ def test_a_disk_that_does_not_answer_delays_only_the_first_request(tmp_path, mon
         await asyncio.sleep(0.01)
         second = asyncio.create_task(live.look_for_models())
         await asyncio.sleep(0)
+        waits = not second.done()
+        live.home.config.write_text(KEYED.replace("one", "two"))
+        await live.reload()
+        assert live.config.api_keys == ["two"]
         awake.set()
-        return not second.done()
+        return waits
 
     assert not asyncio.run(second_request_waits())
+
+
+def test_no_part_of_a_file_that_is_being_saved_drops_the_keys(live, monkeypatch):
+    monkeypatch.setattr(live_module, "_POLL_SECONDS", 0.001)
+    monkeypatch.setattr(live_module, "_UNLOCK_SECONDS", 60)
+
+    async def save_slowly():
+        watching = asyncio.create_task(live.watch())
+        for length in range(len(KEYED) + 1):
+            live.home.config.write_text(KEYED.replace("5", "7")[:length])
+            await asyncio.sleep(0.01)
+            assert live.config.api_keys == ["one"]
+        while live.config.max_queue != 7:
+            await asyncio.sleep(0.01)
+        watching.cancel()
+
+    asyncio.run(save_slowly())
+
+
+def test_only_a_file_with_something_in_it_drops_the_keys_and_the_log_says_so(live, caplog):
+    for spoil in (lambda file: file.write_text("\ufeff \n"), lambda file: file.unlink()):
+        spoil(live.home.config)
+        with pytest.raises(ConfigError, match="missing or empty"):
+            asyncio.run(live.reload())
+        assert live.config.api_keys == ["one"]
+    live.home.config.write_text("discover = false")
+    asyncio.run(live.reload())
+    assert (live.config.api_keys, live.error) == ([], None)
+    assert "the last API key was removed" in caplog.text

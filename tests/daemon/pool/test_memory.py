@@ -2,95 +2,118 @@ import json
 from dataclasses import replace
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mlxd.daemon.config.catalog import CommandLine, build_catalog
 from mlxd.daemon.config.schema import Config
 from mlxd.daemon.home import Home
-from mlxd.daemon.pool.memory import Plan, Tenant, appetite, divide, has_room, least_share, plan_room
+from mlxd.daemon.pool.memory import Claim, plan_memory
+from mlxd.daemon.pool.sizes import Sizes
+
+
+def claim(key, floor, needed=0, wanted=0, ceiling=100, **facts):
+    return Claim(key, floor, max(floor, needed), max(floor, needed, wanted), ceiling, **facts)
 
 
 @st.composite
-def tenancies(draw):
-    tenants = []
-    for key in range(draw(st.integers(0, 6))):
-        busy = draw(st.booleans())
-        tenants.append(
-            Tenant(
-                key,
-                need=draw(st.integers(1, 50)),
-                in_use=draw(st.integers(0, 50)) if busy else 0,
-                appetite=draw(st.sampled_from([0, 1, 8, 10**12])),
-                last_used=draw(st.integers(0, 9)),
-                busy=busy,
-                pinned=draw(st.booleans()),
-                held=draw(st.booleans()),
-            )
-        )
-    return sum(tenant.floor for tenant in tenants) + draw(st.integers(0, 100)), tenants
+def situations(draw):
+    """Loaded models that fit the budget, and a line of models that each fit beside the pinned ones."""
+    flag, size = st.booleans(), st.integers(0, 40)
+    others, line = [], []
+    for key in range(draw(st.integers(0, 5))):
+        floor, running = 1 + draw(size), draw(flag)
+        needed = floor + running * draw(size)
+        facts = {"running": running, "protected": running and draw(flag), "evictable": draw(flag)}
+        facts |= {"weight": draw(st.sampled_from([0, 1, 8, 10**12])), "recently_used": draw(flag)}
+        others.append(claim(key, floor, needed, needed + running * draw(size), held=draw(flag), **facts))
+    paused = [1 + draw(size) for _ in range(draw(st.integers(0, 2)))]
+    total = sum(other.needed for other in others) + sum(paused) + 1 + draw(size)
+    ceiling = total - sum(other.floor for other in others if not other.evictable)
+    for floor in [*paused, *(None for _ in range(draw(st.integers(0, 2))))]:
+        needed = draw(st.integers(floor or 1, ceiling))
+        line.append(claim(10 + len(line), floor or needed, needed, ceiling=ceiling, loaded=bool(floor)))
+    overdue = draw(st.integers(0, len(line)))
+    line = [replace(one, overdue=place < overdue) for place, one in enumerate(draw(st.permutations(line)))]
+    return total, [replace(one, ceiling=ceiling + (not one.evictable) * one.floor) for one in others], line
 
 
-def after(tenants, gone):
-    return [replace(t, in_use=0) if t.key in gone else t for t in tenants if t.key not in gone or t.pinned]
+@settings(max_examples=300)
+@given(situations())
+def test_a_plan_keeps_to_the_budget_and_disturbs_only_whom_it_may(situation):
+    total, others, line = situation
+    plan = plan_memory(total, others, line)
+    assert sum(plan.budgets.values()) <= total
+    served = [one for one in line if one.key in plan.budgets and one.key not in plan.blocked]
+    assert all(plan.budgets[one.key] >= one.needed for one in served)
+    for one in others:
+        budget = plan.budgets.get(one.key, 0)
+        assert (one.key in plan.evict) != (budget >= one.floor)
+        assert one.evictable or budget
+        if one.running and budget < one.needed:
+            assert not one.protected and any(other.overdue for other in served)
+    if line and line[0].overdue and not any(one.protected for one in others):
+        assert line[0] in served
+    if line and not any(one.running for one in others):
+        assert line[0] in served
 
 
-@given(tenancies(), st.integers(1, 200))
-def test_a_plan_frees_enough_and_no_more_and_stops_nobody_busy_or_pinned(tenancy, need):
-    budget, tenants = tenancy
-    plan = plan_room(budget, tenants, need)
-    assert (plan is None) == (sum(t.need for t in tenants if t.pinned) + need > budget)
-    if plan:
-        chosen = {*plan.evict, *plan.drain}
-        assert not any(tenants[key].busy or tenants[key].pinned for key in plan.evict)
-        assert has_room(budget, after(tenants, chosen), need)
-        assert not any(has_room(budget, after(tenants, chosen - {key}), need) for key in chosen)
+def test_traffic_moves_budgets_only_when_it_outgrows_them():
+    def budgets(needed, wanted=0):
+        others = [claim("a", 10, needed, wanted, running=True), claim("b", 30, recently_used=True)]
+        return plan_memory(100, others, []).budgets
+
+    assert budgets(0) == budgets(35) == {"a": 40, "b": 60}
+    assert budgets(60) == budgets(20, 60) == {"a": 60, "b": 40}
+    assert budgets(20, 500) == {"a": 70, "b": 30}
 
 
-@given(tenancies())
-def test_shares_cover_every_floor_and_add_up_to_the_budget(tenancy):
-    budget, tenants = tenancy
-    shares = divide(budget, tenants)
-    assert all(shares[tenant.key] >= tenant.floor for tenant in tenants)
-    assert sum(shares.values()) <= budget
-    if any(tenant.appetite for tenant in tenants):
-        assert sum(shares.values()) == budget
-
-
-def test_traffic_moves_shares_only_when_it_outgrows_them():
-    def shares(in_use):
-        return divide(100, [Tenant("a", 10, in_use=in_use, busy=True), Tenant("b", 30)])
-
-    assert shares(0) == shares(25) == {"a": 40, "b": 60}
-    assert shares(50) == {"a": 60, "b": 40}
+def test_a_model_idle_for_some_time_leaves_for_queued_requests():
+    plan = plan_memory(100, [claim("a", 10, 20, 500, running=True), claim("b", 30)], [])
+    assert (plan.evict, plan.budgets) == ({"b": "a"}, {"a": 100})
 
 
 def test_the_least_recently_used_idle_model_leaves():
-    tenants = [Tenant("new", 10, last_used=3), Tenant("old", 10, last_used=2), Tenant("busy", 10, busy=True)]
-    assert plan_room(30, tenants, 10) == Plan(evict=("old",))
+    others = [claim("new", 30, last_used=3), claim("old", 30, last_used=2), claim("busy", 30, running=True)]
+    assert plan_memory(100, others, [claim("c", 30, loaded=False)]).evict == {"old": "c"}
 
 
 def test_the_busy_model_that_is_already_held_stays_the_one_to_leave():
-    tenants = [Tenant("a", 10, busy=True, last_used=1), Tenant("b", 10, busy=True, last_used=9, held=True)]
-    assert plan_room(20, tenants, 10) == Plan(drain=("b",))
+    others = [claim("a", 50, running=True, last_used=1), claim("b", 50, running=True, last_used=9, held=True)]
+    plan = plan_memory(100, others, [claim("c", 50, loaded=False)])
+    assert (plan.hold, plan.blocked, plan.evict) == ({"b"}, {"c": ["b"]}, {})
 
 
-def test_memory_on_its_way_back_is_waited_for():
-    tenants = [Tenant("leaving", 10, leaving=True), Tenant("idle", 10)]
-    assert not has_room(20, tenants, 10)
-    assert plan_room(20, tenants, 10) == Plan()
+@pytest.mark.parametrize(("needed", "budgets"), [(40, {"a": 60, "b": 40}), (80, {"b": 100})])
+def test_a_long_reply_is_paused_with_its_model_loaded_if_the_weights_can_stay(needed, budgets):
+    line = [claim("b", needed, loaded=False, overdue=True)]
+    assert plan_memory(100, [claim("a", 30, 90, running=True)], line).budgets == budgets
+
+
+@pytest.mark.parametrize("overdue", [False, True])
+def test_a_small_model_overtakes_a_large_one_until_that_is_overdue(overdue):
+    line = [claim("large", 90, loaded=False, overdue=overdue), claim("small", 10, loaded=False)]
+    plan = plan_memory(100, [claim("a", 50, running=True, protected=True)], line)
+    assert ("small" in plan.budgets) != overdue
+
+
+@pytest.mark.parametrize("needed", [90, 150])
+def test_a_reply_gets_the_room_that_it_was_promised_before_the_ceiling_fell(needed):
+    plan = plan_memory(100, [claim("pinned", 40, evictable=False)], [claim("a", 10, needed, ceiling=60)])
+    assert plan.budgets == {"a": needed}
 
 
 @pytest.fixture
-def offer(tmp_path):
+def served(tmp_path):
     def build(weights, layers, settings=None, **config):
         shape = {"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128}
+        shape |= {"model_type": "llama"}
         stated = {"num_hidden_layers": layers, "max_position_embeddings": 40960, "quantization": {"bits": 4}}
         (tmp_path / "config.json").write_text(json.dumps(shape | stated | config))
         with (tmp_path / "model.safetensors").open("wb") as file:
             file.truncate(int(weights))  # sparse
         command_line = CommandLine({"m": tmp_path}, settings or {})
-        return build_catalog(Config(), Home(tmp_path), command_line).offers["m"]
+        return build_catalog(Config(), Home(tmp_path), command_line).models["m"]
 
     return build
 
@@ -106,13 +129,16 @@ def offer(tmp_path):
         ({"num_key_value_heads": [8, 4]}, 0),
     ],
 )
-def test_the_cache_is_estimated_from_the_config(offer, config, token_bytes):
-    assert offer(1, 32, **config).token_bytes == token_bytes
+def test_the_cache_is_estimated_from_the_config(served, config, token_bytes):
+    assert served(1, 32, **config).token_bytes == token_bytes
 
 
-def test_a_small_model_costs_a_large_one_little_and_still_has_a_context(offer):
-    offers = [offer(18e9, 64), offer(335e6, 28, {"context": 4096}), offer(90e6, 6, model_type="bert")]
-    needs = [least_share(o.weight_bytes, o.token_bytes) for o in offers]
-    tenants = [Tenant(i, needs[i], appetite=appetite(o)) for i, o in enumerate(offers)]
-    assert divide(32 * 10**9, tenants)[0] > 30e9
-    assert needs[1] - 335e6 > 2048 * offers[1].token_bytes
+def test_a_small_model_costs_a_large_one_little_and_still_has_a_context(served):
+    models = [served(18e9, 64), served(335e6, 28, {"context": 4096}), served(90e6, 6, model_type="bert")]
+    sizes = [Sizes.guessed(one) for one in models]
+    claims = [
+        claim(index, size.usual, ceiling=32 * 10**9, weight=size.weight([models[index]]))
+        for index, size in enumerate(sizes)
+    ]
+    assert plan_memory(32 * 10**9, claims, []).budgets[0] > 30e9
+    assert sizes[1].usual - 335e6 > 2048 * models[1].token_bytes

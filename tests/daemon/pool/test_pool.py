@@ -18,6 +18,7 @@ max_queue = 4
 model_folders = ["later"]
 defaults = { max_batch = 4, speculation = false, disk_cache = false }
 models.short = { model = "a", max_tokens = 7, context = 600 }
+models.fixed = { model = "a", memory_share = "40MB" }
 models.huge = { model = "a", memory_share = "2GB" }
 """
 ENDLESS = 30_000
@@ -89,6 +90,9 @@ def test_a_model_that_cannot_fit_is_refused_with_the_figures(server):
     assert "2.0 GB" in response.text
     assert "90.0 MB" in response.text
     assert server.get("/health").json()["status"] == "degraded"
+    admin(server, "pin", model="c", pinned=False)
+    admin(server, "reload")
+    assert (card(server, "huge")["state"], status(server)["health"]) == ("failed", "degraded")
     admin(server, "unload", model="huge")
     assert server.get("/health").json()["status"] == "ok"
 
@@ -152,7 +156,7 @@ def test_a_reply_resumes_after_a_kill_and_a_freeze_and_other_models_never_notice
     listener.close()
     assert (received, listener.error) == (text[: len(received)], None)
     assert (card(server, "a")["restarts"], card(server, "b")["pid"]) == (restarts + 2, other)
-    assert card(server, "a")["stats"]["memory_budget"] == card(server, "b")["stats"]["memory_budget"] == 45e6
+    assert card(server, "a")["stats"]["memory_budget"] == pytest.approx(45e6, rel=0.01)
 
 
 def test_a_busy_model_finishes_and_leaves_for_a_waiting_one_and_a_pinned_one_stays(server):
@@ -171,7 +175,8 @@ def test_a_busy_model_finishes_and_leaves_for_a_waiting_one_and_a_pinned_one_sta
         replies[2].result()
     assert card(server, "b")["pid"] == pinned
     admin(server, "pin", model="a")
-    assert "pinned models hold" in server.post("/admin/load", {"model": "c"}).text
+    assert "pinned models hold" in server.post("/admin/load", {"model": "fixed"}).text
+    admin(server, "unload", model="fixed")
     admin(server, "pin", model="a", pinned=False)
     admin(server, "pin", model="b", pinned=False)
 
@@ -185,6 +190,17 @@ def test_a_request_during_an_idle_unload_waits_and_succeeds(server):
         wait_until(lambda: status(server)["requests"])
     assert listener.read() == text
     assert not leaving.is_running()
+
+
+def test_a_busy_model_shows_that_it_is_unloading_and_finishes_first(server):
+    body, text = recital("a", 100)
+    with ThreadPoolExecutor(1) as pool:
+        with frozen(server, "a"):
+            listener = Listener(server, body)
+            wait_until(lambda: status(server)["requests"])
+            unloaded = pool.submit(admin, server, "unload", model="a")
+            wait_until(lambda: card(server, "a")["state"] == "unloading")
+        assert (listener.read(), unloaded.result()["state"]) == (text, "stopped")
 
 
 def test_a_reply_outlasts_the_removal_of_its_model(server):
@@ -208,6 +224,7 @@ def test_a_new_folder_is_offered_and_says_why_it_does_not_load(server, echo_fold
     failed = card(server, "damaged")
     assert (response.status, failed["state"]) == (503, "failed")
     assert failed["error"] in response.json()["error"]["message"]
+    assert "damaged" not in server.get("/v1/models").text + server.get("/api/tags").text
 
 
 def test_a_model_that_keeps_crashing_backs_off_and_reports_why(server):

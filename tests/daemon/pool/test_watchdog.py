@@ -3,7 +3,8 @@ from subprocess import PIPE, Popen
 
 import pytest
 
-from mlxd.daemon.pool.watchdog import Pulse, Watchdog
+from mlxd.daemon.pool.watchdog import ActivityProbe, Watchdog
+from mlxd.protocol.events import Stats, Update
 from support.server import wait_until
 
 
@@ -26,15 +27,32 @@ def test_only_lack_of_progress_is_a_hang(heard, advanced, computing, hung_after)
     assert next((second for second in range(1, 1000) if is_hung()), None) == hung_after
 
 
+@pytest.mark.parametrize(
+    ("stats", "hangs"),
+    [
+        pytest.param(lambda tick: Stats(9, 9, computed_tokens=tick), False, id="re-reading a resumed prompt"),
+        pytest.param(lambda tick: Stats(9, 9, memory_needed=10), False, id="stalled for memory"),
+        pytest.param(lambda tick: Stats(9, 9, computed_tokens=1, peak_memory=tick), True, id="stuck"),
+    ],
+)
+def test_any_computed_token_is_progress_though_no_event_shows_it(stats, hangs):
+    watchdog, verdicts = Watchdog(), []
+    for tick in range(100):
+        watchdog.heard = True
+        watchdog.observe(Update([], stats(tick)), idle=False)
+        verdicts.append(watchdog.tick(1, computing=True, timeout=10))
+    assert any(verdicts) == hangs
+
+
 def test_a_process_that_gets_a_sliver_of_a_processor_has_a_pulse_and_a_blocked_one_has_none():
     code = "import time\nwhile input():\n end = time.process_time() + 0.021\n"
     code += " while time.process_time() < end: pass\n print(flush=True)"
     with Popen([sys.executable, "-S", "-c", code], stdin=PIPE, stdout=PIPE, bufsize=0) as child:
-        pulse = Pulse(child.pid)
+        probe = ActivityProbe(child.pid)
         for _ in range(2):
             child.stdin.write(b"work\n")
             child.stdout.readline()
-            assert pulse.beats()
-            wait_until(lambda: not pulse.beats(), 10)
+            assert probe.active()
+            wait_until(lambda: not probe.active(), 10)
         child.kill()
-    assert not pulse.beats()
+    assert not probe.active()

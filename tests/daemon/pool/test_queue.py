@@ -1,13 +1,13 @@
-"""Real streams on a roster, with the test in the worker's place at the far end of the wire."""
+"""Real streams on a queue, with the test in the worker's place at the far end of the wire."""
 
 import asyncio
 import functools
 
 import pytest
 
-from mlxd.daemon.config.catalog import Offer
-from mlxd.daemon.pool import roster as roster_module
-from mlxd.daemon.pool.roster import Roster
+from mlxd.daemon.config.catalog import ServedModel
+from mlxd.daemon.pool import queue as queue_module
+from mlxd.daemon.pool.queue import JobQueue
 from mlxd.daemon.pool.stream import Stream
 from mlxd.protocol.codec import decode_command
 from mlxd.protocol.commands import Cancel
@@ -23,24 +23,24 @@ def on_a_loop(test):
 class Rig:
     def __init__(self):
         self.commands = []
-        self.roster = Roster(lambda message: self.commands.append(decode_command(message)), lambda job: None)
+        self.queue = JobQueue(lambda message: self.commands.append(decode_command(message)), lambda job: None)
 
     def submit(self, job):
-        self.roster.add(job)
-        self.roster.dispatch(admit_new=True)
+        self.queue.add(job)
+        self.queue.dispatch(admit_new=True)
 
     def open(self, text="x", **options):
-        offer = Offer("model", None, None, None, 0)
-        stream = Stream(offer, None, Generation(RawText(text), **options), self.submit)
+        model = ServedModel("model", None, None, None, 0)
+        stream = Stream(model, None, Generation(RawText(text), **options), self.submit)
         self.submit(stream)
         return stream
 
     def running(self):
-        self.roster.dispatch(admit_new=True)
-        return list(self.roster.active.values())
+        self.queue.dispatch(admit_new=True)
+        return list(self.queue.active.values())
 
     def crash(self):
-        self.roster.after_crash("it was killed")
+        self.queue.after_crash("it was killed")
         return self.running()
 
 
@@ -100,17 +100,17 @@ async def test_only_the_request_that_crashes_a_worker_alone_fails():
 
 @on_a_loop
 async def test_a_long_reply_is_cleared_without_being_waited_for(monkeypatch):
-    monkeypatch.setattr(roster_module, "_TRIAL_SECONDS", 0)
+    monkeypatch.setattr(queue_module, "_TRIAL_SECONDS", 0)
     rig = Rig()
     first, second = rig.open(), rig.open()
     rig.crash()
     rig.crash()
-    assert not rig.roster.review_trial()  # it has shown nothing yet
+    assert not rig.queue.review_trial()  # it has shown nothing yet
     emit(first, 1)
-    assert rig.roster.review_trial()
+    assert rig.queue.review_trial()
     assert rig.running() == [second]
     emit(second, 2)
-    assert rig.roster.review_trial()
+    assert rig.queue.review_trial()
     assert rig.running() == [second, first]
     assert rig.commands[-1].generation.resume == (Sent([1]),)
 
@@ -142,17 +142,26 @@ async def test_what_cannot_be_sent_fails_alone(options):
 
 
 @on_a_loop
-async def test_an_accepted_prompt_keeps_its_claim_on_memory_through_a_crash():
+async def test_a_paused_reply_keeps_its_context_goes_first_and_is_not_blamed():
     rig = Rig()
-    stream = rig.open(choices=2)
+    stream = rig.open()
     stream.deliver(Accepted(stream.ticket, 9000, 10_000))
-    assert rig.roster.longest_row == 9000
-    emit(stream, 5, 0)
-    emit(stream, 5, 1)
-    rig.roster.after_crash("it was killed")
-    assert rig.roster.longest_row == 9001
-    stream.close()
-    assert rig.roster.longest_row == 0
+    emit(stream, 5)
+    for _ in range(3):
+        rig.queue.pause()
+        rig.queue.dispatch(admit_new=False)
+    assert (rig.commands[-1].accepted_context, stream.crashes, stream.outcome) == (10_000, 0, None)
+    assert rig.commands[-1].generation.resume == (Sent([5]),)
+
+
+@on_a_loop
+async def test_only_a_reply_that_has_begun_minds_new_weights():
+    rig = Rig()
+    begun, reading = rig.open(), rig.open()
+    emit(begun, 5)
+    rig.queue.use_files("others")
+    assert rig.crash() == [reading]
+    assert begun.outcome == Fault.UNAVAILABLE
 
 
 @on_a_loop

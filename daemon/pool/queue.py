@@ -12,7 +12,7 @@ _SUSPECT_CRASHES = 2
 _TRIAL_SECONDS = 10  # a suspect that runs alone for this long is cleared, so that it holds up nobody for long
 
 
-class Roster:
+class JobQueue:
     def __init__(self, send: Callable[[bytes], None], on_leave: Callable[[Job], None]) -> None:
         self.waiting: dict[Job, None] = {}  # an ordered set
         self.active: dict[int, Job] = {}  # by ticket
@@ -20,20 +20,25 @@ class Roster:
         self._on_trial: Job | None = None
         self._trial_began = 0.0
         self._trial_tokens = 0
+        self._files = ""
 
     def __len__(self) -> int:
         return len(self.waiting) + len(self.active)
 
-    @property
-    def interrupted(self) -> bool:
-        """Some job was running when the process crashed, and has yet to resume."""
-        return any(job.crashes for job in self.waiting)
+    def __contains__(self, job: Job) -> bool:
+        return job in self.waiting or job.ticket in self.active
 
     @property
-    def longest_row(self) -> int:
-        """Of the requests that a process has accepted, whether or not they hold memory yet."""
-        begun = (*self.active.values(), *(job for job in self.waiting if job.crashes))
-        return max((job.longest_row() for job in begun), default=0)
+    def interrupted(self) -> bool:
+        """Some job was running when it was paused or its process crashed, and has yet to resume."""
+        return any(job.begun for job in self.waiting)
+
+    def oldest(self) -> Job | None:
+        return min((*self.active.values(), *self.waiting), key=lambda job: job.arrived, default=None)
+
+    def use_files(self, files: str) -> None:
+        """A new process has loaded these. A reply that began on others cannot go on."""
+        self._files = files
 
     def add(self, job: Job) -> None:
         job.leave, job.crashes = self._leave, 0
@@ -44,7 +49,7 @@ class Roster:
         while self.waiting and not self._on_trial:
             suspect = next((job for job in self.waiting if job.crashes >= _SUSPECT_CRASHES), None)
             if suspect is None:
-                for job in [job for job in self.waiting if admit_new or job.crashes]:
+                for job in [job for job in self.waiting if admit_new or job.begun]:
                     self._start(job)
                 return
             self._on_trial, self._trial_began = suspect, time.monotonic()
@@ -67,21 +72,34 @@ class Roster:
     def after_crash(self, cause: str) -> None:
         if culprit := self._on_trial:
             message = (
-                f"this request crashed the worker of {culprit.offer.name}, also when it ran alone ({cause})"
+                f"this request crashed the worker of {culprit.model.name}, also when it ran alone ({cause})"
             )
             culprit.fail(RequestError(message, Fault.INTERNAL))
-        survivors = list(self.active.values())
-        for job in survivors:
+        for job in self.active.values():
             job.crashes += 1
-            self._recall(job, cancel=False)
-        self.waiting = dict.fromkeys(survivors) | self.waiting
+        self.pause()
 
-    def fail_all(self, message: str, fault: Fault) -> None:
+    def pause(self) -> None:
+        """The process is leaving. Its jobs go to the front, for the next one."""
+        paused = list(self.active.values())
+        for job in paused:
+            self._recall(job, cancel=False)
+        self.waiting, self._on_trial = dict.fromkeys(paused) | self.waiting, None
+
+    def refuse(self, message: str, spare_begun: bool) -> None:
         for job in (*self.active.values(), *self.waiting):
-            job.fail(RequestError(message, fault))
+            if not (spare_begun and job.begun):
+                job.fail(RequestError(message, Fault.UNAVAILABLE))
 
     def _start(self, job: Job) -> None:
         del self.waiting[job]
+        if job.files not in (None, self._files) and job.usage().completion_tokens:
+            message = (
+                f"the files of {job.model.name} were replaced, so this reply cannot resume: send it again"
+            )
+            job.fail(RequestError(message, Fault.UNAVAILABLE))
+            return
+        job.files = self._files
         if (command := job.begin_attempt()) is None:
             return
         try:

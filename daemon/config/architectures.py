@@ -1,0 +1,38 @@
+"""Whether a checkpoint can load at all, judged from its `config.json` with no MLX imported."""
+
+import ast
+import functools
+import re
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from ...protocol.checkpoint import ENCODER_TYPES
+
+_DRAFTER_TYPE = re.compile(r"(_mtp|_assistant|^eagle\d*|^dflash)$")
+_DRAFTER_CLASS = re.compile(r"Draft|Eagle|Speculator|Assistant")
+
+
+def why_unsupported(config: dict[str, Any]) -> str | None:
+    model_type, head = str(config.get("model_type") or ""), str((config.get("architectures") or [""])[0])
+    if _DRAFTER_TYPE.search(model_type) or _DRAFTER_CLASS.search(head):
+        return "it is a drafter for another model, and cannot answer by itself"
+    if config.get("model_file") or model_type in ENCODER_TYPES or model_type in _mlx_lm_types():
+        return None
+    if not model_type:
+        return "its config.json names no model_type"
+    return f"the installed mlx-lm does not know its architecture, {model_type!r}"
+
+
+@functools.cache
+def _mlx_lm_types() -> frozenset[str]:
+    """A module for each type, and tables of other spellings. Read as text, since importing them loads MLX."""
+    spec = find_spec("mlx_lm")
+    assert spec and spec.origin
+    package = Path(spec.origin).parent
+    types = {module.stem for module in (package / "models").iterdir()}
+    for table in re.findall(
+        r"^MODEL_\w*REMAPPING = (\{.*?^\})", (package / "utils.py").read_text(), re.M | re.S
+    ):
+        types.update(key if isinstance(key, str) else key[0] for key in ast.literal_eval(table))
+    return frozenset(types)

@@ -1,0 +1,60 @@
+"""The line of models that wait for memory, and the turn that each then gets."""
+
+from dataclasses import dataclass
+
+from .job import Job
+from .records import State
+from .worker import Worker
+
+_BRIEF_SECONDS = 1  # a loaded model that gets its memory this soon has not waited, and earns no turn
+
+
+@dataclass
+class _Turn:
+    """It begins once the model makes new progress. Or else loading and re-reading could use up every turn."""
+
+    waiting_since: float
+    resumed: Job | None  # the oldest request, if it was paused
+    resumed_at_token: int
+    began: float | None = None
+
+
+class Line:
+    def __init__(self) -> None:
+        self._since: dict[Worker, float] = {}
+        self._turns: dict[Worker, _Turn] = {}
+
+    def update(self, waiting: list[Worker], now: float, turn_seconds: float) -> None:
+        for worker, turn in list(self._turns.items()):
+            if turn.began is None and worker.state is State.READY and _has_caught_up(worker, turn):
+                turn.began = now
+            if not worker.resident or (turn.began is not None and now - turn.began >= turn_seconds):
+                del self._turns[worker]
+        since = {}
+        for worker in waiting:
+            # A model may learn only in its turn how much it needs, so it then keeps its old place.
+            turn = self._turns.get(worker)
+            since[worker] = self._since.get(worker, turn.waiting_since if turn else now)
+        self._since = since
+
+    def in_order(self) -> list[Worker]:
+        return sorted(self._since, key=self._since.__getitem__)
+
+    def waited(self, worker: Worker, now: float) -> float:
+        return now - self._since.get(worker, now)
+
+    def has_turn(self, worker: Worker) -> bool:
+        return worker in self._turns
+
+    def leave(self, worker: Worker, now: float) -> None:
+        """It is about to get its memory."""
+        since = self._since.pop(worker)
+        if worker not in self._turns and (not worker.resident or now - since >= _BRIEF_SECONDS):
+            job = worker.jobs.oldest()
+            resumed = job if job and job.begun else None
+            self._turns[worker] = _Turn(since, resumed, resumed.usage().completion_tokens if resumed else 0)
+
+
+def _has_caught_up(worker: Worker, turn: _Turn) -> bool:
+    job = turn.resumed
+    return job is None or job not in worker.jobs or job.usage().completion_tokens > turn.resumed_at_token

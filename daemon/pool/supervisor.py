@@ -1,0 +1,278 @@
+"""Decides which workers run, and with how much memory. Every decision is made in `_plan`, afresh.
+
+What always holds:
+- Memory is lent to one worker only after the others have given it back.
+- A worker's ceiling, and so its context, depends only on the budget and the pinned models.
+- A request is paused for memory, and never ended.
+"""
+
+import asyncio
+import logging
+import math
+import time
+from collections.abc import Callable
+
+from ...protocol.errors import Fault, RequestError
+from ..config.catalog import ServedModel, WorkerKey
+from ..config.live import LiveConfig
+from ..config.units import format_size
+from .job import Job
+from .launcher import Launcher
+from .line import Line
+from .memory import Claim, Plan, machine_budget, plan_memory
+from .records import State
+from .worker import Worker
+
+log = logging.getLogger(__name__)
+
+_TICK_SECONDS = 0.25  # between plans while any request is in the pool
+_RECENT_SECONDS = 5
+
+
+class Supervisor:
+    def __init__(self, live: LiveConfig, on_outdated: Callable[[str], None]) -> None:
+        self.workers: dict[WorkerKey, Worker] = {}
+        self.restarts = 0
+        self._live = live
+        self._launcher = Launcher(live.home.sockets, on_outdated)
+        self._machine_budget = machine_budget()
+        self._models: dict[Worker, list[ServedModel]] = {}  # the names in the catalog that each one serves
+        self._pins: dict[str, bool] = {}  # by name, over the config's
+        self._pinned: list[Worker] = []
+        self._reserved: dict[Worker, int] = {}  # the floors of the pinned workers that fit
+        self._line = Line()
+        self._held: set[Worker] = set()
+        self._waits: dict[Worker, str] = {}
+        self._loop = asyncio.get_running_loop()
+        self._plan_due = self._closed = False
+        self._alarm: asyncio.TimerHandle | None = None
+        live.listeners.append(self._follow_config)
+        self._follow_config()
+
+    @property
+    def budget(self) -> int:
+        return self._live.config.memory_budget or self._machine_budget
+
+    def worker_for(self, model: ServedModel) -> Worker:
+        if model.key not in self.workers:
+            self.workers[model.key] = Worker(model, self._live, self._launcher, self.replan, self._restarted)
+        return self.workers[model.key]
+
+    def name(self, worker: Worker) -> str:
+        """The first of the names that share it."""
+        return self._models.get(worker, [worker.model])[0].name
+
+    def submit(self, job: Job) -> None:
+        worker = self.worker_for(job.model)
+        if not job.begun and worker.state is State.FAILED and time.monotonic() < worker.retry_at:
+            job.fail(RequestError(worker.refusal, Fault.UNAVAILABLE))
+            return
+        worker.submit(job)
+        worker.dispatch(admit_new=worker not in self._held)
+        self.replan()
+
+    def waiting_for(self, job: Job) -> str | None:
+        worker = self.workers.get(job.model.key)
+        if worker is None or job not in worker.jobs or (job.ticket and not worker.stalled):
+            return None
+        return self._waits.get(worker)
+
+    def is_pinned(self, worker: Worker) -> bool:
+        return worker in self._pinned
+
+    def pin(self, worker: Worker, pinned: bool) -> None:
+        self._pins |= {model.name: pinned for model in self._models.get(worker, ())}
+        self._follow_config()
+
+    def ceiling(self, worker: Worker) -> int:
+        unpinned = self.budget - sum(self._reserved.values()) + self._reserved.get(worker, 0)
+        return min(unpinned, worker.model.load.memory_budget or unpinned)
+
+    def floor(self, worker: Worker) -> int:
+        return worker.model.load.memory_budget or worker.sizes.floor(self.ceiling(worker))
+
+    def expiry(self, worker: Worker) -> float:
+        models = self._models.get(worker)
+        if worker.state is not State.READY or worker.jobs or worker in self._pinned or not models:
+            return math.inf
+        model = next((model for model in models if model.name == worker.last_name), models[0])
+        timeout = model.settings.idle_timeout if worker.keep_alive is None else worker.keep_alive
+        return worker.last_used + timeout if timeout >= 0 else math.inf
+
+    def replan(self) -> None:
+        """Plan once the current event is dealt with, so that no plan sees a half-made change."""
+        if not self._plan_due:
+            self._plan_due = True
+            self._loop.call_soon(self._plan)
+
+    async def close(self) -> None:
+        self._closed = True
+        for worker in self.workers.values():
+            worker.stop("mlxd is stopping")
+        await asyncio.gather(*(worker.stopped() for worker in self.workers.values()))
+
+    def _restarted(self) -> None:
+        self.restarts += 1
+
+    def _follow_config(self) -> None:
+        catalog, self._models = self._live.catalog, {}
+        for model in catalog.models.values():
+            self._models.setdefault(self.worker_for(model), []).append(model)
+        self._pinned = [
+            worker
+            for worker, models in self._models.items()
+            if any(self._pins.get(model.name, model.settings.pinned) for model in models)
+        ]
+        self._reserve()
+        for worker in list(self.workers.values()):
+            worker.retry_now()
+            for job in [job for job in worker.jobs.waiting if not job.begun]:
+                # It has been promised nothing yet, so it goes to what its name stands for now.
+                model = catalog.models.get(job.model.name)
+                if model and model.key != job.model.key and model.load.kind == job.model.load.kind:
+                    job.move_to(model)
+                    self.submit(job)
+        self.replan()
+
+    def _reserve(self) -> None:
+        self._reserved = {}
+        for worker in self._pinned:
+            if (floor := self.floor(worker)) <= self.ceiling(worker):
+                self._reserved[worker] = floor
+
+    def _plan(self) -> None:
+        self._plan_due = False
+        if self._closed:
+            return
+        now = time.monotonic()
+        self._reserve()
+        self._dismiss(now)
+        workers = self.workers.values()
+        waiting = [worker for worker in workers if self._joins_line(worker, now)]
+        self._line.update(waiting, now, self._live.config.pause_after)
+        others = [worker for worker in workers if worker.state in (State.STARTING, State.READY)]
+        plan = plan_memory(
+            self.budget,
+            [self._claim(worker, now, in_line=False) for worker in others if worker not in waiting],
+            [self._claim(worker, now, in_line=True) for worker in self._line.in_order()],
+        )
+        for worker, other in plan.evict.items():
+            worker.stop(f"{self.name(other)} needs the memory" if other else "over the memory budget")
+        self._grant(plan, now)
+        self._held = plan.hold
+        for worker in workers:
+            worker.dispatch(admit_new=worker not in self._held)
+        self._note_waits(plan)
+        self._set_alarm(now)
+
+    def _dismiss(self, now: float) -> None:
+        for key, worker in list(self.workers.items()):
+            if worker.unloading and not worker.busy:
+                worker.stop("asked to")
+            elif worker.jobs:
+                continue
+            elif worker not in self._models:
+                worker.stop("its config or its files changed")
+                if not worker.resident:
+                    del self.workers[key]
+            elif self.expiry(worker) <= now:
+                worker.stop("idle")
+
+    def _joins_line(self, worker: Worker, now: float) -> bool:
+        if worker.resident:
+            return worker.stalled
+        if not (worker.jobs or worker in self._pinned) or now < worker.retry_at:
+            return False
+        if self.floor(worker) > self.ceiling(worker) and not worker.jobs.interrupted:
+            worker.refuse(self._figures(worker))
+            return False
+        return True
+
+    def _claim(self, worker: Worker, now: float, in_line: bool) -> Claim[Worker]:
+        floor, ceiling, sizes = self.floor(worker), self.ceiling(worker), worker.sizes
+        needed = wanted = floor
+        if (stats := worker.stats) and worker.jobs.active:
+            most = max(ceiling, stats.memory_needed) if in_line else worker.budget
+            needed = max(floor, min(sizes.with_headroom(stats.memory_needed), most))
+            wanted = max(needed, sizes.with_headroom(stats.memory_wanted))
+        # Without its files, a model that is unloaded could never finish its replies.
+        replaceable = in_line or not worker.busy or self._live.catalog.has_files(worker.model.checkpoint)
+        return Claim(
+            worker,
+            floor,
+            needed,
+            wanted,
+            ceiling,
+            weight=0 if worker.model.load.memory_budget else sizes.weight(self._models.get(worker, [])),
+            loaded=worker.resident,
+            running=worker.busy and not in_line,
+            evictable=worker not in self._reserved and replaceable,
+            last_used=worker.last_used,
+            recently_used=bool(worker.jobs) or now - worker.last_used < _RECENT_SECONDS,
+            held=worker in self._held,
+            protected=self._line.has_turn(worker),
+            overdue=bool(worker.jobs) and self._line.waited(worker, now) >= self._live.config.pause_after,
+        )
+
+    def _grant(self, plan: Plan[Worker], now: float) -> None:
+        """Lower budgets at once. Raise them, and start workers, as the memory comes back."""
+        ceilings = {worker: max(self.ceiling(worker), self.floor(worker)) for worker in plan.budgets}
+        for worker, budget in plan.budgets.items():
+            if worker.resident:
+                worker.set_budget(min(budget, worker.budget), ceilings[worker])
+        total = max(self.budget, sum(plan.budgets.values()))
+        served = [w for w in self._line.in_order() if w in plan.budgets and w not in plan.blocked]
+        for worker in dict.fromkeys([*served, *plan.budgets]):
+            free = total - sum(other.holds for other in self.workers.values() if other is not worker)
+            budget = min(plan.budgets[worker], free)
+            if worker in served:
+                if budget < (worker.stats.memory_needed if worker.stats else self.floor(worker)):
+                    return  # what comes back is for it, and for nobody after it
+                self._line.leave(worker, now)
+            if not worker.resident:
+                worker.start(budget, ceilings[worker])
+            elif budget > worker.budget:
+                worker.set_budget(budget, ceilings[worker])
+
+    def _note_waits(self, plan: Plan[Worker]) -> None:
+        waits = {
+            worker: self._wait(worker, plan)
+            for worker in self.workers.values()
+            if worker.jobs.waiting or worker.stalled
+        }
+        for worker, wait in waits.items():
+            if wait != self._waits.get(worker):
+                log.info("%s: requests wait for %s", self.name(worker), wait)
+        self._waits = waits
+
+    def _wait(self, worker: Worker, plan: Plan[Worker]) -> str:
+        if blockers := plan.blocked.get(worker):
+            return "memory, held by " + ", ".join(map(self.name, blockers))
+        if worker in plan.hold and (ahead := [w for w, others in plan.blocked.items() if worker in others]):
+            return f"{', '.join(map(self.name, ahead))} to have a turn at the memory"
+        if worker.state is State.STOPPING or worker.unloading:
+            return "the model to unload and load again"
+        if worker.state is State.READY:
+            return "memory" if worker.stalled or worker in plan.hold else "a request that is tried alone"
+        return "the model to load"
+
+    def _figures(self, worker: Worker) -> str:
+        need = worker.model.load.memory_budget or worker.sizes.usual
+        figures = (
+            f"it needs {format_size(need)} of memory ({format_size(worker.sizes.weights)} for its weights), "
+            f"and memory_budget is {format_size(self.budget)}"
+        )
+        if self.floor(worker) > self.budget:
+            return figures
+        pinned = [f"{self.name(other)} {format_size(floor)}" for other, floor in self._reserved.items()]
+        return f"{figures}, of which pinned models hold: {', '.join(pinned)}"
+
+    def _set_alarm(self, now: float) -> None:
+        """Wake for the next tick, idle timeout, or try at a pinned model that failed."""
+        if self._alarm:
+            self._alarm.cancel()
+        workers = self.workers.values()
+        times = [worker.retry_at for worker in self._pinned if worker.retry_at > now]
+        times += [now + _TICK_SECONDS if worker.jobs else self.expiry(worker) for worker in workers]
+        if (soonest := min(times, default=math.inf)) < math.inf:
+            self._alarm = self._loop.call_later(max(soonest - now, 0.01), self.replan)

@@ -1,0 +1,112 @@
+"""Models whose files come, go and change under a real daemon."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+
+import psutil
+import pytest
+
+from support.recital import Listener, card, recital
+from support.server import MLXD, Server, wait_until
+
+CONFIG = """
+api_keys = ["key"]
+model_folders = ["disk"]
+defaults = { speculation = false, disk_cache = false }
+models.away.model = "./away"
+"""
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory, echo_folders):
+    root = tmp_path_factory.mktemp("disk")
+    shutil.copytree(echo_folders["qwen3"], root / "mlxd/disk/found")
+    with Server(root, config=CONFIG, api_key="key") as server:
+        yield server
+
+
+def ask(server, model):
+    body, text = recital(model, 5)
+    response = server.post("/v1/completions", body)
+    assert response.status != 200 or response.json()["choices"][0]["text"] == text
+    return response
+
+
+def offered(server):
+    return {model["id"] for model in server.get("/v1/models").json()["data"]}
+
+
+def test_a_missing_model_is_its_own_fault_alone_and_comes_back_by_itself(server, echo_folders):
+    response = ask(server, "away")
+    assert (response.status, "away is missing" in response.text) == (503, True)
+    assert (offered(server), server.get("/health").json()["status"]) == ({"found"}, "degraded")
+    server.write_config(CONFIG.replace('"key"', '"new"'))
+    wait_until(lambda: server.get("/v1/models").status == 401)
+    server.write_config(CONFIG)
+    wait_until(lambda: server.get("/v1/models").status == 200)
+    shutil.copytree(echo_folders["qwen3"], server.home / "away")
+    wait_until(lambda: server.get("/health").json()["status"] == "ok")
+    assert offered(server) == {"away", "found"}
+
+
+def test_the_models_of_an_unplugged_disk_are_expected_back(server):
+    (server.home / "disk").rename(server.home / "unplugged")
+    response = ask(server, "found")
+    assert (response.status, "disk cannot be read" in response.text) == (503, True)
+    (server.home / "unplugged").rename(server.home / "disk")
+    wait_until(lambda: "found" in offered(server))
+
+
+def test_moving_the_config_leaves_the_keys_in_force(server):
+    (server.home / "config.toml").unlink()
+    wait_until(lambda: "missing or empty" in (server.get("/admin/status").json().get("config_error") or ""))
+    assert server.get("/v1/models", {"Authorization": ""}).status == 401
+    server.write_config(CONFIG)
+
+
+def test_list_and_doctor_say_why_a_model_is_not_offered(server, echo_folders):
+    folder = shutil.copytree(echo_folders["qwen3"], server.home / "disk/strange")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"model_type": "qwen99"}))
+    wait_until(lambda: "qwen99" in ask(server, "strange").text)
+    assert "strange" not in offered(server)
+    for command in ("list", "doctor"):
+        result = subprocess.run([*MLXD, command], env=server.env, capture_output=True, text=True)
+        assert "strange is not offered: the installed mlx-lm" in result.stdout + result.stderr
+
+
+def test_a_reply_does_not_resume_on_other_weights_and_sockets_may_be_removed(server):
+    shutil.rmtree(server.home / "sockets")
+    body, text = recital("away", 30_000)
+    listener = Listener(server, body)
+    listener.read(1)
+    worker = psutil.Process(card(server, "away")["pid"])
+    worker.suspend()
+    weights = server.home / "away/model.safetensors"
+    before = weights.stat()
+    weights.write_bytes(weights.read_bytes()[:-4] + b"\0\0\x80?")
+    os.utime(weights, ns=(before.st_atime_ns, before.st_mtime_ns))
+    worker.send_signal(signal.SIGKILL)
+    assert text.startswith(listener.read())
+    assert (listener.finish, "were replaced" in listener.error) == (None, True)
+
+
+def test_a_name_follows_a_newer_revision_once_the_old_one_is_pruned(tmp_path, echo_folders):
+    repository = tmp_path / "user/.cache/huggingface/hub/models--org--name"
+
+    def pull(revision):
+        shutil.copytree(echo_folders["qwen3"], repository / "snapshots" / revision)
+        (repository / "refs").mkdir(exist_ok=True)
+        (repository / "refs/main").write_text(revision)
+
+    pull("old")
+    with Server(tmp_path, "org/name", tmp_path / "unplugged") as server:
+        assert offered(server) == {"org/name"}
+        server.post("/admin/unload", {"model": "org/name"})
+        pull("new")
+        shutil.rmtree(repository / "snapshots/old")
+        assert ask(server, "org/name").status == 200
+        assert card(server, "org/name")["folder"].endswith("new")
