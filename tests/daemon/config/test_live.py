@@ -7,6 +7,7 @@ from mlxd.daemon.config import live as live_module
 from mlxd.daemon.config.file import ConfigError
 from mlxd.daemon.config.live import LiveConfig
 from mlxd.daemon.home import Home
+from support.server import wait_until
 
 KEYED = '# Mine.\ndiscover = false\napi_keys = ["one"]\nmax_queue = 5\n'
 
@@ -48,8 +49,7 @@ def test_no_part_of_a_file_that_is_being_saved_drops_the_keys(live, monkeypatch)
             live.home.config.write_text(KEYED.replace("5", "7")[:length])
             await asyncio.sleep(0.01)
             assert live.config.api_keys == ["one"]
-        while live.config.max_queue != 7:
-            await asyncio.sleep(0.01)
+        await asyncio.to_thread(wait_until, lambda: live.config.max_queue == 7)
         watching.cancel()
 
     asyncio.run(save_slowly())
