@@ -10,13 +10,13 @@ from .commands import Command
 from .events import Report
 
 
-def _build_version() -> str:
+def installed_version() -> str:
     # An install from git changes the messages without changing the release number.
     sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
     return f"{version('mlxd')}+{xxhash.xxh32_hexdigest(sources)}"
 
 
-VERSION = _build_version()
+VERSION = installed_version()
 
 encode = msgspec.msgpack.encode
 decode_command = msgspec.msgpack.Decoder(Command).decode

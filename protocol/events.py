@@ -155,7 +155,10 @@ class Stats(Struct, frozen=True):
 
 
 class Hello(Struct, frozen=True, tag=True):
-    """A worker's first message. Its shape never changes, so any two versions can tell that they differ."""
+    """A worker's first message. Its shape never changes, so any two versions can tell that they differ.
+
+    A spare worker sends it again if mlxd was upgraded while it waited.
+    """
 
     version: str
 

@@ -1,15 +1,18 @@
 """`python -P -m mlxd.worker ENDPOINT`. The worker stops on SIGTERM, or when its standard input closes."""
 
+import gc
+import importlib
 import logging
 import os
 import signal
 import sys
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from ..protocol.checkpoint import stamp_files
-from ..protocol.codec import VERSION
+from ..protocol.codec import VERSION, installed_version
 from ..protocol.commands import Load
 from ..protocol.events import Hello, LoadFailed, Ready
 from .blas import load_fast_blas
@@ -27,9 +30,18 @@ def _exit_with_parent(stop: threading.Event) -> None:
     os._exit(1)
 
 
-def _start(load: Load, link: Link) -> Service:
+def _import_ahead() -> None:
+    """A spare worker does this long before it is given a model."""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # it warns of PyTorch, which nothing here needs
     load_fast_blas()  # before anything imports MLX
+    gc.disable()  # imports make no garbage, and each collection would walk all that they have made
+    with suppress(Exception):  # the load meets the same error, and reports it
+        importlib.import_module(".generation", __package__)
+    gc.freeze()
+    gc.enable()
+
+
+def _start(load: Load, link: Link) -> Service:
     if load.kind == "generate":
         from .generation import GenerationService
 
@@ -46,10 +58,15 @@ def main(endpoint: str) -> int:
     threading.Thread(target=_exit_with_parent, args=(stop,), daemon=True).start()
     link = Link(endpoint)
     link.send(Hello(VERSION))
-    while not (commands := link.receive(1)):
+    _import_ahead()
+    while not (commands := link.receive(60)):
         pass
     load, *early = commands
     assert isinstance(load, Load)
+    if (version := installed_version()) != VERSION:
+        link.send(Hello(version))
+        link.close()
+        return 1
     try:
         files = stamp_files(Path(load.folder))
         service = _start(load, link)

@@ -132,6 +132,7 @@ class Pool:
             memory_budget=self._supervisor.budget,
             memory_used=sum(w.stats.memory_used for w in self._supervisor.workers.values() if w.stats),
             models=cards,
+            spare_pid=self._supervisor.launcher.spare_pid,
             unusable=self._live.catalog.unusable,
             requests=requests,
             counters=replace(

@@ -23,13 +23,14 @@ _MAX_LINE = 2000
 class Process:
     def __init__(self, child: asyncio.subprocess.Process, link: Link) -> None:
         self.pid, self.link = child.pid, link
-        self._name, self._child = "worker", child
+        self._name, self._child = "the spare worker", child
         self._early: list[Report] = []
         self._on_report: Callable[[Report], None] = self._early.append
         self._last_line = ""
         self._verdict: str | None = None
         self._relay = asyncio.create_task(self._relay_output())
         self._deadline: asyncio.TimerHandle | None = None
+        self._exit = asyncio.create_task(self._clean_up_at_exit())
         link.listen(self._receive)
 
     @classmethod
@@ -49,6 +50,10 @@ class Process:
             raise
         return cls(child, link)
 
+    @property
+    def exited(self) -> bool:
+        return self._child.returncode is not None
+
     def attach(self, name: str, on_report: Callable[[Report], None]) -> None:
         """Give it to a model, which also hears what it has said so far."""
         self._name, self._on_report = name, on_report
@@ -66,7 +71,10 @@ class Process:
         self._signal(signal.SIGKILL)
 
     async def wait(self) -> str:
-        """Wait for the exit, free everything, and say what ended it."""
+        """Wait for the exit, and say what ended it."""
+        return await asyncio.shield(self._exit)
+
+    async def _clean_up_at_exit(self) -> str:
         status = await self._child.wait()
         await asyncio.sleep(_LAST_WORDS_SECONDS)
         assert self._child.stdin

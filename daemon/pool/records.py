@@ -153,6 +153,7 @@ class Status(Struct, frozen=True, kw_only=True):
     memory_budget: int
     memory_used: int
     models: list[ModelCard]
+    spare_pid: int | None  # of the process that waits to load the next model
     unusable: dict[str, str]  # models on disk that are not offered, each with the reason
     requests: list[RunningRequest]
     counters: Counters

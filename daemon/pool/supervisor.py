@@ -34,7 +34,7 @@ class Supervisor:
         self.workers: dict[WorkerKey, Worker] = {}
         self.restarts = 0
         self._live = live
-        self._launcher = Launcher(live.home.sockets, on_outdated)
+        self.launcher = Launcher(live.home.sockets, on_outdated)
         self._machine_budget = machine_budget()
         self._models: dict[Worker, list[ServedModel]] = {}  # the names in the catalog that each one serves
         self._pins: dict[str, bool] = {}  # by name, over the config's
@@ -55,7 +55,7 @@ class Supervisor:
 
     def worker_for(self, model: ServedModel) -> Worker:
         if model.key not in self.workers:
-            self.workers[model.key] = Worker(model, self._live, self._launcher, self.replan, self._restarted)
+            self.workers[model.key] = Worker(model, self._live, self.launcher, self.replan, self._restarted)
         return self.workers[model.key]
 
     def name(self, worker: Worker) -> str:
@@ -109,7 +109,7 @@ class Supervisor:
         self._closed = True
         for worker in self.workers.values():
             worker.stop("mlxd is stopping")
-        await asyncio.gather(*(worker.stopped() for worker in self.workers.values()))
+        await asyncio.gather(self.launcher.close(), *(worker.stopped() for worker in self.workers.values()))
 
     def _restarted(self) -> None:
         self.restarts += 1
@@ -163,6 +163,7 @@ class Supervisor:
         for worker in workers:
             worker.dispatch(admit_new=worker not in self._held)
         self._note_waits(plan)
+        self._keep_spare(plan)
         self._set_alarm(now)
 
     def _dismiss(self, now: float) -> None:
@@ -233,6 +234,12 @@ class Supervisor:
                 worker.start(budget, ceilings[worker])
             elif budget > worker.budget:
                 worker.set_budget(budget, ceilings[worker])
+
+    def _keep_spare(self, plan: Plan[Worker]) -> None:
+        """A load needs the processor, so the next spare waits for its end, unless another load is due."""
+        if plan.blocked or not any(worker.state is State.STARTING for worker in self.workers.values()):
+            unloaded = [worker for worker in self._models if worker.state is not State.READY]
+            self.launcher.keep_spare(any(not worker.unloadable for worker in unloaded))
 
     def _note_waits(self, plan: Plan[Worker]) -> None:
         waits = {

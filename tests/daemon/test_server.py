@@ -84,6 +84,7 @@ def test_sigterm_lets_replies_finish_and_leaves_only_private_files(tmp_path, ech
     with Server(tmp_path / ("long name & more " * 8), name) as server:
         assert [model["id"] for model in server.get("/v1/models").json()["data"]] == [name]
         (worker,) = server.workers()
+        assert server.workers(spare=True) == [worker]  # every model is loaded
         assert len(worker.cmdline()[-1].removeprefix("ipc://").encode()) <= 103
         assert not os.path.exists(worker.cmdline()[-1].removeprefix("ipc://"))
         assert psutil.Process(server.process.pid).memory_info().rss < 100e6
@@ -110,7 +111,7 @@ def test_sigterm_lets_replies_finish_and_leaves_only_private_files(tmp_path, ech
 
 def test_no_worker_outlives_a_killed_daemon(tmp_path, echo_folders):
     with Server(tmp_path, echo_folders["qwen3"]) as server:
-        (worker,) = wait_until(server.workers)
+        (worker,) = wait_until(lambda: server.workers(spare=True))
         server.process.kill()
         assert wait_until(lambda: is_gone(worker), 20)
 
@@ -119,6 +120,7 @@ def test_after_an_upgrade_the_daemon_exits_to_be_restarted(tmp_path, echo_folder
     (site := tmp_path / "site").mkdir()
     config = f'models.a.model = "{echo_folders["qwen3"]}"'
     with Server(tmp_path, config=config, env={"PYTHONPATH": str(site)}) as server:
+        wait_until(lambda: server.workers(spare=True) and not any((server.home / "sockets").iterdir()))
         (site / "mlxd-99.0.dist-info").mkdir()
         (site / "mlxd-99.0.dist-info/METADATA").write_text("Name: mlxd\nVersion: 99.0\n")
         response = server.post("/v1/completions", recital("a", 1)[0])

@@ -8,6 +8,9 @@ import socket
 import string
 from pathlib import Path
 
+import numpy as np
+from safetensors.numpy import load_file, save_file
+
 from .echo import LAG
 from .server import Server
 
@@ -28,6 +31,24 @@ def copies(folder: Path, root: Path, names: str) -> str:
     """Config tables that offer a copy of `folder` under each of the one-letter `names`."""
     paths = {name: shutil.copytree(folder, root / "models" / name) for name in names}
     return "".join(f"models.{name}.model = {json.dumps(str(path))}\n" for name, path in paths.items())
+
+
+def widened(folder: Path, target: Path, heads: int) -> Path:
+    """The same echo model with idle attention heads added, so that its cache is many times as large."""
+    shutil.copytree(folder, target)
+    config, weights = (
+        json.loads((folder / "config.json").read_text()),
+        load_file(folder / "model.safetensors"),
+    )
+    config |= {"num_attention_heads": heads, "num_key_value_heads": heads}
+    for name, weight in weights.items():
+        if name.endswith(("q_proj.weight", "k_proj.weight", "v_proj.weight")):
+            weights[name] = np.tile(weight, (heads, 1))
+        elif name.endswith("o_proj.weight"):
+            weights[name] = np.pad(weight, ((0, 0), (0, (heads - 1) * weight.shape[1])))
+    (target / "config.json").write_text(json.dumps(config))
+    save_file(weights, target / "model.safetensors", metadata={"format": "mlx"})
+    return target
 
 
 def card(server: Server, name: str) -> dict:

@@ -125,9 +125,11 @@ class Server:
         """All that the server has written to its terminal."""
         return self._output.read_text(encoding="utf-8", errors="replace")
 
-    def workers(self) -> list[psutil.Process]:
+    def workers(self, spare: bool = False) -> list[psutil.Process]:
+        """The processes that hold models, and perhaps also the one that waits for a model."""
         children = psutil.Process(self.process.pid).children()
-        return [child for child in children if _is_worker(child)]
+        skipped = None if spare else self.get("/admin/status").json()["spare_pid"]
+        return [child for child in children if _is_worker(child) and child.pid != skipped]
 
     def get(self, path: str, headers: dict[str, str] | None = None) -> Response:
         return self.request("GET", path, None, headers)

@@ -84,6 +84,14 @@ def test_first_requests_start_one_worker_with_the_whole_budget_and_profiles_shar
     assert (card(server, "short")["context"], card(server, "a")["stats"]["memory_budget"]) == (600, 90e6)
 
 
+def test_the_next_model_loads_in_a_small_spare_process(server):
+    spare = psutil.Process(wait_until(lambda: status(server)["spare_pid"]))
+    wait_until(lambda: spare.cpu_times().user > 0.5 and not spare.cpu_percent(0.3))
+    assert spare.memory_info().rss < 200e6
+    assert admin(server, "load", model="b")["pid"] == spare.pid
+    assert wait_until(lambda: status(server)["spare_pid"]) != spare.pid
+
+
 def test_a_model_that_cannot_fit_is_refused_with_the_figures(server):
     response = server.post("/v1/completions", recital("huge", 1)[0])
     assert response.status == 503
