@@ -59,6 +59,15 @@ class Home:
         """Locked while a daemon runs, and holds its URL."""
         return self.root / "daemon.lock"
 
+    @property
+    def users_lock(self) -> Path:
+        """Held by each command that needs a temporary daemon to stay."""
+        return self.root / "users.lock"
+
+    @property
+    def history(self) -> Path:
+        return self.root / "history"
+
     def create(self) -> None:
         for folder in (self.root, self.cache, self.logs, self.sockets):
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)

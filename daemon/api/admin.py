@@ -1,8 +1,13 @@
 """Health, and the routes by which the owner sees and steers the pool."""
 
+from pathlib import Path
+from typing import Annotated
+
 from aiohttp import web
+from pydantic import Field
 
 from ...protocol.errors import RequestError
+from ..config.checkpoint import Unusable
 from ..config.file import ConfigError
 from ..config.live import LIVE_CONFIG
 from ..pool import POOL
@@ -10,6 +15,7 @@ from ..pool.records import State
 from .body import Body
 from .fields import ModelName
 from .guards import has_key
+from .owner import require_owner, why_not_owner
 from .route import Route
 from .wire import json_response
 
@@ -20,6 +26,7 @@ class ModelRequest(Body):
 
 class LoadRequest(ModelRequest):
     keep_alive: float | None = None  # seconds; negative is for ever
+    folder: Annotated[str, Field(pattern=r"^/[^\x00]*$")] | None = None  # where it is, if not on offer
 
 
 class PinRequest(ModelRequest):
@@ -46,6 +53,13 @@ async def status(request: web.Request) -> web.Response:
 
 
 async def load(request: web.Request, body: LoadRequest) -> web.Response:
+    live = request.app[LIVE_CONFIG]
+    if body.model not in live.catalog.models and (body.folder or not why_not_owner(request)):
+        require_owner(request, f"{body.model[:200]} is not on offer, and cannot be added")
+        try:
+            await live.offer(body.model, Path(body.folder) if body.folder else None)
+        except Unusable as error:
+            raise RequestError(f"{body.model[:200]} cannot be loaded: {error}") from None
     await request.app[POOL].load(body.model, body.keep_alive)
     return json_response(request.app[POOL].card(body.model))
 
@@ -74,6 +88,12 @@ async def reload(request: web.Request) -> web.Response:
     return json_response({"models": list(live.catalog.models)})
 
 
+async def rescan(request: web.Request) -> web.Response:
+    live = request.app[LIVE_CONFIG]
+    await live.rescan()
+    return json_response({"models": list(live.catalog.models)})
+
+
 ROUTES = [
     Route("GET", "/health", health, "Whether requests can be served"),
     Route("GET", "/admin/status", status, "Models, memory, running requests and totals"),
@@ -82,4 +102,5 @@ ROUTES = [
     Route("POST", "/admin/pin", pin, "Keep a model loaded, or stop doing so"),
     Route("POST", "/admin/cancel", cancel, "Cancel a running request"),
     Route("POST", "/admin/reload", reload, "Read config.toml again"),
+    Route("POST", "/admin/rescan", rescan, "Look for models on disk now"),
 ]

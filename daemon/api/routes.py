@@ -4,7 +4,7 @@ from functools import cache
 
 from aiohttp import web
 
-from . import admin, openapi, retrieval, tokens
+from . import admin, library, openapi, retrieval, tokens
 from .anthropic import messages
 from .ollama import generate as ollama
 from .ollama import models as ollama_models
@@ -36,13 +36,15 @@ ROUTES = (
     Route("GET", "/api/tags", ollama_models.tags, "List the models on offer"),
     Route("GET", "/api/ps", ollama_models.running, "List the loaded models"),
     Route("POST", "/api/show", ollama_models.show, "Describe a model"),
-    Route("POST", "/api/pull", ollama_models.pull, "Check that a model is on offer"),
+    Route("POST", "/api/pull", library.pull, "Download a model that is not on offer", JSON_LINES),
+    Route("DELETE", "/api/delete", library.delete, "Delete a downloaded model"),
     Route("GET", "/api/version", ollama_models.version, "The release of Ollama whose API this is"),
 )
 
 
 def add_routes(app: web.Application) -> None:
     app[STORE] = ResponseStore()
+    app[library.BUSY] = set()
     app.add_routes(route.definition() for route in ROUTES)
     app.router.add_get("/openapi.json", _openapi)
 

@@ -1,29 +1,35 @@
 """The `mlxd` command. A subcommand's module is imported only when it runs, so that the rest start fast."""
 
+import difflib
 import importlib
 from typing import Any
 
 import click
 
 from ..home import StartError
+from ..library import LibraryError
 from ..service import ServiceError
 
 # section: {command: (module, summary)}
 _COMMANDS = {
+    "Using a model": {
+        "run": ("chat", "Talk to a model, after downloading it and starting a server if need be."),
+        "launch": ("launch", "Start Claude Code, Codex or opencode on a model, in the same way."),
+        "chat": ("chat", "Talk to a model on the running server."),
+    },
     "Serving": {
         "serve": ("serve", "Serve models over HTTP."),
         "service": ("service", "Keep the server running in the background, under launchd."),
-    },
-    "Models": {
-        "pull": ("pull", "Download a model from Hugging Face."),
-        "list": ("models", "List the models on offer."),
         "ps": ("models", "Show the loaded models and the running requests."),
         "load": ("models", "Load a model now."),
         "unload": ("models", "Free a model's memory."),
     },
-    "Clients": {
-        "chat": ("chat", "Talk to a model."),
-        "launch": ("launch", "Start Claude Code or Codex against the server."),
+    "Models": {
+        "search": ("library", "Find MLX conversions on Hugging Face."),
+        "pull": ("library", "Download a model."),
+        "list": ("models", "List the models on offer."),
+        "show": ("show", "Describe a model."),
+        "rm": ("library", "Delete a downloaded model."),
     },
     "Upkeep": {
         "doctor": ("doctor", "Check this machine, the config and the server."),
@@ -32,6 +38,9 @@ _COMMANDS = {
     },
 }
 _MODULES = {name: module for section in _COMMANDS.values() for name, (module, _) in section.items()}
+# What other programs call them.
+_SYNONYMS = {"ls": "list", "stop": "unload", "start": "serve", "get": "pull", "download": "pull"}
+_SYNONYMS |= {"remove": "rm", "delete": "rm", "info": "show", "status": "ps"}
 
 
 class _LazyGroup(click.Group):
@@ -44,12 +53,22 @@ class _LazyGroup(click.Group):
         module = importlib.import_module(f".{_MODULES[cmd_name]}", __name__)
         return next(c for c in vars(module).values() if isinstance(c, click.Command) and c.name == cmd_name)
 
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        typed = args[0]
+        if typed not in _MODULES and not typed.startswith("-") and not ctx.resilient_parsing:
+            close = difflib.get_close_matches(typed, [*_MODULES, *_SYNONYMS], n=1)
+            meant = _SYNONYMS.get(close[0], close[0]) if close else f"run {typed}" * ("/" in typed)
+            ctx.fail(f"No such command {typed!r}." + f" Did you mean `mlxd {meant}`?" * bool(meant))
+        return super().resolve_command(ctx, args)
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
         except BrokenPipeError:
             raise  # click ends quietly
-        except (StartError, ServiceError, OSError) as error:
+        except (StartError, ServiceError, LibraryError, OSError) as error:
             raise click.ClickException(str(error)) from None
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
@@ -65,5 +84,5 @@ def main() -> None:
 
     \b
     To begin:
-      mlxd serve HuggingFaceTB/SmolLM2-135M-Instruct
+      mlxd run HuggingFaceTB/SmolLM2-135M-Instruct
     """

@@ -14,6 +14,7 @@ import click
 from ..config.file import ConfigError, read_config
 from ..home import Home
 from .display import printable
+from .download import no_models_yet
 
 _PATIENCE_SECONDS = 30  # for a GET. A POST may load a model or read a long prompt, so it has no limit.
 
@@ -51,6 +52,9 @@ class Daemon:
                     yield chunk
         raise click.ClickException(f"The server at {self.url} went away in the middle of a reply.")
 
+    def offers(self, name: str) -> bool:
+        return any(card["name"] == name and card["size"] for card in self.get("/admin/status")["models"])
+
     def choose_model(self, name: str | None) -> dict[str, Any]:
         """The `/v1/models` entry for `name`. With none, for the only chat model, or the only loaded one."""
         if name is None:
@@ -58,9 +62,7 @@ class Daemon:
             likely = [card for card in cards if card["state"] == "ready"] or cards
             if len({card["worker"] for card in likely}) != 1:
                 names = printable(", ".join(card["name"] for card in cards))
-                raise click.ClickException(
-                    f"Name a model: {names}" if cards else "The server has no chat model."
-                )
+                raise click.ClickException(f"Name a model: {names}" if cards else no_models_yet())
             name = str(likely[0]["name"])
         return self.get(f"/v1/models/{quote(name, safe='')}")
 

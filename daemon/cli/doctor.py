@@ -15,6 +15,7 @@ from typing import Literal
 import click
 
 from ...protocol.cache_folder import KEEP_FREE
+from ..config.budget import guess_floor, machine_budget
 from ..config.catalog import build_catalog
 from ..config.file import ConfigError, read_config
 from ..config.network import check_exposure
@@ -22,7 +23,6 @@ from ..config.schema import Config
 from ..config.units import format_size
 from ..home import Home
 from ..mac import ON_MAC
-from ..pool.memory import guess_floor, machine_budget
 from ..service import ServiceError, launchctl
 from ..service.job import read_plist
 from ..service.program import needs_permission

@@ -3,12 +3,16 @@
 import json
 import os
 import shutil
+import signal
+import subprocess
+import sys
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
 import click
 
-from .client import Daemon, with_daemon
+from .client import address_options
+from .ready import ready
 
 # An agent's own instructions and tools take 10,000 to 20,000 tokens.
 _COMFORTABLE_CONTEXT = 60_000
@@ -40,8 +44,7 @@ class Target:
 
 def _claude(target: Target) -> tuple[list[str], dict[str, str]]:
     preferences = {
-        # Claude Code keeps this much of the context free, and compacts when the rest is full.
-        "CLAUDE_CODE_MAX_OUTPUT_TOKENS": str(min(32_000, target.context // 8)),
+        "CLAUDE_CODE_MAX_OUTPUT_TOKENS": str(_longest_reply(target)),
         "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
         "ENABLE_TOOL_SEARCH": "false",  # a tool that is loaded later changes the start of the prompt
     }
@@ -78,39 +81,78 @@ def _codex(target: Target) -> tuple[list[str], dict[str, str]]:
     return [word for value in values for word in ("-c", value)], {**os.environ, "MLXD_API_KEY": target.key}
 
 
+def _opencode(target: Target) -> tuple[list[str], dict[str, str]]:
+    model = f"mlxd/{target.model}"
+    limit = {"context": target.context, "output": _longest_reply(target)}
+    provider = {
+        "npm": "@ai-sdk/openai-compatible",
+        "name": "mlxd",
+        "options": {"baseURL": f"{target.url}/v1", "apiKey": "{env:MLXD_API_KEY}"},
+        # `interleaved` has it send earlier thoughts back, without which the prefix cache would miss.
+        "models": {target.model: {"limit": limit, "interleaved": {"field": "reasoning_content"}}},
+    }
+    try:
+        own = dict(json.loads(os.environ.get("OPENCODE_CONFIG_CONTENT") or "{}"))
+    except (ValueError, TypeError) as error:
+        raise click.ClickException(f"OPENCODE_CONFIG_CONTENT is not a JSON object: {error}") from None
+    # This outranks the user's config files. With no other provider, no agent of theirs can pick one.
+    settings = own | {"model": model, "small_model": model, "enabled_providers": ["mlxd"]}
+    settings["provider"] = {"mlxd": provider}
+    return [], {**os.environ, "MLXD_API_KEY": target.key, "OPENCODE_CONFIG_CONTENT": json.dumps(settings)}
+
+
+def _longest_reply(target: Target) -> int:
+    """An agent keeps this much of the context free, and compacts when the rest is full."""
+    return min(32_000, target.context // 8)
+
+
 def _without_proxy(url: str) -> dict[str, str]:
-    """Both agents would send even a loopback request, with the user's code in it, to `HTTP_PROXY`."""
+    """The agents would send even a loopback request, with the user's code in it, to `HTTP_PROXY`."""
     names = ("NO_PROXY", "no_proxy")
     listed = [os.environ.get(name) for name in names]
     hosts = "*" if "*" in listed else ",".join(filter(None, dict.fromkeys([*listed, urlsplit(url).hostname])))
     return dict.fromkeys(names, hosts)
 
 
-_AGENTS = {"claude": (_claude, "@anthropic-ai/claude-code"), "codex": (_codex, "@openai/codex")}
+_AGENTS = {
+    "claude": (_claude, "@anthropic-ai/claude-code"),
+    "codex": (_codex, "@openai/codex"),
+    "opencode": (_opencode, "opencode-ai"),
+}
 
 
 @click.command(context_settings={"ignore_unknown_options": True})
 @click.argument("agent", type=click.Choice(list(_AGENTS)))
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
-@click.option("--model", help="The model to use. Needed where the daemon offers several.")
-@with_daemon
-def launch(daemon: Daemon, agent: str, arguments: tuple[str, ...], model: str | None) -> None:
-    """Start Claude Code or Codex on a local model.
+@click.option("--model", help="The model to use. Needed where there are several.")
+@address_options
+def launch(
+    agent: str, arguments: tuple[str, ...], model: str | None, url: str | None, api_key: str | None
+) -> None:
+    """Start Claude Code, Codex or opencode on a local model.
 
-    ARGUMENTS go to the agent; put `--` before any that mlxd would take for its own. The agent's
-    config files are not changed.
+    As with `mlxd run`, the model is downloaded and a server started if need be. ARGUMENTS go to the agent;
+    put `--` before any that mlxd would take for its own. The agent's config files are not changed.
     """
     configure, package = _AGENTS[agent]
     program = shutil.which(agent)
     if program is None:
         raise click.ClickException(f"`{agent}` is not on PATH. Install it with: npm install -g {package}")
-    name = daemon.choose_model(model)["id"]
-    click.echo(f"Loading {name}", err=True)
-    daemon.post("/admin/load", {"model": name})  # only a loaded model knows how much context fits in memory
-    context = daemon.choose_model(name)["context_length"]
-    if context < _COMFORTABLE_CONTEXT:
-        click.echo(
-            f"Its context of {context:,} tokens is small for an agent, which will compact often.", err=True
-        )
-    flags, environment = configure(Target(daemon.url, daemon.api_key or "none", name, context))
-    os.execve(program, [agent, *flags, *arguments], environment | _without_proxy(daemon.url))
+    with ready(model, url, api_key) as (daemon, name):
+        # Only a loaded model knows how much context fits in memory.
+        context = daemon.choose_model(name)["context_length"]
+        if context < _COMFORTABLE_CONTEXT:
+            advice = f"Its context of {context:,} tokens is small for an agent, which will compact often."
+            click.echo(advice, err=True)
+        flags, environment = configure(Target(daemon.url, daemon.api_key or "none", name, context))
+        status = _run_agent([program, *flags, *arguments], environment | _without_proxy(daemon.url))
+    sys.exit(status)
+
+
+def _run_agent(command: list[str], environment: dict[str, str]) -> int:
+    with subprocess.Popen(command, env=environment) as agent:
+        for number in (signal.SIGINT, signal.SIGQUIT):  # the terminal sends these to the agent too
+            signal.signal(number, signal.SIG_IGN)
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            signal.signal(number, lambda number, _: agent.send_signal(number))
+    return agent.returncode if agent.returncode >= 0 else 128 - agent.returncode

@@ -6,43 +6,56 @@ from pathlib import Path
 
 import click
 
-from ..config.catalog import build_catalog
+from ..config.catalog import ServedModel, build_catalog
 from ..config.checkpoint import Unusable, read_checkpoint
 from ..config.discovery import find_models, search_folders
 from ..config.file import read_config, suggestion
 from ..home import Home
-from .children import MLXD, child
+from ..library import LibraryError
+from ..library.names import hub_name
+from .display import printable, warn
+from .download import download
 
 
-def locate_all(references: tuple[str, ...]) -> dict[str, Path]:
+def locate_all(references: tuple[str, ...], budget: int | None = None) -> dict[str, Path]:
     """Folders by the name to serve them under. An alias stands for the name that it belongs to."""
     tables = read_config(Home.find()).models
     owners = {alias: name for name, table in tables.items() for alias in table.aliases}
     folders = {}
     for reference in references:
         try:
-            folder = locate(reference)
-        except click.ClickException:
+            folder = locate(reference, budget)
+        except click.ClickException as error:
             if len(references) == 1:
                 raise
+            warn(error.message)
             folder = Path(reference).expanduser().absolute()  # it may come back, and must not stop the rest
         folders[owners.get(reference, reference)] = folder
     return folders
 
 
-def locate(reference: str) -> Path:
-    """The folder of a model that is on disk, or else of a Hugging Face name, which is downloaded."""
-    if folder := find_on_disk(reference):
+def locate(reference: str, budget: int | None = None) -> Path:
+    """The folder of a model on disk, or else of a Hugging Face name or address, which is downloaded."""
+    name = hub_name(reference)
+    if folder := find_on_disk(reference) or find_on_disk(name):
         return folder
-    if reference.startswith(("/", ".", "~")):
+    if is_path(reference):
         raise click.ClickException(f"There is no folder {reference}")
-    # In a process of its own, so that the Hub's libraries do not stay in the daemon's memory.
-    with child([*MLXD, "pull", "--quiet", "--", reference]) as pull:
-        if pull.wait() == 0 and (folder := find_on_disk(reference)):
-            return folder
+    try:
+        return Path(download(name, budget=budget).folder)
+    except LibraryError as error:
+        hint = suggestion(name, models_on_disk())
+        message = f"No model named {name!r} is on this machine{hint}. {error}"
+        raise click.ClickException(printable(message)) from None
+
+
+def is_path(reference: str) -> bool:
+    return reference.startswith(("/", ".", "~"))
+
+
+def models_on_disk() -> dict[str, ServedModel]:
     home = Home.find()
-    hint = suggestion(reference, build_catalog(read_config(home), home).models)
-    raise click.ClickException(f"No model named {reference!r} is on this machine{hint}")
+    return build_catalog(read_config(home), home).models
 
 
 def find_on_disk(reference: str) -> Path | None:

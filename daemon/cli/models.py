@@ -13,6 +13,9 @@ from ..config.units import format_size, parse_duration
 from ..home import Home
 from .client import Daemon, address_options, find_daemon, with_daemon
 from .display import json_option, print_json, print_table, printable, spinner, warn
+from .download import no_models_yet
+from .locate import find_on_disk
+from .ready import load_model, served_name
 
 _FACTS = ("folder", "kind", "architecture", "quantization_bits", "size", "context")
 
@@ -42,7 +45,7 @@ def list_models(as_json: bool, url: str | None, api_key: str | None) -> None:
         headers = ("NAME", "KIND", "ARCHITECTURE", ">BITS", ">SIZE", ">CONTEXT", "STATE")
         print_table(headers, starmap(_listing, models.items()))
     else:
-        click.echo("There are no models yet. Get one with `mlxd pull NAME`.")
+        click.echo(no_models_yet())
     for name, model in models.items():
         if model["error"]:
             warn(printable(f"{name}: {model['error']}"))
@@ -83,13 +86,14 @@ def ps(daemon: Daemon, as_json: bool) -> None:
 @json_option
 @with_daemon
 def load(daemon: Daemon, model: str, pin: bool, keep_alive: float | None, as_json: bool) -> None:
-    """Load MODEL in the running server, and wait until it is ready."""
-    with spinner(f"Loading {model}"):
-        card = daemon.post(
-            "/admin/load", {"model": model, "keep_alive": -1 if keep_alive == math.inf else keep_alive}
-        )
-        if pin:
-            card = daemon.post("/admin/pin", {"model": model, "pinned": True})
+    """Load MODEL in the running server, and wait until it is ready. It may be any model on disk."""
+    name, folder = model, None
+    if not daemon.offers(name):
+        name = served_name(model)
+        folder = find_on_disk(name) if daemon.url == Home.find().running_url() else None
+    card = load_model(daemon, name, folder, keep_alive=-1 if keep_alive == math.inf else keep_alive)
+    if pin:
+        card = daemon.post("/admin/pin", {"model": name, "pinned": True})
     _report(card, f"is loaded, with a context of {card['context']} tokens", as_json)
 
 
@@ -99,8 +103,9 @@ def load(daemon: Daemon, model: str, pin: bool, keep_alive: float | None, as_jso
 @with_daemon
 def unload(daemon: Daemon, model: str, as_json: bool) -> None:
     """Unload MODEL, pinned or not, once its running requests have ended."""
-    with spinner(f"Unloading {model}"):
-        card = daemon.post("/admin/unload", {"model": model})
+    name = model if daemon.offers(model) else served_name(model)
+    with spinner(f"Unloading {name}"):
+        card = daemon.post("/admin/unload", {"model": name})
     _report(card, "is unloaded", as_json)
 
 

@@ -13,6 +13,7 @@ from ..config.schema import ReasoningFormat
 from ..config.units import parse_duration, parse_size
 from ..home import under_launchd
 from .locate import locate, locate_all
+from .temporary import stop_when_unused
 
 _SERVICE_OUTPUT_BYTES = 1_000_000
 
@@ -59,7 +60,8 @@ OPTIONS = [
 def resolve(models: tuple[str, ...], options: dict[str, Any]) -> tuple[dict[str, Path], dict[str, Any]]:
     """What `server.run` takes, with every model downloaded."""
     flags = {key: value for key, value in options.items() if value is not None}
-    folders = locate_all(models)
+    budget = parse_size(flags["memory_budget"]) if "memory_budget" in flags else None
+    folders = locate_all(models, budget)
     if "draft_model" in flags:
         flags["draft_model"] = str(locate(flags["draft_model"]))
     return folders, flags
@@ -76,7 +78,8 @@ def resolve(models: tuple[str, ...], options: dict[str, Any]) -> tuple[dict[str,
     metavar="KEY",
     help="Require this key. Repeatable.",
 )
-def serve(models: tuple[str, ...], api_keys: tuple[str, ...], **options: Any) -> None:
+@click.option("--temporary", is_flag=True, hidden=True)  # for `run` and `launch`
+def serve(models: tuple[str, ...], api_keys: tuple[str, ...], temporary: bool, **options: Any) -> None:
     """Serve models until Ctrl-C.
 
     MODEL is a folder, a name from `mlxd list`, or a Hugging Face name, which is downloaded once. With none,
@@ -87,4 +90,6 @@ def serve(models: tuple[str, ...], api_keys: tuple[str, ...], **options: Any) ->
     # launchd appends a failing job's message to one file every ten seconds, and never rotates it.
     if under_launchd() and os.fstat(sys.stderr.fileno()).st_size > _SERVICE_OUTPUT_BYTES:
         os.ftruncate(sys.stderr.fileno(), 0)
+    if temporary:
+        stop_when_unused()
     server.run(*resolve(models, options | {"api_keys": list(api_keys) or None}))

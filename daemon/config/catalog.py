@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Set
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -28,6 +29,7 @@ WorkerKey = tuple[Load, int, float]
 class CommandLine:
     models: dict[str, Path] = field(default_factory=dict)
     settings: dict[str, Any] = field(default_factory=dict)  # for those models; with none, for all
+    added: dict[str, Path] = field(default_factory=dict)  # by the owner's later `load`, `run` or pull
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,8 @@ class Catalog:
         offered = f"This server offers: {listed}" if names else "This server has no models: see `mlxd pull`"
         if not name:
             raise RequestError(f"`model` is required. {offered}")
-        raise RequestError(f"model {name[:200]!r} not found. {offered}", Fault.UNKNOWN_MODEL)
+        hint = suggestion(name[:200], names)
+        raise RequestError(f"model {name[:200]!r} not found{hint}. {offered}", Fault.UNKNOWN_MODEL)
 
 
 @dataclass(frozen=True)
@@ -96,6 +99,7 @@ class _Builder:
     def __init__(self, config: Config, home: Home, command_line: CommandLine) -> None:
         self._config, self._home = config, home
         self._named, self._flags = command_line.models, command_line.settings
+        self._added = command_line.added
         self._defaults = config.defaults.stated() | ({} if self._named else self._flags)
         self._found: dict[str, Path] | None = None
         self._aliases = alias_owners(config)
@@ -108,6 +112,10 @@ class _Builder:
             self._add(name, partial(self._entry, name))
         if not self._named:
             self._discover(named.keys(), found_before)
+        for name in sorted(self._added.keys() - {*named, *models}):
+            with suppress(Unusable):  # one that was deleted is forgotten
+                self._add(name, partial(_bare, read_checkpoint(current_revision(self._added[name]))))
+                self._catalog.unusable.pop(name, None)
         if config.fallback and config.fallback not in (*models, *self._catalog.missing):
             self._add(config.fallback, partial(self._follow, config.fallback, "fallback"))
         # A name that turns speculation off does so request by request, and so can share a worker.

@@ -55,10 +55,7 @@ def _read(folder: Path) -> Checkpoint:
     weights = [file.stat() for file in _weight_files(inner)]
     size = sum(file.st_size for file in weights)
     text = config | (config.get("text_config") or {})
-    bits = (config.get("quantization") or config.get("quantization_config") or {}).get("bits")
-    # The CPU build computes unquantized models in float32.
-    float32 = (text.get("dtype") or text.get("torch_dtype")) == "float32"
-    widened = not (ON_MAC or bits or float32)
+    bits = _bits(config)
     kind, certain = _kind(folder, config, bool(modules))
     limits = [_json(inner / "sentence_bert_config.json").get("max_seq_length"), declared_context(config)]
     return Checkpoint(
@@ -68,13 +65,31 @@ def _read(folder: Path) -> Checkpoint:
         context=next((limit for limit in limits if isinstance(limit, int) and limit > 0), None),
         quantization_bits=bits and int(bits),
         size=size,
-        memory=2 * size if widened else size,
-        token_bytes=_cached_values(text) * (4 if widened or float32 else 2),
+        memory=loaded_bytes(size, config),
+        token_bytes=_cached_values(text) * (4 if _is_widened(config) or _is_float32(config) else 2),
         modified=max(file.st_mtime for file in weights),
         unsupported=why_unsupported(config),
         doubt=_doubt(inner, certain),
         has_own_code=bool(config.get("model_file")),
     )
+
+
+def loaded_bytes(size: int, config: dict[str, Any]) -> int:
+    return 2 * size if _is_widened(config) else size
+
+
+def _is_widened(config: dict[str, Any]) -> bool:
+    """The CPU build computes unquantized models in float32."""
+    return not (ON_MAC or _bits(config) or _is_float32(config))
+
+
+def _is_float32(config: dict[str, Any]) -> bool:
+    text = config | (config.get("text_config") or {})
+    return (text.get("dtype") or text.get("torch_dtype")) == "float32"
+
+
+def _bits(config: dict[str, Any]) -> int | None:
+    return (config.get("quantization") or config.get("quantization_config") or {}).get("bits")
 
 
 def _doubt(folder: Path, kind_is_certain: bool) -> str | None:

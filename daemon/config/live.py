@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,8 @@ from aiohttp import web
 
 from ..home import Home
 from .catalog import Catalog, CommandLine, build_catalog
+from .checkpoint import read_checkpoint
+from .discovery import find_models, search_folders
 from .file import ConfigError, parse_config, read_text, validate
 from .names import check_names
 from .network import check_exposure
@@ -103,6 +106,20 @@ class LiveConfig:
     async def rescan(self) -> None:
         """Look at the disk now, since something is known to have changed."""
         await asyncio.wait([self._start_scan()], timeout=_RESCAN_PATIENCE_SECONDS)
+
+    async def offer(self, name: str, folder: Path | None = None) -> None:
+        """Add a model that is on disk to those on offer, until the daemon stops."""
+        await self.rescan()
+        if name in self.catalog.models:
+            return
+        if folder:
+            await asyncio.to_thread(read_checkpoint, folder)  # raises Unusable, which says why
+        else:
+            folders = await asyncio.to_thread(lambda: find_models(search_folders(self.config, self.home)))
+            folder = folders.get(name)
+        if folder:
+            self.command_line = replace(self.command_line, added=self.command_line.added | {name: folder})
+            await self.rescan()
 
     def _start_scan(self) -> asyncio.Task[None]:
         self._scan_due = True

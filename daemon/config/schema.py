@@ -108,6 +108,7 @@ class Config(_Table):
     allow_no_key: bool = False
     allowed_origins: list[Annotated[str, AfterValidator(_origin)]] = []
     allowed_hosts: list[Annotated[str, AfterValidator(_host)]] = []
+    manage_models: Literal["local", "anyone", "nobody"] = "local"
     max_body: Size = 32_000_000
     max_queue: Count = 256
 

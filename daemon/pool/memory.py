@@ -8,27 +8,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-import psutil
-
-from ..mac import recommended_working_set
-
 Key = TypeVar("Key", bound=Hashable)
-
-LEAST_ROOM = 32_000_000  # beside the weights of any loaded model
-_LARGEST_GUESS = 4_000_000_000
-_USEFUL_TOKENS = 2048
-_WORKSPACE = 1.4  # a worker keeps part of its room for a pass's temporaries
-
-
-def machine_budget() -> int:
-    working_set = recommended_working_set()
-    return int(0.98 * working_set) if working_set else psutil.virtual_memory().total // 2
-
-
-def guess_floor(weight_bytes: int, token_bytes: int) -> int:
-    """What a model that has never been measured is loaded with. A small model's cache can outweigh it."""
-    room = max(weight_bytes // 4, int(_WORKSPACE * _USEFUL_TOKENS * token_bytes), LEAST_ROOM)
-    return weight_bytes + min(room, _LARGEST_GUESS)
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from ...protocol.events import ModelInfo
+from ..config.budget import LEAST_ROOM, guess_floor
 from ..config.catalog import ServedModel
-from .memory import LEAST_ROOM, guess_floor
 
 _HEADROOM = 1.25  # so that a growing reply seldom has to stop and ask for more
 

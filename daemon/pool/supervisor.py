@@ -13,13 +13,14 @@ import time
 from collections.abc import Callable
 
 from ...protocol.errors import Fault, RequestError
+from ..config.budget import machine_budget
 from ..config.catalog import ServedModel, WorkerKey
 from ..config.live import LiveConfig
 from ..config.units import format_size
 from .job import Job
 from .launcher import Launcher
 from .line import Line
-from .memory import Claim, Plan, machine_budget, plan_memory
+from .memory import Claim, Plan, plan_memory
 from .records import State
 from .worker import Worker
 

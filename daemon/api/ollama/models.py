@@ -2,8 +2,6 @@
 
 import asyncio
 import hashlib
-import json
-from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -11,6 +9,7 @@ from typing import Any
 from aiohttp import web
 from pydantic import model_validator
 
+from ...library.facts import read_template, template_abilities
 from ...pool import POOL
 from ...pool.records import ModelCard, State
 from ..body import Body
@@ -21,7 +20,6 @@ from .request import offered_name
 # Apps compare this with Ollama's releases to decide which features to use, so it is not mlxd's own.
 _API_VERSION = "0.13.0"
 _NEVER = datetime(2300, 1, 1, tzinfo=UTC).timestamp()
-_THINKING_MARKERS = ("<think>", "[THINK]", "<|think|>", "<|channel|>")
 
 
 class OllamaModelRequest(Body):
@@ -31,7 +29,9 @@ class OllamaModelRequest(Body):
     @classmethod
     def _take_name(cls, data: Any) -> Any:
         """`name` is the older spelling. Go clients send both, one of them empty."""
-        return {"model": data.get("model") or data.get("name", "")} if isinstance(data, dict) else data
+        if not isinstance(data, dict):
+            return data
+        return data | {"model": data.get("model") or data.get("name", "")}
 
 
 async def version(request: web.Request) -> web.Response:
@@ -58,7 +58,7 @@ async def running(request: web.Request) -> web.Response:
 
 async def show(request: web.Request, body: OllamaModelRequest) -> web.Response:
     card = _card(request, body)
-    template = card.info.template if card.info else await asyncio.to_thread(_read_template, Path(card.folder))
+    template = card.info.template if card.info else await asyncio.to_thread(read_template, Path(card.folder))
     return json_response(
         {
             "modified_at": datetime.fromtimestamp(card.modified, UTC),
@@ -71,12 +71,6 @@ async def show(request: web.Request, body: OllamaModelRequest) -> web.Response:
             },
         }
     )
-
-
-async def pull(request: web.Request, body: OllamaModelRequest) -> web.Response:
-    """Many apps pull a model before they use it. This succeeds for one on offer, and never downloads."""
-    _card(request, body)
-    return json_response({"status": "success"})
 
 
 def _card(request: web.Request, body: OllamaModelRequest) -> ModelCard:
@@ -110,15 +104,6 @@ def _capabilities(card: ModelCard, template: str) -> list[str]:
     if card.kind != "generate":
         return ["embedding"] if card.kind == "embed" else []
     # Apps ask about every model that is listed, so one that is not loaded is judged by its template's words.
-    tools = card.info.tools if card.info else "tools" in template
-    thinking = card.info.thinking if card.info else any(marker in template for marker in _THINKING_MARKERS)
-    return ["completion", *(["tools"] if tools else []), *(["thinking"] if thinking else [])]
-
-
-def _read_template(folder: Path) -> str:
-    with suppress(OSError):
-        return (folder / "chat_template.jinja").read_text("utf-8-sig", "replace")
-    for name in ("tokenizer_config.json", "chat_template.json"):
-        with suppress(OSError, ValueError, KeyError, TypeError):
-            return str(json.loads((folder / name).read_bytes())["chat_template"] or "")
-    return ""
+    if not card.info:
+        return ["completion", *template_abilities(template)]
+    return ["completion", *["tools"] * card.info.tools, *["thinking"] * card.info.thinking]

@@ -4,11 +4,13 @@ import contextlib
 import json
 import os
 import pty
+import re
 import select
 import shutil
 import signal
 import subprocess
 import sys
+import termios
 from pathlib import Path
 
 import pytest
@@ -18,6 +20,7 @@ from mlxd.daemon.cli.client import Daemon, find_daemon
 from support.server import MLXD, Server, wait_until
 
 KEY = "open-sesame"
+PROMPT = rb"\x1b\[\?2004h.*>>>"  # a new one, since the line editor turns on marked pastes for each
 SCRIPT = "<think>\nHm.\n</think>\n\nHello [b]there[/b].<|im_end|>"
 
 
@@ -83,23 +86,25 @@ def test_chat_reads_a_pipe_and_picks_the_only_model(served, scripter):
 
 @contextlib.contextmanager
 def chat_at_a_terminal(*arguments):
-    """Yields the process, and a function that types a line and returns what shows up to the next prompt."""
+    """Yields the process, and a function that types and returns what shows up to the next prompt."""
     terminal, other_end = pty.openpty()
-    chat = subprocess.Popen([*MLXD, "chat", *arguments], stdin=other_end, stdout=other_end, stderr=other_end)
+    termios.tcsetwinsize(terminal, (24, 200))
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), other_end)
+    environment = os.environ | {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}
+    chat = subprocess.Popen([*MLXD, "chat", *arguments], env=environment, **streams)
 
-    def enter(line=None, until=b">>> "):
-        if line:
-            os.write(terminal, f"{line}\n".encode())
+    def enter(keys, until=PROMPT):
+        os.write(terminal, keys.encode())
         seen = b""
-        while until not in seen:
+        while not re.search(until, seen, re.DOTALL):
             assert select.select([terminal], [], [], 60)[0], seen
             seen += os.read(terminal, 65536)
         return seen.decode()
 
     try:
-        enter()
+        enter("")
         yield chat, enter
-        enter("/bye", until=b"\n")
+        enter("/bye\r", until=b"bye")
         assert chat.wait(60) == 0
     finally:
         chat.kill()
@@ -107,31 +112,67 @@ def chat_at_a_terminal(*arguments):
         os.close(other_end)
 
 
-def test_a_conversation_grows_until_it_is_cleared(served, server):
-    def prompt_length():
-        before = server.get("/admin/status").json()["counters"]["prompt_tokens"]
-        assert "3 tokens" in enter("Hello")
-        return server.get("/admin/status").json()["counters"]["prompt_tokens"] - before
+def test_a_conversation_at_a_terminal(served, server):
+    def prompt_length(keys):
+        before = server.get("/admin/status").json()["counters"]
+        assert "3 tokens" in enter(keys)
+        after = server.get("/admin/status").json()["counters"]
+        assert after["requests"] == before["requests"] + 1
+        return after["prompt_tokens"] - before["prompt_tokens"]
+
+    def alone(keys):
+        enter("/clear\r")
+        return prompt_length(keys)
 
     with chat_at_a_terminal("--max-tokens", "3") as (_, enter):
-        first, second = prompt_length(), prompt_length()
-        enter("/clear")
-        assert second > first == prompt_length()
+        first, second = prompt_length("Hello\r"), prompt_length("Hello\r")
+        assert second > first == alone("Hello\r")
+        pasted = alone("\x1b[200~He\r\rllo\x1b[201~\r")
+        assert pasted == alone("He\r\rllo\r") > first  # marked as a paste, and not
+        assert alone('"""\rHe\r\rllo\r"""\r') == pasted
+        assert "/system" in enter("/help\r")
+        assert "did you mean '/clear'" in enter("/claer\r")
+        enter("/system Be brief.\r")
+        assert alone("Hello\r") > first
+    with chat_at_a_terminal("--max-tokens", "3") as (_, enter):
+        enter("\x1b[A", until=b"bye")
+        assert "Hello" in enter("\x1b[A", until=b"Hello")
+        assert prompt_length("\r") == first
+    assert (server.home / "history").stat().st_mode & 0o777 == 0o600
 
 
 def test_ctrl_c_stops_only_the_reply(served, server):
     def running():
         return server.get("/admin/status").json()["requests"]
 
-    with chat_at_a_terminal() as (chat, enter):
-        enter("Go on for ever.", until=b"\n")
+    with chat_at_a_terminal("--no-history") as (chat, enter):
+        enter("Go on for ever.\r", until=b"\n")
         request = wait_until(running)[0]
         table = served("ps").stdout
         assert request["id"] in table
         assert "parrot" not in table  # an alias is not another worker
         chat.send_signal(signal.SIGINT)
-        enter()
+        enter("")
         wait_until(lambda: not running())
+    assert not any("for ever" in file.read_text() for file in server.home.glob("history"))
+
+
+def test_a_mistyped_command_gets_a_suggestion(mlxd):
+    for typed, meant in (("pul", "pull"), ("ls", "list"), ("stop", "unload"), ("maker/x", "run maker/x")):
+        assert f"Did you mean `mlxd {meant}`?" in mlxd(typed, status=2).stderr
+
+
+def test_the_owner_runs_and_loads_other_models_under_serve_model(served, server, scripter, echo_folders):
+    folder = shutil.copytree(echo_folders["qwen3"], Path.home() / ".lmstudio/models/maker/other")
+    assert served("run", "maker/other", scripter().message(SCRIPT)).stdout == "Hello [b]there[/b].\n"
+    assert json.loads(served("load", folder, "--json").stdout)["state"] == "ready"
+    shown = json.loads(served("show", "maker/other", "--json").stdout)
+    assert (shown["measured"], shown["drafters"]) == (True, ["ngram"])
+    served("unload", "maker/other")
+    assert json.loads(served("show", "maker/other", "--json").stdout)["abilities"] == shown["abilities"]
+    shutil.rmtree(folder)
+    wait_until(lambda: "maker/other" not in server.get("/v1/models").text)
+    shutil.rmtree(server.home / "cache")
 
 
 def test_the_servers_errors_are_passed_on(served):

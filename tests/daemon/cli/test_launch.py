@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from mlxd.daemon.home import Home
 from support.server import MLXD, scratch_environment
 
 STAND_IN = f"""#!{sys.executable}
@@ -20,7 +21,7 @@ def launch(tmp_path, echo_server, scripter):
     """Runs `mlxd launch` with stand-in agents that print how they were started."""
     programs = tmp_path / "bin"
     programs.mkdir()
-    for agent in ("claude", "codex"):
+    for agent in ("claude", "codex", "opencode"):
         (programs / agent).write_text(STAND_IN)
         (programs / agent).chmod(0o755)
 
@@ -71,6 +72,31 @@ def test_codex_gets_its_settings_as_flags_and_the_key_out_of_sight(launch, echo_
     assert started["environment"][provider["env_key"]] == "secret"
     assert started["environment"]["NO_PROXY"] == started["environment"]["no_proxy"] == "a,b,127.0.0.1"
     assert "secret" not in str(started["arguments"])
+
+
+def test_opencode_gets_one_provider_and_keeps_the_users_other_settings(launch, echo_server, scripter):
+    own = json.dumps({"theme": "mine", "model": "elsewhere/big"})
+    started = json.loads(launch("opencode", "run", MLXD_API_KEY="secret", OPENCODE_CONFIG_CONTENT=own).stdout)
+    settings = json.loads(started["environment"]["OPENCODE_CONFIG_CONTENT"])
+    provider = settings["provider"]["mlxd"]
+    assert (started["arguments"], settings["theme"]) == (["run"], "mine")
+    assert settings["model"] == settings["small_model"] == f"mlxd/{scripter().name}"
+    assert provider["options"] == {"baseURL": f"{echo_server.url}/v1", "apiKey": "{env:MLXD_API_KEY}"}
+    assert provider["models"][scripter().name]["limit"] == {"context": 32768, "output": 4096}
+
+
+def test_with_no_server_one_runs_for_as_long_as_the_agent(tmp_path, scripter):
+    agent = tmp_path / "claude"
+    agent.write_text(
+        f"#!{sys.executable}\nimport os, signal, urllib.request as r\n"
+        "signal.signal(signal.SIGINT, signal.SIG_IGN); os.killpg(0, signal.SIGINT)  # Ctrl-C\n"
+        "print(r.urlopen(os.environ['ANTHROPIC_BASE_URL'] + '/health').read())"
+    )
+    agent.chmod(0o755)
+    environment = scratch_environment(tmp_path) | {"PATH": str(tmp_path)}
+    command = [*MLXD, "launch", "claude", "--model", scripter().name]
+    assert b"ready" in subprocess.check_output(command, env=environment, start_new_session=True)
+    assert Home(Path(environment["MLXD_HOME"])).running_url() is None
 
 
 def test_a_missing_agent_is_named(launch, tmp_path):

@@ -1,0 +1,140 @@
+"""Pulling and deleting models, on Ollama's routes. The page uses them too."""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing, contextmanager, suppress
+from typing import Any
+
+from aiohttp import web
+
+from ...protocol.errors import Fault, RequestError
+from ..config.live import LIVE_CONFIG
+from ..library import LibraryError, NotFound, Unsuitable
+from ..library.child import Done, Progress, pull_command, read_report, remove_command
+from ..library.names import hub_name
+from ..library.stored import holds, removable
+from ..pool import POOL
+from .errors import ollama_error
+from .ollama.models import OllamaModelRequest
+from .owner import require_owner, why_not_owner
+from .wire import JSON_LINES, json_line, json_response
+
+log = logging.getLogger(__name__)
+
+BUSY = web.AppKey("busy_models", set[str])  # being pulled or deleted
+
+_MAX_BUSY = 4
+_SUCCESS = {"status": "success"}
+
+
+class PullRequest(OllamaModelRequest):
+    stream: bool = True
+    force: bool = False  # download it even if it cannot fit or load
+
+
+async def pull(request: web.Request, body: PullRequest) -> web.StreamResponse:
+    """Many apps pull a model before each use, so one that is on offer succeeds at once, for any caller."""
+    with _as_request_errors():
+        name = hub_name(body.model)
+        if _needs_no_download(request, name):
+            return web.Response(body=json_line(_SUCCESS), content_type="application/json")  # streams too
+        require_owner(request, f"{name[:200]} is not on offer, and cannot be pulled")
+        async with aclosing(_pull(request, name, body.force)) as updates:
+            first = await anext(updates)  # so a refusal is an ordinary HTTP error
+            if not body.stream:
+                async for _ in updates:
+                    pass
+                return json_response(_SUCCESS)
+            response = web.StreamResponse(headers={"Content-Type": JSON_LINES, "X-Accel-Buffering": "no"})
+            with suppress(ConnectionError):  # the client left, which stops the download
+                await response.prepare(request)
+                await response.write(json_line(first))
+                try:
+                    async for update in updates:
+                        await response.write(json_line(update))
+                except LibraryError as error:
+                    await response.write(json_line(ollama_error(RequestError(str(error)))))
+            return response
+
+
+async def delete(request: web.Request, body: OllamaModelRequest) -> web.Response:
+    require_owner(request, "models cannot be deleted")
+    live, pool = request.app[LIVE_CONFIG], request.app[POOL]
+    with _as_request_errors(), _busy(request, name := hub_name(body.model)):
+        repository = await asyncio.to_thread(removable, name, live.config, live.home)
+        for card in pool.cards():
+            if holds(repository, card.folder):
+                await pool.unload(card.name)
+        await asyncio.shield(_remove(name))  # a client that leaves must not leave half a model
+    await live.rescan()
+    return json_response(_SUCCESS)
+
+
+def _needs_no_download(request: web.Request, name: str) -> bool:
+    catalog = request.app[LIVE_CONFIG].catalog
+    bare = name.removesuffix(":latest")
+    if catalog.models.keys() & {bare, f"{bare}:latest"}:
+        return True
+    # The fallback answers to any name, unless the owner asks for a repository.
+    return catalog.fallback in catalog.models and ("/" not in name or bool(why_not_owner(request)))
+
+
+async def _pull(request: web.Request, name: str, force: bool) -> AsyncGenerator[dict[str, Any], None]:
+    live, budget = request.app[LIVE_CONFIG], request.app[POOL].status().memory_budget
+    with _busy(request, name):
+        async with aclosing(_run(pull_command(name, budget, force))) as reports:
+            async for report in reports:
+                if isinstance(report, Progress):
+                    # Ollama's clients keep a bar for each digest.
+                    counts = {"digest": name, "total": report.total, "completed": report.completed}
+                    yield {"status": f"pulling {name}", **counts}
+    log.info("pulled %s", name)
+    await live.offer(name)
+    yield _SUCCESS
+
+
+async def _remove(name: str) -> None:
+    async for _ in _run(remove_command(name)):
+        pass
+    log.info("deleted %s", name)
+
+
+async def _run(command: list[str]) -> AsyncGenerator[Progress | Done, None]:
+    pipes = asyncio.subprocess
+    process = await asyncio.create_subprocess_exec(*command, stdin=pipes.DEVNULL, stdout=pipes.PIPE)
+    assert process.stdout
+    try:
+        while isinstance(report := read_report(await process.stdout.readline()), Progress):
+            yield report
+        yield report
+    finally:
+        with suppress(ProcessLookupError):
+            process.terminate()
+        await process.wait()
+
+
+@contextmanager
+def _busy(request: web.Request, name: str) -> Iterator[None]:
+    busy = request.app[BUSY]
+    if name in busy:
+        raise RequestError(f"{name} is already being pulled or deleted", Fault.QUEUE_FULL)
+    if len(busy) >= _MAX_BUSY:
+        raise RequestError(f"{_MAX_BUSY} models are already being pulled or deleted", Fault.QUEUE_FULL)
+    busy.add(name)
+    try:
+        yield
+    finally:
+        busy.discard(name)
+
+
+@contextmanager
+def _as_request_errors() -> Iterator[None]:
+    try:
+        yield
+    except Unsuitable as error:
+        raise RequestError(f'{error}. To download it anyway, send "force": true') from None
+    except NotFound as error:
+        raise RequestError(str(error), Fault.UNKNOWN_MODEL) from None
+    except LibraryError as error:
+        raise RequestError(str(error)) from None

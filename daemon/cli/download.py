@@ -1,0 +1,60 @@
+"""A download at the terminal, and what to suggest where there is no model yet."""
+
+import subprocess
+import sys
+
+import click
+from rich.console import Console
+from rich.progress import (
+    BarColumn,
+    DownloadColumn,
+    Progress,
+    TextColumn,
+    TimeRemainingColumn,
+    TransferSpeedColumn,
+)
+
+from ..config.file import read_config
+from ..config.units import format_size
+from ..home import Home
+from ..library import Unsuitable
+from ..library.child import Done, pull_command, read_report
+from ..library.fit import memory_budget, suggestions
+from .children import child
+from .display import printable, warn
+
+
+def download(name: str, yes: bool = False, budget: int | None = None) -> Done:
+    """Warns of a model that would not load, and at a terminal asks whether to go on."""
+    budget = budget or memory_budget(read_config(Home.find()))
+    try:
+        return _download(name, budget, force=False)
+    except Unsuitable as reason:
+        warn(printable(str(reason)))
+    if sys.stdin.isatty() and not yes:
+        click.confirm("Download it anyway?", abort=True, err=True)
+    return _download(name, budget, force=True)
+
+
+def no_models_yet() -> str:
+    budget = memory_budget(read_config(Home.find()))
+    models = suggestions(budget)
+    width = max((len(model.name) for model in models), default=0)
+    lines = [f"  mlxd run {m.name:{width}}  # about {format_size(m.size)}: {m.note}" for m in models]
+    fitting = [f"These fit in the {format_size(budget)} that models have here:", *lines] if lines else []
+    return "\n".join(["There are no models yet.", *fitting, "Find more with `mlxd search` and `mlxd pull`."])
+
+
+def _download(name: str, budget: int, force: bool) -> Done:
+    console = Console(stderr=True)
+    columns = BarColumn(), DownloadColumn(), TransferSpeedColumn(), TimeRemainingColumn()
+    title = TextColumn("{task.description}", markup=False)
+    with (
+        Progress(title, *columns, console=console, transient=True, disable=not console.is_terminal) as bar,
+        child(pull_command(name, budget, force), stdout=subprocess.PIPE) as process,
+    ):
+        assert process.stdout
+        task = bar.add_task(printable(name), total=None)
+        while not isinstance(report := read_report(process.stdout.readline()), Done):
+            bar.update(task, completed=report.completed, total=report.total)
+        return report

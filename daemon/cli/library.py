@@ -1,0 +1,85 @@
+"""`mlxd pull`, `search` and `rm`."""
+
+import dataclasses
+
+import click
+
+from ..config.file import read_config
+from ..config.units import format_size
+from ..home import Home
+from ..library import hub
+from ..library.fit import memory_budget
+from ..library.names import hub_name
+from ..library.stored import holds, removable, size_on_disk
+from .client import find_daemon
+from .display import json_option, print_json, print_table, printable, spinner
+from .download import download
+
+
+@click.command()
+@click.argument("name")
+@click.option("--quiet", is_flag=True, help="Show only the progress bar.")
+@click.option("--yes", "-y", is_flag=True, help="Do not ask, even if it cannot fit or load.")
+@json_option
+def pull(name: str, quiet: bool, yes: bool, as_json: bool) -> None:
+    """Download NAME, such as mlx-community/Qwen3-4B-4bit or its address, to the Hugging Face cache.
+
+    Run it again to resume a download, or to get the latest revision. For a gated model, set HF_TOKEN.
+    """
+    name = hub_name(name)
+    done = download(name, yes)
+    if as_json:
+        print_json({"name": name, "folder": done.folder, "size": done.size})
+    elif not quiet:
+        click.echo(f"{name} ({format_size(done.size)}) is in {done.folder}")
+
+
+@click.command()
+@click.argument("words", nargs=-1, required=True)
+@click.option("--limit", type=click.IntRange(1, 100), default=15, show_default=True, metavar="N")
+@json_option
+def search(words: tuple[str, ...], limit: int, as_json: bool) -> None:
+    """Find the MLX conversions on Hugging Face that have all these WORDS in their name."""
+    wanted = " ".join(words).replace(":", " ").split()
+    if not wanted:
+        raise click.UsageError("Give a word to search for.")
+    budget = memory_budget(read_config(Home.find()))
+    with spinner("Searching"):
+        found = hub.search(wanted, budget, limit)
+    if as_json:
+        print_json([dataclasses.asdict(model) for model in found])
+    elif found:
+        rows = (
+            (model.name, format_size(model.size), f"{model.downloads:,}", model.verdict) for model in found
+        )
+        print_table(("NAME", ">SIZE", ">DOWNLOADS", f"IN {format_size(budget)}"), rows)
+    else:
+        click.echo("No MLX conversion has all those words in its name.")
+
+
+@click.command()
+@click.argument("models", nargs=-1, required=True, metavar="MODEL...")
+@click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
+def rm(models: tuple[str, ...], yes: bool) -> None:
+    """Delete MODEL from the Hugging Face cache, with the prompts that are cached for it.
+
+    A running server unloads it first. A model in any other folder is left alone.
+    """
+    home = Home.find()
+    config = read_config(home)
+    repositories = {name: removable(name, config, home) for name in map(hub_name, models)}
+    for name, repository in repositories.items():
+        question = (
+            f"Delete {printable(name)} ({format_size(size_on_disk(repository))}) from {repository.parent}?"
+        )
+        if not yes:
+            click.confirm(question, abort=True, err=True)
+        daemon = find_daemon(None, None)
+        for card in daemon.get("/admin/status")["models"] if daemon else ():
+            if daemon and holds(repository, card["folder"]):
+                with spinner(f"Unloading {card['name']}, once its requests have ended"):
+                    daemon.post("/admin/unload", {"model": card["name"]})
+        size = hub.remove(repository, home)
+        if daemon:
+            daemon.post("/admin/rescan", {})
+        click.echo(f"Deleted {printable(name)}, {format_size(size)}.")

@@ -1,0 +1,101 @@
+"""`mlxd show`."""
+
+from dataclasses import replace
+from typing import Any
+
+import click
+
+from ...protocol.errors import RequestError
+from ..config.catalog import CommandLine, build_catalog
+from ..config.file import read_config
+from ..config.units import format_size
+from ..home import Home
+from ..library.facts import guess_abilities, guess_context, guess_drafters
+from ..library.fit import memory_budget, why_too_large
+from .client import address_options, find_daemon
+from .display import json_option, print_json, printable
+from .locate import find_on_disk
+from .ready import served_name
+
+_ON_REQUEST = ("forced", "prediction")  # drafters that every model has, for schemas and predictions
+_KINDS = {"generate": "text", "embed": "embeddings", "rerank": "reranking"}
+
+
+@click.command()
+@click.argument("model")
+@json_option
+@address_options
+def show(model: str, as_json: bool, url: str | None, api_key: str | None) -> None:
+    """Describe MODEL: its size, its context on this machine, its format, abilities and drafters.
+
+    It loads nothing. Until a server has loaded the model, the context and the abilities are estimates.
+    """
+    name, daemon = served_name(model), find_daemon(url, api_key)
+    cards = daemon.get("/admin/status")["models"] if daemon else []
+    card = next((card for card in cards if card["name"] == name), None)
+    if card and (card["info"] or url):
+        facts = _from_server(card)
+    elif daemon and url:
+        raise click.ClickException(f"The server at {daemon.url} does not offer {printable(name)}")
+    else:
+        facts = _from_disk(name)
+    if as_json:
+        print_json(facts)
+        return
+    about = "" if facts["measured"] else "about "
+    context = f"{about}{facts['context']:,} tokens here" if facts["context"] else "unknown until loaded"
+    if facts["model_context"] not in (None, facts["context"]):
+        context += f", of its own {facts['model_context']:,}"
+    bits = facts["quantization_bits"]
+    lines = {
+        "Name": facts["name"],
+        "Folder": facts["folder"],
+        "Size": format_size(facts["size"]),
+        "Format": f"{facts['architecture']}, safetensors, {f'{bits}-bit' if bits else 'not quantized'}",
+        "Context": f"none: {facts['too_large']}" if facts["too_large"] else context,
+        "Abilities": ", ".join(facts["abilities"]),
+        "Drafters": ", ".join(facts["drafters"]) or "none",
+    }
+    for title, value in lines.items():
+        click.echo(f"{title:11}{printable(value)}")
+
+
+def _from_server(card: dict[str, Any]) -> dict[str, Any]:
+    info = card["info"] or {}
+    keys = ("name", "folder", "size", "architecture", "quantization_bits", "context")
+    return {key: card[key] for key in keys} | {
+        "model_context": None,
+        "too_large": None,
+        "abilities": [
+            _KINDS[card["kind"]],
+            *(name for name in ("tools", "thinking", "vision") if info.get(name)),
+        ],
+        "drafters": [name for name in info.get("drafters", ()) if name not in _ON_REQUEST],
+        "measured": bool(info),
+    }
+
+
+def _from_disk(name: str) -> dict[str, Any]:
+    home = Home.find()
+    config, folder = read_config(home), find_on_disk(name)
+    catalog = build_catalog(config, home, CommandLine(added={name: folder} if folder else {}))
+    try:
+        model = replace(catalog, fallback=None).find(name)
+    except RequestError as error:
+        raise click.ClickException(printable(error.message.partition(". This server")[0])) from None
+    checkpoint, budget = model.checkpoint, model.settings.memory_share or memory_budget(config)
+    too_large = why_too_large(model.weight_bytes, budget)
+    generates = model.load.kind == "generate"
+    return {
+        "name": name,
+        "folder": str(checkpoint.folder),
+        "size": checkpoint.size,
+        "architecture": checkpoint.architecture,
+        "quantization_bits": checkpoint.quantization_bits,
+        "context": None if too_large else guess_context(model, budget),
+        "model_context": checkpoint.context,
+        "too_large": too_large,
+        "abilities": [_KINDS[model.load.kind], *(guess_abilities(model.load) if generates else ())],
+        "drafters": guess_drafters(model.load) if generates else [],
+        "measured": False,
+    }

@@ -1,0 +1,185 @@
+"""Finding, downloading, running and deleting models, with a stand-in for the Hub."""
+
+import json
+import shutil
+import subprocess
+from pathlib import Path
+
+import psutil
+import pytest
+
+from mlxd.daemon.cli.locate import find_on_disk, locate
+from mlxd.daemon.home import Home
+from mlxd.daemon.library import LibraryError
+from mlxd.daemon.library.fit import suggestions
+from mlxd.daemon.library.names import has_word, hub_name, search_words
+from support.hub import Hub
+from support.server import MLXD, wait_until
+
+
+@pytest.fixture
+def hub(environment, echo_folders):
+    with Hub(echo_folders["qwen3"]) as hub:
+        environment.update(hub.environment)
+        yield hub
+
+
+def files_in(folder):
+    return sorted(
+        path.name for path in folder.rglob("*") if not path.is_dir() and path.name != "CACHEDIR.TAG"
+    )
+
+
+@pytest.mark.parametrize(
+    "reference",
+    [
+        "a/b.c",
+        " a/b.c:latest\n",
+        "hf.co/a/b.c",
+        "hf.co/a/b.c:Q4_K_M",
+        "hf://a/b.c",
+        "https://huggingface.co/a/b.c/",
+        "HTTPS://www.HuggingFace.co/a/b.c.git",
+        "https://huggingface.co/a/b.c/tree/main?library=mlx#files",
+        "huggingface.co/a/b.c/blob/main/config.json",
+    ],
+)
+def test_any_address_gives_the_name(reference):
+    assert hub_name(reference) == "a/b.c"
+
+
+def test_an_address_of_another_revision_is_not_taken_for_main():
+    with pytest.raises(LibraryError, match="revision v2"):
+        hub_name("https://huggingface.co/a/b/tree/v2")
+
+
+@pytest.mark.parametrize(
+    ("ollama", "conversion", "other"),
+    [
+        ("llama3.2:3b", "Llama-3.2-3B-Instruct-4bit", "Llama-3.2-1B-Instruct-4bit"),
+        ("qwen3:4b-instruct-q4_K_M", "Qwen3-4B-8bit", "Qwen3-14B-4bit"),
+        ("qwen2.5-coder:7b", "Qwen2.5-Coder-7B-Instruct-4bit", "Qwen2.5-7B-Instruct-4bit"),
+        ("gpt-oss:20b", "gpt-oss-20b-MXFP4-Q8", "gpt-oss-120b-MXFP4-Q8"),
+        ("phi4:latest", "phi-4-4bit", "Phi-3.5-mini-4bit"),
+    ],
+)
+def test_an_ollama_name_matches_its_conversions(ollama, conversion, other):
+    words = search_words(ollama)
+    assert [all(has_word(f"x/{name}", word) for word in words) for name in (conversion, other)] == [
+        True,
+        False,
+    ]
+
+
+def test_suggestions_are_the_largest_that_fit(mlxd):
+    for budget in (2e9, 11e9, 25e9, 100e9):
+        sizes = [model.size for model in suggestions(int(budget))]
+        assert budget / 3 < max(sizes) < budget / 1.05
+    assert "mlxd run mlx-community/" in mlxd("run", status=1).stderr
+    assert Home.find().running_url() is None
+
+
+def test_a_cut_download_is_finished_and_then_needs_no_hub(hub, mlxd, echo_folders):
+    hub.broken = {"model.safetensors"}
+    assert "could not be downloaded" in mlxd("pull", "maker/echo", status=1).stderr
+    assert find_on_disk("maker/echo") is None
+    hub.broken = set()
+    pulled = json.loads(mlxd("pull", "https://huggingface.co/maker/echo", "--json").stdout)
+    assert files_in(Path(pulled["folder"])) == files_in(echo_folders["qwen3"])
+    hub.repositories = {}
+    assert locate("hf.co/maker/echo") == Path(pulled["folder"])
+
+
+def test_stopping_the_server_stops_its_download(hub):
+    hub.flowing.clear()
+    with subprocess.Popen([*MLXD, "serve", "maker/echo", "--port", "0"]) as serve:
+        assert hub.asked.wait(60)
+        (download,) = psutil.Process(serve.pid).children()
+        serve.terminate()
+    assert not download.is_running()
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("maker/none", "has no model"),
+        ("a/b/c", "OWNER/MODEL"),
+        ("hf.co/maker/Qwen3-8B-GGUF:Q4_K_M", "to try:\n  mlx/Qwen3-8B-4bit"),
+        ("gemma3:4b", "to try:\n  mlx/gemma-3-4b-it-4bit"),
+    ],
+)
+def test_a_name_that_cannot_be_pulled_says_why(hub, mlxd, name, cause):
+    result = mlxd("pull", name, status=1)
+    assert (result.stdout, files_in(Path.home())) == ("", [])
+    assert cause in result.stderr
+
+
+def test_pull_warns_before_it_fetches_what_cannot_load(hub, mlxd):
+    result = mlxd("pull", "mlx/Qwen3-8B-huge", status=1)
+    assert "Warning: mlx/Qwen3-8B-huge would not load: it needs about" in result.stderr
+    assert "is free" in result.stderr
+    assert not hub.asked.is_set()
+    assert "'alien'" in mlxd("pull", "mlx/Qwen3-8B-alien").stderr
+    assert hub.asked.is_set()  # a script is not asked, and gets its download
+
+
+def test_search_gives_sizes_and_verdicts(hub):
+    result = subprocess.run([*MLXD, "search", "qwen3:8b"], capture_output=True, text=True, check=True)
+    assert [line.split() for line in result.stdout.splitlines()[1:]] == [
+        ["mlx/Qwen3-8B-4bit", "380", "kB", "998", "fits"],
+        ["mlx/Qwen3-8B-huge", "10000.0", "GB", "997", "too", "large"],
+        ["mlx/Qwen3-8B-alien", "380", "kB", "996", "cannot", "load"],
+    ]
+
+
+def test_run_goes_from_nothing_to_an_answer_and_rm_leaves_nothing(hub, mlxd, scripter):
+    result = mlxd("run", "hf.co/maker/echo", scripter().message("Paris<|im_end|>"))
+    home = Home.find()
+    assert (result.stdout, home.running_url()) == ("Paris\n", None)
+    assert files_in(home.cache)
+
+    shown = json.loads(mlxd("show", "maker/echo", "--json").stdout)
+    assert (shown["context"], shown["abilities"]) == (32768, ["text", "tools", "thinking"])
+    assert "qwen3, safetensors" in mlxd("show", "hf.co/maker/echo").stdout
+    for command in ("show", "rm", "run"):
+        assert "did you mean 'maker/echo'" in mlxd(command, "maker/ecko", status=1).stderr
+
+    mlxd("rm", "maker/echo", input="n\n", status=1)
+    mlxd("rm", "maker/echo", status=1)  # nobody to ask
+    assert find_on_disk("maker/echo")
+    mlxd("rm", "hf.co/maker/echo", input="y\n")
+    assert (files_in(Path.home()), list(home.cache.iterdir())) == ([], [])
+
+
+def test_a_server_lasts_until_the_last_command_that_needs_it_is_gone(environment, echo_folders):
+    def run():
+        """It waits for its input, with the model loaded."""
+        return subprocess.Popen([*MLXD, "run", echo_folders["qwen3"], "--max-tokens", "1"], **pipes)
+
+    def holds_lock(command):
+        return str(home.users_lock) in [file.path for file in psutil.Process(command.pid).open_files()]
+
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    home = Home.find()
+    with run() as first, run() as second:
+        wait_until(lambda: all(map(holds_lock, (first, second))) and home.running_url())
+        url = home.running_url()
+        first.communicate(b"Hello")
+        assert (first.returncode, home.running_url()) == (0, url)
+        second.kill()
+    wait_until(lambda: home.running_url() is None)
+
+
+def test_rm_never_deletes_another_apps_folder(mlxd, echo_folders):
+    theirs = shutil.copytree(echo_folders["qwen3"], Path.home() / ".lmstudio/models/maker/theirs")
+    cache = Path.home() / ".cache/huggingface/hub"
+    shutil.copytree(theirs, cache / "models--maker--base/snapshots/1")
+    (cache / "models--maker--linked").symlink_to(theirs)
+    Home.find().create()
+    Home.find().config.write_text('[models.terse]\nmodel = "maker/base"')
+    assert "another app" in mlxd("rm", "-y", "maker/theirs", status=1).stderr
+    assert "config.toml" in mlxd("rm", "-y", "terse", status=1).stderr
+    for name in (theirs, "..", "", "maker/base/../.."):
+        mlxd("rm", "-y", name, status=1)
+    mlxd("rm", "-y", "maker/linked")
+    assert files_in(theirs) == files_in(cache) == files_in(echo_folders["qwen3"])

@@ -1,0 +1,98 @@
+"""A stand-in for Hugging Face on loopback, with as much of its API as searching and downloading use."""
+
+import hashlib
+import json
+import threading
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import parse_qs, urlsplit
+
+COMMIT = "c0ffee00" * 5
+
+
+class Hub(ThreadingHTTPServer):
+    """It has one model under several names. `environment` points a process at it."""
+
+    def __init__(self, model_folder: Path) -> None:
+        super().__init__(("127.0.0.1", 0), _Handler)
+        model = {file.name: file.read_bytes() for file in model_folder.iterdir()}
+        extras = dict.fromkeys(["original/model.safetensors", "consolidated.safetensors", "model.gguf"], b"x")
+        alien = json.dumps(json.loads(model["config.json"]) | {"model_type": "alien"}).encode()
+        self.repositories = {
+            "maker/echo": model | extras,
+            "maker/Qwen3-8B-GGUF": {"model.gguf": b"x"},
+            "mlx/Qwen3-8B-4bit": model,
+            "mlx/Qwen3-8B-huge": model,
+            "mlx/Qwen3-8B-alien": model | {"config.json": alien},
+            "mlx/Qwen3-1.8B-4bit": model,
+            "mlx/Qwen3.5-8B-4bit": model,
+            "mlx/gemma-3-4b-it-4bit": model,
+        }
+        self.environment = {"HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}", "HF_HUB_OFFLINE": "0"}
+        self.broken: set[str] = set()  # files that are refused
+        self.fetched: list[str] = []
+        self.asked = threading.Event()  # for weights
+        self.flowing = threading.Event()  # while it is clear, weights stop before their end
+        self.flowing.set()
+
+    def __enter__(self) -> "Hub":
+        threading.Thread(target=self.serve_forever, args=(0.01,)).start()
+        return self
+
+    def __exit__(self, *_) -> None:
+        self.flowing.set()
+        self.shutdown()
+        self.server_close()
+
+    def search(self, query: dict[str, list[str]]) -> list[dict]:
+        """Only the repositories of `mlx` have its tag, and the earlier have more downloads."""
+        words, owner = query["search"][0].lower().split(), query["filter"][0]
+        return [
+            {"id": name, "downloads": 1000 - rank, "config": json.loads(files["config.json"])}
+            for rank, (name, files) in enumerate(self.repositories.items())
+            if name.startswith(f"{owner}/") and all(word in name.lower() for word in words)
+        ][::-1]
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: Hub
+
+    def do_GET(self):
+        body = self.do_HEAD()
+        self.server.fetched.append(self.path)
+        with suppress(ConnectionError):
+            self.wfile.write(body[:-1])
+            if self.path.endswith(".safetensors"):
+                self.server.asked.set()
+                self.server.flowing.wait()
+            self.wfile.write(body[-1:])
+
+    def do_HEAD(self):
+        address = urlsplit(self.path)
+        parts = address.path.removeprefix("/api/models").strip("/").split("/")
+        name, rest = "/".join(parts[:2]), parts[2:]
+        files, status, headers = self.server.repositories.get(name), 200, {}
+        if not name:
+            body = json.dumps(self.server.search(parse_qs(address.query))).encode()
+        elif files is None:
+            body, status, headers = b"", 404, {"X-Error-Code": "RepoNotFound"}
+        elif rest[:1] == ["resolve"]:
+            path = "/".join(rest[2:])
+            body, status = files[path], 400 if path in self.server.broken else 200
+            headers = {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(body).hexdigest()}
+        elif rest[:1] == ["tree"]:
+            sizes = {path: len(data) for path, data in files.items()}
+            sizes |= {"model.safetensors": 10**13} if name.endswith("huge") else {}
+            tree = [{"type": "file", "path": path, "size": n, "oid": COMMIT} for path, n in sizes.items()]
+            body = json.dumps(tree).encode()
+        else:
+            body = json.dumps({"id": name, "sha": COMMIT}).encode()
+        self.send_response(status)
+        for header in (*headers.items(), ("Content-Length", len(body))):
+            self.send_header(*header)
+        self.end_headers()
+        return body
+
+    def log_message(self, *_):
+        pass
