@@ -1,15 +1,24 @@
 """What the daemon shows of itself: the page at `/`, and Prometheus's `/metrics`."""
 
+import asyncio
 from pathlib import Path
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
+from pydantic import Field
 
+from ..api.body import Body
+from ..api.owner import why_not_owner
+from ..api.route import Route
+from ..api.wire import json_response
+from ..library.fit import suggestions
 from ..metrics import Metrics
 from ..pool import POOL
+from . import markdown
 
 _STATIC = Path(__file__).parent / "static"
 _CONTENT_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+_MAX_MARKDOWN = 100_000  # characters at a time; the page shows more than this as plain text
 _POLICY = (
     "default-src 'none'",
     "script-src 'self'",
@@ -40,8 +49,23 @@ def _serve(file: Path) -> Handler:
     return handler
 
 
+class MarkdownRequest(Body):
+    text: str = Field(max_length=_MAX_MARKDOWN)
+
+
+async def _parse_markdown(request: web.Request, body: MarkdownRequest) -> web.Response:
+    return json_response(await asyncio.to_thread(markdown.parse, body.text))
+
+
+async def _library(request: web.Request) -> web.Response:
+    fitting = [model._asdict() for model in suggestions(request.app[POOL].status().memory_budget)]
+    return json_response({"allowed": not why_not_owner(request), "suggestions": fitting})
+
+
 def add_routes(app: web.Application) -> None:
     for file in _STATIC.iterdir():
         if file.suffix in _CONTENT_TYPES:
             app.router.add_get("/" if file.name == "index.html" else f"/static/{file.name}", _serve(file))
+    app.add_routes([Route("POST", "/page/markdown", _parse_markdown, "Parse a reply").definition()])
+    app.router.add_get("/page/library", _library)
     app.router.add_get("/metrics", Metrics(app[POOL]).scrape)

@@ -1,27 +1,72 @@
-// Buttons that ask the daemon to do something, and the notice that says why it would not.
+// Buttons that do something, and the notice that says why it failed. A click must never reach a button that
+// the user did not aim at: one that has just moved under the pointer, or just changed its meaning.
 
-import { admin } from "./api.js";
-import { byId, element } from "./dom.js";
+import { byId, element, setText } from "./dom.js";
 
 const NOTICE_MS = 10_000;
+const SETTLE_MS = 700; // longer than it takes to notice a change and hold back a click
+const settling = new WeakMap();
 let noticeTimer;
 
-function notify(message) {
+export function notify(message) {
   byId("notice").textContent = message;
   clearTimeout(noticeTimer);
   noticeTimer = setTimeout(() => (byId("notice").textContent = ""), NOTICE_MS);
 }
 
-/** `command()` gives the action and its body at the time of the click. `refresh()` shows the result. */
-export function actionButton(command, refresh) {
-  const button = element("button");
-  button.onclick = async () => {
-    if (button.getAttribute("aria-disabled")) return;
+/** For a moment the pointer passes through the button. The keyboard, whose focus cannot slip, still works. */
+function settle(button) {
+  button.classList.add("settling");
+  clearTimeout(settling.get(button));
+  settling.set(button, setTimeout(() => button.classList.remove("settling"), SETTLE_MS));
+}
+
+export function relabel(button, text) {
+  if (button.textContent !== text) settle(button);
+  setText(button, text);
+}
+
+/** Makes a change to the page, and settles the action buttons that it adds or moves. */
+export function steadily(change) {
+  const places = () => new Map([...document.querySelectorAll(".action")].map((b) => [b, b.getBoundingClientRect()]));
+  const before = places();
+  change();
+  for (const [button, { x, y }] of places()) {
+    if (!(Math.hypot(x - before.get(button)?.x, y - before.get(button)?.y) < 4)) settle(button);
+  }
+}
+
+export const isRepeat = (click) => click.detail > 1;
+
+/** `act()` asks the daemon for something, and `refresh()` shows the result. */
+export function actionButton(act, refresh, text = "") {
+  const button = element("button", { className: "action" }, [text]);
+  button.onclick = async (click) => {
+    if (isRepeat(click) || button.getAttribute("aria-disabled")) return;
     button.setAttribute("aria-disabled", "true"); // `disabled` would drop the keyboard's focus
     notify("");
-    await admin(...command()).catch((error) => notify(error.message));
+    await act().catch((error) => notify(error.message));
     await refresh();
     button.removeAttribute("aria-disabled");
   };
   return button;
+}
+
+export function copyButton(text, label) {
+  const button = element("button", { className: "quiet", title: label }, ["Copy"]);
+  button.onclick = () => copy(text()).then(() => setText(button, "Copied"), (error) => notify(error.message));
+  button.onblur = () => setText(button, "Copy");
+  return button;
+}
+
+async function copy(text) {
+  if (navigator.clipboard) return navigator.clipboard.writeText(text);
+  // A page that comes over plain HTTP from another machine has only the older way.
+  document.oncopy = (event) => {
+    event.clipboardData.setData("text/plain", text);
+    event.preventDefault();
+  };
+  const copied = document.execCommand("copy");
+  document.oncopy = null;
+  if (!copied) throw new Error("The browser did not allow copying.");
 }

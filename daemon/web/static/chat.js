@@ -1,18 +1,24 @@
-// A conversation with one of the models. It lives in this tab only.
+// A conversation with one of the models. It lives in this tab only, and what it shows is what it sends.
 
+import { isRepeat, relabel } from "./actions.js";
 import { streamChat } from "./api.js";
 import { byId, element, keyedList } from "./dom.js";
+import { follower } from "./follow.js";
 import { Reply } from "./reply.js";
 
-const FOLLOW_PIXELS = 40; // a reader who has scrolled up further than this is left where they are
-
 const [choice, transcript, composer, prompt, send] = ["chat-model", "transcript", "composer", "prompt", "send"].map(byId);
+const follow = follower(transcript);
+const canThink = new Map(); // by name. Only a loaded model says, so the answer is kept after it unloads
 let models = [];
 let history = [];
 let latest = null; // the newest reply
+let refused = null; // the node of an error whose question went back to the composer
 let running = null; // the AbortController of the reply being written
 
 export function chatPanel() {
+  send.onclick = (click) => {
+    if (isRepeat(click)) click.preventDefault();
+  };
   composer.onsubmit = (event) => {
     event.preventDefault();
     if (running) running.abort();
@@ -37,9 +43,10 @@ export function chatPanel() {
 
   const showOptions = keyedList(choice, (model) => model.name, (name) => ({ node: new Option(name, name), update() {} }));
   return (status) => {
-    latest?.measure(status.requests);
+    latest?.observe(status.requests);
     const chosen = choice.value;
     models = status.models.filter((model) => model.kind === "generate");
+    for (const { name, info } of models) if (info) canThink.set(name, info.thinking);
     showOptions(models);
     const preferred = models.find((model) => model.name === chosen) ?? models.find((model) => model.state === "ready");
     if (preferred && preferred.name !== choice.value) choice.value = preferred.name;
@@ -48,39 +55,46 @@ export function chatPanel() {
 }
 
 function showControls() {
-  byId("think-switch").hidden = !models.find((model) => model.name === choice.value)?.info?.thinking;
-  send.textContent = running ? "Stop" : "Send";
+  byId("think-switch").hidden = !models.length || canThink.get(choice.value) === false;
+  relabel(send, running ? "Stop" : "Send");
   send.disabled = !running && !models.length;
 }
 
-function following(change) {
-  const atEnd = transcript.scrollHeight - transcript.scrollTop - transcript.clientHeight < FOLLOW_PIXELS;
-  change();
-  if (atEnd) transcript.scrollTop = transcript.scrollHeight;
+/** Templates want turns to alternate, so a question whose reply was stopped in time joins the next one. */
+function withQuestion(conversation, text) {
+  const last = conversation.at(-1);
+  if (last?.role !== "user") return [...conversation, { role: "user", content: text }];
+  return [...conversation.slice(0, -1), { role: "user", content: `${last.content}\n\n${text}` }];
 }
 
 async function submit() {
   if (!prompt.value.trim() || !models.length) return;
-  const question = { role: "user", content: prompt.value };
-  const conversation = history;
-  const body = { model: choice.value, messages: [...conversation, question], reasoning_format: "parsed" };
+  const [text, conversation] = [prompt.value, history];
+  const body = { model: choice.value, messages: withQuestion(conversation, text), reasoning_format: "parsed" };
   if (!byId("think-switch").hidden) body.chat_template_kwargs = { enable_thinking: byId("think").checked };
 
-  const reply = (latest = new Reply(following));
-  transcript.append(element("p", { className: "question" }, [question.content]), reply.node);
-  transcript.scrollTop = transcript.scrollHeight;
+  const question = element("p", { className: "question" }, [text]);
+  const reply = (latest = new Reply());
+  refused?.remove();
+  transcript.append(question, reply.node);
+  follow(reply.node);
   prompt.value = "";
   running = new AbortController();
   showControls();
+  let outcome = {};
   try {
     for await (const chunk of streamChat(body, running.signal)) reply.add(chunk);
-    reply.end();
   } catch (error) {
-    reply.end(running.signal.aborted ? { stopped: true } : { error });
-    if (!running.signal.aborted && !reply.content) prompt.value ||= question.content; // ready to send again
+    outcome = running.signal.aborted ? { stopped: true } : { error };
   }
-  // Templates want turns to alternate, so a question that got no answer is left out.
-  if (reply.content) conversation.push(question, reply.message());
+  reply.end(outcome);
+  if (outcome.error && !reply.content) {
+    question.remove();
+    refused = reply.node;
+    prompt.value = [text, prompt.value].filter(Boolean).join("\n\n"); // ready to send again
+  } else if (history === conversation) {
+    history = reply.content ? [...body.messages, reply.message()] : body.messages;
+  }
   running = null;
   showControls();
 }

@@ -1,18 +1,22 @@
 // Polls the daemon's status, and hands it to each part of the page.
 
+import { steadily } from "./actions.js";
 import { fetchStatus } from "./api.js";
 import { chatPanel } from "./chat.js";
 import { byId, setBadge, setText } from "./dom.js";
 import { duration, facts } from "./format.js";
 import { keyForm } from "./key.js";
+import { libraryPanel } from "./library.js";
 import { memoryPanel } from "./memory.js";
 import { modelsPanel } from "./models.js";
 import { plotsPanel } from "./plots.js";
+import { problemsPanel } from "./problems.js";
 import { requestsPanel } from "./requests.js";
 
 const POLL_MS = 1000;
+const PANELS = [problemsPanel, plotsPanel, memoryPanel, modelsPanel, libraryPanel, requestsPanel, chatPanel];
 
-const panels = [plotsPanel(), memoryPanel(), modelsPanel(refresh), requestsPanel(refresh), chatPanel()];
+const panels = PANELS.map((panel) => panel(refresh));
 const key = keyForm(refresh);
 let timer;
 let newest = 0;
@@ -28,15 +32,14 @@ async function refresh() {
   if (error?.status === 401) return showLocked();
   timer = setTimeout(refresh, POLL_MS);
   byId("dashboard").classList.toggle("stale", !status);
-  setBadge(byId("connection"), status ? ["Running", "good"] : ["Not reachable", "bad"]);
-  if (status) show(status);
+  if (status) steadily(() => show(status));
+  else setBadge(byId("connection"), ["Not reachable", "bad"]);
 }
 
 function show(status) {
   byId("dashboard").hidden = false;
   key.accepted();
   setText(byId("about"), facts(status.version, `up ${duration(status.uptime)}`));
-  setText(byId("config-error"), status.config_error ? `The old config stays in force: ${status.config_error}` : "");
   for (const update of panels) update(status);
 }
 

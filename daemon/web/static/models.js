@@ -1,6 +1,7 @@
-// The models on offer, with load, unload and pin.
+// The models on offer, with load, unload, pin and remove.
 
-import { actionButton } from "./actions.js";
+import { actionButton, relabel } from "./actions.js";
+import { admin, deleteModel } from "./api.js";
 import { byId, element, keyedList, setBadge, setText } from "./dom.js";
 import { bytes, count, counted, duration, facts } from "./format.js";
 
@@ -9,19 +10,22 @@ const STATES = {
   stopped: ["On disk", "idle"],
   starting: ["Loading", "busy"],
   ready: ["Loaded", "good"],
+  unloading: ["Unloading", "busy"],
   stopping: ["Unloading", "busy"],
   failed: ["Failed", "bad"],
 };
 
 export function modelsPanel(refresh) {
   const show = keyedList(byId("models"), (model) => model.name, (name) => createRow(name, refresh));
-  const wasInUse = new Set();
+  const ranks = new Map();
   return ({ models }) => {
-    // Models in use come first. They stay there once unloaded, and no row moves from under the user's hand.
+    // Failed models come first, then those that have been in use. No row moves from under the user's hand.
     if (!byId("models").matches(":hover, :focus-within")) {
-      for (const model of models) if (model.state !== "stopped") wasInUse.add(model.name);
+      for (const { name, state } of models) {
+        if (state !== "stopped" || ranks.has(name)) ranks.set(name, state === "failed" ? 2 : 1);
+      }
     }
-    show(models.toSorted((a, b) => wasInUse.has(b.name) - wasInUse.has(a.name)));
+    show(models.toSorted((a, b) => (ranks.get(b.name) ?? 0) - (ranks.get(a.name) ?? 0)));
     const loaded = models.filter((model) => model.state === "ready").length;
     setText(byId("models-count"), `${loaded} of ${models.length} loaded`);
   };
@@ -31,7 +35,7 @@ function describe(model) {
   const left = model.expires - Date.now() / 1000;
   return facts(
     KINDS[model.kind],
-    bytes(model.size),
+    model.size && bytes(model.size),
     model.quantization_bits && `${model.quantization_bits}-bit`,
     model.context && `${count(model.context)} context`,
     model.worker !== model.name && `shares ${model.worker}`,
@@ -46,23 +50,30 @@ function createRow(name, refresh) {
   const details = element("p", { className: "muted" });
   const error = element("p", { className: "error" });
   const state = element("span", { className: "badge" });
-  const pin = actionButton(() => ["pin", { model: name, pinned: !model.pinned }], refresh);
-  const toggle = actionButton(() => [isUp() ? "unload" : "load", { model: name }], refresh);
+  const pin = actionButton(() => admin("pin", { model: name, pinned: !model.pinned }), refresh);
+  const toggle = actionButton(() => admin(isUp() ? "unload" : "load", { model: name }), refresh);
+  const clear = actionButton(() => admin("unload", { model: name }), refresh, "Clear");
+  const remove = actionButton(async () => confirm(`Delete ${name} from the disk?`) && deleteModel(name), refresh, "Remove");
+  remove.classList.add("quiet", "for-owner");
+  remove.setAttribute("aria-label", `Remove ${name}`);
+  clear.setAttribute("aria-label", `Clear the failure of ${name}`);
   pin.setAttribute("aria-label", `Pin ${name}`);
   pin.title = "A pinned model stays in memory";
   const node = element("li", {}, [
     element("div", {}, [element("p", { className: "name" }, [name]), details, error]),
     state,
-    element("div", { className: "actions" }, [pin, toggle]),
+    element("div", { className: "actions" }, [remove, clear, pin, toggle]),
   ]);
   function update(current) {
     model = current;
     setText(details, describe(model));
     setText(error, model.error ?? "");
+    clear.hidden = model.state !== "failed" || !model.size; // one whose folder is missing would fail again at once
+    remove.hidden = !model.folder.includes(`/models--${name.replace("/", "--")}/snapshots/`); // the Hub's cache
     setBadge(state, STATES[model.state]);
     setText(pin, model.pinned ? "Pinned" : "Pin");
     pin.setAttribute("aria-pressed", model.pinned);
-    setText(toggle, isUp() ? "Unload" : "Load");
+    relabel(toggle, isUp() ? "Unload" : "Load");
     toggle.setAttribute("aria-label", `${toggle.textContent} ${name}`);
   }
   return { node, update };

@@ -18,10 +18,10 @@ const PLOTS = [
 export function plotsPanel() {
   const plots = PLOTS.map(createPlot);
   let samples = [];
-  return ({ counters, uptime }) => {
-    const interval = uptime - (samples.at(-1)?.uptime ?? -Infinity);
-    if (interval < 0) samples = []; // the daemon restarted
-    else if (interval < MIN_INTERVAL_SECONDS) return;
+  let daemon;
+  return ({ counters, uptime, started }) => {
+    if (started !== daemon) [samples, daemon] = [[], started]; // a new daemon counts from zero
+    if (uptime - samples.at(-1)?.uptime < MIN_INTERVAL_SECONDS) return;
     samples = [...samples.filter((sample) => uptime - sample.uptime <= WINDOW_SECONDS), { ...counters, uptime }];
     for (const draw of plots) draw(samples);
   };

@@ -1,12 +1,12 @@
 // One reply in the chat, as it streams: folded thinking, the answer in Markdown, and its speed.
 
+import { copyButton } from "./actions.js";
 import { element, setText } from "./dom.js";
 import { count, counted, duration, facts, percent, rate } from "./format.js";
-import { renderMarkdown } from "./markdown.js";
+import { MarkdownView } from "./markdown.js";
 
-const DRAW_MS = 50;
-const REST_PER_DRAW = 4; // a draw reads the whole reply, so a long one is drawn less often
 const MIN_MEASURED_SECONDS = 0.5;
+const NO_TOKEN_YET = "Waiting for the first token";
 
 export class Reply {
   content = "";
@@ -18,22 +18,19 @@ export class Reply {
   #thoughtEnded = null;
   #timings = null;
   #finishReason = null;
-  #timer = null;
-  #restMs = DRAW_MS;
-  #following;
+  #waitingFor = null;
+  #ended = false;
 
   #summary = element("summary");
   #thought = element("p", { className: "thought" });
   #thinking = element("details", { hidden: true }, [this.#summary, this.#thought]);
-  #answer = element("div", { className: "markdown" });
+  #answer = new MarkdownView();
   #error = element("p", { className: "error" });
-  #speed = element("span", { className: "speed muted" }, ["Waiting for the first token"]);
+  #speed = element("span", { className: "speed muted" }, [NO_TOKEN_YET]);
   #footer = element("footer", {}, [this.#speed]);
-  node = element("article", { className: "reply" }, [this.#thinking, this.#answer, this.#error, this.#footer]);
+  node = element("article", { className: "reply" }, [this.#thinking, this.#answer.node, this.#error, this.#footer]);
 
-  /** `following(change)` makes a change to the page, and keeps the end of the chat in view. */
-  constructor(following) {
-    this.#following = following;
+  constructor() {
     this.node.setAttribute("aria-busy", true);
   }
 
@@ -43,33 +40,34 @@ export class Reply {
     this.#timings = timings ?? this.#timings;
     this.#finishReason = choice?.finish_reason ?? this.#finishReason;
     if (!content && !reasoning) return;
+    this.#waitingFor = null;
     this.#firstToken ??= performance.now();
     if (content) this.#thoughtEnded ??= performance.now();
     this.content += content ?? "";
     this.#reasoning += reasoning ?? "";
-    this.#timer ??= setTimeout(() => {
-      const began = performance.now();
-      this.#following(() => this.#draw());
-      this.#restMs = Math.max(DRAW_MS, REST_PER_DRAW * (performance.now() - began));
-    }, this.#restMs);
+    if (content) this.#answer.append(content);
+    if (reasoning) this.#thought.append(reasoning);
+    this.#draw();
   }
 
-  /** Chunks do not say how many tokens they hold, so until the end the speed comes from the daemon's status. */
-  measure(requests) {
-    const tokens = requests.find((request) => this.#id.endsWith(request.id))?.completion_tokens;
-    const seconds = (performance.now() - this.#firstToken) / 1000;
+  /** Chunks do not say how many tokens they hold, or why none come, so that is read from the daemon's status. */
+  observe(requests) {
+    const request = requests.find((request) => this.#id.endsWith(request.id));
+    if (!request || this.#ended) return;
+    const [tokens, seconds] = [request.completion_tokens, (performance.now() - this.#firstToken) / 1000];
     if (this.#firstToken && tokens > 1 && seconds > MIN_MEASURED_SECONDS) this.#tokensPerSecond = (tokens - 1) / seconds;
+    this.#waitingFor = request.waiting_for;
+    this.#draw();
   }
 
-  end({ stopped, error } = {}) {
-    clearTimeout(this.#timer);
+  async end({ stopped, error } = {}) {
+    this.#ended = true;
     this.#thoughtEnded ??= performance.now();
-    this.#following(() => {
-      this.#draw();
-      setText(this.#error, error?.message ?? "");
-      setText(this.#speed, facts(stopped && "Stopped", this.#finishReason === "length" && "Cut off", this.#figures()));
-      if (this.content && navigator.clipboard) this.#footer.append(this.#copyButton());
-    });
+    this.#draw();
+    await this.#answer.drawn;
+    setText(this.#error, error?.message ?? "");
+    setText(this.#speed, facts(stopped && "Stopped", this.#finishReason === "length" && "Cut off", this.#figures()));
+    if (this.content) this.#footer.append(copyButton(() => this.content, "Copy the reply"));
     this.node.removeAttribute("aria-busy");
   }
 
@@ -78,20 +76,11 @@ export class Reply {
   }
 
   #draw() {
-    this.#timer = null;
     this.#thinking.hidden = !this.#reasoning;
     const seconds = (this.#thoughtEnded - this.#firstToken) / 1000;
     setText(this.#summary, this.#thoughtEnded ? `Thought for ${duration(seconds)}` : "Thinking…");
-    setText(this.#thought, this.#reasoning);
-    setText(this.#speed, this.#figures());
-    // Blocks that have not changed stay, and so does a selection in them.
-    const shown = [...this.#answer.children];
-    const blocks = renderMarkdown(this.content);
-    blocks.forEach((block, index) => {
-      if (index >= shown.length) this.#answer.append(block);
-      else if (!block.isEqualNode(shown[index])) shown[index].replaceWith(block);
-    });
-    for (const extra of shown.slice(blocks.length)) extra.remove();
+    if (this.#ended) return;
+    setText(this.#speed, this.#waitingFor ? `Waiting for ${this.#waitingFor}` : this.#figures() || NO_TOKEN_YET);
   }
 
   #figures() {
@@ -105,12 +94,5 @@ export class Reply {
       timings?.cache_n && `${count(timings.cache_n)} cached`,
       timings?.draft_n && `${percent(timings.draft_n_accepted / timings.draft_n)} of drafts kept`,
     );
-  }
-
-  #copyButton() {
-    const button = element("button", { className: "quiet" }, ["Copy"]);
-    button.onclick = () => navigator.clipboard.writeText(this.content).then(() => setText(button, "Copied"));
-    button.onblur = () => setText(button, "Copy");
-    return button;
   }
 }

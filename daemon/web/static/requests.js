@@ -1,6 +1,7 @@
 // The requests in flight, with their progress and a way to cancel them.
 
 import { actionButton } from "./actions.js";
+import { admin } from "./api.js";
 import { byId, element, keyedList, setBadge, setText } from "./dom.js";
 import { count, counted, duration, facts } from "./format.js";
 
@@ -9,15 +10,28 @@ const PHASES = {
   prefill: ["Prefill", "busy"],
   decode: ["Decoding", "good"],
   paused: ["Paused", "busy"],
+  ended: ["Ended", "idle"],
 };
+const LINGER_MS = 2000; // an ended request's row keeps its place this long, since a finger gives no warning
+const AIMING_MS = 30_000; // and for as long as the pointer is over the list, unless it was left there
 
 export function requestsPanel(refresh) {
   const list = byId("requests");
   const show = keyedList(list, (request) => request.id, (id) => createRow(id, refresh));
+  const rows = new Map();
+  let pointed = -Infinity;
+  list.onpointermove = () => (pointed = performance.now());
+  list.onpointerleave = () => (pointed = -Infinity);
   return ({ requests, counters }) => {
-    const hadFocus = list.contains(document.activeElement);
-    show(requests);
-    if (hadFocus && !list.contains(document.activeElement)) byId("requests-title").focus();
+    const now = performance.now();
+    for (const [id, row] of rows) {
+      rows.set(id, { ended: now, ...row, phase: "ended", waiting_for: null });
+      if (now - row.ended > LINGER_MS && now - pointed > AIMING_MS) rows.delete(id);
+    }
+    for (const request of requests) rows.set(request.id, request);
+    const focused = document.activeElement.closest("#requests li");
+    show([...rows.values()]);
+    if (focused?.matches(".ended")) byId("requests-title").focus({ preventScroll: true });
     const failed = counters.errors && `${count(counters.errors)} failed`;
     setText(byId("requests-count"), facts(`${requests.length} running`, `${count(counters.requests)} ended`, failed));
   };
@@ -28,6 +42,7 @@ const isPrefilling = (request) => request.phase === "prefill" && request.prompt_
 function describe(request) {
   const read = isPrefilling(request) ? `${count(request.computed_tokens)} of ` : "";
   return facts(
+    request.waiting_for && `Waiting for ${request.waiting_for}`,
     request.id,
     request.operation !== "generate" && request.operation,
     request.prompt_tokens && read + counted(request.prompt_tokens, "prompt token"),
@@ -42,8 +57,7 @@ function createRow(id, refresh) {
   const details = element("p", { className: "muted" });
   const progress = element("progress");
   const phase = element("span", { className: "badge" });
-  const cancel = actionButton(() => ["cancel", { id }], refresh);
-  cancel.textContent = "Cancel";
+  const cancel = actionButton(() => admin("cancel", { id }), refresh, "Cancel");
   cancel.setAttribute("aria-label", `Cancel ${id}`);
   progress.setAttribute("aria-label", "Prefill");
   const node = element("li", {}, [
@@ -52,6 +66,8 @@ function createRow(id, refresh) {
     element("div", { className: "actions" }, [cancel]),
   ]);
   function update(request) {
+    node.style.minHeight = `${node.offsetHeight}px`; // a row that shrank would move those below it
+    node.classList.toggle("ended", request.phase === "ended");
     setText(model, request.model);
     setText(details, describe(request));
     setBadge(phase, PHASES[request.phase]);

@@ -4,6 +4,10 @@ from contextlib import suppress
 import pytest
 from playwright.sync_api import Error, expect, sync_playwright
 
+from support.page import KEY, ODD_NAME, unlock
+from support.retrieval import encoder
+from support.server import Server, keyed_config
+
 _BROWSERS = (
     *("chromium", "chromium-browser", "google-chrome", "google-chrome-stable"),
     "/Applications/Chromium.app/Contents/MacOS/Chromium",
@@ -49,3 +53,18 @@ def visit(browser):
     for page in pages:
         page.close()
     assert not faults
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory, echo_folders):
+    root = tmp_path_factory.mktemp("page")
+    models = {"echo": echo_folders["qwen3"], ODD_NAME: encoder(root / "embedder")}
+    with Server(root, config=keyed_config(KEY, models), api_key=KEY) as server:
+        yield server
+
+
+@pytest.fixture
+def page(visit, server):
+    page = unlock(visit(server))
+    expect(page.locator("#models")).to_contain_text("echo")
+    return page

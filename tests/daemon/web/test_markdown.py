@@ -3,78 +3,89 @@ import re
 
 import pytest
 
+from mlxd.daemon.web.markdown import parse
+
+# Each text arrives in the given parts.
 RENDER = """async (texts) => {
-    const { renderMarkdown } = await import("./static/markdown.js");
-    return texts.map((text) => renderMarkdown(text).map((node) => node.outerHTML).join(""));
+    const { MarkdownView } = await import("./static/markdown.js");
+    return Promise.all(texts.map(async (parts) => {
+        const view = new MarkdownView();
+        for (const part of parts) {
+            view.append(part);
+            await view.drawn;
+        }
+        for (const caption of view.node.querySelectorAll("figcaption")) caption.remove();
+        return view.node.innerHTML.replace(/<\\/?figure>/g, "");
+    }));
 }"""
 LINK = '<a href="{}" target="_blank" rel="noopener noreferrer">{}</a>'.format
-CASES = {
-    "a\r\nb\n\nc": "<p>a<br>b</p><p>c</p>",
+HEAD = "<thead><tr><th>a</th><th>b</th></tr></thead>"
+TABLE = f"<table>{HEAD}<tbody><tr><td>{{}}</td><td>{{}}</td></tr></tbody></table>"
+AS_WRITTEN = [
+    "a*b + c*d, 2*3*4, (a+b)*(c+d)*e, x**2 + y**2, a * b, **open",
+    "snake_case_name, __init__.py, src/*/a and lib/*/b, *args, **kwargs",
+    r"\(x^2\), \(a *b* c\), \[a_1 \\ b_2\], $x *y* z$, \{1\}, C:\new\.cache, \d+\.",
+    "def f(a, b):\n    return a*b + b*a",
+    "x\n=\ny",
+    "[1]: https:nowhere",
+    "[a](javascript:void(0)) main.py x[1]",
+]
+CASES = {text: f"<p>{text}</p>" for text in AS_WRITTEN} | {
+    "a\r\nb\n\nc": "<p>a\nb</p><p>c</p>",
     "# T\n---": "<h3>T</h3><hr>",
-    "**a *b* c** ***d*** ~~e~~ _f_": (
-        "<p><strong>a <em>b</em> c</strong> <em><strong>d</strong></em> <del>e</del> <em>f</em></p>"
+    "**a *b* c** ***d*** ~~e~~ _f_ **G**o $1 *h* $2": (
+        "<p><strong>a <em>b</em> c</strong> <em><strong>d</strong></em> <s>e</s> <em>f</em>"
+        " <strong>G</strong>o $1 <em>h</em> $2</p>"
     ),
     "**注意**：这是**重点**内容": "<p><strong>注意</strong>：这是<strong>重点</strong>内容</p>",
-    "snake_case_name, 2*3*4, a * b, **open": "<p>snake_case_name, 2*3*4, a * b, **open</p>",
     "`**a**` ``b`c`` \\*d\\* `e": "<p><code>**a**</code> <code>b`c</code> *d* `e</p>",
-    "```py\n<b>\n\n# x\n```\ny": '<pre data-language="py"><code>&lt;b&gt;\n\n# x</code></pre><p>y</p>',
+    "```py\n<b>\n\n\t# x\n```\ny": '<pre data-language="py"><code>&lt;b&gt;\n\n\t# x</code></pre><p>y</p>',
     "```\nstill streaming": "<pre><code>still streaming</code></pre>",
-    "3. a\n  - b\n\n4. c\n\nd": (
-        '<ol start="3"><li><p>a</p><ul><li><p>b</p></li></ul></li><li><p>c</p></li></ol><p>d</p>'
+    "So:\n\n    if a:\n        a*b + c*d": "<p>So:</p><pre><code>if a:\n    a*b + c*d</code></pre>",
+    "So\n\\[\na\n- b\n\\]\nc": '<p>So</p><p class="formula">\\[\na\n- b\n\\]</p><p>c</p>',
+    "3. a\n   - b\n\n7. c": (
+        '<ol><li value="3"><p>a</p><ul><li><p>b</p></li></ul></li><li value="7"><p>c</p></li></ol>'
     ),
-    "- a\n  ```\n   b\n  ```": "<ul><li><p>a</p><pre><code> b</code></pre></li></ul>",
-    "1. a\n\t* b\n\t\t+ c\n\n\td": (
-        '<ol start="1"><li><p>a</p><ul><li><p>b</p><ul><li><p>c</p></li></ul></li></ul><p>d</p></li></ol>'
-    ),
-    "```\n\tkept\n```": "<pre><code>\tkept</code></pre>",
     "> a\n> > b": "<blockquote><p>a</p><blockquote><p>b</p></blockquote></blockquote>",
-    "|a|b|\n|-|-:|\n|1\\|2|3|": (
-        '<table><thead><tr><th class="left">a</th><th class="right">b</th></tr></thead>'
-        '<tbody><tr><td class="left">1|2</td><td class="right">3</td></tr></tbody></table>'
+    "|a|b|\n|-|-|\n|`a\\|b`|`c|d`|": TABLE.format("<code>a\\|b</code>", "<code>c|d</code>"),
+    "|a|b|\n|-|-|\n|1\\|2|3|4|": TABLE.format("1|2", "3 | 4"),
+    "|a|\n|-:|": '<table><thead><tr><th class="right">a</th></tr></thead></table>',
+    "[*a* [0]](https://example.com/b_(c))": f"<p>{LINK('https://example.com/b_(c)', '<em>a</em> [0]')}</p>",
+    "See https://example.com/a[0]_b%20c.": (
+        f"<p>See {LINK('https://example.com/a%5B0%5D_b%20c', 'https://example.com/a[0]_b%20c')}.</p>"
     ),
-    "[*a*](https://example.com/b_(c)) x[1]": f"<p>{LINK('https://example.com/b_(c)', '<em>a</em>')} x[1]</p>",
-    "**a[0] b**": "<p><strong>a[0] b</strong></p>",
-    "See https://example.com/a_b_.": f"<p>See {LINK('https://example.com/a_b_', 'https://example.com/a_b_')}.</p>",
     "![cat](https://example.com/c.png)": f"<p>{LINK('https://example.com/c.png', 'cat')}</p>",
-    "[a](javascript:void(0)) <script>b</script>": (
-        "<p>[a](javascript:void(0)) &lt;script&gt;b&lt;/script&gt;</p>"
-    ),
+    "<script>b</script> &amp;": "<p>&lt;script&gt;b&lt;/script&gt; &amp;amp;</p>",
 }
+MARKS = [*"*_`[]()\n\t |\\<$", "**", "~~", "\n\n", "    ", "- ", "1. ", "> ", "# ", "|-|", "```", "\\[", "$$"]
 
 
-@pytest.fixture
-def render(visit, echo_server):
-    page = visit(echo_server)
-    return lambda texts: page.evaluate(RENDER, list(texts))
-
-
-def test_markdown_becomes_the_expected_nodes(render):
-    assert dict(zip(CASES, render(CASES), strict=True)) == CASES
-
-
-def test_any_mix_of_marks_keeps_every_word_in_order(render):
+def texts(count, marks, length):
     chance = random.Random(0)
-    marks = [
-        "*",
-        "**",
-        "_",
-        "`",
-        "~~",
-        "[",
-        "]",
-        "\n",
-        "\n\n",
-        " ",
-        "  ",
-        "- ",
-        "> ",
-        "# ",
-        "|",
-        "|-|",
-        "\\",
-        "<",
-    ]
-    texts = ["".join(chance.choices([*marks, "Ж", "Я"], k=40)) for _ in range(1000)]
-    texts += [(mark + "Ж") * 5000 for mark in marks] + [mark * 5000 + "Я" for mark in marks]
-    for text, html in zip(texts, render(texts), strict=True):
-        assert re.findall("[ЖЯ]", html) == re.findall("[ЖЯ]", text), text[:200]
+    return ["".join(chance.choices([*marks, "Ж", "Я"], k=length)) for _ in range(count)]
+
+
+def test_markdown_becomes_the_expected_nodes_whole_or_in_parts(page):
+    assert dict(zip(CASES, page.evaluate(RENDER, [[text] for text in CASES]), strict=True)) == CASES
+    long = "\n\n# T\n\n".join(text for text in CASES if "streaming" not in text)
+    parts = re.findall(r".{1,61}", long, re.DOTALL)
+    whole, streamed = page.evaluate(RENDER, [[long], parts])
+    assert streamed == whole
+
+
+def test_a_text_too_long_to_parse_shows_as_it_is(page):
+    assert page.evaluate(RENDER, [["*a* " * 30_000]]) == [f"<p>{'*a* ' * 30_000}</p>"]
+
+
+def test_any_mix_of_marks_keeps_every_word_in_order():
+    extremes = [text for mark in MARKS for text in ((mark + "Ж") * 300, mark * 300 + "Я" + mark * 300)]
+    for text in texts(1500, MARKS, 40) + extremes:
+        assert re.findall("[ЖЯ]", repr(parse(text).blocks)) == re.findall("[ЖЯ]", text), text[:200]
+
+
+@pytest.mark.parametrize("cut", [0.5, 0.7, 0.9])
+def test_later_text_never_changes_a_settled_block(cut):
+    for text in texts(300, [*MARKS, *"\n" * 10], 60):
+        early = parse(text[: int(cut * len(text))])
+        rest = text.split("\n", early.settled_lines)[-1]
+        assert early.blocks[: early.settled_blocks] + parse(rest).blocks == parse(text).blocks, text

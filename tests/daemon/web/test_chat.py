@@ -1,0 +1,89 @@
+"""The page's chat: what is shown is what is sent, and its controls stay where they are needed."""
+
+from playwright.sync_api import expect
+
+from support.page import PHONE, say, unlock
+
+ENDLESS = "on and on\n\n" * 30
+DISTANCE_TO_END = "(box) => box.scrollHeight - box.scrollTop - box.clientHeight"
+
+
+def test_a_question_whose_reply_was_stopped_stays_in_the_conversation(page, scripter):
+    first = scripter().message("<think>on and on")
+    expect(say(page, first).locator("summary")).to_have_text("Thinking…")
+    page.keyboard.press("Escape")
+    expect(page.locator(".reply")).to_contain_text("Stopped")
+    second = scripter().message("Yes<|im_end|>")
+    with page.expect_request("**/chat/completions") as sent:
+        expect(say(page, second).locator(".markdown")).to_have_text("Yes")
+    assert sent.value.post_data_json["messages"] == [{"role": "user", "content": f"{first}\n\n{second}"}]
+    expect(page.locator(".question")).to_have_count(2)
+
+
+def test_a_refused_question_leaves_the_screen_for_the_composer(page, scripter):
+    expect(say(page, "x" * 40_000).locator(".error")).to_contain_text("too long")
+    expect(page.get_by_label("Message")).to_have_value("x" * 40_000)
+    expect(page.locator(".question")).to_have_count(0)
+    expect(say(page, scripter().message("Yes<|im_end|>")).locator(".markdown")).to_have_text("Yes")
+    expect(page.locator("#transcript > *")).to_have_count(2)
+
+
+def test_think_stays_off_when_the_model_is_unloaded(page, server, scripter):
+    page.get_by_label("Think").uncheck()
+    server.post("/admin/unload", {"model": "echo"})
+    expect(page.locator("#models li", has_text="echo")).to_contain_text("On disk")
+    # The script plays only after the template's empty thought.
+    reply = say(page, scripter().message("No thought<|im_end|>", enable_thinking=False))
+    expect(reply.locator(".markdown")).to_have_text("No thought")
+
+
+def test_each_code_block_can_be_copied(page, scripter):
+    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    reply = say(page, scripter().message("```py\n  one\n```\nand\n\n    two<|im_end|>"))
+    expect(reply.locator(".speed")).to_contain_text("tokens/s")
+    page.evaluate("window.board = navigator.clipboard")
+    for block, code in enumerate(["  one", "two"]):
+        button = reply.locator("figure button").nth(block)
+        button.click()
+        expect(button).to_have_text("Copied")
+        assert page.evaluate("board.readText()") == code
+        page.evaluate("delete Navigator.prototype.clipboard")  # as over plain HTTP from another machine
+
+
+def test_a_double_click_on_send_gives_one_reply(page, scripter):
+    page.get_by_label("Message").fill(scripter().message("Whole<|im_end|>"))
+    page.get_by_role("button", name="Send").dblclick()
+    expect(page.locator(".reply .speed")).to_contain_text("tokens/s")
+    expect(page.locator(".reply .markdown")).to_have_text("Whole")
+    expect(page.locator(".reply")).not_to_contain_text("Stopped")
+
+
+def test_the_view_follows_a_reply_until_the_reader_scrolls_up(page, scripter):
+    def distance_after_growth():
+        height = transcript.evaluate("(box) => box.scrollHeight")
+        while transcript.evaluate("(box) => box.scrollHeight") < height + 100:
+            page.wait_for_timeout(20)
+        page.keyboard.press("Escape")
+        expect(page.locator(".reply").last).to_contain_text("Stopped")
+        page.evaluate("new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))")
+        return transcript.evaluate(DISTANCE_TO_END)
+
+    transcript = page.locator("#transcript")
+    expect(say(page, scripter().message(ENDLESS)).locator("p").nth(30)).to_be_attached()
+    page.keyboard.insert_text("a line\n" * 6)
+    assert distance_after_growth() < 8
+    expect(say(page, scripter().message(ENDLESS)).locator("p").nth(5)).to_be_attached()
+    transcript.evaluate("(box) => box.scrollTo(0, 0)")
+    assert distance_after_growth() > 100
+
+
+def test_on_a_phone_stop_and_an_outage_stay_in_view(visit, server, scripter):
+    page = unlock(visit(server, viewport=PHONE))
+    expect(page.locator("#models")).to_contain_text("echo")
+    say(page, scripter().message(ENDLESS))
+    expect(page.locator("#requests")).to_contain_text("Decoding")
+    expect(page.get_by_role("button", name="Stop")).to_be_in_viewport(ratio=1)
+    page.keyboard.press("Escape")
+    page.get_by_role("heading", name="Requests").scroll_into_view_if_needed()
+    page.context.set_offline(True)
+    expect(page.get_by_text("Not reachable")).to_be_in_viewport(ratio=1)

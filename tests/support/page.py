@@ -1,0 +1,20 @@
+"""Steps on the page, for Playwright."""
+
+from playwright.sync_api import expect
+
+KEY = "sesame-0123456789abcdef"
+ODD_NAME = "<img src=x> & <b>co"
+PHONE = {"width": 375, "height": 667}
+
+
+def unlock(page, key=KEY):
+    expect(page.get_by_label("API key")).to_be_focused()
+    page.keyboard.type(key)
+    page.keyboard.press("Enter")
+    return page
+
+
+def say(page, text):
+    page.get_by_label("Message").fill(text)
+    page.keyboard.press("Enter")
+    return page.locator(".reply").last
