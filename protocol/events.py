@@ -22,6 +22,7 @@ class Channel(IntEnum):
     CALL_NAME = 2  # opens the next call; the text is its whole name
     CALL_ARGUMENTS = 3  # the next part of the open call's arguments, as JSON text
     CALL_END = 4  # the open call is whole; a call that was cut off never gets this
+    CHECK = 5  # the arguments of `validation.check`, as JSON; it must pass before what follows is sent
 
 
 class Piece(Struct, array_like=True, gc=False):
@@ -135,6 +136,7 @@ class ModelInfo(Struct, frozen=True):
     drafters: tuple[str, ...] = ()
     min_budget: int = 0  # the least budget that serves one short request
     max_budget: int = 0  # the budget that serves one request of the model's own context, whatever the ceiling
+    format: dict[str, str] = {}  # what was read from the chat template, for people
 
 
 class Stats(Struct, frozen=True):

@@ -9,6 +9,7 @@ from mlxd.worker.blas import load_fast_blas
 from support import echo
 from support.checkpoint import FAMILIES
 from support.server import Server
+from support.styles import STYLES
 
 load_fast_blas()  # before any test module imports MLX
 
@@ -60,9 +61,7 @@ def player(tmp_path_factory):
     """`player("glm4.5")` plays replies through the frontend of that output format, with no model."""
     from support import formats  # it imports transformers, which is slow
 
-    return functools.cache(
-        lambda name: formats.Player(formats.STYLES[name], tmp_path_factory.mktemp("format"))
-    )
+    return functools.cache(lambda name: formats.Player(STYLES[name], tmp_path_factory.mktemp("format")))
 
 
 @pytest.fixture(scope="session")

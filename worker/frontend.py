@@ -8,14 +8,13 @@ from msgspec.structs import replace
 
 from ..protocol.errors import RequestError, context_overflow
 from ..protocol.generation import Chat, Generation, Prompt, RawText, RawTokens, Thinking
-from .formats import detect
 from .output.planner import Planner
 from .output.reply import Reply, ReplyPlan
-from .prompt.chat import ChatRenderer, Rendered
+from .prompt.chat import Rendered
 from .prompt.checkpoint import read_text_files
 from .prompt.encoder import Encoder
 from .prompt.escape import Escaper
-from .prompt.template import Template
+from .prompt.templates import ChatTemplates
 from .prompt.vocabulary import Vocabulary
 
 _LONGEST_SUFFIX = 24  # the tokens that a template may add to ask for a reply
@@ -41,27 +40,22 @@ class Frontend:
         chat_template: str | None = None,
     ) -> None:
         files = read_text_files(folder, trust_remote_code)
-        sources = {"default": chat_template} if chat_template else files.templates
-        self.template = sources.get("default", "")
-        tool_template = sources.get("tool_use", self.template)
-        self._format = format = detect(self.template + tool_template)
-
-        reserved = " ".join([self.template, tool_template, *format.markers, *format.ends])
-        self._vocabulary = Vocabulary(files.tokenizer, logits_width, reserved)
-        escaper = Escaper({*self._vocabulary.controls, *format.markers})
+        templates = ChatTemplates(files, chat_template)
+        self.template, format = templates.source, templates.format
+        self._vocabulary = Vocabulary(files.tokenizer, logits_width, templates.reserved)
+        escaper = Escaper({*self._vocabulary.controls, *format.tags})
         self._encoder = Encoder(files.tokenizer, self._vocabulary, escaper)
         self._planner = Planner(self._vocabulary, self._encoder, format, files.declared_ends)
-
-        renderers = {
-            source: ChatRenderer(Template(source, files.named_tokens), format, escaper)
-            for source in {self.template, tool_template}
-            if source
-        }
-        self._plain_renderer, self._tool_renderer = renderers.get(self.template), renderers.get(tool_template)
-        self.supports_tools = bool(
-            format.calls and self._tool_renderer and self._tool_renderer.abilities.tools
-        )
+        self._renderers = templates.renderers(escaper)
+        self.supports_tools = not self._renderers.no_tools
         self.supports_thinking = format.thought is not None
+        self.format = self._renderers.describe()
+        thought = (
+            f"{format.thought.open}{format.thought.close}" * (not format.bridge) if format.thought else ""
+        )
+        self._anchors = frozenset(
+            token for name, token in self._vocabulary.controls.items() if name not in thought
+        )
 
     def token_bytes(self, token: int) -> bytes:
         return self._vocabulary.bytes[token]
@@ -97,11 +91,11 @@ class Frontend:
         # Rendering holds the GIL, so what every template keeps is measured before it as well.
         kept = "".join(message.content for message in chat.messages if message.role != "assistant")
         self._encoder.refuse_oversized(kept, context)
-        renderer, rendered = self._renderer(chat), self._render(chat, thinking)
+        renderer, rendered = self._renderers.of(chat), self._render(chat, thinking)
         self._encoder.refuse_oversized(rendered.text, context)
         tokens = self._fitting(self._encoder.rendered(rendered.text).tolist(), context)
         try:
-            plan = self._planner.chat(generation, chat, rendered, renderer.has_effort_levels)
+            plan = self._planner.chat(generation, chat, rendered, renderer.controls.budget(thinking))
         except RecursionError:
             raise RequestError("the schema is nested too deeply") from None
         boundaries = {
@@ -113,24 +107,14 @@ class Frontend:
     def _offered(self, chat: Chat) -> Chat:
         """Checks the tools, and returns the conversation with those that the model is shown."""
         if chat.tools and not self.supports_tools:
-            shown = self._renderer(chat).abilities.tools
-            cause = "it writes calls in an unknown format" if shown else "its chat template ignores them"
-            raise RequestError(f"this model cannot use tools: {cause}")
+            raise RequestError(f"this model cannot use tools: {self._renderers.no_tools}")
         # Tools that may not be called stay in the prompt where a mask can hold, so its prefix is kept.
         hidden = chat.tool_choice == "none" and not self._planner.can_forbid_calls
         return replace(chat, tools=()) if hidden else chat
 
-    def _renderer(self, chat: Chat) -> ChatRenderer:
-        renderer = self._tool_renderer if chat.tools else self._plain_renderer
-        if renderer is None:
-            raise RequestError(
-                "this model has no chat template: use /v1/completions, or set chat_template in the config"
-            )
-        return renderer
-
     def _render(self, chat: Chat, thinking: Thinking) -> Rendered:
         try:
-            return self._renderer(chat).render(chat, thinking)
+            return self._renderers.of(chat).render(chat, thinking)
         except RecursionError:
             raise RequestError("a tool, call or template argument is nested too deeply") from None
 
@@ -144,15 +128,15 @@ class Frontend:
     def _preamble_end(self, chat: Chat, thinking: Thinking, tokens: list[int]) -> int:
         if not chat.tools and chat.messages[0].role != "system":
             return 0
-        other = self._encoder.rendered(self._renderer(chat).preamble(chat, thinking))
+        other = self._encoder.rendered(self._renderers.of(chat).preamble(chat, thinking))
         return next((at for at, (a, b) in enumerate(zip(tokens, other, strict=False)) if a != b), 0)
 
     def _history_end(self, tokens: list[int], continued: bool) -> int:
         """The last control token that is not about thinking: the next turn may rewrite what follows it."""
-        tags = self._format.thought
-        anchors = self._vocabulary.control_ids - self._vocabulary.ids((tags.open, tags.close) if tags else ())
         earliest = 0 if continued else max(0, len(tokens) - _LONGEST_SUFFIX)
-        return next((at for at in range(len(tokens) - 1, earliest, -1) if tokens[at] in anchors), earliest)
+        return next(
+            (at for at in range(len(tokens) - 1, earliest, -1) if tokens[at] in self._anchors), earliest
+        )
 
 
 def same_vocabulary(a: Path, b: Path) -> bool:

@@ -62,6 +62,7 @@ class GenerationService:
             tuple(drafter.name for drafter in self.engine.speculator.drafters),
             min_budget=budget.total_for_context(),
             max_budget=budget.total_for_context(self._own_context),
+            format=frontend.format,
         )
         mx.reset_peak_memory()
 

@@ -3,10 +3,9 @@
 from collections.abc import Iterable
 from itertools import groupby
 from operator import attrgetter
-from typing import Any
 
-from msgspec import Struct
-from pydantic_core import from_json
+import msgspec
+from msgspec import Raw, Struct
 
 from ...protocol.events import Channel, Delta, Finished, Logprob, Piece, Progress
 
@@ -44,17 +43,30 @@ def join(events: Iterable[Progress | Delta | Finished], first_choice: int = 0) -
 def _merge(pieces: list[Piece]) -> list[Piece]:
     merged = []
     for channel, run in groupby(pieces, attrgetter("channel")):
-        if channel is Channel.CALL_NAME:
-            merged += run  # each one opens a call
+        if channel in (Channel.CALL_NAME, Channel.CHECK):
+            merged += run  # each one stands alone
         else:
             merged.append(Piece(channel, "".join([piece.text for piece in run])))
     return merged
 
 
-def parse_arguments(text: str) -> dict[str, Any]:
-    """A call's arguments as an object. Of a call that was cut off, the values that are whole."""
-    try:
-        arguments = from_json(text, allow_partial=True, allow_inf_nan=False)
-    except ValueError:
-        return {}
-    return arguments if isinstance(arguments, dict) else {}
+def without_broken_calls(output: Output, keep_cut_off: bool = True) -> Output:
+    """Leaves out the calls that start in a finished output and never end."""
+    kept: list[Piece] = []
+    call: list[Piece] = []
+    for piece in output.pieces:
+        if piece.channel is Channel.CALL_NAME:
+            call = [piece]
+        elif call and piece.channel is Channel.CALL_ARGUMENTS:
+            call.append(piece)
+        else:
+            kept += [*call, piece] if piece.channel is Channel.CALL_END else [piece]
+            call = []
+    cut_off = output.finished is not None and output.finished.reason == "length"
+    output.pieces = kept + call if cut_off and keep_cut_off else kept
+    return output
+
+
+def arguments_object(text: str) -> Raw:
+    """A whole call's arguments, for a dialect that sends an object. Parsing them could alter a number."""
+    return Raw(msgspec.json.format(text.encode(), indent=-1))

@@ -10,8 +10,9 @@ from aiohttp import web
 from ...protocol.errors import RequestError
 from ...protocol.generation import Generation
 from ..pool import POOL, Pool, Stream
+from .checks import checked
 from .errors import as_request_error
-from .output import Output, join
+from .output import Output, join, without_broken_calls
 from .wire import json_response
 
 # Just under the pool's two quiet seconds, so that each of its empty batches becomes a ping.
@@ -92,7 +93,7 @@ async def _collect(streams: list[Stream], choices: int) -> list[Output]:
     outputs = []
     for index, stream in enumerate(streams):
         outputs += join([event async for events in stream for event in events], index * choices)
-    return sorted(outputs, key=lambda output: output.choice)
+    return sorted(map(without_broken_calls, await checked(outputs)), key=lambda output: output.choice)
 
 
 async def _forward(
@@ -103,7 +104,7 @@ async def _forward(
     try:
         for index, stream in enumerate(streams):
             async for events in stream:
-                data = b"".join(map(writer.write, join(events, index * choices)))
+                data = b"".join(map(writer.write, await checked(join(events, index * choices))))
                 now = monotonic()
                 if data or now - written_at >= PING_SECONDS:
                     written_at = now

@@ -16,8 +16,9 @@ import click
 
 from ...protocol.cache_folder import KEEP_FREE
 from ..config.budget import guess_floor, machine_budget
-from ..config.catalog import build_catalog
+from ..config.catalog import Catalog, build_catalog
 from ..config.file import ConfigError, read_config
+from ..config.formats import describe_models
 from ..config.network import check_exposure
 from ..config.schema import Config
 from ..config.units import format_size
@@ -129,12 +130,31 @@ def _models(config: Config, home: Home) -> Iterator[Finding]:
             yield Finding("models", "warning", f"{name} needs {format_size(need)}, which is over the budget.")
         if ON_MAC and needs_permission(model.checkpoint.folder):
             yield Finding("models", "warning", f"macOS may hide {model.checkpoint.folder} from the service.")
+    yield from _formats(catalog)
     for problem in catalog.folder_problems:
         yield Finding("models", "warning", problem)
     for name, cause in catalog.missing.items():
         yield Finding("models", "error", f"{name} cannot be loaded: {cause}")
     for name, reason in catalog.unusable.items():
         yield Finding("models", "warning", f"{name} is not offered: {reason}")
+
+
+def _formats(catalog: Catalog) -> Iterator[Finding]:
+    """What each chat template shows of how its model writes."""
+    loads = {name: model.load for name, model in catalog.models.items() if model.load.kind == "generate"}
+    distinct = list(dict.fromkeys(loads.values()))
+    infos = dict(zip(distinct, describe_models(distinct), strict=True))
+    for name, load in loads.items():
+        found = infos[load].format
+        parts = [
+            f"thinks in {found['thought']!r}" if "thought" in found else "does not think",
+            *([f"takes the efforts {found['efforts']}"] if "efforts" in found else ()),
+            *([f"answers in {found['answer']!r}"] if "answer" in found else ()),
+            f"calls tools as {found['call']!r}"
+            if "call" in found
+            else f"cannot use tools: {found['no_tools']}",
+        ]
+        yield Finding("format", "ok", f"{name} {'; '.join(parts)}")
 
 
 def _port(config: Config) -> Finding:

@@ -2,12 +2,12 @@
 
 import secrets
 import time
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ...protocol.generation import Chat, Generation, Prompt, Thinking
+from ...protocol.generation import Chat, Effort, Generation, Prompt, Thinking
 from .schema import ModelSettings
 
 S = TypeVar("S", bound=Struct)
@@ -39,17 +39,39 @@ def prompt_defaults(prompt: Prompt, thinking: Thinking, settings: ModelSettings)
     """The defaults that can change a prompt's tokens."""
     if not isinstance(prompt, Chat):
         return prompt, thinking
-    own = prompt.template_kwargs
-    # Switch, effort and budget are one wish: a request's effort must not meet the name's "off" or budget.
-    has_amount = thinking.effort is not None or thinking.budget is not None or "reasoning_effort" in own
-    switch = own.get("enable_thinking", thinking.enabled)
-    if not has_amount and switch is None:
-        thinking = _fill(thinking, enabled=settings.thinking)
-    if not has_amount and switch is not False:
-        thinking = _fill(thinking, effort=settings.reasoning_effort, budget=settings.thinking_budget)
-    thinking = _fill(thinking, steering=settings.thinking_steering, wrap_up=settings.thinking_wrap_up)
-    prompt = replace(prompt, template_kwargs=settings.chat_template_kwargs | own)
-    return _fill(prompt, date=time.time()), thinking
+    asked, own_kwargs = _with_kwargs(thinking, prompt.template_kwargs)
+    usual, usual_kwargs = _with_kwargs(
+        Thinking(settings.thinking, settings.reasoning_effort, settings.thinking_budget),
+        settings.chat_template_kwargs,
+    )
+    thinking = _fill(
+        _decide(asked, usual), steering=settings.thinking_steering, wrap_up=settings.thinking_wrap_up
+    )
+    return _fill(replace(prompt, template_kwargs=usual_kwargs | own_kwargs), date=time.time()), thinking
+
+
+def _decide(asked: Thinking, usual: Thinking) -> Thinking:
+    """Whether a reply thinks, and how much, is decided here alone. None leaves it to the template.
+
+    A request that gives an effort or a budget takes nothing from its profile, which may switch thinking off.
+    """
+    if asked.effort is None and asked.budget is None and asked.enabled is not False:
+        asked = _fill(asked, enabled=usual.enabled, effort=usual.effort, budget=usual.budget)
+    return _fill(asked, enabled=True if asked.effort else None)
+
+
+def _with_kwargs(thinking: Thinking, kwargs: dict[str, Any]) -> tuple[Thinking, dict[str, Any]]:
+    """Moves the template arguments that are other spellings of the switch and the effort to their fields."""
+    rest = dict(kwargs)
+    for name in ("thinking", "enable_thinking"):
+        if isinstance(rest.get(name), bool):
+            thinking = replace(thinking, enabled=rest.pop(name))
+    if rest.get("reasoning_effort") in get_args(Effort):
+        thinking = replace(thinking, effort=rest.pop("reasoning_effort"))
+    elif rest.get("reasoning_effort") == "none":
+        thinking = replace(thinking, enabled=False)
+        del rest["reasoning_effort"]
+    return thinking, rest
 
 
 def _fill(record: S, **defaults: Any) -> S:

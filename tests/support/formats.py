@@ -1,8 +1,7 @@
-"""A small frontend for each output format, how its models write, and ways to play a reply through it."""
+"""A small frontend for each output format, and ways to play a reply through it."""
 
 import json
 import re
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -10,161 +9,13 @@ import numpy as np
 
 from mlxd.protocol.events import Channel
 from mlxd.protocol.generation import Chat, Generation, Message, Thinking
+from mlxd.protocol.validation import check
 from mlxd.worker.frontend import Frontend
 
-from .checkpoint import FAMILIES, Family, make_tokenizer
+from .checkpoint import Family, make_tokenizer
+from .styles import Style
 
 WIDTH = 520  # wider than the vocabulary, as most models' logits are
-_TEMPLATES = Path(__file__).parent / "templates"
-
-
-def _dumps(value) -> str:
-    return json.dumps(value, ensure_ascii=False)
-
-
-def _unquoted(value) -> str:
-    return value if isinstance(value, str) else _dumps(value)
-
-
-def _gemma(value) -> str:
-    if isinstance(value, dict):
-        return "{" + ",".join(f"{key}:{_gemma(item)}" for key, item in value.items()) + "}"
-    if isinstance(value, list):
-        return "[" + ",".join(map(_gemma, value)) + "]"
-    return f'<|"|>{value}<|"|>' if isinstance(value, str) else _dumps(value)
-
-
-def _json_call(name, arguments) -> str:
-    return f"<tool_call>\n{_dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
-
-
-def _xml_call(name, arguments) -> str:
-    inner = "".join(f"<parameter={k}>\n{_unquoted(v)}\n</parameter>\n" for k, v in arguments.items())
-    return f"<tool_call>\n<function={name}>\n{inner}</function>\n</tool_call>"
-
-
-def _glm_call(gap):
-    def write(name, arguments):
-        pairs = (
-            f"<arg_key>{k}</arg_key>{gap}<arg_value>{_unquoted(v)}</arg_value>" for k, v in arguments.items()
-        )
-        return f"<tool_call>{name}{gap}{''.join(pair + gap for pair in pairs)}</tool_call>"
-
-    return write
-
-
-def _template(mentions: str, suffix: str = "") -> str:
-    """Plain turns. `mentions` is what the format is told by."""
-    return (
-        "{# " + mentions + " #}{{ tools | tojson if tools }}"
-        "{% for m in messages %}{{ m.role }}: {{ m.content }}"
-        "{{ m.tool_calls | tojson if m.tool_calls }};{% endfor %}"
-        "assistant:" + suffix
-    )
-
-
-@dataclass(frozen=True)
-class Style:
-    family: Family
-    template: str
-    call: Callable[[str, dict], str]
-    thought: str = ""  # with {} for its text, through to the start of the answer
-    answer: str = "{}"
-    between_calls: str = "\n"
-
-    @property
-    def end(self) -> str:
-        return self.family.eos[0]
-
-
-def _own(name: str) -> str:
-    return (_TEMPLATES / f"{name}.jinja").read_text(encoding="utf-8")
-
-
-_THINK = "<think>\n{}\n</think>\n\n"
-GLM = Family(
-    ("<|endoftext|>", "[gMASK]", "<sop>", "<|system|>", "<|user|>", "<|assistant|>", "<|observation|>"),
-    (*FAMILIES["qwen3"].plain, "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
-    ("<|endoftext|>",),
-)
-LLAMA = Family(
-    (
-        "<|begin_of_text|>",
-        "<|start_header_id|>",
-        "<|end_header_id|>",
-        "<|eot_id|>",
-        "<|eom_id|>",
-        "<|python_tag|>",
-    ),
-    (),
-    ("<|eot_id|>",),
-    "<|begin_of_text|>",
-)
-MISTRAL = Family(
-    (
-        *("<s>", "</s>", "[INST]", "[/INST]", "[SYSTEM_PROMPT]", "[/SYSTEM_PROMPT]", "[THINK]", "[/THINK]"),
-        *("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]", "[TOOL_RESULTS]", "[/TOOL_RESULTS]", "[TOOL_CONTENT]"),
-        *("[AVAILABLE_TOOLS]", "[/AVAILABLE_TOOLS]"),
-    ),
-    (),
-    ("</s>",),
-    "<s>",
-)
-NO_MARKERS = Family(FAMILIES["qwen3"].special, (), ("<|im_end|>",))
-
-STYLES = {
-    "qwen3": Style(FAMILIES["qwen3"], _own("qwen3"), _json_call, _THINK),
-    "qwen3-spelt": Style(NO_MARKERS, _own("qwen3"), _json_call, _THINK),
-    "qwen3.6": Style(FAMILIES["qwen3"], _own("qwen3.6"), _xml_call, "{}\n</think>\n\n"),
-    "qwen3.6-spelt": Style(NO_MARKERS, _own("qwen3.6"), _xml_call, "{}\n</think>\n\n"),
-    "glm4.5": Style(
-        GLM, _template("<think> <arg_key></arg_key>\n"), _glm_call("\n"), "\n<think>{}</think>\n"
-    ),
-    "glm4.7": Style(GLM, _template("<arg_key>", "<think>"), _glm_call(""), "{}</think>", between_calls=""),
-    "gemma4": Style(
-        FAMILIES["gemma4"],
-        _own("gemma4"),
-        lambda name, arguments: f"<|tool_call>call:{name}{_gemma(arguments)}<tool_call|>",
-        "<|channel>thought\n{}\n<channel|>",
-        between_calls="",
-    ),
-    "harmony": Style(
-        FAMILIES["harmony"],
-        _own("harmony"),
-        lambda name, arguments: (
-            f"<|channel|>commentary to=functions.{name} <|constrain|>json<|message|>{_dumps(arguments)}"
-        ),
-        "<|channel|>analysis<|message|>{}<|end|><|start|>assistant",
-        "<|channel|>final<|message|>{}",
-        "<|end|><|start|>assistant",
-    ),
-    "llama": Style(
-        LLAMA,
-        _template("<|start_header_id|>"),
-        lambda name, arguments: _dumps({"name": name, "parameters": arguments}),
-        between_calls="; ",
-    ),
-    "mistral": Style(
-        MISTRAL,
-        _template("[TOOL_CALLS] [CALL_ID] [ARGS]"),
-        lambda name, arguments: f"[TOOL_CALLS]{name}[CALL_ID]abcdefgh0[ARGS]{_dumps(arguments)}",
-        between_calls="",
-    ),
-    "ministral": Style(
-        MISTRAL,
-        _template("[TOOL_CALLS] [ARGS] [THINK]"),
-        lambda name, arguments: f"[TOOL_CALLS]{name}[ARGS]{_dumps(arguments)}",
-        "[THINK]{}[/THINK]",
-        between_calls="",
-    ),
-    "mistral-list": Style(
-        MISTRAL,
-        _template("[TOOL_CALLS]"),
-        lambda name, arguments: "[TOOL_CALLS]" + _dumps([{"name": name, "arguments": arguments}]),
-        between_calls="",
-    ),
-}
-THINKERS = [name for name, style in STYLES.items() if style.thought]
 
 
 def write_tokenizer(folder: Path, tokenizer, **config) -> Path:
@@ -194,6 +45,13 @@ class Outcome:
 
     def text(self, channel):
         return "".join(piece.text for piece in self.pieces if piece.channel is channel)
+
+    def check(self):
+        """Runs the checks of finished values, as the daemon does."""
+        checks = [piece for piece in self.pieces if piece.channel is Channel.CHECK]
+        assert checks
+        for piece in checks:
+            check(*json.loads(piece.text))
 
     @property
     def content(self):
@@ -283,7 +141,7 @@ class Player:
         weights[[self._by_bytes[bytes([byte])] for byte in b'"}],']] = 40
         weights[[self.tokenizer.token_to_id(marker) for marker in self.style.family.markers]] = 40
         weights[self.tokenizer.token_to_id(self.style.end)] = 400
-        closers = [b"\n</parameter>", b"</think>", b"<tool_call>"]
+        closers = [b"\n</parameter>", b"</think>", b"<tool_call>", *self.style.spelt_closers]
         pending = b""
         while not outcome.finish and len(outcome.tokens) < limit:
             allowed = allowed_tokens(outcome.reply)

@@ -1,44 +1,263 @@
-"""What a way of writing tool calls must provide."""
+"""The text around tool calls, which is the same whichever way the arguments are written.
 
+    open  head ARGUMENTS tail  separator  head ARGUMENTS tail  close
+
+A call is whole only once what follows its arguments shows that they have ended. Until then their closing
+brace is kept back, so a call that goes wrong never looks whole.
+"""
+
+import json
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Protocol
 
 import msgspec
 
-from ..output.cursor import Cursor, Malformed, Reading
 from ..steering.lark import Lark
+from .cursor import Cursor, Malformed, Reading
+from .markers import ID, NAME, SLOT, TAG, without_one_tag
 
 Schemas = Mapping[str, Any]
 
 _DECODER = msgspec.json.Decoder(float_hook=float)  # 1e999 is JSON too
+_ANY_ID = "/[A-Za-z0-9_-]{1,40}/"
 
 
 class CallSink(Protocol):
     def open_call(self, name: str) -> None: ...
     def arguments(self, text: str) -> None: ...
-    def end_call(self) -> None: ...
+    def end_call(self, arguments: str) -> None: ...
 
 
-class CallSyntax(ABC):
-    opener: str
-    markers: tuple[str, ...]  # all that may be single tokens, the opener included
-    bare = False  # a call needs no opener, and so can only start the answer
-    padding = "\n"  # what the format writes between text and a call
+class CallList:
+    """A sink that keeps the whole calls, as names and JSON."""
+
+    def __init__(self) -> None:
+        self.calls: list[tuple[str, str]] = []
+        self._name = ""
+
+    def open_call(self, name: str) -> None:
+        self._name = name
+
+    def arguments(self, text: str) -> None:
+        pass
+
+    def end_call(self, arguments: str) -> None:
+        self.calls.append((self._name, arguments))
+
+
+@dataclass(frozen=True)
+class Toolset:
+    schemas: Schemas
+    enforced: Collection[str] = ()  # the tools whose calls a grammar has shaped
+
+
+class Call:
+    """A call that is being read. Its arguments are written without their closing brace."""
+
+    def __init__(self, calls: "Calls", cursor: Cursor, tools: Toolset, sink: CallSink, marked: bool) -> None:
+        self.calls, self.cursor, self.tools = calls, cursor, tools
+        self.marked = marked  # an opener says that this is a call; otherwise only a tool's name can
+        self.name = ""
+        self._sink = sink
+        self._parts: list[str] = []
+
+    @property
+    def schema(self) -> Any:
+        return self.tools.schemas.get(self.name)
+
+    def open(self, name: object) -> None:
+        if not isinstance(name, str) or len(name.split()) != 1 or not name.strip().isprintable():
+            raise Malformed
+        self.name = name.strip()
+        if not self.marked and self.name not in self.tools.schemas:
+            raise Malformed
+        if not (self.marked or self.calls.bare) and self.name in self.tools.enforced:
+            raise Malformed  # without its opener, the grammar took it for text
+        self._sink.open_call(self.name)
+        self.write("{")
+
+    def write(self, text: str) -> None:
+        if text:
+            self._parts.append(text)
+            self._sink.arguments(text)
+
+    def end(self) -> None:
+        arguments = "".join(self._parts) + "}"
+        parse_json(arguments)
+        json.loads(arguments, object_pairs_hook=_refuse_repeats, parse_int=str)
+        self._sink.end_call(arguments)
+
+
+class Layout(ABC):
+    """A way of writing a call's arguments."""
+
+    name: str
+    starts: tuple[str, ...] = ()  # what the arguments begin with, where the name is among them
+
+    @property
+    def texts(self) -> tuple[str, ...]:
+        """Its fixed text, which may hold control tokens."""
+        return ()
 
     @abstractmethod
-    def read(self, cursor: Cursor, tools: Schemas, sink: CallSink) -> Reading[None]:
-        """Parses from just after the opener to the end of the call, or raises `Malformed`."""
+    def read(self, call: Call) -> Reading[None]:
+        """Parses the arguments, or raises `Malformed`. It opens the call if the head had no name."""
 
     @abstractmethod
     def rule(self, lark: Lark, name: str, schema: dict[str, Any] | None) -> str:
         """The grammar of the same span for one tool. With no schema, any arguments will do."""
 
+    @abstractmethod
+    def write(self, name: str, arguments: dict[str, Any]) -> str:
+        """The same span as the model writes it."""
 
-def tool_name(text: object) -> str:
-    if not isinstance(text, str) or len(text.split()) != 1 or not text.strip().isprintable():
-        raise Malformed
-    return text.strip()
+
+@dataclass(frozen=True)
+class Calls:
+    layout: Layout
+    open: str = ""
+    head: str = ""
+    tail: str = ""
+    separator: str = ""
+    close: str = ""
+    opener: str = ""  # the start of `open`, or else of `head`, by which calls are told from text
+    bare: bool = False  # the opener is absent or optional, so calls can only start a message
+    lead: str = ""  # the white space between text and calls
+
+    @property
+    def texts(self) -> tuple[str, ...]:
+        return self.open, self.head, self.tail, self.separator, self.close, *self.layout.texts
+
+    def write(self, calls: Sequence[tuple[str, dict[str, Any]]]) -> str:
+        written = (
+            self.head.replace(ID, str(index)).replace(NAME, name)
+            + self.layout.write(name, arguments)
+            + self.tail.replace(ID, str(index)).replace(NAME, name)
+            for index, (name, arguments) in enumerate(calls)
+        )
+        return ("" if self.bare and self.opener else self.open) + self.separator.join(written) + self.close
+
+    # Reading
+
+    @cached_property
+    def unmarked_starts(self) -> tuple[str, ...]:
+        """How calls begin when there is no opener."""
+        start = (self.open + self.head).strip().removeprefix(self.opener).strip()
+        return tuple(filter(None, (start + text for text in self.layout.starts or ("",))))
+
+    @cached_property
+    def next_starts(self) -> tuple[str, ...]:
+        """How a call begins when another came before it."""
+        start = SLOT.split(self.head.strip())[0] or self.head.strip()
+        if not self.open and self.opener:
+            start = self.opener
+        separators = [self.separator, *([";", ","] if self.bare and not self.separator.strip() else [])]
+        return tuple(f"{separator} {start or '{'}" for separator in separators)
+
+    @cached_property
+    def tails(self) -> tuple[str, ...]:
+        return self._with_slips(self.tail)
+
+    @cached_property
+    def closes(self) -> tuple[str, ...]:
+        return tuple(filter(str.strip, self._with_slips(self.close)))
+
+    def _with_slips(self, text: str) -> tuple[str, ...]:
+        """The text, and then the ways to forget a tag of it that could not be the start of another call."""
+        slips = without_one_tag(text)
+        return text, *(slip for slip in slips if not (slip.strip() and self.head.startswith(slip.strip())))
+
+    def read(self, cursor: Cursor, tools: Toolset, sink: CallSink) -> Reading[None]:
+        """Parses from the opener, if there is one, to the end of the calls that belong to it."""
+        marked = bool(self.opener and (yield from cursor.accept(self.opener)))
+        if rest := self.open.strip().removeprefix(self.opener):
+            yield from cursor.skip()
+            yield from cursor.accept(rest)
+        head = self.head if self.open else self.head.strip().removeprefix(self.opener)
+        while True:
+            call = Call(self, cursor, tools, sink, marked and not self.bare)
+            yield from self._read_head(call, head)
+            yield from self.layout.read(call)
+            closed = yield from self._read_tail(call)
+            # Text may show what a call looks like. Only a closing marker tells that this one was meant.
+            if not (marked or self.bare or closed or self.closes):
+                raise Malformed
+            call.end()
+            if not self.closes:
+                if self.bare and (yield from cursor.peek(*self.next_starts)):
+                    yield from cursor.accept(*filter(str.strip, (self.separator, ";", ",")))
+                return
+            yield from cursor.skip()
+            if self.separator.strip():
+                yield from cursor.accept(self.separator)
+                yield from cursor.skip()
+            found = yield from cursor.accept(*self.closes)
+            if not (marked or self.bare or cursor.unread or (found and found.text == self.close)):
+                raise Malformed
+            if found or not cursor.unread:
+                return
+            head = self.head
+
+    def _read_head(self, call: Call, head: str) -> Reading[None]:
+        if not head.strip():
+            return
+        heads = [head, *without_one_tag(head)]
+        if ID in head:
+            heads += without_one_tag(head.replace(ID, ""))
+        found = yield from call.cursor.expect(*heads)
+        if NAME in head:
+            if found.text != head and found.slot("name") not in call.tools.schemas:
+                raise Malformed  # the name may have run into what came after the forgotten tag
+            call.open(found.slot("name"))
+
+    def _read_tail(self, call: Call) -> Reading[bool]:
+        """Returns whether the call's last marker, or its own name in a marker, was there."""
+        cursor = call.cursor
+        space = yield from cursor.skip()
+        found = yield from cursor.accept(*self.tails)
+        if found is None:
+            raise cursor.failure()
+        if found.text == self.tail and TAG.search(self.tail):
+            return True
+        space += yield from cursor.skip()
+        if cursor.at_end_of_turn or (
+            yield from cursor.peek(*self.closes, *self.next_starts, *self.followers)
+        ):
+            return bool(TAG.search(found.text))
+        if "\n" in space and cursor.unread[:1].isalpha() and not (self.tail + self.close).strip():
+            return False
+        raise cursor.failure()
+
+    @property
+    def followers(self) -> tuple[str, ...]:
+        """What else shows that a call has ended."""
+        return tuple(filter(None, (self.opener, *TAG.findall(self.separator)[:1])))
+
+    # The grammar
+
+    def rule(self, lark: Lark, tools: Schemas, parallel: bool) -> str:
+        """From just after the opener to the end of the calls."""
+        in_head = "" if self.open else self.opener
+        head = self.head.lstrip().removeprefix(in_head)
+
+        def call_rule(name: str) -> str:
+            arguments = self.layout.rule(lark, name, tools[name])
+            return f"{_filled(lark, head, name)} {arguments} {_filled(lark, self.tail, name)}"
+
+        call = lark.choice(map(call_rule, tools))
+        more = ""
+        if parallel and (self.separator or not self.bare):
+            more = f"({lark.loose(self.separator + ' ')} {lark.literal(in_head)} {call})*"
+        start = lark.loose(self.open.lstrip().removeprefix(self.opener))
+        return f"{start} {call} {more} {lark.loose(self.close + ' ' * bool(more))}"
+
+
+def _filled(lark: Lark, text: str, name: str) -> str:
+    slots = {NAME: lark.quote(name), ID: _ANY_ID}
+    return " ".join(slots.get(part) or lark.loose(part) for part in SLOT.split(text))
 
 
 def parse_json(text: str) -> Any:
@@ -46,3 +265,11 @@ def parse_json(text: str) -> Any:
         return _DECODER.decode(text)
     except (msgspec.DecodeError, RecursionError):
         raise Malformed from None
+
+
+def _refuse_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A client would keep only one of a key's values."""
+    members = dict(pairs)
+    if len(members) < len(pairs) and any(members[key] != value for key, value in pairs):
+        raise Malformed
+    return members

@@ -1,127 +1,145 @@
-"""Calls written as JSON: Qwen3's inside tags, and Llama 3's with nothing around them."""
+"""Arguments as a JSON object: on its own after the tool's name, or in an envelope that holds the name."""
 
 import json
-from collections.abc import Container
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
-from ..output.cursor import SPACE, Cursor, Ended, Malformed, Reading, Sink
 from ..steering.lark import Lark
-from .calls import CallSink, CallSyntax, Schemas, parse_json, tool_name
+from ..steering.schema import declared_keys
+from .calls import Call, Layout, parse_json
+from .cursor import Cursor, Malformed, Reading, Sink, finish
+from .values import ValueReader
 
-_OUTSIDE_STRINGS = frozenset(SPACE + ",:+-.0123456789Eetruefalsenull")
-# Models often write these into strings as they are.
-_CONTROL_ESCAPES = {code: json.dumps(chr(code))[1:-1] for code in range(0x20)}
-
-
-class QwenJsonCalls(CallSyntax):
-    opener = "<tool_call>"
-    markers = (opener, "</tool_call>")
-
-    def read(self, cursor: Cursor, tools: Schemas, sink: CallSink) -> Reading[None]:
-        yield from read_call_object(cursor, sink)
-        yield from cursor.expect_closer("</tool_call>")
-        sink.end_call()
-
-    def rule(self, lark: Lark, name: str, schema: dict[str, Any] | None) -> str:
-        call = call_object_rule(lark, name, "arguments", schema)
-        return f'"\\n"? {call} "\\n"? {lark.literal("</tool_call>")}'
+_NAME_KEYS = ("name", "tool_name", "function", "tool")
+_ARGUMENT_KEYS = ("arguments", "parameters", "args")
+_NOTE_KEYS = ("id", "type")
 
 
-class LlamaCalls(CallSyntax):
-    opener = "<|python_tag|>"
-    markers = (opener,)
-    bare = True
-    padding = ""
+class JsonArguments(Layout):
+    name = "JSON arguments"
 
-    def read(self, cursor: Cursor, tools: Schemas, sink: CallSink) -> Reading[None]:
-        yield from read_call_object(cursor, sink, only=tools)
-        sink.end_call()
+    def read(self, call: Call) -> Reading[None]:
+        yield from _read_arguments(call.cursor, ValueReader(call.cursor), call.write)
 
     def rule(self, lark: Lark, name: str, schema: dict[str, Any] | None) -> str:
-        return call_object_rule(lark, name, "parameters", schema)
+        return lark.arguments(schema)
+
+    def write(self, name: str, arguments: dict[str, Any]) -> str:
+        return json.dumps(arguments, ensure_ascii=False)
 
 
-def call_object_rule(lark: Lark, name: str, key: str, schema: dict[str, Any] | None) -> str:
-    head = lark.terminal(
-        rf'/\{{"name": ?/ {lark.quote(json.dumps(name, ensure_ascii=False))} /, ?"{key}": ?/'
-    )
-    return f'{head} {lark.arguments(schema)} "}}"'
+@dataclass(frozen=True)
+class JsonEnvelope(Layout):
+    keys: tuple[str, ...] = ("name", "arguments")  # in the template's order
+    name_key: str = "name"
+    arguments_key: str = "arguments"
+    name = "JSON"
 
+    @cached_property
+    def starts(self) -> tuple[str, ...]:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return tuple(f'{{"{key}"' for key in dict.fromkeys((*self.keys, "type")))
 
-def read_call_object(cursor: Cursor, sink: CallSink, only: Container[str] | None = None) -> Reading[None]:
-    """Reads `{"name": ..., "arguments": ...}` in either order. With `only`, other JSON is no call."""
-    name: str | None = None
-    early: list[str] = []  # arguments that came before the name
-    sent = False
-    yield from cursor.expect("{")
-    while True:
-        key = yield from _read_value(cursor)
-        yield from cursor.expect(":")
-        if key in ("arguments", "parameters"):
-            if sent or early:
+    def read(self, call: Call) -> Reading[None]:
+        cursor, values = call.cursor, ValueReader(call.cursor)
+        name: Any = None
+        members: list[str] = []  # arguments that came before the name
+        others: dict[str, str] = {}
+        count: int | None = None  # of the members of the arguments' object, once that has been read
+        yield from cursor.expect("{")
+        while True:
+            yield from cursor.skip()
+            key = parse_json((yield from values.key()))
+            yield from cursor.skip()
+            if key in (self.name_key, *_NAME_KEYS) and name is None:
+                name = parse_json((yield from values.whole_value()))
+                if not (call.marked or (isinstance(name, str) and name in call.tools.schemas)):
+                    raise Malformed
+            elif self._holds_arguments(key, call, name) and count is None:
+                if name is not None:
+                    call.open(name)
+                count = yield from _read_arguments(
+                    cursor, values, call.write if call.name else members.append
+                )
+            elif key in others or (name is None and not call.marked and key not in (*self.keys, *_NOTE_KEYS)):
                 raise Malformed
-            if name is not None:
-                sink.open_call(name)
-                sent = True
-            yield from read_arguments(cursor, sink.arguments if sent else early.append)
-        elif key == "name":
-            name = tool_name((yield from _read_value(cursor)))
-            if only is not None and name not in only:
+            else:
+                others[key] = yield from values.whole_value()
+            yield from cursor.skip()
+            if not (yield from cursor.accept(",")):
+                break
+            yield from cursor.skip()
+            if (yield from cursor.peek("}")):
+                break
+        yield from self._read_end(call, flat=count is not None and values.objects == 1)
+        if not call.name:
+            call.open(name)
+            call.write("".join(members))
+        self._write_strays(call, others, count)
+
+    def _holds_arguments(self, key: str, call: Call, name: Any) -> bool:
+        if key == self.arguments_key:
+            return True
+        schema = call.tools.schemas.get(name) if isinstance(name, str) else None
+        return key in _ARGUMENT_KEYS and key not in declared_keys(schema)
+
+    def _read_end(self, call: Call, flat: bool) -> Reading[None]:
+        """Models miscount the last braces. With nested objects, it is not plain which one is missing."""
+        cursor, tail = call.cursor, call.calls.tail.strip()
+        if not (yield from cursor.accept("}")) and not (flat and tail and (yield from cursor.peek(tail))):
+            raise cursor.failure()
+        if tail and (yield from cursor.peek("}" + tail)):
+            cursor.take(1)
+
+    def _write_strays(self, call: Call, others: dict[str, str], count: int | None) -> None:
+        """Arguments that the model wrote beside the name."""
+        declared = declared_keys(call.schema)
+        for key, value in others.items():
+            if key in self.keys or (key == "type" and value == '"function"'):
+                if count is None and key in declared:
+                    raise Malformed  # it may be an argument
+                continue
+            if key in _NOTE_KEYS and key not in declared:
+                continue
+            if key not in declared and (declared or not call.marked):
                 raise Malformed
-        elif only is None or key == "type":
-            yield from _read_value(cursor)
-        else:
-            raise Malformed
-        yield from cursor.skip()
-        if not (yield from cursor.accept(",")):
-            break
-    yield from cursor.expect("}")
-    if name is None:
-        raise Malformed
-    if not sent:
-        sink.open_call(name)
-        sink.arguments("".join(early) or "{}")
+            call.write(f"{', ' if count else ''}{json.dumps(key, ensure_ascii=False)}: {value}")
+            count = (count or 0) + 1
+
+    def rule(self, lark: Lark, name: str, schema: dict[str, Any] | None) -> str:
+        def member(key: str, value: str) -> str:
+            return f"{lark.quote(json.dumps(key) + ':')} {lark.space()} {value}"
+
+        comma = f'"," {lark.space()}'
+        note = r'/"[A-Za-z0-9_:.-]{0,40}"|[0-9]{1,4}/'
+        needed = {
+            self.name_key: lark.quote(json.dumps(name, ensure_ascii=False)),
+            self.arguments_key: lark.arguments(schema),
+        }
+        parts, started = [], False
+        for key in self.keys:
+            if key in needed:
+                parts.append(f"{comma if started else ''} {member(key, needed[key])}")
+                started = True
+            else:
+                parts.append(
+                    f"({comma} {member(key, note)})?" if started else f"({member(key, note)} {comma})?"
+                )
+        return f'"{{" {lark.space()} {" ".join(parts)} {lark.space()} "}}"'
+
+    def write(self, name: str, arguments: dict[str, Any]) -> str:
+        return json.dumps({self.name_key: name, self.arguments_key: arguments}, ensure_ascii=False)
 
 
-def read_arguments(cursor: Cursor, sink: Sink) -> Reading[None]:
-    """Streams a JSON object as it is written."""
+def _read_arguments(cursor: Cursor, values: ValueReader, sink: Sink) -> Reading[int]:
+    """Streams an object's members, and returns their number."""
     yield from cursor.skip()
-    if (yield from cursor.sees("{")):
-        yield from _read_value(cursor, sink)
-        return
-    inner = yield from _read_value(cursor)  # an object inside a string, as in OpenAI's own messages
+    if (yield from cursor.accept("{")):
+        return (yield from values.items(sink, "}", keyed=True))
+    inner = parse_json((yield from values.whole_value()))
+    if inner is None:
+        return 0
     if not isinstance(inner, str) or not isinstance(parse_json(inner), dict):
         raise Malformed
-    sink(inner)
-
-
-def _read_value(cursor: Cursor, sink: Sink | None = None) -> Reading[Any]:
-    """Reads a string, an object or an array."""
-    parts: list[str] = []
-
-    def write(text: str) -> None:
-        parts.append(text)
-        if sink:
-            sink(text)
-
-    def write_structure(text: str) -> None:
-        if not _OUTSIDE_STRINGS.issuperset(text):
-            raise Malformed
-        write(text)
-
-    yield from cursor.skip()
-    if not cursor.unread.startswith(('"', "{", "[")):
-        raise Malformed if cursor.unread else Ended
-    depth = 0
-    while True:
-        found = yield from cursor.until(('"', "{", "}", "[", "]"), write_structure)
-        write(found)
-        depth += (found in "{[") - (found in "}]")
-        while found in ('"', "\\"):
-            found = yield from cursor.until(('"', "\\"), lambda text: write(text.translate(_CONTROL_ESCAPES)))
-            write(found)
-            if found == '"':
-                break
-            write((yield from cursor.character()))
-        if depth == 0:
-            return parse_json("".join(parts))
+    # An object inside a string, as in OpenAI's own messages.
+    return finish(ValueReader(Cursor(cursor.markers, inner.strip()[1:])).items(sink, "}", keyed=True))

@@ -1,20 +1,28 @@
 """Works out, once per request, how its replies are read and steered."""
 
+import re
+from collections.abc import Sequence
+
 from ...protocol.errors import RequestError
-from ...protocol.generation import Chat, Generation
-from ..formats import PLAIN, Format
-from ..prompt.chat import Rendered, thinking_switch
+from ...protocol.generation import Chat, Generation, Thinking
+from ..formats.calls import Toolset
+from ..formats.format import Format, Opening
+from ..formats.markers import Markers
+from ..prompt.chat import Rendered
 from ..prompt.encoder import Encoder
+from ..prompt.escape import any_of
 from ..prompt.vocabulary import TURN_ENDS, Vocabulary
-from ..steering.constraints import ReplyGrammars, allows_parallel_calls
 from ..steering.grammar import Compiler
+from ..steering.lark import SPACE
 from ..steering.masks import without
-from ..steering.thinking import EFFORT_BUDGETS, ThinkingLimit, TokenTables
-from .cursor import SPACE, Markers
+from ..steering.thinking import ThinkingLimit, TokenTables
+from .constraints import ReplyGrammars, allows_parallel_calls
 from .reply import ReplyPlan
-from .router import Expectation, Opening
+from .router import Expectation
 
 MAX_WRAP_UP = 2000
+
+_PLAIN = Format()
 
 
 class Planner:
@@ -22,17 +30,28 @@ class Planner:
         self, vocabulary: Vocabulary, encoder: Encoder, format: Format, declared_ends: frozenset[int]
     ) -> None:
         self._vocabulary, self._encoder, self._format = vocabulary, encoder, format
-        self._markers = Markers(format.markers, vocabulary)
-        self._marker_tokens = {name: vocabulary.controls[name] for name in self._markers.symbols}
+        controls = {name: token for name, token in vocabulary.controls.items() if token < vocabulary.width}
+        self._control = re.compile(f"({any_of(controls)})")
+        self._marker_tokens = {name: controls[name] for name in self._controls_in(*format.texts)}
+        self._markers = Markers([*dict.fromkeys([*self._marker_tokens, *controls])], vocabulary.hidden)
+        # Past the number of symbols, a token stands for what the client would see of it.
+        self._symbols = {
+            token: self._markers.symbols.get(name, "" if name in vocabulary.hidden else name)
+            for name, token in controls.items()
+        }
+
         ends = vocabulary.ids({*TURN_ENDS, *format.ends}) | declared_ends
-        self._ends = frozenset(
-            end for end in ends if 0 <= end < vocabulary.width and end not in self._markers.by_token
+        self._ends = frozenset(end for end in ends if 0 <= end < vocabulary.width) - {
+            *self._marker_tokens.values()
+        }
+        self._chat_ends = self._ends | vocabulary.ids(format.starts)
+        calls = format.calls
+        self._call_openers = (
+            self._own_token(calls.opener, format.message_texts) if calls and not calls.bare else frozenset()
         )
-        self._call_openers = vocabulary.ids(
-            [format.calls.opener] if format.calls and not format.calls.bare else []
-        )
-        self._compiler = Compiler(vocabulary, self._ends, encoder.exact)
-        self._tables = TokenTables(vocabulary)
+        table = vocabulary.bytes[: vocabulary.width]
+        self._compiler = Compiler(table, vocabulary.control_ids, self._ends, encoder.exact)
+        self._tables = TokenTables(table)
 
     @property
     def can_forbid_calls(self) -> bool:
@@ -40,94 +59,105 @@ class Planner:
 
     def completion(self, generation: Generation) -> ReplyPlan:
         """All that follows a raw prompt is content."""
-        grammar, padding = None, ""
+        grammar, expectation = None, Expectation(stops=generation.stop)
         if generation.constraint:
-            source, padding = ReplyGrammars(PLAIN, {}, Opening.ANSWER).answer(
-                generation.constraint, self._compiler
+            answer = ReplyGrammars(self._compiler, _PLAIN, {}, Opening.ANSWER).answer(generation.constraint)
+            grammar = self._compiler.grammar([answer.source], [])
+            expectation = Expectation(
+                constrained=True, padding=answer.padding, stops=generation.stop, checked_answer=answer.checked
             )
-            grammar = self._compiler.grammar([source], [])
-        expectation = Expectation(constrained=bool(grammar), padding=padding, stops=generation.stop)
-        return ReplyPlan(
-            self._vocabulary, PLAIN, Markers((), self._vocabulary), self._ends, expectation, grammar=grammar
-        )
+        return ReplyPlan(self._vocabulary, _PLAIN, Markers(), {}, self._ends, expectation, grammar=grammar)
 
-    def chat(
-        self, generation: Generation, chat: Chat, rendered: Rendered, has_effort_levels: bool
-    ) -> ReplyPlan:
+    def chat(self, generation: Generation, chat: Chat, rendered: Rendered, budget: int | None) -> ReplyPlan:
+        """`budget` is the most tokens that a thought may have."""
         tools = {tool.name: tool.parameters for tool in chat.tools if chat.tool_choice != "none"}
-        grammars = ReplyGrammars(self._format, self._marker_tokens, rendered.opening)
-        sources, padding = [], ""
-        if generation.constraint and chat.tool_choice != "required":
-            source, padding = grammars.answer(generation.constraint, self._compiler)
-            sources.append(source)
-        constrained = bool(sources)
-        if tools and (source := grammars.calls(chat, beside_answer=constrained)):
-            sources.append(source)
-        if chat.tool_choice == "required":
-            constrained, padding = True, SPACE
-        written = self._encoder.exact(rendered.prefill.encode()) if sources else []
-        grammar = self._compiler.grammar(sources, written) if sources else None
-        if grammar and tools and self._call_openers and self._format.may_think(rendered.opening):
-            source = grammars.calls(chat, beside_answer=bool(generation.constraint), in_thought=True)
-            assert source
+        required = chat.tool_choice == "required"
+        grammars = ReplyGrammars(self._compiler, self._format, self._marker_tokens, rendered.opening)
+        answer = grammars.answer(generation.constraint) if generation.constraint and not required else None
+        calls = grammars.calls(chat, beside_answer=answer is not None) if tools else None
+        grammar = None
+        if sources := [*([answer.source] if answer else ()), *(calls.sources if calls else ())]:
+            grammar = self._compiler.grammar(sources, self._encoder.exact(rendered.prefill.encode()))
+        if grammar and calls and self._call_openers and self._format.may_think(rendered.opening):
+            source = grammars.thought_calls(chat, calls)
             grammar = self._compiler.with_thought_calls(grammar, source, self._call_openers)
 
+        constrained = required or answer is not None
+        padding = SPACE if required else answer.padding if answer else ""
+        enforced = {name for name, schema in calls.schemas.items() if schema is not None} if calls else ()
         forbidden = self._call_openers if chat.tools and not tools else frozenset()
         starts_text = rendered.opening is not Opening.ANSWER and not constrained
         return ReplyPlan(
             self._vocabulary,
             self._format,
             self._markers,
-            self._ends,
+            self._symbols,
+            self._chat_ends,
             Expectation(
                 rendered.opening,
-                tools,
+                Toolset(tools, enforced),
                 allows_parallel_calls(chat),
                 constrained,
                 "" if rendered.prefill.strip() else padding,
                 generation.stop,
+                calls.checked if calls else {},
+                answer.checked if answer else None,
+                rendered.prefill,
             ),
+            needs_call=required,
             strips_first_space=self._vocabulary.strips_first_space and starts_text,
             usual_mask=without(forbidden, self._vocabulary.width),
-            limit=self._limit(generation, chat, has_effort_levels, bool(tools), bool(grammar), forbidden),
+            limit=self._limit(generation.thinking, budget, [*tools], bool(grammar), forbidden),
+            opened_thought=self._opened_thought(rendered),
             grammar=grammar,
         )
 
+    def _opened_thought(self, rendered: Rendered) -> str | None:
+        thought = self._format.thought
+        if thought is None or rendered.opening is not Opening.THOUGHT:
+            return None
+        return rendered.text[-256:].rpartition(thought.open.strip())[2]
+
     def _limit(
         self,
-        generation: Generation,
-        chat: Chat,
-        has_effort_levels: bool,
-        may_call: bool,
+        thinking: Thinking,
+        budget: int | None,
+        tools: list[str],
         has_grammar: bool,
         forbidden: frozenset[int],
     ) -> ThinkingLimit | None:
-        thinking, tags = generation.thinking, self._format.thought
-        budget, graceful, wrap_up = thinking.budget, bool(thinking.steering), thinking.wrap_up or ""
-        if thinking_switch(chat, thinking) is False:
-            # Not every template has a switch, and not every model heeds it.
-            budget, graceful, wrap_up = 0, False, ""
-        elif budget is None and thinking.effort and not has_effort_levels:
-            budget = EFFORT_BUDGETS.get(thinking.effort)
-        if not tags or (budget is None and not graceful):
+        format, is_off = self._format, thinking.enabled is False
+        graceful, wrap_up = bool(thinking.steering) and not is_off, "" if is_off else thinking.wrap_up or ""
+        if not format.thought or (budget is None and not graceful):
             return None
         if len(wrap_up) > MAX_WRAP_UP:
             raise RequestError(f"the wrap-up phrase is too long: the limit is {MAX_WRAP_UP} characters")
         width = self._vocabulary.width
+        others = [text for text in format.texts if text != format.thought.open]
         return ThinkingLimit(
             budget,
             graceful,
-            self._encoder.exact(wrap_up.partition(tags.close)[0].encode()),
-            [self._tokens(parts) for parts in self._format.closers(may_call, has_grammar)],
-            without(forbidden | self._vocabulary.ids(self._format.reopeners()), width),
+            wrap_up.partition(format.thought.close.strip())[0],
+            [self._tokens(closer) for closer in format.closers(tools, has_grammar)],
+            format.close_spacing,
+            lambda text: self._encoder.exact(text.encode()),
+            without(forbidden | self._own_token(format.thought.open, others), width),
             width,
             self._tables.character_ends,
             self._tables.sentence_ends if graceful else b"",
         )
 
-    def _tokens(self, parts: tuple[str, ...]) -> list[int]:
+    def _controls_in(self, *texts: str) -> list[str]:
+        return [name for text in texts for name in self._control.findall(text)]
+
+    def _own_token(self, marker: str, others: Sequence[str]) -> frozenset[int]:
+        """The marker's first token that the other texts lack: a mask on it forbids just this marker."""
+        shared = self._controls_in(*others)
+        return self._vocabulary.ids([name for name in self._controls_in(marker) if name not in shared][:1])
+
+    def _tokens(self, text: str) -> list[int]:
         tokens: list[int] = []
-        for part in parts:
+        for part in self._control.split(text):
             tokens += (
                 [self._marker_tokens[part]]
                 if part in self._marker_tokens

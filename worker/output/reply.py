@@ -4,15 +4,21 @@ A reply is a function of the tokens and confidences pushed into it, so a replay 
 """
 
 from codecs import utf_8_decode
+from collections.abc import Mapping
 from dataclasses import dataclass
 
+from ...protocol.errors import RequestError
 from ...protocol.events import Channel, FinishReason, Piece
-from ..formats import Format
+from ..formats.cursor import Ended
+from ..formats.format import Format
+from ..formats.harmony import ChannelFormat
+from ..formats.markers import Markers
 from ..prompt.vocabulary import Vocabulary
 from ..steering.grammar import Grammar
 from ..steering.masks import Mask
 from ..steering.thinking import ThinkingLimit, ThoughtCloser
-from .cursor import Ended, Markers
+from .channel_reader import ChannelReader
+from .reader import Reader
 from .router import Expectation, Finished, Router
 
 
@@ -23,11 +29,14 @@ class ReplyPlan:
     vocabulary: Vocabulary
     format: Format
     markers: Markers
+    symbols: Mapping[int, str]  # what the parser gets for each control token
     ends: frozenset[int]
     expectation: Expectation
+    needs_call: bool = False
     strips_first_space: bool = False
     usual_mask: Mask | None = None
     limit: ThinkingLimit | None = None
+    opened_thought: str | None = None  # the end of the thought that the prompt has opened
     grammar: Grammar | None = None
 
 
@@ -40,15 +49,21 @@ class Reply:
         self.wants_confidence = plan.limit is not None and plan.limit.graceful
 
         self._plan = plan
-        self._bytes, self._symbols = plan.vocabulary.bytes, plan.markers.by_token
+        self._bytes, self._symbols = plan.vocabulary.bytes, plan.symbols
         self._partial = b""  # the start of a character
         self._strips_space = plan.strips_first_space
         self._maybe_close = 0  # the last tokens, if they may be the start of a closing tag spelt as text
         self._router = Router(plan.markers, plan.expectation)
-        self._parser = plan.format.read(self._router)
+        format = plan.format
+        reader = (
+            ChannelReader(self._router, format)
+            if isinstance(format, ChannelFormat)
+            else Reader(self._router, format)
+        )
+        self._parser = reader.read()
         next(self._parser)
         self._matcher = plan.grammar.start() if plan.grammar else None
-        self._closer = ThoughtCloser(plan.limit, self._router) if plan.limit else None
+        self._closer = ThoughtCloser(plan.limit, plan.opened_thought) if plan.limit else None
 
     def allowed(self) -> Mask | None:
         """The tokens that may come next, a bit each. None allows any. The caller must not change it."""
@@ -58,7 +73,7 @@ class Reply:
             return both if both.any() else forced
         if self._matcher:
             return self._matcher.mask()
-        if closer and self._router.close_was_forced:
+        if closer and closer.has_forced:
             return closer.limit.mask_after_close
         return self._plan.usual_mask
 
@@ -76,8 +91,9 @@ class Reply:
             self.channel = None
             return self._end(cut_off=False)
 
-        router = self._router
-        before = router.phase
+        router, closer = self._router, self._closer
+        before, closing = router.phase, closer is not None and closer.is_closing
+        router.close_was_forced = closer is not None and closer.has_forced
         text = self._decode(token)
         router.cursor.unread += text
         try:
@@ -87,18 +103,23 @@ class Reply:
             return self._conclude(cut_off=False)
 
         pieces = router.pieces
-        in_thought = router.phase is Channel.REASONING and (before is Channel.REASONING or bool(pieces))
+        in_thought = (
+            router.phase is Channel.REASONING
+            and (before is Channel.REASONING or bool(pieces))
+            and not closing
+        )
         if in_thought:
             self.reasoning_tokens += 1
             self._maybe_close = self._maybe_close + 1 if 0 < len(text) <= len(router.cursor.unread) else 0
         elif self._maybe_close:
-            self.reasoning_tokens -= self._maybe_close if token not in self._symbols else 0
+            self.reasoning_tokens -= 0 if closing or token in self._symbols else self._maybe_close
             self._maybe_close = 0
-        self.channel = (
-            router.phase if pieces or (router.phase is before and token not in self._symbols) else None
-        )
-        if self._closer:
-            self._closer.observe(token, text, self._partial, confidence, in_thought)
+        is_text = router.phase is before and token not in self._symbols and not closing
+        self.channel = router.phase if pieces or is_text else None
+        if closer:
+            closer.observe(token, text, confidence, in_thought)
+            if router.phase is Channel.REASONING:
+                closer.consider(self._partial, len(router.cursor.unread))
         if self._matcher and self._matcher.complete:
             return self._end(cut_off=False)
         router.pieces = []
@@ -144,7 +165,12 @@ class Reply:
         if cut_off:
             self.finish = "length"
         else:
-            # Clients run every call of a reply that ends in "tool_calls", so all must be whole.
-            self.finish = "tool_calls" if 0 < router.whole_calls == router.opened_calls else "stop"
+            self.finish = "tool_calls" if router.whole_calls else "stop"
+        if self.finish == "stop" and self.stop_string is None:
+            if self._plan.needs_call:
+                raise RequestError(
+                    "a tool call was required, and the one that the model wrote cannot be read"
+                )
+            router.check_answer()
         pieces, router.pieces = router.pieces, []
         return pieces

@@ -17,6 +17,7 @@ class Abilities:
     repeated_roles: bool
     tools: bool
     calls: bool
+    results: bool
     parallel_calls: bool
     text_before_call: bool
     result_without_call: bool
@@ -35,22 +36,30 @@ def probe(render: Render) -> Abilities:
 
     system, late = Message("system", "@s"), Message("system", "@l")
     user, answer, again = Message("user", "@u"), Message("assistant", "@a"), Message("user", "@v")
-    first, second = ToolCall("call00001", "@f", "{}"), ToolCall("call00002", "@g", "{}")
+    first, second = ToolCall("call00001", "@f", '{"x": "1"}'), ToolCall("call00002", "@g", '{"x": "2"}')
     result = Message("tool", "@r", tool_call_id=first.id)
     other_result = Message("tool", "@q", tool_call_id=second.id)
-    tool = Tool(
-        "@t", "A tool.", {"type": "object", "properties": {"x": {"type": "string", "description": "X"}}}
-    )
+    properties = {"x": {"type": "string", "description": "X"}}
+    tool = Tool("@t", "A tool.", {"type": "object", "properties": properties, "required": ["x"]})
+    offered = (tool,)  # some templates render calls only beside tools
     return Abilities(
         system=holds("su", system, user),
         system_alone=holds("s", system),
         late_system=holds("sualv", system, user, answer, late, again) and holds("ul", user, late),
         repeated_roles=holds("uv", user, again),
-        tools=holds("t", user, tools=(tool,)),
-        calls=holds("ufr", user, Message("assistant", tool_calls=(first,)), result),
+        tools=holds("t", user, tools=offered),
+        calls=holds("ufr", user, Message("assistant", tool_calls=(first,)), result, tools=offered),
+        results=holds("ur", user, Message("assistant", "@a", tool_calls=(first,)), result, tools=offered),
         parallel_calls=holds(
-            "fgrq", user, Message("assistant", tool_calls=(first, second)), result, other_result
+            "fgrq",
+            user,
+            Message("assistant", tool_calls=(first, second)),
+            result,
+            other_result,
+            tools=offered,
         ),
-        text_before_call=holds("afr", user, Message("assistant", "@a", "@b", (first,)), result),
+        text_before_call=holds(
+            "afr", user, Message("assistant", "@a", "@b", (first,)), result, tools=offered
+        ),
         result_without_call=holds("uar", user, answer, result),
     )

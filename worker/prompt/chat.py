@@ -1,25 +1,28 @@
 """Renders a conversation, and says where in a reply the prompt leaves off."""
 
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import msgspec
 from msgspec.structs import replace
 
 from ...protocol.errors import RequestError
-from ...protocol.generation import Chat, Message, Thinking, Tool, ToolCall
-from ..formats import Format
-from ..output.router import Opening
+from ...protocol.generation import Chat, Message, Thinking, Tool
+from ..formats.format import Format, Opening
+from ..formats.markers import SLOT
 from .abilities import probe
-from .escape import END_OF_PREFILL, Escaper
+from .entries import Entries, Entry, Shapes
+from .escape import END_OF_PREFILL, REMARK, Escaper
 from .history import RAW_CLOSE, fit, split_raw_reply
 from .template import Template
+from .thinking import ThinkingControls
 
 MAX_MESSAGES = 10_000  # some templates take time in the square of their number
 
-_LEVELS = {"minimal": "low", "xhigh": "high", "max": "high"}
-_SWITCHES = ("enable_thinking", "thinking")
 _RESERVED = ("messages", "tools", "add_generation_prompt")
+_REMARK = re.compile(REMARK.format(r"(\d+)"))
+_QUESTION = Message("user", "Hi")
 
 
 @dataclass(frozen=True)
@@ -29,24 +32,15 @@ class Rendered:
     prefill: str = ""  # the part of the answer that the caller wrote
 
 
-def thinking_switch(chat: Chat, thinking: Thinking) -> bool | None:
-    """Whether the request turns thinking on or off. None leaves it to the template."""
-    for name in _SWITCHES:
-        if isinstance(chat.template_kwargs.get(name), bool):
-            return chat.template_kwargs[name]
-    return True if thinking.enabled is None and thinking.effort else thinking.enabled
-
-
 class ChatRenderer:
-    def __init__(self, template: Template, format: Format, escaper: Escaper) -> None:
+    def __init__(self, template: Template, shapes: Shapes, format: Format, escaper: Escaper) -> None:
         self._template, self._format, self._escaper = template, format, escaper
-        self.has_effort_levels = "reasoning_effort" in template.variables
-        self.abilities = probe(
-            lambda messages, tools: template.render(
-                [self._message(message) for message in messages], [self._tool(tool) for tool in tools]
-            )
+        self._entries = Entries(shapes, escaper)
+        self.abilities = probe(self._sample)
+        self.controls = ThinkingControls(
+            template, format, lambda variables: self._try([_QUESTION], variables)
         )
-        self._request_to_think = format.request_to_think(template.render)
+        self._request_to_think = self._find_request_to_think()
 
     def render(self, chat: Chat, thinking: Thinking) -> Rendered:
         messages = list(chat.messages)
@@ -69,7 +63,7 @@ class ChatRenderer:
         turn = self._new_turn(chat, thinking, messages[:-1])
         if not (self._format.thought and (last.reasoning or raw)):
             return turn
-        opener = "" if turn.opening is Opening.THOUGHT else self._format.thought.opener
+        opener = "" if turn.opening is Opening.THOUGHT else self._format.thought.open
         return Rendered(turn.text + opener + self._escaper.text(last.reasoning), Opening.THOUGHT)
 
     def preamble(self, chat: Chat, thinking: Thinking) -> str:
@@ -82,74 +76,109 @@ class ChatRenderer:
         return Rendered(text, self._format.opening(text))
 
     def _text(self, chat: Chat, thinking: Thinking, messages: list[Message], continued: bool = False) -> str:
+        has_calls = any(message.tool_calls or message.role == "tool" for message in messages)
+        if has_calls and not (self.abilities.calls or self._format.calls):
+            raise RequestError("the model's chat template cannot hold tool calls or their results")
         messages = fit(messages, self.abilities, bool(chat.tools))
         if not messages:
             raise RequestError("the conversation has no message to reply to")
-        entries, remarks = self._entries(messages)
+        entries, remarks = self._entries_of(messages)
         if continued:
-            entries[-1] = self._message(messages[-1], END_OF_PREFILL)
-        asked = thinking.enabled or (thinking.enabled is None and thinking.effort)
-        if asked and self._request_to_think and messages[0].role == "system":
+            _extend(entries[-1], END_OF_PREFILL)
+        if thinking.enabled and self._request_to_think and messages[0].role == "system":
             entries[0]["content"] = f"{self._request_to_think}\n\n{entries[0]['content']}"
         text = self._template.render(
             entries,
-            [self._tool(tool) for tool in chat.tools],
+            self._entries.tools(chat.tools),
             self._variables(chat, thinking),
             add_generation_prompt=not continued,
             date=chat.date,
         )
-        return self._format.insert_remarks(text, remarks) if any(map(any, remarks)) else text
+        return self._with_remarks(text, remarks) if remarks else text
 
-    def _entries(self, messages: list[Message]) -> tuple[list[dict[str, Any]], list[list[str]]]:
-        """Also returns, for each call, the text before it that the template would lose or misplace."""
-        entries, remarks = [], []
+    def _entries_of(self, messages: list[Message]) -> tuple[list[Entry], list[str]]:
+        """Also returns the texts before calls that the template would lose or misplace."""
+        if not self.abilities.calls:
+            entries = self._entries.messages(replace(message, tool_calls=()) for message in messages)
+            for message, entry in zip(messages, entries, strict=True):
+                if message.tool_calls:
+                    _extend(entry, self._written_calls(message))
+            return entries, []
+        held: list[Message] = []
+        remarks: dict[int, str] = {}
         for message in messages:
-            if message.tool_calls and not self.abilities.text_before_call:
-                if self._format.call_anchor:
-                    remarks.append(
-                        [self._escaper.text(message.content)] + [""] * (len(message.tool_calls) - 1)
-                    )
-                elif message.content:
-                    entries.append(self._message(Message("assistant", message.content)))
+            if message.tool_calls and message.content and not self.abilities.text_before_call:
+                if self._call_start:
+                    remarks[len(held)] = self._escaper.text(message.content)
+                else:
+                    held.append(Message("assistant", message.content))
                 message = replace(message, content="")
-            entries.append(self._message(message))
-        return entries, remarks
+            held.append(message)
+        entries = self._entries.messages(held)
+        for number, place in enumerate(remarks):
+            entries[place]["tool_calls"][0]["function"]["name"] += REMARK.format(number)
+        return entries, list(remarks.values())
 
-    def _message(self, message: Message, ending: str = "") -> dict[str, Any]:
-        escape = self._escaper.text
-        entry: dict[str, Any] = {"role": message.role, "content": escape(message.content) + ending}
-        if message.reasoning:
-            entry["reasoning_content"] = entry["thinking"] = escape(message.reasoning)
-        if message.tool_calls:
-            entry["tool_calls"] = [self._call(call) for call in message.tool_calls]
-        if message.tool_call_id is not None:
-            entry["tool_call_id"] = escape(message.tool_call_id)
-        if message.name:
-            entry["name"] = escape(message.name)
-        return self._format.adapt_message(entry)
+    def _written_calls(self, message: Message) -> str:
+        """For a template that drops calls: they go into the message's text, as the model writes them."""
+        calls = self._format.calls
+        assert calls
+        named = [
+            (self._escaper.text(call.name), self._entries.arguments(call)) for call in message.tool_calls
+        ]
+        return (calls.lead if message.content else "") + calls.write(named)
 
-    def _call(self, call: ToolCall) -> dict[str, Any]:
-        try:
-            arguments = msgspec.json.decode(call.arguments.strip() or "{}", type=dict)
-        except msgspec.DecodeError:
-            # Clients send back calls that were cut off. Refusing one would end the conversation for good.
-            arguments = {"invalid_json": call.arguments}
-        function = self._escaper.data({"name": call.name, "arguments": arguments})
-        return {"id": self._escaper.text(call.id), "type": "function", "function": function}
+    @property
+    def _call_start(self) -> str:
+        calls = self._format.calls
+        if calls is None or (calls.bare and not self._format.bridge):
+            return ""
+        return calls.opener or SLOT.split(calls.open + calls.head)[0]
 
-    def _tool(self, tool: Tool) -> dict[str, Any]:
-        described = {"description": tool.description} if tool.description else {}
-        function = {"name": tool.name, **described, "parameters": tool.parameters}
-        return {"type": "function", "function": self._escaper.data(self._format.adapt_tool(function))}
+    def _with_remarks(self, prompt: str, remarks: list[str]) -> str:
+        """Each goes before the call whose name bears its mark. A result may repeat that name."""
+        first, *rest = _REMARK.split(prompt)
+        parts, placed = [first], set()
+        for number, text in zip(map(int, rest[::2]), rest[1::2], strict=True):
+            if number not in placed:
+                placed.add(number)
+                head, start, call = parts[-1].rpartition(self._call_start)
+                parts[-1] = head + self._format.remark(remarks[number]) + start + call
+            parts.append(text)
+        return "".join(parts)
 
     def _variables(self, chat: Chat, thinking: Thinking) -> dict[str, Any]:
         for name in _RESERVED:
             if name in chat.template_kwargs:
                 raise RequestError(f"chat_template_kwargs cannot set {name!r}")
-        variables: dict[str, Any] = {}
-        switch = thinking_switch(chat, thinking)
-        if switch is not None:
-            variables = dict.fromkeys(_SWITCHES, switch)
-        if effort := "low" if switch is False else thinking.effort:
-            variables["reasoning_effort"] = _LEVELS.get(effort, effort)
-        return variables | self._escaper.data(chat.template_kwargs)
+        return self.controls.variables(thinking) | self._escaper.data(chat.template_kwargs)
+
+    def _sample(
+        self, messages: Sequence[Message], tools: Sequence[Tool], variables: Entry | None = None
+    ) -> str:
+        return self._template.render(self._entries.messages(messages), self._entries.tools(tools), variables)
+
+    def _try(self, messages: Sequence[Message], variables: Entry | None = None) -> str | None:
+        try:
+            return self._sample(messages, (), variables)
+        except RequestError:
+            return None
+
+    def _find_request_to_think(self) -> str:
+        """A default system prompt that asks for thinking, as Ministral's does. A caller's own replaces it."""
+        thought = self._format.thought
+        if thought is None or self.controls.has_switch:
+            return ""
+        usual, own = self._try([_QUESTION]) or "", self._try([Message("system", "\ufffd"), _QUESTION]) or ""
+        start, found, end = own.partition("\ufffd")
+        if not found or not (usual.startswith(start) and usual.endswith(end)):
+            return ""
+        default = usual.removeprefix(start).removesuffix(end)
+        return default if thought.open.strip() in default else ""
+
+
+def _extend(entry: Entry, text: str) -> None:
+    if isinstance(entry["content"], list):
+        entry["content"][-1]["text"] += text
+    else:
+        entry["content"] = (entry["content"] or "") + text

@@ -14,7 +14,9 @@ from tokenizers import Regex, normalizers
 
 BREAK = "\ufdd0"
 _LITERAL = "\ufdd1"  # after a BREAK: that one was in the text itself
+# Places that are marked for the template's run, and found again in its output.
 END_OF_PREFILL = BREAK + "\ufdd2" + BREAK
+REMARK = BREAK + "\ufdd3{}" + BREAK
 
 
 class Escaper:

@@ -26,7 +26,10 @@ def split_raw_reply(message: Message) -> Message:
 
 
 def fit(messages: Sequence[Message], abilities: Abilities, has_tools: bool) -> list[Message]:
-    fitted = _place_system_messages(list(_pair_results(messages, abilities)), abilities, has_tools)
+    paired = list(_pair_results(messages, abilities))
+    if not (abilities.calls or abilities.results):
+        paired = [replace(message, role="user") if message.role == "tool" else message for message in paired]
+    fitted = _place_system_messages(paired, abilities, has_tools)
     return fitted if abilities.repeated_roles else _alternate(fitted)
 
 
@@ -57,9 +60,7 @@ def _pair_results(messages: Sequence[Message], abilities: Abilities) -> Iterator
     while at < len(messages):
         message = messages[at]
         at += 1
-        if (message.tool_calls or message.role == "tool") and not abilities.calls:
-            raise RequestError("the model's chat template cannot hold tool calls or their results")
-        if message.role == "tool" and not abilities.result_without_call:
+        if message.role == "tool" and abilities.calls and not abilities.result_without_call:
             raise RequestError(
                 "the model's chat template cannot hold a tool result that follows no tool call"
             )
@@ -70,7 +71,7 @@ def _pair_results(messages: Sequence[Message], abilities: Abilities) -> Iterator
         while at < len(messages) and messages[at].role in ("tool", "system"):
             at += 1
         results = [other for other in messages[start:at] if other.role == "tool"]
-        yield from _exchange(message, results, abilities.parallel_calls)
+        yield from _exchange(message, results, abilities.parallel_calls or not abilities.calls)
         # Nothing may come between a call and its results.
         yield from (other for other in messages[start:at] if other.role == "system")
 

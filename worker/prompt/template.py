@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 from jinja2 import TemplateError, meta, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.sandbox import SandboxedEnvironment
 from jinja2.utils import Namespace
 
 from ...protocol.errors import RequestError
@@ -18,6 +18,7 @@ _DICT_ATTRIBUTES = frozenset(dir(dict))
 
 class Template:
     def __init__(self, source: str, named_tokens: dict[str, Any]) -> None:
+        self.source = source
         try:
             tree = _SANDBOX.parse(source)
             self.variables = frozenset(meta.find_undeclared_variables(tree))
@@ -39,7 +40,7 @@ class Template:
             "documents": None,
             **(variables or {}),
             "messages": messages,
-            "tools": tools or None,
+            "tools": tools,
             "add_generation_prompt": add_generation_prompt,
             "strftime_now": now.strftime,
         }
@@ -61,7 +62,9 @@ class _GenerationTag(Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
-class _Sandbox(ImmutableSandboxedEnvironment):
+class _Sandbox(SandboxedEnvironment):
+    """A template may change lists and dicts, as Kimi's does: each render gets its own copies."""
+
     def getattr(self, obj: Any, attribute: str) -> Any:
         # Reading plain data is most of what a template does, and needs none of the slow safety checks.
         if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:

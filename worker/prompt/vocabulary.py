@@ -34,12 +34,15 @@ _MARKERS = (TURN_ENDS - {"</s>"}) | {"<think>", "</think>", "<tool_call>", "</to
 
 
 class Vocabulary:
-    """`reserved` is the text in which a bracketed added token counts as a control token."""
+    """An added token counts as a control token if it is in `reserved`: the templates and their format."""
 
     def __init__(self, tokenizer: Tokenizer, width: int, reserved: str) -> None:
         self.width = width
         added = tokenizer.get_added_tokens_decoder()
-        self.special = frozenset(token.content for token in added.values() if token.special)
+        # The other control tokens, such as <think>, are also how the model spells those letters.
+        self.hidden = frozenset(
+            token.content for token in added.values() if token.special or token.content[:2] in ("<|", "<｜")
+        )
         self.controls: dict[str, int] = {
             token.content: index
             for index, token in added.items()
@@ -82,10 +85,22 @@ class Vocabulary:
         return word is not None and not tokenizer.decode([word]).startswith(" ")
 
 
+def possible_markers(tokenizer: Tokenizer) -> set[str]:
+    added = tokenizer.get_added_tokens_decoder().values()
+    return {token.content for token in added if token.special or _looks_like_marker(token.content)}
+
+
+def _looks_like_marker(text: str) -> bool:
+    """Added tokens also hold runs of spaces and plain words."""
+    return (
+        len(text) > 2 and text[0] != " " and not (text[0].isalnum() or text[-1].isalnum() or text.isspace())
+    )
+
+
 def _is_control(text: str, reserved: str) -> bool:
-    # Added tokens also hold runs of spaces and HTML tags, which are ordinary text. Gemma's "</s>" is one.
-    bracketed = text[:1] + text[-1:] in ("<>", "[]")
-    return bracketed and (text[1] in "|｜" or text in _MARKERS or text in reserved)
+    # They also hold HTML tags, which are ordinary text. Gemma's "</s>" is one.
+    always = (text[:2] in ("<|", "<｜") and text[-1] == ">") or text in _MARKERS
+    return always or (_looks_like_marker(text) and any(map(str.isalpha, text)) and text in reserved)
 
 
 def _byte_table(tokenizer: Tokenizer, width: int) -> list[bytes]:

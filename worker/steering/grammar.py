@@ -9,11 +9,14 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from ...protocol.errors import RequestError
-from ..prompt.vocabulary import Vocabulary
 from .masks import Mask, only
+from .schema import Unenforceable
 
-_LIMITS = LLParserLimits(verbose_errors=False)
+# Each optional property adds to every step, so these are what the most properties that we take need.
+_LIMITS = LLParserLimits(max_items_in_row=20_000, step_max_items=2_000_000, verbose_errors=False)
 _CACHED_GRAMMARS = 64
+
+Encode = Callable[[bytes], list[int]]
 
 
 @dataclass(frozen=True)
@@ -87,11 +90,13 @@ class Matcher:
 
 
 class Compiler:
+    """`table` has the bytes of each token that the model can write."""
+
     def __init__(
-        self, vocabulary: Vocabulary, ends: frozenset[int], encode: Callable[[bytes], list[int]]
+        self, table: list[bytes], controls: frozenset[int], ends: frozenset[int], encode: Encode
     ) -> None:
-        self._source = _TokenSource(vocabulary, ends, encode)
-        self._ends, self._end_mask = ends, only(ends, vocabulary.width)
+        self._source = _TokenSource(table, controls | ends, min(ends, default=0), encode)
+        self._ends, self._end_mask = ends, only(ends, len(table))
         self._tokenizer: LLTokenizer | None = None
         self._lock = threading.Lock()
         self._compiled = lru_cache(_CACHED_GRAMMARS)(self._compile)
@@ -111,6 +116,9 @@ class Compiler:
     def with_thought_calls(self, grammar: Grammar, source: str, openers: frozenset[int]) -> Grammar:
         return replace(grammar, thought_calls=self._compiled(source), call_openers=openers)
 
+    def check(self, source: str) -> None:
+        self._compiled(source)
+
     def can_start_with(self, source: str, text: str) -> bool:
         tokens = self._source(text.encode())
         return bool(tokens) and self._compiled(source).deep_copy().validate_tokens(tokens) == len(tokens)
@@ -121,7 +129,9 @@ class Compiler:
         matcher = LLMatcher(self._tokenizer, source, log_level=0, limits=_LIMITS)
         matcher.compute_bitmask()  # some faults show only here
         if matcher.is_error():
-            raise RequestError(f"the schema or grammar cannot be enforced: {_cause(matcher.get_error())}")
+            cause = _cause(matcher.get_error())
+            error = RequestError if "Unsatisfiable" in cause else Unenforceable
+            raise error(f"the schema or grammar cannot be enforced: {cause}")
         return matcher
 
 
@@ -130,17 +140,13 @@ class _TokenSource:
 
     bos_token_id = None
 
-    def __init__(
-        self, vocabulary: Vocabulary, ends: frozenset[int], encode: Callable[[bytes], list[int]]
-    ) -> None:
-        self._vocabulary, self._encode = vocabulary, encode
-        self._not_text = vocabulary.control_ids | ends
-        self.eos_token_id = min(ends, default=0)
+    def __init__(self, table: list[bytes], not_text: frozenset[int], end: int, encode: Encode) -> None:
+        self._table, self._not_text, self._encode = table, not_text, encode
+        self.eos_token_id = end
 
     @property
     def tokens(self) -> list[bytes]:
-        table = self._vocabulary.bytes[: self._vocabulary.width]
-        return [b"\xff" + data if token in self._not_text else data for token, data in enumerate(table)]
+        return [b"\xff" + data if token in self._not_text else data for token, data in enumerate(self._table)]
 
     def __call__(self, data: bytes) -> list[int]:
         return self._encode(data)

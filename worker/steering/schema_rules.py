@@ -1,31 +1,18 @@
 """A JSON schema as grammar rules, for formats that do not write their arguments as JSON.
 
-Each keyword is enforced or refused by name. Numbers, and any part that is JSON after all, go to llguidance.
+It takes what `rewrite` leaves. Numbers, and any part that is JSON after all, go to llguidance.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 from llguidance import regex_to_lark
 
-from ...protocol.errors import RequestError
 from .lark import ANY_TEXT, Lark
-from .schema import MAX_DEPTH, TYPES, as_arguments, json_type, resolve
-from .strings import string_patterns
-from .unions import are_exclusive
+from .schema import MAX_DEPTH, TYPES, Unenforceable, as_arguments, json_type, resolve
+from .strings import MORE_PATTERNS, string_patterns
 
-_NOTES = frozenset(
-    {"title", "description", "default", "examples", "$comment", "deprecated", "$schema", "$id"}
-)
-_DEFINITIONS = ("$defs", "definitions")
-_UNSUPPORTED = {
-    "any": ("not", "if", "$dynamicRef"),
-    "object": (
-        *("propertyNames", "minProperties", "maxProperties", "dependencies"),
-        *("dependentRequired", "dependentSchemas", "unevaluatedProperties"),
-    ),
-    "array": ("uniqueItems", "contains", "unevaluatedItems"),
-}
+_NOTES = frozenset({"$comment", "deprecated"})
 _MOST_OPTIONS = 1000
 
 
@@ -37,18 +24,20 @@ class SchemaRules:
         """The forms that the arguments as a whole can take."""
         return self.options(as_arguments(self.root))
 
-    def options(self, schema: Any, untyped: str | None = None) -> list[dict[str, Any]]:
+    def options(self, schema: Any, untyped: Sequence[str] = TYPES) -> list[dict[str, Any]]:
         """The schema as alternatives that each have one `type`. `untyped` stands in for "any type"."""
         options: list[dict[str, Any]] = []
         for flat in self._flattened(schema, 0):
-            _refuse_any(flat, "any")
-            names = flat.get("type", [untyped] if untyped and flat.keys() <= _NOTES else TYPES)
+            names = flat.get("type", untyped if flat.keys() <= _NOTES else TYPES)
             names = [names] if isinstance(names, str) else names
             if "const" in flat or "enum" in flat:
                 values = [flat["const"]] if "const" in flat else flat["enum"]
+                values = [value for value in values if value in flat.get("enum", values)]
                 kinds = {"number" if name == "integer" else name for name in names}
                 options += [_constant(value) for value in values if json_type(value) in kinds]
             else:
+                if any(flat.get("properties", {}).get(key) is False for key in flat.get("required", ())):
+                    names = [name for name in names if name != "object"]
                 options += [
                     {**flat, "type": name} for name in names if name != "integer" or "number" not in names
                 ]
@@ -58,6 +47,8 @@ class SchemaRules:
 
     def json(self, schema: dict[str, Any]) -> str:
         """A part of the arguments that is written as JSON. Its references still lead into the whole."""
+        if MORE_PATTERNS in schema:
+            schema = schema | {"allOf": [{"pattern": pattern} for pattern in schema[MORE_PATTERNS]]}
         part = _moved_references(schema)
         return self.lark.json(
             part if part == schema else {**part, "$defs": {"root": _moved_references(self.root)}}
@@ -70,9 +61,7 @@ class SchemaRules:
         patterns = string_patterns(schema)
         return " & ".join(f"/{regex_to_lark(pattern, 'dw')}/" for pattern in patterns) or ANY_TEXT
 
-    def items(self, schema: dict[str, Any], value_rule: Callable[[Any], str]) -> str:
-        """An array's items, with commas between them."""
-        _refuse_any(schema, "array")
+    def items(self, schema: dict[str, Any], value_rule: Callable[[Any], str], separator: str) -> str:
         least, most = schema.get("minItems", 0), schema.get("maxItems")
         first, rest = schema.get("prefixItems", []), schema.get("items", True)
         if isinstance(rest, list):  # a tuple as draft 7 has it
@@ -83,9 +72,9 @@ class SchemaRules:
         tail = ""
         if first and rest is not False and (most is None or most > len(first)):
             bounds = f"{max(0, least - len(first))},{'' if most is None else most - len(first)}"
-            tail = f'("," {value_rule(rest)}){{{bounds}}}'
+            tail = f"({separator} {value_rule(rest)}){{{bounds}}}"
         for place in reversed(range(len(first))):
-            comma = '","' if place else ""
+            comma = separator if place else ""
             tail = self.lark.rule(f"{comma} {value_rule(first[place])} {tail}") + (
                 "" if place < least else "?"
             )
@@ -100,10 +89,11 @@ class SchemaRules:
         sort: bool = False,
     ) -> str:
         """An object's members, in the schema's order or, with `sort`, also in alphabetical order."""
-        _refuse_any(schema, "object")
+        for keyword in schema.keys() & {"minProperties", "maxProperties"}:
+            _refuse(keyword, "this model's call format has no grammar for it")
         lark, required = self.lark, schema.get("required", [])
-        others = schema.get("additionalProperties", not schema.get("properties"))
         declared = schema.get("properties", {})
+        others = schema.get("additionalProperties", all(value is False for value in declared.values()))
         if patterns := schema.get("patternProperties"):
             if len(patterns) > 1 or declared or required:
                 _refuse("patternProperties", "it must be one pattern, with no named properties beside it")
@@ -143,20 +133,13 @@ class SchemaRules:
         if not isinstance(schema, dict):
             yield from [{}] if schema else []
             return
-        keyword = next(
-            (keyword for keyword in ("$ref", "allOf", "anyOf", "oneOf") if keyword in schema), None
-        )
-        rest = {key: value for key, value in schema.items() if key != keyword and key not in _DEFINITIONS}
+        keyword = next((keyword for keyword in ("$ref", "anyOf", "allOf") if keyword in schema), None)
+        rest = {key: value for key, value in schema.items() if key not in (keyword, "$defs")}
         if keyword is None:
             yield rest
-        elif keyword in ("anyOf", "oneOf"):
-            options = [_merged(rest, option, keyword) for option in schema[keyword]]
-            if keyword == "oneOf":
-                self.lark.charge(len(options) * len(str(options)) // 8)
-                if not are_exclusive(self.root, options):
-                    _refuse(keyword, "its alternatives may overlap")
-            for option in options:
-                yield from self._flattened(option, depth + 1)
+        elif keyword == "anyOf":
+            for option in schema[keyword]:
+                yield from self._flattened(_merged(rest, option, keyword), depth + 1)
         else:
             parts = schema["allOf"] if keyword == "allOf" else [resolve(self.root, schema["$ref"])]
             for part in parts:
@@ -171,11 +154,40 @@ def _merged(schema: Any, other: Any, keyword: str) -> Any:
     for key in (schema.keys() & other.keys()) - _NOTES:
         if key == "required":
             merged[key] = [*schema[key], *other[key]]
-        elif key == "properties" and not schema[key].keys() & other[key].keys():
-            merged[key] = {**schema[key], **other[key]}
-        elif schema[key] != other[key]:
+        elif schema[key] == other[key]:
+            continue
+        elif key == "properties":
+            merged[key] = schema[key] | {
+                name: _both(schema[key].get(name, True), value) for name, value in other[key].items()
+            }
+        elif key in ("anyOf", "allOf", "$ref"):
+            merged["allOf"] = [*schema.get("allOf", ()), *other.get("allOf", ())]
+            merged["allOf"] += [
+                {name: other[name]} for name in ("anyOf", "$ref") if name in schema and name in other
+            ]
+        elif key in ("type", "enum"):
+            first, second = (
+                [part[key]] if isinstance(part[key], str) else part[key] for part in (schema, other)
+            )
+            merged[key] = [value for value in first if value in second]
+            merged[key] += ["integer"] * (key == "type" and {"integer", "number"} <= {*first} ^ {*second})
+        elif key == "pattern":
+            merged[MORE_PATTERNS] = [*schema.get(MORE_PATTERNS, ()), other[key]]
+        elif key.startswith(("min", "max")):
+            merged[key] = (max if key.startswith("min") else min)(schema[key], other[key])
+        else:
             _refuse(keyword, f"its parts each set {key!r}")
     return merged
+
+
+def _both(first: Any, second: Any) -> Any:
+    return (
+        second
+        if first is True
+        else False
+        if first is False or second is False
+        else {"allOf": [first, second]}
+    )
 
 
 def _constant(value: Any) -> dict[str, Any]:
@@ -203,11 +215,5 @@ def _moved_references(node: Any) -> Any:
     return moved
 
 
-def _refuse_any(schema: dict[str, Any], kind: str) -> None:
-    for keyword in _UNSUPPORTED[kind]:
-        if keyword in schema:
-            _refuse(keyword, "this model's call format has no grammar for it")
-
-
 def _refuse(keyword: str, reason: str) -> NoReturn:
-    raise RequestError(f"the keyword {keyword!r} cannot be enforced: {reason}")
+    raise Unenforceable(f"the keyword {keyword!r} cannot be enforced: {reason}")

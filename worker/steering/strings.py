@@ -1,8 +1,9 @@
 """What a JSON schema asks of a string, as regular expressions that must match the whole of it."""
 
+import re
 from typing import Any
 
-from ...protocol.errors import RequestError
+from .schema import Unenforceable
 
 _DATE = (
     r"\d{4}-((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
@@ -26,6 +27,34 @@ _FORMATS = {
     "uuid": r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
 }
 
+_IRI = r"""[^\s<>"{}|\\^`]*"""
+# The other formats that JSON Schema defines, roughly. Any other is a note, as pydantic's "path" is.
+_OUTLINES = {
+    "idn-email": r"^[^\s@]+@[^\s@]+$",
+    "idn-hostname": r"^[^\s/:@]+$",
+    "iri": f"^[A-Za-z][A-Za-z0-9+.-]*:{_IRI}$",
+    "iri-reference": f"^{_IRI}$",
+    "uri-reference": r"^([\w.~:/?#@!$&'()*+,;=\[\]-]|%[0-9A-Fa-f]{2})*$",
+    "uri-template": r"""^[^\s<>"|\\^`]*$""",
+    "json-pointer": "^(/([^~/]|~[01])*)*$",
+    "relative-json-pointer": "^(0|[1-9][0-9]*)(#|(/([^~/]|~[01])*)*)$",
+    "regex": "",
+}
+_UUID_VERSION = "^[0-9a-f]{8}-[0-9a-f]{4}-%s[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}$"
+# These stand in exactly for zod's email and duration, and pydantic's Decimal.
+_KNOWN_LOOK_AHEADS = {
+    r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)": r"^([A-Za-z0-9_'+\-]+\.)*[A-Za-z0-9_'+\-]*",
+    r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$": r"^[+-]?(\d+\.?\d*|\.\d+)$",
+    r"^P(?:(\d+W)|(?!.*W)(?=\d|T\d)(\d+Y)?(\d+M)?(\d+D)?(T(?=\d)(\d+H)?(\d+M)?(\d+([.,]\d+)?S)?)?)$": (
+        f"^({_FORMATS['duration']})$"
+    ),
+}
+_LOOK_AROUND = ("(?=", "(?!", "(?<=", "(?<!")
+_PATTERN_PART = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]|\(\?<?[=!]|.", re.DOTALL)
+_BACK_REFERENCE = re.compile(r"\\[1-9k]")
+
+MORE_PATTERNS = "x-patterns"  # where the parts of an `allOf` each have a pattern
+
 
 def string_patterns(schema: dict[str, Any]) -> list[str]:
     patterns = []
@@ -33,11 +62,56 @@ def string_patterns(schema: dict[str, Any]) -> list[str]:
         patterns.append(f"(?s:.{{{int(schema.get('minLength', 0))},{schema.get('maxLength', '')}}})")
     if "format" in schema:
         if schema["format"] not in _FORMATS:
-            raise RequestError(f"the keyword 'format' cannot be enforced: {schema['format']!r} is unknown")
+            raise Unenforceable(f"the keyword 'format' cannot be enforced: {schema['format']!r} is unknown")
         patterns.append(_FORMATS[schema["format"]])
     if "pattern" in schema:
-        patterns.append(_whole_match(schema["pattern"]))
+        patterns += map(_whole_match, [schema["pattern"], *schema.get(MORE_PATTERNS, ())])
     return patterns
+
+
+def rewrite_string(schema: dict[str, Any], look_aheads: bool) -> bool:
+    """Puts formats and patterns as a grammar takes them. Returns whether they still say all that they did."""
+    exact, more = True, []
+    name = schema.get("format")
+    if isinstance(name, str) and name not in _FORMATS:
+        del schema["format"]
+        if name in _OUTLINES:
+            exact = False
+            more += filter(None, [_OUTLINES[name]])
+        elif name[:-1] == "uuid" and name[-1].isdigit():
+            more.append(_UUID_VERSION % name[-1])
+    if isinstance(pattern := schema.pop("pattern", None), str):
+        for known, plain in _KNOWN_LOOK_AHEADS.items():
+            if pattern.startswith(known):
+                pattern = plain + pattern.removeprefix(known)
+        plain, leading = _without_look_around(pattern)
+        exact &= plain == pattern
+        more = [*filter(None, [plain]), *(leading if look_aheads else ()), *more]
+    if more:
+        schema["pattern"] = more[0]
+    if more[1:]:
+        schema["allOf"] = [*schema.get("allOf", ()), *({"pattern": pattern} for pattern in more[1:])]
+    return exact
+
+
+def _without_look_around(pattern: str) -> tuple[str, list[str]]:
+    """A pattern that matches at least as much, and the look-aheads at its start as patterns of their own."""
+    kept: list[str] = []
+    leading: list[str] = []
+    depth, inside = 0, []
+    for part in _PATTERN_PART.findall(pattern):
+        if _BACK_REFERENCE.fullmatch(part):
+            return "", []
+        if depth or part in _LOOK_AROUND:
+            depth += part.startswith("(") - (part == ")")
+            inside.append(part)
+            if not depth:
+                plain = not any(other in _LOOK_AROUND for other in inside[1:])
+                leading += [f"^({''.join(inside[1:-1])})"] * (kept == ["^"] and inside[0] == "(?=" and plain)
+                inside = []
+        elif part not in (r"\b", r"\B"):
+            kept.append(part)
+    return "".join(kept), [] if "|" in kept else leading
 
 
 def _whole_match(pattern: str) -> str:

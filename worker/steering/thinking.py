@@ -1,16 +1,11 @@
 """Ends a thought: exactly at its budget, or gracefully at the end of a sentence."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
-from ...protocol.events import Channel
-from ..output.router import Router
-from ..prompt.vocabulary import Vocabulary
 from .masks import Mask, only
 from .signals import ConfidentRun, Loop, Sentences, ends_sentence
-
-# For templates that have no levels of effort. Higher levels have no budget.
-EFFORT_BUDGETS = {"minimal": 512, "low": 2048, "medium": 8192}
 
 _LONGEST_WAIT = 64
 _BUDGET_OVERRUN = 3
@@ -20,9 +15,8 @@ _LIMIT_WITHOUT_BUDGET = 2048
 class TokenTables:
     """Built once per vocabulary, on first use."""
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        self._width = vocabulary.width
-        self._bytes = vocabulary.bytes[: vocabulary.width]
+    def __init__(self, table: list[bytes]) -> None:
+        self._width, self._bytes = len(table), table
 
     @cached_property
     def sentence_ends(self) -> bytes:
@@ -47,8 +41,10 @@ class TokenTables:
 class ThinkingLimit:
     budget: int | None
     graceful: bool
-    wrap_up: list[int]
-    closers: list[list[int]]
+    wrap_up: str
+    closers: list[list[int]]  # each from the closing marker on
+    spacing: Callable[[str], str]  # what must come between a thought with this text and its closing marker
+    encode: Callable[[str], list[int]]
     mask_after_close: Mask | None
     width: int
     character_ends: dict[int, Mask]
@@ -56,55 +52,70 @@ class ThinkingLimit:
 
 
 class ThoughtCloser:
-    """Watches one reply's thought, and dictates its close."""
+    """Watches one reply's thought, and dictates its close.
 
-    def __init__(self, limit: ThinkingLimit, router: Router) -> None:
-        self.limit, self._router = limit, router
+    `opened` is the end of the thought that the prompt has opened, if it has.
+    """
+
+    def __init__(self, limit: ThinkingLimit, opened: str | None) -> None:
+        self.limit = limit
+        self.has_forced = False
         self._count = 0
+        self._written = opened or ""  # enough of the thought to tell how it ends, and whether it is empty
         self._armed_at: int | None = None
         self._lacking = 0  # bytes of an open character that hold up the close
         self._begun = 0
+        self._wrap_up: list[int] = []
         self._forced: list[list[int]] = []
         self._confident, self._loop, self._sentences = ConfidentRun(), Loop(), Sentences(limit.sentence_ends)
-        self._consider(b"")
+        if opened is not None:
+            self.consider(b"", 0)
+
+    @property
+    def is_closing(self) -> bool:
+        """The next token is part of the close, and not of the thought."""
+        return bool(self._forced and not self._wrap_up)
 
     def forced(self) -> Mask | None:
         if self._forced:
-            return only({tokens[0] for tokens in self._forced}, self.limit.width)
+            return only(self._wrap_up[:1] or {tokens[0] for tokens in self._forced}, self.limit.width)
         return self.limit.character_ends[self._lacking] if self._lacking else None
 
     def expected_tokens(self) -> list[int]:
-        return list(self._forced[0]) if self._forced else []
+        return self._wrap_up + self._forced[0] if self._forced else []
 
-    def observe(self, token: int, text: str, partial: bytes, confidence: float, in_thought: bool) -> None:
-        """Called after the router has read the token. `partial` is the start of a character."""
-        if self._forced:
+    def observe(self, token: int, text: str, confidence: float, in_thought: bool) -> None:
+        if self._wrap_up:
+            del self._wrap_up[0]
+        elif self._forced:
             self._forced = [tokens[1:] for tokens in self._forced if tokens[0] == token and len(tokens) > 1]
-            if self._forced:
-                return
         elif in_thought:
             self._count += 1
+            self._written = _ending(self._written + text)
             if self.limit.graceful:
                 self._sentences.observe(token, text)
                 settled = self._confident.observe(confidence) | self._loop.observe(token)
                 if settled and self._armed_at is None:
                     self._armed_at = self._count
-        self._consider(partial)
+        else:
+            self._written = text[len(text.rstrip()) :]
 
-    def _consider(self, partial: bytes) -> None:
+    def consider(self, partial: bytes, unread: int) -> None:
+        """Called inside a thought. `partial` is the start of a character; `unread` counts those held back."""
         held_up, self._lacking = self._lacking > 0, 0
-        if self._router.phase is not Channel.REASONING or not (held_up or self._is_due()):
+        if self._forced or not (held_up or self._is_due()):
             return
         # A model that is part of the way through a closing tag of several tokens may finish it.
-        begun, self._begun = self._begun, len(self._router.cursor.unread)
+        begun, self._begun = self._begun, unread
         if self._begun > max(1, begun):
             return
         if partial and (lacking := _lacking(partial)) in self.limit.character_ends:
             self._lacking = lacking
             return
-        wrap_up = [] if self._router.close_was_forced else self.limit.wrap_up
-        self._forced = [wrap_up + closer for closer in self.limit.closers]
-        self._router.close_was_forced = True
+        limit, wrap_up = self.limit, "" if self.has_forced else self.limit.wrap_up
+        spacing = limit.encode(limit.spacing(self._written + wrap_up))
+        self._wrap_up, self._forced = limit.encode(wrap_up), [spacing + closer for closer in limit.closers]
+        self.has_forced = True
 
     def _is_due(self) -> bool:
         budget = self.limit.budget
@@ -115,10 +126,16 @@ class ThoughtCloser:
         ceiling = _LIMIT_WITHOUT_BUDGET if budget is None else _BUDGET_OVERRUN * budget
         return (
             not self.limit.graceful
-            or self._router.close_was_forced
+            or self.has_forced
             or self._sentences.at_boundary
             or self._count >= min(self._armed_at + _LONGEST_WAIT, ceiling)
         )
+
+
+def _ending(text: str) -> str:
+    """Its last character that is not white space, and a little of what follows."""
+    body = text.rstrip()
+    return body[-1:] + text[len(body) :][-8:]
 
 
 def _lacking(partial: bytes) -> int:

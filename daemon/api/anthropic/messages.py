@@ -4,11 +4,11 @@ from typing import Any
 
 from aiohttp import web
 
-from ....protocol.errors import RequestError
+from ....protocol.errors import Fault, RequestError
 from ....protocol.events import Channel, Finished, Usage
 from ..blocks import Block, BlockWriter
 from ..errors import anthropic_error
-from ..output import Output, parse_arguments
+from ..output import Output, arguments_object, without_broken_calls
 from ..relay import relay
 from ..sealed import seal
 from ..tokens import encode_prompt
@@ -46,6 +46,7 @@ class MessageWriter(BlockWriter):
         super().__init__()
         self._max_tokens = body.max_tokens
         self._omits_thought = body.thinking is not None and body.thinking.display == "omitted"
+        self._has_broken_call = False
         self._content: list[dict[str, Any]] = []
         self._message: dict[str, Any] = {
             "type": "message",
@@ -62,16 +63,22 @@ class MessageWriter(BlockWriter):
         return named_event("message_start", message=self._message)
 
     def write(self, output: Output) -> bytes:
+        if output.finished:
+            output = without_broken_calls(output, keep_cut_off=False)  # this dialect cannot mark one as such
         data = self.write_pieces(output.pieces)
         if output.finished is None:
             return data
+        data += self.end_block()
+        if self._has_broken_call and output.finished.reason != "length":
+            # The SDKs make an object of any start of the arguments, so only an error disowns the call.
+            raise RequestError("the model broke off a tool call that was already being sent", Fault.INTERNAL)
         stop = {
             "stop_reason": self._stop_reason(output.finished),
             "stop_sequence": output.finished.stop_string,
         }
         usage = _usage(output.finished.usage)
         self._message |= stop | {"usage": usage}
-        return data + self.end_block() + named_event("message_delta", delta=stop, usage=usage)
+        return data + named_event("message_delta", delta=stop, usage=usage)
 
     def ping(self) -> bytes:
         # The SDKs swallow pings, so an agent that times the gaps in an omitted thought needs a delta too.
@@ -113,8 +120,12 @@ class MessageWriter(BlockWriter):
                 return named_event("content_block_delta", index=block.index, delta=signature) + stop
             case Channel.CONTENT:
                 content["text"] = block.text
+            case _ if block.whole:
+                content["input"] = arguments_object(block.text)
             case _:
-                content["input"] = parse_arguments(block.text)
+                self._content.pop()
+                self._has_broken_call = True
+                return b""  # agents run a call as soon as its block stops
         return stop
 
     def _stop_reason(self, finished: Finished) -> str:

@@ -12,7 +12,7 @@ from ...pool import POOL
 from ..blocks import Block, BlockWriter
 from ..errors import ollama_error
 from ..logprobs import describe_logprobs
-from ..output import Output, parse_arguments
+from ..output import Output, arguments_object
 from ..relay import relay
 from ..wire import JSON_LINES, json_line, json_response, new_id
 from .request import OllamaChatRequest, OllamaGenerateRequest, offered_name
@@ -109,7 +109,7 @@ class LineWriter(BlockWriter):
             function = {
                 "index": self._call_count,
                 "name": block.name,
-                "arguments": parse_arguments(block.text),
+                "arguments": arguments_object(block.text),
             }
             self._calls.append({"id": new_id("call"), "function": function})
             self._call_count += 1

@@ -2,14 +2,17 @@
 
 import asyncio
 import hashlib
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
-from pathlib import Path
+from functools import lru_cache
 from typing import Any
 
 from aiohttp import web
 from pydantic import model_validator
 
-from ...library.facts import read_template, template_abilities
+from ....protocol.commands import Load, ModelKind
+from ....protocol.events import ModelInfo
+from ...config.formats import describe_models
 from ...pool import POOL
 from ...pool.records import ModelCard, State
 from ..body import Body
@@ -20,6 +23,8 @@ from .request import offered_name
 # Apps compare this with Ollama's releases to decide which features to use, so it is not mlxd's own.
 _API_VERSION = "0.13.0"
 _NEVER = datetime(2300, 1, 1, tzinfo=UTC).timestamp()
+# Apps ask about every model that is listed, and each answer takes a process with a tokenizer.
+_DESCRIBERS = ThreadPoolExecutor(2, "describe")
 
 
 class OllamaModelRequest(Body):
@@ -58,13 +63,17 @@ async def running(request: web.Request) -> web.Response:
 
 async def show(request: web.Request, body: OllamaModelRequest) -> web.Response:
     card = _card(request, body)
-    template = card.info.template if card.info else await asyncio.to_thread(read_template, Path(card.folder))
+    info = card.info
+    if info is None and card.kind == "generate" and card.offered:
+        load = request.app[POOL].load_command(card.name)
+        info = await asyncio.get_running_loop().run_in_executor(_DESCRIBERS, _describe, load, card.modified)
     return json_response(
         {
             "modified_at": datetime.fromtimestamp(card.modified, UTC),
             "details": _details(card),
-            "template": template,
-            "capabilities": _capabilities(card, template),
+            "template": info.template if info else "",
+            "chat_format": info.format if info else {},
+            "capabilities": _capabilities(card.kind, info),
             "model_info": {
                 "general.architecture": card.architecture,
                 f"{card.architecture}.context_length": card.context,
@@ -100,10 +109,12 @@ def _details(card: ModelCard) -> dict[str, Any]:
     }
 
 
-def _capabilities(card: ModelCard, template: str) -> list[str]:
-    if card.kind != "generate":
-        return ["embedding"] if card.kind == "embed" else []
-    # Apps ask about every model that is listed, so one that is not loaded is judged by its template's words.
-    if not card.info:
-        return ["completion", *template_abilities(template)]
-    return ["completion", *["tools"] * card.info.tools, *["thinking"] * card.info.thinking]
+def _capabilities(kind: ModelKind, info: ModelInfo | None) -> list[str]:
+    if kind != "generate" or info is None:
+        return ["embedding"] if kind == "embed" else []
+    return ["completion", *(["tools"] if info.tools else []), *(["thinking"] if info.thinking else [])]
+
+
+@lru_cache(256)
+def _describe(load: Load, modified: float) -> ModelInfo:
+    return describe_models([load])[0]

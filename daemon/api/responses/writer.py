@@ -1,5 +1,6 @@
 """A reply as a response object, and the events that build it."""
 
+import json
 import time
 from collections.abc import Callable
 from itertools import count
@@ -9,7 +10,7 @@ from ....protocol.errors import RequestError
 from ....protocol.events import Channel, Finished
 from ..blocks import Block, BlockWriter
 from ..logprobs import describe_logprobs
-from ..output import Output, parse_arguments
+from ..output import Output
 from ..sealed import seal
 from ..wire import EVENT_STREAM, named_event, new_id
 from .request import ResponsesRequest
@@ -168,7 +169,9 @@ class ResponseWriter(BlockWriter):
             return self._item_event(
                 block, "function_call_arguments.done", name=self._item["name"], arguments=text
             )
-        given = parse_arguments(text).get("input")
+        if not block.whole:
+            return b""  # a part of a free text could be taken for all of it
+        given = json.loads(text).get("input")
         self._item["input"] = text = given if isinstance(given, str) else text
         data = self._item_event(block, "custom_tool_call_input.delta", delta=text)
         return data + self._item_event(block, "custom_tool_call_input.done", input=text)

@@ -85,6 +85,53 @@ def test_a_cut_off_call_is_never_complete(echo_server, qwen):
 
 
 @every_dialect
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_broken_call_is_left_out_and_a_valid_one_kept(echo_server, qwen, path, stream):
+    broken = call("broken", text="@").replace("@", 'print("hi")')
+    messages = user(qwen.message(f"{broken}\n{call(city='Oslo')}{END}"))
+    text = echo_server.post(path, request_body(path, qwen.name, messages, stream=stream)).text
+    assert "Oslo" in text and '"name":"broken"' not in text
+    assert {CHAT: '"finish_reason":"tool_calls"', MESSAGES: '"stop_reason":"tool_use"'}.get(path, "") in text
+
+
+def test_a_long_call_that_breaks_off_is_disowned(echo_server, qwen):
+    messages = user(qwen.message(call("long", city="O" * 120 + "@").replace("@", '"x') + END))
+    for path in PATHS:
+        assert '"name":"long"' not in echo_server.post(path, request_body(path, qwen.name, messages)).text
+    events = echo_server.post(MESSAGES, request_body(MESSAGES, qwen.name, messages, stream=True)).events()
+    assert events[-1]["type"] == "error" and not any(
+        e == {"type": "content_block_stop", "index": 0} for e in events
+    )
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_number_that_was_cut_off_makes_no_tool_use(echo_server, qwen, stream):
+    script = call(days=12345)
+    body = request_body(MESSAGES, qwen.name, user(qwen.message(script + END)), stream=stream)
+    text = echo_server.post(MESSAGES, body | {"max_tokens": qwen.count(script.partition("345")[0])}).text
+    assert '"max_tokens"' in text and "tool_use" not in text
+
+
+@pytest.mark.parametrize("path", [MESSAGES, OLLAMA])
+def test_deep_arguments_arrive_whole(echo_server, qwen, path):
+    deep = "[" * 201 + "1e999" + "]" * 201
+    messages = user(qwen.message(call(a="@").replace('"@"', deep) + END))
+    assert f'{{"a":{deep}}}' in echo_server.post(path, request_body(path, qwen.name, messages, 500)).text
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_answer_that_breaks_its_schema_ends_in_an_error(echo_server, qwen, stream):
+    schema = {"properties": {"tags": {"type": "array", "uniqueItems": True}}}
+    wanted = {"type": "json_schema", "json_schema": {"name": "tags", "schema": schema}}
+    for tags, is_valid in (("[1,2]", True), ("[1,1]", False)):
+        messages = user(qwen.message(f'{{"tags":{tags}}}{END}'))
+        body = {"model": qwen.name, "messages": messages, "response_format": wanted, "stream": stream}
+        text = echo_server.post(CHAT, body).text
+        assert ('"finish_reason":"stop"' in text) == is_valid
+        assert ("keyword 'uniqueItems' at /tags" in text) != is_valid
+
+
+@every_dialect
 def test_a_budget(echo_server, qwen, path):
     messages = user(qwen.message("<think>" + "0123456789" * 3 + END))
     assert (

@@ -95,6 +95,11 @@ def test_the_model_list(ollama_sdk, echo_server, qwen):
         "general.architecture": "qwen3",
         "qwen3.context_length": 32768,
     }
+    assert echo_server.post("/api/show", {"model": qwen.name}).json()["chat_format"] == {
+        "thought": "<think>\n…\n</think>\n\n",
+        "layout": "JSON",
+        "call": '<tool_call>\n{"name": "NAME", "arguments": {"KEY": "VALUE"}}\n</tool_call>',
+    }
     assert ollama_sdk.pull(qwen.name).status == "success"
     assert echo_server.get("/api/version").json()["version"].count(".") == 2
     assert echo_server.request("HEAD", "/").status == 200

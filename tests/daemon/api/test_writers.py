@@ -20,6 +20,7 @@ from mlxd.daemon.api.openai.chat_request import ChatRequest
 from mlxd.daemon.api.output import join
 from mlxd.daemon.api.responses.request import ResponsesRequest
 from mlxd.daemon.api.responses.writer import ResponseWriter
+from mlxd.daemon.api.wire import encode
 from mlxd.protocol.events import Channel, Delta, Finished, Piece, Usage
 from support.dialects import user
 
@@ -53,7 +54,7 @@ def both_ways(make_writer, batches):
     whole.start("id", 5)
     reply = whole.whole(join(event for batch in batches for event in batch))
     return [json.loads(_same_ids(line)) for line in lines if line.startswith(b"{")], json.loads(
-        _same_ids(json.dumps(reply, default=str).encode())
+        _same_ids(encode(reply))
     )
 
 

@@ -192,6 +192,9 @@ def test_doctor_reports_the_server_and_each_unusable_model(served, server):
     findings = [tuple(finding.values()) for finding in json.loads(served("doctor", "--json").stdout)]
     assert ("server", "ok", f"running at {server.url}") in findings
     assert any(level == "warning" and "half is not offered" in message for _, level, message in findings)
+    assert any(
+        check == "format" and "calls tools as '<tool_call>" in message for check, _, message in findings
+    )
 
 
 def test_a_config_mistake_is_named_by_doctor_and_by_serve(mlxd, environment):

@@ -27,10 +27,17 @@ def test_every_request_gets_its_own_seed_and_a_date():
     [
         (chat(), Thinking(), Thinking(enabled=False, budget=9)),
         (chat(), Thinking(enabled=True), Thinking(enabled=True, budget=9)),
-        (chat(), Thinking(effort="high"), Thinking(effort="high")),
-        (chat(enable_thinking=True), Thinking(), Thinking(budget=9)),
+        (chat(), Thinking(effort="high"), Thinking(enabled=True, effort="high")),
+        (chat(enable_thinking=True), Thinking(), Thinking(enabled=True, budget=9)),
     ],
 )
-def test_a_wish_to_think_is_not_undone_by_the_name(prompt, asked, expected):
-    settings = ModelSettings(thinking=False, thinking_budget=9)
-    assert with_defaults(Generation(prompt, thinking=asked), settings).thinking == expected
+@pytest.mark.parametrize("off", [{"thinking": False}, {"chat_template_kwargs": {"enable_thinking": False}}])
+def test_a_request_to_think_outranks_its_profile(prompt, asked, expected, off):
+    filled = with_defaults(Generation(prompt, thinking=asked), ModelSettings(thinking_budget=9, **off))
+    assert (filled.thinking, filled.prompt.template_kwargs) == (expected, {})
+
+
+def test_a_request_not_to_think_outranks_its_profile():
+    settings = ModelSettings(chat_template_kwargs={"enable_thinking": True, "reasoning_effort": "high"})
+    filled = with_defaults(Generation(chat(), thinking=Thinking(False)), settings)
+    assert (filled.thinking, filled.prompt.template_kwargs) == (Thinking(False), {})

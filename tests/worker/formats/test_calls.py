@@ -6,13 +6,15 @@ from hypothesis import strategies as st
 
 from mlxd.protocol.events import Channel
 from mlxd.protocol.generation import Thinking, Tool
-from support.formats import STYLES, THINKERS
+from support.styles import STYLES, THINKERS
 
 WEATHER = Tool(
     "weather", "", {"type": "object", "properties": {"city": {"type": "string"}, "days": {"type": "integer"}}}
 )
 TOOLS = (WEATHER,)
 OSLO = ("weather", {"city": "Oslo"})
+
+PARTLY_SPELT = ("typed-tags", "nested-tags")
 
 HAZARDS = ["</tool_call>", "<tool_call>", "</think>", "</parameter>", "\n</parameter>\n", "</function>"]
 HAZARDS += [
@@ -40,8 +42,7 @@ TYPE_NAMES = {str: "string", bool: "boolean", int: "integer", float: "number", l
 
 
 def reply(style, *calls, text=""):
-    written = style.between_calls.join(style.call(*call) for call in calls)
-    return style.thought.format("Hm.") + text + written + style.end
+    return style.thought.format("Hm.") + text + style.calls(*calls) + style.end
 
 
 def is_ambiguous(arguments):
@@ -72,6 +73,8 @@ def test_any_call_split_anywhere_parses_back(player, calls, random):
         for tool, arguments in named
     )
     for name, style in STYLES.items():  # drawing the calls costs more than playing them
+        if name == "nested-tags" and any(isinstance(v, dict | list) for call in calls for v in call.values()):
+            continue  # its nested values take their types from a schema, which these tools lack
         outcome = player(name).play(reply(style, *named), random, tools=tools)
         assert (outcome.calls, outcome.content, outcome.finish) == (named, "", "tool_calls"), name
 
@@ -86,17 +89,18 @@ def test_a_call_cut_anywhere_is_never_whole(player, name):
         assert outcome.finish == "length"
         assert outcome.calls in ([], [OSLO])
         ended_at = ended_at or (outcome.calls and limit)
-        if "-spelt" not in name and name != "llama":
+        if name not in ("qwen3-spelt", "qwen3.6-spelt", "llama", "cdata", "messages", *PARTLY_SPELT):
             assert not outcome.content.strip()
-    assert not ended_at or ended_at >= len(whole.tokens) - 3
+    closing = player(name).ids(STYLES[name].section.partition("{}")[2])
+    assert not ended_at or ended_at >= len(whole.tokens) - len(closing) - 3
 
 
 @pytest.mark.parametrize("name", STYLES)
 def test_arguments_stream_as_they_are_written(player, name):
-    script = reply(STYLES[name], ("weather", {"city": "x" * 200}))
-    outcome = player(name).play(script, limit=150, tools=TOOLS)
+    script = reply(STYLES[name], ("weather", {"city": "x" * 300}))
+    outcome = player(name).play(script, limit=250, tools=TOOLS)
     assert outcome.text(Channel.CALL_NAME) == "weather"
-    assert outcome.text(Channel.CALL_ARGUMENTS).count("x") > 50
+    assert outcome.text(Channel.CALL_ARGUMENTS).count("x") > 100
 
 
 @pytest.mark.parametrize("name", STYLES)
@@ -122,26 +126,26 @@ def test_no_call_unless_one_may_be_made(player, name, request_):
     assert "Oslo" in outcome.content
 
 
-@pytest.mark.parametrize("name", [name for name in STYLES if name not in ("llama", "harmony")])
+@pytest.mark.parametrize("name", [name for name in STYLES if not STYLES[name].bare])
 def test_text_before_a_call(player, name):
     gap = "\n" if STYLES[name].family.bos is None else ""
     outcome = player(name).play(reply(STYLES[name], OSLO, text="Checking." + gap), tools=TOOLS)
     assert (outcome.content, outcome.calls) == ("Checking.", [OSLO])
 
 
-@pytest.mark.parametrize("name", [name for name in THINKERS if name != "harmony"])
+@pytest.mark.parametrize("name", [name for name in THINKERS if not STYLES[name].bare])
 @pytest.mark.parametrize("after", ["", " and so on"])
 def test_a_call_mentioned_in_a_thought_is_reasoning(player, name, after):
     style = STYLES[name]
-    thought = "I could " + style.call(*OSLO) + after
+    thought = "I could " + style.calls(OSLO) + after
     outcome = player(name).play(style.thought.format(thought) + "No." + style.end, tools=TOOLS)
-    assert (outcome.reasoning, outcome.content, outcome.calls) == (thought, "No.", [])
+    assert (outcome.reasoning, outcome.content, outcome.calls) == (style.visible(thought), "No.", [])
 
 
-@pytest.mark.parametrize("name", [name for name in THINKERS if name != "harmony"])
+@pytest.mark.parametrize("name", [name for name in THINKERS if not STYLES[name].bare])
 def test_calls_that_end_an_unclosed_thought_are_calls(player, name):
     style = STYLES[name]
-    script = style.thought.partition("{}")[0] + "Look it up." + style.call(*OSLO) * 2 + style.end
+    script = style.thought.partition("{}")[0] + "Look it up." + style.calls(OSLO) * 2 + style.end
     outcome = player(name).play(script, tools=TOOLS)
     assert (outcome.reasoning, outcome.calls, outcome.finish) == ("Look it up.", [OSLO] * 2, "tool_calls")
     single = player(name).play(script, tools=TOOLS, parallel_tool_calls=False)
@@ -156,7 +160,6 @@ def test_calls_that_end_an_unclosed_thought_are_calls(player, name):
         ("qwen3", '<tool_call>\n{"arguments": {}}\n</tool_call>'),
         ("qwen3", "Use the <tool_call> tag."),
         ("qwen3.6", "<tool_call>\n<parameter=city>\nOslo\n</tool_call>"),
-        ("glm4.7", "<tool_call>weather<arg_key>city</arg_key>Oslo</tool_call>"),
         ("gemma4", "<|tool_call>call:weather{city:Oslo}<tool_call|>"),
         ("ministral", "[TOOL_CALLS]weather[ARGS]city=Oslo"),
         ("llama", '{"name": "Alice", "age": 3}'),
@@ -167,7 +170,7 @@ def test_calls_that_end_an_unclosed_thought_are_calls(player, name):
 def test_what_is_no_call_comes_out_as_written(player, name, written):
     style = STYLES[name]
     outcome = player(name).play(style.thought.format("") + written + style.end, tools=TOOLS)
-    assert (outcome.content, outcome.calls, outcome.finish) == (written, [], "stop")
+    assert (outcome.content, outcome.calls, outcome.finish) == (style.visible(written), [], "stop")
 
 
 @pytest.mark.parametrize(

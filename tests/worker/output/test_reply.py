@@ -4,7 +4,8 @@ from hypothesis import strategies as st
 
 from mlxd.protocol.events import Channel
 from mlxd.protocol.generation import Generation, Message, RawText, Thinking, Tool
-from support.formats import STYLES, THINKERS, WIDTH, Outcome
+from support.formats import WIDTH, Outcome
+from support.styles import STYLES, THINKERS
 
 passages = st.text("ab <>/\né🤔.", max_size=12).map(lambda text: text.strip("\n"))
 

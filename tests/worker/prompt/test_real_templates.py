@@ -10,7 +10,8 @@ from mlxd.protocol.errors import RequestError
 from mlxd.protocol.generation import Chat, Generation, Message, Thinking, Tool, ToolCall
 from mlxd.worker.frontend import Frontend
 from support.checkpoint import FAMILIES, Family
-from support.formats import GLM, LLAMA, MISTRAL, WIDTH, write_family
+from support.formats import WIDTH, write_family
+from support.styles import GLM, LLAMA, MISTRAL
 
 R1 = Family(
     ("<｜end▁of▁sentence｜>", "<｜begin▁of▁sentence｜>"),
@@ -246,7 +247,7 @@ def test_a_prefill_ends_the_prompt(name, model):
     [
         ("gpt-oss", Thinking(effort="xhigh"), "Reasoning: high"),
         ("gpt-oss", Thinking(False), "Reasoning: low"),
-        ("gemma4", Thinking(effort="low"), "<|think|>"),
+        ("gemma4", Thinking(True, effort="low"), "<|think|>"),
         ("qwen3.5-small", Thinking(), "</think>"),
         ("glm4.5", Thinking(False), "/nothink"),
         ("ministral3-reasoning", Thinking(True), "[THINK]"),

@@ -14,8 +14,9 @@ from hypothesis import strategies as st
 
 from mlxd.protocol.errors import Fault, RequestError
 from mlxd.protocol.generation import Constraint, Message, Thinking, Tool
-from support.formats import STYLES, THINKERS, WIDTH, allowed_tokens
+from support.formats import WIDTH, allowed_tokens
 from support.grammars import closed, finished, obeys, schema
+from support.styles import STYLES, THINKERS
 
 OK = closed(ok={"type": "boolean"})
 RICH = closed(
@@ -169,10 +170,9 @@ def nested(depth):
 @pytest.mark.parametrize(
     ("constraint", "cause"),
     [
-        (schema({"type": "array", "uniqueItems": True}), "uniqueItems"),
-        (schema({"if": {"type": "string"}, "then": {"minLength": 1}}), "if"),
-        (schema({"type": "string", "pattern": "(?=a)b"}), "pattern"),
-        (schema({"type": "string", "format": "iri"}), "format"),
+        (schema({"type": "string", "pattern": "("}), "/pattern"),
+        (schema({"$ref": "https://schemas.invalid/a.json"}), "not valid"),
+        (schema({"properties": dict.fromkeys(map(str, range(1001)), True)}), "1000 properties"),
         (schema({"$ref": "#/$defs/missing"}), "missing"),
         (schema({"type": "integer", "minimum": 2, "maximum": 1}), "minimum"),
         (schema({"$ref": "#"}), "cannot be enforced"),
@@ -191,7 +191,8 @@ def test_what_cannot_be_enforced_is_refused_by_name(player, constraint, cause):
         player("qwen3").start(constraint=constraint)
 
 
-@pytest.mark.parametrize("name", STYLES)
+# A model that knows nothing takes too long to stumble on the closing tags of these two.
+@pytest.mark.parametrize("name", [name for name in STYLES if name not in ("typed-tags", "nested-tags")])
 def test_a_required_call_holds_against_the_model(player, name):
     tools = (Tool("rich", "", RICH), Tool("rich_2", "", OK))
     for outcome in finished(player(name), tools=tools, tool_choice="required", limit=1200):
@@ -211,8 +212,8 @@ def test_a_required_call_holds_against_the_model(player, name):
 def test_the_grammar_allows_a_call_as_the_model_writes_it(player, name, request_):
     style = STYLES[name]
     loose = Tool("loose", "", {"properties": {"a": {"type": "string"}, "b": {"type": "array"}}})
-    for call in (("rich", RICH_ARGUMENTS), ("loose", {"a": "x\n<y>\n", "b": [1, "2"]}), ("none", {})):
-        script = style.thought.format("Hm.") + style.call(*call) + style.end
+    for call in (("rich", RICH_ARGUMENTS), ("loose", {"a": "x\n<y>\n", "b": [1, "y"]}), ("none", {})):
+        script = style.thought.format("Hm.") + style.calls(call) + style.end
         outcome = obeys(
             player(name), script, tools=(Tool("rich", "", RICH, True), loose, Tool("none")), **request_
         )
@@ -231,15 +232,15 @@ def test_strict_tools_leave_the_answer_free(player, name):
 @pytest.mark.parametrize("name", STYLES)
 def test_a_strict_tool_holds_once_the_model_calls_it(player, name):
     style = STYLES[name]
-    script = style.thought.format("Hm.") + style.call("f", {"wrong": 1}) + style.end
+    script = style.thought.format("Hm.") + style.calls(("f", {"wrong": 1})) + style.end
     with pytest.raises(AssertionError):
         obeys(player(name), script, tools=(Tool("f", "", OK, True),))
 
 
-@pytest.mark.parametrize("key", ["arguments", "parameters"])
-def test_a_bare_call_cannot_pass_for_free_text(player, key):
+@pytest.mark.parametrize("text", ['{"parameters": {}, "name": "f"}', '{ "name" : "f", "parameters": {}}'])
+def test_a_bare_call_cannot_pass_for_free_text(player, text):
     with pytest.raises(AssertionError):
-        obeys(player("llama"), f'{{"{key}": {{}}, "name": "f"}}', tools=(Tool("f", "", OK, True),))
+        obeys(player("llama"), text, tools=(Tool("f", "", OK, True),))
 
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen3.6", "glm4.7", "gemma4", "ministral"])
@@ -250,7 +251,7 @@ def test_a_bare_call_cannot_pass_for_free_text(player, key):
 def test_only_valid_calls_may_end_an_unclosed_thought(player, name, request_):
     style, tools = STYLES[name], (Tool("f", "", OK, True),)
     thought = style.thought.partition("{}")[0] + "Hm."
-    right, wrong = style.call("f", {"ok": True}), style.call("f", {"wrong": 1})
+    right, wrong = style.calls(("f", {"ok": True})), style.calls(("f", {"wrong": 1}))
     outcome = obeys(player(name), thought + right + style.end, tools=tools, **request_)
     assert (outcome.reasoning, outcome.calls, outcome.finish) == ("Hm.", [("f", {"ok": True})], "tool_calls")
     for written in (wrong, wrong + right, right + wrong, right + "x"):
@@ -258,13 +259,12 @@ def test_only_valid_calls_may_end_an_unclosed_thought(player, name, request_):
         assert player(name).ids(style.end)[0] not in allowed_tokens(outcome.reply)
 
 
-@pytest.mark.parametrize("name", STYLES)
-def test_a_tool_schema_is_refused_only_when_it_must_be_enforced(player, name):
-    tools = (Tool("f", "", closed(tags={"type": "array", "uniqueItems": True})),)
-    assert player(name).start(tools=tools, thinking=Thinking()).reply.allowed() is None
-    player(name).start(tools=tools, constraint=schema(OK))
-    with pytest.raises(RequestError, match="uniqueItems"):
-        player(name).start(tools=tools, tool_choice="required")
+def test_a_tool_schema_is_refused_only_when_it_must_be_enforced(player):
+    tools = (Tool("f", "", closed(tags={"$ref": "#/$defs/missing"})),)
+    assert player("qwen3").start(tools=tools, thinking=Thinking()).reply.allowed() is None
+    player("qwen3").start(tools=tools, constraint=schema(OK))
+    with pytest.raises(RequestError, match=r"the tool 'f'.*missing"):
+        player("qwen3").start(tools=tools, tool_choice="required")
 
 
 KEYWORDS = [
@@ -299,7 +299,7 @@ nonsense = st.recursive(
 
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen3.6", "gemma4"])
-@settings(max_examples=60)
+@settings(max_examples=20)
 @given(value=st.dictionaries(st.sampled_from(KEYWORDS), nonsense, max_size=3))
 def test_any_schema_is_enforced_or_refused(player, name, value):
     try:

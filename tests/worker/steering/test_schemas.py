@@ -2,17 +2,20 @@
 
 import enum
 import uuid
+from itertools import cycle
 from typing import Annotated
 
 import pydantic
 import pytest
 
 from mlxd.protocol.errors import RequestError
+from mlxd.protocol.events import Channel
 from mlxd.protocol.generation import Tool
-from support.formats import STYLES
+from mlxd.protocol.validation import check
 from support.grammars import closed, obeys
+from support.styles import STYLES
 
-FORMATS = ["qwen3", "qwen3.6", "glm4.7", "gemma4"]
+FORMATS = ["qwen3", "qwen3.6", "glm4.7", "gemma4", "python", "nested-tags"]
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
 ZOD_DURATION = (
     r"^P(?:(\d+W)|(?!.*W)(?=\d|T\d)(\d+Y)?(\d+M)?(\d+D)?(T(?=\d)(\d+H)?(\d+M)?(\d+([.,]\d+)?S)?)?)$"
@@ -31,6 +34,13 @@ def model(annotation):
 def tagged(kind):
     return closed(n=INTEGER, kind={"type": "string", "const": kind})
 
+
+PAIR = closed(a=INTEGER, b=INTEGER) | {"required": []}
+CONDITION = closed(kind={"enum": ["a", "b"]}, n=INTEGER) | {
+    "required": ["kind"],
+    "if": {"properties": {"kind": {"const": "a"}}},
+    "then": {"required": ["n"]},
+}
 
 # The arguments' schema, a value of `x` that it allows, and one that it does not.
 CASES = {
@@ -52,13 +62,25 @@ CASES = {
     "draft 7 tuple": (closed(x={"type": "array", "items": [STRING, INTEGER]}), ["a", 1], [1, "a"]),
     "zod duration": (closed(x=STRING | {"format": "duration", "pattern": ZOD_DURATION}), "PT5M", "P"),
     "int64": (closed(x=INTEGER | {"minimum": -(2**63), "maximum": 2**63 - 1}), -(10**18), 10**19),
+    "set of choices": (model(set[Size]), ["large", "small"], ["large", "large"]),
+    "dependency": (closed(x=PAIR | {"dependencies": {"a": ["b"]}}), {"a": 1, "b": 2}, {"a": 1}),
+    "either key": (
+        closed(x=PAIR | {"oneOf": [{"required": ["a"]}, {"required": ["b"]}]}),
+        {"b": 1},
+        {"a": 1, "b": 1},
+    ),
+    "not both": (closed(x=PAIR | {"not": {"required": ["a", "b"]}}), {"a": 1}, {"a": 1, "b": 1}),
+    "condition": (closed(x=CONDITION), {"kind": "b"}, {"kind": "a"}),
+    "password": (closed(x=STRING | {"pattern": r"^(?=.*\d)[a-z\d]{3}$"}), "a1b", "abc"),
+    "pointer": (closed(x=STRING | {"format": "json-pointer"}), "/a/b", "a"),
+    "openapi": (closed(x={"$ref": "#/components/n"}) | {"components": {"n": INTEGER}}, 1, True),
     "double": (closed(x={"type": "number", "minimum": 0, "maximum": 1.7976931348623157e308}), 2.5, -1),
 }
 
 
 def call(player, name, parameters, value):
     style = STYLES[name]
-    script = style.thought.format("") + style.call("f", {"x": value}) + style.end
+    script = style.thought.format("") + style.calls(("f", {"x": value})) + style.end
     return obeys(player(name), script, tools=(Tool("f", "", parameters),), tool_choice="required")
 
 
@@ -71,18 +93,57 @@ def test_a_schema_allows_its_values_and_no_others(player, name, case):
         call(player, name, parameters, wrong)
 
 
-@pytest.mark.parametrize("name", FORMATS)
-@pytest.mark.parametrize(
-    "alternatives",
-    [
-        [INTEGER, {"type": "number"}],
-        [{"const": "a"}, STRING],
-        [{"type": "object", "required": ["a"]}, {"type": "object", "required": ["b"]}],
-    ],
-)
-def test_alternatives_that_overlap_are_refused(player, name, alternatives):
-    with pytest.raises(RequestError, match="oneOf"):
-        call(player, name, closed(x={"oneOf": alternatives}), 1)
+# These are checked on the finished value: the schema of `x`, a right value, a wrong one, and its keyword.
+CHECKED = {
+    "set": (model(set[str])["properties"]["x"], ["a", "b"], ["a", "a"], "uniqueItems"),
+    "overlap": ({"oneOf": [INTEGER, {"type": "number"}]}, 1.5, 1, "oneOf"),
+    "look-around": (STRING | {"pattern": r"^(?!test)\w+(?<!_)$"}, "ab", "testab", "pattern"),
+    "back-reference": (STRING | {"pattern": r"^(.)\1$"}, "aa", "ab", "pattern"),
+    "contains": ({"type": "array", "items": INTEGER, "contains": {"const": 1}}, [2, 1], [2], "contains"),
+    "regex": (STRING | {"format": "regex"}, "a+", "(", "format"),
+    "not": (STRING | {"not": {"enum": ["root"]}}, "me", "root", "not"),
+}
+
+
+@pytest.mark.parametrize(("case", "name"), list(zip(CHECKED, cycle(FORMATS), strict=False)))
+def test_what_no_grammar_says_is_checked_on_the_finished_value(player, case, name):
+    value_schema, right, wrong, keyword = CHECKED[case]
+    outcome = call(player, name, closed(x=value_schema), right)
+    assert outcome.calls == [("f", {"x": right})]
+    outcome.check()
+    with pytest.raises(RequestError, match=f"the call of 'f' .* keyword '{keyword}' at /x"):
+        call(player, name, closed(x=value_schema), wrong).check()
+
+
+def test_an_exact_grammar_needs_no_check(player):
+    outcome = call(player, "qwen3", CASES["zod union"][0], {"n": 1, "kind": "a"})
+    assert outcome.calls and not outcome.text(Channel.CHECK)
+
+
+def test_one_tool_loosens_no_other(player):
+    style, odd = (
+        STYLES["qwen3.6"],
+        Tool("odd", "", {"minProperties": 1, "patternProperties": {"a": {}, "b": {}}}),
+    )
+    request = {"tools": (odd, Tool("f", "", CASES["short keys"][0])), "tool_choice": "required"}
+    assert obeys(player("qwen3.6"), "</think>" + style.call("odd", {"a": "1"}) + style.end, **request).calls
+    with pytest.raises(AssertionError):
+        obeys(player("qwen3.6"), "</think>" + style.call("f", {"x": {"abc": 1}}), **request)
+
+
+def test_a_check_that_takes_too_long_is_an_error():
+    twice = {"type": "array", "allOf": [{"items": {"$ref": "#"}}] * 2, "unevaluatedItems": False}
+    with pytest.raises(RequestError, match="too costly"):
+        check("the answer", twice, "[" * 60 + "]" * 60)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3.6"])
+def test_the_most_optional_properties_can_be_followed(player, name):
+    parameters = {"properties": {f"p{n}": INTEGER for n in range(1000)}, "additionalProperties": False}
+    arguments, style = {"p0": 1, "p999": 2}, STYLES[name]
+    script = style.thought.format("") + style.call("f", arguments) + style.end
+    outcome = obeys(player(name), script, tools=(Tool("f", "", parameters),), tool_choice="required")
+    assert outcome.calls == [("f", arguments)]
 
 
 def test_unquoted_values_under_a_pattern_keep_their_type(player):

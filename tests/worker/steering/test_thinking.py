@@ -4,7 +4,11 @@ import string
 import pytest
 
 from mlxd.protocol.generation import Constraint, Thinking, Tool
-from support.formats import STYLES, THINKERS, allowed_tokens
+from support.formats import allowed_tokens
+from support.grammars import obeys
+from support.styles import STYLES, THINKERS
+
+PROMPTED = {"wrapped": "<|plan|>"}  # the openers that only the prompt writes
 
 
 def digits(count):
@@ -44,7 +48,10 @@ def test_the_wrap_up_comes_before_the_close(player, name):
 @pytest.mark.parametrize("name", THINKERS)
 def test_a_closed_thought_stays_closed(player, name):
     style = STYLES[name]
-    opener, closer = endless(name, "@").partition("@")[0] or "<think>", style.thought.partition("{}")[2]
+    opener, closer = (
+        endless(name, "@").partition("@")[0] or PROMPTED.get(name, "<think>"),
+        style.thought.partition("{}")[2],
+    )
     script = endless(name, "1234" + closer + opener + "56" + closer + style.answer.format("78"))
     outcome = player(name).play(script, thinking=Thinking(True, budget=2))
     assert outcome.reasoning == "12"
@@ -143,3 +150,22 @@ def test_a_loop_arms_the_close(player):
 
 def test_a_thought_that_arms_nothing_is_never_cut(player):
     assert len(steered(player, digits(2500))) == 2500
+
+
+@pytest.mark.parametrize(
+    ("name", "budget", "script", "written"),
+    [
+        ("instructed", 3, "<think>\n12", "<think>\n12\n</think>\n"),
+        ("instructed", 3, "<think>\n1\n", "<think>\n1\n</think>\n"),
+        ("instructed", 0, "<think>", "<think>\n\n</think>\n"),
+        ("qwen3.6", 0, "", "\n</think>\n\n"),
+        ("glm4.7", 2, "12", "12</think>"),
+        ("gemma4", 1, "<|channel>thought\n1", "<|channel>thought\n1\n<channel|>"),
+        ("messages", 1, " to=self<|body|>1", " to=self<|body|>1<|eom|><|start|>assistant to=user<|body|>"),
+    ],
+)
+def test_a_forced_close_has_the_familys_own_spacing(player, name, budget, script, written):
+    outcome = obeys(player(name), script, thinking=Thinking(True, budget=budget))
+    while len(allowed := allowed_tokens(outcome.reply)) == 1:
+        outcome.push(int(allowed[0]))
+    assert player(name).frontend.detokenize(outcome.tokens) == written

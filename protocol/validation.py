@@ -1,0 +1,83 @@
+"""Checks a value against a JSON schema, where a grammar could enforce only part of it.
+
+A small schema can take any time to check, and the validator cannot be interrupted. So each check runs in a
+process of its own, with a limit on its CPU time. Nothing is fetched.
+"""
+
+import json
+import resource
+import subprocess
+import sys
+from typing import Any
+
+import jsonschema_rs
+
+from .errors import RequestError
+
+CPU_SECONDS = 2
+_WALL_SECONDS = 60
+_LONGEST_MESSAGE = 300
+_OLDER_DRAFTS = (jsonschema_rs.Draft7Validator, jsonschema_rs.Draft4Validator)
+
+
+def check(subject: str, schema: Any, value: str | None) -> None:
+    """Blocks. `value` is JSON text; with None, only the schema is checked."""
+    command = [sys.executable, "-P", "-m", __name__]
+    try:
+        job = json.dumps([subject, schema, value]).encode()
+        done = subprocess.run(command, input=job, capture_output=True, timeout=_WALL_SECONDS, check=True)
+    except subprocess.SubprocessError:
+        limit = f"the limit is {CPU_SECONDS} seconds"
+        raise RequestError(f"the schema of {subject} is too costly to check: {limit}") from None
+    if problem := json.loads(done.stdout):
+        raise RequestError(problem)
+
+
+def _problem(subject: str, schema: Any, value: str | None) -> str:
+    try:
+        validator = _validator(schema)
+    except jsonschema_rs.ValidationError as error:
+        return f"the schema of {subject} is not valid at {_place(error)}: {_shortened(error.message)}"
+    try:
+        if value is not None:
+            validator.validate(json.loads(value))
+    except jsonschema_rs.ValidationError as error:
+        words = [step for step in error.schema_path if isinstance(step, str)]
+        keyword = f"the keyword {words[-1]!r}" if words else "its schema"
+        conditions = "".join(f" under 'if' and {word!r}" for word in words[:-1] if word in ("then", "else"))
+        place = f"at {_place(error)}: {_shortened(error.message)}"
+        return f"{subject} that the model wrote breaks {keyword}{conditions} {place}"
+    except ValueError as error:
+        return f"{subject} that the model wrote cannot be checked: {error}"
+    return ""
+
+
+def _validator(schema: Any) -> Any:
+    """Many schemas name no draft, or the wrong one, so the first draft that takes the schema is used."""
+    options: dict[str, Any] = {"validate_formats": True, "offline": True}
+    try:
+        return jsonschema_rs.validator_for(schema, **options)
+    except (jsonschema_rs.ValidationError, jsonschema_rs.ReferencingError) as error:
+        failure = error
+    undeclared = {key: value for key, value in schema.items() if key != "$schema"}
+    for draft in (jsonschema_rs.Draft202012Validator, *_OLDER_DRAFTS):
+        try:
+            return draft(undeclared, **options)
+        except jsonschema_rs.ValidationError as error:
+            failure = failure if isinstance(failure, jsonschema_rs.ValidationError) else error
+    raise failure
+
+
+def _place(error: jsonschema_rs.ValidationError) -> str:
+    return "".join(f"/{step}" for step in error.instance_path) or "the top level"
+
+
+def _shortened(message: str) -> str:
+    half = _LONGEST_MESSAGE // 2
+    return message if len(message) <= _LONGEST_MESSAGE else f"{message[:half]} … {message[-half:]}"
+
+
+if __name__ == "__main__":
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    resource.setrlimit(resource.RLIMIT_CPU, (CPU_SECONDS, CPU_SECONDS))
+    print(json.dumps(_problem(*json.load(sys.stdin))))

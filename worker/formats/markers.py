@@ -1,0 +1,100 @@
+"""Matches the fixed text of a format in a reply that is still arriving.
+
+A control token reaches the parser as a lone surrogate, which no decoded text can hold, so the same letters
+spelt in ordinary tokens never match it. A marker that the vocabulary has no token for is matched as text.
+"""
+
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+# Slots in a format's fixed text, for a tool's name, a call's id and an argument's key.
+NAME, ID, KEY = "\ue000", "\ue001", "\ue002"
+SLOT = re.compile(f"([{NAME}{ID}{KEY}])")
+TAG = re.compile(rf"</?[|｜\w{NAME}{KEY}][^<>\n]*>|\[/?[A-Z][A-Z_ ]+\]")
+
+_SYMBOLS = range(0xD800, 0xE000)
+_NAME_ENDS = r"""\s<>"'(){}\[\],\ud800-\udfff"""
+_SLOTS = {
+    NAME: f"[^{_NAME_ENDS}]{{1,256}}",
+    ID: f"[^{_NAME_ENDS}]{{0,64}}",
+    KEY: r"[^/<>\s\ud800-\udfff][^<>\n\ud800-\udfff]{0,255}?",
+}
+_GAP = r"\s{0,64}+"
+
+
+@dataclass(frozen=True)
+class Pattern:
+    text: str  # as the format has it
+    whole: re.Pattern[str]
+    begun: re.Pattern[str]  # also matches a beginning of the text that runs to the end of the input
+    firsts: str  # the characters that it can start with, unless it starts with a slot
+
+
+class Markers:
+    """`tokens` are the control tokens, those of the format first. The `hidden` never reach a client."""
+
+    def __init__(self, tokens: Sequence[str] = (), hidden: Collection[str] = ()) -> None:
+        self.symbols = {token: chr(code) for token, code in zip(tokens, _SYMBOLS, strict=False)}
+        self.hidden = hidden
+        self._plain = {ord(symbol): token for token, symbol in self.symbols.items()}
+        self._visible = {code: "" if token in hidden else token for code, token in self._plain.items()}
+        self._patterns: dict[tuple[str, bool], Pattern] = {}
+
+    def plain(self, text: str) -> str:
+        return text if text.isascii() else text.translate(self._plain)
+
+    def visible(self, text: str) -> str:
+        return text if text.isascii() else text.translate(self._visible)
+
+    def spell(self, text: str) -> str:
+        """The text as the parser would receive it."""
+        for token in sorted((token for token in self.symbols if token in text), key=len, reverse=True):
+            text = text.replace(token, self.symbols[token])
+        return text
+
+    def pattern(self, text: str, exact: bool = False) -> Pattern:
+        """Unless it is exact, white space and the kind of quote may vary, and slots are filled."""
+        if (pattern := self._patterns.get((text, exact))) is None:
+            spelt = self.spell(text if exact else text.strip())
+            units = [re.escape(character) for character in spelt] if exact else _loose_units(spelt)
+            begun = "".join(unit if unit == _GAP else rf"(?:{unit}|\Z)" for unit in units)
+            firsts = "\"'" if spelt[:1] == '"' and not exact else spelt[:1]
+            pattern = Pattern(text, re.compile("".join(units)), re.compile(begun), firsts)
+            self._patterns[text, exact] = pattern
+        return pattern
+
+
+def _loose_units(text: str) -> list[str]:
+    units: list[str] = []
+    groups = {NAME: "name", KEY: "key"}
+    for at, character in enumerate(text):
+        spaced = character.isspace() or (at and _may_have_gap(text[at - 1], character))
+        if spaced and units[-1] != _GAP:
+            units.append(_GAP)
+        if character in _SLOTS:
+            group = groups.pop(character, None)
+            units.append(f"(?P<{group}>{_SLOTS[character]})" if group else _SLOTS[character])
+        elif not character.isspace():
+            units.append("[\"']" if character == '"' else re.escape(character))
+    if text.endswith((NAME, ID)):
+        units.append(f"(?=[{_NAME_ENDS}])")
+    return units
+
+
+def _may_have_gap(before: str, after: str) -> bool:
+    return before in ">{[,;" or after in "<{}]," or ord(before) in _SYMBOLS or ord(after) in _SYMBOLS
+
+
+def without_one_tag(text: str) -> list[str]:
+    """The ways to write the text with one of its tags forgotten."""
+    tags = (tag for tag in TAG.finditer(text) if not SLOT.search(tag[0]))
+    return [text[: tag.start()] + text[tag.end() :] for tag in tags]
+
+
+def leading_space(text: str) -> str:
+    return text[: len(text) - len(text.lstrip())]
+
+
+def trailing_space(text: str) -> str:
+    return text[len(text.rstrip()) :]

@@ -1,0 +1,43 @@
+"""Tells a call that is mentioned in a thought from one that the model made without closing the thought."""
+
+from contextlib import suppress
+
+from ..formats.calls import CallList, Calls
+from ..formats.cursor import Cursor, Ended, Malformed, Reading
+from .router import Passage, Router
+
+
+class ThoughtCalls:
+    """Reads a thought's text, and holds it back for as long as it looks like calls and nothing else."""
+
+    def __init__(self, router: Router, calls: Calls, reasoning: Passage) -> None:
+        self._router, self._calls, self._reasoning = router, calls, reasoning
+        self._cursor = Cursor(router.cursor.markers)
+        self._held = CallList()
+        self._parser = self._read()
+
+    def write(self, text: str) -> None:
+        self._cursor.unread += text
+        next(self._parser)
+
+    def end(self, unclosed: bool) -> bool:
+        """Returns whether the thought ended in calls, which have then gone to the router."""
+        self._cursor.ended, self._cursor.cut_off = True, not unclosed
+        with suppress(Ended):
+            next(self._parser, None)
+        self._router.replay(self._held)
+        return bool(self._held.calls)
+
+    def _read(self) -> Reading[None]:
+        cursor, calls = self._cursor, self._calls
+        while True:
+            yield from cursor.seek((calls.opener,), self._reasoning.write)
+            cursor.record()
+            with suppress(Malformed, Ended):
+                while (yield from cursor.peek(calls.opener)):
+                    yield from calls.read(cursor, self._router.expectation.tools, self._held)
+                    yield from cursor.skip()
+                    if cursor.at_end_of_turn:
+                        return
+            self._held.calls.clear()
+            self._reasoning.write(cursor.recorded())

@@ -1,0 +1,167 @@
+"""Turns messages and tools into the dicts that a template reads, in the shapes that it takes."""
+
+import json
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import msgspec
+import xxhash
+
+from ...protocol.errors import RequestError
+from ...protocol.generation import Message, Tool, ToolCall
+from .escape import Escaper
+from .plain_schema import plain_schema
+from .template import Template
+
+Entry = dict[str, Any]
+
+_USUAL_FIELDS = ("reasoning_content", "thinking")
+_NO_ESCAPES = Escaper(())
+
+
+@dataclass(frozen=True)
+class Shapes:
+    """Where templates differ in what they take."""
+
+    reasoning_fields: tuple[str, ...] = _USUAL_FIELDS
+    reasoning_as_part: bool = False
+    empty_content: Literal["text", "part"] = "text"
+    content_beside_calls: Literal["", None] = ""
+    arguments: Literal["object", "text"] = "object"
+    ids: Literal["given", "short", "named"] = "given"
+    plain_schemas: bool = False  # it walks a tool's schema by hand
+    no_tools: tuple[()] | None = None
+
+
+class Entries:
+    def __init__(self, shapes: Shapes, escaper: Escaper = _NO_ESCAPES) -> None:
+        self._shapes, self._escaper = shapes, escaper
+
+    def messages(self, messages: Iterable[Message]) -> list[Entry]:
+        ids: dict[str, str] = {}
+        entries, count = [], 0
+        for message in messages:
+            for call in message.tool_calls:
+                ids[call.id] = self._id(call, count)
+                count += 1
+            entries.append(self._message(message, ids))
+        return entries
+
+    def tools(self, tools: Sequence[Tool]) -> list[Entry] | None:
+        if not tools:
+            return None if self._shapes.no_tools is None else []
+        return [{"type": "function", "function": self._escaper.data(self._function(tool))} for tool in tools]
+
+    def arguments(self, call: ToolCall) -> dict[str, Any]:
+        try:
+            arguments = msgspec.json.decode(call.arguments.strip() or "{}", type=dict)
+        except msgspec.DecodeError:
+            # Clients send back calls that were cut off. Refusing one would end the conversation for good.
+            arguments = {"invalid_json": call.arguments}
+        return self._escaper.data(arguments)
+
+    def _message(self, message: Message, ids: dict[str, str]) -> Entry:
+        shapes, escape = self._shapes, self._escaper.text
+        entry: Entry = {"role": message.role, "content": escape(message.content)}
+        if message.reasoning:
+            entry |= dict.fromkeys(shapes.reasoning_fields, escape(message.reasoning))
+        if message.tool_calls:
+            entry["tool_calls"] = [self._call(call, ids[call.id]) for call in message.tool_calls]
+            entry["content"] = entry["content"] or shapes.content_beside_calls
+        if message.tool_call_id is not None:
+            entry["tool_call_id"] = ids.get(message.tool_call_id) or self._id(
+                ToolCall(message.tool_call_id, "", ""), 0
+            )
+        if message.name:
+            entry["name"] = escape(message.name)
+        parts = [{"type": "text", "text": entry["content"] or ""}]
+        if message.reasoning and shapes.reasoning_as_part:
+            entry["content"] = [{"type": "thinking", "thinking": escape(message.reasoning)}, *parts]
+        elif message.role == "assistant" and not message.content and shapes.empty_content == "part":
+            entry["content"] = parts
+        return entry
+
+    def _call(self, call: ToolCall, call_id: str) -> Entry:
+        arguments: Any = self.arguments(call)
+        if self._shapes.arguments == "text":
+            arguments = json.dumps(arguments, ensure_ascii=False)
+        function = {"name": self._escaper.text(call.name), "arguments": arguments}
+        return {"id": call_id, "type": "function", "function": function}
+
+    def _id(self, call: ToolCall, number: int) -> str:
+        if self._shapes.ids == "named" and call.name:
+            return f"functions.{self._escaper.text(call.name)}:{number}"
+        is_short = len(call.id) == 9 and call.id.isascii() and call.id.isalnum()
+        if self._shapes.ids == "short" and not is_short:
+            return xxhash.xxh64_hexdigest(call.id.encode())[:9]
+        return self._escaper.text(call.id)
+
+    def _function(self, tool: Tool) -> Entry:
+        if self._shapes.plain_schemas:
+            return {
+                "name": tool.name,
+                "description": tool.description,
+                "parameters": plain_schema(tool.parameters),
+            }
+        described = {"description": tool.description} if tool.description else {}
+        return {"name": tool.name, **described, "parameters": tool.parameters}
+
+
+def find_shapes(template: Template) -> Shapes:
+    """Changes one thing at a time, and keeps the first shape in which the template shows a sample."""
+    shapes = Shapes()
+    user = Message("user", "zquser")
+    field = {"type": "object", "properties": {"zqfield": {"type": "string", "description": "A field."}}}
+    tools = (Tool("zqtool", "A tool.", field | {"required": []}),)
+
+    def render(shapes: Shapes, messages: Sequence[Message], tools: Sequence[Tool] = tools) -> str:
+        entries, switches = Entries(shapes), {"enable_thinking": True, "thinking": True}
+        try:
+            return template.render(
+                entries.messages(messages), entries.tools(tools), switches, add_generation_prompt=False
+            )
+        except RequestError:
+            return ""
+
+    def settle(works: Callable[[Shapes], object], *changes: dict[str, Any]) -> None:
+        nonlocal shapes
+        shapes = next(filter(works, (replace(shapes, **change) for change in ({}, *changes))), shapes)
+
+    def loop(call_id: str, reasoning: str = "") -> list[Message]:
+        call = ToolCall(call_id, "zqcalled", '{"zqkey": "zqvalue"}')
+        return [
+            user,
+            Message("assistant", "", reasoning, (call,)),
+            Message("tool", "zqresult", tool_call_id=call_id),
+        ]
+
+    def shows_call(shapes: Shapes) -> bool:
+        text = render(shapes, loop("zqid0000a"))
+        return "zqvalue" in text and "{'zqkey'" not in text
+
+    def shows_thought(shapes: Shapes) -> bool:
+        texts = (
+            render(shapes, [user, Message("assistant", "Yes.", "zqthought")]),
+            render(shapes, loop("zqid0000a", "zqthought")),
+        )
+        return any(
+            "zqthought" in text and not any(f"{mark}zqthought" in text for mark in "'\"") for text in texts
+        )
+
+    def names_call(shapes: Shapes) -> bool:
+        """Kimi's id holds the tool's name. A result must quote that id, and not the client's."""
+        text = render(shapes, loop("call_zq_long_id"))
+        return "zqcalled" in text and (shapes.ids == "named" or "functions.zqcalled:0" not in text)
+
+    settle(lambda shapes: render(shapes, [user], ()), {"no_tools": ()})
+    settle(lambda shapes: render(shapes, [user, Message("assistant"), user]), {"empty_content": "part"})
+    as_text, no_content = {"arguments": "text"}, {"content_beside_calls": None}
+    settle(shows_call, as_text, no_content, as_text | no_content)
+    settle(names_call, {"ids": "short"}, {"ids": "named"})
+    others = ({"reasoning_fields": (name,)} for name in ("reasoning", "thought", "tool_plan"))
+    settle(shows_thought, *others, {"reasoning_as_part": True})
+    nested = {"type": "object", "properties": {"x": {"$ref": "#/$defs/x"}}, "$defs": {"x": field}}
+    awkward = (Tool("zqtool", "", nested), Tool("zqbare"))
+    settle(lambda shapes: "zqfield" in render(shapes, [user], awkward), {"plain_schemas": True})
+    return shapes

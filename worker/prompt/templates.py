@@ -1,0 +1,88 @@
+"""A model's chat templates, and what they show of how it writes."""
+
+from collections.abc import Sequence
+
+from ...protocol.errors import RequestError
+from ...protocol.generation import Chat, Message, Tool
+from ..formats.derive import Samples, derive
+from ..formats.format import Format
+from .chat import ChatRenderer
+from .checkpoint import TextFiles
+from .entries import Entries, find_shapes
+from .escape import Escaper
+from .template import Template
+from .vocabulary import TURN_ENDS, possible_markers
+
+
+class ChatTemplates:
+    """Most models have one template. Some have a second, for conversations with tools."""
+
+    def __init__(self, files: TextFiles, own_template: str | None = None) -> None:
+        sources = {"default": own_template} if own_template else files.templates
+        self.source = sources.get("default", "")
+        self._tool_source = sources.get("tool_use", self.source)
+        templates = (
+            Template(source, files.named_tokens) for source in {self.source, self._tool_source} if source
+        )
+        self._templates = {template.source: (template, find_shapes(template)) for template in templates}
+
+        tokens = possible_markers(files.tokenizer)
+        declared = {files.tokenizer.id_to_token(token) for token in files.declared_ends if token >= 0}
+        source = " ".join([*self._templates, *map(str, files.named_tokens.values())])
+        self.format = (
+            derive(Samples(self._sample, source, tokens, tokens & (declared | TURN_ENDS)))
+            if self._templates
+            else Format()
+        )
+        self.reserved = " ".join(
+            [*self._templates, *self.format.texts, *self.format.ends, *self.format.starts]
+        )
+
+    def renderers(self, escaper: Escaper) -> "Renderers":
+        made = {source: ChatRenderer(*pair, self.format, escaper) for source, pair in self._templates.items()}
+        return Renderers(made.get(self.source), made.get(self._tool_source), self.format)
+
+    def _sample(
+        self, messages: Sequence[Message], tools: Sequence[Tool], prompt: bool, thinking: bool
+    ) -> str | None:
+        template, shapes = self._templates[self._tool_source if tools else self.source or self._tool_source]
+        entries, switches = Entries(shapes), {"enable_thinking": thinking, "thinking": thinking}
+        try:
+            return template.render(
+                entries.messages(messages), entries.tools(tools), switches, add_generation_prompt=prompt
+            )
+        except RequestError:
+            return None
+
+
+class Renderers:
+    def __init__(self, plain: ChatRenderer | None, with_tools: ChatRenderer | None, format: Format) -> None:
+        self._plain, self._with_tools, self._format = plain, with_tools, format
+        self.no_tools = ""  # why the model cannot use tools, if it cannot
+        if with_tools is None:
+            self.no_tools = "it has no chat template"
+        elif not with_tools.abilities.tools:
+            self.no_tools = "its chat template ignores them"
+        elif format.calls is None:
+            self.no_tools = format.no_calls
+
+    def describe(self) -> dict[str, str]:
+        """What was found, for people."""
+        found = self._format.describe()
+        if self.no_tools:
+            found = {key: text for key, text in found.items() if key not in ("layout", "call")}
+            found["no_tools"] = self.no_tools
+        if self._plain and self._plain.controls.levels:
+            found["efforts"] = ", ".join(self._plain.controls.levels)
+        return found
+
+    def of(self, chat: Chat) -> ChatRenderer:
+        has_calls = self._with_tools is not self._plain and any(
+            message.tool_calls for message in chat.messages
+        )
+        renderer = self._with_tools if chat.tools or has_calls else self._plain
+        if renderer is None:
+            raise RequestError(
+                "this model has no chat template: use /v1/completions, or set chat_template in the config"
+            )
+        return renderer
