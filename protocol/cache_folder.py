@@ -1,5 +1,10 @@
 """The disk cache, which workers write and the command line reads: one subfolder per set of weights."""
 
+FORMAT_VERSION = 1
 ENTRY_SUFFIX = ".kv"
 LABEL_FILE = "model.txt"  # holds the path of the weights
-KEEP_FREE = 0.1  # of the disk
+
+
+def keep_free(disk_bytes: int) -> int:
+    """The cache stops growing once the disk has no more than this free."""
+    return min(disk_bytes // 10, 10 * 10**9)

@@ -82,6 +82,7 @@ class Sampling(Struct, frozen=True):
     frequency_penalty: float | None = None
     logit_bias: dict[int, float] = {}
     seed: int | None = None  # the daemon picks one before a worker sees the request
+    repetition_window: int | None = None  # the last tokens that the repetition penalty counts; None for all
 
 
 class Thinking(Struct, frozen=True):

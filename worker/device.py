@@ -1,25 +1,61 @@
 """Everything that differs between Metal and the CPU build."""
 
+import ctypes
+import sys
+
 import mlx.core as mx
 import mlx.nn as nn
+import psutil
 
 from .blas import load_fast_blas
+from .plan.spec import Pressure
 
 ON_METAL = mx.metal.is_available()
-_CPU_BUFFER_CACHE = 32 << 20
+# Freed buffers that MLX may keep for reuse. On the CPU, malloc reuses memory at any size, so they add little.
+_BUFFER_CACHE = 1 << 30 if ON_METAL else 32 << 20
+_BUFFER_CACHE_SHARE = 0.1  # of the room beside the weights
+_POLL_SECONDS = 0.5
+_MAC_LEVELS = {2: Pressure.WARNING, 4: Pressure.CRITICAL}  # of kern.memorystatus_vm_pressure_level
+_WARNING_SHARE, _CRITICAL_SHARE = 0.04, 0.02  # elsewhere: of the memory, still available
 
 if not ON_METAL:
     # The CPU build fuses kernels by running a C++ compiler, which stops every stream for seconds.
     mx.disable_compile()
 
 
-def set_limits(budget: int, buffer_cache: int, wire: bool) -> None:
+def set_limits(budget: int, room: int, wire: bool) -> None:
     mx.synchronize()  # the wired limit must not change under a running pass
-    # On the CPU, malloc reuses freed memory at any size, so keeping buffers only adds page faults.
-    mx.set_cache_limit(buffer_cache if ON_METAL else min(buffer_cache, _CPU_BUFFER_CACHE))
-    mx.set_memory_limit(budget)
+    mx.set_cache_limit(min(_BUFFER_CACHE, int(_BUFFER_CACHE_SHARE * room)))
+    mx.set_memory_limit(budget)  # not a cap, but near it MLX frees spare buffers and queues less work
     if wire and ON_METAL:
         mx.set_wired_limit(min(budget, int(mx.device_info()["max_recommended_working_set_size"])))
+
+
+class PressureGauge:
+    def __init__(self) -> None:
+        self._level, self._due = Pressure.NORMAL, 0.0
+
+    def read(self, now: float) -> Pressure:
+        if now >= self._due:
+            self._level, self._due = _system_pressure(), now + _POLL_SECONDS
+            if self._level:
+                mx.clear_cache()
+        return self._level
+
+
+def _system_pressure() -> Pressure:
+    if sys.platform == "darwin":
+        # Its count of available pages leaves out much that it can free at once, so only the kernel can tell.
+        level = ctypes.c_int()
+        size = ctypes.c_size_t(ctypes.sizeof(level))
+        name = b"kern.memorystatus_vm_pressure_level"
+        ctypes.CDLL(None).sysctlbyname(
+            name, ctypes.byref(level), ctypes.byref(size), None, ctypes.c_size_t(0)
+        )
+        return _MAC_LEVELS.get(level.value, Pressure.NORMAL)
+    memory = psutil.virtual_memory()
+    share = memory.available / memory.total
+    return Pressure((share < _WARNING_SHARE) + (share < _CRITICAL_SHARE))
 
 
 def use_fastest_dtype(model: nn.Module) -> None:

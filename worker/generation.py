@@ -1,41 +1,35 @@
-"""A text model's worker: turns commands into rows for the engine, doing the slow parts off its loop."""
+"""A text model's worker: turns commands into requests for the engine, doing the slow parts off its loop."""
 
+import time
+from array import array
 from pathlib import Path
-
-import mlx.core as mx
 
 from ..protocol.commands import Cancel, Command, Detokenize, Generate, Load, SetBudget, Tokenize
 from ..protocol.errors import RequestError
-from ..protocol.events import Accepted, ModelInfo, Stats
+from ..protocol.events import Accepted, ModelInfo, RequestEvent, Stats
 from ..protocol.generation import Generation
 from .background import Background
-from .cache.disk import DiskTier
-from .cache.index import Index
-from .cache.prefix import PrefixCache
-from .engine.budget import Budget
-from .engine.engine import Engine
-from .engine.row import Row
+from .engine import Engine
 from .frontend import Frontend
 from .link import Link, failure
 from .model import loading
 from .prompt.queries import answer_query
-from .sampling.settings import RowSampling, model_defaults
-from .speculation.lookup import Lookup
-from .speculation.prediction import PredictedText, Prediction
-
-_NEAR_THE_END = 32  # tokens
+from .sampling.params import model_defaults, resolve
+from .scheduler.budget import SHORTEST_CONTEXT, budget_for, check_usable, context_for
+from .scheduler.sequence import Request, Sequence
+from .speculation.prediction import PredictedText
 
 
 class GenerationService:
     def __init__(self, load: Load, link: Link) -> None:
         folder = Path(load.folder)
-        self._model = model = loading.load(load)
-        self._own_context = min(model.context, load.context or model.context)
+        self.model = model = loading.load(load)
+        self._footprint = footprint = model.spec.footprint
+        self._own_context = min(model.spec.context, load.context or model.spec.context)
         assert load.memory_budget
-        budget = Budget(load.memory_budget, model.footprint)
-        ceiling = Budget(load.memory_ceiling or load.memory_budget, model.footprint)
-        ceiling.check_usable()
-        self._context = ceiling.context(self._own_context)
+        ceiling = load.memory_ceiling or load.memory_budget
+        check_usable(footprint, ceiling)
+        self._context = context_for(footprint, ceiling, self._own_context)
         self._frontend = frontend = Frontend(
             folder,
             model.network.logits_width,
@@ -43,28 +37,22 @@ class GenerationService:
             chat_template=load.chat_template,
         )
         self._defaults = model_defaults(folder)
-        disk = (
-            DiskTier(load.disk_cache, model.identity, folder)
-            if load.disk_cache and load.prefix_cache
-            else None
-        )
-        self.prefixes = PrefixCache(Index(model.footprint.needs_snapshots), disk, link)
-        self.engine = Engine(model, load, budget, self.prefixes)
-        self.events = self.engine.events
+        self.engine = Engine(model, load, wake=lambda: link.call_soon(lambda: None))
+        self._scheduler = self.engine.scheduler
+        self.events: list[RequestEvent] = []
         self._background = Background(link, self._fail)
         self.info = ModelInfo(
             "generate",
             self._context,
-            model.footprint.weight_bytes,
+            footprint.weight_bytes,
             frontend.supports_tools,
             frontend.supports_thinking,
             frontend.template,
-            tuple(drafter.name for drafter in self.engine.speculator.drafters),
-            min_budget=budget.total_for_context(),
-            max_budget=budget.total_for_context(self._own_context),
+            tuple(drafter.name for drafter in self._scheduler.speculator.drafters),
+            min_budget=budget_for(footprint, SHORTEST_CONTEXT),
+            max_budget=budget_for(footprint, self._own_context),
             format=frontend.format,
         )
-        mx.reset_peak_memory()
 
     def handle(self, command: Command) -> None:
         match command:
@@ -72,17 +60,17 @@ class GenerationService:
                 context = accepted_context or min(self._context, generation.context or self._context)
                 self._background.run(
                     id,
-                    lambda: self._make_rows(id, generation, context),
-                    lambda rows: self._enqueue(rows, context),
+                    lambda: self._prepare(id, generation, context),
+                    lambda prepared: self._enqueue(*prepared, context),
                 )
             case Tokenize() | Detokenize():
                 answer_query(command, self._frontend, self._background, self.events.append)
             case Cancel(id):
                 self._background.cancel(id)
-                self.engine.cancel(id)
+                self._scheduler.cancel(id)
             case SetBudget(total, ceiling):
-                self.engine.memory.set_budget(Budget(total, self._model.footprint))
-                self._context = Budget(ceiling, self._model.footprint).context(self._own_context)
+                self.events += self.engine.set_budget(total)
+                self._context = context_for(self._footprint, ceiling, self._own_context)
             case Load():
                 raise ValueError("a worker loads one model")
             case _:
@@ -91,78 +79,52 @@ class GenerationService:
     def _fail(self, request: int, error: Exception) -> None:
         self.events.append(failure(request, error))
 
-    def _make_rows(self, request: int, generation: Generation, context: int) -> list[Row]:
-        frontend, width = self._frontend, self._model.network.logits_width
+    def _prepare(self, id: int, generation: Generation, context: int) -> tuple[Request, list[Sequence]]:
+        """The request, and those of its choices that had finished before it was resumed."""
+        frontend, prediction = self._frontend, generation.prediction
         prepared = frontend.prepare(generation, context)
-        prompt = prepared.tokens
-        max_length = min(context, len(prompt) + (generation.max_tokens or context))
-        predicted = (
-            PredictedText(frontend.encode_text(generation.prediction, context))
-            if generation.prediction
-            else None
+        request = Request(
+            id,
+            array("I", prepared.tokens),
+            min(context, len(prepared.tokens) + (generation.max_tokens or context)),
+            resolve(generation.sampling, self._defaults, self._footprint.vocabulary_size),
+            prepared.new_reply,
+            frontend.token_bytes,
+            generation.choices,
+            prepared.boundaries,
+            generation.top_logprobs,
+            generation.speculate is not False,
+            PredictedText(frontend.encode_text(prediction, context)) if prediction else None,
         )
-        speculate = generation.speculate is not False and bool(self.engine.speculator.drafters)
-        rows = []
-        for choice in range(generation.choices):
-            tokens = list(prompt)
-            row = Row(
-                request,
-                choice,
-                tokens,
-                max_length,
-                prepared.new_reply(),
-                RowSampling(generation.sampling, self._defaults, choice, prompt, width),
-                generation.top_logprobs,
-                frontend.token_bytes,
-                self._checkpoints(prepared.boundaries, len(prompt)),
-                Lookup(tokens) if speculate else None,
-                Prediction(predicted) if predicted else None,
-            )
-            if generation.resume:
-                sent = generation.resume[choice]
-                for token, confidence in zip(
-                    sent.tokens, sent.confidences or [0.0] * len(sent.tokens), strict=True
-                ):
-                    if not row.done:
-                        row.append(token, confidence)
-            rows.append(row)
-        return rows
+        return request, request.resume(generation.resume)
 
-    def _checkpoints(self, boundaries: list[int], prompt_length: int) -> set[int]:
-        if not self._model.footprint.needs_snapshots:
-            return set()  # any prefix can be restored
-        lengths = {min(boundary, prompt_length - 1) for boundary in boundaries}
-        if max(lengths, default=0) < prompt_length - _NEAR_THE_END:
-            lengths.add(prompt_length - 1)  # for a regenerate
-        return lengths
-
-    def _enqueue(self, rows: list[Row], context: int) -> None:
-        self.events.append(Accepted(rows[0].request, rows[0].usage.prompt_tokens, context))
-        self.events += [row.finished() for row in rows if row.done]
-        self.engine.queue.waiting += [row for row in rows if not row.done]
+    def _enqueue(self, request: Request, finished: list[Sequence], context: int) -> None:
+        self.events.append(Accepted(request.id, len(request.prompt), context))
+        self.events += [sequence.finish_event(time.perf_counter()) for sequence in finished]
+        self._scheduler.add(request)
 
     def step(self) -> bool:
-        return self.engine.step()
+        self.events += self.engine.step()
+        return self._scheduler.busy
 
     def stats(self) -> Stats:
-        engine, live = self.engine, self.engine.memory.live_bytes
-        needed, wanted = engine.memory_demand()
+        scheduler, ledger = self._scheduler, self._scheduler.ledger
+        needed, wanted = scheduler.memory_demand()
         return Stats(
-            memory_budget=engine.memory.budget.total,
+            memory_budget=ledger.budget,
             context=self._context,
-            memory_used=self._model.footprint.weight_bytes + live + self.prefixes.nbytes,
-            peak_memory=mx.get_peak_memory(),
-            live_bytes=live,
-            prefix_bytes=self.prefixes.nbytes,
-            running=len(engine.running),
-            waiting=len(engine.queue.waiting) + len(self._background),
-            preemptions=engine.preemptions,
+            memory_used=ledger.used,
+            peak_memory=self.engine.runner.peak_memory,
+            live_bytes=ledger.live,
+            prefix_bytes=ledger.cached,
+            running=scheduler.num_running,
+            waiting=scheduler.num_waiting + len(self._background),
+            preemptions=scheduler.residency.preemptions,
             memory_needed=needed,
             memory_wanted=wanted,
-            computed_tokens=engine.computed_tokens,
+            computed_tokens=scheduler.computed_tokens,
         )
 
     def close(self) -> None:
         self._background.close()
-        self.engine.save_running_rows()
-        self.prefixes.close()
+        self.engine.close()

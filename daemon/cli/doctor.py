@@ -14,7 +14,7 @@ from typing import Literal
 
 import click
 
-from ...protocol.cache_folder import KEEP_FREE
+from ...protocol.cache_folder import keep_free
 from ..config.budget import guess_floor, machine_budget
 from ..config.catalog import Catalog, build_catalog
 from ..config.file import ConfigError, read_config
@@ -102,9 +102,9 @@ def _home(home: Home) -> Iterator[Finding]:
         return
     disk = shutil.disk_usage(nearest)
     yield Finding("home", "ok", f"{home.root}, with {format_size(disk.free)} free")
-    if disk.free < KEEP_FREE * disk.total:
+    if disk.free <= keep_free(disk.total):
         yield Finding(
-            "home", "warning", f"Under {KEEP_FREE:.0%} of the disk is free, so no prompt is cached on it."
+            "home", "warning", "The disk is nearly full, so the prompt cache on it has stopped growing."
         )
 
 

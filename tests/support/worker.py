@@ -9,9 +9,9 @@ from pathlib import Path
 from mlxd.protocol.commands import Cancel, Generate, Load, SetBudget
 from mlxd.protocol.events import Channel, Delta, Failed, Finished, Logprob, Progress, Usage
 from mlxd.protocol.generation import Generation, RawTokens, Sampling
-from mlxd.worker.cache.index import ENTRY_OVERHEAD
 from mlxd.worker.generation import GenerationService
 from mlxd.worker.link import Link
+from mlxd.worker.runner.entry_file import entry_bytes
 
 from .tiny import FIRST_MARKER, VOCABULARY
 
@@ -82,6 +82,8 @@ class Worker:
             Load(str(folder), memory_budget=memory_budget, **settings), self.link
         )
         self.engine = self.service.engine
+        self.scheduler, self.ledger = self.engine.scheduler, self.engine.scheduler.ledger
+        self.footprint = self.service.model.spec.footprint
         self._outcomes: dict[int, Outcome] = {}
         self._busy = False
 
@@ -138,11 +140,7 @@ class Worker:
         """Step until every request has ended and the disk is up to date."""
         self.step()
         deadline = time.monotonic() + _STUCK_SECONDS
-        while (
-            self._busy
-            or not self.service.prefixes.settled
-            or not all(o.ended for o in self._outcomes.values())
-        ):
+        while self._busy or self.ledger.disk_busy or not all(o.ended for o in self._outcomes.values()):
             assert time.monotonic() < deadline, f"the engine is stuck: {self.service.stats()}"
             self.step()
 
@@ -159,11 +157,21 @@ class Worker:
         self.drain()
         return outcomes
 
+    def evict(self, down_to: int = 0) -> None:
+        """Push prefixes out of memory, once the disk has them."""
+        self.ledger.write_all()
+        self.drain()
+        assert self.ledger.shrink_to(down_to)
+        self.step()
+
     def assert_accounts_balance(self) -> None:
-        entries = self.service.prefixes.entries
-        arrays = sum(array.nbytes for entry in entries for layer in entry.stored for array in layer)
+        entries, stored = self.ledger.entries, self.engine.runner.store.entries
         stats = self.service.stats()
         assert (stats.live_bytes, stats.running, stats.waiting) == (0, 0, 0)
-        assert stats.prefix_bytes == arrays + ENTRY_OVERHEAD * len(entries)
+        assert not self.engine.runner.caches and not self.scheduler.residency.queue.requests
+        assert {entry.key: entry.nbytes for entry in entries} == {
+            k: entry_bytes(v) for k, v in stored.items()
+        }
+        assert stats.prefix_bytes == sum(map(entry_bytes, stored.values()))
         assert stats.memory_used <= stats.memory_budget
-        assert not any(entry.holds or entry.unwritten for entry in entries)
+        assert not self.ledger.pinned and not any(entry.pins or entry.writing for entry in entries)

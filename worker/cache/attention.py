@@ -3,17 +3,13 @@
 import copy
 from collections.abc import Sequence
 from functools import cached_property
-from itertools import groupby
 from typing import Any, Self
 
 import mlx.core as mx
 import numpy as np
 
-from .footprint import WINDOW_SLACK
+from ..plan.footprint import WINDOW_SLACK
 from .layer import Arrays, Layer, Pass, Source
-
-# Rows of a layer's buffers, and the slots to copy from them.
-_Piece = tuple[Arrays, slice, slice]
 
 
 class _Slots:
@@ -24,17 +20,26 @@ class _Slots:
         self.level = min(filled) == max(filled)
         self.start = max(0, min(filled) - window + 1) if window else 0
         self.end = max(filled) + width
+        self._indices: dict[int, tuple[mx.array, ...]] = {}  # by the number of heads
 
     @cached_property
     def written(self) -> mx.array:
-        """`[rows, 1, width, 1]`, which broadcasts against both the buffers and the attention scores."""
+        """`[rows, 1, width, 1]`, which broadcasts against the attention scores."""
         slots = np.array(self.filled, np.int32)[:, None] + np.arange(self.width, dtype=np.int32)
         return mx.array(slots[:, None, :, None])
 
     def write(self, buffer: mx.array, new: mx.array) -> mx.array:
-        if not self.level:
-            return mx.put_along_axis(buffer, self.written, new, axis=2)
-        buffer[:, :, self.end - self.width : self.end] = new
+        rows, heads = new.shape[:2]
+        if self.level:
+            buffer[:rows, :, self.end - self.width : self.end] = new
+            return buffer
+        if heads not in self._indices:
+            rows_and_heads = np.ogrid[:rows, :heads, :1][:2]
+            self._indices[heads] = (
+                *(mx.array(each, mx.int32) for each in rows_and_heads),
+                self.written[..., 0],
+            )
+        buffer[self._indices[heads]] = new
         return buffer
 
     def mask(self, window: int | None, as_array: bool) -> mx.array | str | None:
@@ -56,14 +61,15 @@ def _buffer(index: int) -> property:
 
 
 class FullAttention(Layer):
-    """Buffers are `[rows, heads, capacity, width]`, and token `i` of a row lies in slot `i`."""
+    """Buffers are `[rows, heads, capacity, width]`, perhaps with spare rows. Token `i` lies in slot `i`."""
 
     window: int | None = None
 
     def __init__(self, like: Arrays) -> None:
         self._buffers = [mx.zeros((1, part.shape[1], 0, part.shape[3]), part.dtype) for part in like]
-        self._step = Pass([0], 0, False)
+        self._step = Pass([0], 0)
         self._advanced = False
+        self._lifted: dict[int, Arrays] = {}  # rows on their way to another row of the same buffers
 
     @property
     def token_bytes(self) -> int:
@@ -103,7 +109,7 @@ class FullAttention(Layer):
 
     def _visible(self) -> Arrays:
         slots = self._slots()
-        return [buffer[:, :, slots.start : slots.end] for buffer in self._buffers]
+        return [buffer[: len(slots.filled), :, slots.start : slots.end] for buffer in self._buffers]
 
     def _slots(self) -> _Slots:
         step = self._step
@@ -131,31 +137,45 @@ class FullAttention(Layer):
     def commit(self, keep: Sequence[int]) -> None:
         return None
 
-    def take(self, sources: Sequence[Source], capacity: int) -> None:
-        pieces: list[_Piece] = []
-        for source in sources:
-            # Neighbouring rows are copied together.
-            for _, run in groupby(enumerate(source.rows), lambda pair: pair[1] - pair[0]):
-                places, rows = zip(*run, strict=True)
-                longest = max(source.lengths[place] for place in places)
-                pieces.append((source.layer._buffers, slice(rows[0], rows[-1] + 1), slice(0, longest)))
-        self._fill(pieces, capacity)
+    def _fits(self, slots: int, capacity: int) -> bool:
+        return (slots, capacity) == (self._buffers[0].shape[0], self._buffers[0].shape[2])
 
-    def _fill(self, pieces: Sequence[_Piece], capacity: int) -> None:
-        count = sum(rows.stop - rows.start for _, rows, _ in pieces)
-        filled = []
-        for index, like in enumerate(self._buffers):
-            buffer, at = mx.zeros((count, like.shape[1], capacity, like.shape[3]), like.dtype), 0
-            for buffers, rows, slots in pieces:
-                part = buffers[index][rows, :, slots]
-                buffer[at : at + part.shape[0], :, : part.shape[2]] = part
-                at += part.shape[0]
-            filled.append(buffer)
-        self._buffers = filled
+    def lift(self, sources: Sequence[Source], slots: int, capacity: int) -> Arrays:
+        # MLX updates a buffer in place only if nothing else in the graph still reads it.
+        self._lifted = {
+            source.row: self.span(source.row, 0, source.length)
+            for row, source in enumerate(sources)
+            if source.layer is self and source.row != row and self._fits(slots, capacity)
+        }
+        return [part for parts in self._lifted.values() for part in parts]
+
+    def take(self, sources: Sequence[Source], slots: int, capacity: int) -> None:
+        in_place, lifted, self._lifted = self._fits(slots, capacity), self._lifted, {}
+        rows = {}
+        for row, (layer, old_row, length) in enumerate(sources):
+            if layer is not self or not in_place:
+                rows[row] = layer._row(old_row, slice(0, length))
+            elif old_row != row:
+                rows[row] = lifted[old_row]
+        self._fill(self._buffers if in_place else self._zeros(slots, capacity), rows)
+
+    def _row(self, row: int, slots: slice) -> Arrays:
+        return [buffer[row : row + 1, :, slots] for buffer in self._buffers]
+
+    def _zeros(self, rows: int, capacity: int) -> Arrays:
+        return [
+            mx.zeros((rows, like.shape[1], capacity, like.shape[3]), like.dtype) for like in self._buffers
+        ]
+
+    def _fill(self, buffers: Arrays, rows: dict[int, Arrays]) -> None:
+        for row, parts in rows.items():
+            for buffer, part in zip(buffers, parts, strict=True):
+                buffer[row : row + 1, :, : part.shape[2]] = part
+        self._buffers = buffers
 
     def span(self, row: int, start: int, end: int) -> Arrays:
         # Adding copies. `mx.contiguous` may return a view, which would pin more than is counted.
-        return [buffer[row : row + 1, :, start:end] + 0 for buffer in self._buffers]
+        return [part + 0 for part in self._row(row, slice(start, end))]
 
     def restore(self, spans: list[Arrays], snapshot: Arrays, length: int, capacity: int) -> None:
         filled = []
@@ -225,23 +245,19 @@ class SlidingAttention(FullAttention):
             self._compact([length + kept for length, kept in zip(self._step.lengths, keep, strict=True)], 0)
 
     def _compact(self, lengths: Sequence[int], width: int) -> None:
-        self._take_windows([Source(self, list(range(len(lengths))), list(lengths))], width)
+        self._take_windows([Source(self, row, length) for row, length in enumerate(lengths)], width)
 
-    def take(self, sources: Sequence[Source], capacity: int) -> None:
+    def lift(self, sources: Sequence[Source], slots: int, capacity: int) -> Arrays:
+        return []
+
+    def take(self, sources: Sequence[Source], slots: int, capacity: int) -> None:
         self._take_windows(sources, 0)
 
     def _take_windows(self, sources: Sequence[Source], width: int) -> None:
-        rows = [
-            (source.layer, row, length)
-            for source in sources
-            for row, length in zip(source.rows, source.lengths, strict=True)
-        ]
-        pieces = [
-            (layer._buffers, slice(row, row + 1), layer._seen(row, length)) for layer, row, length in rows
-        ]
-        longest = min(self._memory, max(length for _, _, length in rows))
-        self._fill(pieces, longest + max(width, WINDOW_SLACK))
-        self._dropped = [max(0, length - self._memory) for _, _, length in rows]
+        windows = [layer._row(row, layer._seen(row, length)) for layer, row, length in sources]
+        longest = min(self._memory, max(source.length for source in sources))
+        self._fill(self._zeros(len(sources), longest + max(width, WINDOW_SLACK)), dict(enumerate(windows)))
+        self._dropped = [max(0, source.length - self._memory) for source in sources]
 
     def _seen(self, row: int, length: int) -> slice:
         end = length - self._dropped[row]

@@ -1,7 +1,7 @@
 """The live caches of rows that run together.
 
-Whatever rebuilds them works a layer at a time, and lets go of the old layer before it starts the
-next, so the old and the new never both take their full size.
+Where memory is short, whatever copies them works a layer at a time, and lets go of the old layer before it
+starts the next, so the old and the new never both take their full size. Otherwise it waits only once.
 """
 
 from collections.abc import Iterator, Sequence
@@ -10,7 +10,6 @@ from typing import Any
 
 import mlx.core as mx
 
-from .footprint import capacity_for
 from .layer import Arrays, Layer, Pass, Source
 
 Stored = list[Arrays]  # a span or a snapshot of every layer in a batch
@@ -23,8 +22,8 @@ class Stack:
         self.layers = layers
         self.lengths = lengths
 
-    def open(self, width: int, tentative: bool) -> list[Any]:
-        step = Pass(self.lengths, width, tentative)
+    def open(self, width: int, tentative: bool = False, counts: list[int] | None = None) -> list[Any]:
+        step = Pass(self.lengths, width, tentative, counts)
         return [layer.open(step) for layer in self.layers]
 
     def commit(self, keep: Sequence[int]) -> None:
@@ -38,7 +37,7 @@ class Stack:
     @contextmanager
     def borrowed(self, tokens: int) -> Iterator[None]:
         """Forget on exit the passes made inside, which may add this many tokens."""
-        self.open(tokens, False)  # a window makes its room now, so it drops nothing that is needed again
+        self.open(tokens)  # a window makes its room now, so it drops nothing that is needed again
         lengths, bookmarks = self.lengths, [layer.bookmark() for layer in self.layers]
         yield
         self.lengths = lengths
@@ -46,73 +45,80 @@ class Stack:
             layer.rewind(bookmark)
 
 
-class Batch:
-    """One stack for the model, and after it one for its draft model if it has one."""
+class BatchCache:
+    """One stack for the model, and after it one for a drafter that has a cache of its own."""
 
-    def __init__(self, stacks: list[Stack], capacity: int) -> None:
+    def __init__(self, stacks: list[Stack]) -> None:
         self.stacks = stacks
-        self.capacity = capacity
 
     @classmethod
-    def blank(cls, blueprints: Sequence[Sequence[Layer]], lengths: list[int], capacity: int) -> "Batch":
-        return cls([Stack([layer.blank() for layer in layers], lengths) for layers in blueprints], capacity)
-
-    @property
-    def lengths(self) -> list[int]:
-        return self.stacks[0].lengths
+    def restore(
+        cls,
+        blueprints: Sequence[Sequence[Layer]],
+        length: int,
+        capacity: int,
+        spans: Sequence[Stored] = (),
+        snapshot: Stored | None = None,
+        move: bool = False,
+    ) -> "BatchCache":
+        """One row of `length` tokens. With `move`, the spans are emptied as they are copied."""
+        cache = cls([Stack([layer.blank() for layer in layers], [length]) for layers in blueprints])
+        for index, layer in enumerate(cache.layers):
+            parts = [span[index] for span in spans]
+            layer.restore(parts, snapshot[index] if snapshot else [], length, capacity)
+            if move:
+                mx.eval(layer.arrays())
+                for part in parts:
+                    part.clear()
+        mx.eval(cache.arrays())
+        return cache
 
     @property
     def layers(self) -> list[Layer]:
         return [layer for stack in self.stacks for layer in stack.layers]
 
-    def restore(self, spans: Sequence[Stored], snapshot: Stored | None, consume: bool = False) -> None:
-        """Fill a blank batch of one row. With `consume`, the spans are emptied as they are copied."""
-        for index, layer in enumerate(self.layers):
-            parts = [span[index] for span in spans]
-            layer.restore(parts, snapshot[index] if snapshot else [], self.lengths[0], self.capacity)
-            mx.eval(layer.arrays())
-            if consume:
-                for part in parts:
-                    part.clear()
+    def arrays(self) -> Arrays:
+        return [array for stack in self.stacks for array in stack.arrays()]
 
-    def export(self, row: int, ranges: Sequence[tuple[int, int]], consume: bool = False) -> list[Stored]:
-        """Copy out a span for each range. With `consume`, the batch is emptied as it is copied."""
-        spans: list[Stored] = [[] for _ in ranges]
+    def export(self, row: int, ranges: Sequence[tuple[int, int]], snapshot: bool, move: bool) -> list[Stored]:
+        """Copy out a span for each range, and last any snapshot. With `move`, the batch is emptied."""
+        entries: list[Stored] = [[] for _ in range(len(ranges) + snapshot)]
         for stack in self.stacks:
             for index, layer in enumerate(stack.layers):
-                for span, (start, end) in zip(spans, ranges, strict=True):
-                    span.append(layer.span(row, start, end))
-                if consume:
-                    mx.eval([span[-1] for span in spans])
+                for entry, (start, end) in zip(entries, ranges, strict=False):
+                    entry.append(layer.span(row, start, end))
+                if snapshot:
+                    entries[-1].append(layer.snapshot(row, stack.lengths[row]))
+                if move:
+                    mx.eval([entry[-1] for entry in entries])
                     stack.layers[index] = layer.blank()
-        mx.eval(spans)
-        return spans
+        mx.eval(entries)
+        return entries
 
-    def snapshot(self, row: int) -> Stored:
-        stored = [layer.snapshot(row, self.lengths[row]) for layer in self.layers]
-        mx.eval(stored)
-        return stored
-
-    @classmethod
-    def of_rows(cls, parts: Sequence[tuple["Batch", list[int]]]) -> "Batch":
-        """The given rows of the given batches, which are spent. This is how rows join, leave and grow."""
-        capacity = capacity_for(max(batch.lengths[row] for batch, rows in parts for row in rows))
-        stacks = []
-        for place in range(len(parts[0][0].stacks)):
-            olds = [(batch.stacks[place], rows) for batch, rows in parts]
-            lengths = [[stack.lengths[row] for row in rows] for stack, rows in olds]
-            layers = []
-            while olds[0][0].layers:
-                layers.append(_take_layer(olds, lengths, capacity))
-            stacks.append(Stack(layers, [length for part in lengths for length in part]))
-        return cls(stacks, capacity)
+    def regroup(
+        self, rows: Sequence[tuple["BatchCache", int]], slots: int, capacity: int, by_layer: bool
+    ) -> None:
+        """Hold exactly these rows. This is how rows join, leave and grow. The other batches are spent."""
+        for which, stack in enumerate(self.stacks):
+            stacks = [(cache.stacks[which], row) for cache, row in rows]
+            others = {other for other, _ in stacks} - {stack}
+            count = len(stack.layers)
+            for indices in ([index] for index in range(count)) if by_layer else [range(count)]:
+                _regroup_layers(stack, stacks, indices, slots, capacity)
+                for other in others:
+                    for index in indices:
+                        other.layers[index] = other.layers[index].blank()
+            stack.lengths = [other.lengths[row] for other, row in stacks]
 
 
-def _take_layer(olds: Sequence[tuple[Stack, list[int]]], lengths: list[list[int]], capacity: int) -> Layer:
-    sources = [
-        Source(stack.layers.pop(0), rows, kept) for (stack, rows), kept in zip(olds, lengths, strict=True)
+def _regroup_layers(
+    stack: Stack, rows: list[tuple[Stack, int]], indices: Sequence[int], slots: int, capacity: int
+) -> None:
+    work = [
+        (stack.layers[index], [Source(other.layers[index], row, other.lengths[row]) for other, row in rows])
+        for index in indices
     ]
-    layer = sources[0].layer.blank()
-    layer.take(sources, capacity)
-    mx.eval(layer.arrays())
-    return layer
+    mx.eval([layer.lift(sources, slots, capacity) for layer, sources in work])
+    for layer, sources in work:
+        layer.take(sources, slots, capacity)
+    mx.eval([layer.arrays() for layer, _ in work])

@@ -18,10 +18,13 @@ Arrays = list[mx.array]
 class Pass:
     """Where one forward pass writes. Layers share it, so each index and mask is built once."""
 
-    def __init__(self, lengths: list[int], width: int, tentative: bool) -> None:
+    def __init__(
+        self, lengths: list[int], width: int, tentative: bool = False, counts: list[int] | None = None
+    ) -> None:
         self.lengths = lengths
         self.width = width
-        self.tentative = tentative  # some of its tokens may not be kept
+        self.tentative = tentative  # which of its tokens are kept is known only afterwards
+        self.counts = counts  # where rows are padded, how many of each one's tokens are real
         self.slots: dict[int | None, Any] = {}
 
     @cached_property
@@ -30,11 +33,11 @@ class Pass:
 
 
 class Source(NamedTuple):
-    """Rows that a layer takes over from another."""
+    """A row that a layer takes over, from itself or another."""
 
     layer: Any
-    rows: list[int]
-    lengths: list[int]
+    row: int
+    length: int
 
 
 class Layer(ABC):
@@ -53,8 +56,12 @@ class Layer(ABC):
     def commit(self, keep: Sequence[int]) -> None: ...
 
     @abstractmethod
-    def take(self, sources: Sequence[Source], capacity: int) -> None:
-        """Hold exactly these rows, with room for `capacity` tokens each. The sources are spent."""
+    def take(self, sources: Sequence[Source], slots: int, capacity: int) -> None:
+        """Hold exactly these rows, in buffers with room for `slots` rows of `capacity` tokens."""
+
+    def lift(self, sources: Sequence[Source], slots: int, capacity: int) -> Arrays:
+        """Copies that must be evaluated before `take`, so that it can work in place."""
+        return []
 
     @abstractmethod
     def restore(self, spans: list[Arrays], snapshot: Arrays, length: int, capacity: int) -> None:

@@ -28,7 +28,7 @@ class OpaqueCache(Layer):
     def commit(self, keep: Sequence[int]) -> None:
         return None
 
-    def take(self, sources: Sequence[Source], capacity: int) -> None:
+    def take(self, sources: Sequence[Source], slots: int, capacity: int) -> None:
         (source,) = sources
         self._native = source.layer._native
 

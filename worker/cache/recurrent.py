@@ -3,6 +3,7 @@
 import copy
 import inspect
 from collections.abc import Callable, Sequence
+from itertools import groupby
 from typing import Any, Self
 
 import mlx.core as mx
@@ -24,7 +25,7 @@ class RecurrentState(ArraysCache, Layer):
         # Set during a tentative pass by whatever wrote the state. It takes the mask of tokens to keep.
         self.replay: Callable[[mx.array | None], object] | None = None
         self._before: Arrays = []
-        self._width = 0
+        self.width = 0
 
     def blank(self) -> Self:
         return type(self)(self.cache)
@@ -33,17 +34,19 @@ class RecurrentState(ArraysCache, Layer):
         return self.cache
 
     def open(self, step: Pass) -> Self:
-        self.tentative, self._width = step.tentative, step.width
+        self.tentative, self.width = step.tentative, step.width
         self._before = self.bookmark() if step.tentative else []
+        if step.counts:
+            self.prepare(lengths=step.counts)
         return self
 
     def commit(self, keep: Sequence[int]) -> None:
-        if min(keep) < self._width:
+        if self.tentative and min(keep) < self.width:
             assert self.replay, "this layer cannot undo a token"
             self.rewind(self._before)
             self.prepare(lengths=keep)
-            self.replay(self.make_mask(self._width))
-            self.finalize()
+            self.replay(self.make_mask(self.width))
+        self.finalize()
         self.replay, self._before = None, []
 
     def bookmark(self) -> Arrays:
@@ -52,9 +55,11 @@ class RecurrentState(ArraysCache, Layer):
     def rewind(self, bookmark: Arrays) -> None:
         self.cache = list(bookmark)
 
-    def take(self, sources: Sequence[Source], capacity: int) -> None:
+    def take(self, sources: Sequence[Source], slots: int, capacity: int) -> None:
+        by_layer = groupby(sources, lambda source: source.layer)
+        runs = [(layer, mx.array([source.row for source in run])) for layer, run in by_layer]
         self.cache = [
-            mx.concatenate([source.layer.cache[index][mx.array(source.rows)] for source in sources])
+            mx.concatenate([layer.cache[index][rows] for layer, rows in runs])
             for index in range(len(self.cache))
         ]
 
@@ -77,8 +82,11 @@ class ReplayableMixer(nn.Module):
     def __call__(self, *positional: Any, **named: Any) -> mx.array:
         arguments = dict(zip(self._names, positional, strict=False)) | named
         cache = arguments.get("cache")
-        if not (isinstance(cache, RecurrentState) and cache.tentative):
+        if not isinstance(cache, RecurrentState):
             return self.mixer(**arguments)
+        if not cache.tentative:
+            padding = cache.make_mask(cache.width)
+            return self.mixer(**arguments if padding is None else arguments | {"mask": padding})
         # The projections hold nearly all the weights, so both runs share their results.
         mixer = copy.copy(self.mixer)
         for name, projection in self.mixer.items():

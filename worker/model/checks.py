@@ -1,16 +1,18 @@
 """Whether a model gives its own results with the engine's caches. Each check runs a few tokens."""
 
+from contextlib import suppress
 from typing import Any
 
 import mlx.core as mx
 from mlx_lm.models.cache import CacheList, make_prompt_cache
 
-from ..cache.batch import Batch
 from ..cache.layer import Arrays
 from ..cache.recurrent import RecurrentState
+from ..plan.footprint import capacity_for
 from .network import Network
 
 TOKENS = [11, 23, 5, 17]
+_MOST_NORMS = 3
 _HALF_PRECISION, _FULL_PRECISION = 0.2, 1e-3  # relative errors that rounding in other kernels explains
 
 
@@ -19,15 +21,32 @@ def flatten(caches: list[Any]) -> list[Any]:
 
 
 def check_alone(network: Network, expected: mx.array) -> None:
-    stack = network.scratch_batch(0).stacks[0]
-    network.read([TOKENS[:-1]], stack)
-    if _differs(network.read([TOKENS[-1:]], stack)[0, -1], expected, network):
+    stack = network.scratch_cache(0).stacks[0]
+    network.read([TOKENS[:-2]], stack)
+    if _differs(network.read([TOKENS[-2:]], stack)[0, -1], expected, network):
         raise ValueError("its results change with the engine's caches")
+
+
+def find_final_norm(network: Network, expected: mx.array) -> None:
+    """Try each norm that stands beside a list of layers, and keep the one before the output layer."""
+    candidates = [
+        (owner, name)
+        for owner in network.module.modules()
+        if any(isinstance(child, list) for child in owner.values())
+        for name, child in reversed(owner.items())
+        if "norm" in type(child).__name__.lower()
+    ]
+    for network.final_norm in candidates[:_MOST_NORMS]:
+        with suppress(Exception):
+            check_alone(network, expected)
+            return
+    network.final_norm = None
+    check_alone(network, expected)
 
 
 def check_fresh_state(network: Network) -> None:
     """A model may treat its first token apart, which the tokens after it soon hide."""
-    native, stack = make_prompt_cache(network.module), network.scratch_batch(0).stacks[0]
+    native, stack = make_prompt_cache(network.module), network.scratch_cache(0).stacks[0]
     network.module(mx.array([TOKENS[:1]]), cache=native)
     network.read([TOKENS[:1]], stack)
     for layer, cache in zip(stack.layers, flatten(native), strict=True):
@@ -40,11 +59,11 @@ def check_fresh_state(network: Network) -> None:
 def check_batching(network: Network, expected: mx.array) -> None:
     # Three rows, as a mask that is wrongly broadcast over heads can pass for one of two or four.
     rows = [TOKENS * 2, TOKENS[:-1], TOKENS[:1]]
-    batches = [network.scratch_batch(0) for _ in rows]
+    batches = [network.scratch_cache(0) for _ in rows]
     for tokens, batch in zip(rows, batches, strict=True):
         network.read([tokens], batch.stacks[0])
-    together = Batch.of_rows([(batch, [0]) for batch in batches])
-    logits = network.read([[1], TOKENS[-1:], [2]], together.stacks[0])[1, -1]
+    batches[0].regroup([(batch, 0) for batch in batches], len(rows) + 1, capacity_for(0), by_layer=True)
+    logits = network.read([[1], TOKENS[-1:], [2]], batches[0].stacks[0])[1, -1]
     if _differs(logits, expected, network):
         raise ValueError("its results change in a batch")
 
@@ -59,17 +78,17 @@ def _differs(result: mx.array, expected: mx.array, network: Network) -> bool:
 
 def can_undo(network: Network) -> bool:
     """Whether a pass with rejected tokens leaves the state that a pass without them does."""
-    places = [place for place, layer in enumerate(network.blueprint) if isinstance(layer, RecurrentState)]
-    if not places:
+    indices = [index for index, layer in enumerate(network.blueprint) if isinstance(layer, RecurrentState)]
+    if not indices:
         return True
-    plain, undone = (network.scratch_batch(0).stacks[0] for _ in range(2))
+    plain, undone = (network.scratch_cache(0).stacks[0] for _ in range(2))
     network.read([TOKENS], plain)
     network.read([TOKENS[:2]], undone)
     network.forward(mx.array([[*TOKENS[2:], 1, 2]]), undone, tentative=True)
     if not all(layer.replay for layer in undone.layers if isinstance(layer, RecurrentState)):
         return False
     undone.commit([2])
-    return not _states_differ(network, undone.layers[places[0]].arrays(), plain.layers[places[0]].arrays())
+    return not _states_differ(network, undone.layers[indices[0]].arrays(), plain.layers[indices[0]].arrays())
 
 
 def _states_differ(network: Network, state: Arrays, expected: Arrays) -> bool:

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -10,38 +10,27 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm.utils import load_model
 
-from ...protocol.checkpoint import declared_context
+from ...protocol.cache_folder import FORMAT_VERSION
 from ...protocol.commands import Load
 from .. import device
-from ..cache.attention import FullAttention
-from ..cache.entry_file import FORMAT_VERSION
-from ..cache.footprint import Footprint
 from ..cache.layer import Layer
 from ..frontend import same_vocabulary
+from ..plan.spec import DrafterSpec, ModelSpec
 from . import mtp, probe
+from .measure import measure, nbytes
 from .network import Network
-
-_UNDECLARED_CONTEXT = 32768
 
 
 @dataclass(frozen=True)
 class Model:
     network: Network
     draft: Network | None
-    can_batch: bool  # whether rows may share a pass
-    footprint: Footprint
-    context: int
-    pass_seconds: float  # of the smallest pass
-    attention_share: float  # what a token of context adds to a token's cost, as a fraction
+    spec: ModelSpec
     identity: str  # equal only where cached arrays are interchangeable
 
     @property
-    def networks(self) -> list[Network]:
-        return [self.network, self.draft] if self.draft else [self.network]
-
-    @property
     def blueprints(self) -> list[list[Layer]]:
-        return [network.blueprint for network in self.networks]
+        return [network.blueprint for network in (self.network, self.draft) if network]
 
 
 def load(settings: Load) -> Model:
@@ -49,35 +38,30 @@ def load(settings: Load) -> Model:
     network, config = _load_network(folder, settings)
     files = [folder / "config.json", *sorted(folder.glob("model*.safetensors"))]
     head = draft = None
-    if settings.speculation and settings.draft_folder:
-        draft_folder = Path(settings.draft_folder)
-        draft, draft_config = _load_draft(draft_folder, network, settings)
-        files += [draft_folder / "config.json", *sorted(draft_folder.glob("model*.safetensors"))]
-        draft_footprint, _ = probe.measure(draft, _heads(draft_config))
-    else:
-        draft_footprint = None
-    can_batch = network.can_batch and (draft is None or draft.can_batch)
-    if settings.speculation and network.can_undo and not draft:
+    if settings.speculation and network.can_undo and not settings.draft_folder:
         sidecar = Path(settings.mtp_path) if settings.mtp_path else None
         if head := mtp.load_head(network.module, folder, sidecar):
             network = mtp.MtpNetwork.around(network, head)
             files += mtp.head_files(folder, sidecar)
-
-    footprint, pass_seconds = probe.measure(network, _heads(config), head.parameters() if head else ())
-    attention = [layer for layer in network.blueprint if isinstance(layer, FullAttention)]
-    widths = [layer.key_width for layer in attention if not layer.window]
-    attention_share = 4 * _heads(config) * sum(widths) / footprint.weight_bytes
+    spec = measure(network, config, head.parameters() if head else ())
+    weights = spec.footprint.weight_bytes
+    if head:
+        # A step of the head also reads the output layer, which is as large as the embeddings.
+        read = nbytes([head.parameters(), network.module.model.embed_tokens.parameters()])
+        spec = replace(spec, drafters=(DrafterSpec("mtp", read / weights),))
+    elif settings.speculation and settings.draft_folder:
+        draft_folder = Path(settings.draft_folder)
+        draft, draft_config = _load_draft(draft_folder, network, settings)
+        files += [draft_folder / "config.json", *sorted(draft_folder.glob("model*.safetensors"))]
+        footprint = measure(draft, draft_config).footprint
+        spec = replace(
+            spec,
+            footprint=spec.footprint + footprint,
+            can_batch=network.can_batch and draft.can_batch,
+            drafters=(DrafterSpec("draft_model", footprint.weight_bytes / weights, has_cache=True),),
+        )
     mx.clear_cache()
-    return Model(
-        network,
-        draft,
-        can_batch,
-        footprint + draft_footprint if draft_footprint else footprint,
-        declared_context(config) or _UNDECLARED_CONTEXT,
-        pass_seconds,
-        attention_share,
-        _identity(files, network, settings),
-    )
+    return Model(network, draft, spec, _identity(files, network, settings))
 
 
 def _load_network(folder: Path, settings: Load) -> tuple[Network, dict[str, Any]]:
@@ -95,11 +79,6 @@ def _load_draft(folder: Path, target: Network, settings: Load) -> tuple[Network,
         name = folder if target.can_undo else settings.folder
         raise ValueError(f"a draft model cannot be used: the cache of {name} cannot undo a rejected draft")
     return draft, config
-
-
-def _heads(config: dict[str, Any]) -> int:
-    heads = config.get("num_attention_heads") or config.get("n_head") or config.get("n_heads") or 32
-    return max(heads) if isinstance(heads, list) else heads
 
 
 def _identity(files: list[Path], network: Network, settings: Load) -> str:

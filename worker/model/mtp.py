@@ -52,21 +52,25 @@ class MtpNetwork(Network):
         attention = next(layer for layer in network.blueprint if isinstance(layer, FullAttention))
         last_hidden = RecurrentState([network.module.model.embed_tokens(mx.array([[0]]))])
         blueprint = [*network.blueprint, attention.blank(), last_hidden]
-        return cls(network.module, blueprint, network.logits_width, network.can_undo, head)
+        kept = {"can_batch": network.can_batch, "final_norm": network.final_norm}
+        return cls(network.module, blueprint, network.logits_width, network.can_undo, head, **kept)
 
-    def forward(self, tokens: mx.array, stack: Stack, tentative: bool = False) -> mx.array:
-        *caches, attention, last_hidden = stack.open(tokens.shape[1], tentative)
+    def run(self, tokens: mx.array, caches: list[Any], last: mx.array | None) -> mx.array:
+        *caches, attention, last_hidden = caches
         hidden = self.module.model(tokens, caches)
         states = mx.concatenate([last_hidden[0], hidden.astype(last_hidden[0].dtype)], axis=1)
         # The output is dropped, so only the keys and values are ever computed.
         self.head(self.module.model.embed_tokens(tokens), states[:, :-1], None, attention)
-        last_hidden[0] = mx.contiguous(states[:, -1:])
 
         def keep_hidden(_: object) -> None:
             last_hidden[0] = mx.take_along_axis(states, last_hidden.lengths[:, None, None], axis=1)
 
+        if last_hidden.lengths is None:
+            last_hidden[0] = states[:, -1:] + 0  # a copy: a slice would pin the whole chunk's states
+        else:
+            keep_hidden(None)
         last_hidden.replay = keep_hidden
-        return self._logits(hidden)
+        return self._logits(hidden if last is None else mx.take_along_axis(hidden, last, axis=1))
 
     def head_stack(self, stack: Stack) -> tuple[Stack, mx.array]:
         """The head's cache alone, for drafting, and the hidden state that a draft starts from."""
@@ -74,7 +78,7 @@ class MtpNetwork(Network):
 
     def predict(self, tokens: mx.array, hidden: mx.array, stack: Stack) -> tuple[mx.array, mx.array]:
         """One step of the head: the logits of the token after `tokens`, and the next hidden state."""
-        (attention,) = stack.open(1, False)
+        (attention,) = stack.open(1)
         slots, ends = mx.arange(max(stack.lengths) + 1), mx.array(stack.lengths)[:, None, None, None]
         # Slot 0 pairs the first token with no hidden state, which the head never saw in training.
         mask = (slots <= ends) & (slots >= mx.minimum(ends, 1))

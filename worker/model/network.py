@@ -1,5 +1,7 @@
 """A loaded model, with the kinds of cache that its layers need."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
@@ -7,10 +9,10 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm.models.cache import CacheList
 
-from ..cache.batch import Batch, Stack
-from ..cache.footprint import capacity_for
+from ..cache.batch import BatchCache, Stack
 from ..cache.layer import Layer
 from ..cache.opaque import OpaqueCache
+from ..plan.footprint import capacity_for
 
 
 @dataclass
@@ -22,6 +24,8 @@ class Network:
     can_batch: bool = field(default=False, kw_only=True)  # whether rows may share a pass
     # For each cache that the model takes: how many layers of the blueprint it bundles, or 0 if it is one.
     bundles: tuple[int, ...] = field(default=(), kw_only=True)
+    # The module that holds the norm before the output layer, and its name there.
+    final_norm: tuple[Any, str] | None = field(default=None, kw_only=True)
 
     @property
     def opaque(self) -> bool:
@@ -29,23 +33,43 @@ class Network:
 
     def forward(self, tokens: mx.array, stack: Stack, tentative: bool = False) -> mx.array:
         """Lazy logits `[rows, width, vocabulary]`. The caller commits the stack."""
-        caches = stack.open(tokens.shape[1], tentative)
-        if any(self.bundles):
-            flat = iter(caches)
-            caches = [CacheList(*islice(flat, size)) if size else next(flat) for size in self.bundles]
-        return self.module(tokens, cache=caches)
+        return self.run(tokens, stack.open(tokens.shape[1], tentative), None)
 
     def read(self, tokens: list[list[int]], stack: Stack) -> mx.array:
-        """Add each row's tokens to the stack. The logits cost nothing unless they are evaluated."""
+        """Add each row's tokens to the stack. Returns lazy logits `[rows, 1, vocabulary]` after its last."""
         counts = [len(row) for row in tokens]
-        logits = self.forward(padded(tokens), stack, tentative=min(counts) < max(counts))
+        width = max(counts)
+        caches = stack.open(width, counts=counts if min(counts) < width else None)
+        last = mx.array([max(0, count - 1) for count in counts])[:, None, None] if width > 1 else None
+        logits = self.run(padded(tokens), caches, last)
         stack.commit(counts)
         return logits
 
-    def scratch_batch(self, length: int) -> Batch:
-        batch = Batch.blank([self.blueprint], [0], capacity_for(length))
-        batch.restore([], None)
-        return batch
+    def run(self, tokens: mx.array, caches: list[Any], last: mx.array | None) -> mx.array:
+        """Logits after every token, or only after the one that `last` names in each row."""
+        if any(self.bundles):
+            flat = iter(caches)
+            caches = [CacheList(*islice(flat, size)) if size else next(flat) for size in self.bundles]
+        if last is None:
+            return self.module(tokens, cache=caches)
+        if self.final_norm is None:
+            return mx.take_along_axis(self.module(tokens, cache=caches), last, axis=1)
+        with _selecting(*self.final_norm, last):
+            return self.module(tokens, cache=caches)
+
+    def scratch_cache(self, length: int) -> BatchCache:
+        return BatchCache.restore([self.blueprint], 0, capacity_for(length))
+
+
+@contextmanager
+def _selecting(owner: Any, name: str, last: mx.array) -> Iterator[None]:
+    """Drop the other tokens before the final norm. The output layer is the largest in most models."""
+    norm = owner[name]
+    owner[name] = lambda hidden: norm(mx.take_along_axis(hidden, last, axis=1))
+    try:
+        yield
+    finally:
+        owner[name] = norm
 
 
 def padded(tokens: list[list[int]]) -> mx.array:

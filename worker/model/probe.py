@@ -1,11 +1,9 @@
-"""Learn a model's caches and costs by running it, so that no table of architectures is needed."""
+"""Learn a model's caches by running it, so that no table of architectures is needed."""
 
 import logging
-import time
 from typing import Any
 
 import mlx.core as mx
-from mlx.utils import tree_flatten
 from mlx_lm.models.cache import (
     ArraysCache,
     CacheList,
@@ -16,7 +14,6 @@ from mlx_lm.models.cache import (
 )
 
 from ..cache.attention import ChunkedAttention, FullAttention, QuantizedAttention, SlidingAttention
-from ..cache.footprint import Footprint
 from ..cache.layer import Layer
 from ..cache.opaque import OpaqueCache
 from ..cache.recurrent import RecurrentState, make_mixers_replayable
@@ -24,11 +21,6 @@ from . import checks
 from .network import Network
 
 log = logging.getLogger(__name__)
-
-_MEASURED_WIDTH = 16
-_OPAQUE_GROWTH = 256  # mlx-lm's caches grow in steps of this many tokens
-_SCORE_COPIES = 3  # unfused attention holds raw, masked and normalized scores
-_LOGITS_COPIES = 8  # the logits chain's intermediate arrays, in float32
 
 
 def build_network(module: Any, kv_bits: int | None) -> Network:
@@ -43,7 +35,7 @@ def build_network(module: Any, kv_bits: int | None) -> Network:
     try:
         blueprint = [_translate(cache, None) for cache in flat]
         network = Network(module, blueprint, expected.size, False, bundles=tuple(map(len, bundles)))
-        checks.check_alone(network, expected)
+        checks.find_final_norm(network, expected)
         checks.check_fresh_state(network)
     except Exception as error:
         log.info("this architecture runs one row per pass, without drafts or cached prefixes: %s", error)
@@ -65,7 +57,7 @@ def build_network(module: Any, kv_bits: int | None) -> Network:
     if kv_bits:
         try:
             network.blueprint = [_translate(cache, kv_bits) for cache in flat]
-            mx.eval(network.read([checks.TOKENS], network.scratch_batch(0).stacks[0]))
+            mx.eval(network.read([checks.TOKENS], network.scratch_cache(0).stacks[0]))
         except Exception as error:
             raise ValueError(f"kv_bits cannot be used with this architecture: {error}") from None
     network.can_undo = checks.can_undo(network)
@@ -85,40 +77,3 @@ def _translate(cache: Any, kv_bits: int | None) -> Layer:
         if not cache.keep:
             return SlidingAttention(like, cache.max_size)
     raise TypeError(f"it uses a {kind.__name__}")
-
-
-def measure(network: Network, heads: int, extra_weights: Any = ()) -> tuple[Footprint, float]:
-    """The network's use of memory, and the seconds that its smallest pass takes."""
-    stack = network.scratch_batch(_MEASURED_WIDTH).stacks[0]
-    began = time.perf_counter()
-    mx.eval(logits := network.read([[1]], stack), stack.arrays())
-    pass_seconds, first_bytes = time.perf_counter() - began, _nbytes(stack.arrays())
-
-    mx.synchronize()
-    mx.reset_peak_memory()
-    resident = mx.get_active_memory()
-    network.read([[1] * _MEASURED_WIDTH], stack)
-    mx.eval(stack.arrays())
-    activation_bytes = max(0, mx.get_peak_memory() - resident) // _MEASURED_WIDTH
-
-    attention = [layer for layer in network.blueprint if isinstance(layer, FullAttention)]
-    full = [layer.token_bytes for layer in attention if not layer.window]
-    state_bytes = _nbytes([layer.arrays() for layer in network.blueprint])
-    if network.opaque:
-        network.read([[1] * (_OPAQUE_GROWTH - _MEASURED_WIDTH)], stack)
-        full, state_bytes = [(_nbytes(stack.arrays()) - first_bytes) // _OPAQUE_GROWTH], first_bytes
-    footprint = Footprint(
-        weight_bytes=_nbytes([network.module.parameters(), extra_weights]),
-        token_bytes=sum(full),
-        largest_layer_token_bytes=max(full, default=0) // (len(stack.layers) if network.opaque else 1),
-        windows=tuple((layer.window, layer.token_bytes) for layer in attention if layer.window),
-        state_bytes=state_bytes,
-        activation_bytes=activation_bytes + sum(full),
-        score_bytes=_SCORE_COPIES * heads * logits.itemsize if full else 0,
-        logits_bytes=_LOGITS_COPIES * 4 * network.logits_width,
-    )
-    return footprint, pass_seconds
-
-
-def _nbytes(tree: Any) -> int:
-    return sum(array.nbytes for _, array in tree_flatten(tree) if isinstance(array, mx.array))

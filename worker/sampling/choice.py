@@ -10,45 +10,47 @@ import mlx.core as mx
 import numpy as np
 
 from ..device import ON_METAL
-from .draw import Draw, column, rows_of
-from .largest import largest
 from .noise import noise_for, noise_for_all
+from .params import SampleRequest
+from .rows import column, take_rows
+from .top_k import top_k
 
 _NUCLEUS_GUESSES = (256, 4096)  # most nuclei are smaller than the first, and nearly all than the second
 _GREEDY, _OPEN, _NUCLEUS = -1, -2, -3  # any other method is a value of top-k
 
 
-def choose(logits: mx.array, draws: Sequence[Draw]) -> mx.array:
+def choose(logits: mx.array, requests: Sequence[SampleRequest]) -> mx.array:
     # Each method gets only its own rows, so that ties fall the same way in any batch.
     by_method: dict[int, list[int]] = defaultdict(list)
-    for place, (settings, *_) in enumerate(draws):
-        method = _GREEDY if settings.greedy else settings.top_k or (_NUCLEUS if settings.top_p < 1 else _OPEN)
-        by_method[method].append(place)
+    for row, request in enumerate(requests):
+        params = request.params
+        method = _GREEDY if params.greedy else params.top_k or (_NUCLEUS if params.top_p < 1 else _OPEN)
+        by_method[method].append(row)
     chosen = [
-        _choose_by(method, rows_of(logits, places), [draws[place] for place in places])
-        for method, places in by_method.items()
+        _choose_by(method, take_rows(logits, rows), [requests[row] for row in rows])
+        for method, rows in by_method.items()
     ]
     if len(chosen) == 1:
         return chosen[0]
-    order = np.argsort([place for places in by_method.values() for place in places])
+    order = np.argsort([row for rows in by_method.values() for row in rows])
     return mx.concatenate(chosen)[mx.array(order)]
 
 
-def _choose_by(method: int, logits: mx.array, draws: Sequence[Draw]) -> mx.array:
+def _choose_by(method: int, logits: mx.array, requests: Sequence[SampleRequest]) -> mx.array:
     if method == _GREEDY:
         return mx.argmax(logits, axis=1)
-    temperature = column(draws, lambda settings: settings.temperature)
+    temperature = column(requests, lambda params: params.temperature)
     if method == _OPEN:
-        return _gumbel_max(logits / temperature, noise_for_all(logits.shape[1], draws), draws)
-    top_p = column(draws, lambda settings: settings.top_p if settings.top_p < 1 else 2)
+        return _gumbel_max(logits / temperature, noise_for_all(logits.shape[1], requests), requests)
+    top_p = column(requests, lambda params: params.top_p if params.top_p < 1 else 2)
     if method == _NUCLEUS:
         scores, tokens = _nucleus(logits / temperature, top_p)
     else:
-        scores, tokens = largest(logits, method)
+        scores, tokens = top_k(logits, method)
         scores = scores / temperature
         scores = _within_mass(scores, mx.softmax(scores, axis=1), top_p)
-    places = _gumbel_max(scores, noise_for(tokens, draws), draws)
-    return mx.take_along_axis(tokens, places[:, None], axis=1)[:, 0]
+    best = _gumbel_max(scores, noise_for(tokens, requests), requests)
+    return mx.take_along_axis(tokens, best[:, None], axis=1)[:, 0]
 
 
 def _nucleus(logits: mx.array, top_p: mx.array) -> tuple[mx.array, mx.array]:
@@ -56,7 +58,7 @@ def _nucleus(logits: mx.array, top_p: mx.array) -> tuple[mx.array, mx.array]:
     total = mx.exp(logits - best).sum(axis=1, keepdims=True)
 
     def among(count: int) -> tuple[mx.array, mx.array]:
-        scores, tokens = largest(logits, count)
+        scores, tokens = top_k(logits, count)
         return _within_mass(scores, mx.exp(scores - best) / total, top_p), tokens
 
     # A full sort costs a GPU less than waiting to learn whether a guess was large enough.
@@ -74,8 +76,8 @@ def _within_mass(scores: mx.array, chances: mx.array, top_p: mx.array) -> mx.arr
     return mx.where(scores >= lowest, scores, -mx.inf)
 
 
-def _gumbel_max(scores: mx.array, noise: mx.array, draws: Sequence[Draw]) -> mx.array:
-    if any(draw.settings.min_p for draw in draws):
-        lowest = scores.max(axis=1, keepdims=True) + mx.log(column(draws, lambda settings: settings.min_p))
+def _gumbel_max(scores: mx.array, noise: mx.array, requests: Sequence[SampleRequest]) -> mx.array:
+    if any(request.params.min_p for request in requests):
+        lowest = scores.max(axis=1, keepdims=True) + mx.log(column(requests, lambda params: params.min_p))
         scores = mx.where(scores >= lowest, scores, -mx.inf)
     return mx.argmax(scores + noise, axis=1)

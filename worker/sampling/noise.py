@@ -5,26 +5,27 @@ from typing import Any
 
 import mlx.core as mx
 import numpy as np
+from xxhash import xxh3_64_intdigest
 
 from ..device import ON_METAL
-from .draw import Draw
+from .params import SampleRequest
 
 _MULTIPLIERS = (0x9E3779B1, 0x85EBCA6B, 0xC2B2AE35)  # the golden ratio's, and those that end MurmurHash3
 _BELOW_ONE = 2.0**-32 * (1 - 2.0**-23)
 
 
-def noise_for(tokens: mx.array, draws: Sequence[Draw]) -> mx.array:
-    return _gumbel(mx, tokens, draws)
+def noise_for(tokens: mx.array, requests: Sequence[SampleRequest]) -> mx.array:
+    return _gumbel(mx, tokens, requests)
 
 
-def noise_for_all(width: int, draws: Sequence[Draw]) -> mx.array:
+def noise_for_all(width: int, requests: Sequence[SampleRequest]) -> mx.array:
     # NumPy's logarithms are vectorized, and those of MLX's CPU build are not.
     library: Any = mx if ON_METAL else np
-    return mx.array(_gumbel(library, library.arange(width, dtype=library.uint32), draws))
+    return mx.array(_gumbel(library, library.arange(width, dtype=library.uint32), requests))
 
 
-def _gumbel(library: Any, tokens: Any, draws: Sequence[Draw]) -> Any:
-    keys = np.array([draw.settings.noise_key(draw.position) for draw in draws], np.uint64)
+def _gumbel(library: Any, tokens: Any, requests: Sequence[SampleRequest]) -> Any:
+    keys = np.array([xxh3_64_intdigest(r.position.to_bytes(8), r.noise_stream) for r in requests], np.uint64)
     low, high = map(library.array, keys.view(np.uint32).reshape(-1, 2).T[:, :, None])
     first, second, third = (library.array(odd, library.uint32) for odd in _MULTIPLIERS)
     bits = (tokens + low) * first

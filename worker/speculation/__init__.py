@@ -1,1 +1,1 @@
-"""Guesses at the next tokens, which one pass of the model then checks."""
+"""Guesses at a sequence's next tokens that need no network. One pass of the model then checks them."""

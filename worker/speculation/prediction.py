@@ -3,8 +3,8 @@
 from bisect import bisect_left
 from collections import defaultdict
 
-_ANCHORS = (4, 2, 1)  # tokens that must match to find the place again; a longer anchor is tried first
-_NEARBY = 16  # how far ahead a single token may move the place
+_ANCHORS = (4, 2, 1)  # tokens that must match to find the position again; a longer anchor is tried first
+_NEARBY = 16  # how far ahead a single token may move the position
 
 
 class PredictedText:
@@ -21,10 +21,10 @@ class PredictedText:
 class Prediction:
     def __init__(self, text: PredictedText) -> None:
         self._text = text
-        self._place = 0
+        self._position = 0
         self._recent: list[int] = []
         self._used = bytearray(len(text.tokens))
-        self.run = _ANCHORS[0]  # tokens matched in a row; 0 while the place is lost
+        self.run = _ANCHORS[0]  # tokens matched in a row; 0 while the position is lost
 
     @property
     def accepted(self) -> int:
@@ -37,22 +37,22 @@ class Prediction:
 
     def observe(self, token: int) -> None:
         self._recent = [*self._recent[1 - _ANCHORS[0] :], token]
-        if self._text.tokens[self._place : self._place + 1] == [token] and self.run:
-            self._used[self._place] = 1
-            self._place, self.run = self._place + 1, self.run + 1
+        if self._text.tokens[self._position : self._position + 1] == [token] and self.run:
+            self._used[self._position] = 1
+            self._position, self.run = self._position + 1, self.run + 1
         else:
-            self._find_place()
+            self._find_position()
 
-    def _find_place(self) -> None:
+    def _find_position(self) -> None:
         self.run = 0
         for size in _ANCHORS:
             if len(self._recent) < size or not (ends := self._text.ends.get(tuple(self._recent[-size:]))):
                 continue
-            end = ends[min(bisect_left(ends, self._place + 1), len(ends) - 1)]
-            if size == _ANCHORS[0] or 0 < end - self._place <= _NEARBY * size**3:
-                self._place, self.run = end, size
+            end = ends[min(bisect_left(ends, self._position + 1), len(ends) - 1)]
+            if size == _ANCHORS[0] or 0 < end - self._position <= _NEARBY * size**3:
+                self._position, self.run = end, size
                 self._used[end - size : end] = b"\1" * size
                 return
 
     def guess(self, count: int) -> list[int]:
-        return self._text.tokens[self._place : self._place + count] if self.run else []
+        return self._text.tokens[self._position : self._position + count] if self.run else []

@@ -4,7 +4,6 @@ import pytest
 
 from mlxd.protocol.errors import Fault
 from mlxd.protocol.generation import Sampling, Sent
-from mlxd.worker.engine.scheduler import PrefillPacer, Shape, plan_merges
 from support import tiny
 from support.worker import Worker, endless, random_tokens, raw
 
@@ -18,7 +17,7 @@ def test_greedy_replies_equal_the_plain_loop_alone_and_in_a_staggered_batch(tiny
     expected = tiny.plain_greedy(folder, prompts, 20)
     limits = [20, 5, 17, 9, 20, 13]
     with Worker(folder, prefix_cache=False) as worker:
-        assert worker.engine._model.network.opaque == (kind == "opaque")
+        assert worker.service.model.network.opaque == (kind == "opaque")
         alone = worker.run(raw(prompts[3], 20))
         batched = worker.run_staggered([raw(*each) for each in zip(prompts, limits, strict=True)], rng)
     for outcome, reply, limit in [(alone, expected[3], 20), *zip(batched, expected, limits, strict=True)]:
@@ -76,13 +75,13 @@ def test_a_cancel_frees_the_slot_within_a_step(tiny_model, stage):
         others = [worker.submit(raw([1], 10_000, endless())) for _ in range(2 if stage == "queued" else 1)]
         worker.step(2)
         leaving = worker.submit(raw(prompt, 1000, endless()))
-        worker.step(2)
-        places = {"queued": worker.engine.queue.waiting, "prefill": worker.engine.prefilling}
-        assert places.get(stage, leaving.choices[0].tokens)
+        worker.step(3)
+        reached = {"queued": worker.scheduler.num_waiting, "prefill": leaving.progress and not leaving.tokens}
+        assert reached.get(stage, leaving.tokens)
         worker.cancel(leaving)
-        worker.step()
-        assert {row.request for row in worker.engine.running} == {other.id for other in others}
-        assert not worker.engine.queue.waiting
+        worker.step(2)  # one of them may finish a pass that had been started ahead
+        assert {each.request.id for each in worker.scheduler.batches.sequences} == {o.id for o in others}
+        assert not worker.scheduler.num_waiting
 
 
 def test_streams_flow_and_short_prompts_pass_while_a_long_one_is_read(tiny_model):
@@ -92,8 +91,8 @@ def test_streams_flow_and_short_prompts_pass_while_a_long_one_is_read(tiny_model
         long = worker.submit(raw(random_tokens(random.Random(5), 30_000), 1))
         worker.step()
         short, before = worker.submit(raw([7, 8, 9], 2, endless())), len(stream.tokens)
-        worker.step(5)
-        assert len(stream.tokens) == before + 5
+        while len(stream.tokens) < before + 3:
+            worker.step()
         assert short.ended and not long.ended
 
 
@@ -104,18 +103,3 @@ def test_a_reply_may_fill_the_context_and_a_prompt_may_not(tiny_model):
             assert (len(outcome.tokens), outcome.finished.reason) == (30, "length")
         assert worker.run(raw([1] * 50, 1)).failed.fault == Fault.CONTEXT_OVERFLOW
         assert "logit_bias" in worker.run(raw([1], 1, Sampling(logit_bias={10**6: 1.0}))).failed.message
-
-
-def test_short_rows_share_a_pass_unless_their_padding_costs_more_than_another():
-    shapes = [Shape(1, 100_000), Shape(3, 300), Shape(4, 900)]
-    assert plan_merges(shapes, token_bytes=100_000, weight_bytes=16 << 30) == [[1, 2]]
-    assert plan_merges([Shape(1, 9000), Shape(1, 300)], 100_000, 16 << 30) == [[1, 0]]
-
-
-def test_chunks_follow_the_measured_time():
-    pacer = PrefillPacer(pass_seconds=0.05, attention_share=0)
-    for _ in range(10):
-        pacer.observe(100, 0, 0.05 + 100 * 0.002)
-    beside_streams, alone = (pacer.slice_seconds(0.05, 1, streams) for streams in (1, 0))
-    assert pacer.chunk(beside_streams, 0, 10_000) == pytest.approx(50, abs=2)
-    assert pacer.chunk(alone, 0, 10_000) == pytest.approx(475, abs=5)

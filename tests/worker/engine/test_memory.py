@@ -6,12 +6,20 @@ import pytest
 
 from mlxd.protocol.commands import DiskCache
 from mlxd.protocol.errors import Fault
+from mlxd.worker.plan.spec import Pressure
+from mlxd.worker.scheduler.budget import budget_for, least_workspace
 from support.worker import Worker, endless, random_tokens, raw
+
+
+def budget_for_rows(worker, rows, capacity):
+    footprint = worker.footprint
+    workspace = least_workspace(footprint, int(rows), capacity)
+    return footprint.weight_bytes + int(rows * footprint.row_bytes(capacity)) + workspace
 
 
 def load(rng, count):
     return [
-        raw(random_tokens(rng, rng.choice([10, 20, 225])), 12, endless(seed=seed)) for seed in range(count)
+        raw(random_tokens(rng, rng.choice([10, 95, 225])), 12, endless(seed=seed)) for seed in range(count)
     ]
 
 
@@ -24,12 +32,11 @@ def test_ten_times_the_load_that_fits_stays_within_the_budget(tiny_model, tmp_pa
     gc.collect()
     others = mx.get_active_memory()
     with Worker(folder, disk_cache=DiskCache(str(tmp_path), 10**9)) as worker:
-        footprint = worker.engine.memory.budget.footprint
-        budget = footprint.weight_bytes + int(3.2 * footprint.row_bytes(256) / 0.8)  # three rows, at first
+        budget = budget_for_rows(worker, 3.2, 256)  # three rows, at first
         worker.set_budget(budget)
         outcomes = [worker.submit(request) for request in requests]
         worker.drain()
-        assert mx.get_peak_memory() - others <= budget
+        assert worker.service.stats().peak_memory - others <= budget
         assert worker.service.stats().preemptions > 0
         worker.assert_accounts_balance()
     assert [outcome.tokens for outcome in outcomes] == expected
@@ -41,9 +48,8 @@ def test_pressure_from_other_programs_evicts_and_then_preempts(tiny_model):
         expected = [worker.run(request).tokens for request in requests]
         outcomes = [worker.submit(request) for request in requests]
         worker.step(3)
-        worker.engine.memory.system_headroom = lambda: -(10**12)
-        worker.set_budget(worker.service.stats().memory_budget)  # has it look at once
-        worker.step()
+        worker.engine.pressure.read = lambda now: Pressure.CRITICAL
+        worker.step(3)
         stats = worker.service.stats()
         assert (stats.prefix_bytes, stats.running, stats.waiting) == (0, 1, 3)
         worker.drain()
@@ -51,9 +57,10 @@ def test_pressure_from_other_programs_evicts_and_then_preempts(tiny_model):
 
 
 def test_the_context_is_what_the_budget_holds(tiny_model):
-    with Worker(tiny_model("full"), memory_budget=1_200_000) as worker:
-        context = worker.service.info.context
-        assert 400 < context < 1000
+    with Worker(tiny_model("full")) as worker:
+        worker.set_budget(budget_for(worker.footprint, 600))
+        context = worker.service.stats().context
+        assert 600 <= context < 750
         assert worker.run(raw([1] * context, 1)).failed.fault == Fault.CONTEXT_OVERFLOW
         assert len(worker.run(raw([1] * (context - 5), None, endless())).tokens) == 5
 
@@ -67,15 +74,10 @@ def test_quantized_keys_and_values_are_smaller_or_refused(tiny_model):
     sizes = []
     for bits in (None, 8, 4):
         with Worker(tiny_model("full"), kv_bits=bits) as worker:
-            sizes.append(worker.engine.memory.budget.footprint.token_bytes)
+            sizes.append(worker.footprint.token_bytes)
     assert sizes == [512, 160, 96]
     with pytest.raises(ValueError, match=r"kv_bits.*attention sinks"):
         Worker(tiny_model("sinks"), kv_bits=8)
-
-
-def budget_for(worker, rows, capacity):
-    footprint = worker.engine.memory.budget.footprint
-    return footprint.weight_bytes + int(rows * footprint.row_bytes(capacity) / 0.8)
 
 
 def test_rows_that_all_outgrow_their_buffers_at_once_stay_within_the_budget(tiny_model):
@@ -84,11 +86,11 @@ def test_rows_that_all_outgrow_their_buffers_at_once_stay_within_the_budget(tiny
     others = mx.get_active_memory()
     with Worker(tiny_model("full", num_hidden_layers=8), speculation=False) as worker:
         worker.run(raw(prompt, 1))
-        worker.set_budget(budget := budget_for(worker, 9, 256))
-        mx.reset_peak_memory()
+        worker.set_budget(budget := budget_for_rows(worker, 9, 256))
+        worker.engine.runner.reset_peak_memory()
         outcome = worker.run(raw(prompt, 8, choices=8))
-        assert mx.get_peak_memory() - others <= budget
-        assert worker.engine.preemptions > 0
+        assert worker.service.stats().peak_memory - others <= budget
+        assert worker.service.stats().preemptions > 0
     assert [choice.tokens for choice in outcome.choices] == [outcome.tokens] * 8
 
 
@@ -96,8 +98,9 @@ def test_a_prefix_on_disk_is_read_while_other_programs_press(tiny_model, tmp_pat
     request = raw(random_tokens(random.Random(3), 300), 2)
     with Worker(tiny_model("full"), disk_cache=DiskCache(str(tmp_path), 10**9)) as worker:
         worker.run(request)
-        worker.engine.memory.system_headroom = lambda: -(10**12)
-        worker.set_budget(worker.service.stats().memory_budget)
+        worker.ledger.write_all()
+        worker.drain()
+        worker.engine.pressure.read = lambda now: Pressure.CRITICAL
         worker.step()
         assert not worker.service.stats().prefix_bytes
         assert worker.run(request).usage.cached_tokens == 299

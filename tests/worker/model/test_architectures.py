@@ -8,7 +8,6 @@ from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.utils import load_model
 
 from mlxd.protocol.commands import Load
-from mlxd.worker.cache.batch import Batch
 from mlxd.worker.model import loading
 from mlxd.worker.model.network import padded
 from support import tiny
@@ -44,13 +43,16 @@ def test_what_the_probe_allows_gives_the_models_own_logits(tmp_path, config, can
     folder, rng = tiny.build("full", tmp_path, **config), random.Random(0)
     model, module = loading.load(Load(str(folder))), load_model(folder)[0]
     network = model.network
-    assert (network.opaque, model.can_batch, network.can_undo) == (False, can_batch, can_undo)
+    assert (network.opaque, model.spec.can_batch, network.can_undo) == (False, can_batch, can_undo)
+
+    assert model.spec.can_select
 
     rows = [random_tokens(rng, length) for length in ((12, 5) if can_batch else (12,))]
-    batches = [network.scratch_batch(0) for _ in rows]
+    batches = [network.scratch_cache(0) for _ in rows]
     for row, batch in zip(rows, batches, strict=True):
         network.read([row], batch.stacks[0])
-    (stack,) = Batch.of_rows([(batch, [0]) for batch in batches]).stacks
+    batches[0].regroup([(batch, 0) for batch in batches], len(rows), 128, by_layer=False)
+    (stack,) = batches[0].stacks
     if can_undo:
         network.forward(padded([[1, 2, 3]] * len(rows)), stack, tentative=True)
         stack.commit(keep := [1, 2][: len(rows)])

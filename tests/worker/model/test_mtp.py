@@ -61,7 +61,7 @@ def test_the_cached_head_equals_one_pass_over_all_pairs(tiny_model):
     network = loading.load(Load(str(tiny_model("recurrent", mtp=True)))).network
     tokens, trunk = mx.array([[5, 9, 2, 77, 31, 8, 100]]), network.module.model
     hidden = network.head(trunk.embed_tokens(tokens[:, 1:]), trunk(tokens[:, :-1]), "causal", None)
-    stack = network.scratch_batch(0).stacks[0]
+    stack = network.scratch_cache(0).stacks[0]
     network.read([[5, 9, 2]], stack)
     network.forward(mx.array([[77, 31, 8, 1, 1]]), stack, tentative=True)
     stack.commit([3])

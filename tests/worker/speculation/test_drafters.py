@@ -1,18 +1,15 @@
 import random
-from types import SimpleNamespace
+from array import array
 
 import pytest
 
-from mlxd.worker.speculation.costs import Pace
-from mlxd.worker.speculation.drafter import Drafter, compound
-from mlxd.worker.speculation.lookup import Lookup
+from mlxd.worker.speculation.ngram import NgramLookup, PromptNgrams
 from mlxd.worker.speculation.prediction import PredictedText, Prediction
-from mlxd.worker.speculation.speculator import Speculator
 
 
 def follow(prompt, reply):
-    tokens = list(prompt)
-    lookup = Lookup(tokens)
+    tokens = array("I", prompt)
+    lookup = NgramLookup(tokens, PromptNgrams(tokens))
     for token in reply:
         tokens.append(token)
         lookup.observe()
@@ -49,37 +46,3 @@ def test_a_prediction_finds_its_place_again(edit):
         prediction.observe(token)
     assert prediction.guess(9) == expected[-5:]
     assert prediction.accepted == len(set(reply) & set(expected)) == 100 - prediction.rejected
-
-
-class Steady(Drafter):
-    name = "steady"
-
-    def __init__(self, rate):
-        self._rate = rate
-
-    def chances(self, row, depth):
-        return compound([self._rate] * depth)
-
-    def propose(self, group, depths):
-        return {place: [0] * depth for place, depth in depths.items()}
-
-
-def settled_depths(rate, seconds, rows=1):
-    """The depths of the last passes on a machine where a pass of so many tokens takes `seconds(tokens)`."""
-    speculator, rng, depths = Speculator([Steady(rate)]), random.Random(2), []
-    group = SimpleNamespace(rows=[SimpleNamespace(speculate=True, remaining=999)] * rows, pace=Pace())
-    for step in range(400):
-        depths.append(max((depth for _, depth in speculator.plan(group, 24).values()), default=0))
-        drift = (1 + step / 200) * rng.uniform(0.97, 1.03)
-        speculator.costs.observe(group.pace, rows, depths[-1] + 1, drift * seconds(rows * (depths[-1] + 1)))
-    return sorted(depths[200:])
-
-
-def test_depth_follows_acceptance_and_cost():
-    def flat_to_16(tokens):
-        return max(1, tokens / 16)
-
-    assert settled_depths(0.9, flat_to_16)[100] >= 11
-    assert 1 <= settled_depths(0.9, flat_to_16, rows=8)[100] <= 5
-    assert settled_depths(0.05, flat_to_16)[-1] == 0
-    assert settled_depths(0.8, lambda tokens: tokens)[-10] == 0  # no token is free, so no draft can pay

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from mlxd.protocol.generation import Chat, Constraint, Generation, Message, Sampling, Thinking, Tool
 from mlxd.worker.cache.batch import Stack
 from mlxd.worker.cache.recurrent import RecurrentState
-from mlxd.worker.speculation.drafter import Drafter
+from mlxd.worker.scheduler.drafters import Drafter
 from support import tiny
 from support.worker import Worker, endless, raw
 
@@ -32,27 +32,24 @@ class Informed(Drafter):
     def chances(self, row, depth):
         return [1.0] * depth
 
-    def propose(self, group, depths):
-        return {place: self._guess(group.rows[place], depth) for place, depth in depths.items()}
-
-    def _guess(self, row, depth):
-        right = (self._replies[row.request][row.generated :] + [7] * depth)[:depth]
+    def propose(self, row, depth):
+        right = (self._replies[row.request.id][row.num_generated :] + [7] * depth)[:depth]
         return [(token + 1) % 256 if self._rng.random() < self._error_rate else token for token in right]
 
 
 def always_draft(worker, drafters, rng):
     """Replace the choice by measured speed with a random one, so that the test does not depend on timing."""
 
-    def plan(group, widest):
+    def choose(batch, widest, only_plain=False):
         deepest = min(widest - 1, rng.choice([0, 1, 3, 7]))
         choices = {}
-        for place, row in enumerate(group.rows):
+        for place, row in enumerate(batch.sequences):
             drafter = rng.choice(drafters)
             if depth := len(drafter.chances(row, min(rng.randint(0, deepest), row.remaining - 1))):
                 choices[place] = (drafter, depth)
         return choices
 
-    worker.engine.speculator.plan = plan
+    worker.scheduler.speculator.choose = choose
 
 
 def varied_requests(rng):
@@ -87,7 +84,7 @@ def compare(folder, seed, choose_drafters, **settings):
         expected = plain.run_staggered(requests, rng)
     with Worker(folder, **settings) as worker:
         replies = [outcome.tokens for outcome in expected]
-        always_draft(worker, choose_drafters(worker.engine.speculator.drafters, replies, rng), rng)
+        always_draft(worker, choose_drafters(worker.scheduler.speculator.drafters, replies, rng), rng)
         outcomes = worker.run_staggered(requests, rng)
     assert [outcome.reply for outcome in outcomes] == [outcome.reply for outcome in expected]
     for ours, theirs in zip(outcomes[0].logprobs, expected[0].logprobs, strict=True):
@@ -149,7 +146,7 @@ def test_a_draft_model_that_equals_the_model_is_always_right_when_sampling(tiny_
     folder, rng = tiny_model(kind), random.Random(6)
     requests = [raw([seed] * (1 + 9 * seed), 60, endless(temperature=0.7, seed=seed)) for seed in range(3)]
     with Worker(folder, draft_folder=str(folder)) as worker:
-        always_draft(worker, worker.engine.speculator.drafters[-1:], rng)
+        always_draft(worker, worker.scheduler.speculator.drafters[-1:], rng)
         outcomes = worker.run_staggered(requests, rng)
         again = worker.run(raw(requests[2].prompt.tokens + outcomes[2].tokens, 20, requests[2].sampling))
     assert again.usage.cached_tokens > 60  # the drafter's cache was restored too
@@ -164,8 +161,10 @@ def test_a_draft_model_with_another_vocabulary_is_refused(tiny_model):
 def test_the_limit_does_not_hide_an_earlier_stop_in_the_same_step(tmp_path):
     request = Generation(Chat((Message("user", "Go"),)), Sampling(temperature=0), stop=("2",), max_tokens=33)
     with Worker(tiny.build_reciter(tmp_path)) as worker:
-        mtp = worker.engine.speculator.drafters[-1]
-        worker.engine.speculator.plan = lambda group, _: {0: (mtp, 16)} if group.rows[0].remaining > 1 else {}
+        mtp = worker.scheduler.speculator.drafters[-1]
+        worker.scheduler.speculator.choose = lambda batch, _: (
+            {0: (mtp, 16)} if batch.sequences[0].remaining > 1 else {}
+        )
         outcome = worker.run(request)
         budgeted = worker.run(replace(request, thinking=Thinking(budget=4), stop=(), max_tokens=8))
     assert (outcome.finished.reason, outcome.usage.completion_tokens) == ("stop", 31)
@@ -176,9 +175,8 @@ def test_the_limit_does_not_hide_an_earlier_stop_in_the_same_step(tmp_path):
 def test_a_request_that_fails_while_a_pass_is_ahead_leaves_the_draft_model_usable(tiny_model):
     with Worker(tiny_model("full"), draft_folder=str(tiny_model("full"))) as worker:
         failing = worker.submit(raw([1, 2, 3], 50, choices=2, speculate=False))
-        worker.step(4)
-        (group,) = worker.engine.decoding
-        assert group.ahead is not None
-        group.rows[0].reply.push = None  # its next token raises
+        worker.step(6)
+        assert worker.scheduler._ahead is not None
+        worker.scheduler.batches.sequences[0].reply.push = None  # its next token raises
         worker.drain()
         assert failing.failed and len(worker.run(raw([1, 2, 3], 5)).tokens) == 5

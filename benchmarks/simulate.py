@@ -1,0 +1,63 @@
+"""Prints the computed and modelled tables of docs/performance.md and docs/caching.md, as Markdown."""
+
+from collections.abc import Iterable
+
+from simulation import scenarios
+from simulation.models import MODELS, Architecture
+
+MACS = (24, 32, 36, 48, 64, 128)
+ACCEPTANCES = (0.3, 0.5, 0.7, 0.9)
+
+
+def table(title: str, header: Iterable[object], rows: Iterable[Iterable[object]]) -> None:
+    header = list(header)
+    print(f"\n{title}\n")
+    for row in (header, ["---", *["---:"] * (len(header) - 1)], *rows):
+        print(f"| {' | '.join(map(str, row))} |", flush=True)
+
+
+def thousands(tokens: int) -> str:
+    return f"{tokens / 1000:.0f}k" if tokens >= 1000 else str(tokens or "none")
+
+
+def contexts(model: Architecture, gigabytes: int) -> str:
+    ours, theirs = scenarios.context(model, gigabytes), scenarios.mlx_lm_context(model, gigabytes)
+    return f"{thousands(ours)} ({thousands(theirs)})"
+
+
+def main() -> None:
+    table(
+        "Context in tokens, and in brackets what mlx-lm's loop holds",
+        ["Model", *(f"{size} GB" for size in MACS)],
+        ([name, *(contexts(model, size) for size in MACS)] for name, model in MODELS.items()),
+    )
+    table(
+        "A prompt of 32,000 tokens: its time over that of 2,048-token chunks",
+        ["Model", "36 GB, prefix cache full", "128 GB, beside a stream", "That stream's longest gap"],
+        (
+            [
+                name,
+                f"{scenarios.prefill_ratio(model, 36, 32_000, full=True):.2f}",
+                f"{ratio:.2f}",
+                f"{gap:.2f} s",
+            ]
+            for name, model in MODELS.items()
+            for ratio, gap in [scenarios.beside_a_stream(model, 32_000)]
+        ),
+    )
+    table(
+        "Speed with a drafter over plain decoding, and in brackets that of the best fixed depth",
+        ["Curve", *(f"{rate:.0%} accepted" for rate in ACCEPTANCES)],
+        (
+            [curve]
+            + [
+                "{:.2f}x ({:.2f}x)".format(*scenarios.draft_speed_ups(scenarios.on_curve(curve), rate))
+                for rate in ACCEPTANCES
+            ]
+            for curve in ("experts", "dense", "latent")
+        ),
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,80 @@
+"""What is measured in simulation. The report prints these figures, and the tests hold them to targets."""
+
+import math
+from bisect import bisect_right
+from dataclasses import replace
+
+from mlxd.worker.plan.spec import DrafterSpec
+from mlxd.worker.scheduler.budget import SHORTEST_CONTEXT, context_for
+
+from .mac import Mac
+from .models import CURVES, MODELS, Architecture, working_set
+
+FIXED_CHUNK = 2048  # mlx-lm's
+MTP = DrafterSpec("mtp", weight_share=0.1)
+
+
+def on_curve(name: str) -> Architecture:
+    """A model with plain attention, and the costs of that curve."""
+    return replace(MODELS["Qwen3-Coder-30B"], curve=CURVES[name])
+
+
+def context(model: Architecture, gigabytes: int) -> int:
+    length = context_for(model.spec().footprint, working_set(gigabytes), model.context)
+    return length if length >= SHORTEST_CONTEXT else 0
+
+
+def mlx_lm_context(model: Architecture, gigabytes: int) -> int:
+    """The longest prompt that fits the working set when it is read in fixed chunks, with nothing cached."""
+    footprint = model.spec().footprint
+
+    def peak(length: int) -> int:
+        workspace = model.workspace(1, min(length, FIXED_CHUNK), length, 1)
+        return footprint.weight_bytes + footprint.row_bytes(length) + workspace
+
+    return bisect_right(range(1, model.context + 1), working_set(gigabytes), key=peak)
+
+
+def fixed_chunk_seconds(model: Architecture, tokens: int) -> float:
+    ends = [*range(FIXED_CHUNK, tokens, FIXED_CHUNK), tokens]
+    return sum(model.curve.seconds(1, (end - 1) % FIXED_CHUNK + 1, end) for end in ends)
+
+
+def prefill_ratio(model: Architecture, gigabytes: int, tokens: int, full: bool, seed: int = 0) -> float:
+    """The time of one long prompt, over that of fixed chunks with no limit on memory."""
+    mac = Mac(model, gigabytes, seed=seed).warm_up()
+    if full:
+        mac.fill_prefix_cache()
+    return mac.ask(mac.text(tokens), 1).seconds / fixed_chunk_seconds(model, tokens)
+
+
+def beside_a_stream(model: Architecture, tokens: int, seed: int = 0) -> tuple[float, float]:
+    """The same ratio while a reply streams, and that stream's longest gap."""
+    mac = Mac(model, seed=seed).warm_up()
+    stream = mac.submit(mac.text(15), None)
+    mac.run_until(lambda: len(stream.times) > 3)
+    prompt = mac.ask(mac.text(tokens), 1)
+    count = len(stream.times)
+    mac.run_until(lambda: len(stream.times) > count)
+    return prompt.seconds / fixed_chunk_seconds(model, tokens), stream.longest_gap
+
+
+def draft_speed_ups(
+    model: Architecture, acceptance: float, rows: int = 1, seed: int = 0
+) -> tuple[float, float]:
+    """Over plain decoding: the scheduler's speed, and that of the best fixed depth, which may be 0."""
+    prompt, reply, curve = 2000, 2500, model.curve
+    mac = Mac(model, drafter=MTP, seed=seed).warm_up()
+    mac.runner.acceptance = acceptance
+    clients = [mac.submit(mac.text(prompt), reply) for _ in range(rows)]
+    mac.run_until(lambda: all(client.times for client in clients))
+    began, before = mac.runner.now, sum(len(client.tokens[0]) for client in clients)
+    mac.run_until(lambda: any(client.ended for client in clients))
+    speed = (sum(len(client.tokens[0]) for client in clients) - before) / (mac.runner.now - began)
+
+    def fixed(depth: int) -> float:
+        tokens = rows * math.fsum(acceptance**ahead for ahead in range(depth + 1))
+        drafting = depth * MTP.weight_share * curve.seconds(rows, 1, 0)
+        return tokens / (curve.seconds(rows, depth + 1, prompt + reply // 2) + drafting + Mac.HOST_SECONDS)
+
+    return speed / fixed(0), max(map(fixed, range(MTP.max_depth + 1))) / fixed(0)

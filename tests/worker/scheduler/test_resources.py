@@ -1,0 +1,155 @@
+"""Memory, slots and the disk, on the shapes of real models. The simulated runner checks every plan."""
+
+import tracemalloc
+
+import pytest
+
+from mlxd.worker.plan.spec import Pressure
+from mlxd.worker.scheduler.budget import budget_for
+from simulation import scenarios
+from simulation.mac import Mac, PlainReply
+from simulation.models import MODELS
+
+CODER, GEMMA = MODELS["Qwen3-Coder-30B"], MODELS["Gemma 4 31B"]
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_the_context_is_near_what_mlx_lm_holds(name):
+    for gigabytes in (24, 32, 36, 48, 64, 96, 128):
+        theirs = scenarios.mlx_lm_context(MODELS[name], gigabytes)
+        assert scenarios.context(MODELS[name], gigabytes) >= 0.85 * theirs, gigabytes
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_conversation_runs_to_the_end_of_the_context_and_its_turns_hit(name):
+    mac = Mac(MODELS[name], budget=budget_for(MODELS[name].spec().footprint, 6000))
+    history = mac.text(mac.context - 700)
+    for turn in range(3):
+        client = mac.ask(history, None if turn == 2 else 100)
+        assert not turn or len(history) - client.usages[0].cached_tokens < 220
+        history = history[:-5] + mac.text(200)
+    assert len(client.prompt) + len(client.tokens[0]) == mac.context
+
+
+@pytest.mark.parametrize("budget", [None, budget_for(CODER.spec().footprint, 3000)], ids=["slots", "memory"])
+def test_many_endless_choices_do_not_keep_a_short_request_waiting(budget):
+    mac = Mac(CODER, budget=budget).warm_up()
+    many = mac.submit(mac.text(100), None, choices=64)
+    mac.run_until(lambda: len(many.times) > 500)
+    assert mac.ask(mac.text(200), 1).seconds < 1
+    assert all(tokens == many.right_tokens(choice) for choice, tokens in enumerate(many.tokens))
+
+
+def test_queued_choices_take_no_memory():
+    mac = Mac(CODER, max_batch=2)
+    prompt = mac.text(30_000)
+    tracemalloc.start()
+    mac.submit(prompt, 10, choices=128)
+    mac.step()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 6e6
+
+
+def converse(mac, turns, tokens):
+    """Each turn's template rewrites the last reply."""
+    history = mac.text(5000)
+    for _ in range(turns):
+        history = history[:-5] + mac.text(tokens)
+        mac.ask(history, tokens // 2)
+        mac.drain()
+        mac.runner.now += 40
+    return history[:-5] + mac.text(tokens)
+
+
+@pytest.mark.parametrize("name", ["Gemma 4 31B", "Qwen3.6-27B", "Qwen3-Coder-30B"])
+@pytest.mark.parametrize("tokens", [40, 400])
+def test_a_turn_writes_about_as_much_as_its_new_tokens_take(name, tokens):
+    def written(turns):
+        mac = Mac(MODELS[name])
+        converse(mac, turns, tokens)
+        return mac.runner.written_bytes
+
+    footprint = MODELS[name].spec().footprint
+    new_bytes = 1.5 * tokens * (footprint.token_bytes + footprint.window_token_bytes)
+    assert (written(31) - written(1)) / 30 < 2 * new_bytes + footprint.span_bytes(128)
+
+
+@pytest.mark.parametrize(("how", "most_lost"), [("exit", 0), ("crash after a pause", 0), ("crash", 2400)])
+def test_a_restart_resumes_near_the_end(how, most_lost):
+    mac = Mac(GEMMA)
+    prompt = converse(mac, 12, 300)
+    if "pause" in how:
+        mac.runner.now += 600
+        mac.step()
+        mac.drain()
+    mac.restart(crash="crash" in how)
+    assert len(prompt) - 300 - mac.ask(prompt, 1).usages[0].cached_tokens <= most_lost
+
+
+def test_a_warning_from_the_system_sheds_prefixes_and_stops_nobody():
+    mac = Mac(CODER)
+    first = mac.ask(mac.text(5000), 1)
+    streams = [mac.submit(mac.text(50), 2000) for _ in range(3)]
+    mac.pressure = Pressure.WARNING
+    mac.run_until(lambda: all(len(stream.times) > 1500 for stream in streams))
+    assert not mac.scheduler.ledger.cached and not mac.scheduler.residency.preemptions
+    assert mac.ask(first.prompt, 1).usages[0].cached_tokens == 4999
+
+
+@pytest.mark.parametrize("method", ["allowed", "expected_tokens", "push"])
+def test_a_fault_in_one_reply_ends_only_its_request(method):
+    class Faulty(PlainReply):
+        calls = 0
+
+    def fail_in_time(self, *arguments):
+        self.calls += 1
+        if self.calls > 7:
+            raise RuntimeError("the grammar broke")
+        return getattr(PlainReply, method)(self, *arguments)
+
+    setattr(Faulty, method, fail_in_time)
+    mac = Mac(CODER, drafter=scenarios.MTP)
+    mac.runner.acceptance = 0.95
+    good, bad = mac.submit(mac.text(30), 200), mac.submit(mac.text(30), 200, choices=2, new_reply=Faulty)
+    mac.drain()
+    assert "the grammar broke" in bad.failed.message
+    assert (
+        good.usages[0].accepted_drafts
+        and good.tokens[0] == good.right_tokens(0)
+        and len(good.tokens[0]) == 200
+    )
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_any_load_gets_the_right_replies_within_the_budget(seed):
+    model = list(MODELS.values())[seed % len(MODELS)]
+    footprint = model.spec().footprint
+    least = budget_for(footprint, 2000)
+    most = least + (seed % 4) * 3 * (least - footprint.weight_bytes)
+    mac = Mac(model, budget=most, drafter=scenarios.MTP if seed % 3 else None, seed=seed, max_batch=2 + seed)
+    rng, ledger, texts = mac.random, mac.scheduler.ledger, [mac.text(900)]
+    for _ in range(60):
+        base = rng.choice(texts)
+        prompt = base[: rng.choice([len(base), rng.randrange(len(base))])] + mac.text(
+            rng.choice([1, 30, 400])
+        )
+        client = mac.submit(prompt[:1700], rng.choice([1, 5, 150]), choices=rng.choice([1, 1, 4]))
+        for _ in range(rng.choice([0, 1, 5, 60])):
+            mac.step()
+            assert mac.runner.used <= mac.runner.budget
+        texts.append(client.prompt + client.tokens[0])
+        if (event := rng.random()) < 0.15:
+            mac.cancel(rng.choice(mac.clients))
+        elif event < 0.25:
+            mac.pressure = rng.choice([*Pressure, Pressure.NORMAL])
+        elif event < 0.35:
+            mac.set_budget(rng.randint(least, most))
+        elif event < 0.4:
+            mac.runner.disk.clear()
+    mac.drain()
+    for client in mac.clients:
+        assert client.ended and not client.failed
+        assert all(tokens == client.right_tokens(choice) for choice, tokens in enumerate(client.tokens))
+    assert (ledger.live, ledger.pinned, ledger.used) == (0, 0, mac.runner.used)
+    assert not mac.scheduler.residency.queue.requests

@@ -1,0 +1,90 @@
+"""The scheduler's policies on a Mac's cost curves. Times are simulated, so they are exact."""
+
+import pytest
+
+from simulation import scenarios
+from simulation.mac import Mac
+from simulation.models import CURVES, MODELS
+from simulation.scenarios import on_curve
+
+QWEN, CODER = MODELS["Qwen3.6-35B-A3B"], MODELS["Qwen3-Coder-30B"]
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_full_prefix_cache_does_not_slow_prefill(name):
+    assert scenarios.prefill_ratio(MODELS[name], 36, 32_000, full=True) < 1.15
+
+
+@pytest.mark.parametrize("curve", CURVES)
+@pytest.mark.parametrize("seed", range(3))
+def test_a_prompt_alone_is_read_as_fast_as_in_fixed_chunks(curve, seed):
+    assert scenarios.prefill_ratio(on_curve(curve), 128, 9000 + 2500 * seed, full=False, seed=seed) < 1.04
+
+
+@pytest.mark.parametrize(
+    ("curve", "ratio", "gap"),
+    [("experts", 1.06, 0.7), ("dense", 1.1, 0.7), ("cpu", 1.3, 1), ("latent", 1.35, 5)],
+)
+def test_a_stream_flows_beside_a_prompt_and_slows_it_little(curve, ratio, gap):
+    measured = scenarios.beside_a_stream(on_curve(curve), 12_000)
+    assert measured[0] < ratio and measured[1] < gap
+
+
+@pytest.mark.parametrize("model", [CODER, QWEN], ids=["attention", "recurrent"])
+def test_a_burst_of_short_prompts_shares_passes(model):
+    mac = Mac(model).warm_up()
+    shared, before = mac.text(300), len(mac.runner.passes)
+    clients = [mac.submit(shared + mac.text(20 + 5 * (index % 9)), 2) for index in range(48)]
+    mac.drain()
+    passes = mac.runner.passes[before:]
+    assert len(passes) <= 10
+    assert sum(rows * width for rows, width in passes) < 1.35 * (300 + 48 * 41)
+    assert all(client.tokens[0] == client.right_tokens(0) for client in clients)
+
+
+def test_the_last_chunk_gives_the_first_token():
+    mac = Mac(CODER).warm_up()
+    before = len(mac.runner.passes)
+    mac.ask(mac.text(200), 1)
+    assert mac.runner.passes[before:] == [(1, 200)]
+
+
+def test_short_rows_share_a_pass_unless_their_padding_costs_more_than_another():
+    def batch_sizes(long_prompt):
+        mac = Mac(MODELS["Qwen3.6-27B"]).warm_up()
+        long = mac.submit(mac.text(long_prompt), None)
+        mac.run_until(lambda: len(long.times) > 5)
+        short = [mac.submit(mac.text(300), None) for _ in range(7)]
+        mac.run_until(lambda: all(len(client.times) > 5 for client in short))
+        return sorted(len(batch.sequences) for batch in mac.scheduler.batches.all)
+
+    assert batch_sizes(5000) == [8]
+    assert batch_sizes(120_000) in ([1, 7], [2, 6])
+
+
+def test_requests_come_and_go_without_a_copy_of_those_that_stay():
+    mac = Mac(CODER).warm_up()
+    staying = [mac.submit(mac.text(6000), None) for _ in range(3)]
+    mac.run_until(lambda: all(len(client.times) > 5 for client in staying))
+    mac.ask(mac.text(50), 8)
+    before = mac.runner.copied_bytes
+    for _ in range(20):
+        mac.ask(mac.text(50), 8)
+    assert mac.runner.passes[-1][0] == 4
+    assert mac.runner.copied_bytes - before < 6000 * mac.spec.footprint.token_bytes
+
+
+@pytest.mark.parametrize("curve", ["experts", "dense", "latent"])
+@pytest.mark.parametrize("acceptance", [0.3, 0.6, 0.9])
+def test_draft_depth_is_near_the_best_fixed_one(curve, acceptance):
+    speed, best = scenarios.draft_speed_ups(on_curve(curve), acceptance)
+    assert speed > max(0.97, 0.95 * best)
+
+
+def test_a_drafter_that_has_become_right_is_used_again():
+    mac = Mac(on_curve("dense"), drafter=scenarios.MTP).warm_up()
+    mac.runner.acceptance = 0.0
+    poor = mac.ask(mac.text(100), 600).usages[0]
+    mac.runner.acceptance = 0.9
+    good = mac.ask(mac.text(100), 1500).usages[0]
+    assert poor.drafted_tokens < 100 and good.accepted_drafts > 750

@@ -1,0 +1,48 @@
+"""The engine: a scheduler that decides, a runner that computes, and the clock between them."""
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from ..protocol.commands import Load
+from ..protocol.events import RequestEvent
+from . import device
+from .model.loading import Model
+from .runner.disk import DiskTier
+from .runner.runner import Runner
+from .runner.store import Store
+from .scheduler.scheduler import Scheduler
+
+
+class Engine:
+    def __init__(self, model: Model, settings: Load, wake: Callable[[], None]) -> None:
+        """`wake` is called from another thread when the disk has something to report."""
+        disk = None
+        if settings.disk_cache and settings.prefix_cache:
+            disk = DiskTier(settings.disk_cache, model.identity, Path(settings.folder))
+        self.scheduler = Scheduler(model.spec, settings, disk.entries() if disk else None)
+        self.runner = Runner(model, Store(disk, wake))
+        self.pressure = device.PressureGauge()
+        self._weight_bytes, self._wire = model.spec.footprint.weight_bytes, settings.wire_memory
+        self.set_budget(self.scheduler.ledger.budget)
+        self.runner.reset_peak_memory()
+
+    def step(self) -> list[RequestEvent]:
+        now = time.perf_counter()
+        plan = self.scheduler.schedule(now, self.pressure.read(now))
+        result = self.runner.execute(plan)
+        return self.scheduler.update(result, time.perf_counter())
+
+    def set_budget(self, budget: int) -> list[RequestEvent]:
+        """Ends any open pass first, so that the next step keeps to the new budget."""
+        events: list[RequestEvent] = []
+        self.scheduler.reconsider()
+        while self.scheduler.pass_open:
+            events += self.step()
+        self.scheduler.set_budget(budget)
+        device.set_limits(budget, max(0, budget - self._weight_bytes), self._wire)
+        return events
+
+    def close(self) -> None:
+        self.runner.execute(self.scheduler.shut_down())
+        self.runner.store.close()

@@ -1,1 +1,0 @@
-"""Continuous batching: which rows run when, in what memory."""

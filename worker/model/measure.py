@@ -1,0 +1,108 @@
+"""What a network's caches and passes take, measured by running a few tokens."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import mlx.core as mx
+from mlx.utils import tree_flatten
+from mlx_lm.models.base import scaled_dot_product_attention
+
+from ...protocol.checkpoint import declared_context
+from ..cache.attention import FullAttention
+from ..cache.layer import Pass
+from ..plan.footprint import NARROW_WIDTH, Footprint
+from ..plan.spec import ModelSpec
+from .network import Network
+
+_UNDECLARED_CONTEXT = 32768
+_MEASURED_WIDTH = 16
+_KERNEL_WIDTH, _KERNEL_CONTEXT = 32, 1024
+_OPAQUE_GROWTH = 256  # mlx-lm's caches grow in steps of this many tokens
+_SCORE_COPIES = 3  # unfused attention holds raw, masked and normalized scores
+_MARGIN = 1.5  # on a probe, as the device may start a layer before it has freed the last
+
+
+def measure(network: Network, config: dict[str, Any], extra_weights: Any = ()) -> ModelSpec:
+    stack = network.scratch_cache(_MEASURED_WIDTH).stacks[0]
+    began = time.perf_counter()
+    mx.eval(logits := network.read([[1]], stack), stack.arrays())
+    pass_seconds, first_bytes = time.perf_counter() - began, nbytes(stack.arrays())
+    chunk_bytes = _peak(lambda: (network.read([[1] * _MEASURED_WIDTH], stack), stack.arrays()))
+
+    attention = [layer for layer in network.blueprint if isinstance(layer, FullAttention)]
+    full = [layer for layer in attention if not layer.window]
+    token_bytes = [layer.token_bytes for layer in full]
+    state_bytes = nbytes([layer.arrays() for layer in network.blueprint])
+    if network.opaque:
+        network.read([[1] * (_OPAQUE_GROWTH - _MEASURED_WIDTH)], stack)
+        growth = (nbytes(stack.arrays()) - first_bytes) // _OPAQUE_GROWTH
+        token_bytes, state_bytes = [growth // len(stack.layers)] * len(stack.layers), first_bytes
+
+    heads, expanded = _heads(config), _expanded_width(config)
+    if attention and network.can_batch and not expanded:
+        layer = max(full or attention, key=lambda layer: layer.key_width)
+        wide, narrow = (_score_bytes(layer, heads, width) for width in (_KERNEL_WIDTH, NARROW_WIDTH))
+    else:  # its attention is its own, or latent, and builds scores whatever the device could fuse
+        wide = narrow = _SCORE_COPIES * heads * logits.itemsize if token_bytes else 0
+    footprint = Footprint(
+        weight_bytes=nbytes([network.module.parameters(), extra_weights]),
+        token_bytes=sum(token_bytes),
+        largest_layer_token_bytes=max(token_bytes, default=0),
+        windows=tuple((layer.window, layer.token_bytes) for layer in attention if layer.window),
+        state_bytes=state_bytes,
+        arrays=len(stack.arrays()),
+        vocabulary_size=network.logits_width,
+        # The probe's peak also held new state and logits, which a footprint counts apart.
+        activation_bytes=int(2 * max(chunk_bytes - state_bytes, chunk_bytes / 4)) // _MEASURED_WIDTH,
+        score_bytes=wide,
+        narrow_score_bytes=narrow,
+        expansion_bytes=heads * expanded * logits.itemsize,
+    )
+    return ModelSpec(
+        footprint,
+        declared_context(config) or _UNDECLARED_CONTEXT,
+        pass_seconds,
+        attention_share=4 * heads * sum(layer.key_width for layer in full) / footprint.weight_bytes,
+        can_batch=network.can_batch,
+        can_undo=network.can_undo,
+        can_select=network.final_norm is not None,
+        can_save=not network.opaque,
+    )
+
+
+def _score_bytes(like: FullAttention, heads: int, width: int) -> int:
+    """Run the device's own attention kernel on this layer's shapes, as only some shapes are fused."""
+    layer = like.blank()
+    layer.restore([], [], 0, _KERNEL_CONTEXT)
+    context = layer.arrays()[0].shape[2]
+    keys, values = layer.open(Pass([context - width], width)).keys_and_values()
+    key_heads, dtype = layer.arrays()[0].shape[1], layer.arrays()[-1].dtype
+    queries = mx.zeros((1, max(heads - heads % key_heads, key_heads), width, layer.key_width), dtype)
+    mx.eval(queries, keys, values)
+    peak = _peak(lambda: scaled_dot_product_attention(queries, keys, values, layer, 1.0, "causal"))
+    return int(_MARGIN * max(0, peak - 2 * queries.nbytes)) // (width * context)
+
+
+def _peak(compute: Callable[[], Any]) -> int:
+    mx.synchronize()
+    mx.reset_peak_memory()
+    resident = mx.get_active_memory()
+    mx.eval(compute())
+    return max(0, mx.get_peak_memory() - resident)
+
+
+def _heads(config: dict[str, Any]) -> int:
+    heads = config.get("num_attention_heads") or config.get("n_head") or config.get("n_heads") or 32
+    return max(heads) if isinstance(heads, list) else heads
+
+
+def _expanded_width(config: dict[str, Any]) -> int:
+    """What latent attention makes of one cached token, for each head, in any pass wider than one token."""
+    if not config.get("kv_lora_rank"):
+        return 0
+    return (config.get("qk_nope_head_dim") or 128) + (config.get("v_head_dim") or 128)
+
+
+def nbytes(tree: Any) -> int:
+    return sum(array.nbytes for _, array in tree_flatten(tree) if isinstance(array, mx.array))

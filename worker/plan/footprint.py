@@ -1,0 +1,79 @@
+"""What rows, cache entries and passes take in memory, so that it can be counted before it is allocated."""
+
+from dataclasses import dataclass
+
+MAX_PASS_WIDTH = 24  # a row's last token and its drafts
+NARROW_WIDTH = 8  # up to here, MLX picks other attention kernels than it does for a chunk
+WINDOW_SLACK = 128  # tokens between two compactions of a sliding window
+ENTRY_OVERHEAD = 4096  # a cache entry's tokens, its file's header and its place in the index
+_GROWTH = 128  # capacities are multiples of this
+_LOGITS_COPIES = 8  # the logits chain's intermediate arrays, in float32
+
+
+def capacity_for(length: int) -> int:
+    """The least buffer size for a row of this length, which leaves room for one more pass."""
+    return ((length + MAX_PASS_WIDTH) // _GROWTH + 1) * _GROWTH
+
+
+@dataclass(frozen=True)
+class Footprint:
+    weight_bytes: int
+    token_bytes: int  # of all full-attention layers
+    largest_layer_token_bytes: int
+    windows: tuple[tuple[int, int], ...]  # each sliding layer's window and bytes per token
+    state_bytes: int  # of all recurrent layers
+    arrays: int  # in one row's caches
+    vocabulary_size: int
+    # A pass's workspace:
+    activation_bytes: int  # per token
+    score_bytes: int  # per token and token of context; nothing where attention is fused
+    narrow_score_bytes: int  # the same, in a narrow pass
+    expansion_bytes: int = 0  # per token of context, where latent attention expands its cache
+
+    def __add__(self, other: "Footprint") -> "Footprint":
+        """Two networks that hold the same rows and take turns to run."""
+        summed = ("weight_bytes", "token_bytes", "windows", "state_bytes", "arrays")
+        pairs = {name: (value, getattr(other, name)) for name, value in vars(self).items()}
+        return Footprint(**{name: a + b if name in summed else max(a, b) for name, (a, b) in pairs.items()})
+
+    @property
+    def needs_snapshots(self) -> bool:
+        return bool(self.windows or self.state_bytes)
+
+    @property
+    def window_token_bytes(self) -> int:
+        return sum(size for _, size in self.windows)
+
+    def span_bytes(self, tokens: int) -> int:
+        return ENTRY_OVERHEAD + tokens * self.token_bytes
+
+    def snapshot_bytes(self, length: int) -> int:
+        windows = sum(min(length, window - 1) * size for window, size in self.windows)
+        return ENTRY_OVERHEAD + self.state_bytes + windows
+
+    def row_bytes(self, capacity: int) -> int:
+        return capacity * self.token_bytes + self.bounded_bytes(capacity)
+
+    def bounded_bytes(self, capacity: int) -> int:
+        """A row's windows and recurrent state, which stop growing."""
+        return sum(self._window_bytes(capacity)) + self.state_bytes
+
+    def layer_bytes(self, capacity: int) -> int:
+        """At most what one layer of a row takes."""
+        return max(capacity * self.largest_layer_token_bytes, self.state_bytes, *self._window_bytes(capacity))
+
+    def _window_bytes(self, capacity: int) -> list[int]:
+        return [(min(capacity, window) + WINDOW_SLACK) * size for window, size in self.windows]
+
+    def pass_bytes(self, rows: int, width: int, context: int, drafts: bool = False) -> int:
+        """The workspace of a pass, and of sampling after it."""
+        scores = self.narrow_score_bytes if width <= NARROW_WIDTH else self.score_bytes
+        mask = 2 if rows > 1 else 0  # rows of unlike length need one, and its comparison
+        per_token = self.activation_bytes + (scores + mask) * context
+        if width > WINDOW_SLACK:  # the windows widen to hold the chunk
+            per_token += self.window_token_bytes
+        expansion = self.expansion_bytes * context if width > 1 else 0
+        # The state before a pass lives beside the state after it, and beside its replay if drafts are undone.
+        copies = self.state_bytes * (2 if drafts else 1) + 2 * max(self._window_bytes(context), default=0)
+        logits = (width if drafts else 1) * _LOGITS_COPIES * 4 * self.vocabulary_size
+        return rows * (width * per_token + expansion + copies + logits)

@@ -1,0 +1,181 @@
+"""A step's plan, and its result.
+
+A plan is a list of operations, carried out in order. It names live caches by batch id and cached prefixes by
+key, holds no array, and encodes as MessagePack. So a runner needs nothing else, wherever it is.
+"""
+
+import hashlib
+from enum import IntEnum
+
+from msgspec import Struct
+
+from ..sampling.params import Logprobs, SampleRequest
+
+
+class EntryKind(IntEnum):
+    SPAN = 0  # keys and values of the entry's own tokens
+    SNAPSHOT = 1  # window and recurrent state after the entry's last token
+
+
+def block_hash(parent: bytes, tokens: bytes) -> bytes:
+    return hashlib.sha256(parent + tokens).digest()
+
+
+class EntryKey(Struct, frozen=True, array_like=True, gc=False):
+    """Names an entry of the prefix cache by its content."""
+
+    kind: EntryKind
+    parent: bytes  # the hash of all the blocks before it
+    tokens: bytes  # up to a block of ids, as uint32
+
+    @property
+    def num_tokens(self) -> int:
+        return len(self.tokens) // 4
+
+    @property
+    def name(self) -> str:
+        return hashlib.sha256(bytes([self.kind]) + block_hash(self.parent, self.tokens)).hexdigest()[:40]
+
+
+class _Op(Struct, tag=True, array_like=True):
+    pass
+
+
+# Live caches.
+
+
+class Restore(_Op):
+    """Make a batch of one row from a cached prefix, which may be empty."""
+
+    batch: int
+    length: int
+    capacity: int
+    spans: list[EntryKey]
+    snapshot: EntryKey | None
+    move: bool  # free the spans as they are copied
+
+
+class Save(_Op):
+    """Copy parts of a row into the prefix cache."""
+
+    batch: int
+    row: int
+    spans: list[tuple[int, EntryKey]]  # each with its first token's position
+    snapshot: EntryKey | None
+    move: bool  # free the batch as it is copied
+
+
+class Regroup(_Op):
+    """Have a batch hold exactly these rows. Any other batch that one comes from is freed."""
+
+    batch: int
+    rows: list[tuple[int, int]]  # a batch, and a row of it
+    slots: int
+    capacity: int
+    by_layer: bool  # memory allows a second copy of one layer only
+
+
+class Free(_Op):
+    batch: int
+
+
+# The prefix cache. The disk works in the background, and answers in a later `Result`.
+
+
+class Evict(_Op):
+    keys: list[EntryKey]
+
+
+class Write(_Op):
+    """See that the disk has these entries, and mark them there as just used, in this order."""
+
+    keys: list[EntryKey]
+
+
+class Read(_Op):
+    keys: list[EntryKey]
+
+
+class Delete(_Op):
+    """Remove an entry from the disk."""
+
+    key: EntryKey
+
+
+# Passes.
+
+
+class Draft(_Op):
+    """Run a drafter's network. Its drafts stay on the device, for the `Forward` that follows."""
+
+    batch: int
+    drafter: str
+    tokens: list[list[int]]  # for each row, those that the drafter has not read yet
+    depth: int  # 0 only catches up
+    requests: list[SampleRequest]  # of each row's first draft
+
+
+class Segment(Struct, array_like=True, gc=False):
+    """One row's part in a pass: tokens that are known and not yet computed, and then any drafts."""
+
+    sequence: int
+    start: int
+    tokens: list[int]
+    sample: bool
+    drafts: list[int] | int = 0  # the tokens, or how many to take from `Draft`
+
+    @property
+    def num_drafts(self) -> int:
+        return self.drafts if isinstance(self.drafts, int) else len(self.drafts)
+
+
+class Forward(_Op):
+    """One pass of the model, with a segment for each row.
+
+    With drafts, it leaves logits after every input and stays open until `Commit`. Without, it leaves them
+    only after each row's last token.
+    """
+
+    batch: int
+    segments: list[Segment]
+
+
+class Sample(_Op):
+    batch: int
+    cells: list[int]  # indices into the last pass's logits, row by row
+    requests: list[SampleRequest]
+
+
+class RunAhead(_Op):
+    """Start the next pass on the tokens just sampled, before the host has read them."""
+
+    batch: int
+
+
+class Commit(_Op):
+    """Close a pass with drafts: each row keeps so many of its inputs, and forgets the rest."""
+
+    batch: int
+    keep: list[int]
+
+
+CacheOp = Restore | Save | Regroup | Free | Evict | Write | Read | Delete
+Op = CacheOp | Draft | Forward | Sample | RunAhead | Commit
+Plan = list[Op]
+
+
+class DiskReport(Struct, array_like=True):
+    """One `Write` or `Read` has ended."""
+
+    was_read: bool
+    present: list[EntryKey]  # now on the disk, and after a read in memory too
+    absent: list[EntryKey]  # not written, not readable, or removed to make room
+
+
+class Result(Struct):
+    tokens: list[int] = []  # one for each of `Sample`'s requests
+    logprobs: dict[int, Logprobs] = {}  # by index in `tokens`
+    drafts: list[list[int]] = []  # what `Draft` proposed, for each row
+    cache_seconds: float = 0.0  # the time that cache operations took
+    workspace: int | None = None  # the memory that a wide pass took, if it could be measured
+    disk: list[DiskReport] = []

@@ -1,0 +1,157 @@
+"""Executes a plan's operations in order. A step waits for its pass once, after all of it has been queued."""
+
+import time
+from typing import Any
+
+import mlx.core as mx
+
+from ..cache.batch import BatchCache
+from ..model.loading import Model
+from ..model.network import padded
+from ..plan import ops
+from ..plan.footprint import MAX_PASS_WIDTH
+from ..plan.ops import Plan, Result, Segment
+from ..sampling.output import SamplerOutput
+from ..sampling.rows import take_rows
+from .drafters import proposers
+from .store import Store
+
+_NOTHING = mx.array([], mx.int32)
+
+
+class Runner:
+    def __init__(self, model: Model, store: Store) -> None:
+        self.store = store
+        self.caches: dict[int, BatchCache] = {}  # by batch
+        self._model, self._network = model, model.network
+        self._proposers = proposers(model)
+        # Of the open pass:
+        self._logits = self._inputs = _NOTHING  # both flat, row by row
+        self._tentative = False
+        # Of this step:
+        self._drafts: mx.array | None = None
+        self._sampled: SamplerOutput | None = None
+        self._resident: int | None = None  # the memory in use before a chunk whose workspace is measured
+        self._earlier_peak = 0
+
+    @property
+    def peak_memory(self) -> int:
+        return max(self._earlier_peak, mx.get_peak_memory())
+
+    def reset_peak_memory(self) -> None:
+        self._earlier_peak = 0
+        mx.reset_peak_memory()
+
+    def execute(self, plan: Plan) -> Result:
+        result = Result()
+        for op in plan:
+            match op:
+                case ops.Sample():
+                    self._sample(op)
+                case ops.RunAhead(batch):
+                    self._run_ahead(self.caches[batch])
+                case ops.Forward(batch, segments):
+                    self._forward(self.caches[batch], segments)
+                case ops.Draft(batch, drafter):
+                    self._drafts = self._proposers[drafter].propose(op, self.caches[batch])
+                case ops.Commit(batch, keep):
+                    self.caches[batch].stacks[0].commit(keep)
+                    self._logits, self._tentative = _NOTHING, False
+                case _:
+                    began = time.perf_counter()
+                    self._change_caches(op)
+                    result.cache_seconds += time.perf_counter() - began
+        self._collect(result)
+        return result
+
+    def _change_caches(self, op: ops.CacheOp) -> None:
+        caches, entries = self.caches, self.store.entries
+        match op:
+            case ops.Restore(batch, length, capacity, keys, snapshot, move):
+                # Moved spans get lists of their own, which can be emptied while the disk reads the old ones.
+                spans = [list(map(list, entries.pop(key))) if move else entries[key] for key in keys]
+                state = entries[snapshot] if snapshot else None
+                caches[batch] = BatchCache.restore(
+                    self._model.blueprints, length, capacity, spans, state, move
+                )
+            case ops.Save(batch, row, spans, snapshot, move):
+                ranges = [(start, start + key.num_tokens) for start, key in spans]
+                keys = [key for _, key in spans] + ([snapshot] if snapshot else [])
+                cache = caches.pop(batch) if move else caches[batch]
+                entries.update(zip(keys, cache.export(row, ranges, bool(snapshot), move), strict=True))
+            case ops.Regroup(batch, rows, slots, capacity, by_layer):
+                caches[batch].regroup(
+                    [(caches[other], row) for other, row in rows], slots, capacity, by_layer
+                )
+                for other in {other for other, _ in rows} - {batch}:
+                    del caches[other]
+            case ops.Free(batch):
+                del caches[batch]
+            case ops.Evict(keys):
+                for key in keys:
+                    del entries[key]
+            case ops.Write(keys):
+                self.store.write(keys)
+            case ops.Read(keys):
+                self.store.read(keys)
+            case ops.Delete(key):
+                self.store.delete(key)
+
+    def _forward(self, cache: BatchCache, segments: list[Segment]) -> None:
+        stack = cache.stacks[0]
+        self._tentative = any(segment.drafts for segment in segments)
+        if self._tentative:
+            inputs = self._with_drafts(segments)
+            logits = self._network.forward(inputs, stack, tentative=True)
+            self._inputs = inputs.reshape(-1)
+        else:
+            tokens = [segment.tokens for segment in segments]
+            if max(map(len, tokens)) > MAX_PASS_WIDTH and not self.store.reads:
+                self._measure_workspace()
+            logits = self._network.read(tokens, stack)
+        self._logits = logits.reshape(-1, logits.shape[2])
+
+    def _with_drafts(self, segments: list[Segment]) -> mx.array:
+        """The pass's inputs. A network's drafts join them on the device, so nothing waits for them."""
+        known = [each.drafts if isinstance(each.drafts, list) else [0] * each.drafts for each in segments]
+        inputs = padded([[*segment.tokens, *drafts] for segment, drafts in zip(segments, known, strict=True)])
+        if self._drafts is not None:
+            from_network = mx.array([[isinstance(segment.drafts, int)] for segment in segments])
+            end = 1 + self._drafts.shape[1]
+            inputs[:, 1:end] = mx.where(from_network, self._drafts.astype(inputs.dtype), inputs[:, 1:end])
+        return inputs
+
+    def _measure_workspace(self) -> None:
+        mx.synchronize()
+        self._earlier_peak, self._resident = self.peak_memory, mx.get_active_memory()
+        mx.reset_peak_memory()
+
+    def _sample(self, op: ops.Sample) -> None:
+        arrays = self.caches[op.batch].stacks[0].arrays()
+        if op.requests:
+            self._sampled = SamplerOutput(take_rows(self._logits, op.cells), op.requests, self._inputs)
+        if not self._tentative:
+            self._logits = _NOTHING
+        if self._sampled:
+            mx.async_eval(self._sampled.arrays(), arrays)
+        else:
+            mx.eval(arrays)
+
+    def _run_ahead(self, cache: BatchCache) -> None:
+        assert self._sampled
+        stack = cache.stacks[0]
+        self._logits = self._network.forward(self._sampled.tokens[:, None], stack)[:, 0]
+        stack.commit([1] * len(stack.lengths))
+        mx.async_eval(self._logits, stack.arrays())
+
+    def _collect(self, result: Result) -> None:
+        if self._sampled:
+            result.tokens, result.logprobs = self._sampled.read()
+        if self._drafts is not None:
+            drafts: Any = self._drafts.tolist()
+            result.drafts = drafts
+        if self._resident is not None:
+            mx.synchronize()
+            result.workspace = max(0, mx.get_peak_memory() - self._resident)
+        self._sampled = self._drafts = self._resident = None
+        result.disk = self.store.reports()

@@ -1,0 +1,76 @@
+"""The arrays of the prefix cache's entries, and their way to and from the disk.
+
+The disk works on background threads. What they finish is reported with the next result.
+"""
+
+import queue
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from ..cache.batch import Stored
+from ..plan.ops import DiskReport, EntryKey
+from . import entry_file
+from .disk import DiskTier
+
+_Finish = Callable[[], DiskReport]  # the part of a job that must run on the engine's thread
+
+
+class Store:
+    def __init__(self, disk: DiskTier | None, wake: Callable[[], None]) -> None:
+        self.entries: dict[EntryKey, Stored] = {}
+        self.reads = 0  # under way
+        self._disk, self._wake = disk, wake
+        self._writer = ThreadPoolExecutor(1, "cache-writer")
+        self._reader = ThreadPoolExecutor(1, "cache-reader")
+        self._finished: queue.SimpleQueue[Future[_Finish]] = queue.SimpleQueue()
+
+    def write(self, keys: list[EntryKey]) -> None:
+        def work(disk: DiskTier) -> _Finish:
+            # Each entry is looked up only when its turn comes, so one that was evicted is not held for this.
+            present: dict[EntryKey, bool] = {}
+            for key in keys:
+                trimmed: list[EntryKey] = []
+                kept = disk.keep(key, self.entries.get(key), trimmed)
+                present |= dict.fromkeys(trimmed, False) | {key: kept}
+            return lambda: _report(False, present)
+
+        self._start(self._writer, work)
+
+    def read(self, keys: list[EntryKey]) -> None:
+        def work(disk: DiskTier) -> _Finish:
+            files = {key: disk.read(key) for key in keys}
+            return lambda: arrive(files)
+
+        def arrive(files: dict[EntryKey, entry_file.Unpacked | None]) -> DiskReport:
+            self.reads -= 1
+            present = {key: unpacked is not None for key, unpacked in files.items()}
+            for key in keys:
+                if unpacked := files.pop(key):
+                    self.entries[key] = entry_file.assemble(unpacked)
+            return _report(True, present)
+
+        self.reads += 1
+        self._start(self._reader, work)
+
+    def delete(self, key: EntryKey) -> None:
+        assert self._disk
+        self._writer.submit(self._disk.delete, key)
+
+    def _start(self, threads: ThreadPoolExecutor, work: Callable[[DiskTier], _Finish]) -> None:
+        def done(future: Future[_Finish]) -> None:
+            self._finished.put(future)
+            self._wake()
+
+        assert self._disk
+        threads.submit(work, self._disk).add_done_callback(done)
+
+    def reports(self) -> list[DiskReport]:
+        return [self._finished.get().result()() for _ in range(self._finished.qsize())]
+
+    def close(self) -> None:
+        self._reader.shutdown(cancel_futures=True)
+        self._writer.shutdown()
+
+
+def _report(was_read: bool, present: dict[EntryKey, bool]) -> DiskReport:
+    return DiskReport(was_read, *([key for key in present if present[key] is each] for each in (True, False)))

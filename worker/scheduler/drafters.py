@@ -1,0 +1,105 @@
+"""Drafters, as the scheduler sees them: how likely their drafts are, and the drafts that need no network."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from itertools import repeat
+
+from ..plan.spec import DrafterSpec
+from .sequence import Sequence
+
+_WORTHLESS = 0.08  # a draft that is less likely than this never pays for its place in a pass
+_FIRST_RATE = 0.7
+_PRIOR_TRIALS = 12  # how much a sequence's own record must weigh to match the drafter's usual rate
+_OPTIMISM = 0.5  # standard errors
+_MEMORY = 0.99  # of a sequence's record, from one trial to the next
+_USUAL_MEMORY = 0.998  # the same for all sequences together
+
+
+class Drafter(ABC):
+    """A draft can only change the speed: each token is kept only if the model samples that same token."""
+
+    name: str
+    network: DrafterSpec | None = None  # then the runner makes the drafts, which takes time
+
+    @abstractmethod
+    def chances(self, sequence: Sequence, depth: int) -> list[float]:
+        """For each of up to `depth` drafts, the chance that it and all before it are accepted."""
+
+    @abstractmethod
+    def propose(self, sequence: Sequence, depth: int) -> list[int] | int:
+        """Up to `depth` drafts, or how many the runner is to make."""
+
+    def learn(self, sequence: Sequence, drafted: int, accepted: int) -> None:
+        return None
+
+
+def compound(rates: Iterable[float]) -> list[float]:
+    chances, chance = [], 1.0
+    for rate in rates:
+        if (chance := chance * rate) < _WORTHLESS:
+            break
+        chances.append(chance)
+    return chances
+
+
+class NgramDrafter(Drafter):
+    name = "ngram"
+
+    def chances(self, sequence: Sequence, depth: int) -> list[float]:
+        if not sequence.lookup or sequence.lookup.rate(0) < _WORTHLESS:
+            return []
+        return compound(map(sequence.lookup.rate, range(depth)))
+
+    def propose(self, sequence: Sequence, depth: int) -> list[int]:
+        return sequence.lookup.guess(depth) if sequence.lookup else []
+
+
+class PredictionDrafter(Drafter):
+    name = "prediction"
+
+    def chances(self, sequence: Sequence, depth: int) -> list[float]:
+        if not (prediction := sequence.prediction):
+            return []
+        runs = range(prediction.run, prediction.run + len(prediction.guess(depth)))
+        return compound(min(0.97, (run + 0.5) / (run + 1.5)) for run in runs)
+
+    def propose(self, sequence: Sequence, depth: int) -> list[int]:
+        return sequence.prediction.guess(depth) if sequence.prediction else []
+
+
+class ForcedDrafter(Drafter):
+    """What a grammar or a thinking budget leaves the model no choice about."""
+
+    name = "forced"
+
+    def chances(self, sequence: Sequence, depth: int) -> list[float]:
+        expected = sequence.reply.expected_tokens()
+        return compound(repeat(0.98, min(depth, len(expected)))) if expected else []
+
+    def propose(self, sequence: Sequence, depth: int) -> list[int]:
+        return sequence.reply.expected_tokens()[:depth]
+
+
+class NetworkDrafter(Drafter):
+    def __init__(self, spec: DrafterSpec) -> None:
+        self.name, self.network = spec.name, spec
+        self._max_depth = spec.max_depth
+        self._hits, self._trials = _FIRST_RATE * _PRIOR_TRIALS, _PRIOR_TRIALS
+
+    def chances(self, sequence: Sequence, depth: int) -> list[float]:
+        hits, trials = sequence.acceptance.get(self.name, (0.0, 0.0))
+        rate = (hits + _PRIOR_TRIALS * self._hits / self._trials) / (trials + _PRIOR_TRIALS)
+        # Too high an estimate soon corrects itself, but too low a one stops the trials that would.
+        rate += _OPTIMISM * math.sqrt(rate * (1 - rate) / (trials + _PRIOR_TRIALS))
+        return compound(repeat(max(rate, _WORTHLESS), min(depth, self._max_depth)))
+
+    def propose(self, sequence: Sequence, depth: int) -> int:
+        return depth
+
+    def learn(self, sequence: Sequence, drafted: int, accepted: int) -> None:
+        hits, trials = sequence.acceptance.get(self.name, (0.0, 0.0))
+        for hit in [1] * accepted + [0] * (accepted < drafted):
+            hits, trials = _MEMORY * hits + hit, _MEMORY * trials + 1
+            self._hits, self._trials = _USUAL_MEMORY * self._hits + hit, _USUAL_MEMORY * self._trials + 1
+        sequence.acceptance[self.name] = hits, trials

@@ -1,0 +1,155 @@
+"""Which prefixes are cached, in memory or on disk.
+
+The index is a trie whose edges are blocks of `BLOCK` tokens. An entry names its parent by a hash of
+all the tokens before it, so entries never split or point at each other: each can be evicted,
+written or lost alone, and conversations share the blocks that they have in common.
+"""
+
+from array import array
+from bisect import bisect_left, insort
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import takewhile
+
+import numpy as np
+
+from ..plan.ops import EntryKey, EntryKind, block_hash
+
+BLOCK = 256
+_TOKEN = np.dtype("<u4")
+_ROOT = b""
+
+
+@dataclass(eq=False)
+class Entry:
+    key: EntryKey
+    nbytes: int
+    in_memory: bool = False
+    on_disk: bool = False
+    writing: bool = False
+    reading: bool = False
+    pins: int = 0  # sequences that will want it soon
+    # A turn leaves two snapshots, before its reply and after it. Each names the other.
+    sibling: "Entry | None" = None
+
+
+@dataclass
+class Match:
+    length: int = 0  # tokens that every layer can restore
+    shared: int = 0  # tokens in common with a cached prefix, restorable or not
+    spans: list[Entry] = field(default_factory=list)
+    snapshot: Entry | None = None
+
+    @property
+    def entries(self) -> list[Entry]:
+        """Deepest first: the order in which they are best evicted."""
+        return [*([self.snapshot] if self.snapshot else []), *reversed(self.spans)]
+
+
+def _common(a: bytes, b: bytes) -> int:
+    count = min(len(a), len(b)) // _TOKEN.itemsize
+    differs = np.flatnonzero(np.frombuffer(a, _TOKEN, count) != np.frombuffer(b, _TOKEN, count))
+    return int(differs[0]) if len(differs) else count
+
+
+class BlockHashes:
+    """A sequence's tokens as blocks. Tokens are only ever appended, so whole blocks are hashed once."""
+
+    def __init__(self, tokens: "array[int]") -> None:
+        self._tokens = tokens
+        self._parents = [_ROOT]
+
+    def packed(self, start: int, end: int) -> bytes:
+        return self._tokens[start:end].tobytes()
+
+    def _parent(self, block: int) -> bytes:
+        while (known := len(self._parents)) <= block:
+            self._parents.append(
+                block_hash(self._parents[-1], self.packed((known - 1) * BLOCK, known * BLOCK))
+            )
+        return self._parents[block]
+
+    def spans(self, length: int, first: int = 0) -> Iterator[tuple[int, EntryKey]]:
+        """The start and key of each block in the first `length` tokens, from the one that holds `first`."""
+        for start in range(first // BLOCK * BLOCK, length, BLOCK):
+            tokens = self.packed(start, min(start + BLOCK, length))
+            yield start, EntryKey(EntryKind.SPAN, self._parent(start // BLOCK), tokens)
+
+    def snapshot(self, length: int) -> EntryKey:
+        ((_, span),) = self.spans(length, length - 1)
+        return EntryKey(EntryKind.SNAPSHOT, span.parent, span.tokens)
+
+    def common_length(self, other: "BlockHashes") -> int:
+        return _common(self.packed(0, len(other._tokens)), other.packed(0, len(self._tokens)))
+
+
+def _tokens_of(entry: Entry) -> bytes:
+    return entry.key.tokens
+
+
+class Index:
+    def __init__(self, needs_snapshots: bool) -> None:
+        self._needs_snapshots = needs_snapshots
+        self._entries: dict[EntryKey, Entry] = {}
+        self._children: dict[tuple[EntryKind, bytes], list[Entry]] = {}  # each sorted by tokens
+
+    def get(self, key: EntryKey) -> Entry | None:
+        return self._entries.get(key)
+
+    def add(self, entry: Entry) -> None:
+        self._entries[entry.key] = entry
+        insort(self._children.setdefault((entry.key.kind, entry.key.parent), []), entry, key=_tokens_of)
+
+    def remove(self, entry: Entry) -> None:
+        key = entry.key
+        del self._entries[key]
+        siblings = self._children[key.kind, key.parent]
+        del siblings[bisect_left(siblings, key.tokens, key=_tokens_of)]
+        if not siblings:
+            del self._children[key.kind, key.parent]
+
+    def _neighbours(self, key: EntryKey) -> list[Entry]:
+        """The entries just before and after the key in order. No other has more in common with it."""
+        siblings = self._children.get((key.kind, key.parent), [])
+        at = bisect_left(siblings, key.tokens, key=_tokens_of)
+        return siblings[max(0, at - 1) : at + 1]
+
+    def covering(self, span: EntryKey) -> Entry | None:
+        """The span that holds these tokens, and perhaps more after them."""
+        return next((e for e in self._neighbours(span) if e.key.tokens.startswith(span.tokens)), None)
+
+    def covered_by(self, span: EntryKey) -> list[Entry]:
+        """The shorter spans just before this one in order that hold nothing more than it does."""
+        siblings = self._children.get((span.kind, span.parent), [])
+        before = reversed(siblings[: bisect_left(siblings, span.tokens, key=_tokens_of)])
+        return list(takewhile(lambda entry: span.tokens.startswith(entry.key.tokens), before))
+
+    def match(self, blocks: BlockHashes, limit: int) -> Match:
+        """The longest restorable prefix of the first `limit` tokens."""
+        match = Match()
+        for start, key in blocks.spans(limit):
+            if entry := self.get(key):
+                count = key.num_tokens
+            else:
+                overlaps = [(_common(e.key.tokens, key.tokens), e) for e in self._neighbours(key)]
+                count, entry = max(overlaps, key=lambda pair: (pair[0], pair[1].in_memory), default=(0, None))
+            if entry is None or count == 0:
+                break
+            match.spans.append(entry)
+            match.shared = start + count
+            if count < BLOCK:
+                break
+        match.length = match.shared
+        if self._needs_snapshots:
+            match.length, match.snapshot = next(self.snapshots(blocks, match.shared), (0, None))
+            del match.spans[-(-match.length // BLOCK) :]
+        return match
+
+    def snapshots(self, blocks: BlockHashes, limit: int) -> Iterator[tuple[int, Entry]]:
+        """The snapshots within the first `limit` tokens and their lengths, the longest first."""
+        for start in reversed(range(0, limit, BLOCK)):
+            key = blocks.snapshot(min(start + BLOCK, limit))
+            # Among prefixes of one text, the later in order is the longer.
+            for entry in reversed(self._children.get((key.kind, key.parent), [])):
+                if key.tokens.startswith(entry.key.tokens):
+                    yield start + entry.key.num_tokens, entry

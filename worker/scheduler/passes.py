@@ -1,0 +1,164 @@
+"""One pass, from its operations to its tokens. Prefill, decoding and drafts all take this path.
+
+Each row computes its known tokens, then any drafts. The model samples after each draft as if it were right,
+and a row emits tokens up to its first wrong one.
+
+A grammar's mask for a position after a draft is known only once the tokens before it are emitted. Such a
+position is sampled without the mask, and again with it if that could change the token. So no grammar or
+router is ever rolled back.
+"""
+
+from collections.abc import Callable
+
+from ...protocol.events import RequestEvent
+from ..plan.ops import Commit, Draft, Forward, Plan, Result, Sample, Segment
+from .batches import Batch, unread
+from .costs import Shape
+from .sequence import Request, Sequence
+from .speculator import Drafts
+
+
+class ScheduledPass:
+    def __init__(
+        self, batch: Batch, shape: Shape, fail: Callable[[Request, Exception], None], is_chunk: bool = False
+    ) -> None:
+        """Its `Forward` is still to be planned, unless it was run ahead."""
+        self.batch, self.shape, self.is_chunk = batch, shape, is_chunk
+        self.segments: list[Segment] = []
+        self._fail = fail
+        self._drafters: Drafts = {}
+        self._drafts: dict[int, list[int] | int] = {}  # by row; a count until the runner has made them
+        self._masks: dict[int, bytes | None] = {}  # by row, for its next token
+        self._first: dict[int, int] = {}  # by sampled row, the index of its first sample
+        self._kept = [1] * len(batch.sequences)  # inputs, where there are drafts
+        self._samples = Result()
+        self._resampling: list[int] = []  # rows
+
+    @property
+    def has_drafts(self) -> bool:
+        return bool(self._drafts)
+
+    @property
+    def resampling(self) -> bool:
+        return bool(self._resampling)
+
+    def forward(self, counts: list[int], drafters: Drafts, cached_drafter: str | None) -> Plan:
+        """Compute so many tokens of each row. `cached_drafter` keeps up with a prefill as it goes."""
+        sequences, plan = self.batch.sequences, []
+        self._drafters = drafters
+        for row, (drafter, depth) in drafters.items():
+            try:
+                if drafts := drafter.propose(sequences[row], depth):
+                    self._drafts[row] = drafts
+            except Exception as error:
+                self._fail(sequences[row].request, error)
+        ends = [sequence.num_computed + count for sequence, count in zip(sequences, counts, strict=True)]
+        if name := self.shape.drafter:
+            tokens = [sequence.tokens[-1:].tolist() for sequence in sequences]
+            requests = [each.sample_request(self._mask(row)) for row, each in enumerate(sequences)]
+            depth = max(each for each in self._drafts.values() if isinstance(each, int))
+            unseen = unread(self.batch, ends) if name == cached_drafter else tokens
+            plan.append(Draft(self.batch.id, name, unseen, depth, requests))
+        elif cached_drafter and max(counts) > 1:
+            plan.append(Draft(self.batch.id, cached_drafter, unread(self.batch, ends), 0, []))
+        for row, (sequence, end) in enumerate(zip(sequences, ends, strict=True)):
+            start, sequence.num_computed = sequence.num_computed, end
+            tokens, sample = sequence.tokens[start:end].tolist(), end == len(sequence.tokens)
+            self.segments.append(Segment(sequence.id, start, tokens, sample, self._drafts.get(row, 0)))
+        return [*plan, Forward(self.batch.id, self.segments)]
+
+    def sample(self) -> Sample:
+        cells, requests = [], []
+        width = self._logits_width
+        for row, sequence in enumerate(self.batch.sequences):
+            if sequence.num_computed < len(sequence.tokens) or sequence.finished:
+                continue
+            self._first[row], cell = len(cells), row * width
+            cells.append(cell)
+            requests.append(sequence.sample_request(self._mask(row)))
+            for after in range(1, 1 + self.segments[row].num_drafts) if row in self._drafts else ():
+                cells.append(cell + after)
+                requests.append(sequence.sample_request(None, (cell + 1, cell + 1 + after)))
+        return Sample(self.batch.id, cells, requests)
+
+    def resample(self) -> Sample:
+        width, sequences = self._logits_width, self.batch.sequences
+        cells = [row * width + self._kept[row] - 1 for row in self._resampling]
+        requests = [sequences[row].sample_request(self._masks[row]) for row in self._resampling]
+        return Sample(self.batch.id, cells, requests)
+
+    @property
+    def _logits_width(self) -> int:
+        return 1 + max((self.segments[row].num_drafts for row in self._drafts), default=0)
+
+    def _mask(self, row: int) -> bytes | None:
+        """A fault in one sequence's grammar ends only its request."""
+        if row not in self._masks:
+            sequence = self.batch.sequences[row]
+            try:
+                allowed = None if sequence.finished else sequence.reply.allowed()
+            except Exception as error:
+                allowed = self._fail(sequence.request, error)
+            self._masks[row] = None if allowed is None else allowed.tobytes()
+        return self._masks[row]
+
+    def record(self, result: Result, now: float, events: list[RequestEvent]) -> None:
+        """Emit what was sampled. Afterwards, either the pass is `resampling` or it can be committed."""
+        rows, self._resampling = self._resampling, []
+        for index, row in enumerate(rows):
+            at = self._first[row] + self._kept[row] - 1
+            self._samples.tokens[at] = result.tokens[index]
+            if index in result.logprobs:
+                self._samples.logprobs[at] = result.logprobs[index]
+        if not rows:
+            self._samples = result
+            for row, drafts in self._drafts.items():
+                self._drafts[row] = result.drafts[row][:drafts] if isinstance(drafts, int) else drafts
+        for row in rows or self._first:
+            sequence = self.batch.sequences[row]
+            if sequence.finished:
+                continue
+            try:
+                self._emit(row, sequence, now, events)
+            except Exception as error:
+                self._fail(sequence.request, error)
+
+    def _emit(self, row: int, sequence: Sequence, now: float, events: list[RequestEvent]) -> None:
+        tokens, logprobs, first = self._samples.tokens, self._samples.logprobs, self._first[row]
+        drafts, accepted = self._drafts.get(row) or [], self._kept[row] - 1
+        assert isinstance(drafts, list)
+        delta = sequence.new_delta()
+        while True:
+            sequence.emit(token := tokens[first + accepted], logprobs.get(first + accepted), delta)
+            if accepted == len(drafts) or token != drafts[accepted]:
+                break
+            accepted += 1
+            if sequence.finished:
+                break
+            self._kept[row] += 1
+            del self._masks[row]
+            mask = self._mask(row)
+            if sequence.finished:
+                return  # its grammar failed
+            if mask and (sequence.request.params.truncates or not _allows(mask, tokens[first + accepted])):
+                self._resampling.append(row)
+                break
+        sequence.first_token_at = sequence.first_token_at or now
+        if drafts and row not in self._resampling[-1:]:
+            drafted = min(len(drafts), self._kept[row]) if sequence.finished else len(drafts)
+            sequence.usage.drafted_tokens += drafted
+            sequence.usage.accepted_drafts += accepted
+            self._drafters[row][0].learn(sequence, drafted, accepted)
+        events.append(delta)
+        if sequence.finished:
+            events.append(sequence.finish_event(now))
+
+    def commit(self) -> Commit:
+        for sequence, kept in zip(self.batch.sequences, self._kept, strict=True):
+            sequence.num_computed += kept - 1
+        return Commit(self.batch.id, self._kept)
+
+
+def _allows(mask: bytes, token: int) -> bool:
+    """If so, and if no truncation applies, the best of all tokens is also the best of those allowed."""
+    return bool(mask[token >> 3] >> (token & 7) & 1)

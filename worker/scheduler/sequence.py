@@ -1,0 +1,176 @@
+"""A request, and its sequences: one for each choice, from the queue to the last token."""
+
+import math
+from array import array
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import count
+
+import numpy as np
+
+from ...protocol.events import Channel, Delta, Finished, Logprob, Piece, Usage
+from ...protocol.generation import Sent
+from ..output.reply import Reply
+from ..sampling.params import Logprobs, SampleRequest, SamplingParams
+from ..speculation.ngram import NgramLookup, PromptNgrams
+from ..speculation.prediction import PredictedText, Prediction
+from .index import BlockHashes, Entry
+
+_ids = count()
+
+
+@dataclass(eq=False)
+class Request:
+    """What the choices of a request share. A choice becomes a `Sequence` only when it is next in line."""
+
+    id: int
+    prompt: "array[int]"
+    max_length: int
+    params: SamplingParams
+    new_reply: Callable[[], Reply]
+    token_bytes: Callable[[int], bytes]
+    choices: int = 1
+    boundaries: list[int] = field(default_factory=list)  # prefixes that later prompts are likely to share
+    top_logprobs: int | None = None
+    speculate: bool = True
+    predicted: PredictedText | None = None
+
+    def __post_init__(self) -> None:
+        self.arrival = 0  # its turn in the order of arrival
+        self.unstarted = deque(range(self.choices))
+        self.waiting: deque[Sequence] = deque()  # next in line, preempted or resumed
+        self.running: list[Sequence] = []
+        self.aborted = False
+
+    @property
+    def num_waiting(self) -> int:
+        return len(self.waiting) + len(self.unstarted)
+
+    def waiting_lengths(self) -> list[int]:
+        return [len(sequence.tokens) for sequence in self.waiting] + [len(self.prompt)] * len(self.unstarted)
+
+    def next_sequence(self) -> "Sequence":
+        if not self.waiting:
+            self.waiting.append(Sequence(self, self.unstarted.popleft()))
+        return self.waiting[0]
+
+    def resume(self, sent: tuple[Sent, ...]) -> list["Sequence"]:
+        """Replay what another worker had produced, if anything. Returns the sequences that this finishes."""
+        resumed = [Sequence(self, choice) for choice, each in enumerate(sent) if each.tokens]
+        for sequence in resumed:
+            self.unstarted.remove(sequence.choice)
+            tokens, confidences = sent[sequence.choice].tokens, sent[sequence.choice].confidences
+            for token, confidence in zip(tokens, confidences or [0.0] * len(tokens), strict=True):
+                if not sequence.finished:
+                    sequence.append(token, confidence)
+        self.waiting += [sequence for sequence in resumed if not sequence.finished]
+        if self.num_waiting:
+            self.next_sequence()  # so that a reply which cannot start is refused before it is accepted
+        return [sequence for sequence in resumed if sequence.finished]
+
+    @cached_property
+    def ngrams(self) -> PromptNgrams:
+        return PromptNgrams(self.prompt)
+
+    @cached_property
+    def distinct_prompt_tokens(self) -> bytes:
+        return np.unique(self.prompt).tobytes()
+
+
+class Sequence:
+    def __init__(self, request: Request, choice: int) -> None:
+        self.id = next(_ids)
+        self.request = request
+        self.choice = choice
+        self.tokens = request.prompt[:]  # the prompt, then the reply; only ever appended to
+        self.blocks = BlockHashes(self.tokens)
+        self.reply = request.new_reply()
+        self.usage = Usage(prompt_tokens=len(self.tokens))
+        self.finished = False  # also when its request is cancelled or fails
+
+        self.num_computed = 0  # tokens in the model's cache
+        self.num_draft_computed = 0  # tokens in the cache of a drafter that has its own
+        self.checkpoints: set[int] = set()  # lengths at which the prefix cache should keep it
+        self.snapshot: Entry | None = None  # the latest, pinned for the next turn while this one runs
+        self.snapshot_length = 0
+        self.started_at: float | None = None
+        self.first_token_at: float | None = None
+
+        self.lookup: NgramLookup | None = None  # only while it runs, as the tables are large
+        self.prediction = Prediction(request.predicted) if request.predicted else None
+        self.acceptance: dict[str, tuple[float, float]] = {}  # by drafter: recent hits and trials
+
+        self._noise_stream = request.params.noise_stream(choice)
+        self._num_logprobs = (
+            (request.top_logprobs or 1) if self.reply.wants_confidence else request.top_logprobs
+        )
+
+    @property
+    def num_generated(self) -> int:
+        return len(self.tokens) - self.usage.prompt_tokens
+
+    @property
+    def num_uncomputed(self) -> int:
+        return len(self.tokens) - self.num_computed
+
+    @property
+    def remaining(self) -> int:
+        return self.request.max_length - len(self.tokens)
+
+    def sample_request(self, mask: bytes | None, drafts: tuple[int, int] = (0, 0)) -> SampleRequest:
+        """For the next token, or for the one after some drafts, as if those had been emitted."""
+        params, ahead = self.request.params, drafts[1] - drafts[0]
+        position = self.num_generated + ahead
+        request = SampleRequest(params, self._noise_stream, position, mask, self._num_logprobs, drafts=drafts)
+        if params.presence_penalty or params.frequency_penalty:
+            request.output = self._output()
+        if params.repetition_penalty != 1:
+            if (window := params.repetition_window) is None:
+                request.seen = self.request.distinct_prompt_tokens + self._output()
+            else:
+                request.seen = self.tokens[max(0, len(self.tokens) + ahead - window) :].tobytes()
+        return request
+
+    def _output(self) -> bytes:
+        return self.tokens[self.usage.prompt_tokens :].tobytes()
+
+    def new_delta(self) -> Delta:
+        logprobs = None if self.request.top_logprobs is None else []
+        confidences = [] if self.reply.wants_confidence else None
+        return Delta(self.request.id, self.choice, [], [], logprobs, confidences)
+
+    def emit(self, token: int, logprobs: Logprobs | None, delta: Delta) -> None:
+        confidence = math.exp(logprobs.top[0][1]) if logprobs else 0.0
+        delta.pieces += self.append(token, confidence)
+        delta.tokens.append(token)
+        if delta.confidences is not None:
+            delta.confidences.append(confidence)
+        if logprobs and delta.logprobs is not None:
+            spell = self.request.token_bytes
+            top = [(spell(other), value) for other, value in logprobs.top[: self.request.top_logprobs]]
+            delta.logprobs.append(Logprob(spell(token), logprobs.sampled, top, self.reply.channel))
+
+    def append(self, token: int, confidence: float) -> list[Piece]:
+        self.tokens.append(token)
+        pieces = self.reply.push(token, confidence)
+        if self.lookup:
+            self.lookup.observe()
+        if self.prediction and self.reply.channel not in (None, Channel.REASONING):
+            self.prediction.observe(token)
+        if self.reply.finish is None and len(self.tokens) >= self.request.max_length:
+            pieces = [*pieces, *self.reply.cut()]
+        self.finished = self.reply.finish is not None
+        return pieces
+
+    def finish_event(self, now: float) -> Finished:
+        assert self.reply.finish
+        usage = self.usage
+        usage.completion_tokens, usage.reasoning_tokens = self.num_generated, self.reply.reasoning_tokens
+        usage.prompt_seconds = (self.first_token_at or now) - (self.started_at or now)
+        usage.decode_seconds = now - (self.first_token_at or now)
+        if self.prediction:
+            usage.accepted_prediction_tokens = self.prediction.accepted
+            usage.rejected_prediction_tokens = self.prediction.rejected
+        return Finished(self.request.id, self.choice, self.reply.finish, self.reply.stop_string, usage)
