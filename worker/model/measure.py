@@ -80,7 +80,8 @@ def _score_bytes(like: FullAttention, heads: int, width: int) -> int:
     key_heads, dtype = layer.arrays()[0].shape[1], layer.arrays()[-1].dtype
     queries = mx.zeros((1, max(heads - heads % key_heads, key_heads), width, layer.key_width), dtype)
     mx.eval(queries, keys, values)
-    peak = _peak(lambda: scaled_dot_product_attention(queries, keys, values, layer, 1.0, "causal"))
+    mask: Any = layer.make_mask(width)
+    peak = _peak(lambda: scaled_dot_product_attention(queries, keys, values, layer, 1.0, mask))
     return int(_MARGIN * max(0, peak - 2 * queries.nbytes)) // (width * context)
 
 
