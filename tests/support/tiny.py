@@ -11,7 +11,7 @@ from mlx.utils import tree_flatten
 from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.utils import load_model
 
-from mlxd.worker.model.mtp import MtpHead
+from mlxd.worker.model.drafters.mtp import MtpHead
 
 from .checkpoint import write_metadata
 

@@ -23,7 +23,7 @@ _SCORE_COPIES = 3  # unfused attention holds raw, masked and normalized scores
 _MARGIN = 1.5  # on a probe, as the device may start a layer before it has freed the last
 
 
-def measure(network: Network, config: dict[str, Any], extra_weights: Any = ()) -> ModelSpec:
+def measure(network: Network, config: dict[str, Any]) -> ModelSpec:
     stack = network.scratch_cache(_MEASURED_WIDTH).stacks[0]
     began = time.perf_counter()
     mx.eval(logits := network.read([[1]], stack), stack.arrays())
@@ -46,7 +46,7 @@ def measure(network: Network, config: dict[str, Any], extra_weights: Any = ()) -
     else:  # its attention is its own, or latent, and builds scores whatever the device could fuse
         wide = narrow = _SCORE_COPIES * heads * logits.itemsize if token_bytes else 0
     footprint = Footprint(
-        weight_bytes=nbytes([network.module.parameters(), extra_weights]),
+        weight_bytes=nbytes(network.module.parameters()),
         token_bytes=sum(token_bytes),
         largest_layer_token_bytes=max(token_bytes, default=0),
         windows=tuple((layer.window, layer.token_bytes) for layer in attention if layer.window),

@@ -1,8 +1,6 @@
 """A loaded model, with the kinds of cache that its layers need."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
 
@@ -13,6 +11,7 @@ from ..cache.batch import BatchCache, Stack
 from ..cache.layer import Layer
 from ..cache.opaque import OpaqueCache
 from ..plan.footprint import capacity_for
+from .taps import Rider, tapped
 
 
 @dataclass
@@ -26,10 +25,14 @@ class Network:
     bundles: tuple[int, ...] = field(default=(), kw_only=True)
     # The module that holds the norm before the output layer, and its name there.
     final_norm: tuple[Any, str] | None = field(default=None, kw_only=True)
+    riders: tuple[Rider, ...] = field(default=(), kw_only=True)  # their layers end the blueprint
 
     @property
     def opaque(self) -> bool:
         return isinstance(self.blueprint[0], OpaqueCache)
+
+    def carrying(self, rider: Rider) -> "Network":
+        return replace(self, blueprint=[*self.blueprint, *rider.layers], riders=(*self.riders, rider))
 
     def forward(self, tokens: mx.array, stack: Stack, tentative: bool = False) -> mx.array:
         """Lazy logits `[rows, width, vocabulary]`. The caller commits the stack."""
@@ -47,29 +50,25 @@ class Network:
 
     def run(self, tokens: mx.array, caches: list[Any], last: mx.array | None) -> mx.array:
         """Logits after every token, or only after the one that `last` names in each row."""
-        if any(self.bundles):
-            flat = iter(caches)
-            caches = [CacheList(*islice(flat, size)) if size else next(flat) for size in self.bundles]
-        if last is None:
-            return self.module(tokens, cache=caches)
-        if self.final_norm is None:
-            return mx.take_along_axis(self.module(tokens, cache=caches), last, axis=1)
-        with _selecting(*self.final_norm, last):
-            return self.module(tokens, cache=caches)
+        flat = iter(caches)
+        own = list(islice(flat, len(caches) - sum(len(rider.layers) for rider in self.riders)))
+        if self.final_norm is None or (last is None and not self.riders):
+            logits = self.module(tokens, cache=self._bundled(own))
+            return logits if last is None else mx.take_along_axis(logits, last, axis=1)
+        with tapped(*self.final_norm, last, self.riders) as hidden:
+            logits = self.module(tokens, cache=self._bundled(own))
+        for rider in self.riders:
+            rider.observe(tokens, hidden, list(islice(flat, len(rider.layers))))
+        return logits
+
+    def _bundled(self, caches: list[Any]) -> list[Any]:
+        if not any(self.bundles):
+            return caches
+        flat = iter(caches)
+        return [CacheList(*islice(flat, size)) if size else next(flat) for size in self.bundles]
 
     def scratch_cache(self, length: int) -> BatchCache:
         return BatchCache.restore([self.blueprint], 0, capacity_for(length))
-
-
-@contextmanager
-def _selecting(owner: Any, name: str, last: mx.array) -> Iterator[None]:
-    """Drop the other tokens before the final norm. The output layer is the largest in most models."""
-    norm = owner[name]
-    owner[name] = lambda hidden: norm(mx.take_along_axis(hidden, last, axis=1))
-    try:
-        yield
-    finally:
-        owner[name] = norm
 
 
 def padded(tokens: list[list[int]]) -> mx.array:

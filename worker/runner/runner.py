@@ -13,7 +13,7 @@ from ..plan.footprint import MAX_PASS_WIDTH
 from ..plan.ops import Plan, Result, Segment
 from ..sampling.output import SamplerOutput
 from ..sampling.rows import take_rows
-from .drafters import proposers
+from .drafters import propose
 from .store import Store
 
 _NOTHING = mx.array([], mx.int32)
@@ -24,7 +24,7 @@ class Runner:
         self.store = store
         self.caches: dict[int, BatchCache] = {}  # by batch
         self._model, self._network = model, model.network
-        self._proposers = proposers(model)
+        self._drafters = {drafter.name: drafter for drafter in model.drafters}
         # Of the open pass:
         self._logits = self._inputs = _NOTHING  # both flat, row by row
         self._tentative = False
@@ -53,7 +53,7 @@ class Runner:
                 case ops.Forward(batch, segments):
                     self._forward(self.caches[batch], segments)
                 case ops.Draft(batch, drafter):
-                    self._drafts = self._proposers[drafter].propose(op, self.caches[batch])
+                    self._drafts = propose(self._drafters[drafter], op, self.caches[batch])
                 case ops.Commit(batch, keep):
                     self.caches[batch].stacks[0].commit(keep)
                     self._logits, self._tentative = _NOTHING, False

@@ -8,7 +8,7 @@ from mlx_lm.utils import load_model
 
 from mlxd.protocol.commands import Load
 from mlxd.worker.model import loading
-from mlxd.worker.model.mtp import load_head
+from mlxd.worker.model.drafters.mtp import load_head
 from support import tiny
 from support.server import Server
 
@@ -58,15 +58,16 @@ def test_every_layout_of_the_head_loads_the_same(tiny_model, tmp_path, file, con
 
 
 def test_the_cached_head_equals_one_pass_over_all_pairs(tiny_model):
-    network = loading.load(Load(str(tiny_model("recurrent", mtp=True)))).network
+    model = loading.load(Load(str(tiny_model("recurrent", mtp=True))))
+    network, (head,) = model.network, model.drafters
     tokens, trunk = mx.array([[5, 9, 2, 77, 31, 8, 100]]), network.module.model
-    hidden = network.head(trunk.embed_tokens(tokens[:, 1:]), trunk(tokens[:, :-1]), "causal", None)
-    stack = network.scratch_cache(0).stacks[0]
-    network.read([[5, 9, 2]], stack)
-    network.forward(mx.array([[77, 31, 8, 1, 1]]), stack, tentative=True)
-    stack.commit([3])
-    head_stack, last_hidden = network.head_stack(stack)
-    assert mx.allclose(network.predict(tokens[:, -1:], last_hidden, head_stack)[1], hidden[:, -1:], atol=1e-4)
+    hidden = head.module(trunk.embed_tokens(tokens[:, 1:]), trunk(tokens[:, :-1]), "causal", None)
+    cache, logits = network.scratch_cache(0), []
+    network.read([[5, 9, 2]], cache.stacks[0])
+    network.forward(mx.array([[77, 31, 8, 1, 1]]), cache.stacks[0], tentative=True)
+    cache.stacks[0].commit([3])
+    head.draft([[100]], 1, cache, logits.append)
+    assert mx.allclose(logits[0], head.logits(hidden[:, -1:]), atol=1e-4)
 
 
 def test_a_head_that_predicts_is_accepted_through_the_api(tmp_path):

@@ -1,12 +1,9 @@
 """The multi-token-prediction head of Qwen3.5 and 3.6.
 
-From the hidden state at token `t` and token `t + 1`, it predicts token `t + 2`. Its keys and values
-and the last hidden state are two more layers in the model's own stack, written by every pass. So
-they are batched, undone, cached and restored with the rest, and no other code knows of them.
+From the hidden state at token `t` and token `t + 1`, it predicts token `t + 2`.
 """
 
 import dataclasses
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +12,13 @@ import mlx.nn as nn
 from mlx_lm.models import qwen3_5
 from mlx_lm.utils import infer_quant_config
 
-from ...protocol.checkpoint import read_json
-from ..cache.attention import FullAttention
-from ..cache.batch import Stack
-from ..cache.recurrent import RecurrentState
-from .network import Network
+from ....protocol.checkpoint import read_json
+from ...cache.attention import FullAttention
+from ...cache.batch import BatchCache, Stack
+from ..network import Network
+from ..taps import HiddenStates
+from .drafter import Pick
+from .head import Head, last_hidden_layer, remember_last
 
 _SIDECARS = ("mtp.safetensors", "mtp/model.safetensors")
 _EXPERTS = "layers.0.mlp.experts"
@@ -43,56 +42,33 @@ class MtpHead(nn.Module):
         return self.norm(self.layers[0](self.fc(pair), mask, cache))
 
 
-@dataclass
-class MtpNetwork(Network):
-    head: MtpHead
+class Mtp(Head):
+    name = "mtp"
 
-    @classmethod
-    def around(cls, network: Network, head: MtpHead) -> "MtpNetwork":
-        attention = next(layer for layer in network.blueprint if isinstance(layer, FullAttention))
-        last_hidden = RecurrentState([network.module.model.embed_tokens(mx.array([[0]]))])
-        blueprint = [*network.blueprint, attention.blank(), last_hidden]
-        kept = {"can_batch": network.can_batch, "final_norm": network.final_norm}
-        return cls(network.module, blueprint, network.logits_width, network.can_undo, head, **kept)
+    def __init__(self, target: Network, module: MtpHead, files: list[Path]) -> None:
+        attention = next(layer for layer in target.blueprint if isinstance(layer, FullAttention))
+        super().__init__(target, [attention.blank(), last_hidden_layer(target)])
+        self.module, self.files = module, files
 
-    def run(self, tokens: mx.array, caches: list[Any], last: mx.array | None) -> mx.array:
-        *caches, attention, last_hidden = caches
-        hidden = self.module.model(tokens, caches)
-        states = mx.concatenate([last_hidden[0], hidden.astype(last_hidden[0].dtype)], axis=1)
+    def weights_read(self) -> Any:
+        return [self.module.parameters(), self.output_layer.parameters()]
+
+    def observe(self, tokens: mx.array, hidden: HiddenStates, caches: list[Any]) -> None:
+        attention, last_hidden = caches
         # The output is dropped, so only the keys and values are ever computed.
-        self.head(self.module.model.embed_tokens(tokens), states[:, :-1], None, attention)
+        self.module(self.embed(tokens), remember_last(last_hidden, hidden.final), None, attention)
 
-        def keep_hidden(_: object) -> None:
-            last_hidden[0] = mx.take_along_axis(states, last_hidden.lengths[:, None, None], axis=1)
-
-        if last_hidden.lengths is None:
-            last_hidden[0] = states[:, -1:] + 0  # a copy: a slice would pin the whole chunk's states
-        else:
-            keep_hidden(None)
-        last_hidden.replay = keep_hidden
-        return self._logits(hidden if last is None else mx.take_along_axis(hidden, last, axis=1))
-
-    def head_stack(self, stack: Stack) -> tuple[Stack, mx.array]:
-        """The head's cache alone, for drafting, and the hidden state that a draft starts from."""
-        return Stack(stack.layers[-2:-1], stack.lengths), stack.layers[-1].arrays()[0]
-
-    def predict(self, tokens: mx.array, hidden: mx.array, stack: Stack) -> tuple[mx.array, mx.array]:
-        """One step of the head: the logits of the token after `tokens`, and the next hidden state."""
-        (attention,) = stack.open(1)
-        slots, ends = mx.arange(max(stack.lengths) + 1), mx.array(stack.lengths)[:, None, None, None]
-        # Slot 0 pairs the first token with no hidden state, which the head never saw in training.
-        mask = (slots <= ends) & (slots >= mx.minimum(ends, 1))
-        hidden = self.head(self.module.model.embed_tokens(tokens), hidden, mask, attention)
-        stack.commit([1] * len(stack.lengths))
-        return self._logits(hidden), hidden
-
-    def _logits(self, hidden: mx.array) -> mx.array:
-        text = self.module.language_model
-        return (
-            text.model.embed_tokens.as_linear(hidden)
-            if text.args.tie_word_embeddings
-            else text.lm_head(hidden)
-        )
+    def draft(self, tokens: list[list[int]], depth: int, cache: BatchCache, pick: Pick) -> None:
+        own = self.own_stack(cache)
+        stack, drafts, hidden = Stack(own.layers[:-1], own.lengths), mx.array(tokens), own.arrays()[-1]
+        for _ in range(depth):
+            (attention,) = stack.open(1)
+            slots, ends = mx.arange(max(stack.lengths) + 1), mx.array(stack.lengths)[:, None, None, None]
+            # Slot 0 pairs the first token with no hidden state, which the head never saw in training.
+            mask = (slots <= ends) & (slots >= mx.minimum(ends, 1))
+            hidden = self.module(self.embed(drafts), hidden, mask, attention)
+            stack.commit([1] * len(tokens))
+            drafts = pick(self.logits(hidden))
 
 
 def head_files(folder: Path, sidecar: Path | None) -> list[Path]:

@@ -1,0 +1,24 @@
+"""From a checkpoint's folder to a network that has passed its checks."""
+
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+from mlx_lm.utils import load_model
+
+from ...protocol.commands import Load
+from .. import device
+from . import probe
+from .network import Network
+
+
+def load_network(folder: Path, settings: Load) -> tuple[Network, dict[str, Any]]:
+    """Also returns the config, with that of a multimodal checkpoint's language model at its top."""
+    module, config = load_model(folder, lazy=True, trust_remote_code=settings.trust_remote_code)
+    device.use_fastest_dtype(module)
+    mx.eval(module.parameters())
+    return probe.build_network(module, settings.kv_bits), config | (config.get("text_config") or {})
+
+
+def checkpoint_files(folder: Path) -> list[Path]:
+    return [folder / "config.json", *sorted(folder.glob("model*.safetensors"))]

@@ -1,0 +1,1 @@
+"""Drafters that run a network. `drafter.py` has their interface, and `kinds.py` loads any of them."""
