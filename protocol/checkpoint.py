@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-ENCODER_TYPES = ("bert", "camembert", "roberta", "xlm-roberta")
+ENCODER_TYPES = ("bert", "camembert", "modernbert", "mpnet", "nomic_bert", "roberta", "xlm-roberta")
 
 _CONTEXT_KEYS = (
     *("max_position_embeddings", "max_sequence_length", "max_seq_len", "seq_length"),
@@ -40,3 +40,22 @@ def declared_context(config: dict[str, Any]) -> int | None:
         stretched = int((rope.get("factor") or 1) * (rope.get("original_max_position_embeddings") or 0))
         return max([stretched, *limits[:1]]) or None
     return limits[0] if limits else None
+
+
+def first_position(config: dict[str, Any]) -> int:
+    """RoBERTa and its kin count positions from after the id of the padding token."""
+    skips = config.get("model_type") in ("camembert", "mpnet", "roberta", "xlm-roberta")
+    return config.get("pad_token_id", 1) + 1 if skips else 0
+
+
+def retrieval_context(folder: Path, config: dict[str, Any]) -> int | None:
+    """The most tokens that an embedder or a reranker takes."""
+    positions = declared_context(config)
+    limits = (
+        positions and positions - first_position(config),
+        config.get("max_trained_positions"),
+        read_json(folder / "sentence_bert_config.json").get("max_seq_length")
+        or read_json(folder / "tokenizer_config.json").get("model_max_length"),
+    )
+    # A tokenizer with no limit declares 1e30.
+    return min((limit for limit in limits if isinstance(limit, int) and 0 < limit < 2**31), default=None)

@@ -77,6 +77,8 @@ class Rerank(Struct, frozen=True, tag=True):
     query: str
     documents: list[str]
     truncate: bool = False
+    max_document_tokens: int | None = None
+    instruction: str | None = None  # replaces the checkpoint's default prompt
 
 
 class Cancel(Struct, frozen=True, tag=True):

@@ -118,7 +118,8 @@ class Embedded(Event):
 
 
 class Ranked(Event):
-    scores: list[float]
+    scores: list[float]  # through the activation that the checkpoint declares
+    logits: list[float]
     prompt_tokens: int
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ...protocol.checkpoint import ENCODER_TYPES, declared_context, read_json
+from ...protocol.checkpoint import ENCODER_TYPES, declared_context, read_json, retrieval_context
 from ...protocol.commands import ModelKind
 from ..mac import ON_MAC
 from .architectures import why_unsupported
@@ -57,12 +57,11 @@ def _read(folder: Path) -> Checkpoint:
     text = config | (config.get("text_config") or {})
     bits = _bits(config)
     kind, certain = _kind(folder, config, bool(modules))
-    limits = [_json(inner / "sentence_bert_config.json").get("max_seq_length"), declared_context(config)]
     return Checkpoint(
         folder=folder.resolve(),
         kind=kind,
         architecture=str(config.get("model_type", "")),
-        context=next((limit for limit in limits if isinstance(limit, int) and limit > 0), None),
+        context=declared_context(config) if kind == "generate" else retrieval_context(inner, config),
         quantization_bits=bits and int(bits),
         size=size,
         memory=loaded_bytes(size, config),
@@ -119,12 +118,16 @@ def _kind(folder: Path, config: dict[str, Any], has_modules: bool) -> tuple[Mode
     """What the model does, and whether that is more than a guess."""
     head = (config.get("architectures") or [""])[0]
     encoder = config.get("model_type") in ENCODER_TYPES
+    rotary = "rope_theta" in config or "rope_parameters" in config
+    cross_encoder = _json(folder / "config_sentence_transformers.json").get("model_type") == "CrossEncoder"
     if head.endswith("ForSequenceClassification"):
-        return "rerank", encoder and len(config.get("id2label") or []) <= 1
+        return "rerank", (encoder or (rotary and cross_encoder)) and len(config.get("id2label") or []) <= 1
     if has_modules:
-        if _json(folder / "config_sentence_transformers.json").get("model_type") == "CrossEncoder":
-            return "rerank", encoder
-        return "embed", encoder or "rope_theta" in config or "rope_parameters" in config
+        return "rerank" if cross_encoder else "embed", encoder or rotary
+    # Only its name tells an early Qwen3-Reranker, or a conversion of it, from a chat model.
+    name = folder.parent.parent.name if folder.parent.name == "snapshots" else folder.name
+    if config.get("model_type") == "qwen3" and "qwen3-reranker" in name.lower():
+        return "rerank", True
     if encoder:
         return "embed", head.endswith("Model")  # with a head, it was trained for another task
     causal = head.endswith(("ForCausalLM", "LMHeadModel"))

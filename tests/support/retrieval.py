@@ -26,19 +26,26 @@ def write_json(path: Path, content) -> None:
     path.write_text(json.dumps(content))
 
 
-def _write(folder: Path, config: dict, shapes: dict, single: str, pair: str) -> Path:
+def write_checkpoint(folder: Path, config: dict, shapes: dict, single: str, pair: str) -> Path:
     write_json(folder / "config.json", _SHAPE | config)
-    write_json(folder / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast"})
+    write_json(
+        folder / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast", "pad_token": "<pad>"}
+    )
     tokenizer = Tokenizer(models.BPE({piece: i for i, piece in enumerate(PIECES)}, [], unk_token="<unk>"))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
     tokenizer.post_processor = processors.TemplateProcessing(single, pair, [("<s>", 0), ("</s>", 2)])
     tokenizer.enable_truncation(4)  # real checkpoints carry settings left from training
     tokenizer.enable_padding(length=64)
     tokenizer.save(str(folder / "tokenizer.json"))
-    chance = np.random.default_rng(0)
-    weights = {name: chance.normal("norm.w" in name.lower(), 0.2, shape) for name, shape in shapes.items()}
-    save_file({name: w.astype(np.float32) for name, w in weights.items()}, folder / "model.safetensors")
+    random_weights(folder, shapes)
     return folder
+
+
+def random_weights(folder: Path, shapes: dict) -> None:
+    chance = np.random.RandomState(0)  # unlike a Generator's, its stream is the same in every NumPy
+    scales = [name for name, shape in shapes.items() if len(shape) == 1 and name.endswith("weight")]
+    weights = {name: chance.normal(name in scales, 0.2, shape) for name, shape in shapes.items()}
+    save_file({name: w.astype(np.float32) for name, w in weights.items()}, folder / "model.safetensors")
 
 
 def encoder(folder: Path, family: str = "bert", labels: int = 0, positions: int = 64, **config) -> Path:
@@ -70,7 +77,7 @@ def encoder(folder: Path, family: str = "bert", labels: int = 0, positions: int 
     if labels:
         config["id2label"] = {str(label): f"LABEL_{label}" for label in range(labels)}
     pair = "<s> $A </s> $B:1 </s>:1" if bert else "<s> $A </s> </s> $B </s>"
-    return _write(folder, config, shapes, "<s> $A </s>", pair)
+    return write_checkpoint(folder, config, shapes, "<s> $A </s>", pair)
 
 
 def decoder(folder: Path, positions: int = 2048, **config) -> Path:
@@ -87,15 +94,22 @@ def decoder(folder: Path, positions: int = 2048, **config) -> Path:
     config |= {"model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"], "tie_word_embeddings": False}
     config |= {"num_key_value_heads": HEADS, "head_dim": WIDTH // HEADS, "rms_norm_eps": 1e-6}
     config |= {"max_position_embeddings": positions, "rope_theta": 10000}
-    _write(folder, config, shapes, "$A </s>", "$A $B </s>")
+    write_checkpoint(folder, config, shapes, "$A </s>", "$A $B </s>")
     return declare(folder, Pooling={"pooling_mode_lasttoken": True}, Normalize=None)
 
 
 def declare(folder: Path, **modules: dict | None) -> Path:
-    """List the modules that follow the transformer, each with its config."""
-    entries = [{"path": "", "type": "sentence_transformers.models.Transformer"}]
+    """List the modules that follow the transformer, each with its config. `Dense_` is a second `Dense`."""
+    entries = [{"name": "0", "path": "", "type": "sentence_transformers.models.Transformer"}]
     for index, (kind, config) in enumerate(modules.items(), 1):
-        entries.append({"path": f"{index}_{kind}", "type": f"sentence_transformers.models.{kind}"})
+        kind = kind.rstrip("_")
+        package = "cross_encoder.modules" if kind == "LogitScore" else "models"
+        module = {
+            "name": str(index),
+            "path": f"{index}_{kind}",
+            "type": f"sentence_transformers.{package}.{kind}",
+        }
+        entries.append(module)
         if config is not None:
             write_json(folder / f"{index}_{kind}" / "config.json", config)
     write_json(folder / "modules.json", entries)

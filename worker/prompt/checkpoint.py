@@ -19,7 +19,6 @@ class TextFiles:
     templates: dict[str, str]  # "default", and "tool_use" where tools have a template of their own
     named_tokens: dict[str, Any]  # bos_token, eos_token and their like, which templates read
     declared_ends: frozenset[int]
-    max_length: int  # in tokens; huge where the tokenizer declares none
 
 
 class _TokenizerFile(msgspec.Struct):
@@ -47,7 +46,6 @@ def read_text_files(folder: Path, trust_remote_code: bool = False) -> TextFiles:
         {name: source.removeprefix("\ufeff") for name, source in templates.items()},
         dict(loaded.special_tokens_map),
         frozenset(token for token in ends if isinstance(token, int)),
-        int(loaded.model_max_length),
     )
 
 

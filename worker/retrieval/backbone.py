@@ -1,6 +1,6 @@
 """The contract between the transformer that reads a batch and everything around it."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
 import mlx.core as mx
@@ -36,7 +36,6 @@ class Batch(NamedTuple):
 class Backbone(Protocol):
     width: int  # of a hidden state
     vocabulary: int
-    positions: int
 
     def hidden_states(self, batch: Batch, slice_tokens: int) -> Sliced[mx.array]:
         """[rows, tokens, width], pausing after about as much work as a pass over `slice_tokens` takes."""
@@ -45,3 +44,16 @@ class Backbone(Protocol):
     def row_bytes(self, tokens: int) -> int:
         """The most memory that one row of a pass takes, beside the weights."""
         ...
+
+
+def through_layers(
+    x: mx.array, layers: Sequence[Callable[[mx.array], mx.array]], slice_tokens: int
+) -> Sliced[mx.array]:
+    """Tokens that see both ways cannot go through in chunks, so such a pass pauses between layers."""
+    layers_per_slice = max(1, len(layers) * slice_tokens // (x.shape[0] * x.shape[1]))
+    for depth, layer in enumerate(layers):
+        if depth and depth % layers_per_slice == 0:
+            yield
+        x = layer(x)
+        mx.eval(x)  # so that only one layer's work is in memory
+    return x

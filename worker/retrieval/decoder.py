@@ -1,4 +1,4 @@
-"""A language model of mlx-lm's, without its head, as the backbone of an embedder."""
+"""A language model of mlx-lm's, as the backbone of an embedder or a reranker."""
 
 import importlib
 from typing import Any
@@ -11,12 +11,13 @@ from mlx_lm.utils import MODEL_REMAPPING
 from .backbone import Batch, Sliced
 from .recipe import Config
 
+_HEADS = ("lm_head.", "score.")
 _CHUNK = 512  # tokens of a long row that go through at once
 _CACHE_STEP = 256  # mlx-lm's caches grow by this many tokens
 
 
-def headless_classes(config: Config) -> tuple[type[nn.Module], type]:
-    """The architecture's classes, made to load the bare `Qwen3Model` that embedders are saved as."""
+def decoder_classes(config: Config) -> tuple[type[nn.Module], type]:
+    """The architecture's classes, made to load a bare `Qwen3Model` too. Only a reranker keeps its head."""
     kind = config.get("model_type", "")
     if config.get("use_bidirectional_attention") or config.get("is_causal") is False:
         raise ValueError(f"a {kind} embedder with bidirectional attention is not supported")
@@ -25,20 +26,27 @@ def headless_classes(config: Config) -> tuple[type[nn.Module], type]:
     except ImportError as error:
         raise ValueError(f"embedders of model type {kind!r} are not supported") from error
 
-    class Headless(architecture.Model):
+    class Network(architecture.Model):
         def __init__(self, args: Any) -> None:
             super().__init__(args)
             if "model" not in self:
                 raise ValueError(f"embedders of model type {kind!r} are not supported")
-            self.pop("lm_head", None)
 
         def sanitize(self, weights: dict[str, mx.array]) -> dict[str, mx.array]:
-            weights = {f"model.{name.removeprefix('model.')}": weight for name, weight in weights.items()}
+            heads = {name: weight for name, weight in weights.items() if name.startswith(_HEADS)}
+            trunk = {f"model.{name.removeprefix('model.')}": weights[name] for name in weights.keys() - heads}
             if hasattr(architecture.Model, "sanitize"):
-                weights = super().sanitize(weights)
-            return {name: weight for name, weight in weights.items() if "lm_head." not in name}
+                trunk = super().sanitize(trunk)
+            self.pop("lm_head", None)
+            if not config["labels"]:
+                return trunk
+            # Either head is a matrix with a row for each label or token.
+            for name in heads.keys() & {"score.weight", "lm_head.weight"}:
+                head = nn.Linear(config["hidden_size"], heads[name].shape[0], bias=False)
+                setattr(self, name.partition(".")[0], head)
+            return trunk | heads
 
-    return Headless, architecture.ModelArgs
+    return Network, architecture.ModelArgs
 
 
 class Decoder:
@@ -47,7 +55,6 @@ class Decoder:
         self._config = config
         self.width: int = config["hidden_size"]
         self.vocabulary: int = config["vocab_size"]
-        self.positions: int = config["max_position_embeddings"]
 
     def hidden_states(self, batch: Batch, slice_tokens: int) -> Sliced[mx.array]:
         # Padding needs no mask: it is on the right, where no real token looks.
@@ -63,6 +70,19 @@ class Decoder:
             chunks.append(self._model.model(batch.tokens[:, start : start + chunk], cache=cache))
             mx.eval(chunks[-1])
         return mx.concatenate(chunks, axis=1)
+
+    @property
+    def classifier(self) -> nn.Module | None:
+        return self._model.get("score")
+
+    def token_directions(self, tokens: list[int]) -> mx.array:
+        """The rows of the language head for these tokens, which is all of it that a reranker needs."""
+        head = self._model.pop("lm_head", self._model.model.embed_tokens)
+        rows = {name: array[mx.array(tokens)] for name, array in head.parameters().items()}
+        if "scales" not in rows:
+            return rows["weight"]
+        packed = rows["weight"], rows["scales"], rows.get("biases")
+        return mx.dequantize(*packed, group_size=head.group_size, bits=head.bits, mode=head.mode)
 
     def row_bytes(self, tokens: int) -> int:
         config = self._config

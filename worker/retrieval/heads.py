@@ -1,12 +1,11 @@
 """From the hidden states of a row to its one vector or score, as the checkpoint declares."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import mlx.core as mx
 import mlx.nn as nn
 
 from .backbone import Batch
-from .encoder import Encoder
 from .recipe import Stage, class_name
 
 Step = Callable[[mx.array], mx.array]
@@ -48,35 +47,48 @@ _POOLS: dict[str, Pool] = {
 }
 
 
+def _pooled(hidden: mx.array, batch: Batch, modes: Sequence[str]) -> mx.array:
+    places = mx.arange(hidden.shape[1])[:, None]
+    counted = (places >= batch.unpooled[:, None, None]) & (places < batch.lengths[:, None, None])
+    hidden = hidden.astype(mx.float32)
+    return mx.concatenate([_POOLS[mode](hidden, counted) for mode in modes], axis=-1)
+
+
 class VectorHead:
-    def __init__(self, pooling: tuple[str, ...], stages: tuple[Stage, ...]) -> None:
+    def __init__(self, pooling: tuple[str, ...], steps: list[Step]) -> None:
         if unknown := set(pooling) - set(_POOLS):
             raise ValueError(f"pooling mode {unknown.pop()!r} is not supported")
-        self._pools = [_POOLS[mode] for mode in pooling]
-        self._steps = [_step(stage) for stage in stages if stage.kind != "Dropout"]
+        self._pooling, self._steps = pooling, steps
+        self.normalizes = bool(steps) and steps[-1] is normalize
 
     def __call__(self, hidden: mx.array, batch: Batch) -> mx.array:
-        places = mx.arange(hidden.shape[1])[:, None]
-        counted = (places >= batch.unpooled[:, None, None]) & (places < batch.lengths[:, None, None])
-        hidden = hidden.astype(mx.float32)
-        vectors = mx.concatenate([pool(hidden, counted) for pool in self._pools], axis=-1)
+        vectors = _pooled(hidden, batch, self._pooling)
         for step in self._steps:
             vectors = step(vectors)
         return vectors
 
 
 class ScoreHead:
-    def __init__(self, encoder: Encoder, activation: str | None) -> None:
-        if encoder.args.labels > 2:
-            raise ValueError(f"a reranker has one or two labels, and this model has {encoder.args.labels}")
-        self._encoder = encoder
+    """Gives each row its score and its logit. Two labels are irrelevant and relevant."""
+
+    normalizes = False
+
+    def __init__(self, pooling: str, classify: Step, activation: str | None) -> None:
+        self._pooling, self._classify = pooling, classify
         self._activation = _activation(activation or "Sigmoid")
 
     def __call__(self, hidden: mx.array, batch: Batch) -> mx.array:
-        logits = self._encoder.classify(hidden).astype(mx.float32)
-        if logits.shape[1] == 2:  # irrelevant and relevant
-            return mx.softmax(logits, axis=1)[:, 1:]
-        return self._activation(logits)
+        logits = self._classify(_pooled(hidden, batch, [self._pooling])).astype(mx.float32)
+        logit = logits[:, 1] - logits[:, 0] if logits.shape[1] == 2 else logits[:, 0]
+        return mx.stack([self._activation(logit), logit], axis=1)
+
+
+def normalize(x: mx.array) -> mx.array:
+    return x / mx.maximum(mx.linalg.norm(x, axis=-1, keepdims=True), 1e-12)
+
+
+def declared_steps(stages: tuple[Stage, ...]) -> list[Step]:
+    return [_step(stage) for stage in stages if stage.kind != "Dropout"]
 
 
 def _activation(path: str) -> Step:
@@ -92,7 +104,7 @@ def _step(stage: Stage) -> Step:
         )
     match stage.kind:
         case "Normalize":
-            return lambda x: x / mx.maximum(mx.linalg.norm(x, axis=-1, keepdims=True), 1e-12)
+            return normalize
         case "LayerNorm":
             weights = _weights(stage)
             return lambda x: mx.fast.layer_norm(x, weights["norm.weight"], weights["norm.bias"], 1e-5)

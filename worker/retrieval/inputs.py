@@ -1,16 +1,17 @@
 """Texts to the rows of tokens that a model reads. Runs on background threads, and imports no MLX."""
 
 from array import array
+from collections import Counter
 from collections.abc import Iterator
 from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from tokenizers import Tokenizer
 
 from ...protocol.errors import Fault, RequestError
 from ...protocol.generation import Chat, Prompt, RawText, Thinking
-from ..prompt.checkpoint import read_text_files
 from ..prompt.windows import WINDOW, token_runs
 from .recipe import Recipe
 
@@ -48,10 +49,10 @@ def share_room(first: int, second: int, room: int) -> tuple[int, int]:
 
 
 class Inputs:
-    def __init__(self, recipe: Recipe, vocabulary: int, trust_remote_code: bool) -> None:
-        files = read_text_files(recipe.folder, trust_remote_code)
-        self.max_length = recipe.max_length or files.max_length
-        self._tokenizer = files.tokenizer
+    def __init__(self, recipe: Recipe, tokenizer: Tokenizer, vocabulary: int) -> None:
+        self._tokenizer = tokenizer
+        self._special = {id for id, token in tokenizer.get_added_tokens_decoder().items() if token.special}
+        self.prompt = recipe.prompt
         self._recipe = recipe
         self._vocabulary = vocabulary
         self._single, self._pair = self._frame("a"), self._frame("a", "b")
@@ -63,23 +64,21 @@ class Inputs:
     def single(self, item: str | list[int], what: str, context: int, truncate: bool) -> Row:
         if isinstance(item, list):
             return self._given(item, what, context, truncate)
-        tokens = self.read(item, context, prompted=True)
+        tokens = self.read(self.prompt + item, context)
         room = context - _fixed_length(self._single)
         if len(tokens) > room and not truncate:
             raise too_long(what, len(tokens) + context - room, context)
         return self._fill(self._single, [tokens[:room]], what, self._unpooled)
 
-    def pair(self, query: list[int], document: str, what: str, context: int, truncate: bool) -> Row:
-        tokens = self.read(document, context)
+    def pair(self, query: list[int], tokens: list[int], what: str, context: int, truncate: bool) -> Row:
         room = context - _fixed_length(self._pair)
         if len(query) + len(tokens) > room and not truncate:
             raise too_long(f"{what}, with the query,", len(query) + len(tokens) + context - room, context)
         first, second = share_room(len(query), len(tokens), room)
         return self._fill(self._pair, [query[:first], tokens[:second]], what)
 
-    def read(self, text: str, context: int, prompted: bool = False) -> list[int]:
+    def read(self, text: str, context: int) -> list[int]:
         """The tokens of a text, or of a start of it that is well past the context."""
-        text = self._recipe.prompt + text if prompted else text
         tokens: list[int] = []
         for run in self._runs(text, min(_CHARACTERS_PER_TOKEN * context, WINDOW)):
             tokens += run
@@ -105,12 +104,34 @@ class Inputs:
         return token_runs(self._tokenizer, text.lower() if self._recipe.lowercase else text, size)
 
     def _given(self, tokens: list[int], what: str, context: int, truncate: bool) -> Row:
+        if not tokens:
+            raise RequestError(f"{what} is empty")
+        if not self._is_own(tokens, context):
+            raise RequestError(
+                f"{what} is a list of token ids that this model's tokenizer did not make. Send text: in "
+                "LangChain, with OpenAIEmbeddings(check_embedding_ctx_length=False)"
+            )
         if len(tokens) > context:
             if not truncate:
                 raise too_long(what, len(tokens), context)
-            closing = self._closing if tokens[len(tokens) - len(self._closing) :] == self._closing else []
-            tokens = tokens[: context - len(closing)] + closing
+            tokens = tokens[: context - len(self._closing)] + self._closing
         return self._fill([_Part(0, [], 0)], [tokens], what)
+
+    def _is_own(self, tokens: list[int], context: int) -> bool:
+        """Another tokenizer's ids would give a vector that means nothing, and no sign of it.
+
+        This one's have its special tokens around them, and come back when their text is tokenized again.
+        """
+        start, end = len(self._opening), len(tokens) - len(self._closing)
+        if start > end or (tokens[:start], tokens[end:]) != (self._opening, self._closing):
+            return False
+        # With no such tokens, a short list of any ids would pass.
+        if not (self._opening or self._closing) or not 0 <= min(tokens) <= max(tokens) < self._vocabulary:
+            return False
+        inner = tokens[start:end][:context]
+        lost = Counter(inner) - Counter(self.read(self.detokenize(inner), context))
+        # Decoding loses some spacing, above all next to a special token such as the unknown one.
+        return lost.total() <= len(inner) // 20 + 2 * sum(token in self._special for token in inner)
 
     def _frame(self, first: str, second: str | None = None) -> list[_Part]:
         """Learn from an example what the tokenizer puts around a text, so a query is tokenized only once."""

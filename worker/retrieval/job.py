@@ -5,8 +5,8 @@ import numpy as np
 from ...protocol.commands import Embed, Rerank
 from ...protocol.errors import Fault, RequestError
 from ...protocol.events import Embedded, Ranked
-from .inputs import Inputs, Row
-from .model import Outputs
+from .inputs import Row
+from .model import Outputs, RetrievalModel
 
 _ROWS_PER_TURN = 128  # then the tokenizer's thread goes to the next request
 
@@ -28,18 +28,10 @@ class Job:
     def computed(self) -> bool:
         return len(self._outputs) == self._size
 
-    def next_rows(self, inputs: Inputs) -> list[Row]:
+    def next_rows(self, model: RetrievalModel) -> list[Row]:
         """Tokenize a few more texts. Runs on a background thread."""
-        command, context = self.command, self._context
         turn = range(len(self.rows), min(len(self.rows) + _ROWS_PER_TURN, self._size))
-        if isinstance(command, Embed):
-            return [inputs.single(command.inputs[i], self._name(i), context, command.truncate) for i in turn]
-        if self._query is None:
-            self._query = inputs.read(command.query, context, prompted=True)
-        query = self._query
-        return [
-            inputs.pair(query, command.documents[i], self._name(i), context, command.truncate) for i in turn
-        ]
+        return [self._row(model, position) for position in turn]
 
     def record(self, position: int, output: Outputs) -> None:
         if not np.isfinite(output).all():
@@ -51,12 +43,28 @@ class Job:
         outputs = [self._outputs[position] for position in range(self._size)]
         tokens = sum(len(row.tokens) for row in self.rows)
         if isinstance(command, Rerank):
-            return Ranked(command.id, [output.item() for output in outputs], tokens)
+            return Ranked(command.id, *np.reshape(outputs, (-1, 2)).T.tolist(), prompt_tokens=tokens)
         if command.dimensions:
             outputs = [output[: command.dimensions] for output in outputs]
             if normalize:
                 outputs = [output / max(float(np.linalg.norm(output)), 1e-12) for output in outputs]
         return Embedded(command.id, [output.astype("<f4").tobytes() for output in outputs], tokens)
+
+    def _row(self, model: RetrievalModel, position: int) -> Row:
+        command, inputs, context, name = self.command, model.inputs, self._context, self._name(position)
+        if isinstance(command, Embed):
+            return inputs.single(command.inputs[position], name, context, command.truncate)
+        instruction = inputs.prompt if command.instruction is None else command.instruction
+        document, limit = command.documents[position], command.max_document_tokens
+        if model.pair_prompt:
+            return model.pair_prompt.row(
+                instruction, command.query, document, name, context, command.truncate, limit
+            )
+        if self._query is None:
+            self._query = inputs.read(instruction + command.query, context)
+        return inputs.pair(
+            self._query, inputs.read(document, context)[:limit], name, context, command.truncate
+        )
 
     def _name(self, position: int) -> str:
         return f"{'input' if isinstance(self.command, Embed) else 'document'} {position}"

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ...protocol.checkpoint import read_json
+from ...protocol.checkpoint import read_json, retrieval_context
 
 Config = dict[str, Any]
 
@@ -32,7 +32,7 @@ class Stage:
 class Recipe:
     folder: Path  # of the transformer and its tokenizer
     config: Config
-    max_length: int | None
+    context: int | None
     lowercase: bool
     prompt: str  # goes before every text
     pooling: tuple[str, ...]  # empty if none is declared
@@ -40,6 +40,7 @@ class Recipe:
     pool_prompt: bool
     stages: tuple[Stage, ...]
     score_activation: str | None
+    template_variables: Config  # for a reranker's prompt
 
 
 def class_name(path: str) -> str:
@@ -66,7 +67,7 @@ def read_recipe(folder: Path) -> Recipe:
     return Recipe(
         folder=transformer.folder,
         config=config,
-        max_length=text.get("max_seq_length"),
+        context=retrieval_context(transformer.folder, config),
         lowercase=text.get("do_lower_case", False),
         prompt=model.get("prompts", {}).get(model.get("default_prompt_name")) or "",
         pooling=_pooling_modes(pooling),
@@ -76,6 +77,7 @@ def read_recipe(folder: Path) -> Recipe:
         score_activation=model.get("activation_fn")
         or config.get("sentence_transformers", {}).get("activation_fn")
         or config.get("sbert_ce_default_activation_function"),
+        template_variables=(text.get("processing_kwargs") or {}).get("chat_template") or {},
     )
 
 

@@ -32,7 +32,7 @@ from ..link import Link, failure
 from ..prompt.queries import answer_query
 from .backbone import Sliced
 from .batching import Backlog, Ticket, group
-from .inputs import Inputs, Row
+from .inputs import Row
 from .job import Job
 from .model import Outputs, RetrievalModel, advance
 from .recipe import read_recipe
@@ -40,6 +40,7 @@ from .recipe import read_recipe
 _STEP_SECONDS = 0.2
 _MIN_STEP_TOKENS, _MAX_STEP_TOKENS = 256, 16384
 _MIN_CONTEXT = 8  # room for the tokenizer's frame and a few words
+_UNDECLARED_CONTEXT = 512
 _BUFFER_CACHE_BYTES = 256 << 20
 
 
@@ -53,10 +54,9 @@ class RetrievalService:
         recipe = read_recipe(Path(load.folder))
         self.events: list[RequestEvent] = []
         self._load = load
-        self._model = RetrievalModel(recipe, load.kind)
+        self._model = RetrievalModel(recipe, load)
         self._row_bytes = self._model.backbone.row_bytes
-        self._inputs = Inputs(recipe, self._model.backbone.vocabulary, load.trust_remote_code)
-        positions = min(self._inputs.max_length, self._model.backbone.positions)
+        positions = recipe.context or _UNDECLARED_CONTEXT
         self._max_length = min(positions, load.context or positions)
         self._background = Background(link, self._fail)
         self._jobs: dict[int, Job] = {}
@@ -85,7 +85,7 @@ class RetrievalService:
             case Embed() | Rerank() | Generate():
                 self._guarded(command.id, partial(self._open, command))
             case Tokenize() | Detokenize():
-                answer_query(command, self._inputs, self._background, self.events.append)
+                answer_query(command, self._model.inputs, self._background, self.events.append)
             case Cancel():
                 self._drop(command.id)
             case SetBudget():
@@ -137,7 +137,7 @@ class RetrievalService:
         job.rows += rows
         if not job.tokenized:
             self._background.run(
-                job.command.id, partial(job.next_rows, self._inputs), partial(self._gather, job)
+                job.command.id, partial(job.next_rows, self._model), partial(self._gather, job)
             )
         elif job.rows:
             self._backlog.add(job.command.id, (len(row.tokens) for row in job.rows))

@@ -143,7 +143,7 @@ def test_an_output_that_is_not_finite_fails_its_request_alone(start, tmp_path):
     [
         (lambda f: encoder(f, position_embedding_type="alibi"), "embed", "alibi"),
         (lambda f: encoder(f, auto_map={"AutoModel": "own.Model"}), "embed", "code of its own"),
-        (lambda f: encoder(f, "mpnet"), "embed", "mpnet"),
+        (lambda f: encoder(f, "deberta-v2"), "embed", "deberta"),
         (lambda f: encoder(f, labels=3), "rerank", "has 3"),
         (lambda f: declare(encoder(f), Pooling=None), "embed", "config.json is missing"),
         (lambda f: declare(encoder(f), Pooling={"pooling_mode": "median"}), "embed", "median"),

@@ -31,8 +31,9 @@ def test_a_pair_is_cut_at_its_longer_text(start, tmp_path):
 @pytest.mark.parametrize(
     ("command", "cause"),
     [
-        (Embed(1, [[4, 9999]]), "token 9999"),
-        (Embed(1, [[-1]]), "token -1"),
+        (Embed(1, [[0, 9999, 2]]), "check_embedding_ctx_length=False"),
+        (Embed(1, [[0, -1, 2]]), "tokenizer did not make"),
+        (Embed(1, [letters("abc")]), "tokenizer did not make"),
         (Embed(1, ["a", []]), "input 1 is empty"),
         (Embed(1, ["a"], dimensions=0), "dimensions"),
         (Rerank(1, "a", ["b"]), "can only embed"),
