@@ -30,9 +30,13 @@ import transformers
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
+sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
+from support import retrieval_families as families
+
 EMBEDDERS = [
     "sentence-transformers/all-MiniLM-L6-v2",
     "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
+    "sentence-transformers/all-mpnet-base-v2",
 ]
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 MIN_COSINE, MAX_SCORE_GAP = 0.9999, 0.001
@@ -103,6 +107,13 @@ def build_tiny_models(root: Path) -> tuple[list[str], list[str]]:
     return [str(root / f"{name}-embedder") for name in heads], [str(root / "tiny-xlm-roberta-reranker")]
 
 
+def resave(library: Any, builders: dict[str, Callable[[Path], Path]], root: Path) -> list[str]:
+    """The tests' checkpoints as the library saves them today, which is not how their makers did."""
+    for name, build in builders.items():
+        library(str(build(root / name))).save(str(root / f"tiny-{name}"), create_model_card=False)
+    return [str(root / f"tiny-{name}") for name in builders]
+
+
 @contextlib.contextmanager
 def serve(mlxd: str, model: str, home: Path) -> Iterator[Callable[..., Any]]:
     """Run `mlxd serve MODEL`, and give a function that posts to it."""
@@ -166,7 +177,10 @@ def compare(model: str, reranks: bool, call: Callable[..., Any], count: int) -> 
     def ours(texts: list[str]) -> np.ndarray:
         return (rerank if reranks else embed)(call, texts)
 
-    texts = sample_texts(64) + ODD_TEXTS
+    # In a language model's prompt, mlxd keeps special tokens as text and cuts the texts, not the prompt.
+    texts = sample_texts(64) + [
+        text for text in ODD_TEXTS if "qwen3-" not in model or not reranks or len(text) < 20
+    ]
     expected, actual = theirs(texts), ours(texts)
     gap = np.abs(expected - actual).max()
     if reranks:
@@ -175,7 +189,7 @@ def compare(model: str, reranks: bool, call: Callable[..., Any], count: int) -> 
         norms = np.linalg.norm(expected, axis=1) * np.linalg.norm(actual, axis=1)
         cosine = ((expected * actual).sum(axis=1) / norms).min()
         agreement, agrees = f"cosine {cosine:.7f}, values within {gap:.1e}", cosine >= MIN_COSINE
-    speeds = [f"{texts_per_second(run, sample_texts(count)):.0f}" for run in (ours, theirs)]
+    speeds = [f"{texts_per_second(run, sample_texts(count)):.0f}" if count else "" for run in (ours, theirs)]
     print(f"| {Path(model).name} | {agreement} | {speeds[0]} | {speeds[1]} |", flush=True)
     return bool(agrees)
 
@@ -183,7 +197,8 @@ def compare(model: str, reranks: bool, call: Callable[..., Any], count: int) -> 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--mlxd", default="mlxd", help="the mlxd program")
-    parser.add_argument("--texts", type=int, default=256, help="how many texts to time")
+    parser.add_argument("--texts", type=int, default=256, help="how many texts to time; 0 times none")
+    parser.add_argument("--only", default="", help="compare only the models whose names hold this")
     parser.add_argument("--threads", type=int, help="CPU threads for both sides (default: each one's own)")
     arguments = parser.parse_args()
     transformers.logging.disable_progress_bar()
@@ -193,8 +208,12 @@ def main() -> int:
     agreed: list[bool] = []
     with tempfile.TemporaryDirectory() as scratch:
         embedders, rerankers = build_tiny_models(Path(scratch))
+        embedders += resave(SentenceTransformer, families.EMBEDDERS, Path(scratch))
+        rerankers += resave(CrossEncoder, families.RERANKERS, Path(scratch))
         print("| Model | Worst agreement | mlxd, texts/s | Library, texts/s |\n| --- | --- | --- | --- |")
         for model in [*EMBEDDERS, RERANKER, *embedders, *rerankers]:
+            if arguments.only not in model:
+                continue
             with serve(arguments.mlxd, model, Path(scratch) / "home") as call:
                 agreed.append(compare(model, model in [RERANKER, *rerankers], call, arguments.texts))
     return 0 if all(agreed) else 1

@@ -10,7 +10,7 @@ from .config.live import LIVE_CONFIG, LiveConfig
 from .pool import POOL, Pool
 from .web import add_routes as add_page_routes
 
-_MODEL_LISTS = ("/v1/models", "/api/tags")
+_MODEL_LISTS = ("/v1/models", "/models", "/api/tags")
 _MONITORING = ("/health", "/metrics")  # polled for ever, so they must let the disks sleep
 
 

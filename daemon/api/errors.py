@@ -60,7 +60,7 @@ def ollama_error(error: RequestError) -> dict[str, Any]:
 
 
 def error_body(path: str, error: RequestError) -> dict[str, Any]:
-    if path.startswith("/v1/messages"):
+    if path.removeprefix("/v1").startswith("/messages"):
         return anthropic_error(error)
     if path.startswith("/api/"):
         return ollama_error(error)

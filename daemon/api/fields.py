@@ -1,9 +1,10 @@
 """Request fields that mean the same in every dialect, with their limits."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, AliasChoices, AliasPath, BeforeValidator, Field
 
+from ...protocol.commands import ModelKind
 from ...protocol.generation import Constraint, Effort, Sampling, Thinking
 from .body import Body, Items
 from .wire import encode
@@ -43,6 +44,11 @@ ToolName = Annotated[str, Field(min_length=1, max_length=256)]
 TokenId = Annotated[int, Field(ge=0, le=MAX_COUNT)]
 Tokens = Annotated[Items[TokenId], Field(min_length=1)]
 TokenLimit = Annotated[int, Field(ge=1, le=MAX_COUNT), NUMBER]
+ReplyLimit = Annotated[
+    TokenLimit | Literal[-1],
+    AfterValidator(lambda limit: MAX_COUNT if limit == -1 else limit),
+    Field(description="-1: no limit"),
+]
 TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS), NUMBER]
 Probability = Annotated[float, Field(ge=0, le=1), NUMBER]
 Penalty = Annotated[float, Field(ge=-2, le=2), NUMBER]
@@ -51,11 +57,17 @@ Stops = StopString | Annotated[Items[StopString], Field(max_length=MAX_STOPS)]
 Budget = Annotated[int, Field(ge=-1, le=MAX_COUNT, description="-1: no budget"), NUMBER]
 EffortOrNone = Effort | Literal["none"]
 
-# Samplers of other servers, with the values that switch them off.
-OTHER_SAMPLERS: dict[str, tuple[Any, ...]] = {
+REPLY_LIMIT_NAMES = ("max_tokens", "n_predict", "max_new_tokens")
+
+# Samplers and adapters of other servers, with the values that switch them off.
+FOREIGN_FIELDS: dict[str, tuple[Any, ...]] = {
+    "adapters": (),  # mlx-lm's is a path, and a request never names one
     "dry_multiplier": (0,),
     "dynatemp_range": (0,),
+    "frequency_context_size": (),
+    "lora": ([],),
     "mirostat": (0,),
+    "presence_context_size": (),
     "tfs_z": (1,),
     "top_a": (0,),
     "top_n_sigma": (-1, 0),
@@ -63,7 +75,7 @@ OTHER_SAMPLERS: dict[str, tuple[Any, ...]] = {
     "xtc_probability": (0,),
 }
 # Fields of chat completions, here or on other servers, that callers carry over to the other dialects.
-CHAT_ONLY_FIELDS: dict[str, tuple[Any, ...]] = OTHER_SAMPLERS | {
+CHAT_ONLY_FIELDS: dict[str, tuple[Any, ...]] = FOREIGN_FIELDS | {
     "ignore_eos": (False,),
     "min_tokens": (0,),
     "n": (1,),
@@ -82,6 +94,11 @@ class SamplingFields(Body):
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100), NUMBER] | None = Field(
         default=None, validation_alias=AliasChoices("repetition_penalty", "repeat_penalty")
     )
+    repeat_last_n: Annotated[int, Field(ge=-1, le=MAX_COUNT), NUMBER] | None = Field(
+        default=None,
+        validation_alias=AliasChoices("repeat_last_n", "repetition_context_size"),
+        description="How many of the last tokens the repetition penalty counts. -1: all. 0: no penalties",
+    )
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
     logit_bias: dict[TokenId, Annotated[float, Field(ge=-100, le=100)]] = {}
@@ -90,14 +107,16 @@ class SamplingFields(Body):
     )
 
     def sampling(self) -> Sampling:
+        penalized = self.repeat_last_n != 0
         return Sampling(
             temperature=self.temperature,
             top_k=0 if self.top_k == -1 else self.top_k,
             top_p=self.top_p,
             min_p=self.min_p,
-            repetition_penalty=self.repetition_penalty,
-            presence_penalty=self.presence_penalty,
-            frequency_penalty=self.frequency_penalty,
+            repetition_penalty=self.repetition_penalty if penalized else 1.0,
+            repetition_window=self.repeat_last_n if self.repeat_last_n not in (-1, 0) else None,
+            presence_penalty=self.presence_penalty if penalized else 0.0,
+            frequency_penalty=self.frequency_penalty if penalized else 0.0,
             logit_bias=self.logit_bias,
             seed=None if self.seed is None or self.seed == -1 else self.seed % 2**63,
         )
@@ -144,8 +163,19 @@ class ThinkingFields(Body):
         )
 
 
-class GenerationFields(Body):
-    model: ModelName
+class ModelFields(Body):
+    """A request for one kind of model. Its route fills in a `model` that is left out."""
+
+    kind: ClassVar[ModelKind | None] = None
+
+    model: str = Field(
+        default="", max_length=1_024, description="If absent: the fallback, or the only model of its kind"
+    )
+
+
+class GenerationFields(ModelFields):
+    kind: ClassVar = "generate"
+
     speculation: bool | None = Field(default=None, description="false: use no drafts. The reply is the same")
 
 

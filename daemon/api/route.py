@@ -8,6 +8,7 @@ from aiohttp import web
 
 from ..config.live import LIVE_CONFIG
 from .body import Body, read_body
+from .fields import ModelFields
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,8 @@ class Route:
             name = getattr(body, "model", None)
             if name and name.removesuffix(":latest") not in live.catalog.models:
                 await live.look_for_models()  # it may have just arrived
+            if isinstance(body, ModelFields) and not name:
+                body.model = live.catalog.find(None, body.kind).name
             return await self.handler(request, body)
 
         return web.route(self.method, self.path, with_body)

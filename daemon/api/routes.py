@@ -1,10 +1,11 @@
 """Every route of the dialects."""
 
+from dataclasses import replace
 from functools import cache
 
 from aiohttp import web
 
-from . import admin, library, openapi, retrieval, tokens
+from . import admin, embeddings, library, openapi, rerank, tokens
 from .anthropic import messages
 from .ollama import generate as ollama
 from .ollama import models as ollama_models
@@ -24,15 +25,15 @@ ROUTES = (
     Route("DELETE", "/v1/responses/{id}", responses.delete_response, "Forget a stored response"),
     Route("POST", "/v1/messages", messages.messages, "Answer a conversation", EVENT_STREAM),
     Route("POST", "/v1/messages/count_tokens", messages.count_tokens, "Count a conversation's tokens"),
-    Route("POST", "/v1/embeddings", retrieval.embeddings, "Embed texts"),
-    Route("POST", "/v1/rerank", retrieval.rerank, "Rank documents by their relevance to a query"),
-    Route("POST", "/v2/rerank", retrieval.rerank, "The same, where Cohere's clients look for it"),
+    Route("POST", "/v1/embeddings", embeddings.embeddings, "Embed texts"),
+    Route("POST", "/v1/rerank", rerank.rerank, "Rank documents by their relevance to a query"),
+    Route("POST", "/v2/rerank", rerank.rerank, "The same, where Cohere's clients look for it"),
     Route("POST", "/tokenize", tokens.tokenize, "Turn a text or a conversation into token ids"),
     Route("POST", "/detokenize", tokens.detokenize, "Turn token ids into text"),
     Route("POST", "/api/chat", ollama.chat, "Answer a conversation", JSON_LINES),
     Route("POST", "/api/generate", ollama.generate, "Answer a prompt", JSON_LINES),
-    Route("POST", "/api/embed", retrieval.ollama_embed, "Embed texts, at unit length"),
-    Route("POST", "/api/embeddings", retrieval.ollama_embedding, "Embed one text"),
+    Route("POST", "/api/embed", embeddings.ollama_embed, "Embed texts, at unit length"),
+    Route("POST", "/api/embeddings", embeddings.ollama_embedding, "Embed one text"),
     Route("GET", "/api/tags", ollama_models.tags, "List the models on offer"),
     Route("GET", "/api/ps", ollama_models.running, "List the loaded models"),
     Route("POST", "/api/show", ollama_models.show, "Describe a model"),
@@ -46,6 +47,12 @@ def add_routes(app: web.Application) -> None:
     app[STORE] = ResponseStore()
     app[library.BUSY] = set()
     app.add_routes(route.definition() for route in ROUTES)
+    # Base URLs are often given without the version, since llama.cpp's server needs none.
+    app.add_routes(
+        replace(route, path=route.path.removeprefix("/v1")).definition()
+        for route in ROUTES
+        if route.path.startswith("/v1/")
+    )
     app.router.add_get("/openapi.json", _openapi)
 
 

@@ -12,18 +12,18 @@ from ...protocol.errors import RequestError
 from ...protocol.events import Detokenized, Tokenized
 from ...protocol.generation import Prompt, RawText, Thinking
 from ..pool import POOL
-from .body import Body, Items
-from .fields import MAX_MESSAGES, ModelName, TokenId
+from .body import Items
+from .fields import MAX_MESSAGES, ModelFields, TokenId
 from .openai.chat_request import ChatMessage, ChatPrompt
+from .queries import ask
 from .wire import encode, json_response
 
 _IDS_AT_ONCE = 1 << 15  # encoding them holds the GIL
 
 
-class TokenizeRequest(ChatPrompt):
+class TokenizeRequest(ModelFields, ChatPrompt):
     unsupported: ClassVar = {"parse_special": (True,), "return_token_strs": (False,), "with_pieces": (False,)}
 
-    model: ModelName | None = Field(default=None, description="Optional where the daemon offers one model")
     prompt: str | None = Field(default=None, validation_alias=AliasChoices("prompt", "content"))
     messages: Items[ChatMessage] = Field(default=[], max_length=MAX_MESSAGES)
     add_special_tokens: bool = Field(
@@ -31,8 +31,7 @@ class TokenizeRequest(ChatPrompt):
     )
 
 
-class DetokenizeRequest(Body):
-    model: ModelName | None = Field(default=None, description="Optional where the daemon offers one model")
+class DetokenizeRequest(ModelFields):
     tokens: Items[TokenId]
 
 
@@ -40,28 +39,27 @@ async def tokenize(request: web.Request, body: TokenizeRequest) -> web.Response:
     if (body.prompt is None) == (not body.messages):
         raise RequestError("give either `prompt` or `messages`")
     prompt = body.chat() if body.prompt is None else RawText(body.prompt, body.add_special_tokens)
-    model = request.app[POOL].card(body.model).name
-    tokens = await encode_prompt(request, model, prompt, body.thinking_settings())
-    context = request.app[POOL].card(model).context
+    tokens, headers = await encode_prompt(request, body.model, prompt, body.thinking_settings())
+    context = request.app[POOL].card(body.model).context
     ids = await asyncio.to_thread(_as_json, tokens)
-    return json_response({"tokens": ids, "count": len(tokens), "max_model_len": context})
+    return json_response({"tokens": ids, "count": len(tokens), "max_model_len": context}, headers=headers)
 
 
 async def detokenize(request: web.Request, body: DetokenizeRequest) -> web.Response:
-    text = await decode_tokens(request, request.app[POOL].card(body.model).name, body.tokens)
-    return json_response({"prompt": text, "content": text})
+    text, headers = await decode_tokens(request, body.model, body.tokens)
+    return json_response({"prompt": text, "content": text}, headers=headers)
 
 
-async def encode_prompt(request: web.Request, model: str, prompt: Prompt, thinking: Thinking) -> memoryview:
-    answer = await request.app[POOL].ask(model, lambda id: Tokenize(id, prompt, thinking))
-    assert isinstance(answer, Tokenized)
-    return memoryview(answer.tokens).cast("i")
+async def encode_prompt(
+    request: web.Request, model: str, prompt: Prompt, thinking: Thinking
+) -> tuple[memoryview, dict[str, str]]:
+    answer, headers = await ask(request, model, lambda id: Tokenize(id, prompt, thinking), Tokenized)
+    return memoryview(answer.tokens).cast("i"), headers
 
 
-async def decode_tokens(request: web.Request, model: str, tokens: list[int]) -> str:
-    answer = await request.app[POOL].ask(model, lambda id: Detokenize(id, tokens))
-    assert isinstance(answer, Detokenized)
-    return answer.text
+async def decode_tokens(request: web.Request, model: str, tokens: list[int]) -> tuple[str, dict[str, str]]:
+    answer, headers = await ask(request, model, lambda id: Detokenize(id, tokens), Detokenized)
+    return answer.text, headers
 
 
 def _as_json(tokens: memoryview) -> Raw:

@@ -59,9 +59,12 @@ class Catalog:
     def has_files(self, checkpoint: Checkpoint) -> bool:
         return any(model.checkpoint == checkpoint for model in self.models.values())
 
-    def find(self, name: str | None) -> ServedModel:
-        """With no name, the fallback or the only model."""
-        for wanted in (name or "", self.fallback or ""):
+    def find(self, name: str | None, kind: ModelKind | None = None) -> ServedModel:
+        """With no name, the fallback or the only model. Of those, one of the `kind` is preferred."""
+        if not name and (model := self._default(kind)):
+            return model
+        bare = (name or "").removesuffix(":latest")  # to Ollama's users, these are one name
+        for wanted in (name or "", bare, f"{bare}:latest", self.fallback or ""):
             if model := self.models.get(wanted):
                 return model
             if cause := self.missing.get(wanted):
@@ -69,14 +72,19 @@ class Catalog:
             if reason := self.unusable.get(wanted):
                 raise RequestError(f"{wanted} is not offered: {reason}", Fault.UNKNOWN_MODEL)
         names = list(self.models)
-        if not name and len({model.load for model in self.models.values()}) == 1 and not self.missing:
-            return self.models[names[0]]
         listed = ", ".join(names[:_NAMES_IN_AN_ERROR]) + ", ..." * (len(names) > _NAMES_IN_AN_ERROR)
         offered = f"This server offers: {listed}" if names else "This server has no models: see `mlxd pull`"
         if not name:
             raise RequestError(f"`model` is required. {offered}")
         hint = suggestion(name[:200], names)
         raise RequestError(f"model {name[:200]!r} not found{hint}. {offered}", Fault.UNKNOWN_MODEL)
+
+    def _default(self, kind: ModelKind | None) -> ServedModel | None:
+        models = list(self.models.values())
+        models = [model for model in models if model.load.kind == kind] or models
+        if fallback := next((model for model in models if model.name == self.fallback), None):
+            return fallback
+        return models[0] if len({model.load for model in models}) == 1 and not self.missing else None
 
 
 @dataclass(frozen=True)

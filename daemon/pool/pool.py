@@ -58,7 +58,11 @@ class Pool:
                 stream.close()
 
     async def ask(
-        self, name: str | None, make: Callable[[int], Query], keep_alive: float | None = None
+        self,
+        name: str | None,
+        make: Callable[[int], Query],
+        keep_alive: float | None = None,
+        request_id: str | None = None,
     ) -> Answer:
         query = make(0)
         kind = "embed" if isinstance(query, Embed) else "rerank" if isinstance(query, Rerank) else None
@@ -66,6 +70,7 @@ class Pool:
         if isinstance(query, Tokenize):
             query = Tokenize(0, *prompt_defaults(query.prompt, query.thinking, model.settings))
         job = QueryJob(model, keep_alive, query)
+        job.id = request_id or job.id
         with self._running(job):
             return await job.result
 

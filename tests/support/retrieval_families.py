@@ -38,6 +38,7 @@ def mpnet(folder: Path) -> Path:
     shapes = _shapes("encoder.layer", layer, others, ("LayerNorm", "dense", ".q", ".k", ".v", ".o"))
     config = {"model_type": "mpnet", "architectures": ["MPNetForMaskedLM"]}
     write_checkpoint(folder, config | {"max_position_embeddings": _POSITIONS + 2}, shapes, *_FRAME)
+    write_json(folder / "sentence_bert_config.json", {"max_seq_length": _POSITIONS})
     return declare(folder, Pooling=_pooling("mean"), Normalize=None)
 
 
@@ -51,7 +52,7 @@ def nomic(folder: Path) -> Path:
         "architectures": ["NomicBertModel"],
         "activation_function": "swiglu",
     }
-    config |= {"n_positions": 8192, "max_trained_positions": _POSITIONS, "rotary_emb_base": 1000}
+    config |= {"n_positions": 8192, "max_trained_positions": 2048, "rotary_emb_base": 1000}
     write_checkpoint(folder, config, shapes, *_FRAME)
     return declare(folder, Pooling=_pooling("mean"))
 

@@ -1,7 +1,7 @@
 """Activations and bidirectional attention.
 
 MLX's CPU build computes `erf` and `exp` one value at a time, which takes longer than an encoder's matrix
-products. Its arithmetic is vectorized, so there both come from a polynomial, to within 3e-6.
+products. Its arithmetic is vectorized, so there both come from a polynomial, to within 2e-5.
 """
 
 import math

@@ -29,8 +29,8 @@ async def messages(request: web.Request, body: MessagesRequest) -> web.StreamRes
 
 async def count_tokens(request: web.Request, body: CountTokensRequest) -> web.Response:
     _read_thinking_switch(request, body)
-    tokens = await encode_prompt(request, body.model, body.chat(), body.thinking_settings())
-    return json_response({"input_tokens": len(tokens)})
+    tokens, headers = await encode_prompt(request, body.model, body.chat(), body.thinking_settings())
+    return json_response({"input_tokens": len(tokens)}, headers=headers)
 
 
 def _read_thinking_switch(request: web.Request, body: CountTokensRequest) -> None:

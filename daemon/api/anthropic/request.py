@@ -12,12 +12,13 @@ from ..fields import (
     CHAT_ONLY_FIELDS,
     MAX_MESSAGES,
     MAX_TOOLS,
+    REPLY_LIMIT_NAMES,
     GenerationFields,
     JsonObject,
+    ReplyLimit,
     SamplingFields,
     Stops,
     ThinkingFields,
-    TokenLimit,
     ToolName,
     schema_constraint,
     stop_strings,
@@ -113,7 +114,7 @@ class CountTokensRequest(GenerationFields, ThinkingFields):
 
 class MessagesRequest(CountTokensRequest, SamplingFields):
     stream: bool = False
-    max_tokens: TokenLimit | None = None
+    max_tokens: ReplyLimit | None = Field(default=None, validation_alias=AliasChoices(*REPLY_LIMIT_NAMES))
     stop_sequences: Stops = Field(default=[], validation_alias=AliasChoices("stop_sequences", "stop"))
     output_format: OutputFormat | None = None
 

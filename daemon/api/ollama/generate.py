@@ -15,7 +15,7 @@ from ..logprobs import describe_logprobs
 from ..output import Output, arguments_object
 from ..relay import relay
 from ..wire import JSON_LINES, json_line, json_response, new_id
-from .request import OllamaChatRequest, OllamaGenerateRequest, offered_name
+from .request import OllamaChatRequest, OllamaGenerateRequest
 
 
 async def chat(request: web.Request, body: OllamaChatRequest) -> web.StreamResponse:
@@ -30,7 +30,7 @@ async def _answer(
     request: web.Request, body: OllamaChatRequest | OllamaGenerateRequest
 ) -> web.StreamResponse:
     pool = request.app[POOL]
-    model, prompt, writer = offered_name(pool, body.model), body.prompt(), LineWriter(body)
+    model, prompt, writer = body.model, body.prompt(), LineWriter(body)
     if prompt is not None:
         generations = [body.generation(prompt)]
         return await relay(

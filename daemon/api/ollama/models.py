@@ -18,7 +18,6 @@ from ...pool.records import ModelCard, State
 from ..body import Body
 from ..fields import ModelName
 from ..wire import json_response
-from .request import offered_name
 
 # Apps compare this with Ollama's releases to decide which features to use, so it is not mlxd's own.
 _API_VERSION = "0.13.0"
@@ -83,8 +82,7 @@ async def show(request: web.Request, body: OllamaModelRequest) -> web.Response:
 
 
 def _card(request: web.Request, body: OllamaModelRequest) -> ModelCard:
-    pool = request.app[POOL]
-    return pool.card(offered_name(pool, body.model))
+    return request.app[POOL].card(body.model)
 
 
 def _entry(card: ModelCard) -> dict[str, Any]:

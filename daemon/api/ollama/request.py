@@ -6,20 +6,21 @@ from collections import defaultdict, deque
 from functools import cached_property
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import AliasChoices, BeforeValidator, Field
 
 from ....protocol.errors import RequestError
-from ....protocol.generation import Chat, Constraint, Generation, Prompt, RawText, Sampling, ToolCall
-from ...pool import Pool
+from ....protocol.generation import Chat, Constraint, Generation, Prompt, RawText, ToolCall
 from ..body import Body, Items
 from ..conversation import Attachment, Conversation, Part, ToolChoice
 from ..fields import (
     ANY_JSON_OBJECT,
     CHAT_ONLY_FIELDS,
+    FOREIGN_FIELDS,
     MAX_COUNT,
     MAX_MESSAGES,
     MAX_TOOLS,
     NUMBER,
+    REPLY_LIMIT_NAMES,
     EffortOrNone,
     GenerationFields,
     SamplingFields,
@@ -32,7 +33,6 @@ from ..fields import (
 from ..openai.chat_request import Function, PastCall
 from .context import Context, unpack
 
-_DEFAULT_WINDOW = 64  # Ollama's, which apps send without anyone having chosen it
 _SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
 _TERM = re.compile(r"([0-9]+\.?[0-9]*|\.[0-9]+)(ns|us|µs|ms|s|m|h|$)")
 
@@ -57,37 +57,23 @@ KeepAlive = Annotated[
 ]
 
 
-def offered_name(pool: Pool, name: str) -> str:
-    """To Ollama's clients, `name` and `name:latest` are the same model."""
-    offered = {card.name for card in pool.cards()}
-    bare = name.removesuffix(":latest")
-    return next((spelling for spelling in (name, bare, f"{bare}:latest") if spelling in offered), bare)
-
-
 class Options(SamplingFields):
     """Options that size Ollama's runner (`num_ctx`, `num_gpu` and their like) are ignored."""
 
     unsupported: ClassVar = CHAT_ONLY_FIELDS
 
-    num_predict: Annotated[int, NUMBER] = Field(default=-1, le=MAX_COUNT, description="0 or less: no limit")
-    repeat_last_n: int = Field(
-        default=-1, description="0 switches the penalties off. Their window is not adjustable"
+    num_predict: Annotated[int, NUMBER] = Field(
+        default=0,
+        le=MAX_COUNT,
+        validation_alias=AliasChoices("num_predict", *REPLY_LIMIT_NAMES),
+        description="Below 0: no limit",
     )
     stop: Stops = []
 
-    def sampling(self) -> Sampling:
-        penalized = (
-            self.presence_penalty or self.frequency_penalty or self.repetition_penalty not in (None, 1)
-        )
-        if penalized and self.repeat_last_n not in (-1, 0, _DEFAULT_WINDOW):
-            raise RequestError("options.repeat_last_n: the window of the penalties is not adjustable")
-        if self.repeat_last_n:
-            return super().sampling()
-        no_penalties = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
-        return SamplingFields.sampling(self.model_copy(update=no_penalties))
-
 
 class OllamaFields(GenerationFields, ThinkingFields):
+    unsupported: ClassVar = FOREIGN_FIELDS
+
     stream: bool = True
     think: bool | EffortOrNone | None = None
     format: Literal["", "json"] | dict[str, Any] = ""
@@ -105,7 +91,7 @@ class OllamaFields(GenerationFields, ThinkingFields):
             if isinstance(think, str)
             else self._thinking(enabled=think),
             constraint=self._constraint(),
-            max_tokens=self.options.num_predict if self.options.num_predict > 0 else None,
+            max_tokens=MAX_COUNT if self.options.num_predict < 0 else self.options.num_predict or None,
             stop=stop_strings(self.options.stop),
             top_logprobs=self.top_logprobs if self.logprobs else None,
             speculate=self.speculation,
@@ -167,7 +153,7 @@ class OllamaChatRequest(OllamaFields):
 
 
 class OllamaGenerateRequest(OllamaFields):
-    unsupported: ClassVar = {"suffix": ("",), "template": ("",)}
+    unsupported: ClassVar = FOREIGN_FIELDS | {"suffix": ("",), "template": ("",)}
 
     text: str = Field(default="", alias="prompt")
     system: str = ""

@@ -57,7 +57,10 @@ async def completions(request: web.Request, body: CompletionRequest) -> web.Stre
 
 
 async def _text_of(request: web.Request, model: str, prompt: RawText | RawTokens) -> str:
-    return prompt.text if isinstance(prompt, RawText) else await decode_tokens(request, model, prompt.tokens)
+    if isinstance(prompt, RawText):
+        return prompt.text
+    text, _ = await decode_tokens(request, model, prompt.tokens)
+    return text
 
 
 class CompletionWriter(ChunkWriter):

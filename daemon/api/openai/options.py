@@ -2,19 +2,20 @@
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import AliasChoices, Field, model_validator
 
 from ....protocol.errors import RequestError
 from ....protocol.generation import Constraint, Generation, Prompt, Thinking
 from ..body import Body, Items
 from ..fields import (
     ANY_JSON_OBJECT,
+    FOREIGN_FIELDS,
     MAX_CHOICES,
-    OTHER_SAMPLERS,
+    REPLY_LIMIT_NAMES,
     GenerationFields,
+    ReplyLimit,
     SamplingFields,
     Stops,
-    TokenLimit,
     schema_constraint,
     stop_strings,
 )
@@ -97,7 +98,7 @@ class StreamOptions(Body):
 
 
 class CompletionOptions(GenerationFields, SamplingFields):
-    unsupported: ClassVar = OTHER_SAMPLERS | {
+    unsupported: ClassVar = FOREIGN_FIELDS | {
         "allowed_token_ids": (),
         "bad_words": ([],),
         "grammar": ("",),
@@ -117,8 +118,8 @@ class CompletionOptions(GenerationFields, SamplingFields):
 
     stream: bool = False
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
-    max_completion_tokens: TokenLimit | None = None
-    max_tokens: TokenLimit | None = None
+    max_completion_tokens: ReplyLimit | None = None
+    max_tokens: ReplyLimit | None = Field(default=None, validation_alias=AliasChoices(*REPLY_LIMIT_NAMES))
     n: int = Field(default=1, ge=1, le=MAX_CHOICES)
     stop: Stops = []
     response_format: ResponseFormat | None = None

@@ -10,13 +10,15 @@ from ..body import Body, Items
 from ..conversation import Conversation, ToolChoice
 from ..fields import (
     CHAT_ONLY_FIELDS,
+    MAX_COUNT,
     MAX_TOOLS,
+    REPLY_LIMIT_NAMES,
     EffortOrNone,
     GenerationFields,
+    ReplyLimit,
     SamplingFields,
     Stops,
     ThinkingFields,
-    TokenLimit,
     ToolName,
     TopLogprobs,
     stop_strings,
@@ -64,7 +66,6 @@ class ResponsesRequest(GenerationFields, SamplingFields, ThinkingFields):
         "background": (False,),
         "conversation": (),
         "prompt": (),
-        "truncation": ("disabled",),
     }
 
     input: str | Annotated[Items[Item], Field(max_length=MAX_ITEMS)] = []
@@ -72,8 +73,8 @@ class ResponsesRequest(GenerationFields, SamplingFields, ThinkingFields):
     previous_response_id: str | None = None
     store: bool = True
     stream: bool = False
-    max_output_tokens: TokenLimit | None = Field(
-        default=None, validation_alias=AliasChoices("max_output_tokens", "max_tokens")
+    max_output_tokens: ReplyLimit | None = Field(
+        default=None, validation_alias=AliasChoices("max_output_tokens", *REPLY_LIMIT_NAMES)
     )
     stop: Stops = []
     tools: Items[ToolSpec] = Field(default=[], max_length=MAX_TOOLS)
@@ -83,6 +84,9 @@ class ResponsesRequest(GenerationFields, SamplingFields, ThinkingFields):
     reasoning: ReasoningConfig = Field(default_factory=ReasoningConfig)
     include: Items[str] = []
     top_logprobs: TopLogprobs = 0
+    truncation: Literal["auto", "disabled"] = Field(
+        default="disabled", description="Nothing is ever dropped: a prompt that does not fit is refused"
+    )
     metadata: Metadata = {}
 
     def items(self) -> list[Item]:
@@ -111,7 +115,7 @@ class ResponsesRequest(GenerationFields, SamplingFields, ThinkingFields):
 
     def echo(self) -> dict[str, Any]:
         """The settings that a response repeats. Its tools are those that the model was given."""
-        repeated = {"model", "instructions", "previous_response_id", "store", "max_output_tokens", "metadata"}
+        repeated = {"model", "instructions", "previous_response_id", "store", "truncation", "metadata"}
         repeated |= {"temperature", "top_p", "top_logprobs", "tool_choice", "parallel_tool_calls"}
         tools = [tool for tool in self.tools if not isinstance(tool, HostedTool)]
         text_format = self.text.format or TextFormat(type="text")
@@ -119,7 +123,7 @@ class ResponsesRequest(GenerationFields, SamplingFields, ThinkingFields):
             "tools": [tool.model_dump(exclude_none=True) for tool in tools],
             "text": {"format": text_format.model_dump(by_alias=True, exclude_none=True)},
             "reasoning": {"effort": self.reasoning.effort, "summary": self.summary},
-            "truncation": "disabled",
+            "max_output_tokens": None if self.max_output_tokens == MAX_COUNT else self.max_output_tokens,
         }
 
     @property

@@ -26,7 +26,7 @@ def test_what_is_not_a_json_object_is_refused(echo_server, path):
         ({"messages": user([{"type": "text"}])}, "messages.0.content.0.text: Field required"),
         ({"messages": user([{"type": "hologram"}])}, "hologram"),
         ({"messages": ["Hi"]}, "messages.0: Input should be an object"),
-        ({"max_tokens": -1}, "max_tokens"),
+        ({"max_tokens": -2}, "max_tokens"),
         ({"max_tokens": 10**30}, "max_tokens"),
         ({"temperature": "hot"}, "temperature"),
         ({"temperature": "nan"}, "temperature"),

@@ -4,7 +4,7 @@ import pytest
 
 from support import retrieval
 from support.dialects import ollama_client, openai_client, user
-from support.server import Server
+from support.server import Server, wait_until
 
 
 @pytest.fixture(scope="module")
@@ -42,11 +42,62 @@ def test_every_encoding_gives_the_same_vectors(server, models):
     assert unit[1] == pytest.approx([value / math.hypot(*vectors[1]) for value in vectors[1]], abs=1e-5)
 
 
-@pytest.mark.parametrize("path", ["/v1/embeddings", "/api/embed"])
-def test_long_input_is_cut_only_on_request(server, models, path):
-    body = {"model": models[0], "input": "a " * 200}
-    assert server.post(path, body).status == 400
+@pytest.mark.parametrize(
+    ("path", "field", "by_default"),
+    [("/v1/embeddings", "input", 400), ("/api/embed", "input", 200), ("/api/embeddings", "prompt", 200)],
+)
+def test_long_input_is_cut_by_default_only_for_ollamas_clients(server, models, path, field, by_default):
+    body = {"model": models[0], field: "a " * 600}
+    assert server.post(path, body).status == by_default
+    assert server.post(path, body | {"truncate": False}).status == 400
     assert server.post(path, body | {"truncate": True}).status == 200
+
+
+def test_only_the_models_own_token_ids_are_embedded(server, models):
+    def embed(input):
+        return server.post("/v1/embeddings", {"model": models[0], "input": input})
+
+    own = server.post("/tokenize", {"model": models[0], "prompt": "hello there"}).json()["tokens"]
+    assert embed([own]).json()["data"] == embed("hello there").json()["data"]
+    for foreign in ([[15339, 1070]], [[10, 11, 12]], [9], [own, own[1:]]):
+        refusal = embed(foreign)
+        assert refusal.status == 400 and "check_embedding_ctx_length=False" in refusal.text
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/embeddings", {"input": "a"}),
+        ("/api/embed", {"input": "a", "model": None}),
+        ("/api/embeddings", {"prompt": "a"}),
+        ("/rerank", {"query": "a", "documents": ["b"]}),
+    ],
+)
+def test_the_only_model_of_a_kind_needs_no_name_and_its_reply_has_an_id(server, path, body):
+    response = server.post(path, body)
+    assert response.status == 200, response.text
+    wait_until(lambda: f"id={response.headers['X-Request-Id']} " in server.output())
+
+
+def test_a_limit_on_each_documents_tokens_cuts_it(server, models):
+    def scores(document, **fields):
+        body = {"model": models[1], "query": "which", "documents": [document], **fields}
+        return server.post("/v2/rerank", body).json()["results"]
+
+    assert scores("abcdefgh", max_tokens_per_doc=3) == scores("abc") != scores("abcd")
+    assert scores("ab" * 200, max_tokens_per_doc=4096) == scores("ab" * 200, truncate=True)
+
+
+def test_teis_request_gets_teis_reply(server, models):
+    texts = ["one", "and two"]
+    results = server.post("/v1/rerank", {"query": "which", "documents": texts}).json()["results"]
+    ranks = server.post("/rerank", {"query": "which", "texts": texts, "return_text": True}).json()
+    logits = server.post("/rerank", {"query": "which", "texts": texts, "raw_scores": True}).json()
+    for result, rank, logit in zip(results, ranks, logits, strict=True):
+        score = pytest.approx(result["relevance_score"])
+        assert rank == {"index": result["index"], "score": score, "text": texts[result["index"]]}
+        assert 1 / (1 + math.exp(-logit["score"])) == score
+    assert server.post("/rerank", {"query": "a", "texts": texts, "documents": texts}).status == 400
 
 
 def test_rerank_puts_the_best_first(server, models):

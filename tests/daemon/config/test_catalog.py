@@ -79,7 +79,7 @@ def test_usable_models_are_found_where_other_programs_keep_them(tmp_path, catalo
         ({"architectures": ["BertModel"], "model_type": "bert"}, True, "embed"),
         ({"architectures": ["BertForSequenceClassification"], "model_type": "bert"}, False, "rerank"),
         ({"architectures": ["BertForMaskedLM"], "model_type": "bert"}, False, None),
-        ({"architectures": ["MPNetModel"], "model_type": "mpnet"}, True, None),
+        ({"architectures": ["DebertaV2Model"], "model_type": "deberta-v2"}, True, None),
     ],
 )
 def test_the_kind_comes_from_the_checkpoint(tmp_path, catalog, config, modules, kind):

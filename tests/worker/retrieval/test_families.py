@@ -54,7 +54,8 @@ def quantize(folder, weights):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_family_is_recognised_and_matches_the_library(start, tmp_path, monkeypatch, name):
     checkpoint = read_checkpoint(FAMILIES[name](tmp_path))
-    assert (checkpoint.kind, checkpoint.recognised) == ("embed" if name in EMBEDDERS else "rerank", True)
+    assert checkpoint.kind == ("embed" if name in EMBEDDERS else "rerank")
+    assert not (checkpoint.doubt or checkpoint.unsupported)
     driver = start(tmp_path, checkpoint.kind)
     assert checkpoint.context == driver.service.info.context
     assert_allclose(outputs(driver), REFERENCE[name], atol=2e-4)
@@ -96,6 +97,7 @@ def test_nomics_own_spelling_of_its_config(start, tmp_path):
     own = {"n_embd": WIDTH, "n_head": HEADS, "n_layer": LAYERS, "n_inner": 2 * WIDTH}
     folder = edit_config(nomic(tmp_path), usual, auto_map={"AutoModel": "own.Model"}, **own)
     assert_allclose(outputs(start(folder)), REFERENCE["nomic-bert"], atol=2e-4)
+    assert read_checkpoint(folder).context == 2048  # what it was trained on, of the 8192 that it declares
     with pytest.raises(ValueError, match="moe_every_n_layers"):
         start(edit_config(folder, moe_every_n_layers=2))
 

@@ -1,0 +1,128 @@
+"""Embeddings, as OpenAI's and Ollama's clients ask for them."""
+
+import asyncio
+import math
+import time
+from array import array
+from base64 import b64encode
+from collections.abc import Callable
+from typing import Annotated, Any, ClassVar, Literal
+
+from aiohttp import web
+from msgspec import Raw
+from pydantic import Field
+
+from ...protocol.commands import Embed
+from ...protocol.errors import RequestError
+from ...protocol.events import Embedded
+from ..pool import POOL
+from .body import Items
+from .fields import MAX_INPUTS, ModelFields, TokenLimit, Tokens
+from .ollama.request import KeepAlive
+from .queries import ask
+from .wire import encode, json_response
+
+Texts = Annotated[Items[str], Field(max_length=MAX_INPUTS)]
+
+
+class RetrievalFields(ModelFields):
+    unsupported: ClassVar = {"truncate_prompt_tokens": (), "truncation_direction": ("Right", "right")}
+
+    truncate: bool = Field(
+        default=False, description="Cut input that is over the model's length, instead of refusing it"
+    )
+
+
+class EmbeddingsRequest(RetrievalFields):
+    kind: ClassVar = "embed"
+
+    input: str | Texts | Tokens | Annotated[Items[Tokens], Field(max_length=MAX_INPUTS)]
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: TokenLimit | None = None
+
+
+class OllamaEmbedFields(RetrievalFields):
+    kind: ClassVar = "embed"
+
+    truncate: bool = Field(default=True, description="false: refuse input that is over the model's length")
+    dimensions: TokenLimit | None = None
+    keep_alive: KeepAlive | None = None
+
+
+class OllamaEmbedRequest(OllamaEmbedFields):
+    input: str | Texts = []
+
+
+class OllamaEmbeddingRequest(OllamaEmbedFields):
+    prompt: str = ""
+
+
+async def embeddings(request: web.Request, body: EmbeddingsRequest) -> web.Response:
+    given: Any = body.input
+    if not given:
+        raise RequestError("input: there is nothing to embed")
+    answer, headers = await _embed(
+        request, body, [given] if isinstance(given, str) or isinstance(given[0], int) else given
+    )
+    vectors = await _encode(answer, _base64 if body.encoding_format == "base64" else _floats)
+    data = [
+        {"object": "embedding", "index": index, "embedding": vector} for index, vector in enumerate(vectors)
+    ]
+    usage = {"prompt_tokens": answer.prompt_tokens, "total_tokens": answer.prompt_tokens}
+    return json_response(
+        {"object": "list", "model": body.model, "data": data, "usage": usage}, headers=headers
+    )
+
+
+async def ollama_embed(request: web.Request, body: OllamaEmbedRequest) -> web.Response:
+    started = time.monotonic_ns()
+    if not body.input:
+        await request.app[POOL].load(body.model, keep_alive=body.keep_alive)
+        return json_response({"model": body.model, "embeddings": []})
+    inputs: Any = [body.input] if isinstance(body.input, str) else body.input
+    answer, headers = await _embed(request, body, inputs, body.keep_alive)
+    reply = {"model": body.model, "embeddings": await _encode(answer, _unit_length)}
+    counts = {"prompt_eval_count": answer.prompt_tokens, "total_duration": time.monotonic_ns() - started}
+    return json_response(reply | counts, headers=headers)
+
+
+async def ollama_embedding(request: web.Request, body: OllamaEmbeddingRequest) -> web.Response:
+    if not body.prompt:
+        await request.app[POOL].load(body.model, keep_alive=body.keep_alive)
+        return json_response({"embedding": []})
+    answer, headers = await _embed(request, body, [body.prompt], body.keep_alive)
+    return json_response({"embedding": _floats(answer.vectors[0])}, headers=headers)
+
+
+async def _embed(
+    request: web.Request,
+    body: EmbeddingsRequest | OllamaEmbedFields,
+    inputs: list[str | list[int]],
+    keep_alive: float | None = None,
+) -> tuple[Embedded, dict[str, str]]:
+    return await ask(
+        request,
+        body.model,
+        lambda id: Embed(id, inputs, body.truncate, body.dimensions),
+        Embedded,
+        keep_alive,
+    )
+
+
+async def _encode(answer: Embedded, convert: Callable[[bytes], Any]) -> list[Raw]:
+    """A vector at a time and off the loop: a full batch is millions of floats."""
+    return await asyncio.to_thread(lambda: [Raw(encode(convert(vector))) for vector in answer.vectors])
+
+
+def _base64(vector: bytes) -> str:
+    return b64encode(vector).decode()
+
+
+def _floats(vector: bytes) -> list[float]:
+    return array("f", vector).tolist()
+
+
+def _unit_length(vector: bytes) -> list[float]:
+    values = _floats(vector)
+    length = math.hypot(*values) or 1.0
+    return [value / length for value in values]
