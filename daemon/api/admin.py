@@ -54,6 +54,8 @@ async def status(request: web.Request) -> web.Response:
 
 async def load(request: web.Request, body: LoadRequest) -> web.Response:
     live = request.app[LIVE_CONFIG]
+    if body.model not in live.catalog.models:
+        await live.rescan()  # it may have just been pulled
     if body.model not in live.catalog.models and (body.folder or not why_not_owner(request)):
         require_owner(request, f"{body.model[:200]} is not on offer, and cannot be added")
         try:

@@ -9,6 +9,7 @@ from typing import Any
 from aiohttp import web
 
 from ...protocol.errors import Fault, RequestError
+from ..config.checkpoint import Unusable
 from ..config.live import LIVE_CONFIG
 from ..library import LibraryError, NotFound, Unsuitable
 from ..library.child import Done, Progress, pull_command, read_report, remove_command
@@ -90,7 +91,10 @@ async def _pull(request: web.Request, name: str, force: bool) -> AsyncGenerator[
                     counts = {"digest": name, "total": report.total, "completed": report.completed}
                     yield {"status": f"pulling {name}", **counts}
     log.info("pulled %s", name)
-    await live.offer(name)
+    await live.rescan()
+    if name not in {*live.catalog.models, *live.catalog.unusable}:  # as under `serve MODEL`
+        with suppress(Unusable):
+            await live.offer(name)
     yield _SUCCESS
 
 

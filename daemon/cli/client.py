@@ -106,6 +106,11 @@ def find_daemon(url: str | None, api_key: str | None) -> Daemon | None:
     return Daemon(address, api_key) if address else None
 
 
+own_key_option = click.option(
+    "--api-key", envvar="MLXD_API_KEY", metavar="KEY", help="The server's key, if it is not in the config."
+)
+
+
 def address_options(command: Callable[..., None]) -> Callable[..., None]:
     key = click.option("--api-key", envvar="MLXD_API_KEY", show_envvar=True, metavar="KEY", help="Its key.")
     url = click.option(

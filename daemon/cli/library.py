@@ -11,7 +11,7 @@ from ..library import hub
 from ..library.fit import memory_budget
 from ..library.names import hub_name
 from ..library.stored import holds, removable, size_on_disk
-from .client import find_daemon
+from .client import find_daemon, own_key_option
 from .display import json_option, print_json, print_table, printable, spinner
 from .download import download
 
@@ -60,7 +60,8 @@ def search(words: tuple[str, ...], limit: int, as_json: bool) -> None:
 @click.command()
 @click.argument("models", nargs=-1, required=True, metavar="MODEL...")
 @click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
-def rm(models: tuple[str, ...], yes: bool) -> None:
+@own_key_option
+def rm(models: tuple[str, ...], yes: bool, api_key: str | None) -> None:
     """Delete MODEL from the Hugging Face cache, with the prompts that are cached for it.
 
     A running server unloads it first. A model in any other folder is left alone.
@@ -74,7 +75,7 @@ def rm(models: tuple[str, ...], yes: bool) -> None:
         )
         if not yes:
             click.confirm(question, abort=True, err=True)
-        daemon = find_daemon(None, None)
+        daemon = find_daemon(None, api_key)
         for card in daemon.get("/admin/status")["models"] if daemon else ():
             if daemon and holds(repository, card["folder"]):
                 with spinner(f"Unloading {card['name']}, once its requests have ended"):

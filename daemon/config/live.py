@@ -14,7 +14,7 @@ from aiohttp import web
 
 from ..home import Home
 from .catalog import Catalog, CommandLine, build_catalog
-from .checkpoint import read_checkpoint
+from .checkpoint import Unusable, read_checkpoint
 from .discovery import find_models, search_folders
 from .file import ConfigError, parse_config, read_text, validate
 from .names import check_names
@@ -108,16 +108,13 @@ class LiveConfig:
         await asyncio.wait([self._start_scan()], timeout=_RESCAN_PATIENCE_SECONDS)
 
     async def offer(self, name: str, folder: Path | None = None) -> None:
-        """Add a model that is on disk to those on offer, until the daemon stops."""
-        await self.rescan()
-        if name in self.catalog.models:
-            return
-        if folder:
-            await asyncio.to_thread(read_checkpoint, folder)  # raises Unusable, which says why
-        else:
+        """Add a model that is on disk to those on offer, until the daemon stops. Raises Unusable."""
+        if not folder:
             folders = await asyncio.to_thread(lambda: find_models(search_folders(self.config, self.home)))
             folder = folders.get(name)
         if folder:
+            if reason := (await asyncio.to_thread(read_checkpoint, folder)).unsupported:
+                raise Unusable(reason)
             self.command_line = replace(self.command_line, added=self.command_line.added | {name: folder})
             await self.rescan()
 

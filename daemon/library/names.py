@@ -13,6 +13,8 @@ _SEAM = re.compile(r"(?<=[a-z])(?=\d)")
 def hub_name(reference: str) -> str:
     """OWNER/MODEL for any address of a model on Hugging Face. Other names come back as they are."""
     name = reference.strip()
+    if not name.isprintable():
+        raise LibraryError(f"{name[:200]!r} is no model's name: it holds a control character")
     address = _ADDRESS.fullmatch(name)
     if not address:
         return name.removesuffix(":latest") if "/" in name else name

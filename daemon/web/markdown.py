@@ -148,6 +148,7 @@ def _formula(state: StateBlock, start: int, end: int, silent: bool) -> bool:
 def _table(state: StateBlock, start: int, end: int, silent: bool) -> bool:
     """The cells that a row has beyond the header's go into its last one."""
     known = len(state.tokens)
+    state.env["header_pipes"] = getLine(state, start).count("|")
     if not rules_block.table(state, start, end, silent):
         return False
     tokens = state.tokens[known:]
@@ -160,6 +161,12 @@ def _table(state: StateBlock, start: int, end: int, silent: bool) -> bool:
     return True
 
 
+def _table_end(state: StateBlock, start: int, end: int, silent: bool) -> bool:
+    """A line with far fewer cells than the header is no row. Padding many would take minutes."""
+    in_table = silent and state.parentType == "table"
+    return in_table and 4 * getLine(state, start).count("|") < state.env["header_pipes"]
+
+
 def _too_deep(state: StateBlock, start: int, end: int, silent: bool) -> bool:
     return state.level >= _MAX_BLOCK_DEPTH and rules_block.paragraph(state, start, end, silent)
 
@@ -170,6 +177,7 @@ class _Parser(MarkdownIt):
         # Without `newline`, line breaks and the indentation after them stay in a paragraph's text.
         self.disable(["entity", "lheading", "newline", "reference"])
         self.block.ruler.at("table", _table, {"alt": ["paragraph"]})
+        self.block.ruler.after("table", "table_end", _table_end, {"alt": ["blockquote"]})
         self.block.ruler.before("table", "too_deep", _too_deep)
         self.block.ruler.after("fence", "formula", _formula, {"alt": ["paragraph", "blockquote", "list"]})
         self.inline.ruler.before("escape", "literal", _literal)

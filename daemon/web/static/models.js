@@ -18,7 +18,12 @@ const STATES = {
 export function modelsPanel(refresh) {
   const show = keyedList(byId("models"), (model) => model.name, (name) => createRow(name, refresh));
   const ranks = new Map();
-  return ({ models }) => {
+  const [summary, list] = byId("unusable").children;
+  const showUnusable = keyedList(list, ([name]) => name, (name) => createUnusableRow(name, refresh));
+  return ({ models, unusable }) => {
+    showUnusable(Object.entries(unusable));
+    byId("unusable").hidden = !list.children.length;
+    setText(summary, `${counted(list.children.length, "model")} on disk cannot be served`);
     // Failed models come first, then those that have been in use. No row moves from under the user's hand.
     if (!byId("models").matches(":hover, :focus-within")) {
       for (const { name, state } of models) {
@@ -44,6 +49,23 @@ function describe(model) {
   );
 }
 
+function removeButton(name, refresh) {
+  const remove = async () => confirm(`Delete ${name} from the disk?`) && deleteModel(name);
+  const button = actionButton(remove, refresh, "Remove");
+  button.classList.add("quiet", "for-owner");
+  button.setAttribute("aria-label", `Remove ${name}`);
+  return button;
+}
+
+function createUnusableRow(name, refresh) {
+  const details = element("p", { className: "muted" });
+  const node = element("li", {}, [
+    element("div", {}, [element("p", { className: "name" }, [name]), details]),
+    element("div", { className: "actions" }, [removeButton(name, refresh)]),
+  ]);
+  return { node, update: ([, reason]) => setText(details, reason) };
+}
+
 function createRow(name, refresh) {
   let model;
   const isUp = () => model.state === "ready" || model.state === "starting";
@@ -53,9 +75,7 @@ function createRow(name, refresh) {
   const pin = actionButton(() => admin("pin", { model: name, pinned: !model.pinned }), refresh);
   const toggle = actionButton(() => admin(isUp() ? "unload" : "load", { model: name }), refresh);
   const clear = actionButton(() => admin("unload", { model: name }), refresh, "Clear");
-  const remove = actionButton(async () => confirm(`Delete ${name} from the disk?`) && deleteModel(name), refresh, "Remove");
-  remove.classList.add("quiet", "for-owner");
-  remove.setAttribute("aria-label", `Remove ${name}`);
+  const remove = removeButton(name, refresh);
   clear.setAttribute("aria-label", `Clear the failure of ${name}`);
   pin.setAttribute("aria-label", `Pin ${name}`);
   pin.title = "A pinned model stays in memory";

@@ -14,8 +14,9 @@ def test_the_page_suggests_pulls_and_removes_models(visit, tmp_path, echo_folder
         expect(page.locator("#suggestions li")).to_have_count(3)
         pull("mlx/Qwen3-8B-alien")
         expect(page.locator("#pulls")).to_contain_text("would not load")
-        expect(page.get_by_role("button", name="Pull anyway")).to_be_visible()
-        page.get_by_role("button", name="Close").click()
+        page.get_by_role("button", name="Pull anyway").click()
+        page.get_by_text("1 model on disk cannot be served").click()
+        expect(page.locator("#unusable li")).to_contain_text("'alien'")
 
         hub.flowing.clear()
         pull("https://huggingface.co/maker/echo")

@@ -49,6 +49,7 @@ CASES = {text: f"<p>{text}</p>" for text in AS_WRITTEN} | {
     "> a\n> > b": "<blockquote><p>a</p><blockquote><p>b</p></blockquote></blockquote>",
     "|a|b|\n|-|-|\n|`a\\|b`|`c|d`|": TABLE.format("<code>a\\|b</code>", "<code>c|d</code>"),
     "|a|b|\n|-|-|\n|1\\|2|3|4|": TABLE.format("1|2", "3 | 4"),
+    "|a|b|\n|-|-|\n|1|2|\nc": TABLE.format("1", "2") + "<p>c</p>",
     "|a|\n|-:|": '<table><thead><tr><th class="right">a</th></tr></thead></table>',
     "[*a* [0]](https://example.com/b_(c))": f"<p>{LINK('https://example.com/b_(c)', '<em>a</em> [0]')}</p>",
     "See https://example.com/a[0]_b%20c.": (
