@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TextIO
 
+NODE_SCHEME = "node://"  # of the URL in the lock file, while it is a node that uses the home
 _LOCK_TRIES = 5  # `running_url` holds the lock for a moment, and must not be taken for a daemon
 
 

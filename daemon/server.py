@@ -9,6 +9,8 @@ import os
 import resource
 import shutil
 import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -34,6 +36,13 @@ _WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 def run(models: dict[str, Path], flags: dict[str, Any]) -> None:
     """Serve until SIGTERM or Ctrl-C. `models` are folders by name, and `flags` overrule the config's keys."""
+    with claimed_home() as (home, lock_file):
+        uvloop.run(_Daemon(LiveConfig(home, models, flags)).serve(lock_file))
+
+
+@contextmanager
+def claimed_home() -> Iterator[tuple[Home, TextIO]]:
+    """Make this process the home's one server or node. The lock file is for its URL."""
     os.umask(0o077)  # workers inherit it, so all state is private
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(_OPEN_FILES, hard)
@@ -48,7 +57,7 @@ def run(models: dict[str, Path], flags: dict[str, Any]) -> None:
         for leftover in home.sockets.iterdir():  # of a daemon that was killed while a worker started
             shutil.rmtree(leftover, ignore_errors=True)
         exclude_from_backups(home.cache)
-        uvloop.run(_Daemon(LiveConfig(home, models, flags)).serve(lock_file))
+        yield home, lock_file
 
 
 def drain_seconds(config: Config) -> float:

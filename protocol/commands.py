@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from .generation import Generation, Prompt, Thinking
+from .split import Part, Split
 
 ModelKind = Literal["generate", "embed", "rerank"]
 
@@ -32,6 +33,8 @@ class Load(Struct, frozen=True, tag=True):
     trust_remote_code: bool = False
     chat_template: str | None = None  # replaces the checkpoint's
     memory_ceiling: int | None = None  # as in `SetBudget`. None: the same as the budget
+    split: Split | None = None
+    part: Part | None = None  # of a split. The pool or the node sets it
 
 
 class SetBudget(Struct, frozen=True, tag=True):

@@ -12,6 +12,7 @@ from msgspec import Struct
 
 from .commands import ModelKind
 from .errors import Fault
+from .split import Traffic
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 
@@ -155,6 +156,7 @@ class Stats(Struct, frozen=True):
     memory_needed: int = 0
     memory_wanted: int = 0  # the budget under which the waiting requests could run too, up to `max_batch`
     computed_tokens: int = 0  # rises with every token that passes through the model: the sign of progress
+    traffic: Traffic | None = None  # of the leader of a split
 
 
 class Hello(Struct, frozen=True, tag=True):

@@ -33,6 +33,10 @@ class Link:
         self._poller.register(self._socket, zmq.POLLIN)
         self._poller.register(self._bell, zmq.POLLIN)
 
+    def watch(self, socket: zmq.Socket) -> None:
+        """Have `receive` return when this socket has a message too."""
+        self._poller.register(socket, zmq.POLLIN)
+
     def send(self, report: Report) -> None:
         self._socket.send(encode(report))
 

@@ -67,6 +67,12 @@ def resolve(models: tuple[str, ...], options: dict[str, Any]) -> tuple[dict[str,
     return folders, flags
 
 
+def trim_service_output() -> None:
+    """launchd appends a failing job's message to one file every ten seconds, and never rotates it."""
+    if under_launchd() and os.fstat(sys.stderr.fileno()).st_size > _SERVICE_OUTPUT_BYTES:
+        os.ftruncate(sys.stderr.fileno(), 0)
+
+
 @click.command(params=[*OPTIONS])
 @click.argument("models", nargs=-1, metavar="[MODEL]...")
 @click.option(
@@ -87,9 +93,7 @@ def serve(models: tuple[str, ...], api_keys: tuple[str, ...], temporary: bool, *
 
     Options overrule config.toml in MLXD_HOME.
     """
-    # launchd appends a failing job's message to one file every ten seconds, and never rotates it.
-    if under_launchd() and os.fstat(sys.stderr.fileno()).st_size > _SERVICE_OUTPUT_BYTES:
-        os.ftruncate(sys.stderr.fileno(), 0)
+    trim_service_output()
     if temporary:
         stop_when_unused()
     server.run(*resolve(models, options | {"api_keys": list(api_keys) or None}))

@@ -13,6 +13,7 @@ import msgspec
 
 from ...protocol.commands import DiskCache, Load, ModelKind
 from ...protocol.errors import Fault, RequestError
+from ...protocol.split import Split
 from ..home import Home
 from .checkpoint import Checkpoint, Unusable, read_checkpoint
 from .discovery import absolute, current_revision, find_models, search_folders
@@ -40,6 +41,7 @@ class ServedModel:
     load: Load
     weight_bytes: int  # an estimate, drafters included
     token_bytes: int = 0  # of KV cache, likewise
+    shared_names: tuple[str, ...] = ()  # of a split model: those by which a node may know it
 
     @property
     def key(self) -> WorkerKey:
@@ -226,6 +228,10 @@ class _Builder:
             trust_remote_code=settings.trust_remote_code,
         )
         if entry.kind != "generate":
+            if entry.stated.get("nodes"):
+                raise Unusable(
+                    f"{key_path('models', name, 'nodes')}: only a model that generates can be split"
+                )
             load = msgspec.structs.replace(common, context=settings.context)
             return ServedModel(name, checkpoint, settings, load, checkpoint.memory)
 
@@ -256,10 +262,20 @@ class _Builder:
             disk_cache=DiskCache(str(self._home.cache), self._config.disk_cache_size) if on_disk else None,
             kv_bits=settings.kv_bits,
             chat_template=template,
+            split=Split(tuple(settings.nodes), settings.split, settings.rdma) if settings.nodes else None,
         )
         networks = [checkpoint, draft] if draft else [checkpoint]
         token_bytes = sum(network.token_bytes for network in networks) * (settings.kv_bits or 16) // 16
-        return ServedModel(name, checkpoint, settings, load, sum(n.memory for n in networks), token_bytes)
+        weights, names = sum(n.memory for n in networks), self._shared_names(name) if load.split else ()
+        return ServedModel(name, checkpoint, settings, load, weights, token_bytes, names)
+
+    def _shared_names(self, name: str) -> tuple[str, ...]:
+        """The name, and those that it stands for. A path means nothing on another Mac, and is never sent."""
+        table = self._config.models.get(name)
+        base = self._aliases.get(name) or (table and table.model)
+        is_name = table or name in self._aliases or name in self._on_disk()
+        own = (name,) if is_name and not name.startswith(("/", "~", ".")) else ()
+        return own + (self._shared_names(base) if base and base != name else ())
 
     def _on_disk(self) -> dict[str, Path]:
         if self._found is None:

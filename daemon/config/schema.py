@@ -7,9 +7,11 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from ...protocol.commands import ModelKind
 from ...protocol.generation import Effort
+from ...protocol.split import SplitMode
 from .units import parse_duration, parse_size
 
 ReasoningFormat = Literal["parsed", "raw", "hidden"]
+NODE_PORT = 8081
 
 
 def _origin(text: str) -> str:
@@ -29,6 +31,28 @@ def _key(text: str) -> str:
     if not re.fullmatch(r"[!-~]+", text):
         raise ValueError("a key is one or more ASCII characters, with no spaces")
     return text
+
+
+def _node_key(text: str) -> str:
+    repeats = (text + text).find(text, 1) < len(text)
+    if len(_key(text)) < 32 or len(set(text)) < 10 or repeats:
+        raise ValueError("it must be 32 or more random characters. Make one with `openssl rand -hex 32`")
+    return text
+
+
+def _node(text: str) -> str:
+    match = re.fullmatch(r"([\w.-]+)(?::(\d{1,5}))?", text.strip().lower(), re.ASCII)
+    if not match or not 0 < (port := int(match[2] or NODE_PORT)) < 65536:
+        raise ValueError(
+            f'expected an IPv4 address or a name, and a port, such as "10.0.0.2:8081", not {text!r}'
+        )
+    return f"{match[1]}:{port}"
+
+
+def _distinct(nodes: list[str]) -> list[str]:
+    if len(set(nodes)) < len(nodes):
+        raise ValueError("it names a node twice")
+    return nodes
 
 
 def _printable(text: str) -> str:
@@ -89,6 +113,9 @@ class ModelSettings(_Table):
     wire_memory: bool = True
     trust_remote_code: bool = False
     chat_template: Text | None = None  # a file
+    nodes: Annotated[list[Annotated[str, AfterValidator(_node)]], AfterValidator(_distinct)] = []
+    split: SplitMode | None = None
+    rdma: bool = True
 
     def stated(self) -> dict[str, Any]:
         """The settings that were written down, to lay over those of a wider scope."""
@@ -117,6 +144,8 @@ class Config(_Table):
     pause_after: Annotated[Duration, Field(ge=1)] = 30
     hang_timeout: Annotated[Duration, Field(ge=1)] = 30
     drain_timeout: Duration = 10
+    node_key: Annotated[str, AfterValidator(_node_key)] | None = Field(default=None, repr=False)
+    node_timeout: Duration = 60
 
     discover: bool = True
     model_folders: list[Text] = []

@@ -52,6 +52,11 @@ class Store:
         self.reads += 1
         self._start(self._reader, work)
 
+    def drop(self, keys: list[EntryKey]) -> None:
+        """Forget those of these entries that are in memory."""
+        for key in keys:
+            self.entries.pop(key, None)
+
     def delete(self, key: EntryKey) -> None:
         assert self._disk
         self._writer.submit(self._disk.delete, key)
