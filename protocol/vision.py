@@ -15,7 +15,7 @@ TOWER_WEIGHT = re.compile(
     r"(model\.)?(visual|vision_(tower|model|embedder)|multi_modal_projector|connector|embed_vision)\."
 )
 
-_FAMILIES = {
+FAMILIES = {
     **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), "qwen"),
     "gemma3": "gemma3",
     "gemma4": "gemma4",
@@ -35,7 +35,7 @@ class VisionSupport(NamedTuple):
 def vision_support(folder: Path, config: dict[str, Any]) -> VisionSupport:
     if not config.get("vision_config"):
         return VisionSupport()
-    family = _FAMILIES.get(str(config.get("model_type")))
+    family = FAMILIES.get(str(config.get("model_type")))
     if family is None:
         return VisionSupport(None, f"mlxd has no vision tower for {config.get('model_type')}")
     if not any(_holds_tower(file) for file in folder.glob("model*.safetensors")):

@@ -12,16 +12,19 @@ from .runner.disk import DiskTier
 from .runner.runner import Runner
 from .runner.store import Store
 from .scheduler.scheduler import Scheduler
+from .vision.encoder import ImageEncoder
 
 
 class Engine:
-    def __init__(self, model: Model, settings: Load, wake: Callable[[], None]) -> None:
+    def __init__(
+        self, model: Model, settings: Load, wake: Callable[[], None], encoder: ImageEncoder | None = None
+    ) -> None:
         """`wake` is called from another thread when the disk has something to report."""
         disk = None
         if settings.disk_cache and settings.prefix_cache:
             disk = DiskTier(settings.disk_cache, model.identity, Path(settings.folder))
         self.scheduler = Scheduler(model.spec, settings, disk.entries() if disk else None)
-        self.runner = Runner(model, Store(disk, wake))
+        self.runner = Runner(model, Store(disk, wake), encoder)
         self.pressure = device.PressureGauge()
         self._weight_bytes, self._wire = model.spec.footprint.weight_bytes, settings.wire_memory
         self.set_budget(self.scheduler.ledger.budget)

@@ -1,13 +1,14 @@
 """Everything between text and token ids. It imports no MLX, and its methods may run on many threads."""
 
 from array import array
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from ..protocol.errors import RequestError, context_overflow
 from ..protocol.generation import Chat, Generation, Prompt, RawText, RawTokens, Thinking
+from ..protocol.vision import image_error
 from .output.planner import Planner
 from .output.reply import Reply, ReplyPlan
 from .prompt.chat import Rendered
@@ -16,6 +17,8 @@ from .prompt.encoder import Encoder
 from .prompt.escape import Escaper
 from .prompt.templates import ChatTemplates
 from .prompt.vocabulary import Vocabulary
+from .vision.prompt import Expanded, ImageExpander, picture_reader
+from .vision.spans import ImageSpan, Picture
 
 _LONGEST_SUFFIX = 24  # the tokens that a template may add to ask for a reply
 
@@ -25,6 +28,8 @@ class Prepared:
     tokens: list[int]
     boundaries: list[int]  # lengths of the prefixes that later prompts are likely to share, ascending
     plan: ReplyPlan
+    spans: tuple[ImageSpan, ...] = ()
+    pictures: dict[bytes, Picture] = field(default_factory=dict)  # by digest
 
     def new_reply(self) -> Reply:
         return Reply(self.plan)
@@ -40,11 +45,13 @@ class Frontend:
         chat_template: str | None = None,
     ) -> None:
         files = read_text_files(folder, trust_remote_code)
-        templates = ChatTemplates(files, chat_template)
+        self.pictures = pictures = picture_reader(folder)
+        templates = ChatTemplates(files, chat_template, pictures.processor if pictures else None)
         self.template, format = templates.source, templates.format
         self._vocabulary = Vocabulary(files.tokenizer, logits_width, templates.reserved)
         escaper = Escaper({*self._vocabulary.controls, *format.tags})
         self._encoder = Encoder(files.tokenizer, self._vocabulary, escaper)
+        self._images = pictures and ImageExpander(pictures, self._vocabulary.controls, self._encoder.rendered)
         self._planner = Planner(self._vocabulary, self._encoder, format, files.declared_ends)
         self._renderers = templates.renderers(escaper)
         self.supports_tools = not self._renderers.no_tools
@@ -71,7 +78,8 @@ class Frontend:
 
     def packed_tokens(self, prompt: Prompt, thinking: Thinking) -> "array[int]":
         if isinstance(prompt, Chat):
-            return self._encoder.rendered(self._render(self._offered(prompt), thinking).text)
+            chat = self._offered(prompt)
+            return self._expand(self._render(chat, thinking).text, chat).tokens
         if isinstance(prompt, RawText):
             return self._encoder.raw(prompt.text, prompt.add_special_tokens)
         return array("i", _checked(prompt.tokens, self._vocabulary.width))
@@ -93,7 +101,8 @@ class Frontend:
         self._encoder.refuse_oversized(kept, context)
         renderer, rendered = self._renderers.of(chat), self._render(chat, thinking)
         self._encoder.refuse_oversized(rendered.text, context)
-        tokens = self._fitting(self._encoder.rendered(rendered.text).tolist(), context)
+        expanded = self._expand(rendered.text, chat, context)
+        tokens = self._fitting(expanded.tokens.tolist(), context)
         try:
             plan = self._planner.chat(generation, chat, rendered, renderer.controls.budget(thinking))
         except RecursionError:
@@ -101,8 +110,17 @@ class Frontend:
         boundaries = {
             self._preamble_end(chat, thinking, tokens),
             self._history_end(tokens, chat.continue_last),
+            *(span.end for span in expanded.spans[-1:]),  # for another question about the same picture
         }
-        return Prepared(tokens, sorted(at for at in boundaries if 0 < at < len(tokens)), plan)
+        inside = sorted(at for at in boundaries if 0 < at < len(tokens))
+        return Prepared(tokens, inside, plan, expanded.spans, expanded.pictures)
+
+    def _expand(self, text: str, chat: Chat, context: int | None = None) -> Expanded:
+        if not any(message.images for message in chat.messages):
+            return Expanded(self._encoder.rendered(text))
+        if not self._images:
+            raise image_error(None, "this model reads only text")
+        return self._images.expand(text, chat, self._renderers.of(chat).images(chat), context)
 
     def _offered(self, chat: Chat) -> Chat:
         """Checks the tools, and returns the conversation with those that the model is shown."""

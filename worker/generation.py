@@ -8,16 +8,19 @@ from ..protocol.commands import Cancel, Command, Detokenize, Generate, Load, Set
 from ..protocol.errors import RequestError
 from ..protocol.events import Accepted, ModelInfo, RequestEvent, Stats
 from ..protocol.generation import Generation
+from ..protocol.vision import image_error
 from .background import Background
 from .engine import Engine
 from .frontend import Frontend
 from .link import Link, failure
 from .model import loading
+from .plan.images import PromptImages
 from .prompt.queries import answer_query
 from .sampling.params import model_defaults, resolve
 from .scheduler.budget import SHORTEST_CONTEXT, budget_for, check_usable, context_for
 from .scheduler.sequence import Request, Sequence
 from .speculation.prediction import PredictedText
+from .vision.encoder import ImageEncoder
 
 
 class GenerationService:
@@ -29,7 +32,7 @@ class GenerationService:
         assert load.memory_budget
         ceiling = load.memory_ceiling or load.memory_budget
         check_usable(footprint, ceiling)
-        self._context = context_for(footprint, ceiling, self._own_context)
+        self._ceiling, self._context = ceiling, context_for(footprint, ceiling, self._own_context)
         self._frontend = frontend = Frontend(
             folder,
             model.network.logits_width,
@@ -37,7 +40,8 @@ class GenerationService:
             chat_template=load.chat_template,
         )
         self._defaults = model_defaults(folder)
-        self.engine = Engine(model, load, wake=lambda: link.call_soon(lambda: None))
+        self._encoder = ImageEncoder(frontend.pictures) if frontend.pictures else None
+        self.engine = Engine(model, load, lambda: link.call_soon(lambda: None), self._encoder)
         self._scheduler = self.engine.scheduler
         self.events: list[RequestEvent] = []
         self._background = Background(link, self._fail)
@@ -61,7 +65,7 @@ class GenerationService:
                 self._background.run(
                     id,
                     lambda: self._prepare(id, generation, context),
-                    lambda prepared: self._enqueue(*prepared, context),
+                    lambda prepared: self._enqueue(*prepared, context, bool(accepted_context)),
                 )
             case Tokenize() | Detokenize():
                 answer_query(command, self._frontend, self._background, self.events.append)
@@ -70,6 +74,7 @@ class GenerationService:
                 self._scheduler.cancel(id)
             case SetBudget(total, ceiling):
                 self.events += self.engine.set_budget(total)
+                self._ceiling = ceiling
                 self._context = context_for(self._footprint, ceiling, self._own_context)
             case Load():
                 raise ValueError("a worker loads one model")
@@ -95,13 +100,44 @@ class GenerationService:
             generation.top_logprobs,
             generation.speculate is not False,
             PredictedText(frontend.encode_text(prediction, context)) if prediction else None,
+            PromptImages(prepared.spans, prepared.pictures),
         )
         return request, request.resume(generation.resume)
 
-    def _enqueue(self, request: Request, finished: list[Sequence], context: int) -> None:
+    def _enqueue(self, request: Request, finished: list[Sequence], context: int, resumed: bool) -> None:
+        if request.images.spans:
+            try:
+                self._measure_images(request.images)
+                context = context if resumed else self._context_beside_images(request, context)
+            except Exception as error:
+                self._fail(request.id, error)
+                return
+            request.max_length = min(request.max_length, context)
         self.events.append(Accepted(request.id, len(request.prompt), context))
         self.events += [sequence.finish_event(time.perf_counter()) for sequence in finished]
         self._scheduler.add(request)
+
+    def _measure_images(self, images: PromptImages) -> None:
+        assert self._encoder
+        for span in images.spans:
+            cost = self._encoder.cost(span.layout)
+            if span.layout.two_way:
+                chunk = self._footprint.pass_bytes(1, span.layout.tokens, span.end)
+                cost = cost._replace(workspace=max(cost.workspace, chunk))
+            images.costs[span.digest] = cost
+
+    def _context_beside_images(self, request: Request, context: int) -> int:
+        """A sequence that is preempted at any length must be able to read its pictures again."""
+        nbytes = request.images.nbytes()
+        context = context_for(self._footprint, self._ceiling - nbytes, context)
+        if len(request.prompt) >= context:
+            needed = budget_for(self._footprint, len(request.prompt) + 1) + nbytes
+            raise image_error(
+                None,
+                f"with it the model needs {needed / 1e6:,.1f} MB, and its memory budget is "
+                f"{self._ceiling / 1e6:,.1f} MB. Send a smaller image or a shorter prompt",
+            )
+        return context
 
     def step(self) -> bool:
         self.events += self.engine.step()

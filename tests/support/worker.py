@@ -11,6 +11,7 @@ from mlxd.protocol.events import Channel, Delta, Failed, Finished, Logprob, Prog
 from mlxd.protocol.generation import Generation, RawTokens, Sampling
 from mlxd.worker.generation import GenerationService
 from mlxd.worker.link import Link
+from mlxd.worker.plan.ops import TOWER_KEY, features_key
 from mlxd.worker.runner.entry_file import entry_bytes
 
 from .tiny import FIRST_MARKER, VOCABULARY
@@ -169,9 +170,11 @@ class Worker:
         stats = self.service.stats()
         assert (stats.live_bytes, stats.running, stats.waiting) == (0, 0, 0)
         assert not self.engine.runner.caches and not self.scheduler.residency.queue.requests
-        assert {entry.key: entry.nbytes for entry in entries} == {
-            k: entry_bytes(v) for k, v in stored.items()
-        }
-        assert stats.prefix_bytes == sum(map(entry_bytes, stored.values()))
+        held = {key: entry_bytes(arrays) for key, arrays in stored.items()}
+        if images := self.engine.runner._images:
+            held |= {features_key(digest): done.features.nbytes for digest, done in images.encodings.items()}
+            held |= {entry.key: entry.nbytes for entry in entries if entry.key == TOWER_KEY}
+        assert {entry.key: entry.nbytes for entry in entries} == held
+        assert stats.prefix_bytes == sum(held.values())
         assert stats.memory_used <= stats.memory_budget
         assert not self.ledger.pinned and not any(entry.pins or entry.writing for entry in entries)

@@ -9,7 +9,7 @@ import mlx.core as mx
 import numpy as np
 
 from ..plan.footprint import WINDOW_SLACK
-from .layer import Arrays, Layer, Pass, Source
+from .layer import Arrays, Layer, Lookahead, Pass, Source
 
 
 class _Slots:
@@ -42,15 +42,17 @@ class _Slots:
         buffer[self._indices[heads]] = new
         return buffer
 
-    def mask(self, window: int | None, as_array: bool) -> mx.array | str | None:
-        if self.level and (not window or self.end - self.start <= window):
+    def mask(self, window: int | None, as_array: bool, lookahead: Lookahead | None) -> mx.array | str | None:
+        ahead = lookahead.tokens if lookahead and (window or not lookahead.only_windows) else None
+        if ahead is None and self.level and (not window or self.end - self.start <= window):
             if self.width == 1:
                 return None
             if not as_array:
                 return "causal"
         queries = self.written[0, 0] if self.level else self.written
         keys = mx.arange(self.start, self.end)
-        return (keys <= queries) & (keys > queries - window) if window else keys <= queries
+        visible = keys <= (queries if ahead is None else queries + ahead)
+        return visible & (keys > queries - window) if window else visible
 
 
 def _buffer(index: int) -> property:
@@ -88,7 +90,7 @@ class FullAttention(Layer):
     def make_mask(
         self, width: int, return_array: bool = False, window_size: int | None = None
     ) -> mx.array | str | None:
-        return self._slots().mask(window_size or self.window, return_array)
+        return self._slots().mask(window_size or self.window, return_array, self._step.lookahead)
 
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[Any, Any]:
         self._append([keys, values])

@@ -10,7 +10,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from .layer import Arrays, Layer, Pass, Source
+from .layer import Arrays, Layer, Lookahead, Pass, Source
 
 Stored = list[Arrays]  # a span or a snapshot of every layer in a batch
 
@@ -18,12 +18,19 @@ Stored = list[Arrays]  # a span or a snapshot of every layer in a batch
 class Stack:
     """The layers of one network, and the number of tokens that each row has in them."""
 
-    def __init__(self, layers: list[Layer], lengths: list[int]) -> None:
+    def __init__(self, layers: list[Layer], lengths: list[int], shifts: list[int] | None = None) -> None:
         self.layers = layers
         self.lengths = lengths
+        self.shifts = shifts or [0] * len(lengths)  # each row's next position minus its length
 
-    def open(self, width: int, tentative: bool = False, counts: list[int] | None = None) -> list[Any]:
-        step = Pass(self.lengths, width, tentative, counts)
+    def open(
+        self,
+        width: int,
+        tentative: bool = False,
+        counts: list[int] | None = None,
+        lookahead: Lookahead | None = None,
+    ) -> list[Any]:
+        step = Pass(self.lengths, width, tentative, counts, self.shifts, lookahead)
         return [layer.open(step) for layer in self.layers]
 
     def commit(self, keep: Sequence[int]) -> None:
@@ -109,6 +116,7 @@ class BatchCache:
                     for index in indices:
                         other.layers[index] = other.layers[index].blank()
             stack.lengths = [other.lengths[row] for other, row in stacks]
+            stack.shifts = [other.shifts[row] for other, row in stacks]
 
 
 def _regroup_layers(

@@ -8,6 +8,7 @@ or one *snapshot* that is valid only at its end (windows and recurrent state).
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
+from operator import add
 from typing import Any, NamedTuple, Self
 
 import mlx.core as mx
@@ -15,21 +16,37 @@ import mlx.core as mx
 Arrays = list[mx.array]
 
 
+class Lookahead(NamedTuple):
+    """For the tokens of a picture that attend to one another in both directions."""
+
+    tokens: mx.array  # `[width, 1]`: how many later ones each token of the pass sees
+    only_windows: bool  # full attention stays causal
+
+
 class Pass:
     """Where one forward pass writes. Layers share it, so each index and mask is built once."""
 
     def __init__(
-        self, lengths: list[int], width: int, tentative: bool = False, counts: list[int] | None = None
+        self,
+        lengths: list[int],
+        width: int,
+        tentative: bool = False,
+        counts: list[int] | None = None,
+        shifts: list[int] | None = None,
+        lookahead: Lookahead | None = None,
     ) -> None:
         self.lengths = lengths
         self.width = width
         self.tentative = tentative  # which of its tokens are kept is known only afterwards
         self.counts = counts  # where rows are padded, how many of each one's tokens are real
+        self.shifts, self.lookahead = shifts, lookahead
         self.slots: dict[int | None, Any] = {}
 
     @cached_property
     def offset(self) -> int | mx.array:
-        return self.lengths[0] if len(self.lengths) == 1 else mx.array(self.lengths)
+        """The position of each row's first new token."""
+        positions = list(map(add, self.lengths, self.shifts)) if self.shifts else self.lengths
+        return positions[0] if len(positions) == 1 else mx.array(positions)
 
 
 class Source(NamedTuple):

@@ -8,13 +8,16 @@ from mlx_lm.utils import load_model
 
 from ...protocol.commands import Load
 from .. import device
+from ..vision.text_model import loader_options
 from . import probe
 from .network import Network
 
 
 def load_network(folder: Path, settings: Load) -> tuple[Network, dict[str, Any]]:
     """Also returns the config, with that of a multimodal checkpoint's language model at its top."""
-    module, config = load_model(folder, lazy=True, trust_remote_code=settings.trust_remote_code)
+    module, config = load_model(
+        folder, lazy=True, trust_remote_code=settings.trust_remote_code, **loader_options(folder)
+    )
     device.use_fastest_dtype(module)
     mx.eval(module.parameters())
     return probe.build_network(module, settings.kv_bits), config | (config.get("text_config") or {})

@@ -8,7 +8,7 @@ import mlx.core as mx
 from mlx_lm.models.cache import CacheList
 
 from ..cache.batch import BatchCache, Stack
-from ..cache.layer import Layer
+from ..cache.layer import Layer, Lookahead
 from ..cache.opaque import OpaqueCache
 from ..plan.footprint import capacity_for
 from .taps import Rider, tapped
@@ -38,11 +38,11 @@ class Network:
         """Lazy logits `[rows, width, vocabulary]`. The caller commits the stack."""
         return self.run(tokens, stack.open(tokens.shape[1], tentative), None)
 
-    def read(self, tokens: list[list[int]], stack: Stack) -> mx.array:
+    def read(self, tokens: list[list[int]], stack: Stack, lookahead: Lookahead | None = None) -> mx.array:
         """Add each row's tokens to the stack. Returns lazy logits `[rows, 1, vocabulary]` after its last."""
         counts = [len(row) for row in tokens]
         width = max(counts)
-        caches = stack.open(width, counts=counts if min(counts) < width else None)
+        caches = stack.open(width, counts=counts if min(counts) < width else None, lookahead=lookahead)
         last = mx.array([max(0, count - 1) for count in counts])[:, None, None] if width > 1 else None
         logits = self.run(padded(tokens), caches, last)
         stack.commit(counts)

@@ -25,6 +25,7 @@ class Rider(ABC):
 
     layers: list[Layer]
     taps: Sequence[int] = ()  # the model's layers whose outputs it reads
+    decoder_layers: Sequence[Any] = ()  # its own that are of the model's kind, and take the same positions
 
     @abstractmethod
     def observe(self, tokens: mx.array, hidden: HiddenStates, caches: list[Any]) -> None:

@@ -10,11 +10,15 @@ from enum import IntEnum
 from msgspec import Struct
 
 from ..sampling.params import Logprobs, SampleRequest
+from ..vision.spans import ImageSpan, Picture
 
 
 class EntryKind(IntEnum):
     SPAN = 0  # keys and values of the entry's own tokens
     SNAPSHOT = 1  # window and recurrent state after the entry's last token
+    # These two share the prefixes' memory, but are never on disk.
+    FEATURES = 2  # what the vision tower made of a picture
+    TOWER = 3
 
 
 def block_hash(parent: bytes, tokens: bytes) -> bytes:
@@ -37,6 +41,13 @@ class EntryKey(Struct, frozen=True, array_like=True, gc=False):
         return hashlib.sha256(bytes([self.kind]) + block_hash(self.parent, self.tokens)).hexdigest()[:40]
 
 
+TOWER_KEY = EntryKey(EntryKind.TOWER, b"", b"")
+
+
+def features_key(digest: bytes) -> EntryKey:
+    return EntryKey(EntryKind.FEATURES, digest, b"")
+
+
 class _Op(Struct, tag=True, array_like=True):
     pass
 
@@ -53,6 +64,7 @@ class Restore(_Op):
     spans: list[EntryKey]
     snapshot: EntryKey | None
     move: bool  # free the spans as they are copied
+    shift: int = 0  # the next token's position minus `length`, which pictures with 3-D positions lower
 
 
 class Save(_Op):
@@ -102,6 +114,17 @@ class Delete(_Op):
     key: EntryKey
 
 
+# Pictures. One is encoded at a time, and its features stay until they are evicted.
+
+
+class StartEncoding(_Op):
+    picture: Picture
+
+
+class Encode(_Op):
+    seconds: float  # how long to go on for. `Result.encoded` says whether that was enough
+
+
 # Passes.
 
 
@@ -123,6 +146,7 @@ class Segment(Struct, array_like=True, gc=False):
     tokens: list[int]
     sample: bool
     drafts: list[int] | int = 0  # the tokens, or how many to take from `Draft`
+    image: ImageSpan | None = None  # some of the tokens are this picture's. The pass then has one row
 
     @property
     def num_drafts(self) -> int:
@@ -160,7 +184,7 @@ class Commit(_Op):
 
 
 CacheOp = Restore | Save | Regroup | Free | Evict | Write | Read | Delete
-Op = CacheOp | Draft | Forward | Sample | RunAhead | Commit
+Op = CacheOp | StartEncoding | Encode | Draft | Forward | Sample | RunAhead | Commit
 Plan = list[Op]
 
 
@@ -179,3 +203,4 @@ class Result(Struct):
     cache_seconds: float = 0.0  # the time that cache operations took
     workspace: int | None = None  # the memory that a wide pass took, if it could be measured
     disk: list[DiskReport] = []
+    encoded: bool | None = None  # None without an `Encode`

@@ -8,7 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from ...protocol.errors import RequestError
-from ...protocol.generation import Chat, Message, Thinking, Tool
+from ...protocol.generation import Chat, Image, Message, Thinking, Tool
 from ..formats.format import Format, Opening
 from ..formats.markers import SLOT
 from .abilities import probe
@@ -71,6 +71,11 @@ class ChatRenderer:
         lead = next((at for at, message in enumerate(chat.messages) if message.role != "system"), None)
         return self._text(chat, thinking, [*chat.messages[:lead], Message("user", "\ufffd")])
 
+    def images(self, chat: Chat) -> list[Image]:
+        """In the order of the prompt, where tool results follow the order of their calls."""
+        fitted = fit(chat.messages, self.abilities, bool(chat.tools))
+        return [image for message in fitted for image in message.images]
+
     def _new_turn(self, chat: Chat, thinking: Thinking, messages: list[Message]) -> Rendered:
         text = self._text(chat, thinking, messages)
         return Rendered(text, self._format.opening(text))
@@ -86,7 +91,9 @@ class ChatRenderer:
         if continued:
             _extend(entries[-1], END_OF_PREFILL)
         if thinking.enabled and self._request_to_think and messages[0].role == "system":
-            entries[0]["content"] = f"{self._request_to_think}\n\n{entries[0]['content']}"
+            first = entries[0]["content"][0] if isinstance(entries[0]["content"], list) else entries[0]
+            key = "text" if "text" in first else "content"
+            first[key] = f"{self._request_to_think}\n\n{first[key]}"
         text = self._template.render(
             entries,
             self._entries.tools(chat.tools),

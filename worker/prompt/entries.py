@@ -9,7 +9,8 @@ import msgspec
 import xxhash
 
 from ...protocol.errors import RequestError
-from ...protocol.generation import Message, Tool, ToolCall
+from ...protocol.generation import Image, Message, Tool, ToolCall
+from ..vision.processors import Processor
 from .escape import Escaper
 from .plain_schema import plain_schema
 from .template import Template
@@ -32,6 +33,10 @@ class Shapes:
     ids: Literal["given", "short", "named"] = "given"
     plain_schemas: bool = False  # it walks a tool's schema by hand
     no_tools: tuple[()] | None = None
+    text_as_part: bool = False  # it shows no content that is a plain string
+    # A template that takes images knows best where they go. For other roles, `image_text` is put in the text.
+    image_roles: tuple[str, ...] = ()
+    image_text: str = ""
 
 
 class Entries:
@@ -63,7 +68,7 @@ class Entries:
 
     def _message(self, message: Message, ids: dict[str, str]) -> Entry:
         shapes, escape = self._shapes, self._escaper.text
-        entry: Entry = {"role": message.role, "content": escape(message.content)}
+        entry: Entry = {"role": message.role, "content": self._text(message)}
         if message.reasoning:
             entry |= dict.fromkeys(shapes.reasoning_fields, escape(message.reasoning))
         if message.tool_calls:
@@ -76,11 +81,24 @@ class Entries:
         if message.name:
             entry["name"] = escape(message.name)
         parts = [{"type": "text", "text": entry["content"] or ""}]
-        if message.reasoning and shapes.reasoning_as_part:
+        if message.images and message.role in shapes.image_roles:
+            entry["content"] = [
+                {"type": "text", "text": escape(part)} if isinstance(part, str) else {"type": "image"}
+                for part in message.parts()
+            ]
+        elif message.reasoning and shapes.reasoning_as_part:
             entry["content"] = [{"type": "thinking", "thinking": escape(message.reasoning)}, *parts]
-        elif message.role == "assistant" and not message.content and shapes.empty_content == "part":
+        elif shapes.text_as_part or (
+            message.role == "assistant" and not message.content and shapes.empty_content == "part"
+        ):
             entry["content"] = parts
         return entry
+
+    def _text(self, message: Message) -> str:
+        escape, image = self._escaper.text, self._shapes.image_text
+        if not message.images:
+            return escape(message.content)
+        return "".join(escape(part) if isinstance(part, str) else image for part in message.parts())
 
     def _call(self, call: ToolCall, call_id: str) -> Entry:
         arguments: Any = self.arguments(call)
@@ -108,7 +126,7 @@ class Entries:
         return {"name": tool.name, **described, "parameters": tool.parameters}
 
 
-def find_shapes(template: Template) -> Shapes:
+def find_shapes(template: Template, vision: Processor | None = None) -> Shapes:
     """Changes one thing at a time, and keeps the first shape in which the template shows a sample."""
     shapes = Shapes()
     user = Message("user", "zquser")
@@ -155,6 +173,7 @@ def find_shapes(template: Template) -> Shapes:
         return "zqcalled" in text and (shapes.ids == "named" or "functions.zqcalled:0" not in text)
 
     settle(lambda shapes: render(shapes, [user], ()), {"no_tools": ()})
+    settle(lambda shapes: "zquser" in render(shapes, [user], ()), {"text_as_part": True})
     settle(lambda shapes: render(shapes, [user, Message("assistant"), user]), {"empty_content": "part"})
     as_text, no_content = {"arguments": "text"}, {"content_beside_calls": None}
     settle(shows_call, as_text, no_content, as_text | no_content)
@@ -164,4 +183,13 @@ def find_shapes(template: Template) -> Shapes:
     nested = {"type": "object", "properties": {"x": {"$ref": "#/$defs/x"}}, "$defs": {"x": field}}
     awkward = (Tool("zqtool", "", nested), Tool("zqbare"))
     settle(lambda shapes: "zqfield" in render(shapes, [user], awkward), {"plain_schemas": True})
-    return shapes
+    if not vision:
+        return shapes
+
+    def shows_image(*earlier: Message, last: Message) -> bool:
+        last = msgspec.structs.replace(last, content="zqbeforezqafter", images=(Image("", at=8),))
+        text = render(replace(shapes, image_roles=(last.role,)), [*earlier, last], ())
+        return all(text.count(part) == 1 for part in ("zqbefore", vision.placeholder, "zqafter"))
+
+    roles = [last.role for *earlier, last in ([user], loop("zqid0000a")) if shows_image(*earlier, last=last)]
+    return replace(shapes, image_roles=tuple(roles), image_text=vision.frame.format(vision.placeholder))

@@ -116,9 +116,16 @@ def _alternate(messages: list[Message]) -> list[Message]:
 def _joined(messages: list[Message]) -> Message:
     if len(messages) == 1:
         return messages[0]
+    texts, images, length = [], [], 0
+    for message in messages:
+        if message.content or message.images:
+            images += [replace(image, at=length + image.at) for image in message.images]
+            texts.append(message.content)
+            length += len(message.content) + 2
     return replace(
         messages[0],
-        content="\n\n".join(message.content for message in messages if message.content),
+        content="\n\n".join(texts),
+        images=tuple(images),
         reasoning="\n\n".join(message.reasoning for message in messages if message.reasoning),
         tool_calls=tuple(call for message in messages for call in message.tool_calls),
     )

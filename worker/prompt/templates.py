@@ -6,6 +6,7 @@ from ...protocol.errors import RequestError
 from ...protocol.generation import Chat, Message, Tool
 from ..formats.derive import Samples, derive
 from ..formats.format import Format
+from ..vision.processors import Processor
 from .chat import ChatRenderer
 from .checkpoint import TextFiles
 from .entries import Entries, find_shapes
@@ -17,14 +18,18 @@ from .vocabulary import TURN_ENDS, possible_markers
 class ChatTemplates:
     """Most models have one template. Some have a second, for conversations with tools."""
 
-    def __init__(self, files: TextFiles, own_template: str | None = None) -> None:
+    def __init__(
+        self, files: TextFiles, own_template: str | None = None, vision: Processor | None = None
+    ) -> None:
         sources = {"default": own_template} if own_template else files.templates
         self.source = sources.get("default", "")
         self._tool_source = sources.get("tool_use", self.source)
         templates = (
             Template(source, files.named_tokens) for source in {self.source, self._tool_source} if source
         )
-        self._templates = {template.source: (template, find_shapes(template)) for template in templates}
+        self._templates = {
+            template.source: (template, find_shapes(template, vision)) for template in templates
+        }
 
         tokens = possible_markers(files.tokenizer)
         declared = {files.tokenizer.id_to_token(token) for token in files.declared_ends if token >= 0}
@@ -34,8 +39,9 @@ class ChatTemplates:
             if self._templates
             else Format()
         )
+        images = (vision.placeholder, vision.image_token, *vision.markers) if vision else ()
         self.reserved = " ".join(
-            [*self._templates, *self.format.texts, *self.format.ends, *self.format.starts]
+            [*self._templates, *self.format.texts, *self.format.ends, *self.format.starts, *images]
         )
 
     def renderers(self, escaper: Escaper) -> "Renderers":

@@ -10,18 +10,21 @@ from ..model.loading import Model
 from ..model.network import padded
 from ..plan import ops
 from ..plan.footprint import MAX_PASS_WIDTH
-from ..plan.ops import Plan, Result, Segment
+from ..plan.ops import EntryKind, Plan, Result, Segment
 from ..sampling.output import SamplerOutput
 from ..sampling.rows import take_rows
+from ..vision.encoder import ImageEncoder
 from .drafters import propose
+from .images import ImageRunner
 from .store import Store
 
 _NOTHING = mx.array([], mx.int32)
 
 
 class Runner:
-    def __init__(self, model: Model, store: Store) -> None:
+    def __init__(self, model: Model, store: Store, encoder: ImageEncoder | None = None) -> None:
         self.store = store
+        self._images = ImageRunner(encoder) if encoder else None
         self.caches: dict[int, BatchCache] = {}  # by batch
         self._model, self._network = model, model.network
         self._drafters = {drafter.name: drafter for drafter in model.drafters}
@@ -33,6 +36,11 @@ class Runner:
         self._sampled: SamplerOutput | None = None
         self._resident: int | None = None  # the memory in use before a chunk whose workspace is measured
         self._earlier_peak = 0
+
+    @property
+    def images(self) -> ImageRunner:
+        assert self._images, "a text model is given no images"
+        return self._images
 
     @property
     def peak_memory(self) -> int:
@@ -57,6 +65,10 @@ class Runner:
                 case ops.Commit(batch, keep):
                     self.caches[batch].stacks[0].commit(keep)
                     self._logits, self._tentative = _NOTHING, False
+                case ops.StartEncoding(picture):
+                    self.images.start(picture)
+                case ops.Encode(seconds):
+                    result.encoded = self.images.encode(seconds)
                 case _:
                     began = time.perf_counter()
                     self._change_caches(op)
@@ -67,13 +79,14 @@ class Runner:
     def _change_caches(self, op: ops.CacheOp) -> None:
         caches, entries = self.caches, self.store.entries
         match op:
-            case ops.Restore(batch, length, capacity, keys, snapshot, move):
+            case ops.Restore(batch, length, capacity, keys, snapshot, move, shift):
                 # Moved spans get lists of their own, which can be emptied while the disk reads the old ones.
                 spans = [list(map(list, entries.pop(key))) if move else entries[key] for key in keys]
                 state = entries[snapshot] if snapshot else None
                 caches[batch] = BatchCache.restore(
                     self._model.blueprints, length, capacity, spans, state, move
                 )
+                caches[batch].stacks[0].shifts = [shift]
             case ops.Save(batch, row, spans, snapshot, move):
                 ranges = [(start, start + key.num_tokens) for start, key in spans]
                 keys = [key for _, key in spans] + ([snapshot] if snapshot else [])
@@ -89,7 +102,10 @@ class Runner:
                 del caches[batch]
             case ops.Evict(keys):
                 for key in keys:
-                    del entries[key]
+                    if key.kind in (EntryKind.FEATURES, EntryKind.TOWER):
+                        self.images.evict(key)
+                    else:
+                        del entries[key]
             case ops.Write(keys):
                 self.store.write(keys)
             case ops.Read(keys):
@@ -108,7 +124,10 @@ class Runner:
             tokens = [segment.tokens for segment in segments]
             if max(map(len, tokens)) > MAX_PASS_WIDTH and not self.store.reads:
                 self._measure_workspace()
-            logits = self._network.read(tokens, stack)
+            if segments[0].image:
+                logits = self.images.read(self._network, segments[0], stack)
+            else:
+                logits = self._network.read(tokens, stack)
         self._logits = logits.reshape(-1, logits.shape[2])
 
     def _with_drafts(self, segments: list[Segment]) -> mx.array:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from enum import Enum, auto
 
 from ..plan.footprint import Footprint, capacity_for
-from .batches import Batches
+from .batches import Batches, image_bytes
 from .budget import least_workspace
 from .index import Entry, Match
 from .ledger import Ledger, Tier
@@ -84,6 +84,8 @@ class Admission:
             return _Outcome.AWAITS_PREFIX, match
 
         row_bytes = footprint.row_bytes(capacity_for(len(sequence.tokens)))
+        if for_images := sequence.request.images.nbytes(match.length):
+            row_bytes += max(0, for_images - image_bytes(self._batches.sequences))
         if ledger.room < row_bytes + self._headroom(sequence, match):
             self._batches.trim()
         if ledger.room < (nbytes := row_bytes + self._headroom(sequence, match)):

@@ -4,13 +4,14 @@ A batch's caches are a rectangle of slots by capacity. Where memory is ample it 
 so that sequences join, leave and grow without a copy of the others. It gives them up when memory is short.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from itertools import count
 
 from ..plan.footprint import MAX_PASS_WIDTH, capacity_for
 from ..plan.ops import Draft, Free, Regroup, Restore
 from ..plan.spec import ModelSpec
+from ..vision.spans import position_shift
 from .budget import least_workspace
 from .costs import CostModel, Shape
 from .index import Match
@@ -52,6 +53,12 @@ def needed_capacity(sequences: list[Sequence]) -> int:
     return capacity_for(max([len(sequence.tokens) for sequence in sequences]))
 
 
+def image_bytes(sequences: Iterable[Sequence]) -> int:
+    """What is set aside for these sequences' pictures, which take turns with it."""
+    with_images = (sequence for sequence in sequences if sequence.request.images.spans)
+    return max([each.request.images.nbytes(each.num_computed) for each in with_images], default=0)
+
+
 class Batches:
     def __init__(self, spec: ModelSpec, ledger: Ledger, costs: CostModel) -> None:
         self.all: list[Batch] = []
@@ -78,12 +85,16 @@ class Batches:
         staying = ([s for s in batch.sequences if s not in leaving] for batch in self.all)
         shapes = [(len(sequences), needed_capacity(sequences)) for sequences in staying if sequences]
         workspace = max((least_workspace(self._footprint, *shape) for shape in shapes), default=0)
+        workspace += image_bytes(sequence for sequence in self.sequences if sequence not in leaving)
         return workspace + sum(rows * self._footprint.row_bytes(capacity) for rows, capacity in shapes)
 
     def restore(self, sequence: Sequence, match: Match, move: bool) -> None:
         batch = Batch(next(self._ids), [sequence], 1, needed_capacity([sequence]))
         spans, snapshot = [entry.key for entry in match.spans], match.snapshot and match.snapshot.key
-        self._ledger.plan.append(Restore(batch.id, match.length, batch.capacity, spans, snapshot, move))
+        shift = position_shift(sequence.request.images.spans, match.length)
+        self._ledger.plan.append(
+            Restore(batch.id, match.length, batch.capacity, spans, snapshot, move, shift)
+        )
         self._ledger.release(match.spans if move else [])
         self._ledger.live += self.nbytes(batch)
         sequence.num_computed = sequence.num_draft_computed = match.length

@@ -9,6 +9,7 @@ from ..plan.spec import ModelSpec
 from .batches import Batch, Batches
 from .budget import MIN_CHUNK
 from .costs import CostModel, Shape
+from .images import Images
 from .ledger import Ledger, Tier
 from .sequence import Sequence
 from .workspace import WorkspaceModel
@@ -26,10 +27,16 @@ _OLDEST_TURN = 4  # every so many chunks go to the oldest prompt, so short ones 
 
 class ChunkPlanner:
     def __init__(
-        self, spec: ModelSpec, ledger: Ledger, batches: Batches, costs: CostModel, workspace: WorkspaceModel
+        self,
+        spec: ModelSpec,
+        ledger: Ledger,
+        batches: Batches,
+        costs: CostModel,
+        workspace: WorkspaceModel,
+        images: Images,
     ) -> None:
         self._spec, self._ledger, self._batches = spec, ledger, batches
-        self._costs, self._workspace = costs, workspace
+        self._costs, self._workspace, self._images = costs, workspace, images
         self._turns = 0
 
     def _wanted(self, sequence: Sequence) -> int:
@@ -39,26 +46,31 @@ class ChunkPlanner:
             end -= 1  # logits after every token of a chunk would cost more than one more pass
         if self._spec.footprint.needs_snapshots:
             end = min([end, *(length for length in sequence.checkpoints if length > start)])
-        return end - start
+        return min(end, self._images.stop(sequence)) - start
 
-    def plan(self, prefilling: list[Batch], seconds: float, beside_streams: bool) -> tuple[Batch, list[int]]:
-        """The next pass's batch and the tokens of each row, with room made for its workspace."""
+    def next_batch(self, prefilling: list[Batch]) -> Batch:
         self._turns += 1
+        able = filter(self._images.can_run, prefilling)
         if self._turns % _OLDEST_TURN:
-            batch = min(prefilling, key=lambda each: max(s.num_uncomputed for s in each.sequences))
-        else:
-            batch = min(prefilling, key=lambda each: min(s.request.arrival for s in each.sequences))
+            return min(able, key=lambda each: max(s.num_uncomputed for s in each.sequences))
+        return min(able, key=lambda each: min(s.request.arrival for s in each.sequences))
+
+    def plan(
+        self, batch: Batch, prefilling: list[Batch], seconds: float, beside_streams: bool
+    ) -> tuple[Batch, list[int]]:
+        """The pass's batch, which others may have joined, and each row's tokens. Room is made for it."""
         shape = self._shape(batch)
         width = self._by_time(shape, seconds, _OVERHEAD_BESIDE_STREAMS if beside_streams else _OVERHEAD_ALONE)
         spec = self._spec
-        if width == shape.width and spec.can_batch and spec.can_undo and spec.can_select:
-            parts, merged = self._rectangle(batch, prefilling, seconds)
+        texts = [each for each in prefilling if not each.sequences[0].spans_ahead]
+        if width == shape.width and batch in texts and spec.can_batch and spec.can_undo and spec.can_select:
+            parts, merged = self._rectangle(batch, texts, seconds)
             if len(parts) > 1 and (joined := self._batches.merge(parts, merged.context + merged.width)):
                 batch, width = joined, merged.width
         rows, context = len(batch.sequences), batch.context
         width = self._by_memory(rows, min(width, batch.capacity - context), context)
         self._ledger.make_room(self._workspace.chunk_bytes(rows, width, context + width), Tier.PINNED)
-        return batch, [min(width, self._wanted(sequence)) for sequence in batch.sequences]
+        return batch, [_outside_two_way(each, min(width, self._wanted(each))) for each in batch.sequences]
 
     def _shape(self, batch: Batch) -> Shape:
         return Shape(len(batch.sequences), max(map(self._wanted, batch.sequences)), batch.context)
@@ -110,3 +122,12 @@ class ChunkPlanner:
                 merged, tokens = wider, tokens + shape.rows * shape.width
                 best = max(best, (tokens / cost, len(parts), merged))
         return parts[: best[1]], best[2]
+
+
+def _outside_two_way(sequence: Sequence, count: int) -> int:
+    """Tokens that attend to later ones must be read with those. The picture's reservation has the memory."""
+    start = sequence.num_computed
+    for span in sequence.spans_ahead[:1]:
+        if span.layout.two_way and span.start < start + count < span.end:
+            return (span.start if start < span.start else span.end) - start
+    return count

@@ -55,11 +55,14 @@ def _common(a: bytes, b: bytes) -> int:
 class BlockHashes:
     """A sequence's tokens as blocks. Tokens are only ever appended, so whole blocks are hashed once."""
 
-    def __init__(self, tokens: "array[int]") -> None:
-        self._tokens = tokens
+    def __init__(self, tokens: "array[int]", keys: "array[int] | None" = None) -> None:
+        """`keys` stand in for the first tokens, where those do not tell one picture from another."""
+        self._tokens, self._keys = tokens, keys
         self._parents = [_ROOT]
 
     def packed(self, start: int, end: int) -> bytes:
+        if self._keys and start < len(self._keys):
+            return (self._keys[start:end] + self._tokens[len(self._keys) : end]).tobytes()
         return self._tokens[start:end].tobytes()
 
     def _parent(self, block: int) -> bytes:

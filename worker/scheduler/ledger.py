@@ -135,6 +135,11 @@ class Ledger:
             self._deferred[entry] = self.now
         return entry
 
+    def add_unindexed(self, key: EntryKey, nbytes: int) -> Entry:
+        """Count something that is no prefix, and is evicted as if it were one."""
+        self._enter(entry := Entry(key, nbytes))
+        return entry
+
     def _enter(self, entry: Entry) -> None:
         if len(self._resident) >= self._max_entries:
             self.evict([next((old for old in self._resident if not old.pins), entry)])

@@ -62,9 +62,11 @@ class ScheduledPass:
         elif cached_drafter and max(counts) > 1:
             plan.append(Draft(self.batch.id, cached_drafter, unread(self.batch, ends), 0, []))
         for row, (sequence, end) in enumerate(zip(sequences, ends, strict=True)):
-            start, sequence.num_computed = sequence.num_computed, end
+            start, ahead = sequence.num_computed, sequence.spans_ahead if self.is_chunk else ()
+            image = ahead[0] if ahead and any(ahead[0].overlaps(start, end)) else None
+            sequence.num_computed = end
             tokens, sample = sequence.tokens[start:end].tolist(), end == len(sequence.tokens)
-            self.segments.append(Segment(sequence.id, start, tokens, sample, self._drafts.get(row, 0)))
+            self.segments.append(Segment(sequence.id, start, tokens, sample, self._drafts.get(row, 0), image))
         return [*plan, Forward(self.batch.id, self.segments)]
 
     def sample(self) -> Sample:

@@ -13,6 +13,7 @@ from ..speculation.ngram import NgramLookup
 from .admission import Admission
 from .batches import Batches, needed_capacity
 from .budget import least_workspace
+from .images import Images
 from .ledger import Ledger, Tier
 from .prefixes import Prefixes
 from .sequence import Request, Sequence
@@ -28,6 +29,7 @@ class Residency:
         footprint = spec.footprint
         self.prefixes = Prefixes(footprint, spec.context, ledger, batches) if prefix_cache else None
         self.queue = Admission(footprint, ledger, batches, workspace, prefix_cache)
+        self.images = Images(ledger, batches)
         self.preemptions = 0
         self._footprint, self._ledger, self._batches, self._workspace = footprint, ledger, batches, workspace
 
@@ -45,6 +47,7 @@ class Residency:
             for sequence, match in self.queue.admit(slots - len(self._batches.sequences)):
                 if self.prefixes:
                     self.prefixes.started(sequence, match)
+                self.images.update()
                 self._note_start(sequence, match.length, now, events)
             # A request with many choices gives a slot to one with few.
             blocked, running = self.queue.blocked, self._batches.sequences
@@ -80,6 +83,7 @@ class Residency:
                 resizing.append((size - batches.nbytes(batch), batch, staying))
             elif batch in batches.all:
                 batches.free(batch)
+        self.images.update(leaving)
         growth = sum(max(0, more) for more, _, _ in resizing)
         spare = ledger.room >= 2 * (growth + batches.reserve)
         for _, batch, staying in sorted(resizing, key=lambda each: each[0]):  # those that shrink go first
@@ -105,17 +109,20 @@ class Residency:
         """The least budget that preempts nobody or starts somebody, and one that runs everybody well."""
         footprint, running = self._footprint, self._batches.sequences
         finished = {sequence for sequence in running if sequence.finished}
-        queued = chain.from_iterable(request.waiting_lengths() for request in self.queue.waiting())
+        requests = self.queue.waiting()
+        for_images = [request.images.nbytes() for request in requests[:slots]]
+        queued = chain.from_iterable(request.waiting_lengths() for request in requests)
         waiting = list(islice(queued, max(0, slots - len(running) + len(finished))))
         live = self._batches.least_bytes(finished)
         needed = min(live, self._ledger.budget - footprint.weight_bytes)
         if waiting and not live:
             capacity = capacity_for(waiting[0])
-            needed = footprint.row_bytes(capacity) + least_workspace(footprint, 1, capacity)
+            needed = footprint.row_bytes(capacity) + least_workspace(footprint, 1, capacity) + for_images[0]
         lengths = [len(sequence.tokens) for sequence in running if not sequence.finished] + waiting
         prompts = [len(s.tokens) for s in running if s.num_uncomputed > 1 and not s.finished] + waiting
         longest = max(prompts, default=0)
         wanted = live + sum(footprint.row_bytes(capacity_for(length)) for length in waiting)
+        wanted += max([0, *(nbytes - self.images.reserved for nbytes in for_images)])
         wanted += sum(map(footprint.snapshot_bytes, lengths)) if footprint.needs_snapshots else 0
         if prompts:
             chunk = self._workspace.chunk_bytes(1, min(longest, _WANTED_CHUNK), longest)

@@ -49,7 +49,8 @@ class Scheduler:
             drafters if settings.speculation and spec.can_undo else [], self.costs, self.fail
         )
         self.computed_tokens = 0
-        self._chunks = ChunkPlanner(spec, ledger, batches, self.costs, self._workspace)
+        self.images = self.residency.images
+        self._chunks = ChunkPlanner(spec, ledger, batches, self.costs, self._workspace, self.images)
         self._decoding = DecodePlanner(spec.footprint, ledger, batches, self.speculator, self.fail)
         self._turns = Turns()
         self._max_batch = settings.max_batch
@@ -158,7 +159,10 @@ class Scheduler:
         decoding = [batch for batch in batches.all if batch not in prefilling]
         if seconds := self._turns.prefill_seconds(prefilling, decoding, now):
             self._ahead_until = -math.inf
-            batch, counts = self._chunks.plan(prefilling, seconds, bool(decoding))
+            batch = self._chunks.next_batch(prefilling)
+            if self.images.plan_encoding(batch, seconds):
+                return None
+            batch, counts = self._chunks.plan(batch, prefilling, seconds, bool(decoding))
             shape = Shape(len(counts), max(counts), batch.context)
             chunk = ScheduledPass(batch, shape, self.fail, is_chunk=True)
             self.ledger.plan += chunk.forward(counts, {}, batches.cached_drafter)
@@ -177,6 +181,8 @@ class Scheduler:
             self.ledger.note(report)
             self._changed |= bool(self.num_waiting)
         self._began += result.cache_seconds
+        if result.encoded is not None:
+            self._end_encoding_slice(result.encoded, now)
         if scheduled := self._pass:
             scheduled.record(result, now, self._events)
             if not scheduled.resampling:
@@ -185,6 +191,13 @@ class Scheduler:
             self._began = 0.0
         events, self._events = self._events, []
         return events
+
+    def _end_encoding_slice(self, encoded: bool, now: float) -> None:
+        self._turns.charge_prefill(now - self._began)
+        self._began = now
+        self.computed_tokens += 1  # so that the watchdog sees progress
+        if encoded:
+            self.images.note_encoded()
 
     def _end_pass(self, scheduled: ScheduledPass, result: Result, now: float) -> None:
         batch, shape = scheduled.batch, scheduled.shape

@@ -13,9 +13,11 @@ import numpy as np
 from ...protocol.events import Channel, Delta, Finished, Logprob, Piece, Usage
 from ...protocol.generation import Sent
 from ..output.reply import Reply
+from ..plan.images import PromptImages
 from ..sampling.params import Logprobs, SampleRequest, SamplingParams
 from ..speculation.ngram import NgramLookup, PromptNgrams
 from ..speculation.prediction import PredictedText, Prediction
+from ..vision.spans import ImageSpan, cache_keys
 from .index import BlockHashes, Entry
 
 _ids = count()
@@ -36,8 +38,10 @@ class Request:
     top_logprobs: int | None = None
     speculate: bool = True
     predicted: PredictedText | None = None
+    images: PromptImages = field(default_factory=PromptImages)
 
     def __post_init__(self) -> None:
+        self.cache_keys = cache_keys(self.prompt, self.images.spans)
         self.arrival = 0  # its turn in the order of arrival
         self.unstarted = deque(range(self.choices))
         self.waiting: deque[Sequence] = deque()  # next in line, preempted or resumed
@@ -85,7 +89,7 @@ class Sequence:
         self.request = request
         self.choice = choice
         self.tokens = request.prompt[:]  # the prompt, then the reply; only ever appended to
-        self.blocks = BlockHashes(self.tokens)
+        self.blocks = BlockHashes(self.tokens, request.cache_keys)
         self.reply = request.new_reply()
         self.usage = Usage(prompt_tokens=len(self.tokens))
         self.finished = False  # also when its request is cancelled or fails
@@ -114,6 +118,11 @@ class Sequence:
     @property
     def num_uncomputed(self) -> int:
         return len(self.tokens) - self.num_computed
+
+    @property
+    def spans_ahead(self) -> list[ImageSpan]:
+        """The pictures that it has yet to read, or to finish reading."""
+        return self.request.images.ahead(self.num_computed)
 
     @property
     def remaining(self) -> int:

@@ -5,7 +5,6 @@ import time
 from collections.abc import Generator
 from concurrent.futures import Future, wait
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
@@ -13,8 +12,9 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten
 from mlx_lm.utils import infer_quant_config
 
-from ...protocol.vision import TOWER_WEIGHT
+from ...protocol.vision import FAMILIES, TOWER_WEIGHT
 from .. import device
+from ..plan.images import ImageCost
 from .pictures import PictureReader
 from .processors import Tiles
 from .spans import Layout, Picture
@@ -22,22 +22,28 @@ from .towers.tower import Tower, Weights
 
 
 class ImageEncoder:
-    """Until the first image, it has read only the headers of the weight files.
+    """The tower is built at the first image. Its weights are lazy: each slice reads those that it uses."""
 
-    Even then the weights stay lazy, so each is read from disk by the first slice that uses it.
-    """
+    def __init__(self, reader: PictureReader) -> None:
+        self.config, self._reader = reader.processor.config, reader
+        self._tower: Tower | None = None
 
-    def __init__(self, folder: Path, config: dict[str, Any], family: str, reader: PictureReader) -> None:
-        self._config, self._family, self._reader = config, family, reader
-        self._stored: Weights = {}
-        for file in folder.glob("model*.safetensors"):
-            tensors: Any = mx.load(file)
-            self._stored |= {name: tensor for name, tensor in tensors.items() if TOWER_WEIGHT.match(name)}
-
-    @cached_property
+    @property
     def tower(self) -> Tower:
-        tower = _tower_class(self._family)(self._config)
-        weights = tower.adapt({_renamed(name, tower.renames): w for name, w in self._stored.items()})
+        if self._tower is None:
+            self._tower = self._load()
+        return self._tower
+
+    def unload(self) -> None:
+        self._tower = None
+
+    def _load(self) -> Tower:
+        tower = _tower_class(FAMILIES[self.config["model_type"]])(self.config)
+        stored: Weights = {}
+        for file in self._reader.processor.folder.glob("model*.safetensors"):
+            tensors: Any = mx.load(file)
+            stored |= {name: tensor for name, tensor in tensors.items() if TOWER_WEIGHT.match(name)}
+        weights = tower.adapt({_renamed(name, tower.renames): weight for name, weight in stored.items()})
         nn.quantize(
             tower,
             class_predicate=lambda path, layer: (
@@ -48,18 +54,17 @@ class ImageEncoder:
         wanted = [name for name, _ in tree_flatten(tower.parameters())]
         tower.load_weights([(name, weights[name]) for name in wanted if name in weights])
         device.use_fastest_dtype(tower)
-        self._stored = {}
         return tower
 
+    def cost(self, layout: Layout) -> ImageCost:
+        tower, size = self.tower, self._dtype.size
+        return ImageCost(
+            self._weight_bytes, tower.feature_bytes(layout, size), tower.working_bytes(layout, size)
+        )
+
     @cached_property
-    def weight_bytes(self) -> int:
+    def _weight_bytes(self) -> int:
         return sum(array.nbytes for array in self._parameters)
-
-    def feature_bytes(self, layout: Layout) -> int:
-        return self.tower.feature_bytes(layout, self._dtype.size)
-
-    def working_bytes(self, layout: Layout) -> int:
-        return self.tower.working_bytes(layout, self._dtype.size)
 
     def start(self, picture: Picture) -> "Encoding":
         tiles = self._reader.tiles(picture)
@@ -113,6 +118,12 @@ class Encoding:
                 break
         mx.eval(running)
         return self.features is not None
+
+    def finish(self) -> mx.array:
+        """The features. A runner that follows another's plans may be slower than that one, and ends here."""
+        while self.features is None:
+            self.advance(1)
+        return self.features
 
 
 def _tower_class(family: str) -> Any:

@@ -1,114 +1,105 @@
 """What a pass over image tokens gives the language model, in place of their ids.
 
-mlx-lm's models take embeddings. For 3-D positions and for features added to deeper layers they have no
-argument, so for the length of such a pass some of their modules are wrapped. Other passes run as before.
+mlx-lm's models have no argument for 3-D positions, or for features that are added to deeper layers. So for
+the length of such a pass some of their modules are wrapped. Every other pass runs as in a text model.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
-from .spans import Spans, positions
+from ..cache.layer import Lookahead
+from .spans import ImageSpan
 
 _DEFAULT_SECTIONS = {"qwen3_5": (11, 11, 10), "qwen3_vl": (24, 20, 20)}
 
 
 class ImagePass:
-    """The image tokens among one pass's `[rows, width]`."""
+    """One row's tokens from `start` on, some of which belong to a picture."""
 
     def __init__(
-        self,
-        config: dict[str, Any],
-        rows: Sequence[tuple[Spans, int]],  # each row's images, and the length that it starts from
-        width: int,
-        features: Mapping[bytes, mx.array],
+        self, config: dict[str, Any], span: ImageSpan, features: mx.array, start: int, tokens: list[int]
     ) -> None:
-        self._config, self._rows, self._width = config, rows, width
-        self._is_image = np.zeros((len(rows), width), bool)
-        ahead, parts = np.zeros((len(rows), width), np.int32), []
-        self._has_grid = False
-        for row, (spans, start) in enumerate(rows):
-            for span in spans:
-                layout = span.picture.layout
-                for low, high, first in span.overlaps(start, start + width):
-                    self._is_image[row, low - start : high - start] = True
-                    self._has_grid = bool(layout.grid_width)
-                    parts.append(features[span.picture.digest][:, first : first + high - low])
-                    if layout.two_way:
-                        assert high == span.end, "a pass must not end inside a two-way span"
-                        ahead[row, low - start : high - start] = np.arange(high - low)[::-1]
-        self._features = mx.concatenate(parts, axis=1)
-        self._places = tuple(map(mx.array, np.nonzero(self._is_image)))
-        # How many later tokens each one also attends to. Gemma 4 looks ahead only in its windows.
-        self.window_lookahead = mx.array(ahead[:, None, :, None]) if ahead.any() else None
-        self.full_lookahead = self.window_lookahead if config["model_type"] == "gemma3" else None
+        self._model_type, self._text = config["model_type"], config["text_config"]
+        self._span, self._start = span, start
+        runs = list(span.overlaps(start, start + len(tokens)))
+        places = np.concatenate([np.arange(low - start, high - start) for low, high, _ in runs])
+        self._places = mx.array(places)
+        self._features = features[:, runs[0][2] : runs[0][2] + len(places)]
 
-    def ids(self, tokens: mx.array) -> mx.array:
-        """Gemma 4's per-layer embeddings still read the ids, and expect padding where an image is."""
-        return mx.where(
-            mx.array(self._is_image), self._config["text_config"].get("pad_token_id") or 0, tokens
-        )
+        # Gemma 4's per-layer embeddings still read the ids, and expect padding where an image is.
+        ids = np.array(tokens)
+        ids[places] = self._text.get("pad_token_id") or 0
+        self.tokens: list[int] = ids.tolist()
 
-    def embeddings(self, module: Any, tokens: mx.array) -> mx.array:
-        embeddings = _decoder(module).embed_tokens(self.ids(tokens))
-        features = self._features[0]
-        if self._config["model_type"].startswith("gemma"):
-            # mlx-lm scales all that it is given, and Gemma scales only text. Gemma 3's factor is rounded.
-            rounding = mx.bfloat16 if self._config["model_type"] == "gemma3" else mx.float32
-            features = features.astype(mx.float32) / mx.array(embeddings.shape[-1] ** 0.5, rounding)
-        embeddings[self._places] = features.astype(embeddings.dtype)
-        return embeddings
+        self.lookahead = None
+        if span.layout.two_way:
+            assert start + len(tokens) >= span.end, "a pass must not end inside a two-way span"
+            ahead = np.zeros((len(tokens), 1), np.int32)
+            ahead[places, 0] = places[-1] - places
+            self.lookahead = Lookahead(mx.array(ahead), only_windows=self._model_type != "gemma3")
 
     @contextmanager
-    def applied(self, module: Any, more_layers: Sequence[Any] = ()) -> Iterator[None]:
-        """Inside, the model's layers and `more_layers` take the images' positions and deeper features."""
-        layers = _decoder(module).layers
-        plain = list(layers)
-        attentions = [layer.self_attn for layer in (*plain, *more_layers) if "self_attn" in layer]
-        ropes = [(attention, attention.rope) for attention in attentions if self._has_grid]
-        try:
-            if ropes:
-                places = [positions(spans, start, start + self._width) for spans, start in self._rows]
-                by_axis = mx.array(np.concatenate(places, axis=1))
-                for attention, rope in ropes:
-                    attention.rope = partial(_rotate_3d, rope, by_axis, self._sections())
-            for index in range(len(self._features) - 1):
-                layers[index] = partial(self._with_features, plain[index], index + 1)
-            yield
-        finally:
-            layers[:] = plain
-            for attention, rope in ropes:
-                attention.rope = rope
+    def applied(self, module: Any, shift: int, more_layers: Sequence[Any] = ()) -> Iterator[None]:
+        """Inside, the model takes the picture's features, and its layers and `more_layers` its positions."""
+        decoder = getattr(module, "language_model", module).model
+        layers = list(decoder.layers)
+        with ExitStack() as wrapped:
 
-    def _with_features(self, layer: Any, level: int, *arguments: Any, **options: Any) -> mx.array:
+            def wrap(owner: Any, key: str | int, wrapper: Any) -> None:
+                wrapped.callback(owner.__setitem__, key, owner[key])
+                owner[key] = wrapper
+
+            wrap(decoder, "embed_tokens", _Embedding(decoder.embed_tokens, self._with_features))
+            for index in range(len(self._features) - 1):
+                wrap(decoder.layers, index, partial(self._with_deepstack, layers[index], index + 1))
+            if self._span.layout.grid_width:
+                places = mx.array(self._span.positions(self._start, self._start + len(self.tokens)) + shift)
+                for attention in (each.self_attn for each in (*layers, *more_layers) if "self_attn" in each):
+                    wrap(attention, "rope", partial(_rotate_3d, attention.rope, places, self._sections()))
+            yield
+
+    def _with_features(self, embeddings: mx.array) -> mx.array:
+        features = self._features[0]
+        if self._model_type.startswith("gemma"):
+            # mlx-lm scales all embeddings, and Gemma scales only text. Gemma 3's factor is rounded.
+            rounding = mx.bfloat16 if self._model_type == "gemma3" else mx.float32
+            features = features.astype(mx.float32) / mx.array(embeddings.shape[-1] ** 0.5, rounding)
+        embeddings[0, self._places] = features.astype(embeddings.dtype)
+        return embeddings
+
+    def _with_deepstack(self, layer: Any, level: int, *arguments: Any, **options: Any) -> mx.array:
         hidden = layer(*arguments, **options)
-        hidden[self._places] = hidden[self._places] + self._features[level].astype(hidden.dtype)
-        return hidden
+        return hidden.at[0, self._places].add(self._features[level].astype(hidden.dtype))
 
     def _sections(self) -> Sequence[int]:
-        text = self._config["text_config"]
-        declared = (text.get("rope_parameters") or text.get("rope_scaling") or {}).get("mrope_section")
-        return declared or _DEFAULT_SECTIONS[self._config["model_type"].removesuffix("_moe")]
+        rope = self._text.get("rope_parameters") or self._text.get("rope_scaling") or {}
+        return rope.get("mrope_section") or _DEFAULT_SECTIONS[self._model_type.removesuffix("_moe")]
 
 
-def _decoder(module: Any) -> Any:
-    return getattr(module, "language_model", module).model
+class _Embedding:
+    """Stands in for the embedding table, which may also be the output layer."""
+
+    def __init__(self, table: Any, change: Any) -> None:
+        self._table, self._change, self.as_linear = table, change, table.as_linear
+
+    def __call__(self, tokens: mx.array) -> mx.array:
+        return self._change(self._table(tokens))
 
 
 def _rotate_3d(rope: Any, places: mx.array, sections: Sequence[int], x: mx.array, offset: Any) -> mx.array:
     """Qwen's interleaved M-RoPE: frequencies take turns to follow time, the row and the column.
 
-    Each token goes through the model's own rope as a row of its own, which keeps any scaling it has.
+    Each token goes through the model's own rope as a row of its own, which keeps any scaling that it has.
     """
-    rows, heads, width, channels = x.shape
-    alone = x.swapaxes(1, 2).reshape(rows * width, heads, 1, channels)
-    frequency = np.arange(channels) % (rope.dims // 2)
+    alone = x.swapaxes(0, 2)
+    frequency = np.arange(x.shape[3]) % (rope.dims // 2)
     rotated = rope(alone, offset=places[0])
     for axis in (1, 2):
         follows = mx.array((frequency % 3 == axis) & (frequency < 3 * sections[axis]))
         rotated = mx.where(follows, rope(alone, offset=places[axis]), rotated)
-    return rotated.reshape(rows, width, heads, channels).swapaxes(1, 2)
+    return rotated.swapaxes(0, 2)

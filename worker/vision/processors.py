@@ -33,11 +33,11 @@ class Processor(ABC):
     frame: ClassVar[str] = "{}"  # what a template puts around the placeholder
 
     def __init__(self, folder: Path, config: dict[str, Any]) -> None:
-        self._folder, self._config = folder, config
+        self.folder, self.config = folder, config
 
     @cached_property
     def settings(self) -> Any:
-        return getattr(transformers, self.settings_class).from_pretrained(self._folder)
+        return getattr(transformers, self.settings_class).from_pretrained(self.folder)
 
     @cached_property
     def normalization(self) -> tuple[list[float], list[float]]:
@@ -83,7 +83,7 @@ class Gemma3Processor(Processor):
     def prepare(self, image: Image.Image, low_detail: bool) -> tuple[Layout, Tiles]:
         height, width = self.settings.size.height, self.settings.size.width
         text = "\n\n<start_of_image><image_soft_token><end_of_image>\n\n"
-        layout = Layout(1, height, width, text, self._config.get("mm_tokens_per_image", 256), two_way=True)
+        layout = Layout(1, height, width, text, self.config.get("mm_tokens_per_image", 256), two_way=True)
         return layout, self._resized(image, height, width)
 
 
@@ -101,8 +101,8 @@ class Gemma4Processor(Processor):
             image.height, image.width, patch, most * pool**2, pool
         )
         tokens = height * width // (patch * pool) ** 2
-        unified = self._config["model_type"] == "gemma4_unified"
-        mode = self._config["text_config"].get("use_bidirectional_attention", "vision" if unified else None)
+        unified = self.config["model_type"] == "gemma4_unified"
+        mode = self.config["text_config"].get("use_bidirectional_attention", "vision" if unified else None)
         layout = Layout(1, height, width, "<|image><|image|><image|>", tokens, two_way=mode == "vision")
         return layout, self._resized(image, height, width)
 
@@ -113,7 +113,7 @@ class PixtralProcessor(Processor):
     markers = ("[IMG_BREAK]", "[IMG_END]")
 
     def prepare(self, image: Image.Image, low_detail: bool) -> tuple[Layout, Tiles]:
-        side = self._config["vision_config"]["patch_size"] * self._config.get("spatial_merge_size", 2)
+        side = self.config["vision_config"]["patch_size"] * self.config.get("spatial_merge_size", 2)
         longest = min(self.settings.size.longest_edge, _LOW_DETAIL_SIDE if low_detail else math.inf)
         ratio = max(1, max(image.size) / longest)
         columns, rows = (max(1, math.ceil(math.floor(length / ratio) / side)) for length in image.size)
@@ -139,7 +139,7 @@ class SmolVlmProcessor(Processor):
         (around,) = self.markers
         lines = ["".join(f"{around}<row_{row}_col_{column}><image>" for column in columns) for row in rows]
         text = ("\n".join(lines) + "\n\n" if lines else "") + f"{around}<global-img><image>{around}"
-        across = side // self._config["vision_config"]["patch_size"] // self._config.get("scale_factor", 2)
+        across = side // self.config["vision_config"]["patch_size"] // self.config.get("scale_factor", 2)
         return Layout(len(tiles), side, side, text, across**2, len(tiles)), np.ascontiguousarray(tiles)
 
 

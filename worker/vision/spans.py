@@ -1,6 +1,7 @@
 """Where pictures lie in a prompt. Positions and cache keys follow from that, so they are never stored."""
 
 import hashlib
+from array import array
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -23,6 +24,11 @@ class Layout(Struct, frozen=True):
     def tokens(self) -> int:
         return self.runs * self.run_length
 
+    @property
+    def position_shift(self) -> int:
+        """With 3-D positions, a picture takes up only as many as its longer side has tokens."""
+        return max(self.grid_width, self.tokens // self.grid_width) - self.tokens if self.grid_width else 0
+
 
 class Picture(Struct, frozen=True):
     digest: bytes  # of the pixels that the tower is given
@@ -32,7 +38,8 @@ class Picture(Struct, frozen=True):
 
 
 class ImageSpan(Struct, frozen=True):
-    picture: Picture
+    digest: bytes
+    layout: Layout
     starts: tuple[int, ...]  # of each run. Text tokens lie between the runs
 
     @property
@@ -41,54 +48,39 @@ class ImageSpan(Struct, frozen=True):
 
     @property
     def end(self) -> int:
-        return self.starts[-1] + self.picture.layout.run_length
+        return self.starts[-1] + self.layout.run_length
 
     def overlaps(self, start: int, end: int) -> Iterator[tuple[int, int, int]]:
         """The parts of runs between two positions: each one's start, end and first row of features."""
-        length = self.picture.layout.run_length
+        length = self.layout.run_length
         for index, at in enumerate(self.starts):
             low, high = max(start, at), min(end, at + length)
             if low < high:
                 yield low, high, index * length + low - at
 
+    def positions(self, start: int, end: int) -> np.ndarray:
+        """`[3, end - start]`: each token's time, row and column, before the shifts of earlier pictures."""
+        indices = np.arange(start, end, dtype=np.int32)
+        rows, columns = np.divmod(indices - self.start, self.layout.grid_width)
+        inside = self.start + np.stack([0 * rows, rows, columns])
+        after = indices + self.layout.position_shift
+        return np.where(indices < self.start, indices, np.where(indices < self.end, inside, after))
 
-Spans = Sequence[ImageSpan]
+
+def position_shift(spans: Sequence[ImageSpan], length: int) -> int:
+    """A text token's position minus its index, after `length` tokens."""
+    return sum(span.layout.position_shift for span in spans if span.end <= length)
 
 
-def cache_keys(tokens: Sequence[int], spans: Spans) -> list[int]:
-    """The tokens, with each image token replaced by 31 bits drawn from its picture's digest.
+def cache_keys(prompt: "array[int]", spans: Sequence[ImageSpan]) -> "array[int]":
+    """The prompt up to its last image, with 31 bits of a picture's digest in place of each image token.
 
-    Those are negative, so no text can spell them.
+    The top bit is set, so no text can spell them.
     """
-    keys = list(tokens)
+    keys = prompt[: spans[-1].end if spans else 0]
     for span in spans:
-        stream = hashlib.shake_128(span.picture.digest).digest(4 * span.picture.layout.tokens)
-        bits = (np.frombuffer(stream, "<i4") | np.int32(-(2**31))).tolist()
+        stream = hashlib.shake_128(span.digest).digest(4 * span.layout.tokens)
+        bits = array("I", (np.frombuffer(stream, np.uint32) | np.uint32(1 << 31)).tobytes())
         for low, high, first in span.overlaps(0, len(keys)):
             keys[low:high] = bits[first : first + high - low]
     return keys
-
-
-def position_shift(spans: Spans, length: int) -> int:
-    """The position of a text token minus its index, after `length` tokens.
-
-    With 3-D positions, a picture takes up only as many as its longer side has tokens.
-    """
-    layouts = (span.picture.layout for span in spans if span.end <= length)
-    return sum(
-        max(layout.grid_width, layout.tokens // layout.grid_width) - layout.tokens
-        for layout in layouts
-        if layout.grid_width
-    )
-
-
-def positions(spans: Spans, start: int, end: int) -> np.ndarray:
-    """`[3, end - start]`: the time, row and column of each token. They are equal for text."""
-    result = np.tile(np.arange(start, end, dtype=np.int32) + position_shift(spans, start), (3, 1))
-    for span in spans:
-        for low, high, first in span.overlaps(start, end):
-            rows, columns = np.divmod(np.arange(first, first + high - low), span.picture.layout.grid_width)
-            corner = span.start + position_shift(spans, span.start)
-            result[:, low - start : high - start] = corner + np.stack([0 * rows, rows, columns])
-            result[:, high - start :] += position_shift([span], high)
-    return result

@@ -10,8 +10,7 @@ import pytest
 from mlxd.protocol.generation import Image
 from mlxd.protocol.vision import TOWER_WEIGHT, vision_support
 from mlxd.worker.vision.encoder import ImageEncoder
-from mlxd.worker.vision.pictures import PictureReader
-from mlxd.worker.vision.processors import PROCESSORS
+from mlxd.worker.vision.prompt import picture_reader
 from mlxd.worker.vision.towers import tower
 from support.vision import KINDS, PICTURES, encoded, picture
 
@@ -19,18 +18,13 @@ TOWERS = ["qwen3-vl", "gemma3", "gemma4-small", "gemma4-unified", "mistral3", "s
 
 
 def prepare(folder, image=PICTURES[0]):
-    config = json.loads((folder / "config.json").read_text())
-    family = vision_support(folder, config).family
-    reader = PictureReader(PROCESSORS[family](folder, config))
-    return ImageEncoder(folder, config, family, reader), next(reader.read([Image(encoded(image))]))
+    reader = picture_reader(folder)
+    return ImageEncoder(reader), next(reader.read([Image(encoded(image))]))
 
 
 def features(folder, image=PICTURES[0]):
     encoder, read = prepare(folder, image)
-    encoding = encoder.start(read)
-    while not encoding.advance(1):
-        pass
-    return encoding.features
+    return encoder.start(read).finish()
 
 
 def variant(folder, target, change, **processor):
@@ -83,7 +77,7 @@ def test_slices_change_nothing(vision_model, monkeypatch, kind):
     while not encoding.advance(0):
         calls += 1
     assert calls > 10 and abs(encoding.features - whole).max() < 1e-4
-    assert encoding.features.nbytes == encoder.feature_bytes(read.layout)
+    assert encoding.features.nbytes == encoder.cost(read.layout).features
 
 
 @pytest.mark.parametrize(
@@ -98,12 +92,10 @@ def test_memory_is_known_beforehand(vision_model, tmp_path, kind, processor):
     folder = variant(vision_model(kind), tmp_path / "model", dict, **processor)
     before = mx.get_active_memory()
     encoder, read = prepare(folder, picture(1, 240, 160))
-    counted = encoder.weight_bytes + encoder.working_bytes(read.layout) + encoder.feature_bytes(read.layout)
-    assert mx.get_active_memory() - before < encoder.weight_bytes / 4  # nothing is read until it is used
+    counted = sum(cost := encoder.cost(read.layout))
+    assert mx.get_active_memory() - before < cost.tower / 4  # nothing is read until it is used
     mx.reset_peak_memory()
-    encoding = encoder.start(read)
-    while not encoding.advance(1):
-        pass
+    encoder.start(read).finish()
     assert counted / 8 < mx.get_peak_memory() - before <= counted
 
 

@@ -23,7 +23,7 @@ class Head(Drafter, Rider):
 
     def own_stack(self, cache: BatchCache) -> Stack:
         stack = cache.stacks[0]
-        return Stack(stack.layers[self._first : self._first + len(self.layers)], stack.lengths)
+        return Stack(stack.layers[self._first : self._first + len(self.layers)], stack.lengths, stack.shifts)
 
     def embed(self, tokens: mx.array) -> mx.array:
         return embeddings_of(self.trunk)(tokens)

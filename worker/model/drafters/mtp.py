@@ -48,7 +48,7 @@ class Mtp(Head):
     def __init__(self, target: Network, module: MtpHead, files: list[Path]) -> None:
         attention = next(layer for layer in target.blueprint if isinstance(layer, FullAttention))
         super().__init__(target, [attention.blank(), last_hidden_layer(target)])
-        self.module, self.files = module, files
+        self.module, self.files, self.decoder_layers = module, files, module.layers
 
     def weights_read(self) -> Any:
         return [self.module.parameters(), self.output_layer.parameters()]
@@ -60,7 +60,11 @@ class Mtp(Head):
 
     def draft(self, tokens: list[list[int]], depth: int, cache: BatchCache, pick: Pick) -> None:
         own = self.own_stack(cache)
-        stack, drafts, hidden = Stack(own.layers[:-1], own.lengths), mx.array(tokens), own.arrays()[-1]
+        stack, drafts, hidden = (
+            Stack(own.layers[:-1], own.lengths, own.shifts),
+            mx.array(tokens),
+            own.arrays()[-1],
+        )
         for _ in range(depth):
             (attention,) = stack.open(1)
             slots, ends = mx.arange(max(stack.lengths) + 1), mx.array(stack.lengths)[:, None, None, None]

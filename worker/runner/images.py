@@ -1,0 +1,43 @@
+"""The runner's side of pictures: the tower's work, the features that it leaves, and passes that read them."""
+
+import mlx.core as mx
+
+from ..cache.batch import Stack
+from ..model.network import Network
+from ..plan.ops import TOWER_KEY, EntryKey, Segment
+from ..vision.encoder import Encoding, ImageEncoder
+from ..vision.inputs import ImagePass
+from ..vision.spans import Picture
+
+
+class ImageRunner:
+    def __init__(self, encoder: ImageEncoder) -> None:
+        self.encoder = encoder
+        self.encodings: dict[bytes, Encoding] = {}  # by digest, finished or not
+        self._newest = b""
+
+    def start(self, picture: Picture) -> None:
+        self._newest = picture.digest
+        self.encodings[picture.digest] = self.encoder.start(picture)
+
+    def encode(self, seconds: float) -> bool:
+        return self.encodings[self._newest].advance(seconds)
+
+    def evict(self, key: EntryKey) -> None:
+        if key == TOWER_KEY:
+            self.encoder.unload()
+        else:
+            del self.encodings[key.parent]
+
+    def read(self, network: Network, segment: Segment, stack: Stack) -> mx.array:
+        """`Network.read`, for a chunk that holds image tokens."""
+        span = segment.image
+        assert span
+        features = self.encodings[span.digest].finish()
+        inputs = ImagePass(self.encoder.config, span, features, segment.start, segment.tokens)
+        heads = [layer for rider in network.riders for layer in rider.decoder_layers]
+        with inputs.applied(network.module, stack.shifts[0], heads):
+            logits = network.read([inputs.tokens], stack, inputs.lookahead)
+        if stack.lengths[0] >= span.end:
+            stack.shifts = [stack.shifts[0] + span.layout.position_shift]
+        return logits
