@@ -3,20 +3,23 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any, Literal
 
+from msgspec.structs import replace
+
 from ...protocol.errors import RequestError
-from ...protocol.generation import Chat, Message, Tool, ToolCall
+from ...protocol.generation import Chat, Image, Message, Tool, ToolCall
 
 
 @dataclass(frozen=True)
 class Attachment:
-    """A part of a message that a text model cannot read."""
+    """A part of a message that no model is given."""
 
-    kind: Literal["image", "audio", "video", "file", "PDF"]
+    kind: Literal["audio", "video", "file", "PDF"]
 
 
-Part = str | Attachment
+Part = str | Image | Attachment
 
 
 @dataclass(frozen=True)
@@ -35,19 +38,19 @@ class Conversation:
 
     def system(self, parts: Sequence[Part]) -> None:
         if parts:
-            self.messages.append(Message("system", _join(parts)))
+            self.messages.append(_message("system", parts))
 
     def user(self, parts: Sequence[Part], name: str | None = None) -> None:
         self._unread = next((part for part in parts if isinstance(part, Attachment)), None)
-        self.messages.append(Message("user", _join(parts), name=name))
+        self.messages.append(_message("user", parts, name=name))
 
     def assistant(self, parts: Sequence[Part], reasoning: str = "", calls: Iterable[ToolCall] = ()) -> None:
         # The model wrote these parts as one text, and the prefix cache holds them that way.
-        self.messages.append(Message("assistant", _join(parts, ""), reasoning, tuple(calls)))
+        self.messages.append(_message("assistant", parts, "", reasoning=reasoning, tool_calls=tuple(calls)))
 
     def tool_result(self, parts: Sequence[Part], call_id: str | None, name: str | None = None) -> None:
         self._unread = None  # the model has already acted on the user's message
-        self.messages.append(Message("tool", _join(parts), tool_call_id=call_id, name=name))
+        self.messages.append(_message("tool", parts, tool_call_id=call_id, name=name))
 
     @property
     def ends_with_prefill(self) -> bool:
@@ -64,7 +67,7 @@ class Conversation:
         if self._unread:
             # At Anthropic's words Claude Code drops the attachment. At others it resends it in every turn.
             raise RequestError(
-                f"Could not process {self._unread.kind}: this model reads only text. "
+                f"Could not process {self._unread.kind}: this model cannot read it. "
                 "Remove it from the last user message."
             )
         if not self.messages:
@@ -81,11 +84,20 @@ class Conversation:
         )
 
 
-def _join(parts: Sequence[Part], separator: str = "\n") -> str:
-    return separator.join(
-        part if isinstance(part, str) else f"[{part.kind} omitted: this model reads only text]"
-        for part in parts
-    )
+def _message(role: Any, parts: Sequence[Part], separator: str = "\n", **fields: Any) -> Message:
+    """The separator goes between neighbouring texts. What goes around an image is up to the template."""
+    texts, images, length = [], [], 0
+    for are_images, run in groupby(parts, lambda part: isinstance(part, Image)):
+        if are_images:
+            images += [replace(image, at=length) for image in run if isinstance(image, Image)]
+        else:
+            texts.append(separator.join(map(_text, run)))
+            length += len(texts[-1])
+    return Message(role, "".join(texts), images=tuple(images), **fields)
+
+
+def _text(part: Part) -> str:
+    return f"[{part.kind} omitted: this model cannot read it]" if isinstance(part, Attachment) else str(part)
 
 
 def _check_tools(tools: Sequence[Tool], choice: ToolChoice) -> None:

@@ -6,12 +6,14 @@ from time import monotonic
 from typing import Any, Protocol
 
 from aiohttp import web
+from msgspec.structs import replace
 
 from ...protocol.errors import RequestError
 from ...protocol.generation import Generation
 from ..pool import POOL, Pool, Stream
 from .checks import checked
 from .errors import as_request_error
+from .images import resolve_images
 from .output import Output, join, without_broken_calls
 from .wire import json_response
 
@@ -53,6 +55,10 @@ async def relay(
 ) -> web.StreamResponse:
     """Several generations run together, and their choices are numbered on from one to the next."""
     pool, choices = request.app[POOL], generations[0].choices
+    generations = [
+        replace(generation, prompt=await resolve_images(request, model, generation.prompt))
+        for generation in generations
+    ]
     with ExitStack() as stack:
         streams = [
             stack.enter_context(pool.generate(model, generation, keep_alive)) for generation in generations

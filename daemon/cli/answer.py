@@ -23,7 +23,7 @@ def ask(
     daemon: Daemon,
     request: dict[str, Any],
     system: str | None,
-    turns: list[dict[str, str]],
+    turns: list[dict[str, Any]],
     answer: Answer,
     show: bool,
 ) -> None:

@@ -2,7 +2,7 @@
 
 import sys
 from dataclasses import asdict
-from typing import Any
+from typing import Any, BinaryIO
 
 import click
 
@@ -10,12 +10,20 @@ from ..library.names import hub_name
 from .answer import Answer, ask
 from .client import Daemon, address_options, with_daemon
 from .display import json_option, print_json
+from .question import user_message
 from .ready import ready
 
 _PARAMETERS = [
     click.Argument(["model"], required=False),
     click.Argument(["prompt"], nargs=-1),
     click.Option(["--system"], metavar="TEXT", help="A system prompt."),
+    click.Option(
+        ["--image", "image_files"],
+        type=click.File("rb"),
+        multiple=True,
+        metavar="FILE",
+        help="A picture for the first message. It may be repeated.",
+    ),
     click.Option(["--think/--no-think"], default=None, help="Default: what the model prefers."),
     click.Option(["--thinking-budget", "thinking_token_budget"], type=click.IntRange(0), metavar="TOKENS"),
     click.Option(["--max-tokens"], type=click.IntRange(1), metavar="TOKENS", help="The longest reply."),
@@ -55,22 +63,24 @@ def _talk(
     model: str,
     prompt: tuple[str, ...],
     system: str | None,
+    image_files: tuple[BinaryIO, ...],
     no_history: bool,
     as_json: bool,
     **given: Any,
 ) -> None:
     settings = {name: value for name, value in given.items() if value is not None}
     request = {"model": model, "reasoning_format": "parsed"} | settings
+    images = [file.read() for file in image_files]
     if sys.stdin.isatty() and not prompt and not as_json:
         from .conversation import Conversation  # its line editor takes a tenth of a second to import
 
-        Conversation(daemon, request, system).run(keep_history=not no_history)
+        Conversation(daemon, request, system, images).run(keep_history=not no_history)
         return
     question = "\n\n".join(part for part in (" ".join(prompt), _piped_text()) if part)
-    if not question:
+    if not question and not images:
         raise click.UsageError("Give a PROMPT, or pipe one in.")
     answer = Answer()
-    ask(daemon, request, system, [{"role": "user", "content": question}], answer, show=not as_json)
+    ask(daemon, request, system, [user_message(question, images)], answer, show=not as_json)
     if as_json:
         print_json(asdict(answer))
 

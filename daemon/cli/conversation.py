@@ -16,10 +16,12 @@ from ..home import Home
 from .answer import Answer, aside, ask
 from .client import Daemon
 from .display import printable
+from .question import read_typed_paths, user_message
 
 _QUOTES = '"""'
 _COMMANDS = {
     "/clear": "Start over",
+    "/image": "With FILE after it, add that picture to your next message",
     "/system": "Show the system prompt, or with TEXT after it, set it",
     "/think": "Think before each answer",
     "/nothink": "Answer at once",
@@ -35,7 +37,8 @@ class Conversation:
     daemon: Daemon
     request: dict[str, Any]
     system: str | None
-    turns: list[dict[str, str]] = field(default_factory=list)
+    images: list[bytes]  # for the next message
+    turns: list[dict[str, Any]] = field(default_factory=list)
 
     def run(self, keep_history: bool) -> None:
         session = PromptSession[str](
@@ -66,7 +69,10 @@ class Conversation:
             case ["/help" | "/?"]:
                 aside("".join(f"{name:10}{meaning}\n" for name, meaning in _COMMANDS.items()) + _KEYS)
             case ["/clear"]:
-                self.turns = []
+                self.turns, self.images = [], []
+            case ["/image", *paths]:
+                self.images += read_typed_paths(paths[0]) if paths else []
+                aside(f"Pictures for your next message: {len(self.images)}. /image FILE adds one.")
             case ["/system"]:
                 aside(printable(self.system or "There is no system prompt."))
             case ["/system", prompt]:
@@ -79,7 +85,8 @@ class Conversation:
                 self._ask(_unquoted(text))
 
     def _ask(self, text: str) -> None:
-        answer, question = Answer(), {"role": "user", "content": text}
+        answer, question = Answer(), user_message(text, self.images)
+        self.images = []  # also if they are refused, or every later message would be
         try:
             ask(self.daemon, self.request, self.system, [*self.turns, question], answer, show=True)
             aside("{predicted_n} tokens, {predicted_per_second:.1f} a second".format_map(answer.timings))

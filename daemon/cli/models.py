@@ -17,7 +17,7 @@ from .download import no_models_yet
 from .locate import find_on_disk
 from .ready import load_model, served_name
 
-_FACTS = ("folder", "kind", "architecture", "quantization_bits", "size", "context")
+_FACTS = ("folder", "kind", "architecture", "quantization_bits", "size", "context", "vision")
 
 
 @click.command("list")
@@ -117,7 +117,8 @@ def _report(card: dict[str, Any], news: str, as_json: bool) -> None:
 
 
 def _listing(name: str, model: dict[str, Any]) -> tuple[object, ...]:
-    facts = (model[key] for key in ("kind", "architecture", "quantization_bits"))
+    kind = f"{model['kind']}, vision" if model["vision"] else model["kind"]
+    facts = kind, model["architecture"], model["quantization_bits"]
     return name, *facts, format_size(model["size"]), model["context"], model["state"]
 
 

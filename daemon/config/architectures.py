@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ...protocol.checkpoint import ENCODER_TYPES
+from ...protocol.vision import FAMILIES
 
 _DRAFTER_TYPE = re.compile(r"(_mtp|_assistant|^eagle\d*|^dflash)$")
 _DRAFTER_CLASS = re.compile(r"Draft|Eagle|Speculator|Assistant")
@@ -17,7 +18,7 @@ def why_unsupported(config: dict[str, Any]) -> str | None:
     model_type, head = str(config.get("model_type") or ""), str((config.get("architectures") or [""])[0])
     if _DRAFTER_TYPE.search(model_type) or _DRAFTER_CLASS.search(head):
         return "it is a drafter for another model, and cannot answer by itself"
-    if config.get("model_file") or model_type in ENCODER_TYPES or model_type in _mlx_lm_types():
+    if config.get("model_file") or model_type in ENCODER_TYPES or model_type in {*FAMILIES, *_mlx_lm_types()}:
         return None
     if not model_type:
         return "its config.json names no model_type"

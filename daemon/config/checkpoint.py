@@ -7,6 +7,7 @@ from typing import Any
 
 from ...protocol.checkpoint import ENCODER_TYPES, declared_context, read_json, retrieval_context
 from ...protocol.commands import ModelKind
+from ...protocol.vision import vision_support
 from ..mac import ON_MAC
 from .architectures import why_unsupported
 
@@ -31,6 +32,8 @@ class Checkpoint:
     unsupported: str | None  # why it cannot be served, though it may draft for another
     doubt: str | None  # why it is served only where the owner names it
     has_own_code: bool
+    vision: bool  # whether it reads images
+    no_vision_reason: str  # why not, if it was made to
 
 
 def read_checkpoint(folder: Path) -> Checkpoint:
@@ -57,6 +60,7 @@ def _read(folder: Path) -> Checkpoint:
     text = config | (config.get("text_config") or {})
     bits = _bits(config)
     kind, certain = _kind(folder, config, bool(modules))
+    tower = vision_support(inner, config)
     return Checkpoint(
         folder=folder.resolve(),
         kind=kind,
@@ -70,6 +74,8 @@ def _read(folder: Path) -> Checkpoint:
         unsupported=why_unsupported(config),
         doubt=_doubt(inner, certain),
         has_own_code=bool(config.get("model_file")),
+        vision=tower.family is not None and kind == "generate",
+        no_vision_reason=tower.obstacle,
     )
 
 

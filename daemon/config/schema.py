@@ -27,6 +27,13 @@ def _host(text: str) -> str:
     return text.lower()
 
 
+def _image_host(text: str) -> str:
+    found = re.fullmatch(r"([a-z0-9_.-]+|\[[0-9a-f:]+\])(?::([0-9]{1,5}))?", text.lower())
+    if not found or int(found[2] or 0) > 65535:
+        raise ValueError(f'expected a host such as "images.example.com" or "nas.local:8000", not {text!r}')
+    return found[0]
+
+
 def _key(text: str) -> str:
     if not re.fullmatch(r"[!-~]+", text):
         raise ValueError("a key is one or more ASCII characters, with no spaces")
@@ -136,6 +143,7 @@ class Config(_Table):
     allowed_origins: list[Annotated[str, AfterValidator(_origin)]] = []
     allowed_hosts: list[Annotated[str, AfterValidator(_host)]] = []
     manage_models: Literal["local", "anyone", "nobody"] = "local"
+    image_hosts: list[Annotated[str, AfterValidator(_image_host)]] = []
     max_body: Size = 32_000_000
     max_queue: Count = 256
 

@@ -247,4 +247,6 @@ class Pool:
             pid=worker.pid,
             info=worker.info,
             stats=worker.stats,
+            vision=checkpoint.vision,
+            no_vision_reason=checkpoint.no_vision_reason,
         )

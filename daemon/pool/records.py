@@ -45,6 +45,8 @@ class ModelCard(Struct, frozen=True, kw_only=True):
     pid: int | None
     info: ModelInfo | None
     stats: Stats | None
+    vision: bool = False  # whether it reads images
+    no_vision_reason: str = ""  # why not, where it was made to
 
     @classmethod
     def of_missing(cls, name: str, cause: str) -> "ModelCard":

@@ -1,9 +1,10 @@
-"""The content blocks of a Messages request, and the text that each one gives the model."""
+"""The content blocks of a Messages request, and what each one gives the model."""
 
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from ....protocol.generation import Image
 from ..body import Body, Items
 from ..conversation import Attachment, Part
 from ..fields import ToolName
@@ -17,17 +18,23 @@ class Text(Body):
         return [self.text]
 
 
-class Image(Body):
+class ImageSource(Body):
+    data: str = Field(default="", description="Base64. The file's own bytes decide its format")
+    url: str = ""
+
+
+class ImageBlock(Body):
     type: Literal["image"]
+    source: ImageSource = Field(default_factory=ImageSource)
 
     def parts(self) -> list[Part]:
-        return [Attachment("image")]
+        return [Image(self.source.data or self.source.url)]
 
 
 class DocumentSource(Body):
     type: str
     data: str = ""
-    content: str | Items[Annotated[Text | Image, Field(discriminator="type")]] = ""
+    content: str | Items[Annotated[Text | ImageBlock, Field(discriminator="type")]] = ""
 
 
 class Document(Body):
@@ -71,7 +78,9 @@ class ToolResult(Body):
     content: (
         str
         | Items[
-            Annotated[Text | Image | Document | SearchResult | ToolReference, Field(discriminator="type")]
+            Annotated[
+                Text | ImageBlock | Document | SearchResult | ToolReference, Field(discriminator="type")
+            ]
         ]
     ) = ""
     is_error: bool = False
@@ -109,7 +118,7 @@ class Foreign(Body):
     ]
 
 
-Readable = Text | Image | Document | SearchResult | ToolReference
+Readable = Text | ImageBlock | Document | SearchResult | ToolReference
 ContentBlock = Annotated[Readable | ToolResult | ToolUse | Thought | Foreign, Field(discriminator="type")]
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from aiohttp import web
 from pydantic import model_validator
 
-from ....protocol.commands import Load, ModelKind
+from ....protocol.commands import Load
 from ....protocol.events import ModelInfo
 from ...config.formats import describe_models
 from ...pool import POOL
@@ -72,7 +72,7 @@ async def show(request: web.Request, body: OllamaModelRequest) -> web.Response:
             "details": _details(card),
             "template": info.template if info else "",
             "chat_format": info.format if info else {},
-            "capabilities": _capabilities(card.kind, info),
+            "capabilities": _capabilities(card, info),
             "model_info": {
                 "general.architecture": card.architecture,
                 f"{card.architecture}.context_length": card.context,
@@ -107,10 +107,11 @@ def _details(card: ModelCard) -> dict[str, Any]:
     }
 
 
-def _capabilities(kind: ModelKind, info: ModelInfo | None) -> list[str]:
-    if kind != "generate" or info is None:
-        return ["embedding"] if kind == "embed" else []
-    return ["completion", *(["tools"] if info.tools else []), *(["thinking"] if info.thinking else [])]
+def _capabilities(card: ModelCard, info: ModelInfo | None) -> list[str]:
+    if card.kind != "generate" or info is None:
+        return ["embedding"] if card.kind == "embed" else []
+    has = {"completion": True, "vision": card.vision, "tools": info.tools, "thinking": info.thinking}
+    return [capability for capability in has if has[capability]]
 
 
 @lru_cache(256)

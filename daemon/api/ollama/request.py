@@ -9,9 +9,9 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import AliasChoices, BeforeValidator, Field
 
 from ....protocol.errors import RequestError
-from ....protocol.generation import Chat, Constraint, Generation, Prompt, RawText, ToolCall
+from ....protocol.generation import Chat, Constraint, Generation, Image, Prompt, RawText, ToolCall
 from ..body import Body, Items
-from ..conversation import Attachment, Conversation, Part, ToolChoice
+from ..conversation import Conversation, Part, ToolChoice
 from ..fields import (
     ANY_JSON_OBJECT,
     CHAT_ONLY_FIELDS,
@@ -111,7 +111,7 @@ class OllamaMessage(Body):
     role: Annotated[Literal["system", "developer", "user", "assistant", "tool"], BeforeValidator(_lower)]
     content: str = ""
     thinking: str = ""
-    images: list[Any] = []
+    images: Items[str] = []
     tool_calls: Items[PastCall] = []
     tool_name: str | None = None
     tool_call_id: str | None = None
@@ -158,7 +158,7 @@ class OllamaGenerateRequest(OllamaFields):
     text: str = Field(default="", alias="prompt")
     system: str = ""
     raw: bool = False
-    images: list[Any] = []
+    images: Items[str] = []
     context: Items[int] = Field(default=[], description="From the last line of the reply to continue")
 
     @cached_property
@@ -177,6 +177,8 @@ class OllamaGenerateRequest(OllamaFields):
             conversation.assistant([response])
         conversation.user(_parts(self.text, self.images))
         chat = conversation.chat([], ToolChoice(), self.chat_template_kwargs)
+        if self.raw and self.images:
+            raise RequestError("Could not process image: `raw` uses no template, so it has no place for one")
         if self.raw and (self.system or self.context):
             raise RequestError("`raw` uses no template, so it cannot take `system` or `context`")
         return RawText(self.text) if self.raw else chat
@@ -199,5 +201,5 @@ class _OpenCalls:
         return ids.popleft() if ids else None
 
 
-def _parts(text: str, images: list[Any]) -> list[Part]:
-    return [text, Attachment("image")] if images else [text]
+def _parts(text: str, images: list[str]) -> list[Part]:
+    return [*map(Image, images), text]  # Ollama's order, and the one that most models were trained on

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import AliasChoices, Field
 
 from ....protocol.errors import RequestError
-from ....protocol.generation import Chat, Generation, Thinking, Tool, ToolCall
+from ....protocol.generation import Chat, Generation, Image, Thinking, Tool, ToolCall
 from ...config.schema import ReasoningFormat
 from ..body import Body, Items
 from ..conversation import Attachment, Conversation, Part, ToolChoice
@@ -14,9 +14,6 @@ from ..wire import encode
 from .options import CompletionOptions, TextPart
 
 _ATTACHMENTS = {
-    "image_url": Attachment("image"),
-    "input_image": Attachment("image"),
-    "image": Attachment("image"),
     "input_audio": Attachment("audio"),
     "video_url": Attachment("video"),
     "file": Attachment("file"),
@@ -28,8 +25,32 @@ class RefusalPart(Body):
     text: str = Field(alias="refusal")
 
 
+class ImageUrl(Body):
+    url: str = Field(default="", description="A `data:` URL, or an address on one of `image_hosts`")
+    detail: str = Field(default="auto", description="`low`: one small tile")
+
+
+class ImagePart(Body):
+    """Chat completions nest the address and the detail in `image_url`, and Responses does not."""
+
+    type: Literal["image_url", "input_image", "image"]
+    image_url: ImageUrl | str = Field(default="", validation_alias=AliasChoices("image_url", "image", "url"))
+    detail: str = "auto"
+
+    def part(self) -> Part:
+        if isinstance(self.image_url, str):
+            return Image(self.image_url, self.detail == "low")
+        return Image(self.image_url.url, "low" in (self.detail, self.image_url.detail))
+
+
 class MediaPart(Body):
-    type: Literal["image_url", "input_image", "image", "input_audio", "video_url", "file"]
+    type: Literal["input_audio", "video_url", "file"]
+
+    def part(self) -> Part:
+        return _ATTACHMENTS[self.type]
+
+
+ContentPart = Annotated[TextPart | RefusalPart | ImagePart | MediaPart, Field(discriminator="type")]
 
 
 class CalledFunction(Body):
@@ -50,7 +71,7 @@ class ChatMessage(Body):
     unsupported: ClassVar = {"function_call": ()}
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Items[Annotated[TextPart | RefusalPart | MediaPart, Field(discriminator="type")]] = ""
+    content: str | Items[ContentPart] = ""
     reasoning_content: str = Field(
         default="", validation_alias=AliasChoices("reasoning_content", "reasoning")
     )
@@ -62,7 +83,7 @@ class ChatMessage(Body):
         if isinstance(self.content, str):
             return [self.content]
         return [
-            _ATTACHMENTS[part.type] if isinstance(part, MediaPart) else part.text for part in self.content
+            part.part() if isinstance(part, ImagePart | MediaPart) else part.text for part in self.content
         ]
 
 

@@ -27,6 +27,8 @@ def _describe(card: ModelCard) -> dict[str, Any]:
         "owned_by": "mlxd",
         "context_length": card.context,
         "max_model_len": card.context,  # vLLM's name
+        "vision": card.vision,
+        "architecture": {"input_modalities": ["text", "image"] if card.vision else ["text"]},  # OpenRouter's
         # Anthropic's names.
         "type": "model",
         "display_name": card.name,

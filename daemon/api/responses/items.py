@@ -10,7 +10,7 @@ from ....protocol.generation import ToolCall
 from ..body import Body, Items
 from ..conversation import Attachment, Conversation, Part
 from ..fields import MAX_MESSAGES, MAX_TOOLS, ToolName
-from ..openai.chat_request import RefusalPart
+from ..openai.chat_request import ImagePart, RefusalPart
 from ..sealed import unseal
 from ..wire import encode
 from .tools import Toolbox, ToolSpec
@@ -18,7 +18,6 @@ from .tools import Toolbox, ToolSpec
 MAX_ITEMS = 2 * MAX_MESSAGES  # a thought, a text and each call are items of one message
 
 _ATTACHMENTS = {
-    "input_image": Attachment("image"),
     "input_audio": Attachment("audio"),
     "input_video": Attachment("video"),
     "input_file": Attachment("file"),
@@ -31,10 +30,13 @@ class ItemText(Body):
 
 
 class ItemMedia(Body):
-    type: Literal["input_image", "input_audio", "input_video", "input_file"]
+    type: Literal["input_audio", "input_video", "input_file"]
+
+    def part(self) -> Part:
+        return _ATTACHMENTS[self.type]
 
 
-Content = str | Items[Annotated[ItemText | RefusalPart | ItemMedia, Field(discriminator="type")]]
+Content = str | Items[Annotated[ItemText | RefusalPart | ImagePart | ItemMedia, Field(discriminator="type")]]
 
 
 class MessageItem(Body):
@@ -152,4 +154,4 @@ def add_items(conversation: Conversation, items: Iterable[Item], toolbox: Toolbo
 def _parts(content: Content) -> list[Part]:
     if isinstance(content, str):
         return [content]
-    return [_ATTACHMENTS[part.type] if isinstance(part, ItemMedia) else part.text for part in content]
+    return [part.part() if isinstance(part, ImagePart | ItemMedia) else part.text for part in content]

@@ -2,6 +2,7 @@
 
 import { isRepeat, relabel } from "./actions.js";
 import { streamChat } from "./api.js";
+import { acceptImages, hasImages, returnImages, takeImages } from "./attachments.js";
 import { byId, element, keyedList } from "./dom.js";
 import { follower } from "./follow.js";
 import { Reply } from "./reply.js";
@@ -16,6 +17,7 @@ let refused = null; // the node of an error whose question went back to the comp
 let running = null; // the AbortController of the reply being written
 
 export function chatPanel() {
+  acceptImages();
   send.onclick = (click) => {
     if (isRepeat(click)) click.preventDefault();
   };
@@ -56,24 +58,35 @@ export function chatPanel() {
 
 function showControls() {
   byId("think-switch").hidden = !models.length || canThink.get(choice.value) === false;
+  byId("attach").hidden = !models.find((model) => model.name === choice.value)?.vision;
   relabel(send, running ? "Stop" : "Send");
   send.disabled = !running && !models.length;
 }
 
 /** Templates want turns to alternate, so a question whose reply was stopped in time joins the next one. */
-function withQuestion(conversation, text) {
+function withQuestion(conversation, content) {
   const last = conversation.at(-1);
-  if (last?.role !== "user") return [...conversation, { role: "user", content: text }];
-  return [...conversation.slice(0, -1), { role: "user", content: `${last.content}\n\n${text}` }];
+  if (last?.role !== "user") return [...conversation, { role: "user", content }];
+  const both = [last.content, content];
+  const joined = both.some(Array.isArray) ? both.flatMap(asParts) : both.join("\n\n");
+  return [...conversation.slice(0, -1), { role: "user", content: joined }];
+}
+
+const asParts = (content) => (Array.isArray(content) ? content : [{ type: "text", text: content }]);
+
+async function withImages(images, text) {
+  const urls = await Promise.all(images.map((image) => image.url));
+  return [...urls.map((url) => ({ type: "image_url", image_url: { url } })), ...asParts(text)];
 }
 
 async function submit() {
-  if (!prompt.value.trim() || !models.length) return;
-  const [text, conversation] = [prompt.value, history];
-  const body = { model: choice.value, messages: withQuestion(conversation, text), reasoning_format: "parsed" };
+  if (!(prompt.value.trim() || hasImages()) || !models.length) return;
+  const [text, images, conversation] = [prompt.value, takeImages(), history];
+  const body = { model: choice.value, reasoning_format: "parsed" };
   if (!byId("think-switch").hidden) body.chat_template_kwargs = { enable_thinking: byId("think").checked };
 
-  const question = element("p", { className: "question" }, [text]);
+  const pictures = element("span", { className: "pictures" }, images.map((image) => image.thumbnail));
+  const question = element("p", { className: "question" }, [pictures, text]);
   const reply = (latest = new Reply());
   refused?.remove();
   transcript.append(question, reply.node);
@@ -81,6 +94,7 @@ async function submit() {
   prompt.value = "";
   running = new AbortController();
   showControls();
+  body.messages = withQuestion(conversation, images.length ? await withImages(images, text) : text);
   let outcome = {};
   try {
     for await (const chunk of streamChat(body, running.signal)) reply.add(chunk);
@@ -91,6 +105,7 @@ async function submit() {
   if (outcome.error && !reply.content) {
     question.remove();
     refused = reply.node;
+    returnImages(images);
     prompt.value = [text, prompt.value].filter(Boolean).join("\n\n"); // ready to send again
   } else if (history === conversation) {
     history = reply.content ? [...body.messages, reply.message()] : body.messages;

@@ -40,6 +40,7 @@ function describe(model) {
   const left = model.expires - Date.now() / 1000;
   return facts(
     KINDS[model.kind],
+    model.vision && "vision",
     model.size && bytes(model.size),
     model.quantization_bits && `${model.quantization_bits}-bit`,
     model.context && `${count(model.context)} context`,
