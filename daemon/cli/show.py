@@ -10,7 +10,7 @@ from ..config.catalog import CommandLine, build_catalog
 from ..config.file import read_config
 from ..config.units import format_size
 from ..home import Home
-from ..library.facts import guess_abilities, guess_context, guess_drafters
+from ..library.facts import find_abilities, guess_context, guess_drafters
 from ..library.fit import memory_budget, why_too_large
 from .client import address_options, find_daemon
 from .display import json_option, print_json, printable
@@ -28,7 +28,7 @@ _KINDS = {"generate": "text", "embed": "embeddings", "rerank": "reranking"}
 def show(model: str, as_json: bool, url: str | None, api_key: str | None) -> None:
     """Describe MODEL: its size, its context on this machine, its format, abilities and drafters.
 
-    It loads nothing. Until a server has loaded the model, the context and the abilities are estimates.
+    It loads nothing. Until a server has loaded the model, the context is an estimate.
     """
     name, daemon = served_name(model), find_daemon(url, api_key)
     cards = daemon.get("/admin/status")["models"] if daemon else []
@@ -95,7 +95,7 @@ def _from_disk(name: str) -> dict[str, Any]:
         "context": None if too_large else guess_context(model, budget),
         "model_context": checkpoint.context,
         "too_large": too_large,
-        "abilities": [_KINDS[model.load.kind], *(guess_abilities(model.load) if generates else ())],
+        "abilities": [_KINDS[model.load.kind], *(find_abilities(model.load) if generates else ())],
         "drafters": guess_drafters(model.load) if generates else [],
         "measured": False,
     }

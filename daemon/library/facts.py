@@ -1,36 +1,21 @@
 """What a model's files suggest about it, for those who ask before a worker has loaded and measured it."""
 
-import json
 import re
-from contextlib import suppress
 from pathlib import Path
 
 from ...protocol.checkpoint import read_json
 from ...protocol.commands import Load
 from ..config.budget import guess_tokens
 from ..config.catalog import ServedModel
+from ..config.formats import describe_models
 
-_THINKING_MARKERS = ("<think>", "[THINK]", "<|think|>", "<|channel|>")
 _MTP_TENSOR = re.compile(rb'["./]mtp\.')
 _LARGEST_HEADER = 100_000_000  # safetensors' own limit
 
 
-def read_template(folder: Path) -> str:
-    with suppress(OSError):
-        return (folder / "chat_template.jinja").read_text("utf-8-sig", "replace")
-    for name in ("tokenizer_config.json", "chat_template.json"):
-        with suppress(OSError, ValueError, KeyError, TypeError):
-            return str(json.loads((folder / name).read_bytes())["chat_template"] or "")
-    return ""
-
-
-def template_abilities(template: str) -> list[str]:
-    thinking = any(marker in template for marker in _THINKING_MARKERS)
-    return ["tools"] * ("tools" in template) + ["thinking"] * thinking
-
-
-def guess_abilities(load: Load) -> list[str]:
-    return template_abilities(load.chat_template or read_template(Path(load.folder)))
+def find_abilities(load: Load) -> list[str]:
+    (info,) = describe_models([load])
+    return ["tools"] * info.tools + ["thinking"] * info.thinking
 
 
 def guess_context(model: ServedModel, budget: int) -> int | None:

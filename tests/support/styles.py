@@ -1,6 +1,7 @@
 """Ways to write thoughts and calls: for each, a small chat template and how its model writes."""
 
 import json
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -192,6 +193,22 @@ def _cdata_call(name, arguments):
     return f'<function name="{name}">{members}</function>'
 
 
+def _compound(text):
+    """Spells each (tag) with two markers."""
+    tag = r"\((/?)((?:say|plan|calls?|arg|turn)\b[^()]*)\)"
+    return re.sub(tag, lambda m: f"{'<|close|>' if m[1] else '<|open|>'}{m[2]}<|sep|>", text)
+
+
+def _compound_call(name, arguments):
+    members = (
+        _compound(f'(arg key="{k}" type="{"text" if isinstance(v, str) else "json"}")')
+        + _unquoted(v)
+        + _compound("(/arg)")
+        for k, v in arguments.items()
+    )
+    return _compound(f'(call tool="{name}" n="1")') + "".join(members) + _compound("(/call)")
+
+
 STYLES = {
     "qwen3": Style(FAMILIES["qwen3"], _own("qwen3"), _json_call, _THINK),
     "qwen3-spelt": Style(NO_MARKERS, _own("qwen3"), _json_call, _THINK),
@@ -372,6 +389,52 @@ STYLES = {
         " to=self<|body|>{}<|eom|><|start|>assistant",
         " to=user<|body|>{}",
         between_calls="<|eom|><|start|>assistant",
+        bare=True,
+    ),
+    "compound-tags": Style(
+        Family(("<|eot|>", "<|open|>", "<|close|>", "<|sep|>"), (), ("<|eot|>",)),
+        _compound(
+            _template(
+                "{% if not m.content %}(say)(/say){% endif %}(calls)"
+                + _each(
+                    '(call tool="{{ c.name }}" n="{{ loop.index }}")'
+                    + _members(
+                        """(arg key="{{ k }}" type="{{ 'text' if v is string else 'json' }}"){{ text }}(/arg)"""
+                    )
+                    + "(/call)"
+                )
+                + "(/calls)",
+                turn='(turn role="{{ m.role }}")@(/turn)<|eot|>',
+                prompt="""(turn role="assistant"){% if thinking is false %}(say){% else %}(plan){% endif %}""",
+                thought="(plan)@(/plan)",
+                answer="(say)@(/say)",
+            )
+        ),
+        _compound_call,
+        _compound("{}(/plan)"),
+        _compound("(say){}(/say)(/turn)"),
+        between_calls="",
+        section=_compound("(say)(/say)(calls){}(/calls)"),
+    ),
+    "named-twice": Style(
+        Family(
+            ("<|eot|>", "<|eom|>", "<|user|>", "<|model|>", "<|plan|>", "<|say|>", "<|call|>"),
+            (),
+            ("<|eot|>",),
+        ),
+        _template(
+            _each("{{ c.name }}<|call|>" + _ENVELOPE + "<|eom|>", "<|model|>"),
+            turn="<|user|><|say|>@<|eom|>",
+            own_turn="<|model|>@<|eot|>",
+            prompt="<|model|>",
+            thought="<|plan|>@<|eom|><|model|>",
+            answer="<|say|>@<|eom|>",
+            lead="<|model|>",
+        ),
+        lambda name, arguments: f"{name}<|call|>{_dumps({'name': name, 'arguments': arguments})}<|eom|>",
+        "<|plan|>{}<|eom|><|model|>",
+        "<|say|>{}<|eom|>",
+        between_calls="<|model|>",
         bare=True,
     ),
     # This template drops earlier thoughts and calls. It only asks for them.

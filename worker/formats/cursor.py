@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from ..steering.lark import SPACE
-from .markers import Markers, Pattern
+from .markers import SYMBOL, Markers, Pattern
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]
@@ -75,6 +75,8 @@ class Cursor:
             possible, found = self._match(patterns, 0)
             if found or not possible:
                 return found
+            if self.ended:
+                raise Ended
             yield
 
     def accept(self, *texts: str, exact: bool = False) -> Reading[Found | None]:
@@ -160,7 +162,9 @@ class Cursor:
         for pattern in patterns:
             if match := pattern.whole.match(self.unread, at):
                 return True, Found(pattern.text, match)
-            if not self.ended and pattern.begun.match(self.unread, at):
+            # The start of a marker is text once the reply has ended, unless a control token shows what it was.
+            may_go_on = not self.ended or (self.cut_off and SYMBOL.search(self.unread, at))
+            if may_go_on and pattern.begun.match(self.unread, at):
                 return True, None
         return False, None
 

@@ -47,6 +47,7 @@ class Format:
     answer: Wrapper = Wrapper()
     calls: Calls | None = None
     bridge: str = ""
+    sign_off: str = ""  # fixed text before the token that ends the turn
     ends: tuple[str, ...] = ()  # tokens that end the turn
     starts: tuple[str, ...] = ()  # tokens that start another
     no_calls: str = "its chat template shows no way to write a call"  # why, if `calls` is None
@@ -59,7 +60,7 @@ class Format:
     @property
     def message_texts(self) -> tuple[str, ...]:
         thought = (self.thought.open, self.thought.close) if self.thought else ()
-        return *thought, self.answer.open, self.answer.close, self.bridge
+        return *thought, self.answer.open, self.answer.close, self.bridge, self.sign_off
 
     @property
     def tags(self) -> set[str]:
@@ -156,7 +157,10 @@ class Format:
         calls, opener = self.calls.rule(lark, tools, parallel), self.calls.opener
         start = f"({lark.after_space(opener)})?" if opener and self.calls.bare else lark.after_space(opener)
         if not optional:
-            return [f"{start} {calls}"]
+            # Some families write an empty answer before their calls, and a prompt may have opened it.
+            close = self.answer.close.strip() if lark.has_token(self.answer.close) and not self.bridge else ""
+            empty = f"({self.answer_rule(lark, opening, lark.literal(close))})" if close else ""
+            return [f"{empty}{'?' * bool(close and opening is not Opening.ANSWER)} {start} {calls}"]
         if self.answer.open and not self.answer.optional:
             close = self.message_end or self.answer.close.strip()
             if not lark.has_token(close):
@@ -166,7 +170,8 @@ class Format:
                     f"{start} {calls}",
                 ]
             answer, close = self.answer_rule(lark, opening, lark.text(ANY_TEXT) + "?"), lark.literal(close)
-            return [f"({answer} ({close})? | ({answer} {close} {lark.loose(self.bridge)})? {start} {calls})"]
+            after = f"({close} {lark.literal(self.sign_off)})?"
+            return [f"({answer} {after} | ({answer} {close} {lark.loose(self.bridge)})? {start} {calls})"]
         # Text that starts like a thought is read as one.
         excluded = [lark.starting_with(self.thought.open.strip())] if self.thought else []
         if self.calls.bare:

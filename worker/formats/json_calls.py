@@ -56,7 +56,7 @@ class JsonEnvelope(Layout):
                 if not (call.marked or (isinstance(name, str) and name in call.tools.schemas)):
                     raise Malformed
             elif self._holds_arguments(key, call, name) and count is None:
-                if name is not None:
+                if name is not None and not call.name:  # the head may have named it too
                     call.open(name)
                 count = yield from _read_arguments(
                     cursor, values, call.write if call.name else members.append

@@ -13,6 +13,8 @@ NAME, ID, KEY = "\ue000", "\ue001", "\ue002"
 SLOT = re.compile(f"([{NAME}{ID}{KEY}])")
 TAG = re.compile(rf"</?[|｜\w{NAME}{KEY}][^<>\n]*>|\[/?[A-Z][A-Z_ ]+\]")
 
+SYMBOL = re.compile("[\ud800-\udfff]")
+
 _SYMBOLS = range(0xD800, 0xE000)
 _NAME_ENDS = r"""\s<>"'(){}\[\],\ud800-\udfff"""
 _SLOTS = {

@@ -15,7 +15,7 @@ from ..steering.schema import TYPES, allowed_types, declared_keys, item_schema, 
 from ..steering.schema_rules import SchemaRules
 from .calls import Call, Layout, parse_json
 from .cursor import Found, Malformed, Reading, Sink
-from .markers import KEY, SLOT, leading_space, trailing_space, without_one_tag
+from .markers import KEY, SLOT, SYMBOL, leading_space, trailing_space, without_one_tag
 from .tagged_repair import Repair, Tags, key_of
 from .values import WORDS, as_json, escaped
 
@@ -78,7 +78,7 @@ class TaggedArguments(Layout):
         if self.wrapper and (yield from cursor.accept(self.wrapper[0], exact=True)):
             yield from cursor.seek((self.wrapper[1] + self.closer,), value.write)
             cursor.take(len(self.wrapper[1]))
-        doubtful = (tags.closer, tags.key_open, *filter(str.strip, calls.tails))
+        doubtful = (tags.closer, tags.key_open, *self._closer_tokens(call), *filter(str.strip, calls.tails))
         found = yield from cursor.seek(doubtful, value.write)
         if found.text == tags.closer:
             closer = cursor.take(len(found.raw)) + (yield from cursor.skip())
@@ -101,6 +101,11 @@ class TaggedArguments(Layout):
             value.end(argument.closed)
         cursor.put_back(rest.value)
         return None
+
+    def _closer_tokens(self, call: Call) -> list[str]:
+        """One of these without the rest of the closer shows a slip."""
+        markers = call.cursor.markers
+        return [markers.plain(symbol) for symbol in SYMBOL.findall(markers.spell(self.closer))]
 
     def decode(self, call: Call, schema: Any, raw: str) -> str:
         """The JSON for a value's text. One that is not of its type stays a string, for the tool to judge."""

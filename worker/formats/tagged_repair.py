@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from ..steering.schema import declared_keys, required_keys
 from .calls import Call
 from .cursor import Found
-from .markers import Markers, trailing_space
+from .markers import SYMBOL, Markers, trailing_space
 
 
 @dataclass(frozen=True)
@@ -107,8 +107,9 @@ class Repair(_Scanner):
             if arguments and not (self._swallows_by_closer(arguments) or self._swallows_by_header(arguments)):
                 return arguments
             arguments = self._split(self._repaired)
-            # Where tags nest, it is not plain how deep a forgotten closer stood.
-            if arguments and (not self._nested or all(argument.closed for argument in arguments)):
+            unclosed = [argument.value for argument in arguments or () if not argument.closed]
+            # It is not plain how deep a forgotten closer stood, or where one of which a part is left.
+            if arguments and not any(self._nested or SYMBOL.search(value) for value in unclosed):
                 return arguments
         raise cursor.failure()
 

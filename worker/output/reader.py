@@ -37,6 +37,8 @@ class Reader:
                 yield from self._read_thought()
             elif not (yield from self._accept_seam()):
                 text = yield from self._read_first_calls()
+                if cursor.cut_off and wrapper.open and not wrapper.optional:
+                    raise Ended  # inside a message's header
                 if text is not None:
                     yield from self._read_answer(leading, space + text, wrapped=not wrapper.open)
             leading = self._newline
@@ -45,6 +47,8 @@ class Reader:
         """Consumes a marker that only leads from one passage to the next."""
         cursor, bridge = self._cursor, self._format.bridge
         if self._thought and (self._has_closed or bridge) and (yield from cursor.accept(self._thought.close)):
+            return True
+        if self._format.sign_off and (yield from cursor.accept(self._format.sign_off)):
             return True
         if not bridge:
             return False
@@ -105,7 +109,9 @@ class Reader:
             while True:
                 self._router.phase = Channel.CONTENT
                 thought_markers, call_starts = self._thought_markers(), self._call_starts()
-                markers = () if expected.constrained else (*closers, *thought_markers, *call_starts)
+                markers = [*closers, *thought_markers, *call_starts]
+                if expected.constrained:  # only a token cannot be part of the value
+                    markers = [closer for closer in closers if cursor.markers.spell(closer) != closer]
                 found = yield from cursor.seek(markers, text.write)
                 if found.text in call_starts:
                     failed = yield from self._read_calls()

@@ -112,7 +112,8 @@ class Reply:
             self.reasoning_tokens += 1
             self._maybe_close = self._maybe_close + 1 if 0 < len(text) <= len(router.cursor.unread) else 0
         elif self._maybe_close:
-            self.reasoning_tokens -= 0 if closing or token in self._symbols else self._maybe_close
+            were_text = closing or any(piece.channel is Channel.REASONING for piece in pieces)
+            self.reasoning_tokens -= 0 if were_text else self._maybe_close
             self._maybe_close = 0
         is_text = router.phase is before and token not in self._symbols and not closing
         self.channel = router.phase if pieces or is_text else None

@@ -30,11 +30,14 @@ class ThinkingControls:
         if format.thought and not self.has_switch:
             self._find_switch(template, format, render)
         self._effort_variable, self.levels = self._find_levels(template, render)
+        if self.levels and not self.has_switch:
+            none = {self._effort_variable: "none"}
+            takes_none = re.search("""["']none["']""", template.source) and render(none) is not None
+            self._switches[False] |= none if takes_none else self._effort_variables("low")
 
     def variables(self, thinking: Thinking) -> dict[str, Any]:
         if thinking.enabled is False:
-            lowest = {} if self.has_switch else self._effort_variables("low")
-            return self._switches[False] | lowest
+            return self._switches[False]
         switches = self._switches[True] if thinking.enabled else {}
         return switches | self._effort_variables(thinking.effort)
 

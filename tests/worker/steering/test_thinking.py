@@ -45,7 +45,7 @@ def test_the_wrap_up_comes_before_the_close(player, name):
     assert (outcome.reasoning, outcome.content) == ("12 Enough…", "345")
 
 
-@pytest.mark.parametrize("name", THINKERS)
+@pytest.mark.parametrize("name", [name for name in THINKERS if name != "compound-tags"])
 def test_a_closed_thought_stays_closed(player, name):
     style = STYLES[name]
     opener, closer = (

@@ -49,7 +49,7 @@ def _calls_text(samples: Samples, format: Format, *arguments: dict[str, Any]) ->
             lead = after(lead, closer.strip())
     if format.answer.open.strip() and lead.lstrip().startswith(format.answer.open.lstrip()):
         lead = after(lead, format.answer.open.lstrip())
-    return lead + text[first:]
+    return lead + text[first:].replace(format.sign_off, "")
 
 
 def _with_slots(text: str) -> str:

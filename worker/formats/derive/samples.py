@@ -61,7 +61,9 @@ class Samples:
     def __init__(self, render: Render, source: str, tokens: Collection[str], ends: Collection[str]) -> None:
         self.render, self.source, self.tokens, self.ends = render, source, tokens, ends
         used = sorted((token for token in tokens if token in source or token in ends), key=len, reverse=True)
-        self._atom = re.compile("|".join([*map(re.escape, used), TAG.pattern, r"\w+", r"(?s:.)"]))
+        marker = "|".join([*map(re.escape, used), TAG.pattern])
+        self._compound = re.compile(_compound_pattern(self.answer, marker))
+        self._atom = re.compile(rf"{self._compound.pattern}|{marker}|\w+|(?s:.)")
 
     # Rendering. Each returns what follows the question, or "" if the template fails.
 
@@ -94,7 +96,7 @@ class Samples:
         return self._atom.findall(text)
 
     def is_marker(self, atom: str) -> bool:
-        return atom in self.tokens or bool(TAG.fullmatch(atom))
+        return atom in self.tokens or bool(TAG.fullmatch(atom) or self._compound.fullmatch(atom))
 
     def markers(self, text: str) -> list[str]:
         return [atom for atom in self.atoms(text) if self.is_marker(atom)]
@@ -121,6 +123,16 @@ class Samples:
         starts = [at for at, atom in enumerate(atoms) if self.is_marker(atom)]
         bridge = "".join(atoms[starts[1] :]) if len(starts) > 1 else ""
         return bridge if bridge and bridge in text else ""
+
+
+def _compound_pattern(text: str, marker: str) -> str:
+    """Some families spell a tag with two markers and a name, as in `<|open|>think<|sep|>`.
+
+    They show by a name that comes after two different markers and before the same one.
+    """
+    spelt = set(re.findall(rf"({marker})(\w+)(?=({marker}))", text))
+    pairs = {(a, end) for a, name, end in spelt for b, *rest in spelt if a != b and rest == [name, end]}
+    return "|".join(rf"{re.escape(a)}\w[^<\n]*{re.escape(end)}" for a, end in sorted(pairs)) or "(?!)"
 
 
 def _shared(a: list[str], b: list[str]) -> list[str]:

@@ -37,7 +37,7 @@ def find_message_format(samples: Samples) -> Format:
     answer = _written_wrapper(samples, thought, bridge)
     if thought and not answer.open:
         answer = _mentioned_wrapper(samples, thought) or answer
-    return Format(thought, answer, bridge=bridge)
+    return Format(thought, answer, bridge=bridge, sign_off=_sign_off(samples, answer))
 
 
 def _written_thought(samples: Samples) -> tuple[Thought | None, str]:
@@ -52,9 +52,12 @@ def _written_thought(samples: Samples) -> tuple[Thought | None, str]:
     if not closing.strip():
         return None, ""
     opener = _opener(samples, prompt, before(text, THOUGHT))
-    if bridge := samples.bridge_in(closing):
-        return Thought(opener, before(closing, bridge)), bridge
-    return (Thought(opener, _closer(samples, opener, closing)), "") if opener.strip() else (None, "")
+    if not opener.strip():
+        return None, ""
+    bridge = samples.bridge_in(closing)
+    if bridge and (close := before(closing, bridge)).strip():
+        return Thought(opener, close), bridge
+    return Thought(opener, _closer(samples, opener, closing)), ""
 
 
 def _opener(samples: Samples, prompt: str, lead: str) -> str:
@@ -130,7 +133,7 @@ def _mentioned_thought(samples: Samples) -> Thought | None:
     """From instructions that ask the model to think between tags, or from a switch and a pair of tags."""
     on, off = (samples.render([USER], (), True, thinking) or "" for thinking in (True, False))
     asked = [pair for pair in _pairs(on) if _THOUGHT_WORDS.search(pair[0]) or pair[0] not in off]
-    named = [pair for pair in _pairs(samples.source) if on != off and _THOUGHT_WORDS.search(pair[0])]
+    named = [pair for pair in _pairs(samples.source) if _names_thought(pair[0], has_switch=on != off)]
     for opener, closer in asked + named:
         newline = "\n" if opener + "\n" in on else ""
         return Thought(opener + newline, newline + closer)
@@ -140,6 +143,10 @@ def _mentioned_thought(samples: Samples) -> Thought | None:
     if final and header:
         return Thought(header[-1] + after(samples.prompt(), header[-1]), f"\n{final}\n")
     return None
+
+
+def _names_thought(tag: str, has_switch: bool) -> bool:
+    return bool(_THOUGHT_WORDS.search(tag)) if has_switch else "think" in tag.lower()
 
 
 def _pairs(text: str) -> list[tuple[str, str]]:
@@ -173,8 +180,15 @@ def _written_wrapper(samples: Samples, thought: Thought | None, bridge: str) -> 
         return Wrapper("", leading_space(trailer) if markers else "")
     if len(markers) < 2 or markers[0] in samples.ends:
         return Wrapper(opener)
+    return Wrapper(opener, trailer.partition(markers[0])[0] + markers[0])
+
+
+def _sign_off(samples: Samples, answer: Wrapper) -> str:
+    """Markers that come after the answer's own and before the token that ends the turn."""
+    trailer = after(samples.answer, ANSWER).removeprefix(answer.close) if answer.close.strip() else ""
+    markers = samples.markers(trailer)
     ends = [marker for marker in markers if marker in samples.ends] or markers[-1:]
-    return Wrapper(opener, trailer.partition(ends[0])[0])
+    return before(trailer, ends[0]).strip() if ends and not answer.optional else ""
 
 
 def _mentioned_wrapper(samples: Samples, thought: Thought) -> Wrapper | None:
