@@ -399,13 +399,13 @@ STYLES = {
                 + _each(
                     '(call tool="{{ c.name }}" n="{{ loop.index }}")'
                     + _members(
-                        """(arg key="{{ k }}" type="{{ 'text' if v is string else 'json' }}"){{ text }}(/arg)"""
+                        """(arg key="{{ k }}" type="{{ 'text' if v == text else 'json' }}"){{ text }}(/arg)"""
                     )
                     + "(/call)"
                 )
                 + "(/calls)",
                 turn='(turn role="{{ m.role }}")@(/turn)<|eot|>',
-                prompt="""(turn role="assistant"){% if thinking is false %}(say){% else %}(plan){% endif %}""",
+                prompt='(turn role="assistant"){% if thinking is false %}(say){% else %}(plan){% endif %}',
                 thought="(plan)@(/plan)",
                 answer="(say)@(/say)",
             )

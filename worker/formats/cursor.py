@@ -162,7 +162,7 @@ class Cursor:
         for pattern in patterns:
             if match := pattern.whole.match(self.unread, at):
                 return True, Found(pattern.text, match)
-            # The start of a marker is text once the reply has ended, unless a control token shows what it was.
+            # At the end, the start of a marker is text, unless a control token shows what it was.
             may_go_on = not self.ended or (self.cut_off and SYMBOL.search(self.unread, at))
             if may_go_on and pattern.begun.match(self.unread, at):
                 return True, None

@@ -130,7 +130,8 @@ class Compiler:
         matcher.compute_bitmask()  # some faults show only here
         if matcher.is_error():
             cause = _cause(matcher.get_error())
-            error = RequestError if "Unsatisfiable" in cause else Unenforceable
+            # A definition that matches nothing may still be optional.
+            error = RequestError if "Unsatisfiable" in cause and "/$defs/" not in cause else Unenforceable
             raise error(f"the schema or grammar cannot be enforced: {cause}")
         return matcher
 

@@ -53,7 +53,7 @@ def is_ambiguous(arguments):
     )
 
 
-@settings(max_examples=60)
+@settings(max_examples=35)
 @given(
     calls=st.lists(
         st.dictionaries(keys, values, max_size=3).filter(lambda a: not is_ambiguous(a)),

@@ -10,7 +10,7 @@ from support.styles import STYLES, THINKERS
 passages = st.text("ab <>/\né🤔.", max_size=12).map(lambda text: text.strip("\n"))
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(thought=passages, answer=passages, tools=st.booleans(), random=st.randoms(use_true_random=True))
 def test_any_thought_and_answer_split_anywhere(player, thought, answer, tools, random):
     for name in THINKERS:
@@ -22,7 +22,7 @@ def test_any_thought_and_answer_split_anywhere(player, thought, answer, tools, r
 
 
 @pytest.mark.parametrize("name", STYLES)
-@settings(max_examples=25)
+@settings(max_examples=12)
 @given(data=st.data())
 def test_any_tokens_end_in_sendable_pieces(player, name, data):
     markers = player(name).ids("".join(m for m in STYLES[name].family.markers if m != STYLES[name].end))

@@ -2,12 +2,13 @@
 
 import json
 from dataclasses import dataclass
+from typing import get_args
 
 import pytest
 from transformers import PreTrainedTokenizerFast
 
 from mlxd.protocol.errors import RequestError
-from mlxd.protocol.generation import Chat, Generation, Message, Thinking, Tool, ToolCall
+from mlxd.protocol.generation import Chat, Effort, Generation, Message, Thinking, Tool, ToolCall
 from mlxd.worker.frontend import Frontend
 from support.checkpoint import FAMILIES, Family
 from support.formats import WIDTH, write_family
@@ -276,3 +277,24 @@ def test_the_fields_of_a_referenced_type_are_shown(name, model):
     }
     tool = Tool("f", "", {"type": "object", "properties": properties, "$defs": {"node": node}})
     assert model.text(USER, tools=(tool,)).count("@field") == 1
+
+
+# Their templates never show the model a tool.
+TOOLS_IGNORED = {"deepseek-ai-DeepSeek-V3.1", "microsoft-Phi-4-mini-instruct"}
+
+
+def test_further_families_take_tools_and_every_effort(real_templates, tmp_path):
+    paths = sorted((real_templates / "more").glob("*.jinja"))
+    if not paths:
+        pytest.skip("MLXD_TEST_TEMPLATES has no folder named more")
+    family = Family(
+        ("<|im_end|>", "<bos>", "<|tool_call_start|>", "<|tool_call_end|>"), (), ("<|im_end|>",), "<bos>"
+    )
+    for path in paths:
+        frontend = Frontend(write_family(tmp_path, family, path.read_text(encoding="utf-8")), WIDTH)
+        for effort in get_args(Effort):
+            assert frontend.tokenize(Chat((USER,)), Thinking(True, effort))
+        assert frontend.supports_tools == (path.stem not in TOOLS_IGNORED), path.stem
+        if frontend.supports_tools:
+            text = frontend.detokenize(frontend.tokenize(Chat((USER, CALLS, *RESULTS), TOOLS), Thinking()))
+            assert in_order(text, "@user", "@remark", "@oslo", "@cold", "@warm"), (path.stem, text)

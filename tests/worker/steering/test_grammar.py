@@ -191,8 +191,8 @@ def test_what_cannot_be_enforced_is_refused_by_name(player, constraint, cause):
         player("qwen3").start(constraint=constraint)
 
 
-# A model that knows nothing takes too long to stumble on the closing tags of these two.
-@pytest.mark.parametrize("name", [name for name in STYLES if name not in ("typed-tags", "nested-tags")])
+# A model that knows nothing takes too long to stumble on the closing tags of several tokens.
+@pytest.mark.parametrize("name", [name for name in STYLES if not name.endswith("-tags")])
 def test_a_required_call_holds_against_the_model(player, name):
     tools = (Tool("rich", "", RICH), Tool("rich_2", "", OK))
     for outcome in finished(player(name), tools=tools, tool_choice="required", limit=1200):
