@@ -74,8 +74,6 @@ class Call:
         self.name = name.strip()
         if not self.marked and self.name not in self.tools.schemas:
             raise Malformed
-        if not (self.marked or self.calls.bare) and self.name in self.tools.enforced:
-            raise Malformed  # without its opener, the grammar took it for text
         self._sink.open_call(self.name)
         self.write("{")
 

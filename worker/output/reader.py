@@ -1,7 +1,7 @@
 """Reads a reply as its format lays it out: a thought, an answer and calls."""
 
 from ...protocol.events import Channel
-from ..formats.calls import CallList
+from ..formats.calls import CallList, Toolset
 from ..formats.cursor import Ended, Reading
 from ..formats.format import Format, Opening
 from ..formats.markers import NAME, TAG, trailing_space
@@ -37,7 +37,7 @@ class Reader:
                 yield from self._read_thought()
             elif not (yield from self._accept_seam()):
                 text = yield from self._read_first_calls()
-                if cursor.cut_off and wrapper.open and not wrapper.optional:
+                if cursor.cut_off and (text or cursor.unread) and wrapper.open and not wrapper.optional:
                     raise Ended  # inside a message's header
                 if text is not None:
                     yield from self._read_answer(leading, space + text, wrapped=not wrapper.open)
@@ -180,11 +180,13 @@ class Reader:
         if calls.bare and not marked and calls.separator.strip():
             skipped = found.raw if (found := (yield from cursor.accept(calls.separator))) else ""
         # Without their opener, calls are sent only once they have proved to be calls.
-        sink = router if marked or calls.bare else CallList()
-        failed = yield from router.attempt(calls.read(cursor, self._expected.tools, sink), marked)
+        sink, tools = router, self._expected.tools
+        if not (marked or calls.bare):
+            sink, tools = CallList(), Toolset(tools.schemas)  # any grammar took them for text
+        failed = yield from router.attempt(calls.read(cursor, tools, sink), marked)
         if failed is None:
             if isinstance(sink, CallList):
-                router.replay(sink)
+                router.replay(sink, escaped_grammar=True)
             return None
         # A string that was never closed runs on into the next call, which may be sound.
         seam = cursor.markers.pattern(calls.tail + calls.close + calls.opener).whole.search(failed, 1)

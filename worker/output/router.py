@@ -122,8 +122,11 @@ class Router:
         if not self.expectation.parallel_calls:
             raise Finished
 
-    def replay(self, calls: CallList) -> None:
+    def replay(self, calls: CallList, escaped_grammar: bool = False) -> None:
+        tools = self.expectation.tools
         for name, arguments in calls.calls:
+            if escaped_grammar and name in tools.enforced and name not in self.expectation.checked_tools:
+                self._check(f"the call of {name!r}", tools.schemas[name], arguments)
             self.open_call(name)
             self.arguments(arguments[:-1])
             self.end_call(arguments)

@@ -82,6 +82,15 @@ def test_a_call_without_its_opening_tag_follows_text(player):
     assert (outcome.content, outcome.calls) == ("Ok.", [("f", {"a": "1"})])
 
 
+def test_a_strict_call_without_its_opening_tag_is_checked(player):
+    written = xml("<parameter=n>\nmany\n</parameter>").removeprefix("<tool_call>\n")
+    outcome = play(
+        player, "qwen3.6", written, tools=(Tool("f", "", {"properties": PROPERTIES}, strict=True),)
+    )
+    with pytest.raises(RequestError, match="'type' at /n"):
+        outcome.check()
+
+
 def test_the_last_channel_of_a_header_counts(player):
     script = "<|channel|>commentary to=assistant<|channel|>analysis<|message|>Hm<|return|>"
     for tools in (TOOLS, ()):
