@@ -1,8 +1,6 @@
 """Tiny checkpoints with random weights, one for each kind of cache, and mlx-lm's plain loop to judge by."""
 
 import importlib
-import json
-import string
 from pathlib import Path
 
 import mlx.core as mx
@@ -11,7 +9,7 @@ from mlx.utils import tree_flatten
 from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.utils import load_model
 
-from mlxd.worker.model.drafters.mtp import MtpHead
+from mlxd.worker.model.drafters.mtp import MtpModule
 
 from .checkpoint import write_metadata
 
@@ -38,6 +36,10 @@ _QWEN3_5 = {
     "linear_value_head_dim": 32,
 }
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2}
+_NEXTN = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "n_shared_experts": 1}
+_LATENT = dict.fromkeys(
+    ("kv_lora_rank", "q_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"), 32
+)
 KINDS = {
     "full": {"model_type": "llama"},
     "window": {"model_type": "gemma3_text", **_WINDOW},
@@ -54,6 +56,7 @@ KINDS = {
     "recurrent-experts": _QWEN3_5
     | _EXPERTS
     | {"model_type": "qwen3_5_moe", "moe_intermediate_size": 64, "shared_expert_intermediate_size": 64},
+    "latent": _NEXTN | _LATENT | {"model_type": "glm4_moe_lite", "first_k_dense_replace": 1},
     # Recurrent, but with no way to undo a draft.
     "mamba": {
         "model_type": "mamba",
@@ -81,7 +84,7 @@ def _module(config: dict) -> nn.Module:
     return architecture.Model(architecture.ModelArgs.from_dict(config))
 
 
-def _lively(module: nn.Module) -> dict[str, mx.array]:
+def lively(module: nn.Module) -> dict[str, mx.array]:
     """Weights large enough that every token of the context changes the reply."""
     return {
         name: mx.random.normal(weight.shape) * 0.2 if weight.ndim > 1 else weight
@@ -94,42 +97,15 @@ def build(kind: str, folder: Path, *, seed=0, mtp=False, bits=None, family="qwen
     mx.random.seed(seed)
     modules = {"": _module(config)}
     if mtp:
-        modules["mtp."] = MtpHead(modules[""].language_model.args)
+        modules["mtp."] = MtpModule(modules[""].language_model)
     weights = {}
     for prefix, module in modules.items():
-        module.load_weights(list(_lively(module).items()))
+        module.load_weights(list(lively(module).items()))
         if bits:
             nn.quantize(module, 32, bits)
             config["quantization"] = {"group_size": 32, "bits": bits}
         weights |= {prefix + name: weight for name, weight in tree_flatten(module.parameters())}
     write_metadata(folder, config, family, config["vocab_size"])
-    mx.save_safetensors(str(folder / "model.safetensors"), weights)
-    return folder
-
-
-THOUGHT, ANSWER = string.ascii_uppercase, string.digits + "!#$%&()*+,-/:;=?@[]^{}"
-
-
-def build_reciter(folder: Path) -> Path:
-    """A Qwen3.5 that always thinks THOUGHT and answers ANSWER, with an MTP head that knows it.
-
-    Each token is one axis of the residual stream, and the output layer maps it to the next. The head
-    trusts the hidden state over the embedding, so it is right only if they are paired correctly.
-    """
-    build("recurrent", folder, mtp=True)
-    vocabulary = json.loads((folder / "tokenizer.json").read_text())
-    ids = vocabulary["model"]["vocab"] | {
-        token["content"]: token["id"] for token in vocabulary["added_tokens"]
-    }
-    recital = mx.array([ids[piece] for piece in ("<think>", *THOUGHT, "</think>", *ANSWER, "<|im_end|>")])
-    weights, axes = mx.load(str(folder / "model.safetensors")), mx.eye(64)
-    weights = {name: w * 0.02 if name.endswith("_proj.weight") else w for name, w in weights.items()}
-    embed, head = mx.repeat(axes[:1], VOCABULARY, axis=0), mx.zeros((VOCABULARY, 64))
-    embed[recital], head[recital] = axes[1 : len(recital) + 1], 4 * axes[: len(recital)]
-    weights["language_model.model.embed_tokens.weight"] = embed
-    weights["language_model.lm_head.weight"] = head
-    weights["mtp.fc.weight"] = mx.concatenate([0.3 * axes, 0.7 * mx.eye(64, k=-1)], axis=1)
-    mx.eval(weights)
     mx.save_safetensors(str(folder / "model.safetensors"), weights)
     return folder
 

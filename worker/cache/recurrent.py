@@ -3,12 +3,14 @@
 import copy
 import inspect
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import groupby
 from typing import Any, Self
 
 import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models.cache import ArraysCache
+from mlx_lm.models.ssm import ssm_update
 
 from .layer import Arrays, Layer, Pass, Source
 
@@ -101,6 +103,24 @@ def make_mixers_replayable(model: Any) -> None:
         for name, child in list(layer.items()):
             if type(child).__name__.endswith(_MIXERS):
                 layer[name] = ReplayableMixer(child)
+            if type(child).__name__ == "NemotronHMamba2Mixer":
+                child._ssm = partial(_ssm_with_lengths, child)
+
+
+def _ssm_with_lengths(
+    mixer: Any, x: mx.array, b: mx.array, c: mx.array, dt: mx.array, cache: Any, mask: mx.array | None
+) -> mx.array:
+    """Nemotron-H's own leaves out the rows' lengths, which the state after a masked token depends on."""
+    x = mx.unflatten(x, -1, (mixer.num_heads, mixer.head_dim))
+    b, c = (mx.unflatten(each, -1, (mixer.n_groups, mixer.ssm_state_size)) for each in (b, c))
+    state, lengths = (cache[1], cache.lengths) if cache else (None, None)
+    weights = mixer.D.astype(x.dtype)
+    y, state = ssm_update(
+        x, mixer.A_log, b, c, weights, dt, mixer.dt_bias, state, mixer.time_step_limit, mask, lengths
+    )
+    if cache:
+        cache[1] = state
+    return y.flatten(-2)
 
 
 def _once(projection: Callable[[mx.array], mx.array]) -> Callable[[mx.array], mx.array]:

@@ -14,7 +14,7 @@ from ..cache.layer import Layer
 from ..plan.spec import ModelSpec
 from .checkpoint import checkpoint_files, load_network
 from .drafters.drafter import Drafter
-from .drafters.kinds import load_drafters, with_drafters
+from .drafters.kinds import add_drafters, blueprints
 from .measure import measure
 from .network import Network
 
@@ -25,20 +25,21 @@ class Model:
     drafters: list[Drafter]
     spec: ModelSpec
     identity: str  # equal only where cached arrays are interchangeable
+    warnings: list[str]  # of drafters that were found and are not used
 
     @property
     def blueprints(self) -> list[list[Layer]]:
-        return [self.network.blueprint, *(each.network.blueprint for each in self.drafters if each.network)]
+        return blueprints(self.network, self.drafters)
 
 
 def load(settings: Load) -> Model:
     folder = Path(settings.folder)
     network, config = load_network(folder, settings)
-    network, drafters = load_drafters(network, settings)
-    spec = with_drafters(measure(network, config), drafters)
+    drafted = add_drafters(network, measure(network, config), settings)
+    network, drafters = drafted.network, drafted.drafters
     files = [*checkpoint_files(folder), *(file for drafter in drafters for file in drafter.files)]
     mx.clear_cache()
-    return Model(network, drafters, spec, _identity(files, network, settings))
+    return Model(network, drafters, drafted.spec, _identity(files, network, settings), drafted.warnings)
 
 
 def _identity(files: list[Path], network: Network, settings: Load) -> str:

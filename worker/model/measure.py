@@ -42,7 +42,7 @@ def measure(network: Network, config: dict[str, Any]) -> ModelSpec:
     heads, expanded = _heads(config), _expanded_width(config)
     if attention and network.can_batch and not expanded:
         layer = max(full or attention, key=lambda layer: layer.key_width)
-        wide, narrow = (_score_bytes(layer, heads, width) for width in (_KERNEL_WIDTH, NARROW_WIDTH))
+        wide, narrow = (score_bytes(layer, heads, width) for width in (_KERNEL_WIDTH, NARROW_WIDTH))
     else:  # its attention is its own, or latent, and builds scores whatever the device could fuse
         wide = narrow = _SCORE_COPIES * heads * logits.itemsize if token_bytes else 0
     footprint = Footprint(
@@ -71,7 +71,7 @@ def measure(network: Network, config: dict[str, Any]) -> ModelSpec:
     )
 
 
-def _score_bytes(like: FullAttention, heads: int, width: int) -> int:
+def score_bytes(like: FullAttention, heads: int, width: int) -> int:
     """Run the device's own attention kernel on this layer's shapes, as only some shapes are fused."""
     layer = like.blank()
     layer.restore([], [], 0, _KERNEL_CONTEXT)

@@ -29,16 +29,17 @@ class Footprint:
     score_bytes: int  # per token and token of context; nothing where attention is fused
     narrow_score_bytes: int  # the same, in a narrow pass
     expansion_bytes: int = 0  # per token of context, where latent attention expands its cache
+    optional_state_bytes: int = 0  # the part of `state_bytes` that a row can resume without
 
     def __add__(self, other: "Footprint") -> "Footprint":
         """Two networks that hold the same rows and take turns to run."""
-        summed = ("weight_bytes", "token_bytes", "windows", "state_bytes", "arrays")
+        summed = ("weight_bytes", "token_bytes", "windows", "state_bytes", "optional_state_bytes", "arrays")
         pairs = {name: (value, getattr(other, name)) for name, value in vars(self).items()}
         return Footprint(**{name: a + b if name in summed else max(a, b) for name, (a, b) in pairs.items()})
 
     @property
     def needs_snapshots(self) -> bool:
-        return bool(self.windows or self.state_bytes)
+        return bool(self.windows) or self.state_bytes > self.optional_state_bytes
 
     @property
     def window_token_bytes(self) -> int:

@@ -35,7 +35,7 @@ NEMOTRON |= dict.fromkeys(("attention_bias", "mamba_proj_bias", "mlp_bias", "use
         (DEEPSEEK, False, True),
         (MAMBA2 | {"model_type": "falcon_h1"}, True, True),
         (OLMO, True, False),
-        (NEMOTRON, True, False),
+        (NEMOTRON, True, True),
     ],
     ids=lambda value: value["model_type"] if isinstance(value, dict) else "",
 )

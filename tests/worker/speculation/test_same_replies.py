@@ -10,7 +10,7 @@ from mlxd.protocol.generation import Chat, Constraint, Generation, Message, Samp
 from mlxd.worker.cache.batch import Stack
 from mlxd.worker.cache.recurrent import RecurrentState
 from mlxd.worker.scheduler.drafters import Drafter
-from support import tiny
+from support import drafters
 from support.worker import Worker, endless, raw
 
 SCHEMA = {
@@ -115,6 +115,20 @@ def test_an_mtp_head(tiny_model, kind, bits):
     assert compare(folder, 3, lambda own, *rest: [own[-1], *mixed([], *rest)])[0] > 0
 
 
+@pytest.mark.parametrize(
+    ("kind", "build", "kv_bits"),
+    [
+        ("latent", drafters.mtp, None),
+        ("shared-window", drafters.assistant, None),
+        ("recurrent", drafters.dflash, 8),
+    ],
+)
+def test_a_head_from_a_folder_of_its_own(tiny_model, tmp_path, kind, build, kv_bits):
+    folder = tiny_model(kind, family="qwen3.6")
+    settings = {"draft_folder": str(build(folder, tmp_path)), "kv_bits": kv_bits}
+    assert compare(folder, 5, lambda own, *rest: [own[-1], *mixed([], *rest)], **settings)[1] > 0
+
+
 @pytest.mark.parametrize(("kind", "draft"), [("full", "recurrent"), ("recurrent", "window")])
 def test_a_draft_model_with_another_cache(tiny_model, kind, draft):
     folder, draft_folder = (tiny_model(each, family="qwen3.6") for each in (kind, draft))
@@ -160,7 +174,7 @@ def test_a_draft_model_with_another_vocabulary_is_refused(tiny_model):
 
 def test_the_limit_does_not_hide_an_earlier_stop_in_the_same_step(tmp_path):
     request = Generation(Chat((Message("user", "Go"),)), Sampling(temperature=0), stop=("2",), max_tokens=33)
-    with Worker(tiny.build_reciter(tmp_path)) as worker:
+    with Worker(drafters.reciter("recurrent", tmp_path, mtp=True)) as worker:
         mtp = worker.scheduler.speculator.drafters[-1]
         worker.scheduler.speculator.choose = lambda batch, _: (
             {0: (mtp, 16)} if batch.sequences[0].remaining > 1 else {}
@@ -169,7 +183,7 @@ def test_the_limit_does_not_hide_an_earlier_stop_in_the_same_step(tmp_path):
         budgeted = worker.run(replace(request, thinking=Thinking(budget=4), stop=(), max_tokens=8))
     assert (outcome.finished.reason, outcome.usage.completion_tokens) == ("stop", 31)
     assert outcome.usage.accepted_drafts >= 29
-    assert budgeted.reply[1][0][1] == tiny.THOUGHT[:4]
+    assert budgeted.reply[1][0][1] == drafters.THOUGHT[:4]
 
 
 def test_a_request_that_fails_while_a_pass_is_ahead_leaves_the_draft_model_usable(tiny_model):

@@ -8,6 +8,7 @@ import mlx.core as mx
 from ....protocol.commands import Load
 from ...cache.batch import BatchCache
 from ...frontend import same_vocabulary
+from ...plan.footprint import Footprint
 from ..checkpoint import checkpoint_files, load_network
 from ..measure import measure
 from ..network import Network
@@ -24,8 +25,11 @@ class DraftModel(Drafter):
         if not self._network.can_undo:
             raise ValueError("its cache cannot undo a rejected draft")
         self.network, self.module, self.files = self._network, self._network.module, checkpoint_files(folder)
-        self.footprint = measure(self._network, config).footprint
+        self._footprint = measure(self._network, config).footprint
         self._logits_width = target.logits_width
+
+    def footprint_with(self, model: Footprint) -> Footprint:
+        return model + self._footprint
 
     def weights_read(self) -> Any:
         return self.module.parameters()

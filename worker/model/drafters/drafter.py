@@ -8,7 +8,7 @@ from typing import Any
 import mlx.core as mx
 
 from ...cache.batch import BatchCache
-from ...plan.footprint import MAX_PASS_WIDTH
+from ...plan.footprint import MAX_PASS_WIDTH, Footprint
 from ..network import Network
 
 # From logits `[rows, count, vocabulary]` to each row's next `count` drafts, which it also keeps.
@@ -24,9 +24,17 @@ class Drafter(ABC):
     max_depth = MAX_PASS_WIDTH - 1
 
     @abstractmethod
+    def footprint_with(self, model: Footprint) -> Footprint:
+        """What the model and it take together."""
+
+    @abstractmethod
     def weights_read(self) -> Any:
         """The arrays that one of its steps reads, with any that it borrows from the model."""
 
     @abstractmethod
     def draft(self, tokens: list[list[int]], depth: int, cache: BatchCache, pick: Pick) -> None:
         """Pick `depth` drafts. `tokens` are those of each row that it has not read yet."""
+
+    def skip(self, cache: BatchCache) -> None:
+        """The model's last pass will not be sampled, so no drafts will follow it."""
+        return

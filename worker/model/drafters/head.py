@@ -4,64 +4,100 @@ What such a head must remember is more layers in the model's own stack, written 
 batched, undone, cached and restored with the rest, and no other code knows of it.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import mlx.core as mx
 
+from ...cache.attention import FullAttention
 from ...cache.batch import BatchCache, Stack
 from ...cache.layer import Layer
 from ...cache.recurrent import RecurrentState
+from ...plan.footprint import Footprint
+from ..measure import nbytes
 from ..network import Network
 from ..taps import Rider
 from .drafter import Drafter
 
 
 class Head(Drafter, Rider):
-    def __init__(self, target: Network, layers: list[Layer]) -> None:
-        self.trunk, self._text = trunk_of(target), getattr(target.module, "language_model", target.module)
-        self.layers, self._first = layers, len(target.blueprint)
+    def __init__(self, target: Network) -> None:
+        """A subclass then sets `module`, `files` and `layers`."""
+        if target.final_norm is None:
+            raise ValueError("the hidden states of this architecture cannot be read")
+        self.trunk = target.final_norm[0]  # the module with the embeddings, the layers and the final norm
+        self.text = getattr(target.module, "language_model", target.module)
+        self.hidden_like = self.embed(mx.array([[0]]))
+        self.model_layers = target.blueprint[: -sum(len(rider.layers) for rider in target.riders) or None]
+        self._first = len(target.blueprint)
 
-    def own_stack(self, cache: BatchCache) -> Stack:
-        stack = cache.stacks[0]
-        return Stack(stack.layers[self._first : self._first + len(self.layers)], stack.lengths, stack.shifts)
+    def footprint_with(self, model: Footprint) -> Footprint:
+        attention = [layer for layer in self.layers if isinstance(layer, FullAttention)]
+        token_bytes = [layer.token_bytes for layer in attention if not layer.window]
+        state_bytes = nbytes([layer.arrays() for layer in self.layers])
+        # The states that it reads live to the end of a pass, beside their joined and projected copies.
+        held = (2 * len(self.taps) + 4) * self.hidden_like.nbytes + sum(
+            each.token_bytes for each in attention
+        )
+        return model + replace(
+            model,
+            weight_bytes=nbytes(self.module.parameters()),
+            token_bytes=sum(token_bytes),
+            largest_layer_token_bytes=max(token_bytes, default=0),
+            windows=tuple((layer.window, layer.token_bytes) for layer in attention if layer.window),
+            state_bytes=state_bytes,
+            optional_state_bytes=state_bytes,
+            arrays=sum(len(layer.arrays()) for layer in self.layers),
+            activation_bytes=model.activation_bytes + held,
+        )
+
+    def own_layers(self, cache: BatchCache) -> list[Layer]:
+        return cache.stacks[0].layers[self._first : self._first + len(self.layers)]
 
     def embed(self, tokens: mx.array) -> mx.array:
-        return embeddings_of(self.trunk)(tokens)
+        """As the model's first layer gets them."""
+        embeddings = self._embeddings(tokens)
+        return embeddings * self.trunk.embed_scale if hasattr(self.trunk, "embed_scale") else embeddings
+
+    @property
+    def _embeddings(self) -> Any:
+        return self.trunk["embed_tokens" if "embed_tokens" in self.trunk else "embeddings"]
 
     @property
     def output_layer(self) -> Any:
-        return self._text["lm_head"] if "lm_head" in self._text else embeddings_of(self.trunk)
+        return self.text.get("lm_head", self._embeddings)
 
     def logits(self, hidden: mx.array) -> mx.array:
         layer = self.output_layer
         return getattr(layer, "as_linear", layer)(hidden)
 
-
-def trunk_of(target: Network) -> Any:
-    """The module that holds the embeddings, the layers and the final norm."""
-    if target.final_norm is None:
-        raise ValueError("the hidden states of this architecture cannot be read")
-    return target.final_norm[0]
+    def weights_read(self) -> Any:
+        return [self.module.parameters(), self.output_layer.parameters()]
 
 
-def embeddings_of(trunk: Any) -> Any:
-    return trunk["embed_tokens" if "embed_tokens" in trunk else "embeddings"]
+def view(layers: list[Layer], cache: BatchCache, back: int = 0) -> Stack:
+    """Some of the model's layers as a stack of their own, so that what is written there is not kept."""
+    stack = cache.stacks[0]
+    return Stack(layers, [length - back for length in stack.lengths], stack.shifts)
 
 
-def last_hidden_layer(target: Network) -> RecurrentState:
-    return RecurrentState([embeddings_of(trunk_of(target))(mx.array([[0]]))])
+class LastHidden(RecurrentState):
+    """Each row's last hidden state.
 
+    A row that resumes where there is no snapshot starts from zeros. That spoils one slot of a head's cache,
+    which is cheaper than to have every model with a head resume only at snapshots.
+    """
 
-def remember_last(state: RecurrentState, hidden: mx.array) -> mx.array:
-    """Keep each row's last hidden state. Returns the state before each of the pass's tokens."""
-    states = mx.concatenate([state.cache[0], hidden.astype(state.cache[0].dtype)], axis=1)
+    def remember(self, hidden: mx.array) -> mx.array:
+        """Returns the state before each of the pass's tokens."""
+        states = mx.concatenate([self.cache[0], hidden.astype(self.cache[0].dtype)], axis=1)
 
-    def keep(_: object) -> None:
-        if state.lengths is None:
-            state[0] = states[:, -1:] + 0  # a copy: a slice would pin the whole chunk's states
-        else:
-            state[0] = mx.take_along_axis(states, state.lengths[:, None, None], axis=1)
+        def keep(_: object) -> None:
+            if self.lengths is None:
+                self[0] = states[:, -1:] + 0  # a copy: a slice would pin the whole chunk's states
+            else:
+                self[0] = mx.take_along_axis(states, self.lengths[:, None, None], axis=1)
 
-    keep(None)
-    state.replay = keep
-    return states[:, :-1]
+        keep(None)
+        self.replay = keep
+        return states[:, :-1]

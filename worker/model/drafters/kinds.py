@@ -1,48 +1,144 @@
-"""Which drafters a model gets, and of what kind each one is."""
+"""Gives a model its drafters, whatever their kinds.
 
-from dataclasses import replace
+One that the owner named must work, or the model does not load. One that was only found must work and leave
+the model a useful context, or it is left out with a warning.
+"""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
+import mlx.core as mx
+
+from ....protocol.checkpoint import read_json
 from ....protocol.commands import Load
+from ....protocol.drafters import drafter_kind, own_head_files, why_mismatched
+from ...cache.batch import BatchCache
+from ...cache.layer import Layer
+from ...plan.footprint import Footprint, capacity_for
 from ...plan.spec import DrafterSpec, ModelSpec
+from ...scheduler.budget import SHORTEST_CONTEXT, context_for
+from ..checks import TOKENS
 from ..measure import nbytes
 from ..network import Network
-from . import mtp
+from .assistant import Assistant
+from .dflash import DFlash
 from .draft_model import DraftModel
 from .drafter import Drafter
 from .head import Head
+from .mtp import Mtp
+
+log = logging.getLogger(__name__)
+
+_PROTECTED_CONTEXT = 32768  # tokens that a drafter which nobody asked for may not take from a model
 
 
-def load_drafters(network: Network, settings: Load) -> tuple[Network, list[Drafter]]:
-    """Also returns the network with its heads on it."""
-    if not settings.speculation:
-        return network, []
-    if settings.draft_folder:
+@dataclass
+class Drafted:
+    """A network, and the drafters that it has been given so far."""
+
+    network: Network
+    spec: ModelSpec
+    drafters: list[Drafter] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+def blueprints(network: Network, drafters: list[Drafter]) -> list[list[Layer]]:
+    return [network.blueprint, *(each.network.blueprint for each in drafters if each.network)]
+
+
+def add_drafters(network: Network, spec: ModelSpec, settings: Load) -> Drafted:
+    model, folder = Drafted(network, spec), Path(settings.folder)
+    if not settings.speculation or not (network.can_undo or settings.draft_folder):
+        return model
+    config = read_json(folder / "config.json")
+
+    def add(source: Path, build: Callable[[Network], Drafter | None], named: bool) -> None:
         try:
             if not network.can_undo:
-                raise ValueError(f"the cache of {settings.folder} cannot undo a rejected draft")
-            return network, [DraftModel(network, Path(settings.draft_folder), settings)]
-        except ValueError as error:
-            raise ValueError(f"the drafter {settings.draft_folder} cannot be used: {error}") from None
-    folder, sidecar = Path(settings.folder), Path(settings.mtp_path) if settings.mtp_path else None
-    if network.can_undo and (module := mtp.load_head(network.module, folder, sidecar)):
-        head = mtp.Mtp(network, module, mtp.head_files(folder, sidecar))
-        return network.carrying(head), [head]
-    return network, []
+                raise ValueError(f"the cache of {folder} cannot undo a rejected draft")
+            if drafter := build(model.network):
+                _add(model, drafter, spec, None if named else settings)
+        except Exception as error:
+            # A mismatch of weights lists every tensor, one on each line.
+            cause = f"it lacks {error}" if isinstance(error, KeyError) else " ".join(str(error).split())[:300]
+            if named:
+                raise ValueError(f"the drafter {source} cannot be used: {cause}") from None
+            model.warnings.append(f"the drafter in {source} is not used: {cause}")
+            log.warning("%s", model.warnings[-1])
+
+    def from_folder(source: Path, target: Network) -> Drafter | None:
+        if not (source / "config.json").exists():
+            raise ValueError("it has no config.json")
+        own, files = read_json(source / "config.json"), sorted(source.glob("*.safetensors"))
+        if reason := why_mismatched(own, config):
+            raise ValueError(reason)
+        match kind := drafter_kind(own):
+            case _ if any(each.name == kind for each in model.drafters):
+                return None
+            case "mtp":
+                return Mtp(target, files, config)
+            case "assistant":
+                return Assistant(target, files, own)
+            case "dflash":
+                return DFlash(target, files, own)
+            case _:
+                return DraftModel(target, source, settings)
+
+    if settings.draft_folder:
+        add(source := Path(settings.draft_folder), partial(from_folder, source), named=True)
+        return model
+    if settings.mtp_path:
+        source = Path(settings.mtp_path)
+        files = sorted(source.glob("*.safetensors")) if source.is_dir() else [source]
+        add(source, lambda target: Mtp(target, files, config), named=True)
+    elif files := own_head_files(folder):
+        add(folder, lambda target: Mtp(target, files, config), named=False)
+    return model
 
 
-def with_drafters(spec: ModelSpec, drafters: list[Drafter]) -> ModelSpec:
-    """`spec` was measured with the heads' layers in the stack, and lacks only their weights."""
-    footprint, can_batch, specs = spec.footprint, spec.can_batch, []
-    for drafter in drafters:
-        if isinstance(drafter, DraftModel):
-            footprint += drafter.footprint
-            can_batch &= bool(drafter.network and drafter.network.can_batch)
-        elif isinstance(drafter, Head):
-            weights = footprint.weight_bytes + nbytes(drafter.module.parameters())
-            footprint = replace(footprint, weight_bytes=weights)
-        share = nbytes(drafter.weights_read()) / spec.footprint.weight_bytes
-        specs.append(
-            DrafterSpec(drafter.name, share, bool(drafter.network), drafter.block, drafter.max_depth)
-        )
-    return replace(spec, footprint=footprint, can_batch=can_batch, drafters=tuple(specs))
+def _add(model: Drafted, drafter: Drafter, bare: ModelSpec, limits: Load | None) -> None:
+    """Changes `model` only if all goes well. A head's weights are read only once they are known to fit."""
+    spec, network = (
+        model.spec,
+        model.network.carrying(drafter) if isinstance(drafter, Head) else model.network,
+    )
+    footprint = drafter.footprint_with(spec.footprint)
+    if limits:
+        _check_fit(footprint, bare, limits)
+    mx.eval(drafter.module.parameters())
+    _try_out(network, [*model.drafters, drafter])
+    share = nbytes(drafter.weights_read()) / bare.footprint.weight_bytes
+    added = DrafterSpec(drafter.name, share, bool(drafter.network), drafter.block, drafter.max_depth)
+    can_batch = spec.can_batch and (drafter.network or network).can_batch
+    model.spec = replace(spec, footprint=footprint, can_batch=can_batch, drafters=(*spec.drafters, added))
+    model.network = network
+    model.drafters.append(drafter)
+
+
+def _check_fit(footprint: Footprint, bare: ModelSpec, settings: Load) -> None:
+    if ceiling := settings.memory_ceiling or settings.memory_budget:
+        longest = min(bare.context, settings.context or bare.context, _PROTECTED_CONTEXT)
+        before, after = (context_for(each, ceiling, longest) for each in (bare.footprint, footprint))
+        if after < max(before, min(longest, SHORTEST_CONTEXT)):
+            raise ValueError(
+                f"the memory that it takes would cut the context to {after:,} tokens. "
+                "Name it as draft_model to use it anyway"
+            )
+
+
+def _try_out(network: Network, drafters: list[Drafter]) -> None:
+    """Have the newest drafter make two drafts, so that a fault shows now and not in a request."""
+    cache, drafter = BatchCache.restore(blueprints(network, drafters), 0, capacity_for(0)), drafters[-1]
+
+    def pick(logits: mx.array) -> Any:
+        if logits.shape[2] != network.logits_width or mx.isnan(logits).any():
+            raise ValueError("its logits do not suit this model")
+        return mx.argmax(logits, axis=-1)
+
+    if not drafter.network:
+        network.read([TOKENS[:-1]], cache.stacks[0])
+    drafter.draft([TOKENS[-1:]], min(2, drafter.max_depth), cache, pick)

@@ -1,0 +1,81 @@
+"""What both processes read from a drafter's files: its kind, and whether it was made for a model's shape."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any, Literal
+
+from .checkpoint import read_json
+
+DrafterKind = Literal["mtp", "assistant", "dflash", "draft_model"]
+
+QWEN_TYPES = ("qwen3_5", "qwen3_5_moe")
+NEXTN_TYPES = ("deepseek_v3", "deepseek_v32", "glm4_moe", "glm4_moe_lite", "glm_moe_dsa")
+SIDECARS = ("mtp.safetensors", "mtp/model.safetensors", "optiq/mtp.safetensors")
+_OTHER_TYPE = re.compile(r"_assistant$|^eagle\d*$|dflash|dspark")
+_OTHER_CLASS = re.compile(r"Draft|Eagle|Speculator|Assistant")
+_LARGEST_HEADER = 100_000_000  # safetensors' own limit
+
+
+def drafter_kind(config: dict[str, Any]) -> DrafterKind | None:
+    """`draft_model` for a model that can also answer by itself. None for a drafter that mlxd cannot run."""
+    model_type, head = str(config.get("model_type") or ""), str((config.get("architectures") or [""])[0])
+    if model_type.endswith("_mtp"):
+        return "mtp"
+    if re.fullmatch(r"gemma4\w*_assistant", model_type):
+        return "assistant"
+    if head == "DFlashDraftModel":
+        return "dflash"
+    return None if _OTHER_TYPE.search(model_type) or _OTHER_CLASS.search(head) else "draft_model"
+
+
+def possible_kinds(model: dict[str, Any]) -> list[DrafterKind]:
+    """The kinds that are published for a model with this config, the cheapest first."""
+    model_type = str(model.get("model_type") or "")
+    if model_type in (*QWEN_TYPES, *NEXTN_TYPES):
+        return ["mtp", "dflash"]
+    return ["assistant", "dflash"] if model_type.startswith("gemma4") else ["dflash"]
+
+
+def why_mismatched(drafter: dict[str, Any], model: dict[str, Any]) -> str | None:
+    """Compares two configs. A draft model only has to share the tokenizer, which is not in them."""
+    kind, own, target = drafter_kind(drafter), _text(drafter), _text(model)
+    if kind is None:
+        return "it is a kind of drafter that mlxd cannot run"
+    if kind == "draft_model":
+        return None
+    if kind not in possible_kinds(model):
+        return f"a drafter of its kind, {kind}, does not work with the architecture {model.get('model_type')}"
+    expected = {
+        "hidden_size": drafter.get("backbone_hidden_size") or own.get("hidden_size"),
+        "vocab_size": own.get("vocab_size"),
+        "num_hidden_layers": own.get("num_hidden_layers" if kind == "mtp" else "num_target_layers"),
+    }
+    for key, value in expected.items():
+        if value and target.get(key, value) != value:
+            return f"it was made for a model whose {key} is {value}, and this one's is {target[key]}"
+    return None
+
+
+def head_prefix(model: dict[str, Any]) -> re.Pattern[str]:
+    """Matches the start of the names that an MTP head's tensors have in its model's own files."""
+    return re.compile(rf"(.*\.)?mtp\.|model\.layers\.{_text(model).get('num_hidden_layers')}\.")
+
+
+def own_head_files(folder: Path) -> list[Path]:
+    """Conversions often drop the head and keep its keys in the config, so the tensors' names decide."""
+    config = read_json(folder / "config.json")
+    if "mtp" not in possible_kinds(config):
+        return []
+    prefix, shards = head_prefix(config), sorted(folder.glob("model*.safetensors"))
+    sidecars = [folder / name for name in SIDECARS if (folder / name).exists()]
+    return [shard for shard in shards if any(map(prefix.match, _tensor_names(shard)))] + sidecars
+
+
+def _text(config: dict[str, Any]) -> dict[str, Any]:
+    return config | (config.get("text_config") or {})
+
+
+def _tensor_names(file: Path) -> list[str]:
+    with file.open("rb") as stream:
+        return list(json.loads(stream.read(min(int.from_bytes(stream.read(8), "little"), _LARGEST_HEADER))))

@@ -1,0 +1,98 @@
+"""DFlash: a few Qwen3 layers that fill in a block of masked tokens, all in one pass.
+
+Its keys and values for the context come from the outputs of several of the model's layers, and not from its
+own. So keeping up with the model takes only projections.
+"""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx_lm.models import qwen3
+
+from ...cache.attention import FullAttention, QuantizedAttention, SlidingAttention
+from ...cache.batch import BatchCache
+from ...plan.footprint import NARROW_WIDTH, Footprint
+from ..measure import score_bytes
+from ..network import Network
+from ..taps import HiddenStates
+from .drafter import Pick
+from .head import Head, view
+from .weights import fill, read_weights
+
+
+class DFlashModule(nn.Module):
+    def __init__(self, config: dict[str, Any]) -> None:
+        super().__init__()
+        rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+        theta = rope.get("rope_theta") or config["rope_theta"]
+        fields = {"tie_word_embeddings": False, "rope_theta": theta, "rope_scaling": rope or None}
+        self.args = args = qwen3.ModelArgs.from_dict(config | fields)
+        self.fc = nn.Linear(len(config["target_layer_ids"]) * args.hidden_size, args.hidden_size, bias=False)
+        self.hidden_norm = nn.RMSNorm(args.hidden_size, args.rms_norm_eps)
+        self.layers = [qwen3.TransformerBlock(args) for _ in range(args.num_hidden_layers)]
+        self.norm = nn.RMSNorm(args.hidden_size, args.rms_norm_eps)
+
+
+class DFlash(Head):
+    name = "dflash"
+    block = True
+
+    def __init__(self, target: Network, files: list[Path], config: dict[str, Any]) -> None:
+        super().__init__(target)
+        config = config | config["dflash_config"]
+        self.module, self.files = DFlashModule(config), files
+        weights = {name.removeprefix("model."): weight for name, weight in read_weights(files).items()}
+        fill(self.module, weights, self.hidden_like.dtype)
+        self.taps = config["target_layer_ids"]
+        if (deepest := max(self.taps)) >= len(self.trunk["layers"]):
+            raise ValueError(f"it reads layer {deepest}, which the model does not have")
+        self.max_depth = min(self.max_depth, config["block_size"] - 1)
+        self._mask_token, self._softcap = config["mask_token_id"], config.get("final_logit_softcapping")
+        types = config.get("layer_types") or [""] * len(self.module.layers)
+        self._windows = [config["sliding_window"] if each == "sliding_attention" else None for each in types]
+        # Unless the config says otherwise, a block is causal in the layers that have a window.
+        causal = config.get("causal", config.get("is_causal"))
+        self._causal = [bool(window) if causal is None else causal for window in self._windows]
+        self.layers = [self._cache_layer(window) for window in self._windows]
+
+    def _cache_layer(self, window: int | None) -> FullAttention:
+        args = self.module.args
+        like = [mx.zeros((1, args.num_key_value_heads, 1, args.head_dim), self.hidden_like.dtype)] * 2
+        # A window's cache resumes only at snapshots, which a model of full attention must not come to need.
+        if window and not all(
+            isinstance(each, FullAttention) and not each.window for each in self.model_layers
+        ):
+            return SlidingAttention(like, window)
+        bits = [layer.bits for layer in self.model_layers if isinstance(layer, QuantizedAttention)]
+        return QuantizedAttention(like, bits[0]) if bits else FullAttention(like)
+
+    def footprint_with(self, model: Footprint) -> Footprint:
+        layer: Any = self.layers[-1]
+        scores = score_bytes(layer, self.module.args.num_attention_heads, NARROW_WIDTH)
+        return replace(
+            super().footprint_with(model), narrow_score_bytes=max(scores, model.narrow_score_bytes)
+        )
+
+    def observe(self, tokens: mx.array, hidden: HiddenStates, caches: list[Any]) -> None:
+        features = mx.concatenate([hidden.after_layer[index] for index in self.taps], axis=-1)
+        context = self.module.hidden_norm(self.module.fc(features.astype(self.hidden_like.dtype)))
+        for layer, cache in zip(self.module.layers, caches, strict=True):
+            # The output is dropped, so only the keys and values are ever computed.
+            layer.self_attn(context, None, cache)
+
+    def draft(self, tokens: list[list[int]], depth: int, cache: BatchCache, pick: Pick) -> None:
+        states = self.embed(mx.array([row + [self._mask_token] * depth for row in tokens]))
+        # The block's keys lie past each row's end, where the model's next pass writes over them.
+        caches = view(self.own_layers(cache), cache).open(1 + depth)
+        for layer, each, window, causal in zip(
+            self.module.layers, caches, self._windows, self._causal, strict=True
+        ):
+            mask = each.make_mask(1 + depth, window_size=window)
+            if not causal:  # every token also sees what the block's last one does
+                mask = None if isinstance(mask, str) else mask | mask[..., -1:, :]
+            states = layer(states, mask, each)
+        logits = self.logits(self.module.norm(states[:, 1:]))
+        pick(mx.tanh(logits / self._softcap) * self._softcap if self._softcap else logits)

@@ -1,0 +1,88 @@
+"""The layouts in which MTP heads are published, each brought to the names of `MtpModule`."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+
+from ....protocol.drafters import head_prefix
+from .weights import Weights, read_weights
+
+_EXPERTS = "layers.0.mlp.experts"
+_STACKED_EXPERTS = "layers.0.mlp.switch_mlp"
+_LAYER = "model.layers.0."
+_NEXTN_NAMES = {
+    "enorm": "pre_fc_norm_embedding",
+    "hnorm": "pre_fc_norm_hidden",
+    "eh_proj": "fc",
+    "shared_head_norm": "norm",
+}
+# Copies of the model's own embeddings and output layer, and a table that is computed.
+_UNUSED = re.compile(r"embed_tokens\.|lm_head\.|shared_head\.head\.|.*rotary_emb\.")
+_LEAST_WHOLE_INPUT_NORM, _LEAST_WHOLE_LAYER_NORM = 0.15, 0.5
+
+
+def gather(files: list[Path], config: dict[str, Any]) -> Weights:
+    """The head's tensors, without their prefix. Files that hold only a head may use none."""
+    prefix, weights = head_prefix(config), read_weights(files)
+    if own := {name[found.end() :]: each for name, each in weights.items() if (found := prefix.match(name))}:
+        return own
+    is_head = any(name.endswith(("pre_fc_norm_hidden.weight", "hnorm.weight")) for name in weights)
+    return weights if is_head else {}
+
+
+def nextn_layout(weights: Weights, model: Any) -> Weights:
+    """GLM's and DeepSeek's. The model's `sanitize` converts it as it would its own first layer."""
+    layer = {}
+    for name, weight in weights.items():
+        name = re.sub(r"^(model\.)?(mtp_block\.)?", "", name).replace("shared_head.norm", "shared_head_norm")
+        if not _UNUSED.match(name):
+            layer[_LAYER + name] = weight
+    renamed = {}
+    for name, weight in model.sanitize(layer).items():
+        owner, _, rest = name.removeprefix(_LAYER).partition(".")
+        renamed[f"{_NEXTN_NAMES.get(owner, f'layers.0.{owner}')}.{rest}"] = weight
+    return renamed
+
+
+def qwen_layout(weights: Weights) -> Weights:
+    return _shift_norms(_stack_experts(weights))
+
+
+def _stack_experts(weights: Weights) -> Weights:
+    if f"{_EXPERTS}.gate_up_proj" in weights:
+        gate, up = map(mx.contiguous, mx.split(weights.pop(f"{_EXPERTS}.gate_up_proj"), 2, axis=-2))
+        parts = {"gate": gate, "up": up, "down": weights.pop(f"{_EXPERTS}.down_proj")}
+        return weights | {f"{_STACKED_EXPERTS}.{name}_proj.weight": part for name, part in parts.items()}
+    for suffix in [
+        name.removeprefix(f"{_EXPERTS}.0.") for name in weights if name.startswith(f"{_EXPERTS}.0.")
+    ]:
+        experts = []
+        while (expert := weights.pop(f"{_EXPERTS}.{len(experts)}.{suffix}", None)) is not None:
+            experts.append(expert)
+        weights[f"{_STACKED_EXPERTS}.{suffix}"] = mx.stack(experts)
+    return weights
+
+
+def _shift_norms(weights: Weights) -> Weights:
+    """Original checkpoints store each norm's weight minus one, and converted ones store it whole.
+
+    Nothing in a file says which, and some converters shift the decoder layer's norms and not the others, or
+    the reverse. So each group is judged by a member whose size tells. In released heads the two norms before
+    `fc` average from 0.27 to 0.56, and the layer's first norm about 1.
+    """
+
+    def is_whole(names: list[str], least: float) -> bool:
+        return bool(
+            mx.concatenate([weights[f"{name}.weight"] for name in names]).astype(mx.float32).mean() > least
+        )
+
+    outer = is_whole(["pre_fc_norm_embedding", "pre_fc_norm_hidden"], _LEAST_WHOLE_INPUT_NORM)
+    inner = is_whole(["layers.0.input_layernorm"], _LEAST_WHOLE_LAYER_NORM)
+    return {
+        name: weight + 1
+        if "norm" in name and weight.ndim == 1 and not (inner if name.startswith("layers.") else outer)
+        else weight
+        for name, weight in weights.items()
+    }
