@@ -42,6 +42,10 @@ def _import_ahead() -> None:
 
 
 def _start(load: Load, link: Link) -> Service:
+    if load.part and load.part.rank:
+        from .split.follower import FollowerService
+
+        return FollowerService(load, link)
     if load.kind == "generate":
         from .generation import GenerationService
 

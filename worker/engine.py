@@ -8,23 +8,32 @@ from ..protocol.commands import Load
 from ..protocol.events import RequestEvent
 from . import device
 from .model.loading import Model
+from .plan.ops import Plan, Result
 from .runner.disk import DiskTier
+from .runner.images import ImageRunner
 from .runner.runner import Runner
 from .runner.store import Store
 from .scheduler.scheduler import Scheduler
+from .split.leader import Followers
 from .vision.encoder import ImageEncoder
 
 
 class Engine:
     def __init__(
-        self, model: Model, settings: Load, wake: Callable[[], None], encoder: ImageEncoder | None = None
+        self,
+        model: Model,
+        settings: Load,
+        followers: Followers,
+        wake: Callable[[], None],
+        encoder: ImageEncoder | None = None,
     ) -> None:
         """`wake` is called from another thread when the disk has something to report."""
         disk = None
         if settings.disk_cache and settings.prefix_cache:
             disk = DiskTier(settings.disk_cache, model.identity, Path(settings.folder))
-        self.scheduler = Scheduler(model.spec, settings, disk.entries() if disk else None)
-        self.runner = Runner(model, Store(disk, wake), encoder)
+        self.scheduler = Scheduler(model.spec, settings, followers.on_disk(disk.entries() if disk else None))
+        self.runner = Runner(model, Store(disk, wake), encoder and ImageRunner(encoder, followers.share))
+        self.followers = followers
         self.pressure = device.PressureGauge()
         self._weight_bytes, self._wire = model.spec.footprint.weight_bytes, settings.wire_memory
         self.set_budget(self.scheduler.ledger.budget)
@@ -32,9 +41,15 @@ class Engine:
 
     def step(self) -> list[RequestEvent]:
         now = time.perf_counter()
-        plan = self.scheduler.schedule(now, self.pressure.read(now))
-        result = self.runner.execute(plan)
+        plan = self.scheduler.schedule(now, max(self.pressure.read(now), self.followers.pressure))
+        result = self._execute(plan)
         return self.scheduler.update(result, time.perf_counter())
+
+    def _execute(self, plan: Plan) -> Result:
+        self.followers.send(plan)
+        result = self.runner.execute(plan)
+        self.runner.store.drop(self.followers.combine(result))
+        return result
 
     def set_budget(self, budget: int) -> list[RequestEvent]:
         """Ends any open pass first, so that the next step keeps to the new budget."""
@@ -42,10 +57,11 @@ class Engine:
         self.scheduler.reconsider()
         while self.scheduler.pass_open:
             events += self.step()
-        self.scheduler.set_budget(budget)
+        self.scheduler.set_budget(self.followers.keep_to(budget))
         device.set_limits(budget, max(0, budget - self._weight_bytes), self._wire)
         return events
 
     def close(self) -> None:
-        self.runner.execute(self.scheduler.shut_down())
-        self.runner.store.close()
+        self._execute(self.scheduler.shut_down())
+        with self.followers.stopping():
+            self.runner.store.close()

@@ -20,17 +20,20 @@ from .sampling.params import model_defaults, resolve
 from .scheduler.budget import SHORTEST_CONTEXT, budget_for, check_usable, context_for
 from .scheduler.sequence import Request, Sequence
 from .speculation.prediction import PredictedText
+from .split.leader import Followers
 from .vision.encoder import ImageEncoder
 
 
 class GenerationService:
     def __init__(self, load: Load, link: Link) -> None:
         folder = Path(load.folder)
-        self.model = model = loading.load(load)
+        self._followers = followers = Followers(load.part, link.watch)
+        self.model = model = followers.join(loading.load(load))
         self._footprint = footprint = model.spec.footprint
         self._own_context = min(model.spec.context, load.context or model.spec.context)
         assert load.memory_budget
-        ceiling = load.memory_ceiling or load.memory_budget
+        self._granted = SetBudget(load.memory_budget, load.memory_ceiling or load.memory_budget)
+        ceiling = followers.ceiling(self._granted.memory_ceiling)
         check_usable(footprint, ceiling)
         self._ceiling, self._context = ceiling, context_for(footprint, ceiling, self._own_context)
         self._frontend = frontend = Frontend(
@@ -41,7 +44,7 @@ class GenerationService:
         )
         self._defaults = model_defaults(folder)
         self._encoder = ImageEncoder(frontend.pictures) if frontend.pictures else None
-        self.engine = Engine(model, load, lambda: link.call_soon(lambda: None), self._encoder)
+        self.engine = Engine(model, load, followers, lambda: link.call_soon(lambda: None), self._encoder)
         self._scheduler = self.engine.scheduler
         self.events: list[RequestEvent] = []
         self._background = Background(link, self._fail)
@@ -72,14 +75,18 @@ class GenerationService:
             case Cancel(id):
                 self._background.cancel(id)
                 self._scheduler.cancel(id)
-            case SetBudget(total, ceiling):
-                self.events += self.engine.set_budget(total)
-                self._ceiling = ceiling
-                self._context = context_for(self._footprint, ceiling, self._own_context)
+            case SetBudget():
+                self._granted = command
+                self._apply_budget()
             case Load():
                 raise ValueError("a worker loads one model")
             case _:
                 self._fail(command.id, RequestError("this model only generates text"))
+
+    def _apply_budget(self) -> None:
+        self.events += self.engine.set_budget(self._granted.memory_budget)
+        self._ceiling = self._followers.ceiling(self._granted.memory_ceiling)
+        self._context = context_for(self._footprint, self._ceiling, self._own_context)
 
     def _fail(self, request: int, error: Exception) -> None:
         self.events.append(failure(request, error))
@@ -141,11 +148,14 @@ class GenerationService:
 
     def step(self) -> bool:
         self.events += self.engine.step()
+        if self._followers.room_changed:
+            self._apply_budget()
         return self._scheduler.busy
 
     def stats(self) -> Stats:
         scheduler, ledger = self._scheduler, self._scheduler.ledger
         needed, wanted = scheduler.memory_demand()
+        self._followers.tell_demand(needed, wanted)
         return Stats(
             memory_budget=ledger.budget,
             context=self._context,
@@ -159,6 +169,7 @@ class GenerationService:
             memory_needed=needed,
             memory_wanted=wanted,
             computed_tokens=scheduler.computed_tokens,
+            traffic=self._followers.traffic,
         )
 
     def close(self) -> None:

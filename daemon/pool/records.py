@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from ...protocol.commands import ModelKind
 from ...protocol.events import FinishReason, ModelInfo, Stats, Usage
+from ...protocol.split import SplitMode
 from ..config.schema import ReasoningFormat
 
 Health = Literal["starting", "ok", "degraded", "unavailable", "stopping"]
@@ -21,6 +22,22 @@ class State(StrEnum):
     UNLOADING = "unloading"  # only on a card: it was asked to, and stops when its running requests end
     STOPPING = "stopping"
     FAILED = "failed"
+
+
+class PartCard(Struct, frozen=True, kw_only=True):
+    """One Mac's part of a split model."""
+
+    rank: int
+    node: str | None  # None: the leader
+    split: SplitMode
+    link: str  # ring or jaccl
+    layers: tuple[int, int]  # the first and the last
+    state: str  # waiting (for memory), loading, ready, failed, ended or lost
+    pid: int | None
+    weight_bytes: int
+    memory_used: int
+    memory_budget: int
+    round_trip: float | None  # of the last heartbeat, in seconds
 
 
 class ModelCard(Struct, frozen=True, kw_only=True):
@@ -47,6 +64,7 @@ class ModelCard(Struct, frozen=True, kw_only=True):
     stats: Stats | None
     vision: bool = False  # whether it reads images
     no_vision_reason: str = ""  # why not, where it was made to
+    parts: list[PartCard] = []  # by rank, while it is split over several Macs
 
     @classmethod
     def of_missing(cls, name: str, cause: str) -> "ModelCard":

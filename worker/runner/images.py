@@ -1,5 +1,8 @@
 """The runner's side of pictures: the tower's work, the features that it leaves, and passes that read them."""
 
+from collections.abc import Callable
+from typing import Any
+
 import mlx.core as mx
 
 from ..cache.batch import Stack
@@ -11,8 +14,9 @@ from ..vision.spans import Picture
 
 
 class ImageRunner:
-    def __init__(self, encoder: ImageEncoder) -> None:
-        self.encoder = encoder
+    def __init__(self, encoder: ImageEncoder, share: Callable[[mx.array], mx.array]) -> None:
+        """`share` gives a chunk's features to the other ranks of a split."""
+        self.encoder, self._share = encoder, share
         self.encodings: dict[bytes, Encoding] = {}  # by digest, finished or not
         self._newest = b""
 
@@ -33,11 +37,22 @@ class ImageRunner:
         """`Network.read`, for a chunk that holds image tokens."""
         span = segment.image
         assert span
-        features = self.encodings[span.digest].finish()
-        inputs = ImagePass(self.encoder.config, span, features, segment.start, segment.tokens)
-        heads = [layer for rider in network.riders for layer in rider.decoder_layers]
-        with inputs.applied(network.module, stack.shifts[0], heads):
-            logits = network.read([inputs.tokens], stack, inputs.lookahead)
-        if stack.lengths[0] >= span.end:
-            stack.shifts = [stack.shifts[0] + span.layout.position_shift]
-        return logits
+        runs = list(span.overlaps(segment.start, segment.start + len(segment.tokens)))
+        first, count = runs[0][2], sum(high - low for low, high, _ in runs)
+        features = self.encodings[span.digest].finish()[:, first : first + count]
+        return read_with_features(network, self.encoder.config, self._share(features), segment, stack)
+
+
+def read_with_features(
+    network: Network, config: dict[str, Any], features: mx.array, segment: Segment, stack: Stack
+) -> mx.array:
+    """`features` are those of the segment's own image tokens."""
+    span = segment.image
+    assert span
+    inputs = ImagePass(config, span, features, segment.start, segment.tokens)
+    heads = [layer for rider in network.riders for layer in rider.decoder_layers]
+    with inputs.applied(network.module, stack.shifts[0], heads):
+        logits = network.read([inputs.tokens], stack, inputs.lookahead)
+    if stack.lengths[0] >= span.end:
+        stack.shifts = [stack.shifts[0] + span.layout.position_shift]
+    return logits

@@ -5,7 +5,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from ..cache.batch import BatchCache
+from ..cache.batch import BatchCache, Stack
 from ..model.loading import Model
 from ..model.network import padded
 from ..plan import ops
@@ -13,7 +13,6 @@ from ..plan.footprint import MAX_PASS_WIDTH
 from ..plan.ops import EntryKind, Plan, Result, Segment
 from ..sampling.output import SamplerOutput
 from ..sampling.rows import take_rows
-from ..vision.encoder import ImageEncoder
 from .drafters import propose
 from .images import ImageRunner
 from .store import Store
@@ -22,9 +21,9 @@ _NOTHING = mx.array([], mx.int32)
 
 
 class Runner:
-    def __init__(self, model: Model, store: Store, encoder: ImageEncoder | None = None) -> None:
+    def __init__(self, model: Model, store: Store, images: ImageRunner | None = None) -> None:
         self.store = store
-        self._images = ImageRunner(encoder) if encoder else None
+        self._images = images
         self.caches: dict[int, BatchCache] = {}  # by batch
         self._model, self._network = model, model.network
         self._drafters = {drafter.name: drafter for drafter in model.drafters}
@@ -125,10 +124,13 @@ class Runner:
             if max(map(len, tokens)) > MAX_PASS_WIDTH and not self.store.reads:
                 self._measure_workspace()
             if segments[0].image:
-                logits = self.images.read(self._network, segments[0], stack)
+                logits = self._read_image(segments[0], stack)
             else:
                 logits = self._network.read(tokens, stack)
         self._logits = logits.reshape(-1, logits.shape[2])
+
+    def _read_image(self, segment: Segment, stack: Stack) -> mx.array:
+        return self.images.read(self._network, segment, stack)
 
     def _with_drafts(self, segments: list[Segment]) -> mx.array:
         """The pass's inputs. A network's drafts join them on the device, so nothing waits for them."""

@@ -29,7 +29,7 @@ class ImagePass:
         runs = list(span.overlaps(start, start + len(tokens)))
         places = np.concatenate([np.arange(low - start, high - start) for low, high, _ in runs])
         self._places = mx.array(places)
-        self._features = features[:, runs[0][2] : runs[0][2] + len(places)]
+        self._features = features  # of these tokens alone
 
         # Gemma 4's per-layer embeddings still read the ids, and expect padding where an image is.
         ids = np.array(tokens)
@@ -47,7 +47,7 @@ class ImagePass:
     def applied(self, module: Any, shift: int, more_layers: Sequence[Any] = ()) -> Iterator[None]:
         """Inside, the model takes the picture's features, and its layers and `more_layers` its positions."""
         decoder = getattr(module, "language_model", module).model
-        layers = list(decoder.layers)
+        layers = {index: layer for index, layer in enumerate(decoder.layers) if layer}  # a pipeline has gaps
         with ExitStack() as wrapped:
 
             def wrap(owner: Any, key: str | int, wrapper: Any) -> None:
@@ -55,11 +55,13 @@ class ImagePass:
                 owner[key] = wrapper
 
             wrap(decoder, "embed_tokens", _Embedding(decoder.embed_tokens, self._with_features))
-            for index in range(len(self._features) - 1):
+            for index in layers.keys() & range(len(self._features) - 1):
                 wrap(decoder.layers, index, partial(self._with_deepstack, layers[index], index + 1))
             if self._span.layout.grid_width:
                 places = mx.array(self._span.positions(self._start, self._start + len(self.tokens)) + shift)
-                for attention in (each.self_attn for each in (*layers, *more_layers) if "self_attn" in each):
+                for attention in (
+                    each.self_attn for each in (*layers.values(), *more_layers) if "self_attn" in each
+                ):
                     wrap(attention, "rope", partial(_rotate_3d, attention.rope, places, self._sections()))
             yield
 

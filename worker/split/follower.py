@@ -1,0 +1,148 @@
+"""A follower: a worker on a node, whose runner executes the leader's plans. It decides nothing.
+
+Between plans it sleeps on its socket, and never in a collective, which would spin.
+"""
+
+import time
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import zmq
+
+from ...protocol.checkpoint import read_json
+from ...protocol.codec import encode
+from ...protocol.commands import Command, Load, SetBudget
+from ...protocol.curve import guard
+from ...protocol.events import ModelInfo, RequestEvent, Stats
+from .. import device
+from ..cache.batch import BatchCache, Stack
+from ..link import Link
+from ..model import loading
+from ..model.loading import Model
+from ..plan import ops
+from ..runner.disk import DiskTier
+from ..runner.images import read_with_features
+from ..runner.runner import Runner
+from ..runner.store import Store
+from . import cutting, messages
+from .group import open_group, reserve_port
+from .messages import Demand, Join, Room, Step
+
+_TURN_SECONDS = 0.25  # after this long it hears its node, and reports to it
+_LULL_MS = 5  # a plan that comes within this time is taken in the same turn
+
+
+class FollowerRunner(Runner):
+    """It has no logits to wait for, so it only queues work, and is ready for the next plan at once."""
+
+    def __init__(self, model: Model, store: Store, config: dict[str, Any]) -> None:
+        super().__init__(model, store)
+        self._config = config
+
+    def _read_image(self, segment: ops.Segment, stack: Stack) -> mx.array:
+        return read_with_features(
+            self._network, self._config, cutting.features_from_leader(None), segment, stack
+        )
+
+    def _sample(self, op: ops.Sample) -> None:
+        mx.async_eval(self.caches[op.batch].stacks[0].arrays())
+
+    def _run_ahead(self, cache: BatchCache) -> None:
+        stack = cache.stacks[0]
+        self._network.read([[0]] * len(stack.lengths), stack)  # the pass gets the leader's tokens
+        mx.async_eval(stack.arrays())
+
+    def _measure_workspace(self) -> None:
+        return None
+
+
+class FollowerService:
+    def __init__(self, load: Load, link: Link) -> None:
+        assert load.part and load.memory_budget
+        part, own = load.part, load.part.peers[load.part.rank]
+        self._socket = zmq.Context().socket(zmq.DEALER)
+        self._socket.sndhwm = self._socket.rcvhwm = 0
+        guard(self._socket, part.secret)
+        self._socket.bind(f"tcp://{own.address}:{own.port}")
+        self._room = Room(load.memory_budget, load.memory_ceiling or load.memory_budget)
+        self._demand = Demand(load.memory_budget, 0, 0)
+        self._wire, self._pressure = load.wire_memory, device.PressureGauge()
+        self._steps = 0
+
+        model = loading.load(load)
+        module, weights = model.network.module, model.spec.footprint.weight_bytes
+        with reserve_port(part) as holder:
+            facts = model.identity, cutting.activation_type(module), holder.getsockname()[1], self._room
+            self._send(messages.Loaded(model.spec, *facts))
+            while not self._socket.poll(_LULL_MS):  # waking shows that it is not frozen
+                pass
+        join = messages.decode_to_follower(self._socket.recv())
+        assert isinstance(join, Join)
+        cutting.connect(module, part, open_group(part, join.ring_ports))
+        disk = None
+        if load.disk_cache:
+            disk = DiskTier(load.disk_cache, f"{join.identity}-{part.rank}", Path(load.folder))
+        self._send(messages.Joined(list(disk.entries().items()) if disk else None))
+
+        store = Store(disk, lambda: link.call_soon(lambda: None))
+        self._runner = FollowerRunner(model, store, read_json(Path(load.folder, "config.json")))
+        self._runner.reset_peak_memory()
+        self.info = ModelInfo("generate", 0, weights)
+        self.events: list[RequestEvent] = []
+        self._set_limits()
+        link.watch(self._socket)
+
+    def _send(self, message: messages.ToLeader) -> None:
+        self._socket.send(encode(message))
+
+    def _set_limits(self) -> None:
+        device.set_limits(self._room.budget, max(0, self._room.budget - self.info.weight_bytes), self._wire)
+
+    def handle(self, command: Command) -> None:
+        assert isinstance(command, SetBudget)
+        self._room = Room(command.memory_budget, command.memory_ceiling, self._room.pressure)
+        self._send(self._room)
+        self._set_limits()
+
+    def step(self) -> bool:
+        now = time.perf_counter()
+        while time.perf_counter() < now + _TURN_SECONDS and self._socket.poll(_LULL_MS):
+            match messages.decode_to_follower(self._socket.recv()):
+                case Step() as step:
+                    self._follow(step)
+                case Demand() as demand:
+                    self._demand = demand
+                case messages.Stop():
+                    self.close()
+                    self._send(messages.Stopped())
+        self._report(self._runner.store.reports())
+        if (pressure := self._pressure.read(now)) != self._room.pressure:
+            self._room.pressure = pressure
+            self._send(self._room)
+        return False
+
+    def _follow(self, step: Step) -> None:
+        if step.number != self._steps:  # collectives that do not match give garbage, and no error
+            raise ConnectionError(f"plan {self._steps} was lost on its way from the leader")
+        self._steps += 1
+        self._runner.store.drop(step.stray)
+        self._report(self._runner.execute(step.plan).disk)
+
+    def _report(self, reports: list[ops.DiskReport]) -> None:
+        if reports:
+            self._send(messages.Reported(reports))
+
+    def stats(self) -> Stats:
+        demand = self._demand
+        return Stats(
+            memory_budget=demand.budget,
+            context=0,
+            memory_used=mx.get_active_memory(),
+            peak_memory=self._runner.peak_memory,
+            memory_needed=demand.needed,
+            memory_wanted=demand.wanted,
+        )
+
+    def close(self) -> None:
+        self._runner.store.close()
