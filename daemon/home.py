@@ -69,6 +69,11 @@ class Home:
     def history(self) -> Path:
         return self.root / "history"
 
+    @property
+    def watch_key(self) -> Path:
+        """Whoever can read it may watch prompts and replies."""
+        return self.root / "watch.key"
+
     def create(self) -> None:
         for folder in (self.root, self.cache, self.logs, self.sockets):
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)

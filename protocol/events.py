@@ -78,6 +78,7 @@ class Accepted(Event):
 
     prompt_tokens: int
     context: int  # the limit that it was accepted under
+    prompt: bytes | None = None  # as the model reads it, if the request is traced
 
 
 class Progress(Event):
@@ -91,6 +92,7 @@ class Delta(Event):
     pieces: list[Piece]
     logprobs: list[Logprob] | None = None
     confidences: list[float] | None = None  # thinking steering reads these, so a resume needs them
+    raw: bytes | None = None  # the text of `tokens`, markers included, if the request is traced
 
 
 class Finished(Event):

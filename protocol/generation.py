@@ -119,4 +119,5 @@ class Generation(Struct, frozen=True):
     prediction: str | None = None
     context: int | None = None  # a profile's limit, where it is below the worker's
     speculate: bool | None = None
+    traced: bool = False  # report the prompt and the reply as raw text too
     resume: tuple[Sent, ...] = ()  # one per choice; replayed, and not sent again

@@ -108,6 +108,7 @@ class GenerationService:
             generation.speculate is not False,
             PredictedText(frontend.encode_text(prediction, context)) if prediction else None,
             PromptImages(prepared.spans, prepared.pictures),
+            traced=generation.traced,
         )
         return request, request.resume(generation.resume)
 
@@ -120,7 +121,8 @@ class GenerationService:
                 self._fail(request.id, error)
                 return
             request.max_length = min(request.max_length, context)
-        self.events.append(Accepted(request.id, len(request.prompt), context))
+        prompt = b"".join(map(request.token_bytes, request.prompt)) if request.traced else None
+        self.events.append(Accepted(request.id, len(request.prompt), context, prompt))
         self.events += [sequence.finish_event(time.perf_counter()) for sequence in finished]
         self._scheduler.add(request)
 

@@ -17,7 +17,8 @@ from .fields import ModelName
 from .guards import has_key
 from .owner import require_owner, why_not_owner
 from .route import Route
-from .wire import json_response
+from .trace import watch
+from .wire import JSON_LINES, json_response
 
 
 class ModelRequest(Body):
@@ -99,6 +100,7 @@ async def rescan(request: web.Request) -> web.Response:
 ROUTES = [
     Route("GET", "/health", health, "Whether requests can be served"),
     Route("GET", "/admin/status", status, "Models, memory, running requests and totals"),
+    Route("GET", "/admin/requests", watch, "Watch rendered prompts and raw replies", JSON_LINES),
     Route("POST", "/admin/load", load, "Load a model, and wait until it is ready"),
     Route("POST", "/admin/unload", unload, "Unload a model once its running requests end"),
     Route("POST", "/admin/pin", pin, "Keep a model loaded, or stop doing so"),

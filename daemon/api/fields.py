@@ -1,5 +1,6 @@
 """Request fields that mean the same in every dialect, with their limits."""
 
+import secrets
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, AliasChoices, AliasPath, BeforeValidator, Field
@@ -118,7 +119,7 @@ class SamplingFields(Body):
             presence_penalty=self.presence_penalty if penalized else 0.0,
             frequency_penalty=self.frequency_penalty if penalized else 0.0,
             logit_bias=self.logit_bias,
-            seed=None if self.seed is None or self.seed == -1 else self.seed % 2**63,
+            seed=secrets.randbits(62) if self.seed == -1 else self.seed and self.seed % 2**63,
         )
 
 

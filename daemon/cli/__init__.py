@@ -33,6 +33,7 @@ _COMMANDS = {
     },
     "Upkeep": {
         "doctor": ("doctor", "Check this machine, the config and the server."),
+        "logs": ("logs", "Print the log, or watch prompts and replies."),
         "cache": ("cache", "Show or clear the disk cache of prompts."),
         "bench": ("bench", "Measure a model's speed on this machine."),
     },

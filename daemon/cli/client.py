@@ -52,6 +52,10 @@ class Daemon:
                     yield chunk
         raise click.ClickException(f"The server at {self.url} went away in the middle of a reply.")
 
+    def lines(self, path: str, headers: dict[str, str]) -> Iterator[bytes]:
+        with self._exchange(path, headers=headers) as response:
+            yield from self._accepted(response)
+
     def offers(self, name: str) -> bool:
         return any(card["name"] == name and card["size"] for card in self.get("/admin/status")["models"])
 
@@ -67,8 +71,10 @@ class Daemon:
         return self.get(f"/v1/models/{quote(name, safe='')}")
 
     @contextmanager
-    def _exchange(self, path: str, body: dict[str, Any] | None = None) -> Iterator[http.client.HTTPResponse]:
-        headers = {"Content-Type": "application/json"}
+    def _exchange(
+        self, path: str, body: dict[str, Any] | None = None, headers: dict[str, str] | None = None
+    ) -> Iterator[http.client.HTTPResponse]:
+        headers = {"Content-Type": "application/json"} | (headers or {})
         if self.api_key:
             headers["Authorization"] = f"Bearer {self.api_key}"
         method, data = ("GET", None) if body is None else ("POST", json.dumps(body))

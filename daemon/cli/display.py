@@ -12,11 +12,17 @@ from rich.text import Text
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
 
 _CONTROLS = dict.fromkeys(code for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t")
+_ESCAPES = {code: f"\\x{code:02x}" for code in _CONTROLS}
 
 
 def printable(text: str) -> str:
     """`text` without the control characters by which a model's output or name could drive the terminal."""
     return text.translate(_CONTROLS)
+
+
+def escaped(text: str) -> str:
+    """`text` with those control characters spelled out."""
+    return text.translate(_ESCAPES)
 
 
 def print_json(value: object) -> None:

@@ -40,6 +40,7 @@ class Target:
     key: str
     model: str
     context: int
+    modalities: list[str]
 
 
 def _claude(target: Target) -> tuple[list[str], dict[str, str]]:
@@ -83,13 +84,16 @@ def _codex(target: Target) -> tuple[list[str], dict[str, str]]:
 
 def _opencode(target: Target) -> tuple[list[str], dict[str, str]]:
     model = f"mlxd/{target.model}"
-    limit = {"context": target.context, "output": _longest_reply(target)}
+    description = {
+        "limit": {"context": target.context, "output": _longest_reply(target)},
+        "modalities": {"input": target.modalities, "output": ["text"]},
+        "interleaved": {"field": "reasoning_content"},  # thoughts come back, so the prefix cache hits
+    }
     provider = {
         "npm": "@ai-sdk/openai-compatible",
         "name": "mlxd",
         "options": {"baseURL": f"{target.url}/v1", "apiKey": "{env:MLXD_API_KEY}"},
-        # `interleaved` has it send earlier thoughts back, without which the prefix cache would miss.
-        "models": {target.model: {"limit": limit, "interleaved": {"field": "reasoning_content"}}},
+        "models": {target.model: description},
     }
     try:
         own = dict(json.loads(os.environ.get("OPENCODE_CONFIG_CONTENT") or "{}"))
@@ -140,11 +144,14 @@ def launch(
         raise click.ClickException(f"`{agent}` is not on PATH. Install it with: npm install -g {package}")
     with ready(model, url, api_key) as (daemon, name):
         # Only a loaded model knows how much context fits in memory.
-        context = daemon.choose_model(name)["context_length"]
+        card = daemon.choose_model(name)
+        context, modalities = card["context_length"], card["architecture"]["input_modalities"]
         if context < _COMFORTABLE_CONTEXT:
             advice = f"Its context of {context:,} tokens is small for an agent, which will compact often."
             click.echo(advice, err=True)
-        flags, environment = configure(Target(daemon.url, daemon.api_key or "none", name, context))
+        flags, environment = configure(
+            Target(daemon.url, daemon.api_key or "none", name, context, modalities)
+        )
         status = _run_agent([program, *flags, *arguments], environment | _without_proxy(daemon.url))
     sys.exit(status)
 

@@ -68,7 +68,8 @@ def _from_server(card: dict[str, Any]) -> dict[str, Any]:
         "too_large": None,
         "abilities": [
             _KINDS[card["kind"]],
-            *(name for name in ("tools", "thinking", "vision") if info.get(name)),
+            *["images"] * card["vision"],
+            *(name for name in ("tools", "thinking") if info.get(name)),
         ],
         "drafters": [name for name in info.get("drafters", ()) if name not in _ON_REQUEST],
         "measured": bool(info),
@@ -95,7 +96,11 @@ def _from_disk(name: str) -> dict[str, Any]:
         "context": None if too_large else guess_context(model, budget),
         "model_context": checkpoint.context,
         "too_large": too_large,
-        "abilities": [_KINDS[model.load.kind], *(find_abilities(model.load) if generates else ())],
+        "abilities": [
+            _KINDS[model.load.kind],
+            *["images"] * checkpoint.vision,
+            *(find_abilities(model.load) if generates else ()),
+        ],
         "drafters": guess_drafters(model.load) if generates else [],
         "measured": False,
     }

@@ -7,7 +7,7 @@ from typing import Any, TypeVar, get_args
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ...protocol.generation import Chat, Effort, Generation, Prompt, Thinking
+from ...protocol.generation import Chat, Effort, Generation, Message, Prompt, Thinking
 from .schema import ModelSettings
 
 S = TypeVar("S", bound=Struct)
@@ -25,10 +25,11 @@ def with_defaults(generation: Generation, settings: ModelSettings) -> Generation
         repetition_penalty=settings.repetition_penalty,
         presence_penalty=settings.presence_penalty,
         frequency_penalty=settings.frequency_penalty,
-        seed=secrets.randbits(62),
+        seed=secrets.randbits(62) if settings.seed is None else settings.seed,
     )
+    stop = generation.stop or tuple(settings.stop)
     return _fill(
-        replace(generation, prompt=prompt, sampling=sampling, thinking=thinking),
+        replace(generation, prompt=prompt, sampling=sampling, thinking=thinking, stop=stop),
         max_tokens=settings.max_tokens,
         context=settings.context,
         speculate=None if settings.speculation else False,
@@ -39,6 +40,8 @@ def prompt_defaults(prompt: Prompt, thinking: Thinking, settings: ModelSettings)
     """The defaults that can change a prompt's tokens."""
     if not isinstance(prompt, Chat):
         return prompt, thinking
+    if settings.system and not (prompt.messages and prompt.messages[0].role == "system"):
+        prompt = replace(prompt, messages=(Message("system", settings.system), *prompt.messages))
     asked, own_kwargs = _with_kwargs(thinking, prompt.template_kwargs)
     usual, usual_kwargs = _with_kwargs(
         Thinking(settings.thinking, settings.reasoning_effort, settings.thinking_budget),

@@ -77,6 +77,11 @@ Count = Annotated[int, Field(ge=0, lt=2**31)]
 Positive = Annotated[int, Field(ge=1, lt=2**31)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
+Stops = Annotated[
+    list[Annotated[str, Field(min_length=1, max_length=1024)]],
+    Field(max_length=64),
+    BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+]
 
 
 class _Table(BaseModel):
@@ -94,6 +99,9 @@ class ModelSettings(_Table):
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
+    seed: Annotated[int, Field(ge=0, lt=2**63)] | None = None
+    system: str | None = None
+    stop: Stops = []
     max_tokens: Positive | None = None
     thinking: bool | None = None
     reasoning_effort: Effort | None = None

@@ -22,6 +22,7 @@ from .job import Job, LoadJob, QueryJob
 from .records import Counters, Health, ModelCard, RequestRecord, State, Status
 from .stream import Stream
 from .supervisor import Supervisor
+from .watched import Trace, WatchedStream
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +36,7 @@ class Pool:
         self._live = live
         self._counters = Counters()
         self.observers: list[Callable[[RequestRecord], None]] = [self._counters.add]
+        self.watchers: list[Callable[[Trace], None]] = []
         self.started = asyncio.Event()  # the models named on the command line are loaded
         self.stopping = False
         self._supervisor = Supervisor(live, on_outdated)
@@ -50,7 +52,9 @@ class Pool:
     ) -> Iterator[Stream]:
         """Leaving cancels whatever is left."""
         model = self._find(name, "generate")
-        stream = Stream(model, keep_alive, with_defaults(generation, model.settings), self._supervisor.submit)
+        generation = replace(with_defaults(generation, model.settings), traced=bool(self.watchers))
+        arguments = model, keep_alive, generation, self._supervisor.submit
+        stream = WatchedStream(self.watchers, *arguments) if generation.traced else Stream(*arguments)
         with self._running(stream):
             try:
                 yield stream

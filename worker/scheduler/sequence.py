@@ -39,6 +39,7 @@ class Request:
     speculate: bool = True
     predicted: PredictedText | None = None
     images: PromptImages = field(default_factory=PromptImages)
+    traced: bool = False
 
     def __post_init__(self) -> None:
         self.cache_keys = cache_keys(self.prompt, self.images.spans)
@@ -148,12 +149,15 @@ class Sequence:
     def new_delta(self) -> Delta:
         logprobs = None if self.request.top_logprobs is None else []
         confidences = [] if self.reply.wants_confidence else None
-        return Delta(self.request.id, self.choice, [], [], logprobs, confidences)
+        raw = b"" if self.request.traced else None
+        return Delta(self.request.id, self.choice, [], [], logprobs, confidences, raw)
 
     def emit(self, token: int, logprobs: Logprobs | None, delta: Delta) -> None:
         confidence = math.exp(logprobs.top[0][1]) if logprobs else 0.0
         delta.pieces += self.append(token, confidence)
         delta.tokens.append(token)
+        if delta.raw is not None:
+            delta.raw += self.request.token_bytes(token)
         if delta.confidences is not None:
             delta.confidences.append(confidence)
         if logprobs and delta.logprobs is not None:

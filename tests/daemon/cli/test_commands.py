@@ -31,6 +31,11 @@ def server(tmp_path_factory, echo_folders):
         [models.echo]
         model = {json.dumps(str(echo_folders["qwen3"]))}
         aliases = ["parrot"]
+        [models.terse]
+        model = "echo"
+        system = "Be brief."
+        stop = ["[b]"]
+        seed = 7
     """
     with Server(tmp_path_factory.mktemp("commands"), "parrot", config=config, api_key=KEY) as server:
         yield server
@@ -155,6 +160,26 @@ def test_ctrl_c_stops_only_the_reply(served, server):
         enter("")
         wait_until(lambda: not running())
     assert not any("for ever" in file.read_text() for file in server.home.glob("history"))
+
+
+def test_a_profile_works_as_a_modelfile_does(server, scripter):
+    def chat(model, messages, **options):
+        return server.post(
+            "/api/chat", {"model": model, "messages": messages, "stream": False, **options}
+        ).json()
+
+    question = {"role": "user", "content": scripter().message(SCRIPT)}
+    terse = chat("terse", [question])
+    written_out = chat("echo", [{"role": "system", "content": "Be brief."}, question])
+    assert (terse["message"]["content"], terse["prompt_eval_count"]) == (
+        "Hello ",
+        written_out["prompt_eval_count"],
+    )
+    wild = {"temperature": 90, "num_predict": 20, "top_k": 0, "top_p": 1}
+    first, again, random = (
+        chat("terse", [question], options=wild | seed)["message"] for seed in ({}, {}, {"seed": -1})
+    )
+    assert first == again != random
 
 
 def test_a_mistyped_command_gets_a_suggestion(mlxd):

@@ -2,7 +2,7 @@ import pytest
 
 from mlxd.daemon.config.profile import with_defaults
 from mlxd.daemon.config.schema import ModelSettings
-from mlxd.protocol.generation import Chat, Generation, Message, Sampling, Thinking
+from mlxd.protocol.generation import Chat, Generation, Message, RawText, Sampling, Thinking
 
 
 def chat(**kwargs):
@@ -14,6 +14,17 @@ def test_a_request_overrules_its_name_even_with_zero():
     filled = with_defaults(Generation(chat(b=2), Sampling(temperature=0, seed=0)), settings)
     assert filled.sampling == Sampling(temperature=0, top_k=20, seed=0)
     assert (filled.context, filled.prompt.template_kwargs) == (99, {"a": 1, "b": 2})
+
+
+def test_a_profiles_system_stop_and_seed_fill_only_what_a_request_leaves_open():
+    settings = ModelSettings(system="Be brief.\nBe kind.", stop="END", seed=0)
+    filled = with_defaults(Generation(chat()), settings)
+    assert filled.prompt.messages == (Message("system", "Be brief.\nBe kind."), Message("user", "Hi"))
+    assert (filled.stop, filled.sampling.seed) == (("END",), 0)
+    own = Generation(Chat((Message("system", "Mine."), Message("user", "Hi"))), Sampling(seed=5), stop=("x",))
+    filled = with_defaults(own, settings)
+    assert (filled.prompt.messages, filled.stop, filled.sampling.seed) == (own.prompt.messages, ("x",), 5)
+    assert with_defaults(Generation(RawText("Hi")), settings).prompt == RawText("Hi")
 
 
 def test_every_request_gets_its_own_seed_and_a_date():
