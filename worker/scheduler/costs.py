@@ -26,7 +26,9 @@ _PASS_DOUBT, _FIRST_SLOPE_DOUBT, _NEXT_SLOPE_DOUBT = 1.5, 1.5, 0.7
 _NOISE, _AGEING = 0.04, 0.004  # of one timing, and what each change of kind adds to the older ones
 _WORST_SURPRISE = 0.25  # one pass that was interrupted must not undo what many have shown
 _WELL_KNOWN, _LOAD_RATE = 8, 0.2
-_MOST_KINDS, _ITERATIONS, _REFIT_EVERY = 96, 12, 32
+_MOST_KINDS, _ITERATIONS = 96, 12
+_SHORT_CONTEXT = 256  # tokens; shorter ones are all of a kind
+_WORTH_A_FIT = 0.02  # seconds that were mispredicted; a fit takes about a twentieth of that
 
 
 class Shape(NamedTuple):
@@ -65,7 +67,7 @@ class CostModel:
         self._slope_doubts = np.tril(np.full((len(_KNOTS),) * 2, _NEXT_SLOPE_DOUBT))
         self._slope_doubts[:, 0] = _FIRST_SLOPE_DOUBT
         self._timings: dict[tuple[object, ...], _Timing] = {}  # by kind, the latest last
-        self._load, self._changes, self._since_fit = 1.0, 0, 0
+        self._load, self._changes, self._since_fit = 1.0, 0, 0.0
         self._unpack()
 
     def seconds(self, shape: Shape) -> float:
@@ -114,7 +116,7 @@ class CostModel:
         kind = (
             (rows**2).bit_length(),
             width if narrow else -(width**2).bit_length(),
-            (context**2).bit_length(),
+            (max(context, _SHORT_CONTEXT) ** 2).bit_length(),
         )
         kind, measured = (*kind, *drafter), math.log(max(seconds, 1e-6) / self._load)
         self._changes += kind != next(reversed(self._timings), None)
@@ -132,10 +134,9 @@ class CostModel:
         self._timings[kind] = _Timing(shape, measured, count, self._changes)
         if len(self._timings) > _MOST_KINDS:
             del self._timings[next(iter(self._timings))]
-        self._since_fit += 1
-        wrong = abs(measured - predicted) > _NOISE / 4
-        if wrong and (not narrow or count <= _WELL_KNOWN / 2 or self._since_fit >= _REFIT_EVERY):
-            self._since_fit = 0
+        self._since_fit += seconds
+        if abs(measured - predicted) * self._since_fit > _WORTH_A_FIT:
+            self._since_fit = 0.0
             self._fit()
 
     def _fit(self) -> None:
@@ -151,9 +152,9 @@ class CostModel:
         deviations, linear = self._deviations, self._linear
         floor = np.full(len(deviations), -np.inf)
         floor[linear] = np.arcsinh(-self._guesses / self._doubts)  # where a coefficient is 0
-        for _ in range(_ITERATIONS):
+        for iteration in range(_ITERATIONS):
             by_slope = in_interval * self._slope_values
-            total = 1 + by_slope.sum(axis=1, keepdims=True) + features @ np.c_[self._coefficients]
+            total = 1 + by_slope.sum(axis=1, keepdims=True) + (features @ self._coefficients)[:, None]
             error = measured - np.log(self._pass_seconds * total[:, 0])
             by_feature = features * self._doubts * np.cosh(deviations[linear])
             jacobian = np.hstack([_PASS_DOUBT * total, by_slope @ self._slope_doubts, by_feature]) / total
@@ -161,7 +162,8 @@ class CostModel:
             descent = weighted @ error - deviations
             free = (deviations > floor) | (descent > 0)
             step = np.linalg.solve(weighted[free] @ jacobian[:, free] + np.eye(free.sum()), descent[free])
-            deviations[free] += step / max(1.0, abs(step).max())
+            step /= max(1.0, abs(step).max()) * (1 + iteration / _ITERATIONS)  # or it may swing about a bound
+            deviations[free] += step
             np.maximum(deviations, floor, out=deviations)
             self._unpack()
             if abs(jacobian[:, free] @ step).max() < _NOISE / 4:
