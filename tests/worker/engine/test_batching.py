@@ -1,9 +1,11 @@
 import random
 
 import pytest
+from msgspec.msgpack import decode, encode
 
 from mlxd.protocol.errors import Fault
 from mlxd.protocol.generation import Sampling, Sent
+from mlxd.worker.plan.ops import Forward, Plan
 from support import tiny
 from support.worker import Worker, endless, random_tokens, raw
 
@@ -22,6 +24,33 @@ def test_greedy_replies_equal_the_plain_loop_alone_and_in_a_staggered_batch(tiny
         batched = worker.run_staggered([raw(*each) for each in zip(prompts, limits, strict=True)], rng)
     for outcome, reply, limit in [(alone, expected[3], 20), *zip(batched, expected, limits, strict=True)]:
         assert outcome.tokens == reply[:limit]
+
+
+@pytest.mark.parametrize(
+    ("kind", "mtp"), [("full", False), ("shared-window", False), ("sinks", False), ("recurrent", True)]
+)
+def test_prompts_that_share_a_padded_pass_get_the_replies_that_they_get_alone(tiny_model, kind, mtp):
+    folder, rng = tiny_model(kind, mtp=mtp), random.Random(6)
+    shared = random_tokens(rng, 60)
+    prompts = [
+        shared[:start] + random_tokens(rng, length) for start, length in [(60, 9), (0, 31), (60, 40), (0, 3)]
+    ]
+    with Worker(folder) as worker:
+        worker.run(raw([*shared, 0], 1))
+        worker.scheduler.costs.seconds = lambda shape: 0.01  # as on a device where tokens are nearly free
+        plans, execute = [], worker.engine.runner.execute
+        worker.engine.runner.execute = lambda plan: (
+            plans.append(plan) or execute(decode(encode(plan), type=Plan))
+        )
+        outcomes = [worker.submit(raw(prompt, 12)) for prompt in prompts]
+        worker.drain()
+        again = worker.run(raw(prompts[2] + outcomes[2].tokens[:4], 8))
+    widths = [
+        {len(each.tokens) for each in op.segments} for plan in plans for op in plan if type(op) is Forward
+    ]
+    assert len(widths[0]) == 4
+    assert [outcome.tokens for outcome in outcomes] == tiny.plain_greedy(folder, prompts, 12)
+    assert again.tokens == outcomes[2].tokens[4:] and again.usage.cached_tokens >= 99
 
 
 def test_a_window_stays_right_through_compactions_and_wide_chunks(tiny_model):

@@ -1,6 +1,8 @@
 import random
+import resource
 import shutil
 import stat
+from types import SimpleNamespace
 
 import mlx.core as mx
 import pytest
@@ -105,6 +107,43 @@ def test_a_disk_that_cannot_be_written_or_is_cleared_costs_only_misses(tiny_mode
         assert (outcome.tokens, outcome.usage.cached_tokens) == (expected, 0)
         worker.assert_accounts_balance()
     assert files(tmp_path / "cache")
+
+
+def test_a_nearly_full_disk_stops_the_cache_from_growing_and_says_so(
+    tiny_model, tmp_path, monkeypatch, caplog
+):
+    requests = [raw(random_tokens(random.Random(seed), 600), 1) for seed in range(7)]
+    with Worker(tiny_model("full"), disk_cache=DiskCache(str(tmp_path), 10**9)) as worker:
+        for request in requests[:4]:
+            worker.run(request)
+        worker.evict()
+        size = sum(path.stat().st_size for path in files(tmp_path))
+        monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(total=10**12, free=10**9))
+        for request in requests[4:]:
+            worker.run(request)
+        worker.evict()
+        assert 0.7 * size < sum(path.stat().st_size for path in files(tmp_path)) < 1.05 * size
+        assert worker.run(requests[-1]).usage.cached_tokens == 599
+    assert caplog.text.count("stopped growing") == 1
+
+
+def test_a_passing_failure_to_read_costs_a_miss_and_not_the_entry(tiny_model, filled_cache, tmp_path):
+    shutil.copytree(filled_cache[1], tmp_path, dirs_exist_ok=True)
+    before, limits = (
+        {path: path.stat().st_ino for path in files(tmp_path)},
+        resource.getrlimit(resource.RLIMIT_NOFILE),
+    )
+    with Worker(tiny_model("full"), disk_cache=DiskCache(str(tmp_path), 10**9)) as worker:
+        outcome = worker.submit(REQUEST)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))  # too many open files
+        try:
+            while not outcome.progress:
+                worker.step()
+        finally:
+            resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+        worker.drain()
+    assert (outcome.tokens, outcome.usage.cached_tokens) == (filled_cache[0].tokens, 0)
+    assert {path: path.stat().st_ino for path in files(tmp_path)} == before
 
 
 @pytest.mark.parametrize("dtype", [mx.bfloat16, mx.float16, mx.float32, mx.uint32])

@@ -1,0 +1,27 @@
+"""What a Mac would pay for in a step. These counts are the same on any device."""
+
+import pytest
+import step_counts
+
+
+def test_a_plain_step_waits_once_and_builds_no_more_than_mlx_lm(tiny_model):
+    folder = tiny_model("full", num_hidden_layers=8)
+    ours, theirs = step_counts.plain_step(folder), step_counts.mlx_lm_step(folder)
+    assert ours.waits == theirs.waits == pytest.approx(1)
+    assert 100 < ours.primitives <= theirs.primitives
+
+
+def test_the_graph_does_not_grow_with_the_batch(tiny_model):
+    folder, sampling = tiny_model("full"), {"temperature": 0.7, "top_k": 20, "presence_penalty": 1.5}
+    few, many = (step_counts.plain_step(folder, rows, **sampling) for rows in (2, 12))
+    assert few.waits == many.waits == pytest.approx(1)
+    assert many.primitives <= few.primitives + 10
+
+
+def test_a_networks_drafts_stay_on_the_device(tiny_model):
+    assert step_counts.drafted_step(tiny_model("recurrent", mtp=True), 3).waits == pytest.approx(1)
+
+
+def test_a_join_and_a_leave_copy_no_other_row_and_do_not_wait_for_each_layer(tiny_model):
+    counts, row_bytes = step_counts.join_and_leave(tiny_model("full", num_hidden_layers=24), 3, 700)
+    assert counts.waits < 16 and counts.allocated < row_bytes
