@@ -26,7 +26,7 @@ from mlx_lm.utils import load_model  # noqa: E402
 
 from mlxd.protocol.generation import Sampling  # noqa: E402
 from support import tiny  # noqa: E402
-from support.worker import Worker, raw  # noqa: E402
+from support.worker import Worker, endless, raw  # noqa: E402
 
 STEPS = 10
 _ENDLESS = 4000
@@ -87,9 +87,9 @@ def mlx_lm_step(folder: Path) -> Counts:
 
 
 def start(worker: Worker, rows: int, length: int = 20, **sampling: Any) -> None:
-    settings = Sampling(**{"temperature": 0} | sampling)
+    settings = endless(**sampling) if sampling else Sampling(temperature=0)
     outcomes = [worker.submit(raw([row] * length, _ENDLESS, settings)) for row in range(rows)]
-    while not all(len(outcome.tokens) > STEPS for outcome in outcomes):
+    while not all(len(outcome.tokens) > STEPS or outcome.ended for outcome in outcomes):
         worker.step()
 
 
@@ -144,8 +144,8 @@ def main() -> None:
         }
     print("| Step | Waits | Primitives | Allocated | Host time |\n| --- | ---: | ---: | ---: | ---: |")
     for name, each in table.items():
-        figures = f"{each.waits:.0f} | {each.primitives:,.0f} | {each.allocated / 1e6:.1f} MB | {each.host_ms:.1f} ms"
-        print(f"| {name} | {figures} |")
+        cells = f"{each.waits:.0f}", f"{each.primitives:,.0f}", f"{each.allocated / 1e6:.1f} MB"
+        print(f"| {name} | {' | '.join(cells)} | {each.host_ms:.1f} ms |")
 
 
 if __name__ == "__main__":

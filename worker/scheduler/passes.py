@@ -142,7 +142,7 @@ class ScheduledPass:
             mask = self._mask(row)
             if sequence.finished:
                 return  # its grammar failed
-            if mask and (sequence.request.params.truncates or not _allows(mask, tokens[first + accepted])):
+            if mask and not _stands(tokens[first + accepted], mask, sequence.request.params.truncates):
                 self._resampling.append(row)
                 break
         sequence.first_token_at = sequence.first_token_at or now
@@ -161,6 +161,9 @@ class ScheduledPass:
         return Commit(self.batch.id, self._kept)
 
 
-def _allows(mask: bytes, token: int) -> bool:
-    """If so, and if no truncation applies, the best of all tokens is also the best of those allowed."""
-    return bool(mask[token >> 3] >> (token & 7) & 1)
+def _stands(token: int, mask: bytes, truncates: bool) -> bool:
+    """Whether a token that was sampled with no mask is what the mask would have given."""
+    byte, bit = mask[token >> 3], 1 << (token & 7)
+    if not truncates:
+        return bool(byte & bit)  # the best of all tokens is also the best of those allowed
+    return byte == bit and mask.count(0) == len(mask) - 1  # it is the only one

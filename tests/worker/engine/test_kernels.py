@@ -16,7 +16,8 @@ from support.worker import GREEDY, Worker, random_tokens, raw
     [
         ("full", 128, None, None),
         ("full", 128, 4, 8),
-        ("sinks", 64, None, None),
+        ("full", 64, None, None),
+        ("sinks", 64, 4, None),
         ("window", 256, 4, None),
         ("recurrent", 256, None, None),
         ("recurrent-experts", 256, 4, None),
@@ -48,5 +49,5 @@ def test_sixteen_bit_and_quantized_models_agree_with_one_plain_pass(tmp_path, ki
             abs(ours.logprob - theirs)
             for ours, (theirs,) in zip(outcome.logprobs, expected.tolist(), strict=True)
         ]
-    # Rounding can route a token to another expert, so a few may be far off. A wrong cache moves most by over 1.
+    # Rounding can route a token to another expert, so a few may be far off. A wrong cache moves most.
     assert sorted(errors)[len(errors) * 3 // 4] < 0.15

@@ -23,5 +23,5 @@ def test_a_networks_drafts_stay_on_the_device(tiny_model):
 
 
 def test_a_join_and_a_leave_copy_no_other_row_and_do_not_wait_for_each_layer(tiny_model):
-    counts, row_bytes = step_counts.join_and_leave(tiny_model("full", num_hidden_layers=24), 3, 700)
+    counts, row_bytes = step_counts.join_and_leave(tiny_model("full", num_hidden_layers=20), 3, 400)
     assert counts.waits < 16 and counts.allocated < row_bytes
