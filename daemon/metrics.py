@@ -42,6 +42,12 @@ _HISTOGRAMS = {
     "request_prompt_tokens": "Prompt tokens of a request.",
     "request_generation_tokens": "Tokens written for a request.",
 }
+_TRAFFIC = {
+    "steps": "Plans that a split model's leader has sent.",
+    "messages": "Messages that carried them, one to each node.",
+    "bytes": "Bytes of those messages.",
+    "seconds": "Time that the leader spent encoding and sending them.",
+}
 
 
 class Metrics:
@@ -86,6 +92,7 @@ class Metrics:
         status = self._pool.status()
         yield from self._request_metrics(status)
         yield from _worker_metrics(status)
+        yield from _split_metrics(status)
         yield GaugeMetricFamily("mlxd_memory_budget_bytes", "Memory for all workers.", status.memory_budget)
         yield GaugeMetricFamily("mlxd_memory_used_bytes", "Memory that workers hold.", status.memory_used)
         yield CounterMetricFamily(
@@ -187,3 +194,30 @@ def _worker_metrics(status: Status) -> Iterator[Metric]:
             cache.add_metric([name], stats.live_bytes / max(1, stats.memory_budget - weights))
             preemptions.add_metric([name], stats.preemptions)
     yield from (loaded, memory, cache, preemptions)
+
+
+def _split_metrics(status: Status) -> Iterator[Metric]:
+    labels = [*_MODEL, "node"]
+    ready = GaugeMetricFamily(
+        "mlxd_part_ready", "1 if a Mac's part is ready.", labels=[*labels, "split", "link", "layers"]
+    )
+    memory = GaugeMetricFamily("mlxd_part_memory_bytes", "Memory of a Mac's part.", labels=[*labels, "use"])
+    delay = GaugeMetricFamily("mlxd_node_round_trip_seconds", "Of the last heartbeat.", labels=labels)
+    traffic = {
+        name: CounterMetricFamily(f"mlxd_plan_{name}", text, labels=_MODEL) for name, text in _TRAFFIC.items()
+    }
+    for name, card in {card.worker: card for card in status.models}.items():
+        for part in card.parts:
+            own = [name, part.node or "leader"]
+            ready.add_metric(
+                [*own, part.split, part.link, "-".join(map(str, part.layers))], part.state == "ready"
+            )
+            sizes = {"weights": part.weight_bytes, "used": part.memory_used, "budget": part.memory_budget}
+            for use, size in sizes.items():
+                memory.add_metric([*own, use], size)
+            if part.round_trip is not None:
+                delay.add_metric(own, part.round_trip)
+        if card.stats and card.stats.traffic:
+            for field, family in traffic.items():
+                family.add_metric([name], getattr(card.stats.traffic, field))
+    yield from (ready, memory, delay, *traffic.values())

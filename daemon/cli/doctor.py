@@ -22,7 +22,7 @@ from ..config.formats import describe_models
 from ..config.network import check_exposure
 from ..config.schema import Config
 from ..config.units import format_size
-from ..home import Home
+from ..home import NODE_SCHEME, Home
 from ..mac import ON_MAC
 from ..service import ServiceError, launchctl
 from ..service.job import read_plist
@@ -30,6 +30,7 @@ from ..service.program import needs_permission
 from .client import Daemon, address_options, find_daemon
 from .display import json_option, print_json, printable
 from .machine import describe_machine
+from .splits import check_splits, describe_part
 
 _COLOURS = {"ok": "green", "warning": "yellow", "error": "red"}
 _TRY_MLX = """
@@ -56,13 +57,15 @@ def doctor(as_json: bool, url: str | None, api_key: str | None) -> None:
 
     The exit status is 1 if any check ends in an error.
     """
-    home, daemon = Home.find(), find_daemon(url, api_key)
+    home = Home.find()
+    node = own if not url and (own := home.running_url() or "").startswith(NODE_SCHEME) else None
+    daemon = None if node else find_daemon(url, api_key)
     findings = [Finding("machine", "ok", describe_machine()), _mlx(), *_home(home)]
     try:
         config = read_config(home)
         check_exposure(config)
         findings += [_config(config, home), *_models(config, home)]
-        findings += [] if daemon else [_port(config)]
+        findings += [] if daemon else [Finding("node", "ok", f"running at {node}") if node else _port(config)]
     except ConfigError as error:
         findings.append(Finding("config", "error", str(error)))
     findings += [*(_server(daemon) if daemon else ()), *_service()]
@@ -111,7 +114,8 @@ def _home(home: Home) -> Iterator[Finding]:
 def _config(config: Config, home: Home) -> Finding:
     if not home.config.exists():
         return Finding("config", "ok", f"the defaults: there is no {home.config}")
-    if config.api_keys and home.config.stat().st_mode & 0o044 and home.root.stat().st_mode & 0o011:
+    has_keys = config.api_keys or config.node_key
+    if has_keys and home.config.stat().st_mode & 0o044 and home.root.stat().st_mode & 0o011:
         return Finding("config", "warning", f"Other users can read the keys in {home.config}: chmod 600 it.")
     return Finding("config", "ok", str(home.config))
 
@@ -126,10 +130,13 @@ def _models(config: Config, home: Home) -> Iterator[Finding]:
     else:
         yield Finding("models", "warning", "There are none. Get one with `mlxd pull NAME`.")
     for name, model in catalog.models.items():
-        if (need := model.load.memory_budget or guess_floor(model.weight_bytes, model.token_bytes)) > budget:
+        need = model.load.memory_budget or guess_floor(model.weight_bytes, model.token_bytes)
+        if need > budget and not model.load.split:
             yield Finding("models", "warning", f"{name} needs {format_size(need)}, which is over the budget.")
         if ON_MAC and needs_permission(model.checkpoint.folder):
             yield Finding("models", "warning", f"macOS may hide {model.checkpoint.folder} from the service.")
+    for ok, message in check_splits(catalog, config, budget):
+        yield Finding("split", "ok" if ok else "error", message)
     yield from _formats(catalog)
     for problem in catalog.folder_problems:
         yield Finding("models", "warning", problem)
@@ -183,6 +190,8 @@ def _server(daemon: Daemon) -> Iterator[Finding]:
     for card in status["models"]:
         if card["error"]:
             yield Finding("server", "error", f"{card['name']}: {card['error']}")
+        for part in card["parts"] if card["name"] == card["worker"] else ():
+            yield Finding("split", "ok", f"{card['name']} runs {describe_part(part)}")
 
 
 def _service() -> Iterator[Finding]:

@@ -16,6 +16,7 @@ from .display import json_option, print_json, print_table, printable, spinner, w
 from .download import no_models_yet
 from .locate import find_on_disk
 from .ready import load_model, served_name
+from .splits import PART_HEADERS, part_row
 
 _FACTS = ("folder", "kind", "architecture", "quantization_bits", "size", "context", "vision")
 
@@ -70,6 +71,9 @@ def ps(daemon: Daemon, as_json: bool) -> None:
     for card in workers:
         if card["error"]:
             click.secho(printable(f"{card['name']}: {card['error']}"), fg="red")
+    if parts := [(card["name"], *part_row(part)) for card in workers for part in card["parts"]]:
+        click.echo()
+        print_table(("SPLIT MODEL", *PART_HEADERS), parts)
     if status["requests"]:
         click.echo()
         headers = ("REQUEST", "MODEL", "PHASE", ">PROMPT", ">CACHED", ">REPLY", ">TIME", "WAITS FOR")

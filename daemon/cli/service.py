@@ -10,6 +10,7 @@ import click
 
 from ..config.live import PATH_FLAGS, LiveConfig
 from ..home import Home
+from ..node.server import secret_or_refuse
 from ..service import launchctl
 from ..service.job import build_plist, output_file, read_plist
 from ..service.launchctl import AGENT, SYSTEM, Domain
@@ -18,6 +19,7 @@ from .display import json_option, print_json, spinner, warn
 from .serve import OPTIONS, resolve
 
 _START_SECONDS = 20
+_NODE_OPTIONS = ("host", "port", "memory_budget")
 _WITH_SYSTEMD = {
     "install": "systemctl --user enable --now mlxd",
     "uninstall": "systemctl --user disable --now mlxd",
@@ -30,6 +32,7 @@ _JOB_PARAMETERS = [
         ["--system/--agent"], help="Run as you from boot, which needs sudo, or from login (default)."
     ),
     click.Option(["--program"], type=click.Path(exists=True, dir_okay=False), help="The `mlxd` to run."),
+    click.Option(["--node"], is_flag=True, help="Run `mlxd node` in place of the server."),
     *OPTIONS,
 ]
 _wait_option = click.option("--wait/--no-wait", default=True, help="Wait until the server listens (default).")
@@ -53,15 +56,17 @@ def service(context: click.Context) -> None:
 
 
 @service.command("print", params=[*_JOB_PARAMETERS])
-def print_job(models: tuple[str, ...], system: bool, program: str | None, **options: Any) -> None:
+def print_job(models: tuple[str, ...], system: bool, program: str | None, node: bool, **options: Any) -> None:
     """Write the property list that `install` would use."""
     path = Path(os.path.abspath(program)) if program else running_program()
-    click.echo(build_plist(_command(path, models, options), Home.find(), system), nl=False)
+    click.echo(build_plist(_command(path, node, models, options), Home.find(), system), nl=False)
 
 
 @service.command(params=[*_JOB_PARAMETERS])
 @_wait_option
-def install(models: tuple[str, ...], system: bool, program: str | None, wait: bool, **options: Any) -> None:
+def install(
+    models: tuple[str, ...], system: bool, program: str | None, node: bool, wait: bool, **options: Any
+) -> None:
     """Install and start the job, in place of any earlier one.
 
     The job runs `mlxd serve` with the models and options given here. Keys belong in config.toml.
@@ -72,9 +77,12 @@ def install(models: tuple[str, ...], system: bool, program: str | None, wait: bo
             f"{reason}. Install mlxd with `uv tool install`, pipx or Homebrew, or pass --program."
         )
     home, domain = Home.find(), SYSTEM if system else AGENT
-    plist = build_plist(_command(path, models, options), home, system)
+    plist = build_plist(_command(path, node, models, options), home, system)
     # Downloads and mistakes belong here, in a terminal, and not in a job that launchd retries for ever.
-    catalog = LiveConfig(home, *resolve(models, options)).catalog
+    live = LiveConfig(home, {}, {}) if node else LiveConfig(home, *resolve(models, options))
+    if node:
+        secret_or_refuse(live)
+    catalog = live.catalog
     for name in catalog.missing.keys() & models:
         raise click.ClickException(f"{name} cannot be loaded: {catalog.missing[name]}")
     for folder in sorted({path, home.root, *(model.checkpoint.folder for model in catalog.models.values())}):
@@ -160,9 +168,15 @@ def logs(lines: int, follow: bool) -> None:
     os.execvp("tail", ["tail", "-n", str(lines), *["-F"] * follow, *paths])
 
 
-def _command(program: Path, models: tuple[str, ...], options: dict[str, Any]) -> list[str]:
-    """`mlxd serve` with the same arguments, as they must be spelt in another working directory."""
-    command = [str(program), "serve", *map(_anchored, models)]
+def _command(program: Path, node: bool, models: tuple[str, ...], options: dict[str, Any]) -> list[str]:
+    """`mlxd serve` or `node` with the same arguments, as they must be spelt in another working directory."""
+    if node and (
+        models or any(value is not None for key, value in options.items() if key not in _NODE_OPTIONS)
+    ):
+        raise click.UsageError(
+            "A node takes only --host, --port and --memory-budget. Its leader names the model."
+        )
+    command = [str(program), "node" if node else "serve", *map(_anchored, models)]
     for option in OPTIONS:
         value = options[option.name or ""]
         if value is None:
@@ -187,9 +201,7 @@ def _installed() -> Domain:
 
 def _refuse_rival(home: Home) -> None:
     if (url := home.running_url()) and not (AGENT.state() or SYSTEM.state()):
-        raise click.ClickException(
-            f"An `mlxd serve` is running at {url}, and the job cannot start beside it."
-        )
+        raise click.ClickException(f"Another mlxd is running at {url}, and the job cannot start beside it.")
 
 
 def _start(domain: Domain, wait: bool) -> None:

@@ -1,0 +1,1 @@
+"""`mlxd node`: lends this Mac to models that another Mac leads."""

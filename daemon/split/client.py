@@ -1,0 +1,102 @@
+"""A leader's connection to one node, for one load of one model. Once lost, it is not made again."""
+
+import asyncio
+import socket
+import time
+from typing import TypeVar
+
+import msgspec
+import zmq
+import zmq.asyncio
+from zmq.utils.monitor import parse_monitor_message
+
+from ...protocol.codec import encode
+from ...protocol.curve import prove
+from . import NodeLost, SplitError
+from .messages import MAX_MESSAGE_BYTES, SILENCE_SECONDS, Refusal, Request, decode_reply
+
+T = TypeVar("T")
+
+_EVENTS = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED
+_TICK_SECONDS = 0.5
+
+
+class NodeClient:
+    def __init__(self, node: str, secret: bytes) -> None:
+        self.node, self.name = node, f"the node {node}"
+        self.address = self.own_address = ""  # IPv4: the node's, and this Mac's on the way to it
+        self.round_trip = 0.0  # of the last request
+        self.lost: NodeLost | None = None
+        self._greeted = False
+        self._socket = zmq.asyncio.Context.instance().socket(zmq.DEALER)
+        self._socket.linger, self._socket.reconnect_ivl = 0, -1
+        self._socket.maxmsgsize = MAX_MESSAGE_BYTES
+        # These go on during a slow request, such as one that waits for a disk to wake.
+        self._socket.heartbeat_ivl, self._socket.heartbeat_timeout = 1000, SILENCE_SECONDS * 1000
+        prove(self._socket, secret)
+        self._monitor = self._socket.get_monitor_socket(_EVENTS)
+        self._poller = zmq.asyncio.Poller()
+        for each in (self._socket, self._monitor):
+            self._poller.register(each, zmq.POLLIN)
+
+    async def connect(self) -> None:
+        host, _, port = self.node.rpartition(":")
+        try:
+            found = await asyncio.get_running_loop().getaddrinfo(host, int(port), family=socket.AF_INET)
+            self.address = str(found[0][4][0])
+            with socket.socket(type=socket.SOCK_DGRAM) as probe:  # sends nothing, and only picks a route
+                probe.connect((self.address, int(port)))
+                self.own_address = probe.getsockname()[0]
+        except (OSError, UnicodeError) as error:
+            raise self._lose(f"cannot be reached: {getattr(error, 'strerror', error)}") from None
+        self._socket.connect(f"tcp://{self.address}:{port}")
+
+    async def ask(self, request: Request, kind: type[T], seconds: float = SILENCE_SECONDS) -> T:
+        if self.lost:
+            raise self.lost
+        began = time.perf_counter()
+        # On a connection that has failed, sending never ends.
+        sending = asyncio.ensure_future(self._socket.send(encode(request)))
+        try:
+            for _ in range(int(seconds / _TICK_SECONDS)):  # ticks, so that a stall here is not blamed on it
+                while ready := dict(await self._poller.poll(int(_TICK_SECONDS * 1000))):
+                    if self._socket in ready:
+                        self.round_trip = time.perf_counter() - began
+                        return self._read(await self._socket.recv(), kind)
+                    self._note(parse_monitor_message(await self._monitor.recv_multipart())["event"])
+        except asyncio.CancelledError:
+            self._lose("was left while it answered")  # its reply would be taken for that of the next request
+            raise
+        finally:
+            sending.cancel()
+        raise self._lose(f"has not answered for {seconds:.0f} s")
+
+    def _read(self, message: bytes, kind: type[T]) -> T:
+        try:
+            reply = decode_reply(message)
+        except msgspec.DecodeError as error:
+            raise SplitError(f"{self.name} sent a reply that cannot be read: {error}") from None
+        if isinstance(reply, kind):
+            return reply
+        raise SplitError(f"{self.name}: {reply.cause if isinstance(reply, Refusal) else 'a wrong reply'}")
+
+    def _note(self, event: int) -> None:
+        if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+            self._greeted = True
+        elif event == zmq.EVENT_CLOSED:
+            raise self._lose(
+                "does not take connections: start `mlxd node` there, with this address as --host"
+            )
+        elif self._greeted:
+            raise self._lose("has dropped the connection")
+        else:
+            raise self._lose("refused the key: its node_key differs, or it is not an mlxd node")
+
+    def _lose(self, what: str) -> NodeLost:
+        self.lost = NodeLost(f"{self.name} {what}")
+        return self.lost
+
+    def close(self) -> None:
+        self._socket.disable_monitor()
+        self._monitor.close(0)
+        self._socket.close()

@@ -1,0 +1,105 @@
+"""Which split a model gets, and which of its layers go to which Mac."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from itertools import accumulate
+from typing import get_args
+
+import msgspec
+
+from ...protocol.commands import Load
+from ...protocol.split import Anatomy, SplitMode
+from ..config.units import format_size
+from . import SplitError
+
+_SURVEY_SECONDS = 300
+
+
+@dataclass(frozen=True)
+class Division:
+    """All by rank."""
+
+    mode: SplitMode
+    layers: tuple[int, ...]  # how many each runs; in a tensor split, all
+    weights: tuple[int, ...]
+    cache_shares: tuple[float, ...]  # of the model's KV cache
+
+    def first_layer(self, rank: int) -> int:
+        return sum(self.layers[rank + 1 :]) if self.mode == "pipeline" else 0
+
+
+def survey(load: Load) -> Anatomy:
+    """Blocks. It takes mlx-lm, so a process of its own does the work."""
+    environment = {key: value for key, value in os.environ.items() if key != "MLXD_API_KEY"}
+    try:
+        done = subprocess.run(
+            [sys.executable, "-P", "-m", "mlxd.worker.split.survey"],
+            input=msgspec.json.encode(load),
+            capture_output=True,
+            env=environment | {"HF_HUB_OFFLINE": "1"},
+            timeout=_SURVEY_SECONDS,
+            check=True,
+        )
+    except (OSError, subprocess.SubprocessError) as error:
+        raise SplitError(f"its architecture could not be examined: {error}") from None
+    return msgspec.json.decode(done.stdout.splitlines()[-1], type=Anatomy)
+
+
+def usable_modes(anatomy: Anatomy, asked: SplitMode | None) -> list[SplitMode]:
+    modes: list[SplitMode] = [mode for mode in get_args(SplitMode) if mode not in anatomy.refusals]
+    if asked and modes and asked not in modes:
+        raise SplitError(f'{anatomy.refusals[asked]}. It can have split = "{modes[0]}"')
+    if not modes:
+        raise SplitError(f"it cannot be split: {'; '.join(dict.fromkeys(anatomy.refusals.values()))}")
+    return [asked] if asked else modes
+
+
+def divide(
+    anatomy: Anatomy, mode: SplitMode, names: Sequence[str], free: Sequence[int], total_bytes: int
+) -> Division:
+    """`total_bytes` includes drafters and a vision tower, which stay with the leader."""
+    count, layer_bytes = len(names), sum(anatomy.layers)
+    on_leader = max(total_bytes - layer_bytes, anatomy.embedding_bytes + anatomy.other_bytes)
+    if mode == "tensor":
+        layers = (len(anatomy.layers),) * count
+        weights = [
+            anatomy.shard_bytes + (anatomy.embedding_bytes if at else on_leader) for at in range(count)
+        ]
+        shares = (1 / count,) * count
+    else:
+        fixed = [on_leader, *[0] * (count - 2), anatomy.embedding_bytes]
+        sizes = anatomy.layers[::-1]  # rank 0 runs the last layers
+        layers = anatomy.fixed_layers or _balance(sizes, [a - b for a, b in zip(free, fixed, strict=True)])
+        ends = [0, *accumulate(layers)]
+        weights = [fixed[rank] + sum(sizes[ends[rank] : ends[rank + 1]]) for rank in range(count)]
+        shares = tuple(each / len(sizes) for each in layers)
+    for name, needed, has in zip(names, weights, free, strict=True):
+        if needed >= has:
+            raise SplitError(
+                f"{name} has {format_size(max(0, has))} of memory free for it, and the weights of its part "
+                f"of a {mode} split take {format_size(needed)}"
+            )
+    return Division(mode, layers, tuple(weights), shares)
+
+
+def _balance(sizes: Sequence[int], rooms: Sequence[int]) -> tuple[int, ...]:
+    """How many layers each room takes, in order and at least one, so that the fullest is least full."""
+    ends = [0, *accumulate(sizes)]
+
+    @cache
+    def best(rank: int, start: int) -> tuple[list[float], tuple[int, ...]]:
+        if rank == len(rooms):
+            return [], ()
+        latest = len(sizes) - (len(rooms) - rank - 1)
+        options = []
+        for end in range(latest if rank == len(rooms) - 1 else start + 1, latest + 1):
+            fills, counts = best(rank + 1, end)
+            fill = (ends[end] - ends[start]) / max(1, rooms[rank])
+            options.append((sorted([fill, *fills], reverse=True), (end - start, *counts)))
+        return min(options)
+
+    return best(0, 0)[1]

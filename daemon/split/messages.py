@@ -1,0 +1,82 @@
+"""Between a leader's daemon and a node. The leader asks, and each request gets one reply.
+
+A connection holds at most one part, which ends when the leader has been silent for `SILENCE_SECONDS`.
+No message carries a path or code: a node looks names up among its own models.
+"""
+
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+
+from ...protocol.split import Part
+
+POLL_SECONDS = 0.5
+SILENCE_SECONDS = 5
+MAX_MESSAGE_BYTES = 1 << 20
+
+
+class _Message(Struct, tag=True):
+    pass
+
+
+class Hello(_Message):
+    """The first request, and its reply. Its shape never changes, so any two versions can tell each other."""
+
+    versions: dict[str, str]
+
+
+class Describe(_Message):
+    names: list[str]  # of one model; the first that the node knows counts
+
+
+class RdmaPort(Struct, frozen=True):
+    device: str
+    interface: str  # its IPv4 address and mask, as in 192.168.0.1/30
+
+
+class Offer(_Message):
+    name: str
+    files: dict[str, str]  # a digest of each
+    free: int  # the memory that it could give the model
+    rdma: list[RdmaPort]
+
+
+class Start(_Message):
+    name: str
+    part: Part  # the node fills in its own port
+    weight_bytes: int  # estimates, for the part
+    token_bytes: int
+    kv_bits: Literal[4, 8] | None
+    disk_cache: bool
+
+
+class Poll(_Message):
+    busy: bool  # the model has requests
+    pinned: bool
+
+
+class End(_Message):
+    """Its reply is the part's state just before, and comes once its memory is free."""
+
+
+class PartState(_Message):
+    state: Literal["waiting", "loading", "ready", "failed", "ended"]
+    cause: str = ""  # why it waits, failed to load or ended
+    port: int = 0
+    pid: int | None = None
+    weight_bytes: int = 0
+    memory_used: int = 0
+    memory_budget: int = 0
+    wanted_by: str | None = None  # another model needs the memory, so the leader should unload this one
+
+
+class Refusal(_Message):
+    cause: str
+
+
+Request = Hello | Describe | Start | Poll | End
+Reply = Hello | Offer | PartState | Refusal
+
+decode_request = msgspec.msgpack.Decoder(Request).decode
+decode_reply = msgspec.msgpack.Decoder(Reply).decode

@@ -1,0 +1,58 @@
+"""Whether two Macs have the same code and the same weights."""
+
+import json
+import os
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+
+import xxhash
+
+from ...protocol import codec
+from ...protocol.checkpoint import read_json
+from . import SplitError
+
+_SAMPLES, _SAMPLE_BYTES = 256, 4096  # of each weight file: reading all of a large model would take minutes
+_MAX_HEADER = 100_000_000  # as the safetensors format limits it
+
+
+@cache
+def versions() -> dict[str, str]:
+    """An install from git changes what a plan means without changing the release number."""
+    root = Path(codec.__file__).parent.parent
+    sources = [
+        path for folder in ("daemon/split", "worker") for path in sorted((root / folder).rglob("*.py"))
+    ]
+    digest = xxhash.xxh32_hexdigest(b"".join(map(Path.read_bytes, sources)) + codec.VERSION.encode())
+    return {"mlxd": f"{version('mlxd')}+{digest}", "mlx": version("mlx"), "mlx-lm": version("mlx-lm")}
+
+
+def check_versions(node: str, theirs: dict[str, str]) -> None:
+    for package, own in versions().items():
+        if theirs.get(package) != own:
+            raise SplitError(f"{node} has {package} {theirs.get(package)}, and the leader has {own}")
+
+
+def digest_files(folder: Path) -> dict[str, str]:
+    """Blocks. Unlike the stamps that name a disk cache, these are equal for two copies of a model."""
+    config = json.dumps(read_json(folder / "config.json"), sort_keys=True)
+    weights = {path.name: _digest_weights(path) for path in sorted(folder.glob("model*.safetensors"))}
+    return {"config.json": xxhash.xxh3_128_hexdigest(config.encode())} | weights
+
+
+def _digest_weights(path: Path) -> str:
+    """Of its size, its header, which lists every tensor, and evenly spread samples."""
+    with path.open("rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        header = file.read(min(int.from_bytes(file.read(8), "little"), _MAX_HEADER))
+        digest = xxhash.xxh3_128(b"%d " % size + header)
+        for start in range(size - _SAMPLE_BYTES, -_SAMPLE_BYTES, -max(_SAMPLE_BYTES, size // _SAMPLES)):
+            digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, max(0, start)))
+    return digest.hexdigest()
+
+
+def check_files(node: str, name: str, own: dict[str, str], theirs: dict[str, str]) -> None:
+    for file in (*own, *theirs):
+        if own.get(file) != theirs.get(file):
+            how = "differs" if file in own and file in theirs else "is missing" if file in own else "is extra"
+            raise SplitError(f"{node} has another copy of {name} than the leader: its {file} {how}")

@@ -1,0 +1,110 @@
+"""One load of one model over its nodes: the checks, the start of each part, and its end."""
+
+import asyncio
+import secrets
+from collections.abc import Awaitable, Iterable
+from contextlib import suppress
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from ...protocol.split import Anatomy, Part, Peer
+from ..config.catalog import ServedModel
+from ..config.schema import Config
+from . import SplitError, rdma
+from .client import NodeClient
+from .division import Division, divide, usable_modes
+from .key import shared_secret
+from .messages import Describe, End, Hello, Offer, PartState, Poll, Start
+from .sameness import check_files, check_versions, digest_files, versions
+
+T = TypeVar("T")
+
+LEADER = "the leader"
+_DISK_SECONDS = 120  # for a node to look for a model, and to sample its files
+
+
+class Session:
+    def __init__(self, model: ServedModel, config: Config) -> None:
+        assert model.load.split
+        self._model, self._split, secret = model, model.load.split, shared_secret(config)
+        self.nodes = [NodeClient(node, secret) for node in self._split.nodes]
+        self.states: dict[NodeClient, PartState] = {}  # of the parts that were started
+        self.devices: list[tuple[str | None, ...]] | None = None  # under JACCL
+        self._offers: list[Offer] = []
+
+    @property
+    def link(self) -> str:
+        return "jaccl" if self.devices else "ring"
+
+    async def check_nodes(self) -> None:
+        """That each answers, with this Mac's versions and this Mac's weights."""
+        await _all(map(self._greet, self.nodes))
+        describe = Describe(list(self._model.shared_names))
+        self._offers = await _all(node.ask(describe, Offer, _DISK_SECONDS) for node in self.nodes)
+        try:
+            files = await asyncio.to_thread(digest_files, self._model.checkpoint.folder)
+        except (OSError, ValueError) as error:
+            raise SplitError(str(error)) from None
+        for node, offer in zip(self.nodes, self._offers, strict=True):
+            check_files(node.name, offer.name, files, offer.files)
+        if self._split.rdma:
+            own = await asyncio.to_thread(rdma.own_ports)
+            self.devices = rdma.mesh([own, *(offer.rdma for offer in self._offers)])
+
+    async def _greet(self, node: NodeClient) -> None:
+        await node.connect()
+        check_versions(node.name, (await node.ask(Hello(versions()), Hello)).versions)
+
+    def divide(self, anatomy: Anatomy, own_free: int) -> Division:
+        """A tensor split meets twice in every layer, which only RDMA makes cheap."""
+        modes = usable_modes(anatomy, self._split.mode)
+        names = [LEADER, *(node.name for node in self.nodes)]
+        free = [own_free, *(offer.free for offer in self._offers)]
+        *preferred, last = modes[::-1] if self.devices else modes
+        for mode in preferred:
+            with suppress(SplitError):  # a Mac that is too small for an equal share may fit a few layers
+                return divide(anatomy, mode, names, free, self._model.weight_bytes)
+        return divide(anatomy, last, names, free, self._model.weight_bytes)
+
+    async def start(self, division: Division) -> Part:
+        """Have each node load its part. Returns the leader's."""
+        # In a ring, it is the last node that connects to the leader.
+        places = [(LEADER, self.nodes[-1].own_address), *((node.name, node.address) for node in self.nodes)]
+        devices = self.devices or [()] * len(places)
+        peers = [Peer(*place, devices=own) for place, own in zip(places, devices, strict=True)]
+        part, load = (
+            Part(division.mode, 0, tuple(peers), division.layers, secrets.token_bytes(32)),
+            self._model.load,
+        )
+        for rank, (node, offer) in enumerate(zip(self.nodes, self._offers, strict=True), 1):
+            sizes = division.weights[rank], int(self._model.token_bytes * division.cache_shares[rank])
+            start = Start(offer.name, replace(part, rank=rank), *sizes, load.kv_bits, bool(load.disk_cache))
+            self.states[node] = await node.ask(start, PartState)
+            peers[rank] = replace(peers[rank], port=self.states[node].port)
+        return replace(part, peers=tuple(peers))
+
+    async def poll(self, node: NodeClient, busy: bool, pinned: bool) -> PartState:
+        self.states[node] = await node.ask(Poll(busy, pinned), PartState)
+        return self.states[node]
+
+    async def close(self) -> None:
+        """A node that cannot be told ends its part by itself, when it hears no more."""
+
+        async def end(node: NodeClient) -> None:
+            with suppress(SplitError):
+                self.states[node] = await node.ask(End(), PartState)
+
+        await _all(map(end, self.states))
+        for node in self.nodes:
+            node.close()
+
+
+async def _all(work: Iterable[Awaitable[T]]) -> list[T]:
+    """Like `gather`, but nothing is left running when one fails."""
+    results = []
+    for result in await asyncio.gather(*work, return_exceptions=True):
+        if isinstance(result, BaseException):
+            raise result
+        results.append(result)
+    return results
