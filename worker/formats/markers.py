@@ -11,12 +11,16 @@ from dataclasses import dataclass
 # Slots in a format's fixed text, for a tool's name, a call's id and an argument's key.
 NAME, ID, KEY = "\ue000", "\ue001", "\ue002"
 SLOT = re.compile(f"([{NAME}{ID}{KEY}])")
-TAG = re.compile(rf"</?[|｜\w{NAME}{KEY}][^<>\n]*>|\[/?[A-Z][A-Z_ ]+\]")
+_OPENING, _CLOSING = "<«‹◁【⟨〈《", ">»›▷】⟩〉》"
+_BRACKETS = _OPENING + _CLOSING
+TAG = re.compile(
+    rf"[{_OPENING}]/?[|｜\w{NAME}{KEY}][^{_BRACKETS}\n]*[{_CLOSING}]|\[/?[A-Za-z][\w =:{NAME}{KEY}-]+\]"
+)
 
 SYMBOL = re.compile("[\ud800-\udfff]")
 
 _SYMBOLS = range(0xD800, 0xE000)
-_NAME_ENDS = r"""\s<>"'(){}\[\],\ud800-\udfff"""
+_NAME_ENDS = _BRACKETS + r"""\s"'(){}\[\],\ud800-\udfff"""
 _SLOTS = {
     NAME: f"[^{_NAME_ENDS}]{{1,256}}",
     ID: f"[^{_NAME_ENDS}]{{0,64}}",
@@ -85,7 +89,12 @@ def _loose_units(text: str) -> list[str]:
 
 
 def _may_have_gap(before: str, after: str) -> bool:
-    return before in ">{[,;" or after in "<{}]," or ord(before) in _SYMBOLS or ord(after) in _SYMBOLS
+    return (
+        before in _CLOSING + "{[,;"
+        or after in _OPENING + "{}],"
+        or ord(before) in _SYMBOLS
+        or ord(after) in _SYMBOLS
+    )
 
 
 def without_one_tag(text: str) -> list[str]:

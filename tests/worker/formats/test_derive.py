@@ -66,6 +66,19 @@ def test_renamed_markers_are_found_again(tmp_path_factory, name, random):
     assert (outcome.reasoning, outcome.content, outcome.calls) == (reasoning, "", [CALL])
 
 
+@pytest.mark.parametrize("brackets", ["«»", "[]"])
+def test_tags_may_have_other_brackets(tmp_path, brackets):
+    def rebracketed(text):
+        return re.sub(r"<(/?\w[^<>]*)>", lambda tag: tag[1].join(brackets), text)
+
+    style = STYLES["qwen3.6-spelt"]
+    player = Player(replace(style, template=rebracketed(style.template)), tmp_path)
+    outcome = player.play(
+        rebracketed(style.thought.format("Hm.") + style.calls(CALL)) + "Ok" + style.end, tools=TOOLS
+    )
+    assert (outcome.reasoning, outcome.calls, outcome.content) == ("Hm.", [CALL], "Ok")
+
+
 @pytest.mark.parametrize("name", STYLES)
 def test_a_tool_loop_reaches_the_model(player, name):
     text = prompt(player(name).frontend, *LOOP, tools=TOOLS)

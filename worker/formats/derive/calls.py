@@ -9,7 +9,7 @@ from typing import Any
 from ..calls import CallList, Calls, Toolset
 from ..cursor import Cursor, Ended, Malformed, finish
 from ..format import Format
-from ..markers import ID, NAME, SLOT, Markers, leading_space, trailing_space
+from ..markers import ID, NAME, SLOT, TAG, Markers, leading_space, trailing_space
 from .layouts import find_layout
 from .samples import ANSWER, IDS, KEYS, NAMES, TOOLS, VALUES, Samples, after, tools_for
 
@@ -108,7 +108,11 @@ def _with_opener(samples: Samples, calls: Calls) -> Calls:
     opener = ""
     for atom in samples.atoms(text):
         opener += atom
-        if samples.is_marker(atom) and atom[-1] in ">]" and atom not in calls.tail + calls.close:
+        if (
+            samples.is_marker(atom)
+            and (TAG.fullmatch(atom) or atom[-1] in ">]")
+            and atom not in calls.tail + calls.close
+        ):
             return replace(calls, opener=opener)
     opener = opener.partition("\n")[0].rstrip(None if opener[:1] == "<" else _PUNCTUATION)
     # In a message's header, as in `to=name`, plain words also start other things.

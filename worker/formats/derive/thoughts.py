@@ -195,9 +195,12 @@ def _mentioned_wrapper(samples: Samples, thought: Thought) -> Wrapper | None:
     """Tags for the answer that a template asks for, or cuts out of earlier answers."""
     calls = Message("assistant", tool_calls=(call(0, {}),))
     loop = samples.reply(calls, Message("tool", RESULT, tool_call_id=calls.tool_calls[0].id), tools=TOOLS)
+    on, off = (samples.render([USER], (), True, thinking) or "" for thinking in (True, False))
     for opener, closer in _pairs(samples.source):
         if opener == thought.close.strip():
             return Wrapper("", "\n" + closer)
-        if _ANSWER_WORDS.fullmatch(opener) and "tool" not in opener and opener not in loop:
+        beside_thought = re.search(rf"{re.escape(thought.close.strip())}[^.]*{re.escape(opener)}", on)
+        is_asked_for = beside_thought and opener not in off and opener != thought.open.strip()
+        if (is_asked_for or _ANSWER_WORDS.fullmatch(opener)) and "tool" not in opener and opener not in loop:
             return Wrapper(opener, closer, optional=True)
     return None
