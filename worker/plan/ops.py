@@ -147,6 +147,7 @@ class Segment(Struct, array_like=True, gc=False):
     sample: bool
     drafts: list[int] | int = 0  # the tokens, or how many to take from `Draft`
     image: ImageSpan | None = None  # some of the tokens are this picture's. The pass then has one row
+    adapter: int = 0
 
     @property
     def num_drafts(self) -> int:

@@ -26,6 +26,15 @@ class DrafterSpec:
 
 
 @dataclass(frozen=True)
+class AdapterSpec:
+    number: int  # the runner's name for it
+    digest: bytes  # of its content. Every block hash starts from it, which keeps its prefixes apart
+
+
+NO_ADAPTER = AdapterSpec(0, b"")
+
+
+@dataclass(frozen=True)
 class ModelSpec:
     footprint: Footprint
     context: int

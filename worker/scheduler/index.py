@@ -17,7 +17,6 @@ from ..plan.ops import EntryKey, EntryKind, block_hash
 
 BLOCK = 256
 _TOKEN = np.dtype("<u4")
-_ROOT = b""
 
 
 @dataclass(eq=False)
@@ -28,6 +27,7 @@ class Entry:
     on_disk: bool = False
     writing: bool = False
     reading: bool = False
+    used_at: float = 0.0
     pins: int = 0  # sequences that will want it soon
     # A turn leaves two snapshots, before its reply and after it. Each names the other.
     sibling: "Entry | None" = None
@@ -55,10 +55,10 @@ def _common(a: bytes, b: bytes) -> int:
 class BlockHashes:
     """A sequence's tokens as blocks. Tokens are only ever appended, so whole blocks are hashed once."""
 
-    def __init__(self, tokens: "array[int]", keys: "array[int] | None" = None) -> None:
+    def __init__(self, tokens: "array[int]", keys: "array[int] | None" = None, root: bytes = b"") -> None:
         """`keys` stand in for the first tokens, where those do not tell one picture from another."""
         self._tokens, self._keys = tokens, keys
-        self._parents = [_ROOT]
+        self._parents = [root]
 
     def packed(self, start: int, end: int) -> bytes:
         if self._keys and start < len(self._keys):
@@ -83,6 +83,8 @@ class BlockHashes:
         return EntryKey(EntryKind.SNAPSHOT, span.parent, span.tokens)
 
     def common_length(self, other: "BlockHashes") -> int:
+        if self._parents[0] != other._parents[0]:
+            return 0
         return _common(self.packed(0, len(other._tokens)), other.packed(0, len(self._tokens)))
 
 

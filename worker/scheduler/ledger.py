@@ -70,6 +70,21 @@ class Ledger:
         """Make room for something that only saves time, if that is a small part of what prefixes may use."""
         return nbytes <= (self.room - self.pinned) * _AMPLE_SHARE and self.make_room(nbytes)
 
+    def make_room_from_spare(self, nbytes: int) -> bool:
+        """Make room for a guess. It may cost only what the disk has too, and what has long been unused."""
+        excess, victims = self.cached + nbytes - self.room, []
+        for entry in self._resident:
+            if excess <= 0:
+                break
+            if self._tier(entry) is Tier.CLEAN and (
+                entry.on_disk or entry.used_at < self.now - _IDLE_SECONDS
+            ):
+                victims.append(entry)
+                excess -= entry.nbytes
+        if excess <= 0:
+            self.evict(victims)
+        return excess <= 0
+
     def make_room(self, nbytes: int, most: Tier = Tier.CLEAN) -> bool:
         """Evict until so much is free. If that would cost more than `most`, evict nothing.
 
@@ -143,7 +158,7 @@ class Ledger:
     def _enter(self, entry: Entry) -> None:
         if len(self._resident) >= self._max_entries:
             self.evict([next((old for old in self._resident if not old.pins), entry)])
-        entry.in_memory, self._resident[entry] = True, None
+        entry.in_memory, entry.used_at, self._resident[entry] = True, self.now, None
         self.cached += entry.nbytes
         self.pinned += entry.nbytes if entry.pins else 0
 
@@ -180,7 +195,7 @@ class Ledger:
         """Mark entries, deepest first, as just used."""
         for entry in entries:
             if entry.in_memory:
-                self._resident[entry] = self._resident.pop(entry)
+                entry.used_at, self._resident[entry] = self.now, self._resident.pop(entry)
         self._start_write([entry for entry in entries if entry.on_disk or entry.writing])
 
     def write(self, entries: list[Entry]) -> None:

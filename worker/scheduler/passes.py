@@ -66,7 +66,8 @@ class ScheduledPass:
             image = ahead[0] if ahead and any(ahead[0].overlaps(start, end)) else None
             sequence.num_computed = end
             tokens, sample = sequence.tokens[start:end].tolist(), end == len(sequence.tokens)
-            self.segments.append(Segment(sequence.id, start, tokens, sample, self._drafts.get(row, 0), image))
+            drafts, adapter = self._drafts.get(row, 0), sequence.request.adapter.number
+            self.segments.append(Segment(sequence.id, start, tokens, sample, drafts, image, adapter))
         return [*plan, Forward(self.batch.id, self.segments)]
 
     def sample(self) -> Sample:

@@ -45,6 +45,13 @@ class Prefixes:
             lengths.add(match.shared)  # where one prompt branched off, another may
         sequence.checkpoints |= lengths
 
+    def started_ahead(self, sequence: Sequence, match: Match) -> None:
+        """For a prompt that nobody has sent yet. Its snapshot replaces the one at the end of the reply."""
+        self._ledger.touch(match.entries)
+        self._pin(sequence, before := match.snapshot, match.length)
+        if before and before.sibling and before.sibling is not before:
+            self._ledger.never_write(before.sibling)
+
     def after_chunk(self, batch: Batch, row: int, start: int, workspace: int) -> None:
         """Save as prefill goes, so that others can follow and the disk keeps up.
 

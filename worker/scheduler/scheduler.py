@@ -19,6 +19,7 @@ from .chunks import ChunkPlanner
 from .costs import CostModel, Shape
 from .decoding import DecodePlanner
 from .drafters import Drafter, ForcedDrafter, NetworkDrafter, NgramDrafter, PredictionDrafter
+from .idle import IdleReader
 from .index import Entry
 from .ledger import Ledger, Tier
 from .passes import ScheduledPass
@@ -52,6 +53,10 @@ class Scheduler:
         self.images = self.residency.images
         self._chunks = ChunkPlanner(spec, ledger, batches, self.costs, self._workspace, self.images)
         self._decoding = DecodePlanner(spec.footprint, ledger, batches, self.speculator, self.fail)
+        prefixes = self.residency.prefixes
+        self.idle = IdleReader(
+            spec.footprint, ledger, batches, self.costs, self._workspace, prefixes, self.fail
+        )
         self._turns = Turns()
         self._max_batch = settings.max_batch
         self._arrivals = count()
@@ -68,7 +73,9 @@ class Scheduler:
     @property
     def busy(self) -> bool:
         """Whether there is more to do at once."""
-        return bool(self.batches.all or self._changed or self.ledger.plan or self._events)
+        return bool(
+            self.batches.all or self._changed or self.ledger.plan or self._events or self.idle.reading
+        )
 
     @property
     def pass_open(self) -> bool:
@@ -149,6 +156,8 @@ class Scheduler:
     def _start_pass(self, now: float) -> ScheduledPass | None:
         batches = self.batches
         self._began = self._began or now
+        if ahead := self.idle.next_chunk(not (self.residency.queue.requests or self._pressure)):
+            return ahead
         if self._changed or any(batch.outgrown for batch in batches.all):
             self._changed, self._may_merge = False, True
             slots = 1 if self._pressure is Pressure.CRITICAL else self._max_batch

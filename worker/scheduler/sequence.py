@@ -14,6 +14,7 @@ from ...protocol.events import Channel, Delta, Finished, Logprob, Piece, Usage
 from ...protocol.generation import Sent
 from ..output.reply import Reply
 from ..plan.images import PromptImages
+from ..plan.spec import NO_ADAPTER, AdapterSpec
 from ..sampling.params import Logprobs, SampleRequest, SamplingParams
 from ..speculation.ngram import NgramLookup, PromptNgrams
 from ..speculation.prediction import PredictedText, Prediction
@@ -40,6 +41,7 @@ class Request:
     predicted: PredictedText | None = None
     images: PromptImages = field(default_factory=PromptImages)
     traced: bool = False
+    adapter: AdapterSpec = NO_ADAPTER
 
     def __post_init__(self) -> None:
         self.cache_keys = cache_keys(self.prompt, self.images.spans)
@@ -90,7 +92,7 @@ class Sequence:
         self.request = request
         self.choice = choice
         self.tokens = request.prompt[:]  # the prompt, then the reply; only ever appended to
-        self.blocks = BlockHashes(self.tokens, request.cache_keys)
+        self.blocks = BlockHashes(self.tokens, request.cache_keys, request.adapter.digest)
         self.reply = request.new_reply()
         self.usage = Usage(prompt_tokens=len(self.tokens))
         self.finished = False  # also when its request is cancelled or fails
