@@ -25,7 +25,8 @@ def read_json(path: Path) -> Any:
 
 def stamp_files(folder: Path) -> str:
     """Changes whenever the weights, the tokenizer or the template may have."""
-    files = sorted(file for kind in ("safetensors", "json", "jinja") for file in folder.glob(f"[!.]*.{kind}"))
+    kinds = (".safetensors", ".json", ".jinja")
+    files = sorted(file for file in folder.glob("[!.]*") if file.suffix in kinds and file.is_file())
     # Any write to a file changes its ctime, which no program can set. Hashing the weights would take seconds.
     stamps = [(stat.st_ino, stat.st_size, stat.st_ctime_ns) for stat in map(Path.stat, files)]
     return hashlib.sha256(repr(stamps).encode()).hexdigest()

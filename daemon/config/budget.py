@@ -11,8 +11,8 @@ _WORKSPACE = 1.4  # a worker keeps part of its room for a pass's temporaries
 
 
 def machine_budget() -> int:
-    working_set = recommended_working_set()
-    return int(0.98 * working_set) if working_set else psutil.virtual_memory().total // 2
+    """All of Metal's working set, since workers count everything that MLX allocates."""
+    return recommended_working_set() or psutil.virtual_memory().total // 2
 
 
 def guess_floor(weight_bytes: int, token_bytes: int) -> int:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ..home import Home
 from .checkpoint import Unusable, read_checkpoint
+from .deadline import read_in_time
 from .schema import Config
 
 _DEPTH = 2  # MODEL or PUBLISHER/MODEL
@@ -28,9 +29,14 @@ def find_models(folders: list[Path]) -> dict[str, Path]:
     """Every folder that looks like a model, by name."""
     found: dict[str, Path] = {}
     for root in folders:
-        for name, folder in _walk(root, ()):
-            found.setdefault(name, folder)
+        with suppress(TimeoutError):
+            for name, folder in read_in_time(_models_under, root):
+                found.setdefault(name, folder)
     return found
+
+
+def _models_under(root: Path) -> list[tuple[str, Path]]:
+    return list(_walk(root, ()))
 
 
 def _walk(folder: Path, names: tuple[str, ...]) -> Iterator[tuple[str, Path]]:

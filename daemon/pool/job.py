@@ -75,7 +75,7 @@ class Job:
             id=self.id,
             model=self.model.name,
             operation=self.operation,
-            phase=("paused" if usage.completion_tokens else "queued") if waiting_for else self._phase(),
+            phase=("paused" if usage.completion_tokens else "queued") if waiting_for else self.phase(),
             waiting_for=waiting_for,
             seconds=self._age(),
             prompt_tokens=usage.prompt_tokens,
@@ -102,7 +102,7 @@ class Job:
     def _command(self) -> Command | None:
         raise NotImplementedError
 
-    def _phase(self) -> Phase:
+    def phase(self) -> Phase:
         return "prefill" if self.ticket else "queued"
 
     def _computed_tokens(self) -> int:

@@ -140,7 +140,7 @@ class Stream(Job):
         usage.prompt_seconds = first_token - (self._queue_seconds or 0.0)
         usage.decode_seconds = self._age() - first_token
 
-    def _phase(self) -> Phase:
+    def phase(self) -> Phase:
         if self.ticket and any(self._tokens):
             return "decode"
         return "prefill" if self.ticket and self._progress.id == self.ticket else "queued"

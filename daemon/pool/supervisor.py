@@ -74,9 +74,12 @@ class Supervisor:
 
     def waiting_for(self, job: Job) -> str | None:
         worker = self.workers.get(job.model.key)
-        if worker is None or job not in worker.jobs or (job.ticket and not worker.stalled):
+        if worker is None or job not in worker.jobs:
             return None
-        return self._waits.get(worker)
+        if not job.ticket or worker.stalled:
+            return self._waits.get(worker)
+        accepted_and_queued = job.phase() == "queued" and job.usage().prompt_tokens
+        return "memory, held by running requests" if accepted_and_queued and worker.crowded else None
 
     def is_pinned(self, worker: Worker) -> bool:
         return worker in self._pinned

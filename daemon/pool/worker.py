@@ -90,6 +90,11 @@ class Worker:
         return self.stats.memory_needed > max(self.stats.memory_budget, self.budget)
 
     @property
+    def crowded(self) -> bool:
+        """Some of its requests cannot run under its budget."""
+        return bool(self.stats and self.jobs.active and self.stats.memory_wanted > self.budget)
+
+    @property
     def holds(self) -> int:
         """The memory that it has, or may yet take. A lower budget counts once the process keeps to it."""
         if not self.stats:
@@ -282,7 +287,7 @@ class Worker:
         self._watchdog.observe(update, idle=not active)
         if stats := update.stats:
             held, self.stats, self._context = self.holds, stats, stats.context
-            if self.holds < held or stats.memory_wanted > self.budget:
+            if self.holds < held or self.crowded:
                 self._changed()
 
     def _job_left(self, job: Job) -> None:

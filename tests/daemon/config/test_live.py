@@ -1,8 +1,10 @@
 import asyncio
+import os
 import threading
 
 import pytest
 
+from mlxd.daemon.config import deadline
 from mlxd.daemon.config import live as live_module
 from mlxd.daemon.config.file import ConfigError
 from mlxd.daemon.config.live import LiveConfig
@@ -37,6 +39,19 @@ def test_a_disk_that_does_not_answer_delays_one_request_and_no_change_of_keys(li
         return waits
 
     assert not asyncio.run(second_request_waits())
+
+
+def test_a_folder_that_blocks_its_reader_is_that_model_s_fault_alone(tmp_path, echo_folders, monkeypatch):
+    monkeypatch.setattr(deadline, "_SECONDS", 2)
+    (tmp_path / "stuck").mkdir()
+    os.mkfifo(pipe := tmp_path / "stuck/config.json")
+    tables = f'models.stuck.model = "./stuck"\nmodels.fine.model = "{echo_folders["qwen3"]}"'
+    Home(tmp_path).config.write_text(f"discover = false\n{tables}")
+    live = LiveConfig(Home(tmp_path), {}, {})
+    monkeypatch.setattr(deadline, "_SECONDS", 1000)  # it is not waited for again
+    asyncio.run(live.rescan())
+    assert (list(live.catalog.models), "does not answer" in live.catalog.missing["stuck"]) == (["fine"], True)
+    pipe.write_text("{}")
 
 
 def test_no_part_of_a_file_that_is_being_saved_drops_the_keys(live, monkeypatch):

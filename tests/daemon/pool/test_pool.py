@@ -1,5 +1,6 @@
 """Routing and supervision, on one real daemon with room for two of its three models."""
 
+import json
 import os
 import shutil
 import signal
@@ -233,6 +234,17 @@ def test_a_new_folder_is_offered_and_says_why_it_does_not_load(server, echo_fold
     assert (response.status, failed["state"]) == (503, "failed")
     assert failed["error"] in response.json()["error"]["message"]
     assert "damaged" not in server.get("/v1/models").text + server.get("/api/tags").text
+
+
+def test_a_guess_at_a_size_counts_only_until_the_first_load(server, echo_folders):
+    folder = shutil.copytree(echo_folders["qwen3"], server.home / "overrated")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"kv_lora_rank": 10**5, "qk_rope_head_dim": 1}))
+    with reloaded(server, 'models.overrated.model = "./overrated"\n'):
+        admin(server, "load", model="overrated")
+        assert [one["name"] for one in status(server)["models"] if one["pid"]] == ["overrated"]
+        admin(server, "load", model="a")
+        assert card(server, "overrated")["state"] == "ready"
 
 
 def test_a_model_that_keeps_crashing_backs_off_and_reports_why(server):

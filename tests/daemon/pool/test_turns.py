@@ -68,6 +68,14 @@ def test_waiting_streams_hear_from_the_server_and_a_long_reply_is_paused_and_nev
     assert "b: requests wait for memory, held by a" in log and "pausing 1 of its requests" in log
 
 
+def test_a_request_that_waits_for_its_own_model_s_memory_says_so(server):
+    context = server.post("/admin/load", {"model": "a"}).json()["context"]
+    recitals = [recital("a", context // 3, seed, context * 2 // 3) for seed in range(2)]
+    listeners = [Listener(server, body) for body, _ in recitals]
+    wait_until(lambda: ("a", "memory, held by running requests") in waits(server))
+    assert [listener.read() for listener in listeners] == [text for _, text in recitals]
+
+
 def test_an_idle_model_costs_another_none_of_its_context(server):
     context = server.post("/admin/load", {"model": "a"}).json()["context"]
     assert server.post("/admin/load", {"model": "b"}).status == 200
