@@ -9,7 +9,7 @@ import pytest
 from support.recital import Listener, card, copies, recital
 from support.server import Server, wait_until
 
-SETTINGS = 'memory_budget = "6MB"\nhang_timeout = "5m"\ndefaults.speculation = false\n'
+SETTINGS = 'memory_budget = "3MB"\nhang_timeout = "5m"\ndefaults.speculation = false\n'
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "stream": True}
 STREAMS = {
     "/v1/chat/completions": (CHAT | {"max_tokens": 1}, "[DONE]"),
