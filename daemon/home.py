@@ -44,6 +44,10 @@ class Home:
         return self.root / "cache"
 
     @property
+    def checks(self) -> Path:
+        return self.root / "checks"
+
+    @property
     def logs(self) -> Path:
         return self.root / "logs"
 

@@ -32,6 +32,7 @@ class Load(Struct, frozen=True, tag=True):
     wire_memory: bool = True
     trust_remote_code: bool = False
     chat_template: str | None = None  # replaces the checkpoint's
+    checks_folder: str | None = None  # where to remember what the load-time checks found
     memory_ceiling: int | None = None  # as in `SetBudget`. None: the same as the budget
     split: Split | None = None
     part: Part | None = None  # of a split. The pool or the node sets it

@@ -16,6 +16,7 @@ from ...protocol.errors import Fault, RequestError
 from ...protocol.split import Split
 from ..home import Home
 from .checkpoint import Checkpoint, Unusable, read_checkpoint
+from .deadline import read_in_time
 from .discovery import absolute, current_revision, find_models, search_folders
 from .file import key_path, suggestion
 from .names import alias_owners, check_names
@@ -162,7 +163,7 @@ class _Builder:
         # A model that was deleted is forgotten. One on a disk that was unplugged is expected back.
         for root in own:
             try:
-                os.listdir(root)
+                read_in_time(os.listdir, root)
             except OSError as error:
                 catalog.folder_problems.append(
                     cause := f"model_folders: {root} cannot be read: {error.strerror}"

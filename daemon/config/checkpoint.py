@@ -10,6 +10,7 @@ from ...protocol.commands import ModelKind
 from ...protocol.vision import vision_support
 from ..mac import ON_MAC
 from .architectures import why_unsupported
+from .deadline import read_in_time
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.txt", "vocab.json")
 
@@ -38,7 +39,7 @@ class Checkpoint:
 
 def read_checkpoint(folder: Path) -> Checkpoint:
     try:
-        return _read(folder)
+        return read_in_time(_read, folder)
     except OSError as error:
         raise Unusable(f"{error.filename} cannot be read: {error.strerror}") from None
     except (AttributeError, KeyError, TypeError, ValueError) as error:

@@ -255,9 +255,8 @@ class Worker:
     def _greet(self, version: str) -> None:
         assert self._process
         if version == VERSION:
-            self._send(
-                encode(replace(self.model.load, memory_budget=self.budget, memory_ceiling=self.ceiling))
-            )
+            load = replace(self.model.load, memory_budget=self.budget, memory_ceiling=self.ceiling)
+            self._send(encode(replace(load, checks_folder=str(self._live.home.checks))))
             self._load_sent = True
         else:
             self._load_failure = "mlxd was upgraded and is restarting"

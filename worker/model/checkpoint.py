@@ -11,6 +11,7 @@ from .. import device
 from ..vision.text_model import loader_options
 from . import probe
 from .network import Network
+from .verdicts import VerdictFile
 
 
 def load_network(folder: Path, settings: Load) -> tuple[Network, dict[str, Any]]:
@@ -20,7 +21,9 @@ def load_network(folder: Path, settings: Load) -> tuple[Network, dict[str, Any]]
     )
     device.use_fastest_dtype(module)
     mx.eval(module.parameters())
-    return probe.build_network(module, settings.kv_bits), config | (config.get("text_config") or {})
+    return probe.build_network(module, settings.kv_bits, VerdictFile(folder, settings)), config | (
+        config.get("text_config") or {}
+    )
 
 
 def checkpoint_files(folder: Path) -> list[Path]:

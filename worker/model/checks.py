@@ -27,21 +27,27 @@ def check_alone(network: Network, expected: mx.array) -> None:
         raise ValueError("its results change with the engine's caches")
 
 
-def find_final_norm(network: Network, expected: mx.array) -> None:
-    """Try each norm that stands beside a list of layers, and keep the one before the output layer."""
-    candidates = [
+def norm_candidates(module: Any) -> list[tuple[Any, str]]:
+    """The norms that stand beside a list of layers, each as its owner and its name there."""
+    return [
         (owner, name)
-        for owner in network.module.modules()
+        for owner in module.modules()
         if any(isinstance(child, list) for child in owner.values())
         for name, child in reversed(owner.items())
         if "norm" in type(child).__name__.lower()
     ]
-    for network.final_norm in candidates[:_MOST_NORMS]:
+
+
+def find_final_norm(network: Network, expected: mx.array) -> int | None:
+    """Keep the candidate that comes before the output layer, and return its place."""
+    for place, norm in enumerate(norm_candidates(network.module)[:_MOST_NORMS]):
+        network.final_norm = norm
         with suppress(Exception):
             check_alone(network, expected)
-            return
+            return place
     network.final_norm = None
     check_alone(network, expected)
+    return None
 
 
 def check_fresh_state(network: Network) -> None:

@@ -19,23 +19,30 @@ from ..cache.opaque import OpaqueCache
 from ..cache.recurrent import RecurrentState, make_mixers_replayable
 from . import checks
 from .network import Network
+from .verdicts import Verdict, VerdictFile
 
 log = logging.getLogger(__name__)
 
 
-def build_network(module: Any, kv_bits: int | None) -> Network:
+def build_network(module: Any, kv_bits: int | None, verdicts: VerdictFile) -> Network:
     """Use the engine's caches, and batches, each only if it gives this model's own results."""
     make_mixers_replayable(module)
     native = make_prompt_cache(module)
     module(mx.array([checks.TOKENS[:-1]]), cache=native)
     expected = module(mx.array([checks.TOKENS[-1:]]), cache=native)[0, -1].astype(mx.float32)
-    mx.eval(expected)
     bundles = [cache.caches if type(cache) is CacheList else () for cache in native]
-    flat = checks.flatten(native)
+    flat, sizes = checks.flatten(native), tuple(map(len, bundles))
+    if verdict := verdicts.read():  # then only shapes are needed, and nothing above is computed
+        norm = None if verdict.final_norm is None else checks.norm_candidates(module)[verdict.final_norm]
+        blueprint = [_translate(cache, kv_bits) for cache in flat]
+        return Network(
+            module, blueprint, expected.size, verdict.can_undo, can_batch=True, bundles=sizes, final_norm=norm
+        )
+    mx.eval(expected)
     try:
         blueprint = [_translate(cache, None) for cache in flat]
-        network = Network(module, blueprint, expected.size, False, bundles=tuple(map(len, bundles)))
-        checks.find_final_norm(network, expected)
+        network = Network(module, blueprint, expected.size, False, bundles=sizes)
+        final_norm = checks.find_final_norm(network, expected)
         checks.check_fresh_state(network)
     except Exception as error:
         log.info("this architecture runs one row per pass, without drafts or cached prefixes: %s", error)
@@ -61,6 +68,8 @@ def build_network(module: Any, kv_bits: int | None) -> Network:
         except Exception as error:
             raise ValueError(f"kv_bits cannot be used with this architecture: {error}") from None
     network.can_undo = checks.can_undo(network)
+    if network.can_batch:
+        verdicts.write(Verdict(final_norm, network.can_undo))
     return network
 
 

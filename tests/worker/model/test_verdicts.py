@@ -1,0 +1,31 @@
+import pytest
+
+from support.worker import Worker, raw
+
+
+def serve(folder, checks, **settings):
+    with Worker(folder, checks_folder=str(checks), **settings) as worker:
+        spec, outcomes = worker.service.model.spec, [worker.submit(raw([5] * size, 6)) for size in (3, 20)]
+        worker.drain()
+    return spec.can_batch, spec.can_undo, spec.can_select, [outcome.tokens for outcome in outcomes]
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"), [("full", {"kv_bits": 8}), ("window", {}), ("recurrent", {}), ("mamba", {})]
+)
+def test_a_load_that_skips_the_checks_gives_the_same_model(tiny_model, tmp_path, kind, settings):
+    checked = serve(tiny_model(kind), tmp_path, **settings)
+    (record,) = tmp_path.iterdir()
+    written = record.stat().st_mtime_ns
+    assert serve(tiny_model(kind), tmp_path, **settings) == checked
+    assert record.stat().st_mtime_ns == written
+
+
+def test_other_weights_a_damaged_record_and_a_failed_check_are_checked_again(tiny_model, tmp_path):
+    serve(tiny_model("opaque"), tmp_path)
+    checked = serve(tiny_model("full"), tmp_path)
+    (record,) = tmp_path.iterdir()
+    record.write_text('{"final_')
+    assert serve(tiny_model("full"), tmp_path) == checked
+    serve(tiny_model("full", seed=1), tmp_path)
+    assert len(list(tmp_path.iterdir())) == 2
