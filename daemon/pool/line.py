@@ -1,5 +1,6 @@
 """The line of models that wait for memory, and the turn that each then gets."""
 
+import math
 from dataclasses import dataclass
 
 from .job import Job
@@ -11,12 +12,16 @@ _BRIEF_SECONDS = 1  # a loaded model that gets its memory this soon has not wait
 
 @dataclass
 class _Turn:
-    """It begins once the model makes new progress. Or else loading and re-reading could use up every turn."""
+    """It begins once the model makes new progress, and lasts at least as long as it took to get there.
+
+    So however slow loading and re-reading are, they take no more than half of the time.
+    """
 
     waiting_since: float
+    granted: float
     resumed: Job | None  # the oldest request, if it was paused
     resumed_at_token: int
-    began: float | None = None
+    ends: float = math.inf
 
 
 class Line:
@@ -26,9 +31,9 @@ class Line:
 
     def update(self, waiting: list[Worker], now: float, turn_seconds: float) -> None:
         for worker, turn in list(self._turns.items()):
-            if turn.began is None and worker.state is State.READY and _has_caught_up(worker, turn):
-                turn.began = now
-            if not worker.resident or (turn.began is not None and now - turn.began >= turn_seconds):
+            if turn.ends == math.inf and worker.state is State.READY and _has_caught_up(worker, turn):
+                turn.ends = now + max(turn_seconds, now - turn.granted)
+            if not worker.resident or now >= turn.ends:
                 del self._turns[worker]
         since = {}
         for worker in waiting:
@@ -52,7 +57,8 @@ class Line:
         if worker not in self._turns and (not worker.resident or now - since >= _BRIEF_SECONDS):
             job = worker.jobs.oldest()
             resumed = job if job and job.begun else None
-            self._turns[worker] = _Turn(since, resumed, resumed.usage().completion_tokens if resumed else 0)
+            tokens = resumed.usage().completion_tokens if resumed else 0
+            self._turns[worker] = _Turn(since, now, resumed, tokens)
 
 
 def _has_caught_up(worker: Worker, turn: _Turn) -> bool:

@@ -61,7 +61,8 @@ class Supervisor:
 
     def name(self, worker: Worker) -> str:
         """The first of the names that share it."""
-        return self._models.get(worker, [worker.model])[0].name
+        models = self._models.get(worker)
+        return models[0].name if models else f"the earlier {worker.model.name}"
 
     def submit(self, job: Job) -> None:
         worker = self.worker_for(job.model)

@@ -9,12 +9,14 @@ and caught mid-save. For a long run with a report:
 import itertools
 import os
 import random
+import re
 import signal
 import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
+from datetime import datetime
 from statistics import median
 
 import psutil
@@ -28,7 +30,7 @@ SEED = int(os.environ.get("MLXD_CHAOS_SEED", "0"))
 CLIENTS = 32
 BUDGET = 80_000_000
 LONG_PROMPT, LONG_REPLY = 4500, 1500  # at about 10 kB a token
-STARVED_SECONDS = 120  # without a token
+STARVED_SECONDS, STARVED_LOADS = 120, 10  # without a token, whichever is longer
 SETTINGS = f'memory_budget = {BUDGET}\ndisk_cache_size = "50MB"\nhang_timeout = 2\npause_after = 3\n'
 KEYS = 'api_keys = ["key"]\n'
 RELOADS = ("max_queue = 100\n", "defaults.top_k = 5\n", "defaults.max_batch = 16\n", "mistake = true\n", "")
@@ -121,7 +123,17 @@ class Chaos:
         (self.models / "away").rename(folder)
 
 
-@pytest.mark.timeout(SECONDS + 300)
+def slowest_load(log):
+    began, seconds = {}, []
+    for stamp, model, event in re.findall(r"^(\S+ \S+) INFO +(\w): (loading|ready)", log, re.M):
+        if event == "loading":
+            began[model] = datetime.fromisoformat(stamp)
+        else:
+            seconds.append((datetime.fromisoformat(stamp) - began[model]).total_seconds())
+    return max(seconds)
+
+
+@pytest.mark.timeout(2 * SECONDS + 300)
 def test_every_request_ends_with_the_right_text_or_a_clear_error(tmp_path, echo_folders):
     rng, counts = random.Random(SEED), Counter()
     config = SETTINGS + copies(widened(echo_folders["qwen3"], tmp_path / "wide", 8), tmp_path, "abc") + KEYS
@@ -142,7 +154,7 @@ def test_every_request_ends_with_the_right_text_or_a_clear_error(tmp_path, echo_
                 counts[fault.__name__] += 1
                 time.sleep(rng.uniform(0, min(SECONDS / 10, 6)))
                 if SECONDS > 60:  # or a slow machine would do nothing but load
-                    wait_until(lambda: server.get("/health").json()["status"] == "ok", STARVED_SECONDS)
+                    wait_until(lambda: server.get("/health").json()["status"] == "ok", 600)
                 workers.update(server.workers(spare=True))
                 assert server.get("/admin/status").json()["memory_used"] <= BUDGET
                 samples.append((time.monotonic() - began, daemon.memory_info().rss / 1e6, daemon.num_fds()))
@@ -157,10 +169,11 @@ def test_every_request_ends_with_the_right_text_or_a_clear_error(tmp_path, echo_
 
     print(f"\nseed {SEED}, {samples[-1][0]:.0f} s: {dict(counts)}")
     print(f"longest wait for a token: {max(chaos.silences):.1f} s, median {median(chaos.silences):.1f} s")
+    print(f"slowest load: {(load := slowest_load((server.home / 'logs/mlxd.log').read_text())):.0f} s")
     for seconds, megabytes, files in samples[:: max(1, len(samples) // 10)]:
         print(f"{seconds:5.0f} s  {megabytes:5.1f} MB  {files:3} open files")
     assert counts["right texts"] and counts["refused: no key"]
-    assert max(chaos.silences) < STARVED_SECONDS
+    assert max(chaos.silences) < max(STARVED_SECONDS, STARVED_LOADS * load)
     assert not [worker for worker in workers if worker.is_running()]
     assert not list((server.home / "sockets").iterdir())
     assert not [line for line in server.output().splitlines() if line.startswith("Traceback")]

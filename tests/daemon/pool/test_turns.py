@@ -34,7 +34,7 @@ def waits(server):
 
 
 def post(server, path, body):
-    connection = http.client.HTTPConnection("127.0.0.1", server.port, timeout=60)
+    connection = http.client.HTTPConnection("127.0.0.1", server.port, timeout=150)
     connection.request("POST", path, json.dumps(body), {"Content-Type": "application/json"})
     return connection
 
