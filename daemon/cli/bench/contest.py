@@ -1,15 +1,17 @@
-"""Runs workloads against several servers, one at a time, and writes the figures as Markdown."""
+"""Runs workloads against several servers, one at a time."""
 
 import contextlib
 import os
 import socket
 import statistics
+import sys
 import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import click
 
@@ -21,102 +23,88 @@ from .workloads import WORKLOADS, Target
 Figures = dict[str, dict[str, float]]  # by workload, then by contender
 
 
-@dataclass(frozen=True)
-class Contender:
+class Contender(NamedTuple):
     name: str
     command: list[str]  # takes `--port N` after it
-    environment: dict[str, str] = field(default_factory=dict)
     enforces_schemas: bool = True
 
 
 @dataclass(frozen=True)
 class Plan:
     folder: Path
-    draft_folder: Path | None
-    workloads: tuple[str, ...]
-    rounds: int
-    prompt_words: int
-    reply_tokens: int
+    draft_folder: Path | None = None
+    workloads: tuple[str, ...] = ()
+    rounds: int = 1
+    prompt_words: int = 0
+    reply_tokens: int = 0
 
-    @property
-    def draft_arguments(self) -> list[str]:
-        return ["--draft-model", str(self.draft_folder)] if self.draft_folder else []
-
-    def mlxd(self, speculation: bool) -> Contender:
+    def contenders(self) -> list[Contender]:
+        draft = ["--draft-model", str(self.draft_folder)] if self.draft_folder else []
         serve = [*MLXD, "serve", str(self.folder)]
-        if speculation:
-            return Contender("mlxd", serve + self.draft_arguments)
-        return Contender("mlxd, no speculation", [*serve, "--no-speculation"])
+        peer = [sys.executable, "-P", "-m", "mlxd.worker.peer", "--model", str(self.folder)]
+        return [
+            Contender("mlxd", serve + draft),
+            Contender("mlxd, no speculation", [*serve, "--no-speculation"]),
+            Contender("mlx_lm.server", peer + draft, enforces_schemas=False),
+        ]
 
 
-def run(plan: Plan, contenders: list[Contender]) -> Figures:
-    """Medians over the rounds. Every round starts each server afresh, so no cache carries over."""
+def run(plan: Plan, contenders: list[Contender]) -> tuple[Figures, dict[str, str]]:
+    """Medians over the rounds, and each contender's greedy text. No cache carries over between servers."""
     samples: dict[str, dict[str, list[float]]] = {name: defaultdict(list) for name in plan.workloads}
+    texts: dict[str, str] = {}
     for round_number in range(1, plan.rounds + 1):
         for contender in contenders:
-            names = [
-                n for n in plan.workloads if contender.enforces_schemas or not WORKLOADS[n].needs_schemas
-            ]
-            if not names:
-                continue
             stage = f"Round {round_number} of {plan.rounds}, {contender.name}"
-            with _serving(contender) as server:
+            # An empty home: default settings, a cold disk cache, and no clash with the user's own daemon.
+            with (
+                _warning_if_refused(stage) if texts else contextlib.nullcontext(),
+                tempfile.TemporaryDirectory() as home,
+                serving(contender, home) as server,
+            ):
                 target = Target(server, str(plan.folder), plan.prompt_words, plan.reply_tokens)
                 with spinner(f"{stage}: loading"):
                     target.warm_up()
-                for name in names:
-                    title = f"{stage}: {WORKLOADS[name].title}"
-                    try:
-                        with spinner(title):
+                    texts[contender.name] = texts.get(contender.name) or target.greedy_text()
+                for name in plan.workloads:
+                    if contender.enforces_schemas or not WORKLOADS[name].needs_schemas:
+                        with (
+                            _warning_if_refused(title := f"{stage}: {WORKLOADS[name].title}"),
+                            spinner(title),
+                        ):
                             figure = WORKLOADS[name].measure(target)
-                        samples[name][contender.name].append(figure)
-                    except click.ClickException as error:  # the other figures may have taken minutes
-                        warn(f"{title} was not measured: {error.message}")
+                            samples[name][contender.name].append(figure)
     if not any(samples.values()):
         raise click.ClickException("Nothing could be measured.")
-    return {
+    medians = {
         name: {who: statistics.median(runs) for who, runs in row.items()} for name, row in samples.items()
     }
-
-
-def markdown(figures: Figures, contenders: list[Contender]) -> str:
-    """The last column is how many times better the first contender is than the last."""
-    names = [contender.name for contender in contenders]
-    rows = [["Workload", "Unit", *names, "Speed-up"]]
-    for key, row in figures.items():
-        workload, gain = WORKLOADS[key], "-"
-        if names[0] in row and names[-1] in row:
-            ratio = row[names[0]] / row[names[-1]]
-            gain = f"{1 / ratio if workload.unit == 'ms' else ratio:.2f}x"
-        cells = [f"{row[name]:,.1f}" if name in row else "-" for name in names]
-        rows.append([workload.title, workload.unit, *cells, gain])
-    widths = [max(len(cell) for cell in column) for column in zip(*rows, strict=True)]
-    rows.insert(1, ["-" * width if i < 2 else "-" * (width - 1) + ":" for i, width in enumerate(widths)])
-    lines = []
-    for row in rows:
-        cells = [cell.ljust(widths[i]) if i < 2 else cell.rjust(widths[i]) for i, cell in enumerate(row)]
-        lines.append(f"| {' | '.join(cells)} |")
-    free, held = figures.get("no-schema", {}), figures.get("schema", {})
-    if changes := [f"{held[who] / free[who] - 1:+.1%} ({who})" for who in held if who in free]:
-        lines += ["", f"A schema changes tokens per second by {', '.join(changes)}."]
-    return "\n".join(lines)
+    return medians, texts
 
 
 @contextlib.contextmanager
-def _serving(contender: Contender) -> Iterator[Daemon]:
+def _warning_if_refused(title: str) -> Iterator[None]:
+    try:
+        yield
+    except click.ClickException as error:  # the other figures may have taken minutes
+        warn(f"{title} was not measured: {error.message}")
+
+
+@contextlib.contextmanager
+def serving(contender: Contender, home: str) -> Iterator[Daemon]:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     server = Daemon(f"http://127.0.0.1:{port}")
-    with tempfile.TemporaryDirectory() as home, tempfile.TemporaryFile("w+", errors="replace") as log:
-        # An empty home: default settings, a cold disk cache, and no clash with the user's own daemon.
-        inherited = {name: value for name, value in os.environ.items() if not name.startswith("MLXD_")}
-        environment = inherited | contender.environment | {"MLXD_HOME": home}
-        command = [*contender.command, "--port", str(port)]
-        with child(command, env=environment, stdout=log, stderr=log) as process:
-            while not server.answers():
-                if process.poll() is not None:
-                    log.seek(0)
-                    raise click.ClickException(f"{contender.name} did not start:\n{log.read()[-2000:]}")
-                time.sleep(0.1)
-            yield server
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("MLXD_")}
+    command = [*contender.command, "--port", str(port)]
+    with (
+        tempfile.TemporaryFile("w+", errors="replace") as log,
+        child(command, env=inherited | {"MLXD_HOME": home}, stdout=log, stderr=log) as process,
+    ):
+        while not server.answers():
+            if process.poll() is not None:
+                log.seek(0)
+                raise click.ClickException(f"{contender.name} did not start:\n{log.read()[-2000:]}")
+            time.sleep(0.1)
+        yield server

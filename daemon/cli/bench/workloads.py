@@ -44,6 +44,7 @@ class Reply:
     sent: float
     first_token: float
     ended: float
+    text: str  # thoughts too
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,10 @@ class Target:
     prompt_words: int
     reply_tokens: int
 
-    def ask(self, prompt: str, system: str | None = None, **settings: Any) -> Reply:
+    def ask(
+        self, prompt: str, system: str | None = None, times: list[float] | None = None, **settings: Any
+    ) -> Reply:
+        """`times` gets the arrival of each piece of text."""
         messages = [{"role": "system", "content": system}] if system else []
         body = {
             "model": self.model,
@@ -64,14 +68,23 @@ class Target:
             "temperature": 0,
             "chat_template_kwargs": {"enable_thinking": False},
         }
-        sent, first_token, usage = time.perf_counter(), None, {}
+        sent, usage, text, times = time.perf_counter(), {}, "", [] if times is None else times
         for chunk in self.server.chat(body | settings):
             usage = chunk.get("usage") or usage
-            deltas = [choice["delta"] for choice in chunk["choices"]]
-            if not first_token and any(text for d in deltas for key, text in d.items() if key != "role"):
-                first_token = time.perf_counter()
+            for delta in (choice["delta"] for choice in chunk["choices"]):
+                thought = delta.get("reasoning_content") or delta.get("reasoning") or ""
+                if piece := thought + (delta.get("content") or ""):
+                    text += piece
+                    times.append(time.perf_counter())
         ended = time.perf_counter()
-        return Reply(usage["prompt_tokens"], usage["completion_tokens"], sent, first_token or ended, ended)
+        first_token = times[0] if times else ended
+        return Reply(usage["prompt_tokens"], usage["completion_tokens"], sent, first_token, ended, text)
+
+    def greedy_text(self) -> str:
+        """Servers differ in the white space that they keep around a thought, so it is all made single."""
+        return " ".join(
+            self.ask("Explain how a bicycle works.", max_tokens=min(self.reply_tokens, 48)).text.split()
+        )
 
     def warm_up(self) -> None:
         """Loading, and the kernels that are compiled on first use, belong in no figure."""
@@ -94,17 +107,17 @@ def _decode_rate(replies: list[Reply]) -> float:
     return sum((reply.tokens - 1) / (reply.ended - reply.first_token) for reply in replies)
 
 
-def _document(target: Target, seed: int) -> str:
-    return " ".join(random.Random(seed).choices(_WORDS, k=target.prompt_words))
+def document(words: int, seed: int) -> str:
+    return " ".join(random.Random(seed).choices(_WORDS, k=words))
 
 
 def _prefill(target: Target) -> float:
-    reply = target.ask(_document(target, 0), max_tokens=1)
+    reply = target.ask(document(target.prompt_words, 0), max_tokens=1)
     return reply.prompt_tokens / (reply.ended - reply.sent)
 
 
 def _cached(target: Target) -> float:
-    system = _document(target, 1)
+    system = document(target.prompt_words, 1)
     target.ask("Which word comes first?", system, max_tokens=1)
     reply = target.ask("Name the last word.", system, max_tokens=1)
     return 1000 * (reply.ended - reply.sent)

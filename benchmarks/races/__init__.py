@@ -1,0 +1,1 @@
+"""The models and workloads of `benchmarks/race.py`."""
