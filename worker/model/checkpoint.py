@@ -21,9 +21,8 @@ def load_network(folder: Path, settings: Load) -> tuple[Network, dict[str, Any]]
     )
     device.use_fastest_dtype(module)
     mx.eval(module.parameters())
-    return probe.build_network(module, settings.kv_bits, VerdictFile(folder, settings)), config | (
-        config.get("text_config") or {}
-    )
+    network = probe.build_network(module, settings.kv_bits, VerdictFile(folder, settings))
+    return network, config | (config.get("text_config") or {})
 
 
 def checkpoint_files(folder: Path) -> list[Path]:

@@ -24,7 +24,8 @@ class Verdict(msgspec.Struct):
 
 class VerdictFile:
     def __init__(self, folder: Path, settings: Load) -> None:
-        keep = settings.checks_folder and not settings.trust_remote_code  # that code may change unseen
+        # A checkpoint's own code may change unseen, and the ranks of a split must all run the same passes.
+        keep = settings.checks_folder and not (settings.trust_remote_code or settings.part)
         self._path = Path(settings.checks_folder or "", _digest(folder, settings)) if keep else None
 
     def read(self) -> Verdict | None:
