@@ -69,7 +69,21 @@ class RawTokens(Struct, frozen=True, tag=True):
     tokens: list[int]
 
 
-Prompt = Chat | RawText | RawTokens
+class SourceFile(Struct, frozen=True):
+    name: str
+    text: str
+
+
+class Infill(Struct, frozen=True, tag=True):
+    """A gap in a file for the model to fill. All output is content."""
+
+    prefix: str
+    suffix: str
+    files: tuple[SourceFile, ...] = ()  # others of the project
+    min_indent: int = 0  # the reply ends at a line with less
+
+
+Prompt = Chat | RawText | RawTokens | Infill
 
 
 class Sampling(Struct, frozen=True):
@@ -83,6 +97,8 @@ class Sampling(Struct, frozen=True):
     logit_bias: dict[int, float] = {}
     seed: int | None = None  # the daemon picks one before a worker sees the request
     repetition_window: int | None = None  # the last tokens that the repetition penalty counts; None for all
+    min_tokens: int = 0  # before this many, neither an end token nor a stop string ends the reply
+    ignore_eos: bool = False  # no end token is ever sampled
 
 
 class Thinking(Struct, frozen=True):

@@ -7,7 +7,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from ..protocol.errors import RequestError, context_overflow
-from ..protocol.generation import Chat, Generation, Prompt, RawText, RawTokens, Thinking
+from ..protocol.generation import Chat, Generation, Infill, Prompt, RawText, RawTokens, Thinking
 from ..protocol.vision import image_error
 from .output.planner import Planner
 from .output.reply import Reply, ReplyPlan
@@ -15,6 +15,7 @@ from .prompt.chat import Rendered
 from .prompt.checkpoint import read_text_files
 from .prompt.encoder import Encoder
 from .prompt.escape import Escaper
+from .prompt.infill import INFILL_MARKERS, InfillPrompts
 from .prompt.templates import ChatTemplates
 from .prompt.vocabulary import Vocabulary
 from .vision.prompt import Expanded, ImageExpander, picture_reader
@@ -48,10 +49,13 @@ class Frontend:
         self.pictures = pictures = picture_reader(folder)
         templates = ChatTemplates(files, chat_template, pictures.processor if pictures else None)
         self.template, format = templates.source, templates.format
-        self._vocabulary = Vocabulary(files.tokenizer, logits_width, templates.reserved)
+        self._vocabulary = Vocabulary(
+            files.tokenizer, logits_width, " ".join([templates.reserved, *INFILL_MARKERS])
+        )
         escaper = Escaper({*self._vocabulary.controls, *format.tags})
         self._encoder = Encoder(files.tokenizer, self._vocabulary, escaper)
         self._images = pictures and ImageExpander(pictures, self._vocabulary.controls, self._encoder.rendered)
+        self._infills = InfillPrompts(self._vocabulary, self._encoder, escaper)
         self._planner = Planner(self._vocabulary, self._encoder, format, files.declared_ends)
         self._renderers = templates.renderers(escaper)
         self.supports_tools = not self._renderers.no_tools
@@ -80,6 +84,8 @@ class Frontend:
         if isinstance(prompt, Chat):
             chat = self._offered(prompt)
             return self._expand(self._render(chat, thinking).text, chat).tokens
+        if isinstance(prompt, Infill):
+            return array("i", self._infills.encode(prompt)[0])
         if isinstance(prompt, RawText):
             return self._encoder.raw(prompt.text, prompt.add_special_tokens)
         return array("i", _checked(prompt.tokens, self._vocabulary.width))
@@ -89,6 +95,12 @@ class Frontend:
 
     def prepare(self, generation: Generation, context: int) -> Prepared:
         prompt, thinking = generation.prompt, generation.thinking
+        if isinstance(prompt, Infill):
+            texts = [prompt.prefix, prompt.suffix, *(file.name + file.text for file in prompt.files)]
+            self._encoder.refuse_oversized("".join(texts), context)
+            tokens, shared = self._infills.encode(prompt)
+            plan = self._planner.completion(generation, self._infills.ends, prompt.min_indent)
+            return Prepared(self._fitting(tokens, context), sorted(set(shared) - {0}), plan)
         if not isinstance(prompt, Chat):
             if not isinstance(prompt, RawTokens):
                 self._encoder.refuse_oversized(prompt.text, context)

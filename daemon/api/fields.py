@@ -77,8 +77,6 @@ FOREIGN_FIELDS: dict[str, tuple[Any, ...]] = {
 }
 # Fields of chat completions, here or on other servers, that callers carry over to the other dialects.
 CHAT_ONLY_FIELDS: dict[str, tuple[Any, ...]] = FOREIGN_FIELDS | {
-    "ignore_eos": (False,),
-    "min_tokens": (0,),
     "n": (1,),
     "response_format": ({"type": "text"},),
     "structured_outputs": (),
@@ -106,6 +104,8 @@ class SamplingFields(Body):
     seed: Annotated[int, Field(ge=-(2**63), le=2**64 - 1, description="-1: a random one"), NUMBER] | None = (
         None
     )
+    min_tokens: Annotated[int, Field(ge=0, le=MAX_COUNT), NUMBER] = 0
+    ignore_eos: bool = False
 
     def sampling(self) -> Sampling:
         penalized = self.repeat_last_n != 0
@@ -120,6 +120,8 @@ class SamplingFields(Body):
             frequency_penalty=self.frequency_penalty if penalized else 0.0,
             logit_bias=self.logit_bias,
             seed=secrets.randbits(62) if self.seed == -1 else self.seed and self.seed % 2**63,
+            min_tokens=self.min_tokens,
+            ignore_eos=self.ignore_eos,
         )
 
 

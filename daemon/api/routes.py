@@ -5,7 +5,7 @@ from functools import cache
 
 from aiohttp import web
 
-from . import admin, embeddings, library, openapi, rerank, tokens
+from . import admin, embeddings, infill, library, openapi, rerank, tokens
 from .anthropic import messages
 from .ollama import generate as ollama
 from .ollama import models as ollama_models
@@ -28,6 +28,7 @@ ROUTES = (
     Route("POST", "/v1/embeddings", embeddings.embeddings, "Embed texts"),
     Route("POST", "/v1/rerank", rerank.rerank, "Rank documents by their relevance to a query"),
     Route("POST", "/v2/rerank", rerank.rerank, "The same, where Cohere's clients look for it"),
+    Route("POST", "/infill", infill.infill, "Fill a gap in a file", EVENT_STREAM),
     Route("POST", "/tokenize", tokens.tokenize, "Turn a text or a conversation into token ids"),
     Route("POST", "/detokenize", tokens.detokenize, "Turn token ids into text"),
     Route("POST", "/api/chat", ollama.chat, "Answer a conversation", JSON_LINES),

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ...protocol.errors import RequestError
 from ...protocol.generation import Chat, Generation, Thinking
@@ -57,16 +58,27 @@ class Planner:
     def can_forbid_calls(self) -> bool:
         return bool(self._call_openers)
 
-    def completion(self, generation: Generation) -> ReplyPlan:
+    def completion(
+        self, generation: Generation, more_ends: frozenset[int] = frozenset(), min_indent: int = 0
+    ) -> ReplyPlan:
         """All that follows a raw prompt is content."""
-        grammar, expectation = None, Expectation(stops=generation.stop)
+        grammar, expectation = None, Expectation(stops=generation.stop, min_indent=min_indent)
         if generation.constraint:
             answer = ReplyGrammars(self._compiler, _PLAIN, {}, Opening.ANSWER).answer(generation.constraint)
             grammar = self._compiler.grammar([answer.source], [])
-            expectation = Expectation(
-                constrained=True, padding=answer.padding, stops=generation.stop, checked_answer=answer.checked
+            expectation = replace(
+                expectation, constrained=True, padding=answer.padding, checked_answer=answer.checked
             )
-        return ReplyPlan(self._vocabulary, _PLAIN, Markers(), {}, self._ends, expectation, grammar=grammar)
+        return ReplyPlan(
+            self._vocabulary,
+            _PLAIN,
+            Markers(),
+            {},
+            self._ends | more_ends,
+            expectation,
+            generation.sampling,
+            grammar=grammar,
+        )
 
     def chat(self, generation: Generation, chat: Chat, rendered: Rendered, budget: int | None) -> ReplyPlan:
         """`budget` is the most tokens that a thought may have."""
@@ -104,6 +116,7 @@ class Planner:
                 answer.checked if answer else None,
                 rendered.prefill,
             ),
+            generation.sampling,
             needs_call=required,
             strips_first_space=self._vocabulary.strips_first_space and starts_text,
             usual_mask=without(forbidden, self._vocabulary.width),

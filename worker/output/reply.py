@@ -6,16 +6,18 @@ A reply is a function of the tokens and confidences pushed into it, so a replay 
 from codecs import utf_8_decode
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 from ...protocol.errors import RequestError
 from ...protocol.events import Channel, FinishReason, Piece
+from ...protocol.generation import Sampling
 from ..formats.cursor import Ended
 from ..formats.format import Format
 from ..formats.harmony import ChannelFormat
 from ..formats.markers import Markers
 from ..prompt.vocabulary import Vocabulary
 from ..steering.grammar import Grammar
-from ..steering.masks import Mask
+from ..steering.masks import Mask, without
 from ..steering.thinking import ThinkingLimit, ThoughtCloser
 from .channel_reader import ChannelReader
 from .reader import Reader
@@ -32,12 +34,17 @@ class ReplyPlan:
     symbols: Mapping[int, str]  # what the parser gets for each control token
     ends: frozenset[int]
     expectation: Expectation
+    sampling: Sampling
     needs_call: bool = False
     strips_first_space: bool = False
     usual_mask: Mask | None = None
     limit: ThinkingLimit | None = None
     opened_thought: str | None = None  # the end of the thought that the prompt has opened
     grammar: Grammar | None = None
+
+    @cached_property
+    def all_but_ends(self) -> Mask | None:
+        return without(self.ends, self.vocabulary.width)
 
 
 class Reply:
@@ -49,6 +56,7 @@ class Reply:
         self.wants_confidence = plan.limit is not None and plan.limit.graceful
 
         self._plan = plan
+        self._length = 0
         self._bytes, self._symbols = plan.vocabulary.bytes, plan.symbols
         self._partial = b""  # the start of a character
         self._strips_space = plan.strips_first_space
@@ -67,6 +75,16 @@ class Reply:
 
     def allowed(self) -> Mask | None:
         """The tokens that may come next, a bit each. None allows any. The caller must not change it."""
+        mask, plan = self._steered(), self._plan
+        may_end = self._length >= plan.sampling.min_tokens and not plan.sampling.ignore_eos
+        if may_end or plan.all_but_ends is None:
+            return mask
+        if mask is None:
+            return plan.all_but_ends
+        both = mask & plan.all_but_ends
+        return both if both.any() else mask  # a grammar that is complete must end
+
+    def _steered(self) -> Mask | None:
         closer = self._closer
         if closer and (forced := closer.forced()) is not None:
             both = forced & self._matcher.mask() if self._matcher else forced
@@ -85,6 +103,8 @@ class Reply:
 
     def push(self, token: int, confidence: float = 0.0) -> list[Piece]:
         """Reads the next token. `confidence` is the top probability at its position."""
+        self._length += 1
+        self._router.stops.active = self._length > self._plan.sampling.min_tokens
         if self._matcher:
             self._matcher.consume(token, self._router.phase is Channel.REASONING)
         if token in self._plan.ends:

@@ -30,6 +30,7 @@ class Expectation:
     checked_tools: Mapping[str, Any] = field(default_factory=dict)
     checked_answer: Any = None
     prefill: str = ""
+    min_indent: int = 0
 
 
 class Finished(Exception):
@@ -68,7 +69,7 @@ class Router:
         self.expectation = expectation
         self.phase: Channel | None = None  # None between passages
         self.pieces: list[Piece] = []
-        self.stops = Stops(expectation.stops)
+        self.stops = Stops(expectation.stops, expectation.min_indent)
         self.close_was_forced = False
         self.whole_calls = 0
         self._name = ""  # of the open call

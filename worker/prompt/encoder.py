@@ -59,6 +59,11 @@ class Encoder:
         self._remembered_bytes = 0
         self._lock = threading.Lock()
 
+    @property
+    def opening(self) -> list[int]:
+        """What the tokenizer puts before a text."""
+        return self._before.tolist()
+
     def rendered(self, text: str) -> "array[int]":
         """The ids of a template's output, in which the request's own text is escaped."""
         tokens = array("i")

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from ...protocol.errors import Fault, RequestError
-from ...protocol.generation import Chat, Prompt, RawText, Thinking
+from ...protocol.generation import Chat, Infill, Prompt, RawText, Thinking
 from ..prompt.windows import WINDOW, token_runs
 from .recipe import Recipe
 
@@ -87,7 +87,7 @@ class Inputs:
         return tokens
 
     def packed_tokens(self, prompt: Prompt, thinking: Thinking) -> "array[int]":
-        if isinstance(prompt, Chat):
+        if isinstance(prompt, Chat | Infill):
             raise RequestError("this model has no chat template: send a text, not messages")
         if not isinstance(prompt, RawText):
             return array("i", self._checked(prompt.tokens))

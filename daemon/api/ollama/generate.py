@@ -127,7 +127,7 @@ class LineWriter(BlockWriter):
     def _summary(self, finished: Finished) -> dict[str, Any]:
         usage, body = finished.usage, self._body
         context = {}
-        if isinstance(body, OllamaGenerateRequest) and not body.raw:
+        if isinstance(body, OllamaGenerateRequest) and not (body.raw or body.suffix):
             context["context"] = body.context_after("".join(self._texts))
         return context | {
             "done": True,

@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import AliasChoices, BeforeValidator, Field
 
 from ....protocol.errors import RequestError
-from ....protocol.generation import Chat, Constraint, Generation, Image, Prompt, RawText, ToolCall
+from ....protocol.generation import Chat, Constraint, Generation, Image, Infill, Prompt, RawText, ToolCall
 from ..body import Body, Items
 from ..conversation import Conversation, Part, ToolChoice
 from ..fields import (
@@ -153,9 +153,10 @@ class OllamaChatRequest(OllamaFields):
 
 
 class OllamaGenerateRequest(OllamaFields):
-    unsupported: ClassVar = FOREIGN_FIELDS | {"suffix": ("",), "template": ("",)}
+    unsupported: ClassVar = FOREIGN_FIELDS | {"template": ("",)}
 
     text: str = Field(default="", alias="prompt")
+    suffix: str = Field(default="", description="The text after the gap that the model is to fill")
     system: str = ""
     raw: bool = False
     images: Items[str] = []
@@ -168,6 +169,12 @@ class OllamaGenerateRequest(OllamaFields):
 
     def prompt(self) -> Prompt | None:
         """None where the request only loads or unloads the model."""
+        if self.suffix:
+            if self.system or self.context or self.images:
+                raise RequestError(
+                    "`suffix` uses no template, so it cannot take `system`, `context` or `images`"
+                )
+            return Infill(self.text, self.suffix)
         if not self.text and not self.images:
             return None
         conversation = Conversation()

@@ -58,7 +58,7 @@ class ChunkWriter:
 
     def _totals(self) -> dict[str, Any]:
         total = _add([self._usages[index] for index in range(self._choice_count)], self._options.n)
-        return {"usage": _usage(total), "timings": _timings(total, self._choice_count)}
+        return {"usage": _usage(total), "timings": timings(total, self._choice_count)}
 
 
 def _add(usages: list[Usage], choices_per_prompt: int) -> Usage:
@@ -85,7 +85,7 @@ def _usage(usage: Usage) -> dict[str, Any]:
     }
 
 
-def _timings(usage: Usage, choices: int) -> dict[str, Any]:
+def timings(usage: Usage, choices: int) -> dict[str, Any]:
     read = usage.prompt_tokens - usage.cached_tokens
     decoded = max(0, usage.completion_tokens - choices)  # a first token's time is the prompt's
     return {

@@ -1,13 +1,13 @@
 """`/v1/completions`: prompts with no template."""
 
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any
 
 from aiohttp import web
 from pydantic import Field
 
 from ....protocol.errors import RequestError
 from ....protocol.events import Channel
-from ....protocol.generation import Generation, RawText, RawTokens, Thinking
+from ....protocol.generation import Generation, Infill, RawText, RawTokens, Thinking
 from ..body import Items
 from ..fields import MAX_CHOICES, Tokens, TopLogprobs
 from ..logprobs import finite
@@ -19,14 +19,13 @@ from .options import CompletionOptions
 
 
 class CompletionRequest(CompletionOptions):
-    unsupported: ClassVar = CompletionOptions.unsupported | {"suffix": ("",)}
-
     prompt: (
         str
         | Annotated[Items[str], Field(min_length=1)]
         | Tokens
         | Annotated[Items[Tokens], Field(min_length=1)]
     )
+    suffix: str = Field(default="", description="The text after the gap that the model is to fill")
     add_special_tokens: bool = True
     logprobs: TopLogprobs | None = None
     echo: bool = False
@@ -46,7 +45,11 @@ class CompletionRequest(CompletionOptions):
             raise RequestError("`best_of` is not supported")
         if self.echo and self.logprobs is not None:
             raise RequestError("`echo` with `logprobs` is not supported: prompts are not scored")
-        return self._generation(prompt, Thinking(), self.logprobs)
+        if not self.suffix:
+            return self._generation(prompt, Thinking(), self.logprobs)
+        if isinstance(prompt, RawTokens):
+            raise RequestError("`suffix` needs a prompt of text, not token ids")
+        return self._generation(Infill(prompt.text, self.suffix), Thinking(), self.logprobs)
 
 
 async def completions(request: web.Request, body: CompletionRequest) -> web.StreamResponse:

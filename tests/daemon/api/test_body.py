@@ -10,10 +10,10 @@ from support.dialects import CHAT_TOOLS, END, user
 CHAT = "/v1/chat/completions"
 
 
-@pytest.mark.parametrize("path", [route.path for route in ROUTES if route.body])
-def test_what_is_not_a_json_object_is_refused(echo_server, path):
+@pytest.mark.parametrize("route", [route for route in ROUTES if route.body], ids=lambda route: route.path)
+def test_what_is_not_a_json_object_is_refused(echo_server, route):
     for body in (b"", b"{", b"[]", b"null", b"\xff", b'{"model": []}', b"[" * 100_000):
-        response = echo_server.post(path, body)
+        response = echo_server.request(route.method, route.path, body)
         assert response.status == 400, (body[:20], response.text)
         assert response.json()["error"]
 

@@ -246,7 +246,7 @@ def test_a_broken_call_is_the_same_text_everywhere(echo_server, qwen, ending):
 
 
 @every_dialect
-@pytest.mark.parametrize("field", [{"typical_p": 0.5}, {"min_tokens": 9}, {"temperature": True}], ids=str)
+@pytest.mark.parametrize("field", [{"typical_p": 0.5}, {"min_tokens": -9}, {"temperature": True}], ids=str)
 def test_a_field_that_cannot_be_honoured_is_named(echo_server, qwen, path, field):
     fields = {"options": field} if path == OLLAMA else field
     response = echo_server.post(path, request_body(path, qwen.name, user("Hi"), 1, **fields))

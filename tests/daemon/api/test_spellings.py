@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.dialects import user
+from support.dialects import END, user
 from support.server import Server, keyed_config
 
 CHAT, TEXT, MESSAGES, RESPONSES, OLLAMA = PATHS = (
@@ -97,3 +97,30 @@ def test_automatic_truncation_is_taken_while_the_prompt_fits(server):
     response = post(server, RESPONSES, truncation="auto", max_output_tokens=-1).json()
     assert (response["truncation"], response["max_output_tokens"]) == ("auto", None)
     assert "too long" in post(server, RESPONSES, truncation="auto", input="a b " * 100).text
+
+
+@pytest.mark.parametrize("path", [CHAT, MESSAGES, RESPONSES, OLLAMA])
+def test_a_reply_goes_on_past_its_end_for_as_long_as_asked(echo_server, qwen, path):
+    def length(script, **options):
+        prompt = {"input" if path == RESPONSES else "messages": user(qwen.message(script))}
+        options["max_tokens"] = 20
+        body = (
+            {"model": qwen.name, "stream": False}
+            | prompt
+            | ({"options": options} if path == OLLAMA else options)
+        )
+        answer = echo_server.post(path, body).json()
+        usage = answer.get("usage") or {"output_tokens": answer["eval_count"]}
+        return usage.get("output_tokens") or usage["completion_tokens"]
+
+    ending = "1" + END * 9
+    assert [length(ending, min_tokens=least) for least in (0, 1, 2, 5)] == [2, 2, 3, 6]
+    assert length(ending, ignore_eos=True) == 20
+    assert length("12121212", stop=["2"], min_tokens=4) == 6
+    assert length("12121212", stop=["2"], ignore_eos=True) == 2
+
+
+def test_a_complete_grammar_ends_a_reply_that_is_told_to_go_on(echo_server, qwen):
+    body = {"model": qwen.name, "prompt": "a", "structured_outputs": {"choice": ["yes"]}, "ignore_eos": True}
+    (choice,) = echo_server.post(TEXT, body | {"min_tokens": 9, "max_tokens": 20}).json()["choices"]
+    assert (choice["text"], choice["finish_reason"]) == ("yes", "stop")
