@@ -26,7 +26,8 @@ _NEXTN_NAMES = {
 
 
 def _config(model: Path) -> dict:
-    return json.loads((model / "config.json").read_text())
+    config = json.loads((model / "config.json").read_text())
+    return config.get("text_config", {}) | {key: config[key] for key in config if key != "text_config"}
 
 
 def _save(folder: Path, config: dict, module: nn.Module, bits: int | None, names=None) -> Path:
@@ -58,7 +59,7 @@ def assistant(model: Path, folder: Path, bits=None, **overrides) -> Path:
     config |= {"text_config": text | {"num_kv_shared_layers": 2}} | overrides
     module = AssistantModule(config)
     if "masked_embedding" in module:
-        module.masked_embedding.token_ordering = mx.random.permutation(tiny.VOCABULARY).astype(mx.int32)
+        module.masked_embedding.token_ordering = mx.random.permutation(text["vocab_size"]).astype(mx.int32)
     return _save(folder, config, module, bits)
 
 

@@ -87,7 +87,10 @@ class _Embedding:
     """Stands in for the embedding table, which may also be the output layer."""
 
     def __init__(self, table: Any, change: Any) -> None:
-        self._table, self._change, self.as_linear = table, change, table.as_linear
+        self._table, self._change = table, change
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._table, name)
 
     def __call__(self, tokens: mx.array) -> mx.array:
         return self._change(self._table(tokens))

@@ -6,11 +6,11 @@ import random
 import pytest
 from msgspec.structs import replace
 
-from mlxd.protocol.generation import Chat, Constraint, Generation, Message, Sampling, Thinking, Tool
+from mlxd.protocol.generation import Chat, Constraint, Generation, Image, Message, Sampling, Thinking, Tool
 from mlxd.worker.cache.batch import Stack
 from mlxd.worker.cache.recurrent import RecurrentState
 from mlxd.worker.scheduler.drafters import Drafter
-from support import drafters
+from support import drafters, vision
 from support.worker import Worker, endless, raw
 
 SCHEMA = {
@@ -52,14 +52,15 @@ def always_draft(worker, drafters, rng):
     worker.scheduler.speculator.choose = choose
 
 
-def varied_requests(rng):
+def varied_requests(rng, images=()):
     def sampling():
         options = [{"temperature": 0}, {"temperature": 0.8}, {"temperature": 1, "top_k": 10}, {"top_p": 0.7}]
         penalties = [{}, {"repetition_penalty": 1.3}, {"frequency_penalty": 0.8, "presence_penalty": 0.4}]
         return Sampling(seed=rng.randrange(1000), **rng.choice(options), **rng.choice(penalties))
 
     def chat(**fields):
-        return Chat((Message("user", "ab " * rng.randint(1, 20)),), **fields)
+        shown = tuple(rng.sample(images, rng.choice([0, 1, 2, 2]))) if images else ()
+        return Chat((Message("user", "ab " * rng.randint(1, 20), images=shown),), **fields)
 
     thinks = Thinking(enabled=True, budget=5, wrap_up="So.")
     features = [
@@ -76,10 +77,10 @@ def varied_requests(rng):
     ]
 
 
-def compare(folder, seed, choose_drafters, **settings):
+def compare(folder, seed, choose_drafters, images=(), **settings):
     """Returns the numbers of drafted and accepted tokens."""
     rng = random.Random(seed)
-    requests = varied_requests(rng)
+    requests = varied_requests(rng, images)
     with Worker(folder, speculation=False, prefix_cache=False, kv_bits=settings.get("kv_bits")) as plain:
         expected = plain.run_staggered(requests, rng)
     with Worker(folder, **settings) as worker:
@@ -136,6 +137,23 @@ def test_a_draft_model_with_another_cache(tiny_model, kind, draft):
         compare(folder, 4, lambda own, *rest: [own[-1], *mixed([], *rest)], draft_folder=str(draft_folder))[0]
         > 0
     )
+
+
+@pytest.mark.parametrize(
+    ("kind", "build", "kv_bits"),
+    [
+        ("qwen3.5", drafters.mtp, 8),
+        ("qwen3-vl", drafters.dflash, None),
+        ("gemma4", drafters.assistant, None),
+        ("gemma3", None, None),
+    ],
+)
+def test_prompts_with_images(vision_model, tmp_path, kind, build, kv_bits):
+    folder, images = vision_model(kind), [Image(vision.encoded(vision.picture(n)), at=2) for n in range(3)]
+    draft = build(folder, tmp_path) if build else vision_model("smolvlm")
+    settings = {"images": images, "draft_folder": str(draft), "kv_bits": kv_bits}
+    drafted, accepted = compare(folder, 7, lambda own, *rest: [own[-1], *mixed([], *rest)], **settings)
+    assert drafted > accepted > 0
 
 
 def test_quantized_keys_and_values(tiny_model):

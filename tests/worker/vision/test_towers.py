@@ -9,6 +9,7 @@ import pytest
 
 from mlxd.protocol.generation import Image
 from mlxd.protocol.vision import TOWER_WEIGHT, vision_support
+from mlxd.worker import device
 from mlxd.worker.vision.encoder import ImageEncoder
 from mlxd.worker.vision.prompt import picture_reader
 from mlxd.worker.vision.towers import tower
@@ -97,6 +98,19 @@ def test_memory_is_known_beforehand(vision_model, tmp_path, kind, processor):
     mx.reset_peak_memory()
     encoder.start(read).finish()
     assert counted / 8 < mx.get_peak_memory() - before <= counted
+
+
+@pytest.mark.parametrize("kind", TOWERS)
+def test_half_precision_is_kept_as_on_a_mac(vision_model, tmp_path, monkeypatch, kind):
+    expected = features(vision_model(kind))
+    monkeypatch.setattr(device, "use_fastest_dtype", lambda module: None)
+
+    def halved(weights):
+        return {name: weight.astype(mx.bfloat16) for name, weight in weights.items()}
+
+    result = features(variant(vision_model(kind), tmp_path / "model", halved))
+    assert result.dtype == mx.bfloat16
+    assert mx.linalg.norm(result - expected) < 0.05 * mx.linalg.norm(expected)
 
 
 def test_a_checkpoint_that_cannot_see_says_why(vision_model, tmp_path):
