@@ -24,8 +24,9 @@ class Load(Struct, frozen=True, tag=True):
     context: int | None = None
     max_batch: int = 64
     speculation: bool = True
-    draft_folder: str | None = None
+    draft_folder: str | None = None  # a drafter of any kind, which takes the place of all others
     mtp_path: str | None = None  # a sidecar kept outside the model's folder
+    found_drafters: tuple[str, ...] = ()  # folders that nobody named, so each is used only if it works
     prefix_cache: bool = True
     disk_cache: DiskCache | None = None
     kv_bits: Literal[4, 8] | None = None

@@ -141,6 +141,7 @@ class ModelInfo(Struct, frozen=True):
     min_budget: int = 0  # the least budget that serves one short request
     max_budget: int = 0  # the budget that serves one request of the model's own context, whatever the ceiling
     format: dict[str, str] = {}  # what was read from the chat template, for people
+    warnings: tuple[str, ...] = ()  # of what it runs without, such as a drafter that did not load
 
 
 class Stats(Struct, frozen=True):
@@ -158,6 +159,8 @@ class Stats(Struct, frozen=True):
     memory_needed: int = 0
     memory_wanted: int = 0  # the budget under which the waiting requests could run too, up to `max_batch`
     computed_tokens: int = 0  # rises with every token that passes through the model: the sign of progress
+    # Tokens drafted and accepted since the load, by each drafter that runs a network or has been used.
+    drafts: dict[str, tuple[int, int]] = {}
     traffic: Traffic | None = None  # of the leader of a split
 
 

@@ -59,6 +59,7 @@ class GenerationService:
             min_budget=budget_for(footprint, SHORTEST_CONTEXT),
             max_budget=budget_for(footprint, self._own_context),
             format=frontend.format,
+            warnings=tuple(model.warnings),
         )
 
     def handle(self, command: Command) -> None:
@@ -171,6 +172,11 @@ class GenerationService:
             memory_needed=needed,
             memory_wanted=wanted,
             computed_tokens=scheduler.computed_tokens,
+            drafts={
+                each.name: (each.drafted, each.accepted)
+                for each in scheduler.speculator.drafters
+                if each.network or each.drafted
+            },
             traffic=self._followers.traffic,
         )
 

@@ -88,8 +88,11 @@ async def _pull(request: web.Request, name: str, force: bool) -> AsyncGenerator[
             async for report in reports:
                 if isinstance(report, Progress):
                     # Ollama's clients keep a bar for each digest.
-                    counts = {"digest": name, "total": report.total, "completed": report.completed}
-                    yield {"status": f"pulling {name}", **counts}
+                    counts = {"digest": report.name, "total": report.total, "completed": report.completed}
+                    yield {"status": f"pulling {report.name}", **counts}
+                elif report.drafter:
+                    log.info("%s: %s", name, report.drafter)
+                    yield {"status": report.drafter}
     log.info("pulled %s", name)
     await live.rescan()
     if name not in {*live.catalog.models, *live.catalog.unusable}:  # as under `serve MODEL`

@@ -24,16 +24,16 @@ from .children import child
 from .display import printable, warn
 
 
-def download(name: str, yes: bool = False, budget: int | None = None) -> Done:
+def download(name: str, yes: bool = False, budget: int | None = None, drafter: bool = True) -> Done:
     """Warns of a model that would not load, and at a terminal asks whether to go on."""
     budget = budget or memory_budget(read_config(Home.find()))
     try:
-        return _download(name, budget, force=False)
+        return _download(name, budget, False, drafter)
     except Unsuitable as reason:
         warn(printable(str(reason)))
     if sys.stdin.isatty() and not yes:
         click.confirm("Download it anyway?", abort=True, err=True)
-    return _download(name, budget, force=True)
+    return _download(name, budget, True, drafter)
 
 
 def no_models_yet() -> str:
@@ -45,16 +45,20 @@ def no_models_yet() -> str:
     return "\n".join(["There are no models yet.", *fitting, "Find more with `mlxd search` and `mlxd pull`."])
 
 
-def _download(name: str, budget: int, force: bool) -> Done:
+def _download(name: str, budget: int, force: bool, drafter: bool) -> Done:
     console = Console(stderr=True)
     columns = BarColumn(), DownloadColumn(), TransferSpeedColumn(), TimeRemainingColumn()
     title = TextColumn("{task.description}", markup=False)
     with (
         Progress(title, *columns, console=console, transient=True, disable=not console.is_terminal) as bar,
-        child(pull_command(name, budget, force), stdout=subprocess.PIPE) as process,
+        child(pull_command(name, budget, force, drafter), stdout=subprocess.PIPE) as process,
     ):
         assert process.stdout
         task = bar.add_task(printable(name), total=None)
         while not isinstance(report := read_report(process.stdout.readline()), Done):
-            bar.update(task, completed=report.completed, total=report.total)
-        return report
+            bar.update(
+                task, description=printable(report.name), completed=report.completed, total=report.total
+            )
+    if report.drafter:
+        click.echo(printable(report.drafter), err=True)
+    return report

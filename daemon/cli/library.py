@@ -20,14 +20,15 @@ from .download import download
 @click.argument("name")
 @click.option("--quiet", is_flag=True, help="Show only the progress bar.")
 @click.option("--yes", "-y", is_flag=True, help="Do not ask, even if it cannot fit or load.")
+@click.option("--no-drafter", is_flag=True, help="Do not fetch the drafter that is published for it.")
 @json_option
-def pull(name: str, quiet: bool, yes: bool, as_json: bool) -> None:
+def pull(name: str, quiet: bool, yes: bool, no_drafter: bool, as_json: bool) -> None:
     """Download NAME, such as mlx-community/Qwen3-4B-4bit or its address, to the Hugging Face cache.
 
     Run it again to resume a download, or to get the latest revision. For a gated model, set HF_TOKEN.
     """
     name = hub_name(name)
-    done = download(name, yes)
+    done = download(name, yes, drafter=not no_drafter)
     if as_json:
         print_json({"name": name, "folder": done.folder, "size": done.size})
     elif not quiet:

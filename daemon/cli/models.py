@@ -58,19 +58,22 @@ def list_models(as_json: bool, url: str | None, api_key: str | None) -> None:
 @json_option
 @with_daemon
 def ps(daemon: Daemon, as_json: bool) -> None:
-    """Show the loaded models, their memory, and the requests that are running."""
+    """Show the loaded models, their memory and drafters, and the requests that are running."""
     status = daemon.get("/admin/status")
     workers = [c for c in status["models"] if c["state"] != "stopped" and c["name"] == c["worker"]]
     if as_json:
         print_json(status | {"models": workers})
         return
     if workers:
-        print_table(("NAME", "STATE", ">MEMORY", ">CONTEXT", ">PID", "LEAVES"), map(_worker, workers))
+        headers = ("NAME", "STATE", ">MEMORY", ">CONTEXT", ">PID", "LEAVES", "DRAFTS KEPT")
+        print_table(headers, map(_worker, workers))
     else:
         click.echo("No model is loaded.")
     for card in workers:
         if card["error"]:
             click.secho(printable(f"{card['name']}: {card['error']}"), fg="red")
+        for warning in card["info"]["warnings"] if card["info"] else ():
+            warn(printable(f"{card['name']}: {warning}"))
     if parts := [(card["name"], *part_row(part)) for card in workers for part in card["parts"]]:
         click.echo()
         print_table(("SPLIT MODEL", *PART_HEADERS), parts)
@@ -131,7 +134,11 @@ def _worker(card: dict[str, Any]) -> tuple[object, ...]:
     leaves = "never (pinned)" if card["pinned"] else None
     if card["expires"]:
         leaves = f"in {_duration(card['expires'] - time.time())}"
-    return card["name"], card["state"], memory, card["context"], card["pid"], leaves
+    drafts = ", ".join(
+        f"{name} {accepted / drafted:.0%}" if drafted else f"{name} (none yet)"
+        for name, (drafted, accepted) in (card["stats"]["drafts"] if card["stats"] else {}).items()
+    )
+    return card["name"], card["state"], memory, card["context"], card["pid"], leaves, drafts or None
 
 
 def _request(request: dict[str, Any]) -> tuple[object, ...]:

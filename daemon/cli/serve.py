@@ -42,7 +42,7 @@ OPTIONS = [
     _option("--max-batch", type=click.IntRange(1), metavar="N", help="Replies at once. Default: 64."),
     _option("--idle-timeout", type=_checked(parse_duration), metavar="TIME", help="As in 15m, or never."),
     _option("--reasoning-format", type=click.Choice(get_args(ReasoningFormat)), help="Where thinking goes."),
-    _option("--draft-model", metavar="MODEL", help="A small model with the same vocabulary, to draft with."),
+    _option("--draft-model", metavar="MODEL", help="A drafter of any kind, or a small model to draft with."),
     _option("--mtp-path", type=click.Path(exists=True), help="MTP weights kept outside the model's folder."),
     _option("--speculation/--no-speculation", help="Default: on."),
     _option("--kv-bits", type=click.Choice([4, 8]), help="Quantize the KV cache."),

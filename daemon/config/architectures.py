@@ -8,15 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from ...protocol.checkpoint import ENCODER_TYPES
+from ...protocol.drafters import drafter_kind
 from ...protocol.vision import FAMILIES
-
-_DRAFTER_TYPE = re.compile(r"(_mtp|_assistant|^eagle\d*|^dflash)$")
-_DRAFTER_CLASS = re.compile(r"Draft|Eagle|Speculator|Assistant")
 
 
 def why_unsupported(config: dict[str, Any]) -> str | None:
-    model_type, head = str(config.get("model_type") or ""), str((config.get("architectures") or [""])[0])
-    if _DRAFTER_TYPE.search(model_type) or _DRAFTER_CLASS.search(head):
+    model_type = str(config.get("model_type") or "")
+    if drafter_kind(config) != "draft_model":
         return "it is a drafter for another model, and cannot answer by itself"
     if config.get("model_file") or model_type in ENCODER_TYPES or model_type in {*FAMILIES, *_mlx_lm_types()}:
         return None

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Set
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from ..home import Home
 from .checkpoint import Checkpoint, Unusable, read_checkpoint
 from .deadline import read_in_time
 from .discovery import absolute, current_revision, find_models, search_folders
+from .drafters import DrafterFinder, sidecar_bytes
 from .file import key_path, suggestion
 from .names import alias_owners, check_names
 from .schema import Config, ModelSettings
@@ -40,9 +41,10 @@ class ServedModel:
     checkpoint: Checkpoint
     settings: ModelSettings
     load: Load
-    weight_bytes: int  # an estimate, drafters included
+    weight_bytes: int  # an estimate, with a drafter that was named
     token_bytes: int = 0  # of KV cache, likewise
     shared_names: tuple[str, ...] = ()  # of a split model: those by which a node may know it
+    optional_bytes: int = 0  # of drafters that were found, which it can run without
 
     @property
     def key(self) -> WorkerKey:
@@ -254,11 +256,13 @@ class _Builder:
                 template = self._path(settings.chat_template).read_text(encoding="utf-8-sig")
             except (OSError, ValueError) as error:
                 raise Unusable(f"{key('chat_template')}: expected a UTF-8 file: {error}") from None
+        found = self._finder.find(checkpoint) if settings.find_drafters and not draft else []
         on_disk = settings.disk_cache and settings.prefix_cache
         load = msgspec.structs.replace(
             common,
             draft_folder=str(draft.folder) if draft else None,
             mtp_path=str(mtp) if mtp else None,
+            found_drafters=tuple(str(drafter.folder) for drafter in found),
             prefix_cache=settings.prefix_cache,
             disk_cache=DiskCache(str(self._home.cache), self._config.disk_cache_size) if on_disk else None,
             kv_bits=settings.kv_bits,
@@ -266,9 +270,18 @@ class _Builder:
             split=Split(tuple(settings.nodes), settings.split, settings.rdma) if settings.nodes else None,
         )
         networks = [checkpoint, draft] if draft else [checkpoint]
-        token_bytes = sum(network.token_bytes for network in networks) * (settings.kv_bits or 16) // 16
-        weights, names = sum(n.memory for n in networks), self._shared_names(name) if load.split else ()
-        return ServedModel(name, checkpoint, settings, load, weights, token_bytes, names)
+        # A head's config may describe its model's cache, and its own is small.
+        token_bytes = sum(each.token_bytes for each in networks if not each.unsupported)
+        return ServedModel(
+            name,
+            checkpoint,
+            settings,
+            load,
+            sum(each.memory for each in networks),
+            token_bytes * (settings.kv_bits or 16) // 16,
+            self._shared_names(name) if load.split else (),
+            sum(each.memory for each in found) + sidecar_bytes(checkpoint.folder),
+        )
 
     def _shared_names(self, name: str) -> tuple[str, ...]:
         """The name, and those that it stands for. A path means nothing on another Mac, and is never sent."""
@@ -277,6 +290,10 @@ class _Builder:
         is_name = table or name in self._aliases or name in self._on_disk()
         own = (name,) if is_name and not name.startswith(("/", "~", ".")) else ()
         return own + (self._shared_names(base) if base and base != name else ())
+
+    @cached_property
+    def _finder(self) -> DrafterFinder:
+        return DrafterFinder(self._on_disk().values())
 
     def _on_disk(self) -> dict[str, Path]:
         if self._found is None:

@@ -122,6 +122,7 @@ class ModelSettings(_Table):
     max_batch: Positive = 64
     draft_model: Text | None = None
     mtp_path: Text | None = None
+    find_drafters: bool = True
     prefix_cache: bool = True
     disk_cache: bool = True
     kv_bits: Literal[4, 8] | None = None

@@ -10,6 +10,7 @@ from huggingface_hub.utils import disable_progress_bars
 from ..home import Home
 from . import LibraryError, hub
 from .child import Done, Failed, Progress
+from .drafters import pull_drafter
 from .stored import downloaded
 
 
@@ -21,12 +22,16 @@ def _say(report: Progress | Done | Failed) -> None:
         os._exit(1)  # the parent was killed, and an ordinary exit would wait for the download
 
 
-def _run(action: str, name: str, budget: str = "0") -> Done:
+def _report(name: str, completed: int, total: int) -> None:
+    _say(Progress(name, completed, total))
+
+
+def _run(action: str, name: str, budget: str = "0", drafter: str = "") -> Done:
     if action == "remove":
         repository = downloaded()[name]
         return Done(str(repository), hub.remove(repository, Home.find()))
-    checkpoint = hub.pull(name, int(budget), action == "force", lambda *counts: _say(Progress(*counts)))
-    return Done(str(checkpoint.folder), checkpoint.size)
+    model = hub.pull(name, int(budget), action == "force", _report)
+    return Done(str(model.folder), model.size, drafter and pull_drafter(name, model, int(budget), _report))
 
 
 signal.signal(signal.SIGINT, signal.SIG_DFL)

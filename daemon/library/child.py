@@ -10,6 +10,7 @@ _ERRORS = {kind.__name__: kind for kind in (LibraryError, NotFound, Unsuitable)}
 
 
 class Progress(msgspec.Struct, tag=True):
+    name: str  # the model's, and then its drafter's
     completed: int
     total: int
 
@@ -17,6 +18,7 @@ class Progress(msgspec.Struct, tag=True):
 class Done(msgspec.Struct, tag=True):
     folder: str
     size: int
+    drafter: str = ""  # a sentence, if one was looked for and there is something to say
 
 
 class Failed(msgspec.Struct, tag=True):
@@ -24,8 +26,8 @@ class Failed(msgspec.Struct, tag=True):
     message: str
 
 
-def pull_command(name: str, budget: int, force: bool) -> list[str]:
-    return _command("force" if force else "pull", name, str(budget))
+def pull_command(name: str, budget: int, force: bool, drafter: bool = True) -> list[str]:
+    return _command("force" if force else "pull", name, str(budget), *["drafter"] * drafter)
 
 
 def remove_command(name: str) -> list[str]:

@@ -24,6 +24,7 @@ from tqdm.auto import tqdm
 
 from ...protocol.cache_folder import LABEL_FILE
 from ...protocol.checkpoint import read_json
+from ...protocol.drafters import drafter_kind
 from ..config.architectures import why_unsupported
 from ..config.checkpoint import Checkpoint, Unusable, loaded_bytes, read_checkpoint
 from ..config.discovery import hugging_face_cache
@@ -35,12 +36,14 @@ from .names import has_word, search_words, spellings
 from .stored import holds, repository_folder, size_on_disk
 
 _DESCRIPTIONS = ["*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt", "*.py"]
-_WEIGHTS = ["model*.safetensors", "*/model*.safetensors", "mtp*.safetensors"]
+_WEIGHTS = ["model*.safetensors", "*/model*.safetensors", "mtp*.safetensors", "*/mtp.safetensors"]
 _OTHER_RUNTIMES = ["original/*", "onnx/*", "openvino/*", "metal/*"]  # the same weights over again
 _CANDIDATES = 200  # for each query, of which those with every word are kept
 _ALTERNATIVES = 5
 _THREADS = 8
 _REPORT_SECONDS = 0.25
+
+Report = Callable[[str, int, int], None]  # a name, and the bytes of it that have arrived, and all its bytes
 
 
 @dataclass(frozen=True)
@@ -79,18 +82,21 @@ def search(words: list[str], budget: int, limit: int) -> list[Conversion]:
     longest = max(words, key=len)
     others = [word for word in words if word != longest]
     queries = {" ".join([word, *rest]) for word in spellings(longest.lower()) for rest in ([], others)}
-    with _explained("Hugging Face could not be searched"), ThreadPoolExecutor(_THREADS) as threads:
+    with explained("Hugging Face could not be searched"), ThreadPoolExecutor(_THREADS) as threads:
         found = {model.id: model for models in threads.map(candidates, sorted(queries)) for model in models}
         wanted = [model for model in found.values() if all(has_word(model.id, word) for word in words)]
         wanted.sort(key=lambda model: -(model.downloads or 0))
         return list(filter(None, threads.map(describe, wanted[:limit])))
 
 
-def pull(name: str, budget: int, force: bool, report: Callable[[int, int], None]) -> Checkpoint:
-    """Calls `report(completed, total)` several times a second. Unless forced, it may raise `Unsuitable`."""
-    with _explained(f"{name} could not be downloaded"):
+def pull(name: str, budget: int, force: bool, report: Report, beside: int = 0) -> Checkpoint:
+    """Reports several times a second. Unless forced, it may raise `Unsuitable`.
+
+    `beside` is the size of the model that a drafter must fit in memory with.
+    """
+    with explained(f"{name} could not be downloaded"):
         try:
-            return read_checkpoint(_download(name, _plan(name, budget, force), report))
+            return read_checkpoint(_download(name, _plan(name, budget, force, beside), report))
         except GatedRepoError:
             raise LibraryError(f"{name} is gated: accept its terms on its page, and set HF_TOKEN") from None
         except Unusable as error:
@@ -114,7 +120,7 @@ def remove(repository: Path, home: Home) -> int:
     return size
 
 
-def _plan(name: str, budget: int, force: bool) -> dict[str, int]:
+def _plan(name: str, budget: int, force: bool, beside: int) -> dict[str, int]:
     """The sizes of the files to fetch. A refusal leaves nothing in the cache."""
     if ":" in name and "://" not in name:
         raise NotFound(f"{name} is an Ollama name, and mlxd runs MLX models{_alternatives(name, budget)}")
@@ -135,9 +141,10 @@ def _plan(name: str, budget: int, force: bool) -> dict[str, int]:
     wanted = _matching(files, _DESCRIPTIONS + _WEIGHTS)
     missing = {path: size for path, size in wanted.items() if not (snapshot / path).exists()}
     if missing and not force:
-        config = _peek_at_config(name, commit) if "config.json" in files else {}
-        reason = why_unsupported(config) if config else None
-        if reason := reason or why_too_large(loaded_bytes(weight_bytes, config), budget):
+        config = peek_at_config(name, commit) if "config.json" in files else {}
+        can_draft = drafter_kind(config) not in (None, "draft_model")
+        reason = why_unsupported(config) if config and not can_draft else None
+        if reason := reason or why_too_large(beside + loaded_bytes(weight_bytes, config), budget):
             raise Unsuitable(f"{name} would not load: {reason}")
     _check_disk(name, sum(missing.values()))
     return missing
@@ -151,7 +158,7 @@ def _check_disk(name: str, size: int) -> None:
         raise LibraryError(f"{name} needs {format_size(size)} in {cache}, and {format_size(free)} is free")
 
 
-def _download(name: str, files: dict[str, int], report: Callable[[int, int], None]) -> Path:
+def _download(name: str, files: dict[str, int], report: Report) -> Path:
     bars: list[tqdm] = []
     total = sum(files.values())
 
@@ -172,10 +179,10 @@ def _download(name: str, files: dict[str, int], report: Callable[[int, int], Non
             while wait([download], _REPORT_SECONDS).not_done:
                 # One bar counts the bytes that have arrived, and another those that are written.
                 arrived = max((int(bar.n) for bar in bars if bar.unit == "B"), default=0)
-                report(completed + min(arrived, size), total)
+                report(name, completed + min(arrived, size), total)
             folder = download.result()
             completed += size
-    report(total, total)
+    report(name, total, total)
     return Path(str(folder))
 
 
@@ -189,7 +196,7 @@ def _matching(files: dict[str, int], patterns: list[str]) -> dict[str, int]:
     return {path: files[path] for path in paths}
 
 
-def _peek_at_config(name: str, commit: str | None) -> dict[str, Any]:
+def peek_at_config(name: str, commit: str | None) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as scratch:
         return read_json(Path(hf_hub_download(name, "config.json", revision=commit, cache_dir=scratch)))
 
@@ -204,7 +211,7 @@ def _alternatives(name: str, budget: int) -> str:
 
 
 @contextmanager
-def _explained(failure: str) -> Iterator[None]:
+def explained(failure: str) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, httpx.HTTPError) as error:

@@ -20,7 +20,8 @@ class Sizes:
     def guessed(cls, model: ServedModel) -> "Sizes":
         weights, context = model.weight_bytes, model.checkpoint.context or 0
         room = model.token_bytes * context or weights
-        return cls(weights, weights + 1, guess_floor(weights, model.token_bytes), room)
+        drafters = model.optional_bytes * model.load.speculation
+        return cls(weights, weights + 1, guess_floor(weights + drafters, model.token_bytes), room)
 
     @classmethod
     def measured(cls, info: ModelInfo) -> "Sizes":

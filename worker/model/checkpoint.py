@@ -9,7 +9,7 @@ from mlx_lm.utils import load_model
 from ...protocol.commands import Load
 from .. import device
 from ..vision.text_model import loader_options
-from . import probe
+from . import fusion, probe
 from .network import Network
 from .verdicts import VerdictFile
 
@@ -20,7 +20,9 @@ def load_network(folder: Path, settings: Load) -> tuple[Network, dict[str, Any]]
         folder, lazy=True, trust_remote_code=settings.trust_remote_code, **loader_options(folder)
     )
     device.use_fastest_dtype(module)
+    fusion.join_experts(module)
     mx.eval(module.parameters())
+    fusion.absorb_attention(module)
     network = probe.build_network(module, settings.kv_bits, VerdictFile(folder, settings))
     return network, config | (config.get("text_config") or {})
 

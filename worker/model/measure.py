@@ -13,6 +13,7 @@ from ..cache.attention import FullAttention
 from ..cache.layer import Pass
 from ..plan.footprint import NARROW_WIDTH, Footprint
 from ..plan.spec import ModelSpec
+from .fusion import absorbed_width
 from .network import Network
 
 _UNDECLARED_CONTEXT = 32768
@@ -58,6 +59,7 @@ def measure(network: Network, config: dict[str, Any]) -> ModelSpec:
         score_bytes=wide,
         narrow_score_bytes=narrow,
         expansion_bytes=heads * expanded * logits.itemsize,
+        absorbed_width=absorbed_width(network.module),
     )
     return ModelSpec(
         footprint,
@@ -99,7 +101,7 @@ def _heads(config: dict[str, Any]) -> int:
 
 
 def _expanded_width(config: dict[str, Any]) -> int:
-    """What latent attention makes of one cached token, for each head, in any pass wider than one token."""
+    """What latent attention makes of one cached token, for each head, in a pass that is not absorbed."""
     if not config.get("kv_lora_rank"):
         return 0
     return (config.get("qk_nope_head_dim") or 128) + (config.get("v_head_dim") or 128)

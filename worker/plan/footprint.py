@@ -29,6 +29,7 @@ class Footprint:
     score_bytes: int  # per token and token of context; nothing where attention is fused
     narrow_score_bytes: int  # the same, in a narrow pass
     expansion_bytes: int = 0  # per token of context, where latent attention expands its cache
+    absorbed_width: int = 1  # the widest pass in which it does not
     optional_state_bytes: int = 0  # the part of `state_bytes` that a row can resume without
 
     def __add__(self, other: "Footprint") -> "Footprint":
@@ -73,7 +74,7 @@ class Footprint:
         per_token = self.activation_bytes + (scores + mask) * context
         if width > WINDOW_SLACK:  # the windows widen to hold the chunk
             per_token += self.window_token_bytes
-        expansion = self.expansion_bytes * context if width > 1 else 0
+        expansion = self.expansion_bytes * context if width > self.absorbed_width else 0
         # The state before a pass lives beside the state after it, and beside its replay if drafts are undone.
         copies = self.state_bytes * (2 if drafts else 1) + 2 * max(self._window_bytes(context), default=0)
         logits = (width if drafts else 1) * _LOGITS_COPIES * 4 * self.vocabulary_size

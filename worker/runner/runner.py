@@ -148,7 +148,10 @@ class Runner:
         mx.reset_peak_memory()
 
     def _sample(self, op: ops.Sample) -> None:
-        arrays = self.caches[op.batch].stacks[0].arrays()
+        cache = self.caches[op.batch]
+        for drafter in () if op.requests else self._drafters.values():
+            drafter.skip(cache)
+        arrays = cache.stacks[0].arrays()
         if op.requests:
             self._sampled = SamplerOutput(take_rows(self._logits, op.cells), op.requests, self._inputs)
         if not self._tentative:

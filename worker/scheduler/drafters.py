@@ -21,6 +21,7 @@ class Drafter(ABC):
 
     name: str
     network: DrafterSpec | None = None  # then the runner makes the drafts, which takes time
+    drafted = accepted = 0  # tokens, since the model was loaded
 
     @abstractmethod
     def chances(self, sequence: Sequence, depth: int) -> list[float]:
@@ -31,7 +32,7 @@ class Drafter(ABC):
         """Up to `depth` drafts, or how many the runner is to make."""
 
     def learn(self, sequence: Sequence, drafted: int, accepted: int) -> None:
-        return None
+        self.drafted, self.accepted = self.drafted + drafted, self.accepted + accepted
 
 
 def compound(rates: Iterable[float]) -> list[float]:
@@ -98,6 +99,7 @@ class NetworkDrafter(Drafter):
         return depth
 
     def learn(self, sequence: Sequence, drafted: int, accepted: int) -> None:
+        super().learn(sequence, drafted, accepted)
         hits, trials = sequence.acceptance.get(self.name, (0.0, 0.0))
         for hit in [1] * accepted + [0] * (accepted < drafted):
             hits, trials = _MEMORY * hits + hit, _MEMORY * trials + 1

@@ -3,7 +3,7 @@
 import { actionButton, relabel } from "./actions.js";
 import { admin, deleteModel } from "./api.js";
 import { byId, element, keyedList, setBadge, setText } from "./dom.js";
-import { bytes, count, counted, duration, facts } from "./format.js";
+import { bytes, count, counted, duration, facts, percent } from "./format.js";
 
 const KINDS = { generate: "Chat", embed: "Embeddings", rerank: "Reranker" };
 const STATES = {
@@ -44,6 +44,9 @@ function describe(model) {
     model.size && bytes(model.size),
     model.quantization_bits && `${model.quantization_bits}-bit`,
     model.context && `${count(model.context)} context`,
+    ...Object.entries(model.stats?.drafts ?? {}).map(([name, [drafted, accepted]]) =>
+      drafted ? `${name} drafts ${percent(accepted / drafted)} kept` : `${name} drafts ready`,
+    ),
     model.worker !== model.name && `shares ${model.worker}`,
     model.restarts && counted(model.restarts, "restart"),
     left >= 1 && `unloads in ${duration(left)}`,
@@ -88,7 +91,7 @@ function createRow(name, refresh) {
   function update(current) {
     model = current;
     setText(details, describe(model));
-    setText(error, model.error ?? "");
+    setText(error, model.error ?? model.info?.warnings.join(". ") ?? "");
     clear.hidden = model.state !== "failed" || !model.size; // one whose folder is missing would fail again at once
     remove.hidden = !model.folder.includes(`/models--${name.replace("/", "--")}/snapshots/`); // the Hub's cache
     setBadge(state, STATES[model.state]);

@@ -13,6 +13,7 @@ from mlxd.daemon.home import Home
 from mlxd.daemon.library import LibraryError
 from mlxd.daemon.library.fit import suggestions
 from mlxd.daemon.library.names import has_word, hub_name, search_words
+from mlxd.daemon.library.stored import downloaded
 from support.hub import Hub
 from support.server import MLXD, wait_until
 
@@ -121,6 +122,23 @@ def test_pull_warns_before_it_fetches_what_cannot_load(hub, mlxd):
     assert not hub.asked.is_set()
     assert "'alien'" in mlxd("pull", "mlx/Qwen3-8B-alien").stderr
     assert hub.asked.is_set()  # a script is not asked, and gets its download
+
+
+def test_pull_fetches_the_drafter_that_fits_and_says_so(hub, mlxd):
+    model = hub.repositories["mlx/Qwen3-8B-4bit"]
+    config = json.loads(model["config.json"]) | {"architectures": ["DFlashDraftModel"]}
+    for name, changes in [("z-lab/Qwen3-8B-DFlash", {"hidden_size": 7}), ("z-lab/Qwen3-8B-DFlash-b16", {})]:
+        hub.repositories[name] = {
+            "config.json": json.dumps(config | changes).encode(),
+            "model.safetensors": b"1",
+        }
+    assert mlxd("pull", "mlx/Qwen3-8B-4bit", "--no-drafter").stderr == ""
+    hub.broken = {"model.safetensors"}
+    assert "the model works without one" in mlxd("pull", "mlx/Qwen3-8B-4bit").stderr
+    hub.broken = set()
+    assert "Its drafter z-lab/Qwen3-8B-DFlash-b16" in mlxd("pull", "mlx/Qwen3-8B-4bit").stderr
+    assert downloaded().keys() == {"mlx/Qwen3-8B-4bit", "z-lab/Qwen3-8B-DFlash-b16"}
+    assert "Drafters   ngram, dflash" in mlxd("show", "mlx/Qwen3-8B-4bit").stdout
 
 
 def test_search_gives_sizes_and_verdicts(hub):

@@ -1,15 +1,19 @@
 """Every kind of head: what it computes in a batch, how it is found, and what happens when it is unusable."""
 
+import json
 import random
+import shutil
+import subprocess
 
 import mlx.core as mx
 import pytest
 
 from mlxd.protocol.commands import Load
 from mlxd.worker.model import loading
-from support import drafters
-from support.server import Server
-from support.worker import random_tokens
+from mlxd.worker.scheduler.budget import budget_for
+from support import drafters, tiny
+from support.server import MLXD, Server
+from support.worker import Worker, random_tokens, raw
 
 CLUSTERS = {"use_ordered_embeddings": True, "num_centroids": 16, "centroid_intermediate_top_k": 4}
 
@@ -54,9 +58,97 @@ def test_a_row_drafts_the_same_after_sharing_undoing_and_resuming(tiny_model, tm
         assert mx.allclose(draft_logits(drafter, [row[-1:]], resumed)[0], expected, atol=1e-3)
 
 
-def test_heads_that_predict_are_accepted_through_the_api(tmp_path):
-    folder = drafters.reciter("recurrent", tmp_path / "reciter", mtp=True)
-    body = {"model": str(folder), "messages": [{"role": "user", "content": "go"}], "n": 4, "temperature": 0.5}
-    with Server(tmp_path, folder) as server:
-        timings = server.post("/v1/chat/completions", body).json()["timings"]
-    assert timings["draft_n_accepted"] > 0.8 * timings["draft_n"] > 0
+def test_heads_leave_a_model_of_full_attention_free_to_resume_anywhere(tiny_model, tmp_path):
+    folder, prompt = tiny_model("latent"), random_tokens(random.Random(1), 60)
+    found = tuple(str(build(folder, tmp_path / build.__name__)) for build in (drafters.mtp, drafters.dflash))
+    with Worker(folder, found_drafters=found) as worker:
+        assert [drafter.name for drafter in worker.scheduler.speculator.drafters[-2:]] == ["mtp", "dflash"]
+        worker.run(raw(prompt, 2))
+        branch = worker.run(raw([*prompt[:37], 300, 301], 4))
+    assert branch.usage.cached_tokens == 37
+    assert [branch.tokens] == tiny.plain_greedy(folder, [[*prompt[:37], 300, 301]], 4)
+
+
+def edit_config(**changes):
+    def damage(folder):
+        config = json.loads((folder / "config.json").read_text())
+        (folder / "config.json").write_text(json.dumps(config | changes))
+
+    return damage
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (edit_config(num_target_layers=9), "num_hidden_layers is 9"),
+        (edit_config(head_dim=16), "shape"),
+        (edit_config(dflash_config={"mask_token_id": 1, "target_layer_ids": [0, 7]}), "layer 7"),
+        (edit_config(dflash_config={}), "lacks 'target_layer_ids'"),
+        (edit_config(architectures=["DFlash2DraftModel"]), "cannot run"),
+        (edit_config(model_type="gemma4_assistant"), "does not work with the architecture llama"),
+        (lambda folder: (folder / "model.safetensors").write_bytes(b"cut short"), "safetensors"),
+        (shutil.rmtree, "no config.json"),
+    ],
+)
+def test_an_unusable_drafter_is_a_warning_if_found_and_an_error_if_named(tiny_model, tmp_path, damage, cause):
+    folder = tiny_model("full")
+    damage(drafter := drafters.dflash(folder, tmp_path / "drafter"))
+    model = loading.load(Load(str(folder), found_drafters=(str(drafter),)))
+    assert (model.drafters, model.network.riders, model.spec.drafters) == ([], (), ())
+    (warning,) = model.warnings
+    assert str(drafter) in warning and cause in warning
+    with pytest.raises(ValueError, match=cause):
+        loading.load(Load(str(folder), draft_folder=str(drafter)))
+
+
+def test_a_found_drafter_never_takes_the_models_context(tiny_model, tmp_path):
+    folder = tiny_model("full")
+    found = (str(drafters.dflash(folder, tmp_path)),)
+    needed = budget_for(loading.load(Load(str(folder), found_drafters=found)).spec.footprint, 32768)
+    tight, roomy = (
+        loading.load(Load(str(folder), memory_budget=int(share * needed), found_drafters=found))
+        for share in (0.9, 1.1)
+    )
+    assert not tight.drafters and "cut the context" in tight.warnings[0]
+    assert roomy.drafters and not roomy.warnings
+
+
+def test_heads_that_predict_are_found_and_accepted_through_the_api(tmp_path):
+    models = tmp_path / "models"
+    drafters.reciter("recurrent", models / "Qwen-4bit", mtp=True)
+    drafters.reciting_mtp(drafters.reciter("latent", models / "GLM-4bit"), models / "GLM-MTP-8bit")
+    gemma = drafters.reciter("shared-window", models / "gemma-it-bf16")
+    drafters.reciting_assistant(gemma, models / "Gemma-IT-assistant")
+    drafters.reciting_dflash(drafters.reciter("full", models / "llama"), models / "llama-DFlash-b16")
+    (drafters.dflash(gemma, models / "gemma-it-DFlash") / "model.safetensors").write_bytes(b"cut short")
+    kinds = {"Qwen-4bit": "mtp", "GLM-4bit": "mtp", "gemma-it-bf16": "assistant", "llama": "dflash"}
+
+    body = {"messages": [{"role": "user", "content": "go"}], "n": 2, "temperature": 0.5}
+    with Server(tmp_path, config=f"model_folders = [{json.dumps(str(models))}]") as server:
+        for name in kinds:
+            plain, drafted = (
+                server.post("/v1/chat/completions", body | {"model": name, "speculation": on}).json()
+                for on in (False, True)
+            )
+            for message in (choice["message"] for choice in drafted["choices"]):
+                assert (message["reasoning_content"], message["content"]) == (
+                    drafters.THOUGHT,
+                    drafters.ANSWER,
+                )
+            assert drafted["choices"] == plain["choices"]
+            assert (
+                drafted["usage"]["completion_tokens_details"] == plain["usage"]["completion_tokens_details"]
+            )
+            assert plain["timings"]["draft_n"] == 0
+            assert drafted["timings"]["draft_n_accepted"] > 0.8 * drafted["timings"]["draft_n"] > 0
+        cards = {card["name"]: card for card in server.get("/admin/status").json()["models"]}
+        ps = subprocess.run([*MLXD, "ps"], env=server.env, capture_output=True, text=True, check=True)
+    assert cards.keys() == kinds.keys()
+    for name, kind in kinds.items():
+        drafted, accepted = cards[name]["stats"]["drafts"][kind]
+        assert accepted > 0.8 * drafted > 0
+        assert any(
+            line.startswith(name) and f"{kind} {accepted / drafted:.0%}" in line
+            for line in ps.stdout.split("\n")
+        )
+    assert ps.stderr.count("is not used") == 1 and "gemma-it-DFlash" in ps.stderr

@@ -97,6 +97,8 @@ def add_drafters(network: Network, spec: ModelSpec, settings: Load) -> Drafted:
         add(source, lambda target: Mtp(target, files, config), named=True)
     elif files := own_head_files(folder):
         add(folder, lambda target: Mtp(target, files, config), named=False)
+    for source in map(Path, settings.found_drafters):
+        add(source, partial(from_folder, source), named=False)
     return model
 
 

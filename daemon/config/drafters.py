@@ -1,0 +1,73 @@
+"""Finds the drafters on disk that were published for a model.
+
+A drafter's config gives only the shape of its model, and releases share shapes, so its name decides:
+`Qwen3.6-27B-MTP-4bit` serves every model whose name starts with `Qwen3.6-27B`. The worker checks the rest.
+"""
+
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from ...protocol.checkpoint import read_json
+from ...protocol.drafters import SIDECARS, drafter_kind, why_mismatched
+from .checkpoint import Checkpoint, Unusable, read_checkpoint
+
+# Words at the end of a name that tell how it was converted, and not what it is.
+_CONVERSION = re.compile(
+    r"([-_](mlx|\d+-?bits?|b?fp?16|(mx|nv)?fp[48]|o?q\d\w*|dwq|awq|qat|optiq|ud|mixed|gs\d+))+$",
+    re.IGNORECASE,
+)
+_DRAFTER_NAME = re.compile(r"(.+?)[-_](mtp|assistant|dflash)([-_].*)?", re.IGNORECASE)
+
+
+def base_name(name: str) -> str:
+    """`Qwen3.6-27B` for `mlx-community/Qwen3.6-27B-4bit`."""
+    return _CONVERSION.sub("", name.rpartition("/")[2])
+
+
+class DrafterFinder:
+    """Looks among the folders that it is given, and beside each model."""
+
+    def __init__(self, folders: Iterable[Path]) -> None:
+        self._known = _drafters_among(folders)
+        self._beside: dict[Path, dict[Path, list[str]]] = {}
+
+    def find(self, model: Checkpoint) -> list[Checkpoint]:
+        """The best of each kind."""
+        if (parent := model.folder.parent) not in self._beside:
+            self._beside[parent] = _drafters_among(parent.glob("*"))
+        words, ranked = _words(_name_of(model.folder)), []
+        for folder, base in (self._known | self._beside[parent]).items():
+            if words[: len(base)] == base:
+                with suppress(Unusable, OSError, ValueError):  # such as a download that is under way
+                    drafter, config = read_checkpoint(folder), read_json(folder / "config.json")
+                    misfit = bool(why_mismatched(config, read_json(model.folder / "config.json")))
+                    other_bits = drafter.quantization_bits != model.quantization_bits
+                    rank = misfit, -len(base), other_bits, drafter.size, str(folder)
+                    ranked.append((rank, drafter_kind(config), drafter))
+        best: dict[str | None, Checkpoint] = {}
+        for _, kind, drafter in sorted(ranked, key=lambda each: each[0]):
+            if kind != "draft_model":  # a whole model that kept its head may have such a name too
+                best.setdefault(kind, drafter)
+        return sorted(best.values(), key=lambda drafter: drafter.size)
+
+
+def sidecar_bytes(folder: Path) -> int:
+    """Of an MTP head that lies in a model's folder, and outside its shards."""
+    return sum(file.stat().st_size for name in SIDECARS if (file := folder / name).is_file())
+
+
+def _drafters_among(folders: Iterable[Path]) -> dict[Path, list[str]]:
+    """Each with the words that its models' names start with."""
+    named = ((folder, _DRAFTER_NAME.fullmatch(_name_of(folder))) for folder in folders)
+    return {folder: _words(base_name(found[1])) for folder, found in named if found}
+
+
+def _name_of(folder: Path) -> str:
+    in_cache = folder.parent.name == "snapshots"
+    return folder.parent.parent.name.rpartition("--")[2] if in_cache else folder.name
+
+
+def _words(name: str) -> list[str]:
+    return re.split(r"[-_]", name.lower())

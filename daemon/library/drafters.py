@@ -1,0 +1,58 @@
+"""Fetches the drafter that is published for a model which has just been pulled."""
+
+from collections.abc import Iterator
+
+from huggingface_hub import HfApi
+from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError
+
+from ...protocol.checkpoint import read_json
+from ...protocol.drafters import drafter_kind, own_head_files, possible_kinds, why_mismatched
+from ..config.checkpoint import Checkpoint
+from ..config.discovery import find_models, hugging_face_cache
+from ..config.drafters import DrafterFinder, base_name
+from ..config.units import format_size
+from . import LibraryError, Unsuitable, hub
+from .fit import why_too_large
+from .stored import repository_folder
+
+
+def pull_drafter(name: str, model: Checkpoint, budget: int, report: hub.Report) -> str:
+    """Returns a sentence on what came of it, or nothing if there was nothing to fetch. It never fails."""
+    config = read_json(model.folder / "config.json")
+    if model.kind != "generate" or model.unsupported or why_too_large(model.memory, budget):
+        return ""
+    try:
+        with hub.explained("Hugging Face could not be asked"):
+            if own_head_files(model.folder):
+                return ""
+            # One that the user chose is not joined by another. One that bears a candidate's name is updated.
+            owned = DrafterFinder(find_models([hugging_face_cache()]).values()).find(model)
+            for candidate in _candidates(name, model):
+                try:
+                    found = HfApi().model_info(candidate)
+                except (RepositoryNotFoundError, HFValidationError):
+                    continue
+                if owned and not repository_folder(found.id).exists():
+                    continue
+                own = hub.peek_at_config(found.id, found.sha)
+                if drafter_kind(own) != "draft_model" and not why_mismatched(own, config):
+                    drafter = hub.pull(found.id, budget, False, report, beside=model.memory)
+                    return f"Its drafter {found.id} ({format_size(drafter.size)}) was fetched too."
+    except Unsuitable:
+        return "Its drafter was left out, as the two would not fit in memory together."
+    except LibraryError as error:
+        return f"No drafter was fetched, and the model works without one. {error}"
+    return ""
+
+
+def _candidates(name: str, model: Checkpoint) -> Iterator[str]:
+    """The names that drafters are published under, the smallest and likeliest first."""
+    owner, base = name.partition("/")[0], base_name(name)
+    precisions = [f"{model.quantization_bits}bit", "4bit", "bf16"] if model.quantization_bits else ["bf16"]
+    names = {
+        "mtp": [f"{each}/{base}-MTP-{bits}" for each in (owner, "mlx-community") for bits in precisions],
+        "assistant": [f"mlx-community/{base}-assistant-bf16", f"google/{base}-assistant"],
+        "dflash": [f"z-lab/{base}-DFlash", f"z-lab/{base}-DFlash-b16"],
+    }
+    for kind in possible_kinds(read_json(model.folder / "config.json")):
+        yield from dict.fromkeys(names[kind])

@@ -1,0 +1,60 @@
+"""Which of the drafters on disk a model gets."""
+
+import json
+
+import pytest
+
+from mlxd.daemon.config.checkpoint import read_checkpoint
+from mlxd.daemon.config.discovery import find_models
+from mlxd.daemon.config.drafters import DrafterFinder, base_name
+
+MODEL = {"model_type": "qwen3_5", "text_config": {"hidden_size": 64, "num_hidden_layers": 4}}
+MTP = MODEL | {"model_type": "qwen3_5_mtp"}
+DFLASH = {"model_type": "qwen3", "architectures": ["DFlashDraftModel"], "num_target_layers": 4}
+
+
+def write(folder, config, bits=None, size=10):
+    folder.mkdir(parents=True)
+    (folder / "config.json").write_text(
+        json.dumps(config | ({"quantization": {"bits": bits}} if bits else {}))
+    )
+    if size:
+        (folder / "model.safetensors").write_bytes(bytes(size))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("name", "base"),
+    [
+        ("mlx-community/Qwen3.6-35B-A3B-4bit-DWQ", "Qwen3.6-35B-A3B"),
+        ("lmstudio-community/gemma-4-E4B-it-MLX-8bit", "gemma-4-E4B-it"),
+        ("mlx-community/gpt-oss-20b-MXFP4-Q8", "gpt-oss-20b"),
+        ("Qwen/Qwen3-4B-Instruct-2507", "Qwen3-4B-Instruct-2507"),
+    ],
+)
+def test_a_name_without_its_conversion(name, base):
+    assert base_name(name) == base
+
+
+def test_a_model_gets_the_best_of_each_kind_that_bears_its_name(tmp_path):
+    cache, own = tmp_path / "hub", tmp_path / "own"
+
+    def pulled(name, *facts, **more):
+        return write(cache / f"models--{name.replace('/', '--')}" / "snapshots" / "c0ffee", *facts, **more)
+
+    head = pulled("a/Qwen3.6-27B-MTP-8bit", MTP, 8, size=20)
+    pulled("a/Qwen3.6-27B-MTP-4bit", MTP, 4)
+    pulled("b/Qwen3.6-27B-MTP-8bit", MTP | {"text_config": {"hidden_size": 32}}, 8)  # of another shape
+    pulled("c/Qwen3.6-27B-MTP-8bit", MTP, 8, size=0)  # still on its way
+    pulled("d/Qwen3.6-27B-MTP-8bit", MODEL, 8)  # a whole model
+    pulled("a/Qwen3.5-27B-DFlash", DFLASH)
+    pulled("a/Qwen3.6-2-DFlash", DFLASH)
+    beside = write(own / "qwen3.6-27b-dflash", DFLASH, size=30)
+
+    def found(folder):
+        finder = DrafterFinder(find_models([cache]).values())
+        return [drafter.folder for drafter in finder.find(read_checkpoint(folder))]
+
+    assert found(write(own / "Qwen3.6-27B-tuned-8bit", MODEL, 8)) == [head, beside]
+    assert found(pulled("a/Qwen3.6-27B-8bit", MODEL, 8)) == [head]
+    assert found(write(own / "Qwen3.6-9B", MODEL)) == []
