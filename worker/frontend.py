@@ -11,6 +11,7 @@ from ..protocol.generation import Chat, Generation, Infill, Prompt, RawText, Raw
 from ..protocol.vision import image_error
 from .output.planner import Planner
 from .output.reply import Reply, ReplyPlan
+from .plan.spans import ImageSpan, Picture
 from .prompt.chat import Rendered
 from .prompt.checkpoint import read_text_files
 from .prompt.encoder import Encoder
@@ -19,7 +20,6 @@ from .prompt.infill import INFILL_MARKERS, InfillPrompts
 from .prompt.templates import ChatTemplates
 from .prompt.vocabulary import Vocabulary
 from .vision.prompt import Expanded, ImageExpander, picture_reader
-from .vision.spans import ImageSpan, Picture
 
 _LONGEST_SUFFIX = 24  # the tokens that a template may add to ask for a reply
 

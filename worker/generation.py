@@ -15,8 +15,8 @@ from .frontend import Frontend
 from .link import Link, failure
 from .model import loading
 from .plan.images import PromptImages
+from .plan.sampling import model_defaults, resolve
 from .prompt.queries import answer_query
-from .sampling.params import model_defaults, resolve
 from .scheduler.budget import SHORTEST_CONTEXT, budget_for, check_usable, context_for
 from .scheduler.sequence import Request, Sequence
 from .speculation.prediction import PredictedText

@@ -9,8 +9,8 @@ from typing import Any
 
 from mlxd.protocol.commands import Load
 from mlxd.protocol.events import Channel, Delta, Failed, Finished, Piece, RequestEvent, Usage
+from mlxd.worker.plan.sampling import SamplingParams
 from mlxd.worker.plan.spec import DrafterSpec, Pressure
-from mlxd.worker.sampling.params import SamplingParams
 from mlxd.worker.scheduler.budget import context_for
 from mlxd.worker.scheduler.scheduler import Scheduler
 from mlxd.worker.scheduler.sequence import Request

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ..vision.spans import ImageSpan, Picture
+from .spans import ImageSpan, Picture
 
 
 class ImageCost(NamedTuple):

@@ -9,8 +9,8 @@ from enum import IntEnum
 
 from msgspec import Struct
 
-from ..sampling.params import Logprobs, SampleRequest
-from ..vision.spans import ImageSpan, Picture
+from .sampling import Logprobs, SampleRequest
+from .spans import ImageSpan, Picture
 
 
 class EntryKind(IntEnum):

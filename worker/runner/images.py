@@ -8,9 +8,9 @@ import mlx.core as mx
 from ..cache.batch import Stack
 from ..model.network import Network
 from ..plan.ops import TOWER_KEY, EntryKey, Segment
+from ..plan.spans import Picture
 from ..vision.encoder import Encoding, ImageEncoder
 from ..vision.inputs import ImagePass
-from ..vision.spans import Picture
 
 
 class ImageRunner:

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import mlx.core as mx
 import numpy as np
 
+from ..plan.sampling import SampleRequest
 from .choice import choose
-from .params import SampleRequest
 from .rows import take_rows
 
 # Each byte's eight bits as eight bools, in one word, so that a mask unpacks with one small gather.

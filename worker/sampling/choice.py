@@ -10,8 +10,8 @@ import mlx.core as mx
 import numpy as np
 
 from ..device import ON_METAL
+from ..plan.sampling import SampleRequest
 from .noise import noise_for, noise_for_all
-from .params import SampleRequest
 from .rows import column, take_rows
 from .top_k import top_k
 

@@ -8,7 +8,7 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from ..device import ON_METAL
-from .params import SampleRequest
+from ..plan.sampling import SampleRequest
 
 _MULTIPLIERS = (0x9E3779B1, 0x85EBCA6B, 0xC2B2AE35)  # the golden ratio's, and those that end MurmurHash3
 _BELOW_ONE = 2.0**-32 * (1 - 2.0**-23)

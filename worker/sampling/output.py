@@ -5,8 +5,8 @@ from typing import Any
 
 import mlx.core as mx
 
+from ..plan.sampling import Logprobs, SampleRequest
 from .chain import sample
-from .params import Logprobs, SampleRequest
 from .rows import take_rows
 from .top_k import top_k
 

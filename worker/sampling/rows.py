@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import mlx.core as mx
 
-from .params import SampleRequest, SamplingParams
+from ..plan.sampling import SampleRequest, SamplingParams
 
 
 def column(requests: Sequence[SampleRequest], value: Callable[[SamplingParams], float]) -> mx.array:

@@ -10,8 +10,8 @@ from itertools import count
 
 from ..plan.footprint import MAX_PASS_WIDTH, capacity_for
 from ..plan.ops import Draft, Free, Regroup, Restore
+from ..plan.spans import position_shift
 from ..plan.spec import ModelSpec
-from ..vision.spans import position_shift
 from .budget import least_workspace
 from .costs import CostModel, Shape
 from .index import Match

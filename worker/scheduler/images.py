@@ -12,7 +12,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from ..plan.ops import TOWER_KEY, Encode, EntryKey, Evict, StartEncoding, features_key
-from ..vision.spans import ImageSpan
+from ..plan.spans import ImageSpan
 from .batches import Batch, Batches, image_bytes
 from .index import Entry
 from .ledger import Ledger, Tier

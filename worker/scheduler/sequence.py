@@ -14,11 +14,11 @@ from ...protocol.events import Channel, Delta, Finished, Logprob, Piece, Usage
 from ...protocol.generation import Sent
 from ..output.reply import Reply
 from ..plan.images import PromptImages
+from ..plan.sampling import Logprobs, SampleRequest, SamplingParams
+from ..plan.spans import ImageSpan, cache_keys
 from ..plan.spec import NO_ADAPTER, AdapterSpec
-from ..sampling.params import Logprobs, SampleRequest, SamplingParams
 from ..speculation.ngram import NgramLookup, PromptNgrams
 from ..speculation.prediction import PredictedText, Prediction
-from ..vision.spans import ImageSpan, cache_keys
 from .index import BlockHashes, Entry
 
 _ids = count()

@@ -15,9 +15,9 @@ from mlx_lm.utils import infer_quant_config
 from ...protocol.vision import FAMILIES, TOWER_WEIGHT
 from .. import device
 from ..plan.images import ImageCost
+from ..plan.spans import Layout, Picture
 from .pictures import PictureReader
 from .processors import Tiles
-from .spans import Layout, Picture
 from .towers.tower import Tower, Weights
 
 

@@ -13,7 +13,7 @@ import mlx.core as mx
 import numpy as np
 
 from ..cache.layer import Lookahead
-from .spans import ImageSpan
+from ..plan.spans import ImageSpan
 
 _DEFAULT_SECTIONS = {"qwen3_5": (11, 11, 10), "qwen3_vl": (24, 20, 20)}
 

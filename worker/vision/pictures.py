@@ -13,9 +13,9 @@ from contextlib import contextmanager
 
 from ...protocol.generation import Image
 from ...protocol.vision import image_error
+from ..plan.spans import Layout, Picture
 from .decoding import BadImage, decode, open_image
 from .processors import Processor, Tiles
-from .spans import Layout, Picture
 
 _THREADS = 2  # each may hold a few copies of the largest picture
 _REMEMBERED_PICTURES = 4096

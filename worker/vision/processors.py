@@ -14,8 +14,8 @@ import numpy as np
 import transformers
 from PIL import Image
 
+from ..plan.spans import Layout
 from .decoding import BadImage
-from .spans import Layout
 
 # Qwen's own limit is 16,384 tokens, and its tower's time grows with their square.
 MAX_IMAGE_TOKENS = 4096

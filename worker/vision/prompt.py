@@ -9,9 +9,9 @@ from ...protocol.checkpoint import read_json
 from ...protocol.errors import RequestError, context_overflow
 from ...protocol.generation import Chat, Image
 from ...protocol.vision import image_error, vision_support
+from ..plan.spans import ImageSpan, Picture
 from .pictures import PictureReader
 from .processors import PROCESSORS
-from .spans import ImageSpan, Picture
 
 
 @dataclass(frozen=True)

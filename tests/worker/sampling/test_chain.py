@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 
 from mlxd.protocol.generation import Sampling
+from mlxd.worker.plan.sampling import SampleRequest, model_defaults, resolve
 from mlxd.worker.sampling import chain
 from mlxd.worker.sampling.noise import noise_for, noise_for_all
 from mlxd.worker.sampling.output import SamplerOutput
-from mlxd.worker.sampling.params import SampleRequest, model_defaults, resolve
 from mlxd.worker.sampling.top_k import top_k
 
 INPUTS = mx.array([3, 0, 1])

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from mlxd.protocol.generation import Chat, Generation, Image, Message, Sampling
+from mlxd.worker.plan.spans import Layout
 from mlxd.worker.scheduler.drafters import Drafter
 from mlxd.worker.vision.inputs import ImagePass
-from mlxd.worker.vision.spans import Layout
 from support import vision
 from support.worker import Worker, raw
 

@@ -11,7 +11,7 @@ from typing import ClassVar, TypeVar
 import mlx.core as mx
 import mlx.nn as nn
 
-from ..spans import Layout
+from ...plan.spans import Layout
 from .parts import Block, Function, Shape
 
 _SLICE_PATCHES = 1024

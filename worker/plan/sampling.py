@@ -1,4 +1,4 @@
-"""What the sampler is asked for, as plain data. This module imports no MLX."""
+"""What the sampler is asked for, and what it reports."""
 
 from pathlib import Path
 
