@@ -109,20 +109,20 @@ def reciting_assistant(model: Path, folder: Path) -> Path:
 
 
 def reciting_dflash(model: Path, folder: Path) -> Path:
-    """Each head looks a fixed distance back, and moves on as many axes. The first draft needs the context."""
-    distances = (2, 3, 4)
-    shape = {"num_attention_heads": 3, "num_key_value_heads": 3, "head_dim": 64, "block_size": 5}
+    """Each head looks a fixed distance back, into the block or the context, and moves on as many axes."""
+    distances = (1, 2, 3, 4)
+    shape = {"num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 64, "block_size": 5}
     dflash(model, folder, num_hidden_layers=1, layer_types=["full_attention"], **shape)
     angles = [distance * 100.0 ** (-mx.arange(32) / 32) for distance in distances]
     queries = mx.concatenate([part for angle in angles for part in (mx.cos(angle), -mx.sin(angle))])
-    keys = mx.tile(mx.arange(64) < 32, 3).astype(mx.float32)
+    keys = mx.tile(mx.arange(64) < 32, 4).astype(mx.float32)
     values = mx.concatenate([mx.eye(64, k=1 - distance) for distance in distances]) * (mx.arange(64) > 0)
     tables = {
         "fc.weight": mx.tile(mx.eye(64), (1, 2)),
         "q_proj.weight": mx.tile(queries[:, None], (1, 64)),
         "k_proj.weight": mx.tile(keys[:, None], (1, 64)),
         "v_proj.weight": values,
-        "o_proj.weight": mx.tile(mx.eye(64), (1, 3)),
+        "o_proj.weight": mx.tile(mx.eye(64), (1, 4)),
         "q_norm.weight": mx.full(64, 40.0),
     }
     return _rewrite(folder, tables)

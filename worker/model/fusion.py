@@ -29,6 +29,8 @@ _HALF_PRECISION, _FULL_PRECISION = 0.05, 1e-4  # relative errors that rounding i
 class JoinedExperts(SwitchGLU):
     """The gate and up projections are one, which saves a kernel in every layer."""
 
+    gate_up_proj: Any
+
     def __call__(self, x: mx.array, indices: mx.array) -> mx.array:
         x, experts, order = mx.expand_dims(x, (-2, -3)), indices, None
         if in_order := indices.size >= _SORTED_FROM:

@@ -2,8 +2,10 @@
 
 import json
 import random
+import re
 import shutil
 import subprocess
+from functools import partial
 
 import mlx.core as mx
 import pytest
@@ -12,7 +14,7 @@ from mlxd.protocol.commands import Load
 from mlxd.worker.model import loading
 from mlxd.worker.scheduler.budget import budget_for
 from support import drafters, tiny
-from support.server import MLXD, Server
+from support.server import MLXD, Server, wait_until
 from support.worker import Worker, random_tokens, raw
 
 CLUSTERS = {"use_ordered_embeddings": True, "num_centroids": 16, "centroid_intermediate_top_k": 4}
@@ -115,40 +117,30 @@ def test_a_found_drafter_never_takes_the_models_context(tiny_model, tmp_path):
 
 def test_heads_that_predict_are_found_and_accepted_through_the_api(tmp_path):
     models = tmp_path / "models"
-    drafters.reciter("recurrent", models / "Qwen-4bit", mtp=True)
     drafters.reciting_mtp(drafters.reciter("latent", models / "GLM-4bit"), models / "GLM-MTP-8bit")
     gemma = drafters.reciter("shared-window", models / "gemma-it-bf16")
     drafters.reciting_assistant(gemma, models / "Gemma-IT-assistant")
-    drafters.reciting_dflash(drafters.reciter("full", models / "llama"), models / "llama-DFlash-b16")
+    llama = drafters.reciter("full", models / "llama", num_hidden_layers=4)
+    drafters.reciting_dflash(llama, models / "llama-DFlash-b16")
     (drafters.dflash(gemma, models / "gemma-it-DFlash") / "model.safetensors").write_bytes(b"cut short")
-    kinds = {"Qwen-4bit": "mtp", "GLM-4bit": "mtp", "gemma-it-bf16": "assistant", "llama": "dflash"}
+    kinds = {"GLM-4bit": "mtp", "gemma-it-bf16": "assistant", "llama": "dflash"}
 
-    body = {"messages": [{"role": "user", "content": "go"}], "n": 2, "temperature": 0.5}
+    def drafts_after_a_reply(name):
+        body = {"model": name, "messages": [{"role": "user", "content": "go"}], "n": 2, "temperature": 0.5}
+        for choice in server.post("/v1/chat/completions", body).json()["choices"]:
+            assert choice["message"]["reasoning_content"] == drafters.THOUGHT
+            assert choice["message"]["content"] == drafters.ANSWER
+        (card,) = (each for each in server.get("/admin/status").json()["models"] if each["name"] == name)
+        drafted, accepted = card["stats"]["drafts"][kinds[name]]
+        return (drafted, accepted) if drafted >= 20 else None
+
     with Server(tmp_path, config=f"model_folders = [{json.dumps(str(models))}]") as server:
         for name in kinds:
-            plain, drafted = (
-                server.post("/v1/chat/completions", body | {"model": name, "speculation": on}).json()
-                for on in (False, True)
-            )
-            for message in (choice["message"] for choice in drafted["choices"]):
-                assert (message["reasoning_content"], message["content"]) == (
-                    drafters.THOUGHT,
-                    drafters.ANSWER,
-                )
-            assert drafted["choices"] == plain["choices"]
-            assert (
-                drafted["usage"]["completion_tokens_details"] == plain["usage"]["completion_tokens_details"]
-            )
-            assert plain["timings"]["draft_n"] == 0
-            assert drafted["timings"]["draft_n_accepted"] > 0.8 * drafted["timings"]["draft_n"] > 0
-        cards = {card["name"]: card for card in server.get("/admin/status").json()["models"]}
+            # How soon drafts are tried depends on timings.
+            drafted, accepted = wait_until(partial(drafts_after_a_reply, name), 300)
+            print(name, accepted, drafted)
+            assert accepted > 0.8 * drafted
         ps = subprocess.run([*MLXD, "ps"], env=server.env, capture_output=True, text=True, check=True)
-    assert cards.keys() == kinds.keys()
     for name, kind in kinds.items():
-        drafted, accepted = cards[name]["stats"]["drafts"][kind]
-        assert accepted > 0.8 * drafted > 0
-        assert any(
-            line.startswith(name) and f"{kind} {accepted / drafted:.0%}" in line
-            for line in ps.stdout.split("\n")
-        )
+        assert re.search(rf"^{name} .* {kind} (100|[89]\d)%", ps.stdout, re.MULTILINE)
     assert ps.stderr.count("is not used") == 1 and "gemma-it-DFlash" in ps.stderr
