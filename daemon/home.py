@@ -90,6 +90,11 @@ class Home:
         except FileNotFoundError:
             return None
 
+    def running_node(self) -> str | None:
+        """Its address, if that daemon is a node."""
+        url = self.running_url() or ""
+        return url.removeprefix(NODE_SCHEME) if url.startswith(NODE_SCHEME) else None
+
     @contextmanager
     def claim(self) -> Iterator[TextIO]:
         """Be this home's only daemon, and get the lock file to write the URL in."""

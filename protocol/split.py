@@ -47,6 +47,7 @@ class Anatomy(Struct, frozen=True):
     other_bytes: int = 0  # the output layer, and all else outside the layers
     shard_bytes: int = 0  # one rank's part of all layers, in a tensor split
     fixed_layers: tuple[int, ...] = ()  # the only division that its pipeline takes, if it takes only one
+    tied_layers: list[int] = []  # each must be on the same Mac as the one before it
 
 
 class Traffic(Struct):

@@ -102,7 +102,7 @@ class Daemon:
 def find_daemon(url: str | None, api_key: str | None) -> Daemon | None:
     """The daemon at `url`, or else the one that runs on this user's MLXD_HOME."""
     home = Home.find()
-    own = home.running_url()
+    own = None if home.running_node() else home.running_url()
     if url:
         url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
     if own and url in (None, own) and not api_key:  # the config's key goes to no other server
@@ -125,6 +125,11 @@ def address_options(command: Callable[..., None]) -> Callable[..., None]:
     return url(key(command))
 
 
+def refuse_on_node(home: Home) -> None:
+    if address := home.running_node():
+        raise click.ClickException(f"This Mac is a node, at {address}. Ask its leader, there or with --url.")
+
+
 def with_daemon(command: Callable[..., None]) -> Callable[..., None]:
     """Passes a command the `Daemon` as its first argument."""
 
@@ -133,6 +138,7 @@ def with_daemon(command: Callable[..., None]) -> Callable[..., None]:
     def connected(url: str | None, api_key: str | None, **options: Any) -> None:
         daemon = find_daemon(url, api_key)
         if daemon is None:
+            refuse_on_node(Home.find())
             raise click.ClickException("mlxd is not running. Start it with `mlxd serve`, or pass --url.")
         command(daemon, **options)
 

@@ -22,7 +22,7 @@ from ..config.formats import describe_models
 from ..config.network import check_exposure
 from ..config.schema import Config
 from ..config.units import format_size
-from ..home import NODE_SCHEME, Home
+from ..home import Home
 from ..mac import ON_MAC
 from ..service import ServiceError, launchctl
 from ..service.job import read_plist
@@ -57,9 +57,8 @@ def doctor(as_json: bool, url: str | None, api_key: str | None) -> None:
 
     The exit status is 1 if any check ends in an error.
     """
-    home = Home.find()
-    node = own if not url and (own := home.running_url() or "").startswith(NODE_SCHEME) else None
-    daemon = None if node else find_daemon(url, api_key)
+    home, daemon = Home.find(), find_daemon(url, api_key)
+    node = home.running_node()
     findings = [Finding("machine", "ok", describe_machine()), _mlx(), *_home(home)]
     try:
         config = read_config(home)

@@ -19,7 +19,7 @@ import click
 
 from ..home import Home
 from .children import MLXD
-from .client import Daemon, find_daemon
+from .client import Daemon, find_daemon, refuse_on_node
 from .display import printable
 
 _POLL_SECONDS = 0.02
@@ -30,6 +30,7 @@ _RIVAL_SECONDS = 3  # for a server that another command started at the same mome
 def own_server(api_key: str | None) -> Iterator[Daemon]:
     """The server that runs on this home, which is started if there is none."""
     home = Home.find()
+    refuse_on_node(home)
     home.create()
     with home.users_lock.open("a") as lock:
         fcntl.flock(lock, fcntl.LOCK_SH)  # waits while a temporary server stops

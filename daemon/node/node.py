@@ -103,7 +103,9 @@ class Node:
             trust_remote_code=settings.trust_remote_code,
             part=replace(part, peers=tuple(peers)),
         )
-        own_part = dataclasses.replace(model, weight_bytes=start.weight_bytes, token_bytes=start.token_bytes)
+        own_part = dataclasses.replace(
+            model, weight_bytes=start.weight_bytes, token_bytes=start.token_bytes, optional_bytes=0
+        )
         return HostedPart(model.name, load, Sizes.guessed(own_part), self._launcher)
 
     def tick(self, seconds: float) -> None:

@@ -73,7 +73,11 @@ def divide(
     else:
         fixed = [on_leader, *[0] * (count - 2), anatomy.embedding_bytes]
         sizes = anatomy.layers[::-1]  # rank 0 runs the last layers
-        layers = anatomy.fixed_layers or _balance(sizes, [a - b for a, b in zip(free, fixed, strict=True)])
+        rooms = [has - taken for has, taken in zip(free, fixed, strict=True)]
+        cuts = [
+            len(sizes) - first for first in reversed(range(len(sizes))) if first not in anatomy.tied_layers
+        ]
+        layers = anatomy.fixed_layers or _balance(sizes, [0, *cuts], rooms)
         ends = [0, *accumulate(layers)]
         weights = [fixed[rank] + sum(sizes[ends[rank] : ends[rank + 1]]) for rank in range(count)]
         shares = tuple(each / len(sizes) for each in layers)
@@ -86,20 +90,21 @@ def divide(
     return Division(mode, layers, tuple(weights), shares)
 
 
-def _balance(sizes: Sequence[int], rooms: Sequence[int]) -> tuple[int, ...]:
+def _balance(sizes: Sequence[int], cuts: Sequence[int], rooms: Sequence[int]) -> tuple[int, ...]:
     """How many layers each room takes, in order and at least one, so that the fullest is least full."""
-    ends = [0, *accumulate(sizes)]
+    before = [0, *accumulate(sizes)]
 
     @cache
     def best(rank: int, start: int) -> tuple[list[float], tuple[int, ...]]:
+        """Of the rooms from `rank` on, given the layers from `cuts[start]` on."""
         if rank == len(rooms):
             return [], ()
-        latest = len(sizes) - (len(rooms) - rank - 1)
+        latest = len(cuts) - (len(rooms) - rank)
         options = []
         for end in range(latest if rank == len(rooms) - 1 else start + 1, latest + 1):
             fills, counts = best(rank + 1, end)
-            fill = (ends[end] - ends[start]) / max(1, rooms[rank])
-            options.append((sorted([fill, *fills], reverse=True), (end - start, *counts)))
+            fill = (before[cuts[end]] - before[cuts[start]]) / max(1, rooms[rank])
+            options.append((sorted([fill, *fills], reverse=True), (cuts[end] - cuts[start], *counts)))
         return min(options)
 
     return best(0, 0)[1]

@@ -7,24 +7,32 @@ import mlx.core as mx
 from mlx_lm.utils import load_model
 
 from ...protocol.commands import Load
+from ...protocol.split import Part
 from .. import device
+from ..split.cutting import cut
 from ..vision.text_model import loader_options
 from . import fusion, probe
 from .network import Network
 from .verdicts import VerdictFile
 
 
-def load_network(folder: Path, settings: Load) -> tuple[Network, dict[str, Any]]:
+def load_lazily(folder: Path, settings: Load) -> tuple[Any, dict[str, Any]]:
     """Also returns the config, with that of a multimodal checkpoint's language model at its top."""
     module, config = load_model(
         folder, lazy=True, trust_remote_code=settings.trust_remote_code, **loader_options(folder)
     )
     device.use_fastest_dtype(module)
+    return module, config | (config.get("text_config") or {})
+
+
+def load_network(folder: Path, settings: Load, part: Part | None = None) -> tuple[Network, dict[str, Any]]:
+    module, config = load_lazily(folder, settings)
+    if part:
+        module = cut(module, part)
     fusion.join_experts(module)
     mx.eval(module.parameters())
     fusion.absorb_attention(module)
-    network = probe.build_network(module, settings.kv_bits, VerdictFile(folder, settings))
-    return network, config | (config.get("text_config") or {})
+    return probe.build_network(module, settings.kv_bits, VerdictFile(folder, settings)), config
 
 
 def checkpoint_files(folder: Path) -> list[Path]:

@@ -34,13 +34,13 @@ def build_network(module: Any, kv_bits: int | None, verdicts: VerdictFile) -> Ne
     flat, sizes = checks.flatten(native), tuple(map(len, bundles))
     if verdict := verdicts.read():  # then only shapes are needed, and nothing above is computed
         norm = None if verdict.final_norm is None else checks.norm_candidates(module)[verdict.final_norm]
-        blueprint = [_translate(cache, kv_bits) for cache in flat]
+        blueprint = [translate_cache(cache, kv_bits) for cache in flat]
         return Network(
             module, blueprint, expected.size, verdict.can_undo, can_batch=True, bundles=sizes, final_norm=norm
         )
     mx.eval(expected)
     try:
-        blueprint = [_translate(cache, None) for cache in flat]
+        blueprint = [translate_cache(cache, None) for cache in flat]
         network = Network(module, blueprint, expected.size, False, bundles=sizes)
         final_norm = checks.find_final_norm(network, expected)
         checks.check_fresh_state(network)
@@ -63,7 +63,7 @@ def build_network(module: Any, kv_bits: int | None, verdicts: VerdictFile) -> Ne
         log.info("this architecture runs one row per pass: %s", str(error).partition("\n")[0])
     if kv_bits:
         try:
-            network.blueprint = [_translate(cache, kv_bits) for cache in flat]
+            network.blueprint = [translate_cache(cache, kv_bits) for cache in flat]
             mx.eval(network.read([checks.TOKENS], network.scratch_cache(0).stacks[0]))
         except Exception as error:
             raise ValueError(f"kv_bits cannot be used with this architecture: {error}") from None
@@ -73,7 +73,7 @@ def build_network(module: Any, kv_bits: int | None, verdicts: VerdictFile) -> Ne
     return network
 
 
-def _translate(cache: Any, kv_bits: int | None) -> Layer:
+def translate_cache(cache: Any, kv_bits: int | None) -> Layer:
     kind = type(cache)  # a subclass may behave differently
     if kind is ArraysCache and all(isinstance(part, mx.array) for part in cache.cache):
         return RecurrentState(cache.cache)

@@ -16,7 +16,6 @@ from ..plan.ops import DiskReport, EntryKey
 from ..plan.spec import ModelSpec
 
 _TYPICAL_ROW = 8192  # tokens
-_NOT_SIZES = ("weight_bytes", "windows", "arrays", "vocabulary_size")
 _ABILITIES = ("can_batch", "can_undo", "can_select", "can_save")
 
 
@@ -29,8 +28,12 @@ def combine_footprints(parts: Sequence[Footprint]) -> Footprint:
     scaled = [(part, scale_of(part, leader)) for part in parts]
     sizes = {
         name: max(ceil(getattr(part, name) / scale) for part, scale in scaled)
-        for name in vars(leader).keys() - _NOT_SIZES
+        for name in vars(leader)
+        if name.endswith("_bytes") and name != "weight_bytes"
     }
+    # If any rank can resume only at a snapshot, all must.
+    required = max(ceil((part.state_bytes - part.optional_state_bytes) / scale) for part, scale in scaled)
+    sizes["optional_state_bytes"] = sizes["state_bytes"] - required
     windows = list(leader.windows)
     for part, scale in scaled:
         have = _by_window(windows)

@@ -36,9 +36,13 @@ def splittable(module: Any) -> Any:
 def trunk_of(module: Any) -> Any:
     """The module that holds the embeddings and the layers."""
     for each in module.modules():
-        if "embed_tokens" in each and "layers" in each:
+        if "layers" in each and embeddings_name(each) in each:
             return each
-    raise ValueError("mlx-lm cannot split this architecture")
+    raise ValueError("this architecture has no embeddings and layers that mlxd can tell apart")
+
+
+def embeddings_name(trunk: Any) -> str:
+    return "word_embeddings" if "word_embeddings" in trunk else "embed_tokens"
 
 
 def takes_any_division(trunk: Any) -> bool:
@@ -67,16 +71,18 @@ def cut(module: Any, part: Part) -> Any:
         trunk.pipeline_rank, trunk.pipeline_size = 0, 1
     if part.rank:
         reads_tokens = part.mode == "tensor" or part.rank == place.count - 1
-        trunk.embed_tokens = _InputOnly(trunk.embed_tokens, reads_tokens)
+        name = embeddings_name(trunk)
+        trunk[name] = _InputOnly(trunk[name], reads_tokens)
         for owner in [owner for owner in module.modules() if "lm_head" in owner]:
-            owner.lm_head = _NoOutput(trunk.embed_tokens.like.dtype)
+            owner.lm_head = _NoOutput(trunk[name].like.dtype)
     for layer in filter(None, trunk.layers):  # a shard is cut from its whole weights, so take few at a time
         mx.eval(layer.parameters())
     return module
 
 
 def activation_type(module: Any) -> str:
-    return str(trunk_of(module).embed_tokens(mx.array([0])).dtype)
+    trunk = trunk_of(module)
+    return str(trunk[embeddings_name(trunk)](mx.array([0])).dtype)
 
 
 def connect(module: Any, part: Part, group: mx.distributed.Group) -> None:
@@ -125,7 +131,7 @@ class _InputOnly(nn.Module):
 
     def __init__(self, table: Any, keep: bool) -> None:
         super().__init__()
-        row = table(mx.array(0))
+        row = table(mx.array([0]))
         self.like = (mx.arange(row.size) / row.size).astype(row.dtype)
         self.table = table if keep else None
 

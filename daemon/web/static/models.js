@@ -53,6 +53,21 @@ function describe(model) {
   );
 }
 
+function describePart({ node, split, rank, layers, state, memory_used, memory_budget, link, round_trip }) {
+  return facts(
+    node ?? "This Mac",
+    split === "pipeline" ? `layers ${layers.join("–")}` : `shard ${rank}`,
+    state !== "ready" && state,
+    `${bytes(memory_used)} of ${bytes(memory_budget)}`,
+    node && `${link}, ${(1000 * round_trip).toFixed(1)} ms`,
+  );
+}
+
+function createPartRow() {
+  const node = element("p", { className: "muted" });
+  return { node, update: (part) => setText(node, describePart(part)) };
+}
+
 function removeButton(name, refresh) {
   const remove = async () => confirm(`Delete ${name} from the disk?`) && deleteModel(name);
   const button = actionButton(remove, refresh, "Remove");
@@ -74,6 +89,8 @@ function createRow(name, refresh) {
   let model;
   const isUp = () => model.state === "ready" || model.state === "starting";
   const details = element("p", { className: "muted" });
+  const parts = element("div");
+  const showParts = keyedList(parts, (part) => part.rank, createPartRow);
   const error = element("p", { className: "error" });
   const state = element("span", { className: "badge" });
   const pin = actionButton(() => admin("pin", { model: name, pinned: !model.pinned }), refresh);
@@ -84,13 +101,14 @@ function createRow(name, refresh) {
   pin.setAttribute("aria-label", `Pin ${name}`);
   pin.title = "A pinned model stays in memory";
   const node = element("li", {}, [
-    element("div", {}, [element("p", { className: "name" }, [name]), details, error]),
+    element("div", {}, [element("p", { className: "name" }, [name]), details, parts, error]),
     state,
     element("div", { className: "actions" }, [remove, clear, pin, toggle]),
   ]);
   function update(current) {
     model = current;
     setText(details, describe(model));
+    showParts(model.parts);
     setText(error, model.error ?? model.info?.warnings.join(". ") ?? "");
     clear.hidden = model.state !== "failed" || !model.size; // one whose folder is missing would fail again at once
     remove.hidden = !model.folder.includes(`/models--${name.replace("/", "--")}/snapshots/`); // the Hub's cache

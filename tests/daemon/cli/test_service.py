@@ -105,6 +105,14 @@ def test_every_option_reaches_the_job(mlxd):
     assert all(in_the_job[option.name] is not None for option in OPTIONS)
 
 
+def test_a_node_s_job_takes_only_a_node_s_options_and_needs_a_key(mlxd, install, launchd):
+    job = printed(mlxd, "--node", "--host", "127.0.0.2", "--memory-budget", "9GB")
+    assert job["ProgramArguments"][1:] == ["node", "--host", "127.0.0.2", "--memory-budget", "9GB"]
+    assert "A node takes only" in mlxd("service", "print", "--node", "--kv-bits", 4, status=2).stderr
+    assert "node_key is not set" in install("--node", status=1).stderr
+    assert launchd["jobs"] == {}
+
+
 def test_a_name_that_xml_cannot_hold_is_refused(mlxd):
     assert "property list" in mlxd("service", "print", "a\x01b", status=1).stderr
 

@@ -28,6 +28,11 @@ def test_a_pipeline_s_layers_follow_free_memory():
     assert [division.first_layer(rank) for rank in range(3)] == [30, 10, 0]
 
 
+def test_layers_that_share_a_cache_stay_together():
+    anatomy = Anatomy({}, [10] * 8, tied_layers=[2, 3, 4, 5, 7])
+    assert divide(anatomy, "pipeline", NAMES[:2], [100, 100], 80).layers == (2, 6)
+
+
 @given(st.lists(st.integers(1, 30), min_size=3, max_size=9), st.tuples(*[st.integers(1, 90)] * 3))
 def test_a_pipeline_fits_whenever_any_division_does(layers, free):
     sizes = layers[::-1]

@@ -49,6 +49,8 @@ class DFlash(Head):
         self.taps = config["target_layer_ids"]
         if (deepest := max(self.taps)) >= len(self.trunk["layers"]):
             raise ValueError(f"it reads layer {deepest}, which the model does not have")
+        if self.trunk["layers"][first := min(self.taps)] is None:
+            raise ValueError(f"it reads layer {first}, which this pipeline runs on another Mac")
         self.max_depth = min(self.max_depth, config["block_size"] - 1)
         self._mask_token, self._softcap = config["mask_token_id"], config.get("final_logit_softcapping")
         types = config.get("layer_types") or [""] * len(self.module.layers)

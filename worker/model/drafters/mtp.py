@@ -11,12 +11,13 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models import qwen3_5
-from mlx_lm.models.cache import CacheList
+from mlx_lm.models.cache import CacheList, KVCache
 
 from ....protocol.drafters import NEXTN_TYPES, QWEN_TYPES
-from ...cache.attention import FullAttention
+from ...cache.attention import QuantizedAttention
 from ...cache.batch import BatchCache
 from ..network import Network
+from ..probe import translate_cache
 from ..taps import HiddenStates
 from .drafter import Pick
 from .head import Head, LastHidden, view
@@ -57,9 +58,11 @@ class Mtp(Head):
         self.decoder_layers = self.module.layers
         weights = qwen_layout(weights) if model_type in QWEN_TYPES else nextn_layout(weights, self.text)
         fill(self.module, weights, self.hidden_like.dtype)
-        # With a sparse-attention indexer, a layer has two caches.
-        attention = [layer.blank() for layer in self.model_layers if isinstance(layer, FullAttention)]
-        self.layers = [*attention[: max((1, *target.bundles))], LastHidden([self.hidden_like])]
+        # Its caches are not always like the model's, which a split may have cut. With an indexer it has two.
+        native = [KVCache() for _ in range(max((1, *target.bundles)))]
+        self.module(self.hidden_like, self.hidden_like, None, native)
+        bits = next((each.bits for each in self.model_layers if isinstance(each, QuantizedAttention)), None)
+        self.layers = [*(translate_cache(cache, bits) for cache in native), LastHidden([self.hidden_like])]
 
     def observe(self, tokens: mx.array, hidden: HiddenStates, caches: list[Any]) -> None:
         *attention, last_hidden = caches
