@@ -16,7 +16,7 @@ load_fast_blas()
 import mlx.core as mx  # noqa: E402
 
 from mlxd.worker.model import loading  # noqa: E402
-from mlxd.worker.split import cutting, group  # noqa: E402
+from mlxd.worker.split import group, lockstep  # noqa: E402
 
 
 def passes(network, tokens):
@@ -33,7 +33,7 @@ def main(rank, ports, cases):
         part = Part(split, rank, peers, tuple(layers), b"secret")
         model = loading.load(Load(folder, speculation=not rank, part=part))
         ring = ring or group.open_group(part, ports)
-        cutting.connect(model.network.module, part, ring)
+        lockstep.connect(model.network.module, part, ring)
         mx.eval(logits := passes(model.network, [0] * len(tokens) if rank else tokens))
         facts = {"weights": model.spec.footprint.weight_bytes, "can_batch": model.spec.can_batch}
         if not rank:

@@ -9,9 +9,9 @@ from mlx_lm.utils import load_model
 from ...protocol.commands import Load
 from ...protocol.split import Part
 from .. import device
-from ..split.cutting import cut
 from ..vision.text_model import loader_options
 from . import fusion, probe
+from .cutting import cut
 from .network import Network
 from .verdicts import VerdictFile
 

@@ -25,7 +25,7 @@ from ..runner.disk import DiskTier
 from ..runner.images import read_with_features
 from ..runner.runner import Runner
 from ..runner.store import Store
-from . import cutting, messages
+from . import lockstep, messages
 from .group import open_group, reserve_port
 from .messages import Demand, Join, Room, Step
 
@@ -42,7 +42,7 @@ class FollowerRunner(Runner):
 
     def _read_image(self, segment: ops.Segment, stack: Stack) -> mx.array:
         return read_with_features(
-            self._network, self._config, cutting.features_from_leader(None), segment, stack
+            self._network, self._config, lockstep.features_from_leader(None), segment, stack
         )
 
     def _sample(self, op: ops.Sample) -> None:
@@ -73,13 +73,13 @@ class FollowerService:
         model = loading.load(load)
         module, weights = model.network.module, model.spec.footprint.weight_bytes
         with reserve_port(part) as holder:
-            facts = model.identity, cutting.activation_type(module), holder.getsockname()[1], self._room
+            facts = model.identity, lockstep.activation_type(module), holder.getsockname()[1], self._room
             self._send(messages.Loaded(model.spec, *facts))
             while not self._socket.poll(_LULL_MS):  # waking shows that it is not frozen
                 pass
         join = messages.decode_to_follower(self._socket.recv())
         assert isinstance(join, Join)
-        cutting.connect(module, part, open_group(part, join.ring_ports))
+        lockstep.connect(module, part, open_group(part, join.ring_ports))
         disk = None
         if load.disk_cache:
             disk = DiskTier(load.disk_cache, f"{join.identity}-{part.rank}", Path(load.folder))

@@ -26,7 +26,7 @@ from ..plan.footprint import Footprint
 from ..plan.ops import DiskReport, EntryKey, Plan, Result
 from ..plan.spec import Pressure
 from ..scheduler.budget import SHORTEST_CONTEXT, budget_for
-from . import cutting, messages
+from . import lockstep, messages
 from .combining import combine_reports, combine_specs, on_every_disk, scale_of
 from .group import open_group, reserve_port
 from .messages import Demand, Join, Joined, Loaded, Room, Step
@@ -76,7 +76,7 @@ class Followers:
             with reserve_port(part) as holder:
                 ports = [holder.getsockname()[1], *(each.loaded.ring_port for each in self._all)]
             self._send(Join(model.identity, ports))
-            cutting.connect(model.network.module, part, open_group(part, ports))
+            lockstep.connect(model.network.module, part, open_group(part, ports))
         self._weight_bytes = model.spec.footprint.weight_bytes
         self._reports = {kind: [deque() for _ in range(len(self._all) + 1)] for kind in (True, False)}
         return model
@@ -137,7 +137,7 @@ class Followers:
 
     def share(self, features: mx.array) -> mx.array:
         """Only the leader has the vision tower, and every rank may need what it makes."""
-        return cutting.features_from_leader(features) if self._all else features
+        return lockstep.features_from_leader(features) if self._all else features
 
     def _send(self, message: messages.ToFollower) -> int:
         packed = encode(message)
@@ -189,7 +189,7 @@ class Followers:
 
 def _check(follower: _Follower, model: Model, footprint: Footprint) -> None:
     name, loaded = follower.name, follower.loaded
-    if loaded.activation_type != (own := cutting.activation_type(model.network.module)):
+    if loaded.activation_type != (own := lockstep.activation_type(model.network.module)):
         raise ValueError(f"{name} computes in {loaded.activation_type}, and the leader in {own}")
     if model.drafters and not loaded.spec.can_undo:
         raise ValueError(f"the layers on {name} cannot undo a rejected draft: set speculation = false")

@@ -18,8 +18,8 @@ from ..blas import load_fast_blas
 load_fast_blas()  # before anything imports MLX
 
 from ..model.checkpoint import load_lazily  # noqa: E402
+from ..model.cutting import Place, embeddings_name, shard, splittable, takes_any_division, trunk_of  # noqa: E402
 from ..model.measure import nbytes  # noqa: E402
-from .cutting import Place, embeddings_name, shard, splittable, takes_any_division, trunk_of  # noqa: E402
 
 _HEAD_COUNT = re.compile(r"(n|num)_(\w+_)?heads")
 
