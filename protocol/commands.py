@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from .adapter import Adapter
 from .generation import Generation, Prompt, Thinking
 from .split import Part, Split
 
@@ -33,6 +34,7 @@ class Load(Struct, frozen=True, tag=True):
     wire_memory: bool = True
     trust_remote_code: bool = False
     chat_template: str | None = None  # replaces the checkpoint's
+    adapters: tuple[Adapter, ...] = ()  # of all the names that share the worker
     checks_folder: str | None = None  # where to remember what the load-time checks found
     memory_ceiling: int | None = None  # as in `SetBudget`. None: the same as the budget
     split: Split | None = None

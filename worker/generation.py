@@ -17,6 +17,7 @@ from .model import loading
 from .plan.images import PromptImages
 from .plan.sampling import model_defaults, resolve
 from .prompt.queries import answer_query
+from .read_ahead.follower import ChatFollower
 from .scheduler.budget import SHORTEST_CONTEXT, budget_for, check_usable, context_for
 from .scheduler.sequence import Request, Sequence
 from .speculation.prediction import PredictedText
@@ -48,6 +49,7 @@ class GenerationService:
         self._scheduler = self.engine.scheduler
         self.events: list[RequestEvent] = []
         self._background = Background(link, self._fail)
+        self.follower = ChatFollower(self._scheduler.idle, link, self._prepare)
         self.info = ModelInfo(
             "generate",
             self._context,
@@ -59,6 +61,7 @@ class GenerationService:
             min_budget=budget_for(footprint, SHORTEST_CONTEXT),
             max_budget=budget_for(footprint, self._own_context),
             format=frontend.format,
+            refused_adapters=model.adapters.refused,
             warnings=tuple(model.warnings),
         )
 
@@ -66,6 +69,7 @@ class GenerationService:
         match command:
             case Generate(id, generation, accepted_context):
                 context = accepted_context or min(self._context, generation.context or self._context)
+                self.follower.arrived(id, generation, context)
                 self._background.run(
                     id,
                     lambda: self._prepare(id, generation, context),
@@ -75,6 +79,7 @@ class GenerationService:
                 answer_query(command, self._frontend, self._background, self.events.append)
             case Cancel(id):
                 self._background.cancel(id)
+                self.follower.forget(id)
                 self._scheduler.cancel(id)
             case SetBudget():
                 self._granted = command
@@ -95,6 +100,7 @@ class GenerationService:
     def _prepare(self, id: int, generation: Generation, context: int) -> tuple[Request, list[Sequence]]:
         """The request, and those of its choices that had finished before it was resumed."""
         frontend, prediction = self._frontend, generation.prediction
+        adapter = self.model.adapters.find(generation.adapter, resuming=bool(generation.resume))
         prepared = frontend.prepare(generation, context)
         request = Request(
             id,
@@ -110,6 +116,7 @@ class GenerationService:
             PredictedText(frontend.encode_text(prediction, context)) if prediction else None,
             PromptImages(prepared.spans, prepared.pictures),
             traced=generation.traced,
+            adapter=adapter,
         )
         return request, request.resume(generation.resume)
 
@@ -153,7 +160,9 @@ class GenerationService:
         self.events += self.engine.step()
         if self._followers.room_changed:
             self._apply_budget()
-        return self._scheduler.busy
+        busy = self._scheduler.busy
+        self.follower.observe(self.events, idle=not (busy or self._background or self._scheduler.num_waiting))
+        return busy
 
     def stats(self) -> Stats:
         scheduler, ledger = self._scheduler, self._scheduler.ledger
@@ -182,4 +191,5 @@ class GenerationService:
 
     def close(self) -> None:
         self._background.close()
+        self.follower.close()
         self.engine.close()

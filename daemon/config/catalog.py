@@ -11,10 +11,12 @@ from typing import Any
 
 import msgspec
 
+from ...protocol.adapter import Adapter
 from ...protocol.commands import DiskCache, Load, ModelKind
 from ...protocol.errors import Fault, RequestError
 from ...protocol.split import Split
 from ..home import Home
+from .adapters import read_adapter
 from .checkpoint import Checkpoint, Unusable, read_checkpoint
 from .deadline import read_in_time
 from .discovery import absolute, current_revision, find_models, search_folders
@@ -45,6 +47,7 @@ class ServedModel:
     token_bytes: int = 0  # of KV cache, likewise
     shared_names: tuple[str, ...] = ()  # of a split model: those by which a node may know it
     optional_bytes: int = 0  # of drafters that were found, which it can run without
+    adapter: Adapter | None = None
 
     @property
     def key(self) -> WorkerKey:
@@ -89,7 +92,8 @@ class Catalog:
         models = [model for model in models if model.load.kind == kind] or models
         if fallback := next((model for model in models if model.name == self.fallback), None):
             return fallback
-        return models[0] if len({model.load for model in models}) == 1 and not self.missing else None
+        distinct = {(model.load, model.adapter) for model in models}
+        return models[0] if len(distinct) == 1 and not self.missing else None
 
 
 @dataclass(frozen=True)
@@ -136,7 +140,18 @@ class _Builder:
         for name, model in models.items():
             if model.load not in speculating:
                 models[name] = replace(model, load=msgspec.structs.replace(model.load, speculation=False))
+        self._share_adapters()
         return self._catalog
+
+    def _share_adapters(self) -> None:
+        """A worker loads the adapters of all the names that it serves."""
+        models = self._catalog.models
+        tuned = sorted((model.adapter, name, model.load) for name, model in models.items() if model.adapter)
+        for name, model in models.items():
+            if adapters := tuple(dict.fromkeys(adapter for adapter, _, load in tuned if load == model.load)):
+                load = msgspec.structs.replace(model.load, adapters=adapters)
+                weights = model.weight_bytes + sum(adapter.size for adapter in adapters)
+                models[name] = replace(model, load=load, weight_bytes=weights)
 
     def _add(self, name: str, find: Callable[[], _Entry]) -> None:
         try:
@@ -230,6 +245,10 @@ class _Builder:
             wire_memory=settings.wire_memory,
             trust_remote_code=settings.trust_remote_code,
         )
+        if settings.adapter and (settings.nodes or (entry.kind != "generate" and "adapter" in entry.stated)):
+            raise Unusable(
+                "only a model that generates text, and is not split over nodes, can take an adapter"
+            )
         if entry.kind != "generate":
             if entry.stated.get("nodes"):
                 raise Unusable(
@@ -244,6 +263,7 @@ class _Builder:
             return key_path("models", name, setting) if setting in entry.stated else f"defaults.{setting}"
 
         draft = mtp = template = None
+        adapter = read_adapter(self._path(settings.adapter), key("adapter")) if settings.adapter else None
         if settings.draft_model:
             reference = settings.draft_model
             if os.path.isabs(reference) and not os.path.exists(reference):  # no revision changes a reply
@@ -281,6 +301,7 @@ class _Builder:
             token_bytes * (settings.kv_bits or 16) // 16,
             self._shared_names(name) if load.split else (),
             sum(each.memory for each in found) + sidecar_bytes(checkpoint.folder),
+            adapter=adapter,
         )
 
     def _shared_names(self, name: str) -> tuple[str, ...]:

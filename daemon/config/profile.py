@@ -29,7 +29,14 @@ def with_defaults(generation: Generation, settings: ModelSettings) -> Generation
     )
     stop = generation.stop or tuple(settings.stop)
     return _fill(
-        replace(generation, prompt=prompt, sampling=sampling, thinking=thinking, stop=stop),
+        replace(
+            generation,
+            prompt=prompt,
+            sampling=sampling,
+            thinking=thinking,
+            read_ahead=settings.read_ahead,
+            stop=stop,
+        ),
         max_tokens=settings.max_tokens,
         context=settings.context,
         speculate=None if settings.speculation else False,

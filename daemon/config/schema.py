@@ -112,6 +112,8 @@ class ModelSettings(_Table):
     chat_template_kwargs: dict[str, JsonValue] = {}
     context: Annotated[int, Field(ge=2, lt=2**31)] | None = None
     speculation: bool = True
+    read_ahead: bool = True
+    adapter: Text | None = None  # a folder
 
     # How long the model stays.
     pinned: bool = False

@@ -52,7 +52,11 @@ class Pool:
     ) -> Iterator[Stream]:
         """Leaving cancels whatever is left."""
         model = self._find(name, "generate")
-        generation = replace(with_defaults(generation, model.settings), traced=bool(self.watchers))
+        generation, adapter = (
+            with_defaults(generation, model.settings),
+            model.adapter and model.adapter.folder,
+        )
+        generation = replace(generation, adapter=adapter, traced=bool(self.watchers))
         arguments = model, keep_alive, generation, self._supervisor.submit
         stream = WatchedStream(self.watchers, *arguments) if generation.traced else Stream(*arguments)
         with self._running(stream):
@@ -84,6 +88,8 @@ class Pool:
         job = LoadJob(model, keep_alive)
         with self._running(job):
             await job.result
+        if cause := self._supervisor.worker_for(job.model).misfit(job.model):
+            raise RequestError(cause, Fault.UNAVAILABLE)
 
     async def unload(self, name: str | None) -> None:
         """Unpin the model, clear its failure, let its running requests end, and wait for its memory."""
@@ -231,6 +237,7 @@ class Pool:
         worker, checkpoint = self._supervisor.worker_for(model), model.checkpoint
         expiry, context = self._supervisor.expiry(worker), worker.context(self._supervisor.ceiling(worker))
         unloading = worker.unloading and worker.state is not State.STOPPING
+        misfit = worker.misfit(model)
         return ModelCard(
             name=model.name,
             worker=self._supervisor.name(worker),
@@ -242,11 +249,11 @@ class Pool:
             modified=checkpoint.modified,
             context=min(filter(None, (context, model.settings.context)), default=None),
             reasoning_format=model.settings.reasoning_format,
-            state=State.UNLOADING if unloading else worker.state,
+            state=State.FAILED if misfit else State.UNLOADING if unloading else worker.state,
             pinned=self._supervisor.is_pinned(worker),
             expires=time.time() + expiry - time.monotonic() if expiry < math.inf else None,
-            error=worker.error,
-            offered=not worker.unloadable,
+            error=misfit or worker.error,
+            offered=not (worker.unloadable or misfit),
             restarts=worker.restarts,
             pid=worker.pid,
             info=worker.info,

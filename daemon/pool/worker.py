@@ -116,6 +116,10 @@ class Worker:
         measured = self._context if self.info or ceiling == self.ceiling else None
         return measured or self.model.checkpoint.context
 
+    def misfit(self, model: ServedModel) -> str | None:
+        """Why its process cannot use that name's adapter."""
+        return self.info.refused_adapters.get(model.adapter.folder) if self.info and model.adapter else None
+
     def submit(self, job: Job) -> None:
         self.last_name, self.keep_alive = job.model.name, job.keep_alive
         self.jobs.add(job)

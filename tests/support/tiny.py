@@ -7,6 +7,7 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten
 from mlx_lm.models.cache import make_prompt_cache
+from mlx_lm.tuner.utils import load_adapters
 from mlx_lm.utils import load_model
 
 from mlxd.worker.model.drafters.mtp import MtpModule
@@ -110,9 +111,11 @@ def build(kind: str, folder: Path, *, seed=0, mtp=False, bits=None, family="qwen
     return folder
 
 
-def plain_greedy(folder: Path, prompts: list[list[int]], count: int) -> list[list[int]]:
+def plain_greedy(folder: Path, prompts: list[list[int]], count: int, adapter=None) -> list[list[int]]:
     """`count` ordinary tokens after each prompt, from mlx-lm's own model and caches, one at a time."""
     module, _ = load_model(folder)
+    if adapter:
+        load_adapters(module, adapter).eval()
     replies = []
     for prompt in prompts:
         cache, reply = make_prompt_cache(module), []

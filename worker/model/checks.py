@@ -1,5 +1,6 @@
 """Whether a model gives its own results with the engine's caches. Each check runs a few tokens."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -62,13 +63,18 @@ def check_fresh_state(network: Network) -> None:
             return
 
 
-def check_batching(network: Network, expected: mx.array) -> None:
+def check_batching(
+    network: Network, expected: mx.array, before_pass: Callable[[list[bool]], None] = lambda judged: None
+) -> None:
+    """`before_pass` is told which of the pass's rows is the one that is compared."""
     # Three rows, as a mask that is wrongly broadcast over heads can pass for one of two or four.
     rows = [TOKENS * 2, TOKENS[:-1], TOKENS[:1]]
     batches = [network.scratch_cache(0) for _ in rows]
     for tokens, batch in zip(rows, batches, strict=True):
+        before_pass([tokens is rows[1]])
         network.read([tokens], batch.stacks[0])
     batches[0].regroup([(batch, 0) for batch in batches], len(rows) + 1, capacity_for(0), by_layer=True)
+    before_pass([False, True, False])
     logits = network.read([[1], TOKENS[-1:], [2]], batches[0].stacks[0])[1, -1]
     if _differs(logits, expected, network):
         raise ValueError("its results change in a batch")

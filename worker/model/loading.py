@@ -12,6 +12,7 @@ from ...protocol.cache_folder import FORMAT_VERSION
 from ...protocol.commands import Load
 from ..cache.layer import Layer
 from ..plan.spec import ModelSpec
+from .adapters.library import Adapters
 from .checkpoint import checkpoint_files, load_network
 from .drafters.drafter import Drafter
 from .drafters.kinds import add_drafters, blueprints
@@ -25,6 +26,7 @@ class Model:
     drafters: list[Drafter]
     spec: ModelSpec
     identity: str  # equal only where cached arrays are interchangeable
+    adapters: Adapters
     warnings: list[str]  # of drafters that were found and are not used
 
     @property
@@ -38,8 +40,10 @@ def load(settings: Load) -> Model:
     drafted = add_drafters(network, measure(network, config), settings)
     network, drafters = drafted.network, drafted.drafters
     files = [*checkpoint_files(folder), *(file for drafter in drafters for file in drafter.files)]
+    adapters = Adapters(network, settings.adapters)
+    spec = adapters.counted_in(drafted.spec)
     mx.clear_cache()
-    return Model(network, drafters, drafted.spec, _identity(files, network, settings), drafted.warnings)
+    return Model(network, drafters, spec, _identity(files, network, settings), adapters, drafted.warnings)
 
 
 def _identity(files: list[Path], network: Network, settings: Load) -> str:

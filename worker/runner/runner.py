@@ -58,8 +58,10 @@ class Runner:
                 case ops.RunAhead(batch):
                     self._run_ahead(self.caches[batch])
                 case ops.Forward(batch, segments):
+                    self._model.adapters.select([segment.adapter for segment in segments])
                     self._forward(self.caches[batch], segments)
                 case ops.Draft(batch, drafter):
+                    self._model.adapters.select(())  # a drafter may share layers that it was trained beside
                     self._drafts = propose(self._drafters[drafter], op, self.caches[batch])
                 case ops.Commit(batch, keep):
                     self.caches[batch].stacks[0].commit(keep)

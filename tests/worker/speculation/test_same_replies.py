@@ -9,8 +9,8 @@ from msgspec.structs import replace
 from mlxd.protocol.generation import Chat, Constraint, Generation, Image, Message, Sampling, Thinking, Tool
 from mlxd.worker.cache.batch import Stack
 from mlxd.worker.cache.recurrent import RecurrentState
-from mlxd.worker.scheduler.drafters import Drafter
 from support import drafters, vision
+from support.drafts import Informed, always_draft
 from support.worker import Worker, endless, raw
 
 SCHEMA = {
@@ -19,37 +19,6 @@ SCHEMA = {
     "required": ["name", "ready"],
     "additionalProperties": False,
 }
-
-
-class Informed(Drafter):
-    """Knows the right replies, and spoils each token with some chance."""
-
-    name = "informed"
-
-    def __init__(self, replies, error_rate, rng):
-        self._replies, self._error_rate, self._rng = replies, error_rate, rng
-
-    def chances(self, row, depth):
-        return [1.0] * depth
-
-    def propose(self, row, depth):
-        right = (self._replies[row.request.id][row.num_generated :] + [7] * depth)[:depth]
-        return [(token + 1) % 256 if self._rng.random() < self._error_rate else token for token in right]
-
-
-def always_draft(worker, drafters, rng):
-    """Replace the choice by measured speed with a random one, so that the test does not depend on timing."""
-
-    def choose(batch, widest, only_plain=False):
-        deepest = min(widest - 1, rng.choice([0, 1, 3, 7]))
-        choices = {}
-        for place, row in enumerate(batch.sequences):
-            drafter = rng.choice(drafters)
-            if depth := len(drafter.chances(row, min(rng.randint(0, deepest), row.remaining - 1))):
-                choices[place] = (drafter, depth)
-        return choices
-
-    worker.scheduler.speculator.choose = choose
 
 
 def varied_requests(rng, images=()):
