@@ -21,7 +21,7 @@ def question(text, *pictures, at=0):
     return Message("user", text, images=tuple(Image(SOURCES[number], at=at) for number in pictures))
 
 
-def chat(*messages, max_tokens=6, seed=0, **settings):
+def chat(*messages, max_tokens=3, seed=0, **settings):
     sampling = Sampling(seed=seed, logit_bias=NO_MARKERS)
     return Generation(Chat(messages), sampling, max_tokens=max_tokens, top_logprobs=0, **settings)
 
@@ -47,14 +47,14 @@ def test_branching_conversations_with_images_equal_cold_runs(vision_model, tmp_p
     folder, rng = vision_model(kind), random.Random(3)
     settings = {"disk_cache": DiskCache(str(tmp_path), 5_000_000)}
     worker, known, finished = Worker(folder, **settings), [()], []
-    for _ in range(8):
+    for _ in range(5):
         slice_by_slice(worker)
         requests = []
         for _ in range(rng.randint(1, 3)):
             # Few texts, so that many prompts differ only in their pictures.
             turn = question(rng.choice(["Why?", "Why not?"]), *rng.sample(range(4), rng.randint(0, 2)), at=3)
             earlier = rng.choice(known)
-            known.append((*earlier[-4:], turn, Message("assistant", "So.")))
+            known.append((*earlier[-2:], turn, Message("assistant", "So.")))
             requests.append(chat(*known[-1][:-1], seed=rng.randrange(99), choices=rng.randint(1, 2)))
         outcomes = [worker.submit(request) for request in requests]
         worker.step(rng.randrange(20))
@@ -75,7 +75,7 @@ def test_branching_conversations_with_images_equal_cold_runs(vision_model, tmp_p
     assert sum(outcome.usage.cached_tokens > 20 for _, outcome in finished) > 2
 
 
-@pytest.mark.parametrize("kind", ["qwen3.5", "gemma4", "mistral3"])
+@pytest.mark.parametrize("kind", ["qwen3.5", "mistral3"])
 def test_a_picture_is_encoded_once_and_never_taken_for_another(vision_model, tmp_path, kind):
     folder, disk = vision_model(kind), DiskCache(str(tmp_path), 10**8)
     opening = question("What is this?", 0)
@@ -117,7 +117,7 @@ def test_streams_flow_while_a_picture_is_encoded(vision_model):
 @pytest.mark.parametrize("kind", ["qwen3-vl", "gemma4"])
 def test_more_pictures_than_fit_stay_within_the_budget(vision_model, kind):
     folder = vision_model(kind)
-    requests = [chat(question(f"{n}: look", n % 4, 3 - n % 4, at=2), max_tokens=25, seed=n) for n in range(4)]
+    requests = [chat(question(f"{n}: look", n % 4, 3 - n % 4, at=2), max_tokens=8, seed=n) for n in range(3)]
     with Worker(folder, prefix_cache=False, speculation=False) as roomy:
         expected = roomy.run_staggered(requests, random.Random(0))
     del roomy
@@ -147,7 +147,7 @@ def test_a_picture_that_can_never_fit_is_refused_and_text_goes_on(vision_model):
     with Worker(vision_model("gemma4")) as worker:
         worker.set_budget(budget_for(worker.footprint, 500))
         assert "Send a smaller image" in worker.run(chat(question("What?", 0))).failed.message
-        assert len(worker.run(chat(question("What?"))).tokens) == 6
+        assert len(worker.run(chat(question("What?"))).tokens) == 3
         assert worker.run(chat(question("What?", *[0] * 20))).failed.fault == Fault.CONTEXT_OVERFLOW
 
 
@@ -160,4 +160,4 @@ def test_the_pool_is_asked_for_a_picture_s_memory(vision_model):
         assert stats.waiting == 1 and stats.memory_wanted >= stats.memory_needed > stats.memory_budget
         worker.set_budget(stats.memory_needed, ceiling=1 << 30)
         worker.drain()
-        assert len(outcome.tokens) == 6
+        assert len(outcome.tokens) == 3

@@ -44,7 +44,7 @@ class RightThenWrong(Drafter):
         return [self._tokens[len(sequence.tokens)], 250, 251][:depth]
 
 
-def largest_error(folder, kind, chunk=7):
+def largest_error(folder, kind, chunk=11):
     """Over every chunk's last token, and every token that a decoding pass kept."""
     reference = vision.reference(kind)
     tokens, errors, seen = reference["tokens"].tolist(), {}, set()

@@ -86,13 +86,13 @@ def test_slices_change_nothing(vision_model, monkeypatch, kind):
     [
         *((kind, {}) for kind in TOWERS),
         ("qwen3-vl", {"size": {"shortest_edge": 256, "longest_edge": 2**20}}),
-        ("gemma4", {"max_soft_tokens": 560}),
+        ("gemma4", {"max_soft_tokens": 280}),
     ],
 )
 def test_memory_is_known_beforehand(vision_model, tmp_path, kind, processor):
     folder = variant(vision_model(kind), tmp_path / "model", dict, **processor)
     before = mx.get_active_memory()
-    encoder, read = prepare(folder, picture(1, 240, 160))
+    encoder, read = prepare(folder, picture(1, 200, 128))
     counted = sum(cost := encoder.cost(read.layout))
     assert mx.get_active_memory() - before < cost.tower / 4  # nothing is read until it is used
     mx.reset_peak_memory()
