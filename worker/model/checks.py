@@ -24,7 +24,9 @@ def flatten(caches: list[Any]) -> list[Any]:
 def check_alone(network: Network, expected: mx.array) -> None:
     stack = network.scratch_cache(0).stacks[0]
     network.read([TOKENS[:-2]], stack)
-    if _differs(network.read([TOKENS[-2:]], stack)[0, -1], expected, network):
+    logits = network.read([TOKENS[-2:]], stack)
+    # A norm that the model never calls, as it reads only its weight, drops no tokens.
+    if logits.shape[1] != 1 or _differs(logits[0, 0], expected, network):
         raise ValueError("its results change with the engine's caches")
 
 
