@@ -20,6 +20,7 @@ from ..config.profile import prompt_defaults, with_defaults
 from ..mac import StayAwake
 from .job import Job, LoadJob, QueryJob
 from .records import Counters, Health, ModelCard, RequestRecord, State, Status
+from .split import SplitWorker
 from .stream import Stream
 from .supervisor import Supervisor
 from .watched import Trace, WatchedStream
@@ -258,6 +259,7 @@ class Pool:
             pid=worker.pid,
             info=worker.info,
             stats=worker.stats,
+            parts=worker.parts() if isinstance(worker, SplitWorker) else [],
             vision=checkpoint.vision,
             no_vision_reason=checkpoint.no_vision_reason,
         )

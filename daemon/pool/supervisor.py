@@ -11,6 +11,7 @@ import logging
 import math
 import time
 from collections.abc import Callable
+from functools import partial
 
 from ...protocol.errors import Fault, RequestError
 from ..config.budget import machine_budget
@@ -22,6 +23,7 @@ from .launcher import Launcher
 from .line import Line
 from .memory import Claim, Plan, plan_memory
 from .records import State
+from .split import SplitWorker
 from .worker import Worker
 
 log = logging.getLogger(__name__)
@@ -56,7 +58,8 @@ class Supervisor:
 
     def worker_for(self, model: ServedModel) -> Worker:
         if model.key not in self.workers:
-            self.workers[model.key] = Worker(model, self._live, self.launcher, self.replan, self._restarted)
+            kind = partial(SplitWorker, is_pinned=self.is_pinned) if model.load.split else Worker
+            self.workers[model.key] = kind(model, self._live, self.launcher, self.replan, self._restarted)
         return self.workers[model.key]
 
     def name(self, worker: Worker) -> str:

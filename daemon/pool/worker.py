@@ -15,7 +15,7 @@ import zmq
 from msgspec.structs import replace
 
 from ...protocol.codec import VERSION, encode
-from ...protocol.commands import SetBudget
+from ...protocol.commands import Load, SetBudget
 from ...protocol.events import Hello, LoadFailed, ModelInfo, Ready, Report, Stats, Update
 from ..config.catalog import ServedModel
 from ..config.live import LiveConfig
@@ -259,13 +259,16 @@ class Worker:
     def _greet(self, version: str) -> None:
         assert self._process
         if version == VERSION:
-            load = replace(self.model.load, memory_budget=self.budget, memory_ceiling=self.ceiling)
-            self._send(encode(replace(load, checks_folder=str(self._live.home.checks))))
+            self._send(encode(self._load_command()))
             self._load_sent = True
         else:
             self._load_failure = "mlxd was upgraded and is restarting"
             self._process.kill(self._load_failure)
             self._launcher.on_outdated(f"the daemon is {VERSION} and a new worker is {version}")
+
+    def _load_command(self) -> Load:
+        load = replace(self.model.load, memory_budget=self.budget, memory_ceiling=self.ceiling)
+        return replace(load, checks_folder=str(self._live.home.checks))
 
     def _become_ready(self, ready: Ready) -> None:
         if self.state is not State.STARTING:

@@ -36,7 +36,7 @@ class Model:
 
 def load(settings: Load) -> Model:
     folder = Path(settings.folder)
-    network, config = load_network(folder, settings)
+    network, config = load_network(folder, settings, settings.part)
     drafted = add_drafters(network, measure(network, config), settings)
     network, drafters = drafted.network, drafted.drafters
     files = [*checkpoint_files(folder), *(file for drafter in drafters for file in drafter.files)]

@@ -1,0 +1,208 @@
+"""What is checked before a load, and what happens when a node is lost. One leader and one node serve all."""
+
+import json
+import os
+import shutil
+import signal
+from types import SimpleNamespace
+from urllib.request import Request, urlopen
+
+import psutil
+import pytest
+import zmq
+from click.testing import CliRunner
+
+from mlxd.daemon.cli import main
+from mlxd.daemon.config.schema import Config
+from mlxd.daemon.split import messages
+from mlxd.daemon.split.key import shared_secret
+from mlxd.protocol.codec import encode
+from mlxd.protocol.curve import prove
+from support.nodes import CHECKPOINTS, KEY, Node, card, config, is_gone, table
+from support.server import Server, free_port, wait_until
+
+pytestmark = pytest.mark.timeout(600)
+every_case = pytest.mark.skipif(
+    os.environ.get("MLXD_TEST_SPLITS") != "all", reason="MLXD_TEST_SPLITS is not all"
+)
+OTHER_KEY = KEY[::-1]
+REQUEST = {
+    "prompt": [5, 6, 7],
+    "max_tokens": 200,
+    "seed": 3,
+    "logit_bias": dict.fromkeys(range(311, 320), -100),
+}
+
+
+@pytest.fixture(scope="module")
+def macs(tmp_path_factory):
+    from support import tiny
+
+    root, (kind, shape) = tmp_path_factory.mktemp("macs"), CHECKPOINTS["full"]
+    folder = tiny.build(kind, root / "model", **shape)
+    copy = shutil.copytree(folder, root / "copy")
+    retrained = tiny.build(kind, root / "retrained", seed=1, **shape)
+    on_node = table("split", copy) + table("second", copy) + table("retrained", retrained)
+    with Node(root / "node", config(on_node)) as node:
+        tables = table("alone", folder) + table("absent", folder, nodes=[f"127.0.0.1:{free_port()}"])
+        for size, name in enumerate(("split", "second", "retrained", "unknown"), 4):  # a worker for each
+            tables += table(name, folder, nodes=[node.address], max_batch=size, memory_share="1GB")
+        with Server(root / "leader", config=config(tables, memory_budget="8GB")) as server:
+            text = server.post("/v1/completions", REQUEST | {"model": "alone"}).json()["choices"][0]["text"]
+            yield SimpleNamespace(server=server, node=node, on_node=on_node, tables=tables, text=text)
+
+
+def stream(server, interrupt):
+    """The text, and any error that ended it. `interrupt` is called after its first part."""
+    body = json.dumps(REQUEST | {"model": "split", "stream": True}).encode()
+    text = ""
+    with urlopen(
+        Request(f"{server.url}/v1/completions", body, {"Content-Type": "application/json"})
+    ) as lines:
+        for event in (json.loads(line[6:]) for line in lines if line.startswith(b"data: {")):
+            if "error" in event:
+                return text, event["error"]["message"]
+            if (part := event["choices"][0]["text"]) and not text:
+                interrupt()
+            text += part
+    return text, None
+
+
+def ranks(macs):
+    return [psutil.Process(card(macs.server, "split")["pid"]), *macs.node.followers()]
+
+
+@pytest.mark.parametrize(
+    ("model", "cause"),
+    [
+        ("absent", "does not take connections"),
+        ("unknown", "it has no model named 'unknown'"),
+        ("retrained", "its model.safetensors differs"),
+    ],
+)
+def test_a_mismatch_names_the_mac_and_loads_nothing(macs, model, cause):
+    before = macs.node.followers()
+    response = macs.server.post("/v1/completions", REQUEST | {"model": model})
+    assert response.status == 503
+    assert cause in response.text and "the node 127.0.0.1:" in response.text
+    assert macs.node.followers() == before and not card(macs.server, model)["pid"]
+
+
+def test_a_wrong_key_is_refused(macs, tmp_path):
+    with Server(tmp_path, config=config(macs.tables, key=OTHER_KEY)) as stranger:
+        response = stranger.post("/v1/completions", REQUEST | {"model": "split"})
+    assert response.status == 503 and "refused the key" in response.text
+
+
+@pytest.mark.parametrize("client", ["right", "plain", "another key pair"])
+def test_a_node_answers_only_the_leader_s_key_pair(macs, client):
+    with zmq.Context.instance().socket(zmq.DEALER) as socket:
+        socket.linger = 0
+        if client != "plain":
+            prove(socket, shared_secret(Config(node_key=KEY)))
+        if client == "another key pair":
+            socket.curve_publickey, socket.curve_secretkey = zmq.curve_keypair()
+        socket.connect(f"tcp://{macs.node.address}")
+        socket.send(b"not a message")
+        assert bool(socket.poll(30_000 if client == "right" else 500)) == (client == "right")
+        if client == "right":
+            assert isinstance(messages.decode_reply(socket.recv()), messages.Refusal)
+            socket.send(encode(messages.Describe([str(macs.node.home.root.parent.parent / "copy")])))
+            assert "no model named" in messages.decode_reply(socket.recv()).cause
+
+
+def test_a_reply_resumes_when_a_killed_node_returns(macs):
+    lost = []
+
+    def kill_node():
+        lost.extend(ranks(macs))
+        macs.node.process.kill()
+        wait_until(lambda: all(map(is_gone, lost)))
+        assert macs.server.post("/v1/completions", REQUEST | {"model": "alone"}).status == 200
+        assert macs.node.address in wait_until(lambda: card(macs.server, "split")["error"])
+        macs.node.start()
+
+    assert stream(macs.server, kill_node) == (macs.text, None)
+    assert card(macs.server, "split")["restarts"] and not card(macs.server, "alone")["restarts"]
+
+
+def test_ps_doctor_and_the_metrics_show_each_part(macs):
+    assert macs.server.post("/admin/load", {"model": "split"}).status == 200
+    wait_until(lambda: card(macs.server, "split")["parts"][1]["state"] == "ready")
+    rows = CliRunner().invoke(main, ["ps"], env=macs.server.env).output.splitlines()
+    (row,) = [row for row in rows if macs.node.address in row and row.startswith("split ")]
+    assert "layers 0-" in row and "ready" in row and "ring" in row
+    series = f'mlxd_part_memory_bytes{{model_name="split",node="{macs.node.address}",use="weights"}}'
+    assert series in macs.server.get("/metrics").text
+    assert "is a node" in CliRunner().invoke(main, ["ps"], env=macs.node.env).output
+
+
+@every_case
+def test_doctor_checks_every_split(macs):
+    report = CliRunner().invoke(main, ["doctor"], env=macs.server.env).output
+    assert "split: every Mac is ready for a pipeline split over ring" in report
+    assert "model.safetensors differs" in report
+    assert f"running at {macs.node.address}" in CliRunner().invoke(main, ["doctor"], env=macs.node.env).output
+
+
+@every_case
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_reply_outlasts_any_rank(macs, rank, number):
+    lost = []
+
+    def hit():
+        lost.extend(ranks(macs))
+        lost[rank].send_signal(number)
+
+    assert stream(macs.server, hit) == (macs.text, None)
+    assert all(map(is_gone, lost))
+
+
+@every_case
+def test_models_share_a_node_s_budget_and_an_idle_one_gives_way(macs):
+    def serve(name):
+        response = macs.server.post("/v1/completions", REQUEST | {"model": name, "max_tokens": 4})
+        assert response.status == 200, response.text
+
+    def on_node(name):
+        return card(macs.server, name)["parts"][1:]
+
+    for budget, fit_together in ((200_000_000, True), (50_000_000, False)):
+        macs.node.write_config(config(macs.on_node, memory_budget=budget))
+        serve("split")
+        wait_until(lambda: on_node("split")[0]["memory_budget"] == budget)  # noqa: B023
+        serve("second")
+        assert bool(on_node("split")) == fit_together
+        assert sum(part["memory_budget"] for part in on_node("split") + on_node("second")) <= budget
+        macs.server.post("/admin/unload", {"model": "second"})
+    macs.node.write_config(config(macs.on_node))
+
+
+def test_a_frozen_node_ends_a_reply_with_the_cause_and_no_rank_is_left(macs):
+    macs.server.write_config(config(macs.tables, memory_budget="8GB", node_timeout="1s"))
+    assert macs.server.post("/admin/reload").status == 200
+    lost, frozen = [], []
+
+    def freeze():
+        lost.extend(ranks(macs))
+        frozen.extend([psutil.Process(macs.node.process.pid), *lost[1:]])
+        for process in frozen:
+            process.suspend()
+
+    try:
+        text, error = stream(macs.server, freeze)
+    finally:
+        for process in frozen:
+            process.resume()
+    assert macs.text.startswith(text)
+    assert macs.node.address in error and "node_timeout" in error
+    wait_until(lambda: all(map(is_gone, lost)))
+
+
+@every_case
+def test_no_rank_outlives_its_leader(macs):
+    wait_until(lambda: macs.server.post("/admin/load", {"model": "split"}).status == 200)
+    lost = ranks(macs)
+    macs.server.process.kill()
+    wait_until(lambda: all(map(is_gone, lost)))
