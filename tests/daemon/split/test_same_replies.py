@@ -1,0 +1,194 @@
+"""A split model gives the replies of one process. MLXD_TEST_SPLITS=all runs every kind, split and size."""
+
+import itertools
+import json
+import os
+import random
+import shutil
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from support import vision
+from support.nodes import CHECKPOINTS, Node, card, config, table
+from support.server import Server, wait_until
+
+# Ranks spin while they wait for each other, so on few cores each case takes a while.
+EVERY_CASE = list(itertools.product(CHECKPOINTS, ("pipeline", "tensor"), (2, 3)))
+CASES = EVERY_CASE if os.environ.get("MLXD_TEST_SPLITS") == "all" else [("recurrent", "pipeline", 2)]
+AMPLE = "2GB"
+SCHEMA = {
+    "type": "object",
+    "properties": {"a": {"type": "boolean"}, "b": {"enum": ["left", "right"]}},
+    "required": ["a", "b"],
+    "additionalProperties": False,
+}
+TOOL = {"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}
+
+
+def prompt(seed, length):
+    return random.Random(seed).choices(range(256), k=length)
+
+
+def complete(server, model, **fields):
+    route = "/v1/chat/completions" if "messages" in fields else "/v1/completions"
+    response = server.post(route, {"model": model, "seed": 7, "max_tokens": 10} | fields)
+    assert response.status == 200, response.text
+    return response.json()
+
+
+def said(answer):
+    def without_ids(choice):
+        for call in choice.get("message", {}).get("tool_calls") or ():
+            del call["id"]
+        return choice
+
+    return [*map(without_ids, answer["choices"]), answer["usage"]["completion_tokens"]]
+
+
+def together(server, model, requests):
+    with ThreadPoolExecutor(len(requests)) as threads:
+        return list(threads.map(lambda fields: said(complete(server, model, **fields)), requests))
+
+
+def metric(server, name):
+    line = next(line for line in server.get("/metrics").text.splitlines() if line.startswith(name))
+    return float(line.rpartition(" ")[2])
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize(("kind", "split", "ranks"), CASES)
+def test_a_split_gives_the_replies_of_one_process(tmp_path, kind, split, ranks):
+    from support import tiny
+
+    folder = tiny.build(CHECKPOINTS[kind][0], tmp_path / "model", **CHECKPOINTS[kind][1])
+    on_node, chat = table("split", folder), [{"role": "user", "content": "Hi"}]
+    endless = {"logit_bias": dict.fromkeys(range(311, CHECKPOINTS[kind][1].get("vocab_size", 320)), -100)}
+    mixed = [
+        endless | {"prompt": prompt(1, 40), "temperature": 0},
+        endless | {"prompt": prompt(2, 9), "temperature": 1, "top_p": 0.9, "n": 2},
+        {"prompt": prompt(3, 30), "structured_outputs": {"json": SCHEMA}},
+        {"messages": chat, "thinking_budget": 4},
+        {
+            "messages": chat,
+            "tools": [TOOL],
+            "tool_choice": "required",
+            "enable_thinking": False,
+        },
+    ]
+    # Its rows fit when they start, and then outgrow their first buffers.
+    growing = endless | {"prompt": prompt(10, 98), "max_tokens": 10, "n": 8}
+    long = endless | {"prompt": prompt(20, 120), "temperature": 0, "max_tokens": 4}
+    with ExitStack() as stack:
+        nodes = [
+            stack.enter_context(Node(tmp_path / f"node{rank}", config(on_node, memory_budget=AMPLE)))
+            for rank in range(1, ranks)
+        ]
+        tables = table("alone", folder, speculation=False, disk_cache=False, memory_share="100MB")
+        tables += table("split", folder, nodes=[node.address for node in nodes], split=split)
+        server = stack.enter_context(Server(tmp_path / "leader", config=config(tables, memory_budget=AMPLE)))
+
+        assert together(server, "split", mixed) == together(server, "alone", mixed)
+        parts = wait_until(lambda: (own := card(server, "split")["parts"])[-1]["memory_used"] and own)
+        assert [part["node"] for part in parts] == [None, *(node.address for node in nodes)]
+        assert max(part["weight_bytes"] for part in parts) < card(server, "alone")["info"]["weight_bytes"]
+        assert ("mtp" in card(server, "split")["info"]["drafters"]) == (kind == "recurrent")
+
+        # Drafts that are right at first, and then wrong.
+        regex = {"prompt": prompt(4, 20), "structured_outputs": {"regex": "[a-z]{16}"}, "max_tokens": 30}
+        expected = complete(server, "alone", **regex)
+        text = expected["choices"][0]["text"]
+        drafted = complete(server, "split", **regex, prediction={"content": text[:10] + "qq" + text[12:]})
+        assert said(drafted) == said(expected)
+        assert metric(server, 'vllm:spec_decode_num_accepted_tokens_total{model_name="split"}') > 0
+
+        def lend(room):
+            """Leave the last node so much room, and return what that leaves the scheduler."""
+            before = card(server, "split")["stats"]["memory_budget"]
+            nodes[-1].write_config(config(on_node, memory_budget=parts[-1]["weight_bytes"] + room))
+            wait_until(lambda: card(server, "split")["stats"]["memory_budget"] != before)
+            return card(server, "split")["stats"]["memory_budget"] - info["weight_bytes"]
+
+        # The tightest Mac is a node, with room for two requests of the whole context.
+        info = card(server, "split")["info"]
+        room = 2 * (info["max_budget"] - info["weight_bytes"]) * 50_000_000 // lend(50_000_000)
+        lend(room)
+        assert said(complete(server, "split", **growing)) == said(complete(server, "alone", **growing))
+        wait_until(lambda: card(server, "split")["stats"]["preemptions"], 10)
+        assert card(server, "split")["parts"][-1]["memory_used"] <= parts[-1]["weight_bytes"] + room
+        nodes[-1].write_config(config(on_node, memory_budget=AMPLE))
+        wait_until(lambda: card(server, "split")["stats"]["memory_budget"] > 100e6)
+
+        expected = said(complete(server, "alone", **long))
+        assert said(complete(server, "split", **long)) == expected
+        followers = [follower for node in nodes for follower in node.followers()]
+        before = sum(sum(follower.cpu_times()[:2]) for follower in followers)
+        time.sleep(1)
+        assert sum(sum(follower.cpu_times()[:2]) for follower in followers) - before < 0.3, (
+            "an idle rank spins"
+        )
+        assert card(server, "split")["restarts"] == 0
+
+        assert server.stop() == 0
+        assert not any(node.followers() for node in nodes)
+        server.start()
+        again = complete(server, "split", **long)
+        assert said(again) == expected
+        assert again["usage"]["prompt_tokens_details"]["cached_tokens"] >= 110
+
+
+@pytest.mark.skipif(CASES is not EVERY_CASE, reason="MLXD_TEST_SPLITS is not all")
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize(
+    ("kind", "split"),
+    [
+        ("qwen3.5", "pipeline"),
+        ("qwen3-vl-experts", "pipeline"),
+        ("qwen3-vl", "tensor"),
+        ("ministral3", "pipeline"),
+    ],
+)
+def test_images_over_a_split(tmp_path, vision_model, kind, split):
+    folder = shutil.copytree(vision_model(kind), tmp_path / "model")
+    if split == "tensor":
+        double_key_value_heads(folder)
+    pictures = [f"data:image/png;base64,{vision.encoded(picture)}" for picture in vision.PICTURES]
+    parts = [{"type": "image_url", "image_url": {"url": url}} for url in pictures]
+    common = {
+        "logit_bias": dict.fromkeys(range(vision.FIRST_MARKER, vision.VOCABULARY), -100),
+        "max_tokens": 6,
+        "logprobs": True,
+        "enable_thinking": False,
+    }
+    requests = [
+        common | {"messages": [{"role": "user", "content": [*shown, {"type": "text", "text": "What?"}]}]}
+        for shown in (parts, parts[::-1], [])
+    ]
+    with Node(tmp_path / "node", config(table("split", folder))) as node:
+        tables = table("alone", folder) + table("split", folder, nodes=[node.address], split=split)
+        with Server(tmp_path / "leader", config=config(tables)) as server:
+            expected = logprobs(together(server, "alone", requests))
+            assert not np.allclose(expected[0], expected[1], atol=1e-3), "the pictures make no difference"
+            assert np.allclose(logprobs(together(server, "split", requests)), expected, atol=1e-3)
+            assert card(server, "split")["restarts"] == 0
+
+
+def logprobs(replies):
+    return [[entry["logprob"] for entry in choice["logprobs"]["content"]] for choice, _ in replies]
+
+
+def double_key_value_heads(folder):
+    """The tiny vision models have one, which two ranks cannot share."""
+    settings = json.loads((folder / "config.json").read_text())
+    settings["text_config"]["num_key_value_heads"] = 2
+    (folder / "config.json").write_text(json.dumps(settings))
+    weights = load_file(folder / "model.safetensors")
+    for name in [
+        name for name in weights if name.endswith(("self_attn.k_proj.weight", "self_attn.v_proj.weight"))
+    ]:
+        weights[name] = np.concatenate([weights[name], weights[name][::-1]])
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
