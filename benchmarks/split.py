@@ -24,7 +24,7 @@ from support.server import Server, wait_until
 
 SUBNET = "192.0.2"  # reserved for documentation, and here it exists only inside the namespaces
 QUESTION = [{"role": "user", "content": "Tell me about the moon."}]
-TOKENS = 24
+TOKENS = 16
 
 
 def ip(command: str) -> None:
