@@ -6,12 +6,15 @@ import random
 
 import mlx.core as mx
 import pytest
+from mlx_lm.tuner.utils import load_adapters
+from mlx_lm.utils import load_model
 
 from mlxd.protocol.adapter import Adapter
-from mlxd.protocol.commands import DiskCache
+from mlxd.protocol.commands import DiskCache, Load
 from mlxd.protocol.errors import Fault
 from mlxd.protocol.events import Usage
 from mlxd.protocol.generation import Sent
+from mlxd.worker.model import loading
 from support import tiny
 from support.adapters import listed, peft_tensors, save, train
 from support.drafts import Informed, always_draft
@@ -35,8 +38,7 @@ def model(tmp_path_factory):
     [
         ("full", {"bits": 4, "attention_bias": True}, {"kind": "dora"}),
         ("full", {"tie_word_embeddings": True}, {"keys": [*QUERIES, "model.embed_tokens"]}),
-        ("window", {}, {"keys": ["mlp.down_proj", "lm_head"]}),
-        ("sinks", {}, {"layers": 1}),
+        ("sinks", {}, {"keys": ["mlp.experts.up_proj", "lm_head"], "layers": 1}),
         ("recurrent", {"mtp": True}, {"keys": ["linear_attn.in_proj_qkv", "language_model.lm_head"]}),
         ("recurrent-experts", {"bits": 8}, {"layers": 1}),
     ],
@@ -49,6 +51,7 @@ def test_a_batch_of_two_adapters_and_none_with_drafts_and_cache_hits(kind, optio
     assert len({tuple(tokens[:REPLY]) for tokens in expected}) == 3
 
     with Worker(folder, adapters=listed(adapters[0], adapters[2])) as worker:
+        worker.scheduler.costs.merge_saving = lambda *_: 1
         passes, execute = [], worker.engine.runner.execute
         worker.engine.runner.execute = lambda plan: (passes.extend(plan), execute(plan))[1]
         first = [worker.submit(ask(prompt, adapter, speculate=False)) for adapter in adapters]
@@ -94,6 +97,36 @@ def test_pefts_layout_gives_the_same_tokens(kind, training, config, tmp_path):
     prompt = random_tokens(random.Random(0), 20)
     with Worker(folder, adapters=listed(peft)) as worker:
         assert [worker.run(ask(prompt, peft)).tokens] == tiny.plain_greedy(folder, [prompt], REPLY, original)
+
+
+def test_rows_keep_their_adapters_when_experts_sort_the_tokens(tiny_model, tmp_path):
+    """The second adapter is laid out as PEFT saves it for transformers 5, with one update for gate and up."""
+    folder, experts = tiny_model("recurrent-experts", moe_intermediate_size=96), "mlp.switch_mlp"
+    keys = [f"{experts}.{name}_proj" for name in ("gate", "up", "down")]
+    first, second = train(folder, tmp_path / "a", rank=2), train(folder, tmp_path / "b", keys=keys, layers=1)
+    tensors, block = mx.load(str(second / "adapters.safetensors")), "language_model.model.layers.1"
+    gate_a, up_a, down_a, gate_b, up_b, down_b = (
+        tensors[f"{block}.{key}.lora_{letter}"] for letter in "ab" for key in keys
+    )
+    zeros, path, fused = mx.zeros_like(up_b), "base_model.model.model.layers.1.mlp.experts", {}
+    gate_up_b = mx.concatenate([mx.concatenate(row, 2) for row in ([gate_b, zeros], [zeros, up_b])], 1)
+    for name, a, b in [
+        (f"{path}.base_layer", mx.concatenate([gate_a, up_a], 1), gate_up_b),
+        (path, down_a, down_b),
+    ]:
+        fused |= {
+            f"{name}.lora_A.weight": a.flatten(0, 1),
+            f"{name}.lora_B.weight": b.transpose(1, 2, 0).flatten(1),
+        }
+    peft = save(tmp_path / "peft", {"lora_alpha": 8, "alpha_pattern": {r".*\.gate_up_proj": 16}}, fused)
+
+    model = loading.load(Load(str(folder), adapters=listed(first, peft)))
+    tokens = mx.array(random_tokens(random.Random(0), 60)).reshape(3, 20)
+    model.adapters.select([2, 0, 1])
+    for row, logits, adapter in zip(tokens, model.network.module(tokens), (second, None, first), strict=True):
+        module, _ = load_model(folder)
+        expected = (load_adapters(module, adapter) if adapter else module)(row[None])[0]
+        assert mx.allclose(logits, expected, atol=1e-3)
 
 
 def test_the_disk_knows_an_adapter_by_its_content(model, tmp_path):

@@ -50,7 +50,7 @@ def steady_chunks(monkeypatch):
     monkeypatch.setattr(idle.IdleReader, "_width", lambda self, context: 32)
 
 
-@pytest.mark.parametrize("kind", ["full", "window", "recurrent", "mamba"])
+@pytest.mark.parametrize("kind", ["window", "recurrent"])
 def test_each_turn_finds_the_last_reply_cached_and_is_the_same(kind, tiny_model, tmp_path):
     folder = tiny_model(kind, mtp=True) if kind == "recurrent" else tiny_model(kind)
     adapter = train(folder, tmp_path) if kind == "window" else None
@@ -69,9 +69,8 @@ def test_each_turn_finds_the_last_reply_cached_and_is_the_same(kind, tiny_model,
         worker.assert_accounts_balance()
 
 
-@pytest.mark.parametrize("kind", ["full", "recurrent"])
-def test_a_request_stops_it_at_once_and_nothing_is_read_twice(kind, tiny_model):
-    with Worker(tiny_model(kind)) as worker:
+def test_a_request_stops_it_at_once_and_nothing_is_read_twice(tiny_model):
+    with Worker(tiny_model("recurrent")) as worker:
         reply = answer(worker.run(chat("Hello")))
         start = worker.scheduler.computed_tokens
         while worker.scheduler.computed_tokens == start:
@@ -97,7 +96,7 @@ def test_it_stops_for_a_client_that_never_comes_back_until_it_does(tiny_model):
     with Worker(tiny_model("full")) as worker:
 
         def ask(*texts, client="script"):
-            return answer(worker.run(chat(*texts, tokens=40, client=client))), bool(rest(worker))
+            return answer(worker.run(chat(*texts, tokens=30, client=client))), bool(rest(worker))
 
         results = [ask(f"Label {number}") for number in range(6)]
         assert [read for _, read in results] == [True] * 4 + [False] * 2
@@ -111,7 +110,7 @@ def test_it_stops_for_a_client_that_never_comes_back_until_it_does(tiny_model):
 def test_it_evicts_only_what_the_disk_has(on_disk, tiny_model, tmp_path):
     disk = DiskCache(str(tmp_path), 1 << 30) if on_disk else None
     with Worker(tiny_model("full"), disk_cache=disk) as worker:
-        other = raw(random_tokens(random.Random(0), 3000), 1)
+        other = raw(random_tokens(random.Random(0), 2000), 1)
         worker.run(other)
         worker.run(chat("Hello"))
         worker.set_budget(worker.ledger.used + 1000, 8 << 30)

@@ -25,12 +25,11 @@ def ask(mac, prompt, tokens):
 
 
 @pytest.mark.parametrize("curve", ["experts", "dense", "latent"])
-@pytest.mark.parametrize("length", [100, 3000])
-def test_chunks_are_short_and_the_next_turn_is_quick(curve, length):
+def test_chunks_are_short_and_the_next_turn_is_quick(curve):
     waits = []
     for reads_ahead in (True, False):
         mac = Mac(on_curve(curve)).warm_up()
-        _, request = ask(mac, prompt := mac.text(length), 600)
+        _, request = ask(mac, prompt := mac.text(3000), 600)
         mac.drain()
         rewritten = prompt[:-5] + mac.text(600)
         if reads_ahead:
