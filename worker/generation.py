@@ -10,8 +10,8 @@ from ..protocol.events import Accepted, ModelInfo, RequestEvent, Stats
 from ..protocol.generation import Generation
 from ..protocol.vision import image_error
 from .background import Background
+from .early_frontend import EarlyFrontend
 from .engine import Engine
-from .frontend import Frontend
 from .link import Link, failure
 from .model import loading
 from .plan.images import PromptImages
@@ -27,7 +27,7 @@ from .vision.encoder import ImageEncoder
 
 class GenerationService:
     def __init__(self, load: Load, link: Link) -> None:
-        folder = Path(load.folder)
+        folder, early_frontend = Path(load.folder), EarlyFrontend(load)
         self._followers = followers = Followers(load.part, link.watch)
         self.model = model = followers.join(loading.load(load))
         self._footprint = footprint = model.spec.footprint
@@ -37,12 +37,7 @@ class GenerationService:
         ceiling = followers.ceiling(self._granted.memory_ceiling)
         check_usable(footprint, ceiling)
         self._ceiling, self._context = ceiling, context_for(footprint, ceiling, self._own_context)
-        self._frontend = frontend = Frontend(
-            folder,
-            model.network.logits_width,
-            trust_remote_code=load.trust_remote_code,
-            chat_template=load.chat_template,
-        )
+        self._frontend = frontend = early_frontend.result(model.network.logits_width)
         self._defaults = model_defaults(folder)
         self._encoder = ImageEncoder(frontend.pictures) if frontend.pictures else None
         self.engine = Engine(model, load, followers, lambda: link.call_soon(lambda: None), self._encoder)

@@ -96,7 +96,7 @@ class Chaos:
             return [card["pid"] for card in models if card["pid"] and (card["info"] or also_loading)]
 
         with suppress(ProcessLookupError):
-            os.kill(rng.choice(wait_until(victims)), number)
+            os.kill(rng.choice(wait_until(victims, 600)), number)
 
     def freeze(self, rng):
         self.kill(rng, signal.SIGSTOP)
