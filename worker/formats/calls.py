@@ -7,6 +7,7 @@ brace is kept back, so a call that goes wrong never looks whole.
 """
 
 import json
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -53,6 +54,11 @@ class Toolset:
     schemas: Schemas
     enforced: Collection[str] = ()  # the tools whose calls a grammar has shaped
 
+    def meant_name(self, name: str) -> str:
+        """Models put a namespace before a tool's name, as in `functions.search`."""
+        short = re.split("[.:]", name, maxsplit=1)[-1]
+        return short if name not in self.schemas and short in self.schemas else name
+
 
 class Call:
     """A call that is being read. Its arguments are written without their closing brace."""
@@ -71,7 +77,7 @@ class Call:
     def open(self, name: object) -> None:
         if not isinstance(name, str) or len(name.split()) != 1 or not name.strip().isprintable():
             raise Malformed
-        self.name = name.strip()
+        self.name = self.tools.meant_name(name.strip())
         if not self.marked and self.name not in self.tools.schemas:
             raise Malformed
         self._sink.open_call(self.name)
@@ -153,7 +159,20 @@ class Calls:
         if not self.open and self.opener:
             start = self.opener
         separators = [self.separator, *([";", ","] if self.bare and not self.separator.strip() else [])]
-        return tuple(f"{separator} {start or '{'}" for separator in separators)
+        return *(f"{separator} {start or '{'}" for separator in separators), *self.run_on_starts
+
+    @cached_property
+    def run_on_starts(self) -> tuple[str, ...]:
+        """How a call begins that the model put between the same markers as the one before."""
+        if self.open or self.bare or not self.tail.strip():
+            return ()
+        return tuple(start for start in self.unmarked_starts if not start.startswith(NAME))
+
+    @cached_property
+    def last_tag(self) -> str:
+        """The tag that closes what the opener began, if there is one."""
+        tags = TAG.findall(self.tail + self.close)
+        return tags[-1] if tags and not SLOT.search(tags[-1]) else ""
 
     @cached_property
     def tails(self) -> tuple[str, ...]:
@@ -161,7 +180,8 @@ class Calls:
 
     @cached_property
     def closes(self) -> tuple[str, ...]:
-        return tuple(filter(str.strip, self._with_slips(self.close)))
+        unlisted = [self.close.removeprefix("]")] if self.close.startswith("]") else []
+        return tuple(filter(str.strip, (*self._with_slips(self.close), *unlisted)))
 
     def _with_slips(self, text: str) -> tuple[str, ...]:
         """The text, and then the ways to forget a tag of it that could not be the start of another call."""
@@ -171,6 +191,9 @@ class Calls:
     def read(self, cursor: Cursor, tools: Toolset, sink: CallSink) -> Reading[None]:
         """Parses from the opener, if there is one, to the end of the calls that belong to it."""
         marked = bool(self.opener and (yield from cursor.accept(self.opener)))
+        if marked and TAG.fullmatch(self.opener):
+            yield from cursor.skip()
+            yield from cursor.accept(self.opener)  # written twice
         if rest := self.open.strip().removeprefix(self.opener):
             yield from cursor.skip()
             yield from cursor.accept(rest)
@@ -185,6 +208,8 @@ class Calls:
                 raise Malformed
             call.end()
             if not self.closes:
+                if marked and (yield from cursor.peek(*self.run_on_starts)):
+                    continue
                 if self.bare and (yield from cursor.peek(*self.next_starts)):
                     yield from cursor.accept(*filter(str.strip, (self.separator, ";", ",")))
                 return

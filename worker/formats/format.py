@@ -7,9 +7,11 @@ thought's closing marker then ends any message, and a bridge starts the next.
 from collections.abc import Collection
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import cached_property
 
 from ..steering.lark import ANY_TEXT, Lark
 from .calls import Calls, Schemas
+from .json_calls import JsonEnvelope
 from .markers import NAME, SLOT, TAG, leading_space, trailing_space
 
 
@@ -69,6 +71,19 @@ class Format:
     @property
     def message_end(self) -> str:
         return self.thought.close.strip() if self.thought and self.bridge else ""
+
+    @cached_property
+    def json_slips(self) -> dict[str, Calls]:
+        """Models of any layout fall back on JSON between their own markers. By how each way starts."""
+        calls = self.calls
+        if calls is None or calls.bare or not calls.last_tag:
+            return {}
+        opener, layout = calls.opener, JsonEnvelope()
+        one = Calls(layout, head=opener, tail=calls.last_tag, opener=opener)
+        listed = Calls(layout, open=opener + "[", separator=", ", close="]" + calls.last_tag, opener=opener)
+        own = "".join((calls.open + calls.head).split()) + "{" * bool(calls.layout.starts)
+        ways = {opener + "{": one, opener + "[{": listed}
+        return {start: way for start, way in ways.items() if not own.startswith(start)}
 
     def describe(self) -> dict[str, str]:
         """What was found, for people."""

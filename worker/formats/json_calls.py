@@ -12,8 +12,9 @@ from .cursor import Cursor, Malformed, Reading, Sink, finish
 from .values import ValueReader
 
 _NAME_KEYS = ("name", "tool_name", "function", "tool")
-_ARGUMENT_KEYS = ("arguments", "parameters", "args")
+_ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 _NOTE_KEYS = ("id", "type")
+_FENCES = ("```json", "```")
 
 
 class JsonArguments(Layout):
@@ -46,7 +47,10 @@ class JsonEnvelope(Layout):
         members: list[str] = []  # arguments that came before the name
         others: dict[str, str] = {}
         count: int | None = None  # of the members of the arguments' object, once that has been read
-        yield from cursor.expect("{")
+        fenced = (yield from cursor.expect("{", *_FENCES * call.marked)).text != "{"
+        if fenced:
+            yield from cursor.expect("{")
+        outer = (yield from self._accept_outer_object(cursor)) if call.marked else False
         while True:
             yield from cursor.skip()
             key = parse_json((yield from values.key()))
@@ -61,7 +65,9 @@ class JsonEnvelope(Layout):
                 count = yield from _read_arguments(
                     cursor, values, call.write if call.name else members.append
                 )
-            elif key in others or (name is None and not call.marked and key not in (*self.keys, *_NOTE_KEYS)):
+            elif key in others or key == self.arguments_key:
+                raise Malformed  # a client would keep only one of its values
+            elif name is None and not call.marked and key not in (*self.keys, *_NOTE_KEYS):
                 raise Malformed
             else:
                 others[key] = yield from values.whole_value()
@@ -71,11 +77,21 @@ class JsonEnvelope(Layout):
             yield from cursor.skip()
             if (yield from cursor.peek("}")):
                 break
-        yield from self._read_end(call, flat=count is not None and values.objects == 1)
+        if outer or fenced:
+            yield from cursor.expect("}")
+            yield from cursor.skip()
+            yield from cursor.accept("}" if outer else "```")
+        else:
+            yield from self._read_end(call, flat=count is not None and values.objects == 1)
         if not call.name:
             call.open(name)
             call.write("".join(members))
         self._write_strays(call, others, count)
+
+    def _accept_outer_object(self, cursor: Cursor) -> Reading[bool]:
+        """Consumes the start of an object around the envelope: a second brace, or OpenAI's `function`."""
+        yield from cursor.skip()
+        return bool((yield from cursor.accept("{", '"function": {', '"type": "function", "function": {')))
 
     def _holds_arguments(self, key: str, call: Call, name: Any) -> bool:
         if key == self.arguments_key:
@@ -95,11 +111,15 @@ class JsonEnvelope(Layout):
         """Arguments that the model wrote beside the name."""
         declared = declared_keys(call.schema)
         for key, value in others.items():
+            if key == self.name_key:
+                if parse_json(value) == call.name and key not in declared:
+                    continue
+                raise Malformed  # the tool's name, or an argument
             if key in self.keys or (key == "type" and value == '"function"'):
                 if count is None and key in declared:
                     raise Malformed  # it may be an argument
                 continue
-            if key in _NOTE_KEYS and key not in declared:
+            if key in _NOTE_KEYS and key not in declared and count is not None:
                 continue
             if key not in declared and (declared or not call.marked):
                 raise Malformed
@@ -137,7 +157,7 @@ def _read_arguments(cursor: Cursor, values: ValueReader, sink: Sink) -> Reading[
     if (yield from cursor.accept("{")):
         return (yield from values.items(sink, "}", keyed=True))
     inner = parse_json((yield from values.whole_value()))
-    if inner is None:
+    if inner in (None, ""):
         return 0
     if not isinstance(inner, str) or not isinstance(parse_json(inner), dict):
         raise Malformed

@@ -1,7 +1,7 @@
 """Arguments as tagged text, such as `<parameter=city>Oslo</parameter>`.
 
-Strings are not quoted, so only the tool's schema tells "2" from 2. A value streams until it holds one of
-the layout's own tags in an unexpected place; `tagged_repair` then decides what was meant.
+A value streams until it holds one of the layout's own tags in an unexpected place; `tagged_repair` then
+decides what was meant.
 """
 
 import json
@@ -11,13 +11,13 @@ from functools import cached_property
 from typing import Any
 
 from ..steering.lark import Lark
-from ..steering.schema import TYPES, allowed_types, declared_keys, item_schema, json_type, member_schema
+from ..steering.schema import TYPES, allowed_types, declared_keys, json_type, member_schema
 from ..steering.schema_rules import SchemaRules
-from .calls import Call, Layout, parse_json
-from .cursor import Found, Malformed, Reading, Sink
-from .markers import KEY, SLOT, SYMBOL, leading_space, trailing_space, without_one_tag
+from .calls import Call, Layout
+from .cursor import Found, Reading
+from .markers import KEY, SLOT, SYMBOL, trailing_space, without_one_tag
 from .tagged_repair import Repair, Tags, key_of
-from .values import WORDS, as_json, escaped
+from .tagged_values import TaggedValue
 
 _ANY_KEY = r"""/[^<>"\s\/][^<>"\n]{0,63}/ & ~/.*\s/"""
 
@@ -45,7 +45,16 @@ class TaggedArguments(Layout):
         if len(headers) > 1:
             slips.append(key_open + KEY + '">')  # the attribute that gives the type was left out
         keyless = tuple(header.removeprefix(key_open) for header in headers)
-        return Tags((*headers, *slips), keyless, key_open, self.closer, self.separator, self.wrapper)
+        return Tags(
+            (*headers, *slips),
+            keyless,
+            key_open,
+            self.closer,
+            self.separator,
+            self.wrapper,
+            self.item_key,
+            self.quoted,
+        )
 
     # Reading
 
@@ -63,14 +72,22 @@ class TaggedArguments(Layout):
         while found:
             found = yield from self._read_value(call, self._start_value(call, found, keys), found, keys)
 
-    def _start_value(self, call: Call, header: Found, keys: list[str]) -> "_Value":
+    def _start_value(self, call: Call, header: Found, keys: list[str]) -> TaggedValue:
         key = key_of(header)
         call.write(f"{', ' if keys else ''}{json.dumps(key, ensure_ascii=False)}: ")
         keys.append(key)
-        return _Value(self, call, member_schema(call.schema, call.schema, key), header.text, call.write)
+        schema = member_schema(call.schema, call.schema, key)
+        types, _ = allowed_types(call.schema, schema)
+        # Where the header gives the type, it outranks the schema.
+        if self.typed_headers and header.text == self.header and (not types or "string" in types):
+            schema, types = {"type": "string"}, {"string"}
+        elif header.text in self.typed_headers.values() and types != {"string"}:
+            kinds = [kind for kind, typed in self.typed_headers.items() if typed == header.text]
+            schema, types = (schema if self.item_key else {"type": kinds}), set(kinds)
+        return TaggedValue(self.tags, call, key, schema, types)
 
     def _read_value(
-        self, call: Call, value: "_Value", header: Found, keys: list[str]
+        self, call: Call, value: TaggedValue, header: Found, keys: list[str]
     ) -> Reading[Found | None]:
         """Returns the header of the next argument, if there is one."""
         cursor, tags, calls = call.cursor, self.tags, call.calls
@@ -91,7 +108,7 @@ class TaggedArguments(Layout):
             cursor.put_back(closer)
 
         text = yield from cursor.rest()
-        first, *others, rest = Repair(tags, call, keys, text, nested=bool(self.item_key)).arguments()
+        first, *others, rest = Repair(tags, call, keys, text).arguments()
         value.write(first.value)
         value.end(first.closed)
         for argument in others:
@@ -106,54 +123,6 @@ class TaggedArguments(Layout):
         """One of these without the rest of the closer shows a slip."""
         markers = call.cursor.markers
         return [markers.plain(symbol) for symbol in SYMBOL.findall(markers.spell(self.closer))]
-
-    def decode(self, call: Call, schema: Any, raw: str) -> str:
-        """The JSON for a value's text. One that is not of its type stays a string, for the tool to judge."""
-        types, listed = allowed_types(call.schema, schema)
-        if self.item_key and (nested := self._decode_nested(call, schema, types, raw)):
-            return nested
-        text = call.cursor.markers.plain(raw)
-        literal: str | None = WORDS.get(text.strip(), text.strip())
-        try:
-            value = parse_json(literal)
-        except Malformed:
-            structured = "string" not in types and types & {"array", "object"}
-            literal = as_json(text, python=True) if structured else None
-            value = parse_json(literal) if literal else text
-        kind = "integer" if type(value) is int and "integer" in types else json_type(value)
-        fits = text not in listed and (kind in types or "string" not in types)
-        if literal and (self.quoted or (kind != "string" and fits)):
-            return literal
-        return json.dumps(text, ensure_ascii=False)
-
-    def _decode_nested(self, call: Call, schema: Any, types: set[str], raw: str) -> str | None:
-        if not raw.strip():
-            return (
-                None
-                if "string" in types
-                else "[]"
-                if "array" in types
-                else "{}"
-                if "object" in types
-                else None
-            )
-        children = self.tags.children(call.cursor.markers, raw)
-        if children is None:
-            if "string" not in types and call.cursor.markers.pattern(self.tags.key_open).whole.search(raw):
-                raise Malformed
-            return None
-        if "array" in types or ("object" not in types and {key for key, _ in children} == {self.item_key}):
-            items = (
-                self.decode(call, item_schema(call.schema, schema, place), text)
-                for place, (_, text) in enumerate(children)
-            )
-            return f"[{', '.join(items)}]"
-        members = (
-            f"{json.dumps(key, ensure_ascii=False)}: "
-            + self.decode(call, member_schema(call.schema, schema, key), text)
-            for key, text in children
-        )
-        return f"{{{', '.join(members)}}}"
 
     # The grammar
 
@@ -209,46 +178,3 @@ class TaggedArguments(Layout):
 
 def _keyed(lark: Lark, text: str, key: str) -> str:
     return " ".join(key if part == KEY else lark.literal(part) for part in SLOT.split(text))
-
-
-class _Value:
-    """Turns a value's text into JSON, as it arrives if it can only be a string."""
-
-    def __init__(self, layout: TaggedArguments, call: Call, schema: Any, header: str, sink: Sink) -> None:
-        types, _ = allowed_types(call.schema, schema)
-        if layout.typed_headers and header == layout.header and (not types or "string" in types):
-            schema, types = {"type": "string"}, {"string"}
-        elif header in layout.typed_headers.values() and types != {"string"}:
-            kinds = [kind for kind, typed in layout.typed_headers.items() if typed == header]
-            schema, types = (schema if layout.item_key else {"type": kinds}), set(kinds)
-        self._layout, self._call, self._schema, self._sink = layout, call, schema, sink
-        self._types = set() if layout.quoted else types
-        self._padding = leading_space(layout.closer)
-        self._gap = trailing_space(layout.closer)  # which is left over where the closer was forgotten
-        self._parts: list[str] = []
-        self._streaming = False
-
-    def write(self, text: str) -> None:
-        self._parts.append(text)
-        if not self._streaming:
-            if not self._surely_string():
-                return
-            self._streaming = True
-            self._sink('"')
-        text = "".join(self._parts)
-        # What may be the white space before the closing tag is kept back.
-        kept = min(len(self._padding + self._gap), len(trailing_space(text)))
-        self._parts = [text[len(text) - kept :]]
-        self._sink(escaped(self._call.cursor.markers.plain(text[: len(text) - kept])))
-
-    def end(self, closed: bool = True) -> None:
-        text = "".join(self._parts).removesuffix("" if closed else self._gap).removesuffix(self._padding)
-        if self._streaming:
-            self._sink(escaped(text) + '"')
-        else:
-            self._sink(self._layout.decode(self._call, self._schema, text))
-
-    def _surely_string(self) -> bool:
-        if self._types == {"string", "null"}:
-            return sum(map(len, self._parts)) > len("null" + self._padding + self._gap)
-        return self._types == {"string"}

@@ -14,6 +14,8 @@ from .calls import Call
 from .cursor import Found
 from .markers import SYMBOL, Markers, trailing_space
 
+_LAST_CLOSING_TAG = re.compile(r"</([\w.-]{1,64})(=[\w.-]{0,64})?>?\s{0,8}\Z")
+
 
 @dataclass(frozen=True)
 class Tags:
@@ -23,6 +25,8 @@ class Tags:
     closer: str
     separator: str
     wrapper: tuple[str, str] | None
+    item_key: str
+    quoted: bool
 
     def children(self, markers: Markers, text: str) -> list[tuple[str, str]] | None:
         """The keys and texts of nested tags, or None if the text is not made of them."""
@@ -35,6 +39,15 @@ class Tags:
             children.append((key_of(header), text[header.match.end() : closer.start()]))
             at = closer.end()
         return children
+
+    def wrong_closer(self, key: str, value: str) -> str:
+        """The end of an unclosed value, if it is a tag that stands for the closer: `</KEY>` or `</param>`."""
+        tag = _LAST_CLOSING_TAG.search(value)
+        if tag is None or re.search(rf"<{re.escape(tag[1])}\b", value):
+            return ""
+        own = re.findall(r"\w+", self.closer + self.key_open)
+        is_closer = tag[1] == key or any(len(tag[1]) > 3 and word.startswith(tag[1]) for word in own)
+        return tag[0] if is_closer else ""
 
 
 @dataclass(frozen=True)
@@ -85,9 +98,9 @@ class _Scanner:
 class Repair(_Scanner):
     """`text` runs from inside the value of the last of the `keys` to the end of the reply."""
 
-    def __init__(self, tags: Tags, call: Call, keys: list[str], text: str, nested: bool) -> None:
+    def __init__(self, tags: Tags, call: Call, keys: list[str], text: str) -> None:
         super().__init__(tags, call.cursor.markers, text)
-        self._call, self._keys, self._nested = call, keys, nested
+        self._call, self._keys, self._nested = call, keys, bool(tags.item_key)
         self._declared = declared_keys(call.schema)
         self._next_headers = [tags.separator + header for header in tags.headers]
 

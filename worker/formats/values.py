@@ -22,6 +22,7 @@ _SCALAR_CHARACTERS = string.ascii_letters + string.digits + "+-."
 _BARE_KEY = re.compile(r"""[^"'{}\[\](),<\n\ud800-\udfff]{1,256}""")
 _BRACKETS = {"{": "}", "[": "]", "(": ")"}
 _HEX_DIGITS = {"u": 4, "x": 2, "U": 8}
+_PYTHON_ESCAPES = {"a": r"\u0007", "v": r"\u000b", "\n": ""}
 # Models often write these into strings as they are.
 _UNESCAPED = {code: json.dumps(chr(code))[1:-1] for code in (*range(0x20), ord('"'))}
 
@@ -128,6 +129,11 @@ class ValueReader:
             return "\\" + letter
         if letter == "'":
             return letter
+        if self._python and letter in _PYTHON_ESCAPES:
+            return _PYTHON_ESCAPES[letter]
+        if self._python and letter in tuple(string.octdigits):
+            digits = letter + (yield from self._cursor.skip(string.octdigits))
+            return escaped(chr(int(digits[:3], 8))) + digits[3:]
         if letter == "u" or (self._python and letter in _HEX_DIGITS):
             digits = yield from self._cursor.characters(_HEX_DIGITS[letter])
             if digits.strip(string.hexdigits) or int(digits, 16) > 0x10FFFF:

@@ -51,11 +51,11 @@ class ChannelReader:
         try:
             if not (yield from cursor.peek(format.channel, format.message, "to=")):
                 raise Malformed
-            found = yield from cursor.seek((format.message, "{"), collect)
+            found = yield from cursor.seek((format.message, "{", format.message_end), collect)
+            if found.text == format.message_end:
+                raise Malformed
         except (Malformed, Ended):
-            if not cursor.cut_off:
-                self._router.content("".join(parts))
-            return Channel.CONTENT
+            return Channel.CONTENT if cursor.cut_off else self._end_open_header("".join(parts))
         cursor.take(len(found.raw) * (found.text == format.message))
         header = "".join(parts)
         recipients = [name for name in _RECIPIENT.findall(header) if name not in ("assistant", "user")]
@@ -64,6 +64,14 @@ class ChannelReader:
         # Models sometimes name two channels. The last one counts.
         channel = header.rpartition(cursor.markers.spell(format.channel))[2].lstrip()
         return Channel.REASONING if channel.startswith("analysis") else Channel.CONTENT
+
+    def _end_open_header(self, text: str) -> Channel:
+        """The marker after the header was forgotten, so the message starts after the channel's name."""
+        channel = re.escape(self._cursor.markers.spell(self._format.channel))
+        named = re.match(rf"\s*{channel}(analysis|commentary|final)\s*", text)
+        is_thought = named is not None and named[1] == "analysis"
+        (self._router.reasoning if is_thought else self._router.content)(text[named.end() if named else 0 :])
+        return Channel.REASONING if is_thought else Channel.CONTENT
 
     def _read_call(self, recipient: str) -> Reading[bool]:
         router, tools = self._router, self._router.expectation.tools

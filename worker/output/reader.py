@@ -1,7 +1,7 @@
 """Reads a reply as its format lays it out: a thought, an answer and calls."""
 
 from ...protocol.events import Channel
-from ..formats.calls import CallList, Toolset
+from ..formats.calls import CallList, Calls, Toolset
 from ..formats.cursor import Ended, Reading
 from ..formats.format import Format, Opening
 from ..formats.markers import NAME, TAG, trailing_space
@@ -50,6 +50,9 @@ class Reader:
             return True
         if self._format.sign_off and (yield from cursor.accept(self._format.sign_off)):
             return True
+        last_tag = self._calls.last_tag if self._calls and self._router.whole_calls else ""
+        if last_tag and (yield from cursor.accept(last_tag)):
+            return True  # written twice
         if not bridge:
             return False
         if (yield from cursor.accept(bridge)):
@@ -171,11 +174,20 @@ class Reader:
             found = yield from cursor.sees_one_of(self._expected.tools.schemas)
         return (yield from self._read_calls()) if found else ""
 
+    def _peek_json_slip(self) -> Reading[Calls | None]:
+        slips = self._format.json_slips
+        self._router.phase, before = Channel.CALL_ARGUMENTS, self._router.phase
+        found = yield from self._cursor.peek(*slips)
+        self._router.phase = before
+        return found and slips[found.text]
+
     def _read_calls(self) -> Reading[str | None]:
         """Returns None after calls, or else the text that turned out to be none."""
         cursor, router, calls = self._cursor, self._router, self._calls
         assert calls
         marked = bool(calls.opener and (yield from cursor.peek(calls.opener)))
+        if marked and (slip := (yield from self._peek_json_slip())):
+            calls = slip
         skipped = ""
         if calls.bare and not marked and calls.separator.strip():
             skipped = found.raw if (found := (yield from cursor.accept(calls.separator))) else ""
@@ -188,6 +200,8 @@ class Reader:
             if isinstance(sink, CallList):
                 router.replay(sink, escaped_grammar=True)
             return None
+        if router.whole_calls and failed.strip() == cursor.markers.spell(calls.opener) and cursor.ended:
+            return None  # the opener in place of the last call's closer
         # A string that was never closed runs on into the next call, which may be sound.
         seam = cursor.markers.pattern(calls.tail + calls.close + calls.opener).whole.search(failed, 1)
         if seam and calls.opener and (calls.tail + calls.close).strip():

@@ -21,6 +21,7 @@ PROPERTIES = {
     "n": {"type": "integer"},
 }
 TOOLS = (Tool("f", "", {"properties": PROPERTIES}), Tool("g", "", {"properties": PROPERTIES}))
+CALL = '{"name":"f","arguments":{"a":"1"}}'
 
 
 def play(player, name, written, **request):
@@ -68,6 +69,22 @@ def tagged(call):
         ("ministral", '[TOOL_CALLS]f{"a":"1"}', {"a": "1"}),
         ("python", '<|calls|>[f(a="""x\n"y" """, list=(1, 2))]<|/calls|>', {"a": 'x\n"y" ', "list": [1, 2]}),
         ("harmony", '<|channel|>commentary to=functions.f {"a":"1"}', {"a": "1"}),
+        ("qwen3.6", xml("<parameter=a>\n1\n</a>\n<parameter=n>\n2\n</n>"), {"a": "1", "n": 2}),
+        ("qwen3.6", xml("<parameter=a>\n1\n</parameter\n<parameter=b>\n2\n</param>"), {"a": "1", "b": "2"}),
+        ("qwen3.6", xml("<parameter=a>\n<a>1</a>"), {"a": "<a>1</a>"}),
+        ("qwen3.6", xml("<parameter=a>\n1</div>"), {"a": "1</div>"}),
+        ("glm4.7", "<tool_call>f<arg_key>a</arg_key><arg_value>x</arg_key></tool_call>", {"a": "x"}),
+        ("qwen3.6", tagged(CALL), {"a": "1"}),
+        ("glm4.7", tagged(CALL), {"a": "1"}),
+        ("qwen3", tagged(f"[{CALL}]"), {"a": "1"}),
+        ("qwen3", tagged(f"```json\n{CALL}\n```"), {"a": "1"}),
+        ("qwen3", tagged(f"{{{CALL}}}"), {"a": "1"}),
+        ("qwen3", tagged(f'{{"type": "function", "function": {CALL}}}'), {"a": "1"}),
+        ("qwen3", tagged(tagged(CALL)), {"a": "1"}),
+        ("qwen3", f"<tool_call>\n{CALL}\n<tool_call>", {"a": "1"}),
+        ("qwen3", tagged('{"name":"functions.f","input":{"a":"1"}}'), {"a": "1"}),
+        ("qwen3", tagged('{"name":"f","arguments":""}'), {}),
+        ("python", '<|calls|>f(a="\\0\\1011\\\n\\a")<|/calls|>', {"a": "\0A1\a"}),
     ],
 )
 def test_a_plain_slip_is_repaired(player, name, written, arguments):
@@ -80,6 +97,20 @@ def test_a_call_without_its_opening_tag_follows_text(player):
         player, "qwen3.6", "Ok.\n" + xml("<parameter=a>\n1\n</parameter>").removeprefix("<tool_call>\n")
     )
     assert (outcome.content, outcome.calls) == ("Ok.", [("f", {"a": "1"})])
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3.6"])
+def test_several_calls_between_one_pair_of_markers_are_all_made(player, name):
+    calls = [("f", {"a": "1"}), ("g", {}), ("f", {"n": 2})]
+    outcome = play(player, name, STYLES[name].calls(*calls).replace("</tool_call>\n<tool_call>\n", ""))
+    assert (outcome.calls, outcome.content) == (calls, "")
+
+
+@pytest.mark.parametrize("gap", [" ", "\n"])
+def test_a_header_with_no_end_keeps_its_channel(player, gap):
+    script = f"<|channel|>analysis{gap}Hm<|end|><|start|>assistant<|channel|>final{gap}Yes<|return|>"
+    outcome = player("harmony").play(script)
+    assert (outcome.reasoning, outcome.content) == ("Hm", "Yes")
 
 
 def test_a_strict_call_without_its_opening_tag_is_checked(player):
@@ -107,6 +138,10 @@ def test_the_last_channel_of_a_header_counts(player):
         ("qwen3", tagged('{"name":"f","arguments":{"a": "1", "a": "2"}}')),
         ("qwen3", tagged('{"name":"f","arguments":{"a": "C:\\dir\\new"}}')),
         ("qwen3", tagged('{"name":"f","arguments":{"map": {"x": 1, "n": 2}}')),
+        ("qwen3", tagged('{"name":"f","arguments":{"a": "1"}, "arguments":{"b": "2"}}')),
+        ("qwen3", tagged('{"name":"f","arguments":{"a": "1"}, "name": "Bob"}')),
+        ("qwen3", tagged('{"name":"f","id": 7}')),
+        ("glm4.7", "<tool_call>f<arg_key>a</arg_key></tool_call>"),
         ("qwen3", 'It looks like {"name":"f","arguments":{"a":"1"}}'),
         ("qwen3.6", "Write <function=other>\n</function>\n</tool_call>"),
         ("qwen3.6", xml("<parameter=a>\n1\n</parameter>\n<parameter=a>\n2\n</parameter>")),

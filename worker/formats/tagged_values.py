@@ -1,0 +1,99 @@
+"""Turns the text of a tagged value into JSON. Only the tool's schema tells "2" from 2."""
+
+import json
+import re
+from typing import Any
+
+from ..steering.schema import allowed_types, item_schema, json_type, member_schema
+from .calls import Call, parse_json
+from .cursor import Malformed
+from .markers import leading_space, trailing_space
+from .tagged_repair import Tags
+from .values import WORDS, as_json, escaped
+
+# What may turn out to be the value's closer, misspelt.
+_MAYBE_CLOSER = re.compile(r"<(/[\w.=-]{0,129}>?\s{0,8})?\Z")
+
+
+class TaggedValue:
+    """Writes one argument's value to the call, as it arrives if it can only be a string."""
+
+    def __init__(self, tags: Tags, call: Call, key: str, schema: Any, types: set[str]) -> None:
+        self._tags, self._call, self._key, self._schema = tags, call, key, schema
+        self._types = set() if tags.quoted else types
+        self._padding = leading_space(tags.closer)
+        self._gap = trailing_space(tags.closer)  # which is left over where the closer was forgotten
+        self._sent: list[str] = []
+        self._held: list[str] = []
+
+    def write(self, text: str) -> None:
+        self._held.append(text)
+        if not self._sent:
+            if not self._surely_string():
+                return
+            self._call.write('"')
+        text = self._call.cursor.markers.plain("".join(self._held))
+        tag = _MAYBE_CLOSER.search(text)
+        body = text[: tag.start()] if tag else text
+        # What may be the white space before the closing tag is kept back too.
+        end = len(body) - min(len(self._padding + self._gap), len(trailing_space(body)))
+        self._held = [text[end:]]
+        self._sent.append(text[:end])
+        self._call.write(escaped(text[:end]))
+
+    def end(self, closed: bool = True) -> None:
+        text = "".join(self._held)
+        if not closed:
+            whole = "".join(self._sent) + text
+            if not whole.strip():
+                raise Malformed  # nothing shows that an empty value was meant
+            text = text.removesuffix(self._tags.wrong_closer(self._key, whole) or self._gap)
+        text = text.removesuffix(self._padding)
+        self._call.write(escaped(text) + '"' if self._sent else self._decode(self._schema, text))
+
+    def _surely_string(self) -> bool:
+        if self._types == {"string", "null"}:
+            text = "".join(self._held)
+            return len(text.partition("<")[0]) > len("null" + self._padding + self._gap) or len(text) > 160
+        return self._types == {"string"}
+
+    def _decode(self, schema: Any, raw: str) -> str:
+        """A value that is not of its type stays a string, for the tool to judge."""
+        types, listed = allowed_types(self._call.schema, schema)
+        if self._tags.item_key and (nested := self._decode_nested(schema, types, raw)):
+            return nested
+        text = self._call.cursor.markers.plain(raw)
+        literal: str | None = WORDS.get(text.strip(), text.strip())
+        try:
+            value = parse_json(literal)
+        except Malformed:
+            structured = "string" not in types and types & {"array", "object"}
+            literal = as_json(text, python=True) if structured else None
+            value = parse_json(literal) if literal else text
+        kind = "integer" if type(value) is int and "integer" in types else json_type(value)
+        fits = text not in listed and (kind in types or "string" not in types)
+        if literal and (self._tags.quoted or (kind != "string" and fits)):
+            return literal
+        return json.dumps(text, ensure_ascii=False)
+
+    def _decode_nested(self, schema: Any, types: set[str], raw: str) -> str | None:
+        tags, root, markers = self._tags, self._call.schema, self._call.cursor.markers
+        if not raw.strip():
+            empty = {"string": None, "array": "[]", "object": "{}"}
+            return next((text for kind, text in empty.items() if kind in types), None)
+        children = tags.children(markers, raw)
+        if children is None:
+            if "string" not in types and markers.pattern(tags.key_open).whole.search(raw):
+                raise Malformed
+            return None
+        if "array" in types or ("object" not in types and {key for key, _ in children} == {tags.item_key}):
+            items = (
+                self._decode(item_schema(root, schema, place), text)
+                for place, (_, text) in enumerate(children)
+            )
+            return f"[{', '.join(items)}]"
+        members = (
+            f"{json.dumps(key, ensure_ascii=False)}: {self._decode(member_schema(root, schema, key), text)}"
+            for key, text in children
+        )
+        return f"{{{', '.join(members)}}}"
