@@ -100,8 +100,9 @@ async def _await_acceptance(pool: Pool, streams: list[Stream], streamed: bool) -
 async def _collect(streams: list[Stream], choices: int) -> list[Output]:
     outputs = []
     for index, stream in enumerate(streams):
-        outputs += join([event async for events in stream for event in events], index * choices)
-    return sorted(map(without_broken_calls, await checked(outputs)), key=lambda output: output.choice)
+        whole = [event async for events in stream for event in events]
+        outputs += await checked(stream, join(whole, index * choices))
+    return sorted(map(without_broken_calls, outputs), key=lambda output: output.choice)
 
 
 async def _forward(
@@ -112,7 +113,7 @@ async def _forward(
     try:
         for index, stream in enumerate(streams):
             async for events in stream:
-                data = b"".join(map(writer.write, await checked(join(events, index * choices))))
+                data = b"".join(map(writer.write, await checked(stream, join(events, index * choices))))
                 now = monotonic()
                 if data or now - written_at >= PING_SECONDS:
                     written_at = now

@@ -63,11 +63,13 @@ def prompt_defaults(prompt: Prompt, thinking: Thinking, settings: ModelSettings)
 def _decide(asked: Thinking, usual: Thinking) -> Thinking:
     """Whether a reply thinks, and how much, is decided here alone. None leaves it to the template.
 
-    A request that gives an effort or a budget takes nothing from its profile, which may switch thinking off.
+    A request that asks for thinking, or for an amount of it, takes nothing from its profile that prevents it.
     """
     if asked.effort is None and asked.budget is None and asked.enabled is not False:
-        asked = _fill(asked, enabled=usual.enabled, effort=usual.effort, budget=usual.budget)
-    return _fill(asked, enabled=True if asked.effort else None)
+        budget = None if asked.enabled and usual.budget == 0 else usual.budget
+        asked = _fill(asked, enabled=usual.enabled, effort=usual.effort, budget=budget)
+    is_on = asked.effort or (asked.budget and (usual.enabled or usual.effort))
+    return _fill(asked, enabled=True if is_on else None)
 
 
 def _with_kwargs(thinking: Thinking, kwargs: dict[str, Any]) -> tuple[Thinking, dict[str, Any]]:

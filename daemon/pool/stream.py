@@ -118,6 +118,11 @@ class Stream(Job):
             self.end(outcome or error.fault.value)
             self._wake()
 
+    def reject(self, error: RequestError) -> None:
+        """The reader has found fault with the reply, which the worker may already have finished."""
+        self.fail(error)
+        self.outcome = error.fault.value
+
     def usage(self) -> Usage:
         usage = Usage.of_choices([finished.usage for finished in self._finished.values()])
         usage.prompt_tokens = self.prompt_tokens

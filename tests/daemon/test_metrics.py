@@ -71,6 +71,17 @@ def test_totals_agree_with_what_clients_were_told(server, scripter):
     assert 0 < after("mlxd_model_memory_bytes", use="weights") < after("mlxd_memory_budget_bytes")
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_reply_that_breaks_its_schema_is_no_success(server, scripter, stream):
+    wanted = {"type": "json_schema", "json_schema": {"name": "set", "schema": {"uniqueItems": True}}}
+    messages = [{"role": "user", "content": scripter().message("[1,1]<|im_end|>")}]
+    body = {"model": "echo", "messages": messages, "response_format": wanted, "stream": stream}
+    before = scrape(server)
+    assert "uniqueItems" in server.post("/v1/chat/completions", body).text
+    wait_until(lambda: scrape(server)("mlxd_requests_total") > before("mlxd_requests_total"))
+    assert scrape(server)("vllm:request_success_total") == before("vllm:request_success_total")
+
+
 def test_a_running_request_counts_before_it_ends(server, scripter):
     written = scrape(server)("vllm:generation_tokens_total")
     client = http.client.HTTPConnection("127.0.0.1", server.port)

@@ -100,6 +100,7 @@ class Layout(ABC):
 
     name: str
     starts: tuple[str, ...] = ()  # what the arguments begin with, where the name is among them
+    is_json = False  # llguidance enforces its schemas, and not `SchemaRules`
 
     @property
     def texts(self) -> tuple[str, ...]:
@@ -172,7 +173,9 @@ class Calls:
     def last_tag(self) -> str:
         """The tag that closes what the opener began, if there is one."""
         tags = TAG.findall(self.tail + self.close)
-        return tags[-1] if tags and not SLOT.search(tags[-1]) else ""
+        return (
+            tags[-1] if tags and tags[-1] not in self.open + self.head and not SLOT.search(tags[-1]) else ""
+        )
 
     @cached_property
     def tails(self) -> tuple[str, ...]:

@@ -19,6 +19,7 @@ _FENCES = ("```json", "```")
 
 class JsonArguments(Layout):
     name = "JSON arguments"
+    is_json = True
 
     def read(self, call: Call) -> Reading[None]:
         yield from _read_arguments(call.cursor, ValueReader(call.cursor), call.write)
@@ -36,6 +37,7 @@ class JsonEnvelope(Layout):
     name_key: str = "name"
     arguments_key: str = "arguments"
     name = "JSON"
+    is_json = True
 
     @cached_property
     def starts(self) -> tuple[str, ...]:  # pyright: ignore[reportIncompatibleVariableOverride]

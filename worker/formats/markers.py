@@ -13,9 +13,9 @@ NAME, ID, KEY = "\ue000", "\ue001", "\ue002"
 SLOT = re.compile(f"([{NAME}{ID}{KEY}])")
 _OPENING, _CLOSING = "<«‹◁【⟨〈《", ">»›▷】⟩〉》"
 _BRACKETS = _OPENING + _CLOSING
-TAG = re.compile(
-    rf"[{_OPENING}]/?[|｜\w{NAME}{KEY}][^{_BRACKETS}\n]*[{_CLOSING}]|\[/?[A-Za-z][\w =:{NAME}{KEY}-]+\]"
-)
+_ANGLED = rf"[{_OPENING}]/?[|｜\w{NAME}{KEY}][^{_BRACKETS}\n]*[{_CLOSING}]"
+_SQUARE = rf"\[/?[A-Za-z][\w =:{NAME}{KEY}-]+\]"
+TAG = re.compile(rf"<<{_ANGLED}>>|<{_ANGLED}>|\[{_SQUARE}\]|{_ANGLED}|{_SQUARE}")
 
 SYMBOL = re.compile("[\ud800-\udfff]")
 

@@ -10,14 +10,17 @@ from typing import Any
 
 import msgspec
 from llguidance import grammar_from, regex_to_lark
+from msgspec.structs import replace
 
 from ...protocol.errors import RequestError
 from ...protocol.generation import Chat, Constraint, Tool
 from ...protocol.validation import check
 from ..formats.calls import Schemas
 from ..formats.format import Format, Opening
+from ..steering.exactness import rules_are_exact
 from ..steering.grammar import Compiler
 from ..steering.lark import SPACE, Lark
+from ..steering.patterns import with_portable_patterns
 from ..steering.rewrite import Enforced, Strength, enforceable
 from ..steering.schema import Unenforceable
 
@@ -71,10 +74,10 @@ class ReplyGrammars:
         def source_of(schema: dict[str, Any]) -> str:
             return _joined(self._answer_source(lambda lark: f"{lark.space()} {lark.json(schema)}"))
 
-        schema = _parse(constraint.source, Any)
+        schema = with_portable_patterns(_parse(constraint.source, Any))
         enforced = self._strongest(schema, source_of)
         if enforced.loose:
-            _check_schema("the answer", constraint.source)
+            _check_schema("the answer", json.dumps(schema))
         return AnswerGrammar(source_of(enforced.schema), SPACE, schema if enforced.loose else None)
 
     def calls(self, chat: Chat, beside_answer: bool) -> CallGrammar | None:
@@ -83,7 +86,11 @@ class ReplyGrammars:
         if not (required or beside_answer or any(tool.strict for tool in chat.tools)):
             return None
         tools = [tool for tool in chat.tools if chat.required_tool in (None, tool.name)]
-        strict = [tool for tool in tools if required or tool.strict]
+        strict = [
+            replace(tool, parameters=with_portable_patterns(tool.parameters))
+            for tool in tools
+            if required or tool.strict
+        ]
         enforced = {tool.name: enforceable(tool.parameters, Strength.ALL) for tool in strict}
         if len(json.dumps([each.schema for each in enforced.values()])) > MAX_SOURCE:
             raise RequestError(f"the tools to enforce are too large: the limit is {MAX_SOURCE} characters")
@@ -97,7 +104,9 @@ class ReplyGrammars:
             )
             for source in sources:
                 self._compiler.check(source)
-            checked = {tool.name: tool.parameters for tool in strict if enforced[tool.name].loose}
+            checked = {
+                tool.name: tool.parameters for tool in strict if self._needs_check(enforced[tool.name])
+            }
             return CallGrammar(sources, schemas, checked)
 
         try:
@@ -114,6 +123,10 @@ class ReplyGrammars:
         return self._calls_sources(calls.schemas, allows_parallel_calls(chat), optional=False, thought=False)[
             0
         ]
+
+    def _needs_check(self, arguments: Enforced) -> bool:
+        assert self._format.calls
+        return arguments.loose or not (self._format.calls.layout.is_json or rules_are_exact(arguments.schema))
 
     def _strongest_alone(self, tool: Tool) -> Enforced:
         return self._strongest(

@@ -7,7 +7,7 @@ from dataclasses import replace
 from ...protocol.errors import RequestError
 from ...protocol.generation import Chat, Generation, Thinking
 from ..formats.calls import Toolset
-from ..formats.format import Format, Opening
+from ..formats.format import Format, Opening, Thought
 from ..formats.markers import Markers
 from ..prompt.chat import Rendered
 from ..prompt.encoder import Encoder
@@ -24,6 +24,7 @@ from .router import Expectation
 MAX_WRAP_UP = 2000
 
 _PLAIN = Format()
+_USUAL_THOUGHT = Thought("<think>", "</think>")
 
 
 class Planner:
@@ -40,6 +41,10 @@ class Planner:
             token: self._markers.symbols.get(name, "" if name in vocabulary.hidden else name)
             for name, token in controls.items()
         }
+
+        # Some models think though their template shows no sign of it. Such a thought is read, not steered.
+        may_think = not format.thought and {_USUAL_THOUGHT.open, _USUAL_THOUGHT.close} <= controls.keys()
+        self._free_format = replace(format, thought=_USUAL_THOUGHT) if may_think else format
 
         ends = vocabulary.ids({*TURN_ENDS, *format.ends}) | declared_ends
         self._ends = frozenset(end for end in ends if 0 <= end < vocabulary.width) - {
@@ -101,7 +106,7 @@ class Planner:
         starts_text = rendered.opening is not Opening.ANSWER and not constrained
         return ReplyPlan(
             self._vocabulary,
-            self._format,
+            self._format if grammar else self._free_format,
             self._markers,
             self._symbols,
             self._chat_ends,

@@ -28,6 +28,7 @@ _NOTES = (
     "description",
     "default",
     "examples",
+    "discriminator",
 )
 _NEVER_ENFORCED = (
     *("contains", "minContains", "maxContains", "unevaluatedItems", "unevaluatedProperties"),
@@ -117,7 +118,7 @@ class _Rewriter:
             options = schema.pop("oneOf")
             rest = {key: schema[key] for key in ("type", "required") if key in schema}
             typed = [rest | followed(self._root, option) for option in options]
-            self._loose |= not (schema.pop("discriminator", None) or are_exclusive(self._root, typed))
+            self._loose |= not are_exclusive(self._root, typed)
             if "anyOf" in schema:
                 clauses.append({"anyOf": options})
             else:

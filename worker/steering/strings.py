@@ -116,6 +116,18 @@ def _without_look_around(pattern: str) -> tuple[str, list[str]]:
 
 def _whole_match(pattern: str) -> str:
     """A schema's pattern may match anywhere in the string unless it is anchored."""
-    anchored_end = pattern.endswith("$") and not pattern.endswith("\\$")
-    inner = (pattern[:-1] if anchored_end else pattern).removeprefix("^").replace("$|^", "|")
-    return ("" if pattern.startswith("^") else "(?s:.*)") + f"({inner})" + ("" if anchored_end else "(?s:.*)")
+    branches: list[list[str]] = [[]]
+    depth = 0
+    for part in _PATTERN_PART.findall(pattern):
+        depth += part.startswith("(") - (part == ")")
+        if part == "|" and not depth:
+            branches.append([])
+        else:
+            branches[-1].append(part)
+    return "|".join(map(_whole_branch, branches))
+
+
+def _whole_branch(parts: list[str]) -> str:
+    starts, ends = parts[:1] == ["^"], parts[-1:] == ["$"]
+    inner = "".join(parts[starts : len(parts) - ends]).replace("$|^", "|")
+    return f"{'' if starts else '(?s:.*)'}({inner}){'' if ends else '(?s:.*)'}"

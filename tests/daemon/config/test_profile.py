@@ -48,6 +48,17 @@ def test_a_request_to_think_outranks_its_profile(prompt, asked, expected, off):
     assert (filled.thinking, filled.prompt.template_kwargs) == (expected, {})
 
 
+@pytest.mark.parametrize(
+    ("settings", "asked", "expected"),
+    [
+        ({"thinking": True}, Thinking(budget=5), Thinking(True, budget=5)),
+        ({"thinking_budget": 0}, Thinking(True), Thinking(True)),
+    ],
+)
+def test_a_request_and_its_profile_together_never_stop_what_it_asked_for(settings, asked, expected):
+    assert with_defaults(Generation(chat(), thinking=asked), ModelSettings(**settings)).thinking == expected
+
+
 def test_a_request_not_to_think_outranks_its_profile():
     settings = ModelSettings(chat_template_kwargs={"enable_thinking": True, "reasoning_effort": "high"})
     filled = with_defaults(Generation(chat(), thinking=Thinking(False)), settings)

@@ -66,7 +66,7 @@ def test_renamed_markers_are_found_again(tmp_path_factory, name, random):
     assert (outcome.reasoning, outcome.content, outcome.calls) == (reasoning, "", [CALL])
 
 
-@pytest.mark.parametrize("brackets", ["«»", "[]"])
+@pytest.mark.parametrize("brackets", ["«»", "[]", ("<<", ">>"), ("[[", "]]")])
 def test_tags_may_have_other_brackets(tmp_path, brackets):
     def rebracketed(text):
         return re.sub(r"<(/?\w[^<>]*)>", lambda tag: tag[1].join(brackets), text)
@@ -148,6 +148,14 @@ def test_a_token_that_starts_another_turn_ends_the_reply(player, name, start):
     style = STYLES[name]
     outcome = player(name).play(style.thought.format("Hm.") + style.answer.format("Yes.") + start + " Again?")
     assert (outcome.content, outcome.finish) == ("Yes.", "stop")
+
+
+def test_a_thought_that_only_the_vocabulary_shows_is_no_content(tmp_path):
+    template = "{% for m in messages %}<|im_start|>{{ m.role }} {{ m.content }}<|im_end|>{% endfor %}"
+    player = Player(replace(STYLES["qwen3"], template=template), tmp_path)
+    outcome = player.play("<think>\nHm.\n</think>\n\nUse <think>.<|im_end|>")
+    assert (outcome.reasoning, outcome.content) == ("Hm.", "Use <think>.")
+    assert not player.frontend.supports_thinking
 
 
 def test_no_other_control_token_reaches_the_client(player):

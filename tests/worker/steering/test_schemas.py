@@ -72,6 +72,8 @@ CASES = {
     "not both": (closed(x=PAIR | {"not": {"required": ["a", "b"]}}), {"a": 1}, {"a": 1, "b": 1}),
     "condition": (closed(x=CONDITION), {"kind": "b"}, {"kind": "a"}),
     "password": (closed(x=STRING | {"pattern": r"^(?=.*\d)[a-z\d]{3}$"}), "a1b", "abc"),
+    "anchored branches": (closed(x=STRING | {"pattern": "^a|b$"}), "ac", "cc"),
+    "python pattern": (closed(x=STRING | {"pattern": r"\A{[\w-.]+}\Z"}), "{a-b.c}", "{a b}"),
     "pointer": (closed(x=STRING | {"format": "json-pointer"}), "/a/b", "a"),
     "openapi": (closed(x={"$ref": "#/components/n"}) | {"components": {"n": INTEGER}}, 1, True),
     "double": (closed(x={"type": "number", "minimum": 0, "maximum": 1.7976931348623157e308}), 2.5, -1),
@@ -98,6 +100,13 @@ CHECKED = {
     "set": (model(set[str])["properties"]["x"], ["a", "b"], ["a", "a"], "uniqueItems"),
     "overlap": ({"oneOf": [INTEGER, {"type": "number"}]}, 1.5, 1, "oneOf"),
     "look-around": (STRING | {"pattern": r"^(?!test)\w+(?<!_)$"}, "ab", "testab", "pattern"),
+    "javascript pattern": (STRING | {"pattern": r"^(?!-)[\w-.[]+$"}, "a-[", "-a", "pattern"),
+    "discriminator": (
+        {"oneOf": [closed(a=INTEGER), PAIR], "discriminator": {"propertyName": "a"}},
+        {"b": 1},
+        {"a": 1},
+        "oneOf",
+    ),
     "back-reference": (STRING | {"pattern": r"^(.)\1$"}, "aa", "ab", "pattern"),
     "contains": ({"type": "array", "items": INTEGER, "contains": {"const": 1}}, [2, 1], [2], "contains"),
     "regex": (STRING | {"format": "regex"}, "a+", "(", "format"),
@@ -115,8 +124,23 @@ def test_what_no_grammar_says_is_checked_on_the_finished_value(player, case, nam
         call(player, name, closed(x=value_schema), wrong).check()
 
 
-def test_an_exact_grammar_needs_no_check(player):
-    outcome = call(player, "qwen3", CASES["zod union"][0], {"n": 1, "kind": "a"})
+@pytest.mark.parametrize(
+    ("name", "value_schema", "wrong"),
+    [
+        ("gemma4", STRING | {"enum": ["a", "abc"], "minLength": 2}, "a"),
+        ("python", {"allOf": [closed(a=INTEGER), {"properties": {"b": INTEGER}}]}, {"a": 1, "b": 2}),
+        ("qwen3.6", {"minimum": 3}, 1),
+        ("glm4.7", {"anyOf": [STRING, INTEGER | {"minimum": 10}]}, 5),
+    ],
+)
+def test_what_a_layouts_own_rules_let_through_is_checked(player, name, value_schema, wrong):
+    with pytest.raises(RequestError, match=r"breaks the keyword .* at /x"):
+        call(player, name, closed(x=value_schema), wrong).check()
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3.6"])
+def test_an_exact_grammar_needs_no_check(player, name):
+    outcome = call(player, name, CASES["zod union"][0], {"n": 1, "kind": "a"})
     assert outcome.calls and not outcome.text(Channel.CHECK)
 
 
