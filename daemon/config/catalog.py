@@ -135,6 +135,15 @@ class _Builder:
                 self._catalog.unusable.pop(name, None)
         if config.fallback and config.fallback not in (*models, *self._catalog.missing):
             self._add(config.fallback, partial(self._follow, config.fallback, "fallback"))
+        # A drafter that a model uses is no problem to report.
+        used = {
+            each
+            for model in models.values()
+            for each in (*model.load.found_drafters, model.load.draft_folder)
+        }
+        for name in list(self._catalog.unusable) if used - {None} else ():
+            if os.path.realpath(self._on_disk().get(name, "")) in used:
+                del self._catalog.unusable[name]
         # A name that turns speculation off does so request by request, and so can share a worker.
         speculating = {model.load for model in models.values() if model.settings.speculation}
         for name, model in models.items():

@@ -1,5 +1,6 @@
 """Every kind of head: what it computes in a batch, how it is found, and what happens when it is unusable."""
 
+import io
 import json
 import random
 import re
@@ -71,6 +72,16 @@ def test_heads_leave_a_model_of_full_attention_free_to_resume_anywhere(tiny_mode
     assert [branch.tokens] == tiny.plain_greedy(folder, [[*prompt[:37], 300, 301]], 4)
 
 
+def test_a_chunk_with_an_assistant_still_skips_the_layers_that_share_keys(tiny_model, tmp_path):
+    folder = tiny_model("shared-window")
+    model = loading.load(Load(str(folder), draft_folder=str(drafters.assistant(folder, tmp_path))))
+    cache, graph = model.network.scratch_cache(0), io.StringIO()
+    model.network.read([[1, 2, 3]], cache.stacks[0])
+    model.drafters[0].skip(cache)
+    mx.export_to_dot(graph, cache.arrays())
+    assert graph.getvalue().count("Softmax") == 1  # the second layer's keys need only the first's attention
+
+
 def edit_config(**changes):
     def damage(folder):
         config = json.loads((folder / "config.json").read_text())
@@ -140,6 +151,7 @@ def test_heads_that_predict_are_found_and_accepted_through_the_api(tmp_path):
             drafted, accepted = wait_until(partial(drafts_after_a_reply, name), 300)
             print(name, accepted, drafted)
             assert accepted > 0.8 * drafted
+        assert server.get("/admin/status").json()["unusable"] == {}
         ps = subprocess.run([*MLXD, "ps"], env=server.env, capture_output=True, text=True, check=True)
     for name, kind in kinds.items():
         assert re.search(rf"^{name} .* {kind} (100|[89]\d)%", ps.stdout, re.MULTILINE)

@@ -12,13 +12,14 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models import gemma4_text
 
+from ....protocol.checkpoint import read_json
 from ...cache.attention import FullAttention, QuantizedAttention
 from ...cache.batch import BatchCache
 from ..network import Network
 from ..taps import HiddenStates
 from .drafter import Pick
 from .head import Head, LastHidden, view
-from .weights import fill, read_weights
+from .weights import fill, read_weights, weight_files
 
 _UNSCORED = -1e4  # not infinite, so that a grammar which allows no scored token still leaves a choice
 
@@ -85,10 +86,10 @@ class _Borrowed:
 class Assistant(Head):
     name = "assistant"
 
-    def __init__(self, target: Network, files: list[Path], config: dict[str, Any]) -> None:
+    def __init__(self, target: Network, folder: Path) -> None:
         super().__init__(target)
-        self.module, self.files = AssistantModule(config), files
-        weights = read_weights(files)
+        self.module, self.files = AssistantModule(read_json(folder / "config.json")), weight_files(folder)
+        weights = read_weights(self.files)
         if "lm_head" not in self.module:
             weights = {name: weight for name, weight in weights.items() if not name.startswith("lm_head.")}
         fill(self.module, weights, self.hidden_like.dtype)

@@ -12,6 +12,7 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models import qwen3
 
+from ....protocol.checkpoint import read_json
 from ...cache.attention import FullAttention, QuantizedAttention, SlidingAttention
 from ...cache.batch import BatchCache
 from ...plan.footprint import NARROW_WIDTH, Footprint
@@ -20,7 +21,7 @@ from ..network import Network
 from ..taps import HiddenStates
 from .drafter import Pick
 from .head import Head, view
-from .weights import fill, read_weights
+from .weights import fill, read_weights, weight_files
 
 
 class DFlashModule(nn.Module):
@@ -40,10 +41,12 @@ class DFlash(Head):
     name = "dflash"
     block = True
 
-    def __init__(self, target: Network, files: list[Path], config: dict[str, Any]) -> None:
+    def __init__(self, target: Network, folder: Path) -> None:
         super().__init__(target)
-        config = config | config["dflash_config"]
-        self.module, self.files = DFlashModule(config), files
+        config, files = read_json(folder / "config.json"), weight_files(folder)
+        config |= config["dflash_config"]
+        # Its config decides what its caches hold, so is part of their identity.
+        self.module, self.files = DFlashModule(config), [folder / "config.json", *files]
         weights = {name.removeprefix("model."): weight for name, weight in read_weights(files).items()}
         fill(self.module, weights, self.hidden_like.dtype)
         self.taps = config["target_layer_ids"]

@@ -30,6 +30,7 @@ from .draft_model import DraftModel
 from .drafter import Drafter
 from .head import Head
 from .mtp import Mtp
+from .weights import weight_files
 
 log = logging.getLogger(__name__)
 
@@ -73,18 +74,18 @@ def add_drafters(network: Network, spec: ModelSpec, settings: Load) -> Drafted:
     def from_folder(source: Path, target: Network) -> Drafter | None:
         if not (source / "config.json").exists():
             raise ValueError("it has no config.json")
-        own, files = read_json(source / "config.json"), sorted(source.glob("*.safetensors"))
+        own = read_json(source / "config.json")
         if reason := why_mismatched(own, config):
             raise ValueError(reason)
         match kind := drafter_kind(own):
             case _ if any(each.name == kind for each in model.drafters):
                 return None
             case "mtp":
-                return Mtp(target, files, config)
+                return Mtp(target, weight_files(source), config)
             case "assistant":
-                return Assistant(target, files, own)
+                return Assistant(target, source)
             case "dflash":
-                return DFlash(target, files, own)
+                return DFlash(target, source)
             case _:
                 return DraftModel(target, source, settings)
 
@@ -93,8 +94,7 @@ def add_drafters(network: Network, spec: ModelSpec, settings: Load) -> Drafted:
         return model
     if settings.mtp_path:
         source = Path(settings.mtp_path)
-        files = sorted(source.glob("*.safetensors")) if source.is_dir() else [source]
-        add(source, lambda target: Mtp(target, files, config), named=True)
+        add(source, lambda target: Mtp(target, weight_files(source), config), named=True)
     elif files := own_head_files(folder):
         add(folder, lambda target: Mtp(target, files, config), named=False)
     for source in map(Path, settings.found_drafters):

@@ -11,6 +11,10 @@ from mlx_lm.utils import infer_quant_config
 Weights = dict[str, mx.array]
 
 
+def weight_files(source: Path) -> list[Path]:
+    return sorted(source.glob("*.safetensors")) if source.is_dir() else [source]
+
+
 def read_weights(files: Iterable[Path]) -> Weights:
     weights: Weights = {}
     for file in files:
