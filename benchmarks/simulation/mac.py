@@ -3,13 +3,15 @@
 import itertools
 import random
 from array import array
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from mlxd.protocol.commands import Load
 from mlxd.protocol.events import Channel, Delta, Failed, Finished, Piece, RequestEvent, Usage
+from mlxd.worker.plan.images import PromptImages
 from mlxd.worker.plan.sampling import SamplingParams
+from mlxd.worker.plan.spans import cache_keys
 from mlxd.worker.plan.spec import DrafterSpec, Pressure
 from mlxd.worker.scheduler.budget import context_for
 from mlxd.worker.scheduler.scheduler import Scheduler
@@ -47,6 +49,8 @@ class Client:
     prompt: list[int]
     sent_at: float
     tokens: list[list[int]]  # of each choice
+    new_reply: Callable[[], Any]
+    images: PromptImages
     times: list[float] = field(default_factory=list)  # of each delta
     usages: list[Usage] = field(default_factory=list)
     failed: Failed | None = None
@@ -65,9 +69,12 @@ class Client:
         return max(later - earlier for earlier, later in itertools.pairwise(self.times))
 
     def right_tokens(self, choice: int) -> list[int]:
-        digest, tokens = extend(0, self.prompt)[-1], []
+        keys, reply = cache_keys(array("I", self.prompt), self.images.spans), self.new_reply()
+        digest, tokens = extend(0, [*keys, *self.prompt[len(keys) :]])[-1], []
         for _ in self.tokens[choice]:
-            tokens.append(next_token(digest, _PARAMS.noise_stream(choice)))
+            mask = reply.allowed()
+            tokens.append(next_token(digest, _PARAMS.noise_stream(choice), mask and mask.tobytes()))
+            reply.push(tokens[-1], 0.0)
             (digest,) = extend(digest, tokens[-1:])
         return tokens
 
@@ -84,9 +91,11 @@ class Mac:
         drafter: DrafterSpec | None = None,
         noise: float = 0.02,
         seed: int = 0,
+        lacks: Iterable[str] = (),
         **settings: Any,
     ) -> None:
-        self.spec = spec = model.spec(*[drafter] if drafter else [])
+        """`lacks` names abilities in `ModelSpec`, such as `can_undo`."""
+        self.spec = spec = replace(model.spec(*[drafter] if drafter else []), **dict.fromkeys(lacks, False))
         budget = budget or working_set(gigabytes)
         self.context = context_for(spec.footprint, budget, spec.context)
         self.random = random.Random(seed)
@@ -102,10 +111,17 @@ class Mac:
     def submit(self, prompt: list[int], max_tokens: int | None, choices: int = 1, **fields: Any) -> Client:
         """A chat, whose last five tokens ask for a reply."""
         assert len(prompt) < self.context
-        client = Client(len(self.clients), prompt, self.runner.now, [[] for _ in range(choices)])
+        fields = {
+            "new_reply": PlainReply,
+            "images": PromptImages(),
+            "boundaries": [max(1, len(prompt) - 5)],
+        } | fields
+        tokens = [[] for _ in range(choices)]
+        client = Client(
+            len(self.clients), prompt, self.runner.now, tokens, fields["new_reply"], fields["images"]
+        )
         self.clients.append(client)
         length = min(self.context, len(prompt) + (max_tokens or self.context))
-        fields = {"new_reply": PlainReply, "boundaries": [max(1, len(prompt) - 5)]} | fields
         self.scheduler.add(
             Request(
                 client.id, array("I", prompt), length, _PARAMS, token_bytes=bytes, choices=choices, **fields

@@ -5,6 +5,7 @@ passes the budget. The model's next token is a hash of all before it, so a wrong
 """
 
 import random
+from array import array
 from dataclasses import dataclass
 
 import msgspec
@@ -12,12 +13,17 @@ import numpy as np
 
 from mlxd.worker.plan import ops
 from mlxd.worker.plan.footprint import MAX_PASS_WIDTH
+from mlxd.worker.plan.images import ImageCost
 from mlxd.worker.plan.ops import DiskReport, EntryKey, EntryKind, Plan, Result
+from mlxd.worker.plan.spans import cache_keys
 from mlxd.worker.plan.spec import ModelSpec
 
 from .models import Architecture
 
-_COPY_BYTES_PER_SECOND, _DISK_BYTES_PER_SECOND = 100e9, 2e9
+VOCABULARY = 100_003
+IMAGE_COST = ImageCost(tower=40_000_000, features=2_000_000, workspace=20_000_000)
+_IMAGE_SECONDS = 0.8
+_COPY_BYTES_PER_SECOND = 100e9
 _decode = msgspec.msgpack.Decoder(Plan).decode
 
 
@@ -26,8 +32,12 @@ def extend(digest: int, tokens: list[int]) -> list[int]:
     return [digest := (digest * 1_000_003 + token + 1) % 2_147_483_647 for token in tokens]
 
 
-def next_token(digest: int, noise_stream: int) -> int:
-    return (digest ^ noise_stream) % 100_003
+def next_token(digest: int, noise_stream: int, mask: bytes | None = None) -> int:
+    """With a mask, the first allowed token from there on."""
+    token = (digest ^ noise_stream) % VOCABULARY
+    while mask and not mask[token >> 3] >> (token & 7) & 1:
+        token = (token + 1) % VOCABULARY
+    return token
 
 
 @dataclass
@@ -42,6 +52,8 @@ class SimulatedRunner:
         self.now = 1.0
         self.budget = budget
         self.acceptance = 0.7  # of a network's drafts
+        self.disk_bytes_per_second = 2e9
+        self.stall = 0.0  # seconds that the next pass loses to something else on the machine
         self.passes: list[tuple[int, int]] = []  # rows and width
         self.copied_bytes = self.written_bytes = 0
         self.batches: dict[int, _Batch] = {}
@@ -51,6 +63,7 @@ class SimulatedRunner:
         self._noise, self._random = noise, random.Random(seed)
         self._jobs: list[tuple[float, ops.Write | ops.Read]] = []
         self._entry_bytes = 0
+        self._to_encode: dict[EntryKey, float] = {}  # seconds left, for the tower and each image in memory
         self._logits: list[int] = []
         self._drafts: list[list[int]] = []
 
@@ -61,7 +74,10 @@ class SimulatedRunner:
     @property
     def used(self) -> int:
         live = sum(self._bytes(batch) for batch in self.batches.values())
-        return self._footprint.weight_bytes + live + self._entry_bytes
+        images = sum(
+            IMAGE_COST.tower if key == ops.TOWER_KEY else IMAGE_COST.features for key in self._to_encode
+        )
+        return self._footprint.weight_bytes + live + self._entry_bytes + images
 
     @property
     def disk_busy(self) -> bool:
@@ -82,7 +98,7 @@ class SimulatedRunner:
         self.now += nbytes / _COPY_BYTES_PER_SECOND
 
     def lose_memory(self) -> None:
-        self.batches, self.entries, self._jobs, self._entry_bytes = {}, {}, [], 0
+        self.batches, self.entries, self._jobs, self._entry_bytes, self._to_encode = {}, {}, [], 0, {}
 
     def execute(self, plan: Plan) -> Result:
         result = Result()
@@ -99,7 +115,10 @@ class SimulatedRunner:
 
     def _evict(self, op: ops.Evict, _: Result) -> None:
         for key in op.keys:
-            self._entry_bytes -= self.entry_bytes(key, self.entries.pop(key))
+            if key.kind in (EntryKind.FEATURES, EntryKind.TOWER):
+                del self._to_encode[key]
+            else:
+                self._entry_bytes -= self.entry_bytes(key, self.entries.pop(key))
 
     def _restore(self, op: ops.Restore, result: Result) -> None:
         row = [digest for key in op.spans for digest in self.entries[key]][: op.length]
@@ -146,7 +165,7 @@ class SimulatedRunner:
         moving = [key for key in op.keys if key in source and (source is self.disk or key not in self.disk)]
         start = max([self.now, *(due for due, _ in self._jobs[-1:])])
         nbytes = sum(self.entry_bytes(key, source[key]) for key in moving)
-        self._jobs.append((start + nbytes / _DISK_BYTES_PER_SECOND, op))
+        self._jobs.append((start + nbytes / self.disk_bytes_per_second, op))
 
     _read = _write
 
@@ -162,6 +181,27 @@ class SimulatedRunner:
                 self.written_bytes += self.entry_bytes(key, self.entries[key])
         present, absent = ([key for key in op.keys if (key in self.disk) is each] for each in (True, False))
         return DiskReport(isinstance(op, ops.Read), present, absent)
+
+    def _startencoding(self, op: ops.StartEncoding, _: Result) -> None:
+        key = ops.features_key(op.picture.digest)
+        assert key not in self._to_encode
+        self._to_encode |= {ops.TOWER_KEY: 0.0, key: _IMAGE_SECONDS}
+
+    def _encode(self, op: ops.Encode, result: Result) -> None:
+        (key,) = (key for key, left in self._to_encode.items() if left)
+        self._allocate(IMAGE_COST.workspace)
+        self.now += (seconds := min(op.seconds, self._to_encode[key]))
+        self._to_encode[key] -= seconds
+        result.encoded = not self._to_encode[key]
+
+    def _with_image(self, segment: ops.Segment) -> list[int]:
+        """An image's cache keys stand for its features."""
+        if not (span := segment.image):
+            return segment.tokens
+        assert not self._to_encode[ops.features_key(span.digest)]
+        tokens = array("I", [0] * segment.start + segment.tokens + [0] * span.end)
+        end = segment.start + len(segment.tokens)
+        return cache_keys(tokens, [span])[segment.start : end].tolist() + tokens[span.end : end].tolist()
 
     def _draft(self, op: ops.Draft, result: Result) -> None:
         rows, (drafter,) = self.batches[op.batch].rows, self._spec.drafters
@@ -181,7 +221,7 @@ class SimulatedRunner:
             assert segment.start == len(row)
             drafts = segment.drafts
             inputs.append(
-                segment.tokens
+                self._with_image(segment)
                 + (self._drafts[at][:drafts] if type(drafts) is int and drafts else drafts or [])
             )
         self._run(op.batch, inputs, any(segment.drafts for segment in op.segments), result)
@@ -202,11 +242,12 @@ class SimulatedRunner:
         result.workspace = workspace if width > MAX_PASS_WIDTH else None
         self.passes.append((len(rows), width))
         jitter = self._random.lognormvariate(0, self._noise)
-        self.now += jitter * self._model.curve.seconds(len(rows), width, context)
+        self.now += jitter * self._model.curve.seconds(len(rows), width, context) + self.stall
+        self.stall = 0.0
 
     def _sample(self, op: ops.Sample, result: Result) -> None:
         pairs = zip(op.cells, op.requests, strict=True)
-        result.tokens = [next_token(self._logits[cell], request.noise_stream) for cell, request in pairs]
+        result.tokens = [next_token(self._logits[cell], each.noise_stream, each.mask) for cell, each in pairs]
 
     def _commit(self, op: ops.Commit, _: Result) -> None:
         for row, start, keep in zip(self.batches[op.batch].rows, self._starts, op.keep, strict=True):

@@ -1,9 +1,9 @@
 """Drafts whose choice depends on no timing."""
 
-from mlxd.worker.scheduler.drafters import Drafter
+from mlxd.worker.scheduler.drafters import DraftSource
 
 
-class Informed(Drafter):
+class Informed(DraftSource):
     """Knows the right replies, and spoils each token with some chance."""
 
     name = "informed"

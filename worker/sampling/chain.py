@@ -18,7 +18,7 @@ from .rows import take_rows
 _BITS = mx.array(np.unpackbits(np.arange(256, dtype=np.uint8), bitorder="little").view(np.uint64))
 
 
-class Processor(NamedTuple):
+class LogitsProcessor(NamedTuple):
     applies: Callable[[SampleRequest], bool]
     run: Callable[[mx.array, Sequence[SampleRequest], mx.array], mx.array]
 
@@ -79,13 +79,15 @@ def _mask(logits: mx.array, requests: Sequence[SampleRequest], _: mx.array) -> m
 
 
 PROCESSORS = (
-    Processor(lambda r: bool(r.params.logit_bias), _logit_bias),
-    Processor(lambda r: r.params.repetition_penalty != 1 and r.params.repetition_window != 0, _repetition),
-    Processor(
+    LogitsProcessor(lambda r: bool(r.params.logit_bias), _logit_bias),
+    LogitsProcessor(
+        lambda r: r.params.repetition_penalty != 1 and r.params.repetition_window != 0, _repetition
+    ),
+    LogitsProcessor(
         lambda r: bool(r.params.presence_penalty or r.params.frequency_penalty) and r.position > 0,
         _presence_and_frequency,
     ),
-    Processor(lambda r: r.mask is not None, _mask),
+    LogitsProcessor(lambda r: r.mask is not None, _mask),
 )
 
 

@@ -5,7 +5,7 @@ waits for memory, or a large one would wait for ever.
 """
 
 import heapq
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from enum import Enum, auto
 
 from ..plan.footprint import Footprint, capacity_for
@@ -55,16 +55,26 @@ class Admission:
         self._following.pop(sequence, None)
         self._ledger.unpin(self._fetched.pop(sequence, []))
 
-    def admit(self, slots: int) -> Iterator[tuple[Sequence, Match]]:
+    def admit(
+        self, slots: int, fail: Callable[[Request, Exception], None]
+    ) -> Iterator[tuple[Sequence, Match]]:
         """Start sequences, each in a batch of its own."""
         self.blocked = None
         queue = [(_turn(request), request) for request in self.waiting()]
         while queue:
             _, request = heapq.heappop(queue)
-            outcome, match = self._try(request.next_sequence()) if slots > 0 else (_Outcome.NO_ROOM, Match())
+            if slots <= 0:
+                self.blocked = request
+                return
+            try:
+                sequence = request.next_sequence()
+            except Exception as error:
+                fail(request, error)
+                continue
+            outcome, match = self._try(sequence)
             if outcome is _Outcome.STARTED:
-                sequence, slots = request.waiting.popleft(), slots - 1
-                request.running.append(sequence)
+                slots -= 1
+                request.running.append(request.waiting.popleft())
                 self._forget(sequence)
                 yield sequence, match
                 if request.num_waiting:
@@ -74,6 +84,7 @@ class Admission:
                 return
 
     def _try(self, sequence: Sequence) -> tuple[_Outcome, Match]:
+        """Start the sequence, or say what it waits for. One that is alone starts even without its prefix."""
         ledger, footprint = self._ledger, self._footprint
         leader, length = self._following.get(sequence, (None, 0))
         if leader and leader in leader.request.running and leader.num_computed < length:
@@ -130,6 +141,8 @@ class Admission:
         earliest = max(best - WORTH_SHARING, leader.num_computed)
         length = max((at for at in leader.checkpoints if earliest < at <= best), default=best)
         leader.checkpoints.add(length)
+        own = len(sequence.tokens)
+        leader.followers[length] = min(own, leader.followers.get(length, own))
         self._following[sequence] = leader, length
         return True
 

@@ -132,7 +132,7 @@ class Batches:
         for batch in decoding if self._can_batch else ():
             own = Shape(len(batch.sequences), 1, batch.context)
             merged = own._replace(rows=so_far.rows + own.rows)
-            # Short rows also answer for the padding that is there, or they would pile up one at a time.
+            # Count the padding that the batch already has, or short rows would join it one at a time.
             mean = sum(sequence.num_computed for sequence in batch.sequences) // own.rows
             unpadded = own._replace(context=max(mean, so_far.context))
             if runs and self._costs.merge_saving(merged, so_far, unpadded) > 0:
@@ -149,6 +149,7 @@ class Batches:
     def _regroup(
         self, parts: list[Batch], sequences: list[Sequence], spare: bool, reach: int = 0, must: bool = False
     ) -> Batch | None:
+        """Put the sequences in the largest of the parts. None if there is no room, unless it `must`."""
         host, footprint, ledger = max(parts, key=self.nbytes), self._footprint, self._ledger
         slots, capacity = len(sequences), max(needed_capacity(sequences), capacity_for(reach))
         if spare:
@@ -160,6 +161,9 @@ class Batches:
         row_bytes = footprint.row_bytes(capacity)
         growth = slots * row_bytes - sum(map(self.nbytes, parts))
         workspace = max(self.reserve, least_workspace(footprint, slots, capacity))
+        # Batches never split, so padding would keep its memory from any request that came later.
+        if len(parts) > 1 and growth > 0 and not ledger.is_ample(growth):
+            return None
         if must:
             ledger.make_room(max(0, growth) + slots * footprint.layer_bytes(capacity), Tier.PINNED)
         elif spare and not in_place:

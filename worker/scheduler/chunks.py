@@ -49,10 +49,11 @@ class ChunkPlanner:
         return min(end, self._images.stop(sequence)) - start
 
     def next_batch(self, prefilling: list[Batch]) -> Batch:
+        """The one nearest to a first token, and now and then the oldest."""
         self._turns += 1
         able = filter(self._images.can_run, prefilling)
         if self._turns % _OLDEST_TURN:
-            return min(able, key=lambda each: max(s.num_uncomputed for s in each.sequences))
+            return min(able, key=lambda each: max(s.shortest_wait for s in each.sequences))
         return min(able, key=lambda each: min(s.request.arrival for s in each.sequences))
 
     def plan(
@@ -66,7 +67,7 @@ class ChunkPlanner:
         if width == shape.width and batch in texts and spec.can_batch and spec.can_undo and spec.can_select:
             parts, merged = self._rectangle(batch, texts, seconds)
             if len(parts) > 1 and (joined := self._batches.merge(parts, merged.context + merged.width)):
-                batch, width = joined, merged.width
+                batch, width = joined, self._shape(joined).width
         rows, context = len(batch.sequences), batch.context
         width = self._by_memory(rows, min(width, batch.capacity - context), context)
         self._ledger.make_room(self._workspace.chunk_bytes(rows, width, context + width), Tier.PINNED)
@@ -76,6 +77,8 @@ class ChunkPlanner:
         return Shape(len(batch.sequences), max(map(self._wanted, batch.sequences)), batch.context)
 
     def _by_time(self, whole: Shape, seconds: float, overhead: float) -> int:
+        """The widest chunk that fits the time, widened until at most `overhead` of it is fixed cost."""
+
         def cost(width: int) -> float:
             return self._costs.seconds(whole._replace(width=width))
 
@@ -102,9 +105,12 @@ class ChunkPlanner:
         return next((w for w in widths if self._workspace.chunk_bytes(rows, w, context + w) <= available), 1)
 
     def _rectangle(self, first: Batch, prefilling: list[Batch], seconds: float) -> tuple[list[Batch], Shape]:
-        """The batches most like the first that, with it, read the most tokens per second."""
-        merged = own = self._shape(first)
-        others = [(self._shape(batch), batch) for batch in prefilling if batch is not first]
+        """The batches most like the first that, with it, read the most tokens per second.
+
+        Batches never split, so each is judged by the whole rest of its prompts, not by its next stop.
+        """
+        merged = own = _rest(first)
+        others = [(_rest(batch), batch) for batch in prefilling if batch is not first]
         others.sort(key=lambda pair: (abs(pair[0].width - own.width), abs(pair[0].context - own.context)))
         parts, tokens = [first], own.rows * own.width
         best = (tokens / self._costs.seconds(own), 1, own)
@@ -122,6 +128,10 @@ class ChunkPlanner:
                 merged, tokens = wider, tokens + shape.rows * shape.width
                 best = max(best, (tokens / cost, len(parts), merged))
         return parts[: best[1]], best[2]
+
+
+def _rest(batch: Batch) -> Shape:
+    return Shape(len(batch.sequences), max(each.num_uncomputed for each in batch.sequences), batch.context)
 
 
 def _outside_two_way(sequence: Sequence, count: int) -> int:

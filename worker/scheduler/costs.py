@@ -25,6 +25,7 @@ _EXPANSION_QUERIES = 400  # expanding a latent cache costs about as much as atte
 _PASS_DOUBT, _FIRST_SLOPE_DOUBT, _NEXT_SLOPE_DOUBT = 1.5, 1.5, 0.7
 _NOISE, _AGEING = 0.04, 0.004  # of one timing, and what each change of kind adds to the older ones
 _WORST_SURPRISE = 0.25  # one pass that was interrupted must not undo what many have shown
+_STALL = 3  # a timing this many times its upper bound was held up by something else
 _WELL_KNOWN, _LOAD_RATE = 8, 0.2
 _MOST_KINDS, _ITERATIONS = 96, 12
 _SHORT_CONTEXT = 256  # tokens; shorter ones are all of a kind
@@ -110,6 +111,7 @@ class CostModel:
         self._coefficients: list[float] = coefficients.tolist()
 
     def observe(self, shape: Shape, seconds: float) -> None:
+        """Average a timing into those of its kind, and fit again once the errors have paid for that."""
         rows, width, context, *drafter = shape
         narrow = width <= MAX_PASS_WIDTH
         # Squaring gives two classes for each doubling.
@@ -135,9 +137,31 @@ class CostModel:
         if len(self._timings) > _MOST_KINDS:
             del self._timings[next(iter(self._timings))]
         self._since_fit += seconds
-        if abs(measured - predicted) * self._since_fit > _WORTH_A_FIT:
+        dropped = not narrow and self._drop_stalls(shape, measured)
+        if dropped or abs(measured - predicted) * self._since_fit > _WORTH_A_FIT:
             self._since_fit = 0.0
             self._fit()
+
+    def _drop_stalls(self, chunk: Shape, log_seconds: float) -> bool:
+        """Forget first timings that this chunk proves too slow. Says whether there were any.
+
+        Cost grows no faster than tokens times context. A kind that stalled once, as when the weights had been
+        paged out, would otherwise look so slow that it was never run, and so never timed, again.
+        """
+
+        def bound(shape: Shape) -> float:
+            tokens = max(1, shape.rows * shape.width / (chunk.rows * chunk.width))
+            context = max(1, (shape.context + shape.width) / (chunk.context + chunk.width))
+            return log_seconds + math.log(_STALL * tokens * context)
+
+        stalls = [
+            kind
+            for kind, timing in self._timings.items()
+            if timing.count == 1 and not timing.shape.drafter and timing.log_seconds > bound(timing.shape)
+        ]
+        for kind in stalls:
+            del self._timings[kind]
+        return bool(stalls)
 
     def _fit(self) -> None:
         """Gauss-Newton on the logarithms of the timings, with the guesses as a prior."""

@@ -16,7 +16,7 @@ _MEMORY = 0.99  # of a sequence's record, from one trial to the next
 _USUAL_MEMORY = 0.998  # the same for all sequences together
 
 
-class Drafter(ABC):
+class DraftSource(ABC):
     """A draft can only change the speed: each token is kept only if the model samples that same token."""
 
     name: str
@@ -44,7 +44,7 @@ def compound(rates: Iterable[float]) -> list[float]:
     return chances
 
 
-class NgramDrafter(Drafter):
+class NgramDrafter(DraftSource):
     name = "ngram"
 
     def chances(self, sequence: Sequence, depth: int) -> list[float]:
@@ -56,7 +56,7 @@ class NgramDrafter(Drafter):
         return sequence.lookup.guess(depth) if sequence.lookup else []
 
 
-class PredictionDrafter(Drafter):
+class PredictionDrafter(DraftSource):
     name = "prediction"
 
     def chances(self, sequence: Sequence, depth: int) -> list[float]:
@@ -69,7 +69,7 @@ class PredictionDrafter(Drafter):
         return sequence.prediction.guess(depth) if sequence.prediction else []
 
 
-class ForcedDrafter(Drafter):
+class ForcedDrafter(DraftSource):
     """What a grammar or a thinking budget leaves the model no choice about."""
 
     name = "forced"
@@ -82,7 +82,7 @@ class ForcedDrafter(Drafter):
         return sequence.reply.expected_tokens()[:depth]
 
 
-class NetworkDrafter(Drafter):
+class NetworkDrafter(DraftSource):
     def __init__(self, spec: DrafterSpec) -> None:
         self.name, self.network = spec.name, spec
         self._max_depth = spec.max_depth

@@ -66,9 +66,12 @@ class Ledger:
         plan, self.plan = self.plan, []
         return plan
 
+    def is_ample(self, nbytes: int) -> bool:
+        """Whether so much may go to something that only saves time: a small part of what prefixes may use."""
+        return nbytes <= (self.room - self.pinned) * _AMPLE_SHARE
+
     def make_room_if_ample(self, nbytes: int) -> bool:
-        """Make room for something that only saves time, if that is a small part of what prefixes may use."""
-        return nbytes <= (self.room - self.pinned) * _AMPLE_SHARE and self.make_room(nbytes)
+        return self.is_ample(nbytes) and self.make_room(nbytes)
 
     def make_room_from_spare(self, nbytes: int) -> bool:
         """Make room for a guess. It may cost only what the disk has too, and what has long been unused."""
@@ -93,6 +96,7 @@ class Ledger:
         return self.shrink_to(self.room - nbytes, most)
 
     def shrink_to(self, nbytes: int, most: Tier = Tier.CLEAN) -> bool:
+        """Evict down to so many bytes: the cheapest tier first, and in each the least recently used."""
         if self.cached <= nbytes:
             return True
         if nbytes < self.pinned and most < Tier.PINNED:
@@ -112,7 +116,7 @@ class Ledger:
                 excess -= entry.nbytes
         if excess <= 0 or most is Tier.PINNED:
             self.evict(victims)
-        # Their turn has come. Once they are written, they can go at no cost.
+        # Write the deferred entries that were spared, so that the next eviction can take them at no cost.
         self.write([entry for entry in passed_over if entry in self._deferred and not entry.pins])
         return excess <= 0
 

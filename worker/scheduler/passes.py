@@ -127,6 +127,7 @@ class ScheduledPass:
                 self._fail(sequence.request, error)
 
     def _emit(self, row: int, sequence: Sequence, now: float, events: list[RequestEvent]) -> None:
+        """Emit a row's tokens up to its first wrong draft, or to one that must be sampled with its mask."""
         tokens, logprobs, first = self._samples.tokens, self._samples.logprobs, self._first[row]
         drafts, accepted = self._drafts.get(row) or [], self._kept[row] - 1
         assert isinstance(drafts, list)

@@ -4,6 +4,7 @@ A preempted sequence goes back to the queue, and resumes from its tokens, so its
 """
 
 from collections import Counter
+from collections.abc import Callable
 from itertools import chain, islice
 
 from ...protocol.events import Progress, RequestEvent
@@ -24,13 +25,20 @@ _WANTED_CHUNK = 1024  # tokens; the pool is asked for room to prefill this many 
 
 class Residency:
     def __init__(
-        self, spec: ModelSpec, ledger: Ledger, batches: Batches, workspace: WorkspaceModel, prefix_cache: bool
+        self,
+        spec: ModelSpec,
+        ledger: Ledger,
+        batches: Batches,
+        workspace: WorkspaceModel,
+        prefix_cache: bool,
+        fail: Callable[[Request, Exception], None],
     ) -> None:
         footprint = spec.footprint
         self.prefixes = Prefixes(footprint, spec.context, ledger, batches) if prefix_cache else None
         self.queue = Admission(footprint, ledger, batches, workspace, prefix_cache)
         self.images = Images(ledger, batches)
         self.preemptions = 0
+        self._fail = fail
         self._footprint, self._ledger, self._batches, self._workspace = footprint, ledger, batches, workspace
 
     def update(self, slots: int, now: float, events: list[RequestEvent]) -> None:
@@ -44,7 +52,7 @@ class Residency:
             leaving.add(_victim([sequence for sequence in running if sequence not in leaving]))
         self.release(leaving)
         while True:
-            for sequence, match in self.queue.admit(slots - len(self._batches.sequences)):
+            for sequence, match in self.queue.admit(slots - len(self._batches.sequences), self._fail):
                 if self.prefixes:
                     self.prefixes.started(sequence, match)
                 self.images.update()

@@ -18,7 +18,7 @@ from .batches import Batches
 from .chunks import ChunkPlanner
 from .costs import CostModel, Shape
 from .decoding import DecodePlanner
-from .drafters import Drafter, ForcedDrafter, NetworkDrafter, NgramDrafter, PredictionDrafter
+from .drafters import DraftSource, ForcedDrafter, NetworkDrafter, NgramDrafter, PredictionDrafter
 from .idle import IdleReader
 from .index import Entry
 from .ledger import Ledger, Tier
@@ -43,8 +43,8 @@ class Scheduler:
         self.costs, self._workspace = CostModel(spec), WorkspaceModel(spec.footprint)
         self.batches = batches = Batches(spec, ledger, self.costs)
         prefix_cache = settings.prefix_cache and spec.can_save
-        self.residency = Residency(spec, ledger, batches, self._workspace, prefix_cache)
-        drafters: list[Drafter] = [ForcedDrafter(), PredictionDrafter(), NgramDrafter()]
+        self.residency = Residency(spec, ledger, batches, self._workspace, prefix_cache, self.fail)
+        drafters: list[DraftSource] = [ForcedDrafter(), PredictionDrafter(), NgramDrafter()]
         drafters += map(NetworkDrafter, spec.drafters)
         self.speculator = Speculator(
             drafters if settings.speculation and spec.can_undo else [], self.costs, self.fail
@@ -128,6 +128,7 @@ class Scheduler:
         return self.ledger.take_plan()
 
     def schedule(self, now: float, pressure: Pressure) -> Plan:
+        """Sample the open pass again, or the one that ran ahead, or else start a new one."""
         ledger = self.ledger
         ledger.now = now
         if pressure != self._pressure or (pressure and now >= self._relief_at):
@@ -154,6 +155,7 @@ class Scheduler:
             ledger.shrink_to(ledger.pinned + int(kept * (ledger.cached - ledger.pinned)), tier)
 
     def _start_pass(self, now: float) -> ScheduledPass | None:
+        """Let sequences leave and start, then plan a prefill chunk or a decoding step, whichever is due."""
         batches = self.batches
         self._began = self._began or now
         if ahead := self.idle.next_chunk(not (self.residency.queue.requests or self._pressure)):

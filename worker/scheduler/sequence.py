@@ -100,6 +100,7 @@ class Sequence:
         self.num_computed = 0  # tokens in the model's cache
         self.num_draft_computed = 0  # tokens in the cache of a drafter that has its own
         self.checkpoints: set[int] = set()  # lengths at which the prefix cache should keep it
+        self.followers: dict[int, int] = {}  # by a checkpoint that others wait for, the shortest one's length
         self.snapshot: Entry | None = None  # the latest, pinned for the next turn while this one runs
         self.snapshot_length = 0
         self.started_at: float | None = None
@@ -121,6 +122,12 @@ class Sequence:
     @property
     def num_uncomputed(self) -> int:
         return len(self.tokens) - self.num_computed
+
+    @property
+    def shortest_wait(self) -> int:
+        """The tokens left before it, or a sequence that waits for its prefix, can give a token."""
+        awaited = (length for at, length in self.followers.items() if at > self.num_computed)
+        return min([len(self.tokens), *awaited]) - self.num_computed
 
     @property
     def spans_ahead(self) -> list[ImageSpan]:

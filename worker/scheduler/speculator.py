@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ..plan.spec import DrafterSpec
 from .batches import Batch
 from .costs import CostModel, Shape
-from .drafters import Drafter
+from .drafters import DraftSource
 from .sequence import Request
 
 _WIDTHS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 24)
@@ -20,8 +20,8 @@ _TRY_SHARE = 0.001
 _FIRST_TRY = 0.1  # of a step: what a choice that was never tried may lose at once
 _PLAIN_RUN = 4  # steps; plain decoding shows its speed only once it runs ahead
 
-Drafts = dict[int, tuple[Drafter, int]]  # by row: who drafts, and how many tokens
-_Gains = list[tuple[Drafter, list[float]]]  # the expected number of accepted drafts at each depth
+Drafts = dict[int, tuple[DraftSource, int]]  # by row: who drafts, and how many tokens
+_Gains = list[tuple[DraftSource, list[float]]]  # the expected number of accepted drafts at each depth
 
 
 class _Option(NamedTuple):
@@ -33,7 +33,7 @@ class _Option(NamedTuple):
 
 class Speculator:
     def __init__(
-        self, drafters: list[Drafter], costs: CostModel, fail: Callable[[Request, Exception], None]
+        self, drafters: list[DraftSource], costs: CostModel, fail: Callable[[Request, Exception], None]
     ) -> None:
         self.drafters = drafters
         self._costs, self._fail = costs, fail
@@ -59,6 +59,7 @@ class Speculator:
         return chosen.drafts
 
     def _due(self, option: _Option, best: _Option, plain: _Option) -> bool:
+        """Whether enough time has passed since the option's last try to pay for what another would lose."""
         if option is best:
             return False
         loss = (

@@ -11,6 +11,7 @@ _ALONE = 1.5  # seconds for a chunk; also how long a new request or a cancel may
 # as for many, so everyone ends sooner if prompts join the batch soon.
 _STREAM_SHARE, _MOST_STREAM_SHARE = 0.025, 0.5
 _STEPS_PER_TURN, _LONGEST_TURN = 6, 0.15  # of one decoding batch among several
+_LONGEST_CHARGE = 1.0  # seconds for one step, or a batch that met a stall would then sit out as long again
 
 
 class Turns:
@@ -41,6 +42,7 @@ class Turns:
         return 0.0
 
     def next_batch(self, decoding: list[Batch]) -> Batch:
+        """One that is owed a step, or else the one that has had the least time."""
         for batch in decoding:
             batch.clock = max(batch.clock, self._clock)  # a new batch has no time saved up
         self._clock = min(batch.clock for batch in decoding)
@@ -59,4 +61,4 @@ class Turns:
     def charge_step(self, batch: Batch, seconds: float) -> None:
         self._step_seconds = seconds
         # Equal time for batches would slow a crowd, and equal time for rows would starve a loner.
-        batch.clock += seconds / math.sqrt(len(batch.sequences))
+        batch.clock += min(seconds, _LONGEST_CHARGE) / math.sqrt(len(batch.sequences))

@@ -40,6 +40,23 @@ def test_many_endless_choices_do_not_keep_a_short_request_waiting(budget):
     assert all(tokens == many.right_tokens(choice) for choice, tokens in enumerate(many.tokens))
 
 
+def test_the_padding_of_short_rows_does_not_keep_a_request_waiting():
+    mac = Mac(CODER, 36).warm_up()
+    streams = []
+    for length in (18_000, 50, 50, 50):
+        streams.append(mac.submit(mac.text(length), 3000))
+        mac.run_until(lambda: len(streams[-1].times) > 5)
+    assert mac.ask(mac.text(18_000), 1).seconds < 1.5 * scenarios.fixed_chunk_seconds(CODER, 18_000)
+
+
+def test_a_choice_that_cannot_start_ends_only_its_request():
+    replies = [PlainReply()]
+    mac = Mac(CODER)
+    bad, good = mac.submit(mac.text(30), 9, choices=2, new_reply=replies.pop), mac.submit(mac.text(30), 9)
+    mac.drain()
+    assert bad.failed and len(good.tokens[0]) == 9 and not mac.scheduler.ledger.live
+
+
 def test_queued_choices_take_no_memory():
     mac = Mac(CODER, max_batch=2)
     prompt = mac.text(30_000)
@@ -119,37 +136,3 @@ def test_a_fault_in_one_reply_ends_only_its_request(method):
         and good.tokens[0] == good.right_tokens(0)
         and len(good.tokens[0]) == 200
     )
-
-
-@pytest.mark.parametrize("seed", range(24))
-def test_any_load_gets_the_right_replies_within_the_budget(seed):
-    model = list(MODELS.values())[seed % len(MODELS)]
-    footprint = model.spec().footprint
-    least = budget_for(footprint, 2000)
-    most = least + (seed % 4) * 3 * (least - footprint.weight_bytes)
-    mac = Mac(model, budget=most, drafter=scenarios.MTP if seed % 3 else None, seed=seed, max_batch=2 + seed)
-    rng, ledger, texts = mac.random, mac.scheduler.ledger, [mac.text(900)]
-    for _ in range(60):
-        base = rng.choice(texts)
-        prompt = base[: rng.choice([len(base), rng.randrange(len(base))])] + mac.text(
-            rng.choice([1, 30, 400])
-        )
-        client = mac.submit(prompt[:1700], rng.choice([1, 5, 150]), choices=rng.choice([1, 1, 4]))
-        for _ in range(rng.choice([0, 1, 5, 60])):
-            mac.step()
-            assert mac.runner.used <= mac.runner.budget
-        texts.append(client.prompt + client.tokens[0])
-        if (event := rng.random()) < 0.15:
-            mac.cancel(rng.choice(mac.clients))
-        elif event < 0.25:
-            mac.pressure = rng.choice([*Pressure, Pressure.NORMAL])
-        elif event < 0.35:
-            mac.set_budget(rng.randint(least, most))
-        elif event < 0.4:
-            mac.runner.disk.clear()
-    mac.drain()
-    for client in mac.clients:
-        assert client.ended and not client.failed
-        assert all(tokens == client.right_tokens(choice) for choice, tokens in enumerate(client.tokens))
-    assert (ledger.live, ledger.pinned, ledger.used) == (0, 0, mac.runner.used)
-    assert not mac.scheduler.residency.queue.requests

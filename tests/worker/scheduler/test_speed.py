@@ -42,6 +42,44 @@ def test_a_burst_of_short_prompts_shares_passes(model):
     assert all(client.tokens[0] == client.right_tokens(0) for client in clients)
 
 
+def test_a_long_prompt_that_stops_early_for_a_snapshot_is_not_batched_with_short_ones():
+    mac = Mac(QWEN).warm_up()
+    long = mac.submit(mac.text(20_000), 1, boundaries=[60, 19_995])
+    short = [mac.submit(mac.text(65), 1) for _ in range(6)]
+    mac.drain()
+    assert long.seconds < 1.15 * scenarios.fixed_chunk_seconds(QWEN, 20_000)
+    assert all(client.seconds < 1 for client in short)
+
+
+@pytest.mark.parametrize("curve", ["experts", "dense"])
+@pytest.mark.parametrize("stall", [5, 20, 60, 600])
+def test_a_stall_in_the_first_chunk_is_soon_forgotten(curve, stall):
+    mac = Mac(model := on_curve(curve))
+    mac.runner.stall = stall
+    mac.ask(mac.text(4000), 1)
+    assert mac.ask(mac.text(8000), 1).seconds < 1.1 * scenarios.fixed_chunk_seconds(model, 8000)
+
+
+def test_a_batch_that_met_a_stall_does_not_wait_as_long_again():
+    mac = Mac(CODER, lacks=["can_batch"]).warm_up()
+    streams = [mac.submit(mac.text(50), 600) for _ in range(2)]
+    mac.run_until(lambda: len(streams[1].times) > 20)
+    mac.runner.stall = 30
+    mac.run_until(lambda: not mac.runner.stall)
+    for stream in streams:
+        stream.times = [mac.runner.now]
+    mac.drain()
+    assert max(stream.longest_gap for stream in streams) < 1.5
+
+
+def test_a_short_prompt_that_shares_the_start_of_a_long_one_does_not_wait_for_other_long_ones():
+    mac = Mac(CODER).warm_up()
+    system = mac.text(200)
+    mac.submit(mac.text(30_000), 1)
+    mac.submit(system + mac.text(40_000), 1)
+    assert mac.ask(system + mac.text(20), 1).seconds < 4
+
+
 def test_the_last_chunk_gives_the_first_token():
     mac = Mac(CODER).warm_up()
     before = len(mac.runner.passes)

@@ -8,7 +8,7 @@ import pytest
 
 from mlxd.protocol.generation import Chat, Generation, Image, Message, Sampling
 from mlxd.worker.plan.spans import Layout
-from mlxd.worker.scheduler.drafters import Drafter
+from mlxd.worker.scheduler.drafters import DraftSource
 from mlxd.worker.vision.inputs import ImagePass
 from support import vision
 from support.worker import Worker, raw
@@ -31,7 +31,7 @@ class Script:
         return np.packbits(allowed, bitorder="little").view(np.int32)
 
 
-class RightThenWrong(Drafter):
+class RightThenWrong(DraftSource):
     name = "right, then wrong"
 
     def __init__(self, tokens):
