@@ -7,6 +7,7 @@ the replies resume as after any crash.
 import asyncio
 import dataclasses
 import logging
+import signal
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -116,10 +117,11 @@ class SplitWorker(Worker):
             if not self._stop.is_set():
                 cause = await self._run_leader()
         except SplitError as error:
-            cause = self._load_failure = str(error)
+            self._load_failure = str(error)
+            return self._load_failure
         finally:
             session = await self._close_session()
-        return self._blame(session, cause) if session and not self._load_failure else cause
+        return self._blame(session, cause) if session else cause
 
     async def _unless_stopped(self, task: asyncio.Task[None]) -> None:
         stopping = asyncio.create_task(self._stop.wait())
@@ -132,7 +134,8 @@ class SplitWorker(Worker):
 
     async def _assemble(self) -> None:
         """Replies that a lost node has interrupted wait for it. A new request is refused at once."""
-        patience = self._live.config.node_timeout if self._lost_at and self.jobs else 0
+        waited_for = self.jobs.interrupted or (self._lost_at and self.jobs)
+        patience = self._live.config.node_timeout if waited_for else 0
         while True:
             try:
                 return await self._start_parts()
@@ -199,10 +202,14 @@ class SplitWorker(Worker):
         """A broken ring may end the leader before any node has been asked."""
         for node, part in session.states.items():
             if node.lost and not self._stop.is_set():
-                self._lost_at = self._lost_at or time.monotonic()
+                self._lost_at, self._load_failure = self._lost_at or time.monotonic(), None
                 return str(node.lost)
             if part.state == "ended" and part.cause not in cause:
                 cause = f"the part on {node.name} is gone: {part.cause}. On the leader, {cause}"
+        if f"signal {signal.SIGALRM:d} " in cause:  # how a rank gives up on opening the group
+            self._load_failure = (
+                f"MLX could not join the Macs by {session.link}: look for a firewall between them"
+            )
         return cause
 
     async def _close_session(self) -> Session | None:

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+import subprocess
 from types import SimpleNamespace
 from urllib.request import Request, urlopen
 
@@ -13,13 +14,17 @@ import zmq
 from click.testing import CliRunner
 
 from mlxd.daemon.cli import main
+from mlxd.daemon.cli.children import MLXD
+from mlxd.daemon.cli.splits import check_splits
+from mlxd.daemon.config.catalog import Catalog, build_catalog
+from mlxd.daemon.config.file import parse_config
 from mlxd.daemon.config.schema import Config
 from mlxd.daemon.split import messages
 from mlxd.daemon.split.key import shared_secret
 from mlxd.protocol.codec import encode
 from mlxd.protocol.curve import prove
 from support.nodes import CHECKPOINTS, KEY, Node, card, config, is_gone, table
-from support.server import Server, free_port, wait_until
+from support.server import Server, free_port, scratch_environment, wait_until
 
 pytestmark = pytest.mark.timeout(600)
 every_case = pytest.mark.skipif(
@@ -47,7 +52,7 @@ def macs(tmp_path_factory):
         tables = table("alone", folder) + table("absent", folder, nodes=[f"127.0.0.1:{free_port()}"])
         for size, name in enumerate(("split", "second", "retrained", "unknown"), 4):  # a worker for each
             tables += table(name, folder, nodes=[node.address], max_batch=size, memory_share="1GB")
-        with Server(root / "leader", config=config(tables, memory_budget="8GB")) as server:
+        with Server(root / "leader", config=config(tables, memory_budget="8GB", hang_timeout=10)) as server:
             text = server.post("/v1/completions", REQUEST | {"model": "alone"}).json()["choices"][0]["text"]
             yield SimpleNamespace(server=server, node=node, on_node=on_node, tables=tables, text=text)
 
@@ -88,10 +93,16 @@ def test_a_mismatch_names_the_mac_and_loads_nothing(macs, model, cause):
     assert macs.node.followers() == before and not card(macs.server, model)["pid"]
 
 
-def test_a_wrong_key_is_refused(macs, tmp_path):
-    with Server(tmp_path, config=config(macs.tables, key=OTHER_KEY)) as stranger:
-        response = stranger.post("/v1/completions", REQUEST | {"model": "split"})
-    assert response.status == 503 and "refused the key" in response.text
+def test_a_wrong_key_is_refused(macs):
+    stranger = parse_config(config(macs.tables, key=OTHER_KEY, discover=False), macs.node.home)
+    model = build_catalog(stranger, macs.node.home).models["split"]
+    ((passed, message),) = check_splits(Catalog({"split": model}), stranger, 10**9)
+    assert not passed and f"{macs.node.address} refused the key" in message
+
+
+def test_a_node_needs_a_key_to_start(tmp_path):
+    done = subprocess.run([*MLXD, "node"], env=scratch_environment(tmp_path), capture_output=True, text=True)
+    assert done.returncode == 1 and "node_key is not set" in done.stderr
 
 
 @pytest.mark.parametrize("client", ["right", "plain", "another key pair"])
@@ -118,7 +129,9 @@ def test_a_reply_resumes_when_a_killed_node_returns(macs):
         lost.extend(ranks(macs))
         macs.node.process.kill()
         wait_until(lambda: all(map(is_gone, lost)))
-        assert macs.server.post("/v1/completions", REQUEST | {"model": "alone"}).status == 200
+        assert (
+            macs.server.post("/v1/completions", REQUEST | {"model": "alone", "max_tokens": 2}).status == 200
+        )
         assert macs.node.address in wait_until(lambda: card(macs.server, "split")["error"])
         macs.node.start()
 
