@@ -113,9 +113,9 @@ def test_a_split_gives_the_replies_of_one_process(tmp_path, kind, split, ranks):
             wait_until(lambda: card(server, "split")["stats"]["memory_budget"] != before)
             return card(server, "split")["stats"]["memory_budget"] - info["weight_bytes"]
 
-        # The tightest Mac is a node, with room for two requests of the whole context.
+        # The tightest Mac is a node, with room for one request of the whole context.
         info = card(server, "split")["info"]
-        room = 2 * (info["max_budget"] - info["weight_bytes"]) * 50_000_000 // lend(50_000_000)
+        room = (info["max_budget"] - info["weight_bytes"]) * 50_000_000 // lend(50_000_000)
         lend(room)
         assert said(complete(server, "split", **growing)) == said(complete(server, "alone", **growing))
         wait_until(lambda: card(server, "split")["stats"]["preemptions"], 10)
