@@ -21,6 +21,8 @@ class Claim(Generic[Key]):
     wanted: int  # for all its requests to run at once
     ceiling: int
     weight: int = 1  # its part of the spare memory
+    cached: int = 0  # the bytes of its cached prefixes
+    occupied: int = 0  # of its present budget, what it could not give up without evicting
     loaded: bool = True
     running: bool = False
     evictable: bool = True
@@ -46,6 +48,7 @@ def plan_memory(total: int, others: Sequence[Claim[Key]], line: Sequence[Claim[K
     planner.serve_line()
     planner.evict_for_wanted()
     planner.divide()
+    planner.lend_unused()
     return planner.plan
 
 
@@ -103,6 +106,21 @@ class _Planner(Generic[Key]):
             budget = max(self._kept[claim], min(claim.floor + part, claim.ceiling))
             self.plan.budgets[claim.key] = budget
             spare, weights = max(0, spare - budget + claim.floor), weights - claim.weight
+
+    def lend_unused(self) -> None:
+        """No prefix is evicted for a part that would stand empty. Its owner takes it back as it fills.
+
+        Otherwise a conversation longer than its model's part would be evicted after every turn.
+        """
+        budgets = self.plan.budgets
+        claims = sorted(self._kept, key=lambda claim: claim.last_used)
+        for borrower in reversed(claims):
+            for lender in claims:
+                short = min(borrower.occupied, borrower.ceiling) - budgets[borrower.key]
+                in_use = max(lender.occupied, self._kept[lender] + self._extra(lender) + lender.cached)
+                loan = max(0, min(short, budgets[lender.key] - in_use))
+                budgets[borrower.key] += loan
+                budgets[lender.key] -= loan
 
     def _serve(self, claim: Claim[Key], candidates: Sequence[Claim[Key]]) -> bool:
         # A request that was accepted before the ceiling fell is still owed its room, even by pinned models.

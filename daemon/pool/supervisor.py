@@ -213,6 +213,8 @@ class Supervisor:
             wanted,
             ceiling,
             weight=0 if worker.model.load.memory_budget else sizes.weight(self._models.get(worker, [])),
+            cached=stats.prefix_bytes if stats else 0,
+            occupied=worker.occupied,
             loaded=worker.resident,
             running=worker.busy and not in_line,
             evictable=worker not in self._reserved and replaceable,

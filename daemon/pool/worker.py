@@ -104,6 +104,14 @@ class Worker:
         return max(self.budget, self.stats.memory_used, self.stats.memory_budget if self.jobs.active else 0)
 
     @property
+    def occupied(self) -> int:
+        """The part of its budget that caches fill, or that the requests in its last report were about to."""
+        if not self.stats:
+            return 0
+        filled = max(self.stats.memory_used, self.stats.memory_wanted)
+        return min(self.budget, self.sizes.with_headroom(filled))
+
+    @property
     def pid(self) -> int | None:
         return self._process.pid if self._process else None
 
@@ -192,6 +200,7 @@ class Worker:
         if failure:
             await self._live.rescan()  # its files may have moved, and then its requests go after them
             failure = self._live.catalog.missing.get(self.model.name, failure)
+        self.jobs.pause()  # any that were sent to a process that had already gone
         self.budget, self.unloading = 0, False
         if failure and not self._stop.is_set():
             self.refuse(failure)

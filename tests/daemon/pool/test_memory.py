@@ -26,6 +26,7 @@ def situations(draw):
         needed = floor + running * draw(size)
         facts = {"running": running, "protected": running and draw(flag), "evictable": draw(flag)}
         facts |= {"weight": draw(st.sampled_from([0, 1, 8, 10**12])), "recently_used": draw(flag)}
+        facts |= {"cached": draw(size), "occupied": 2 * draw(size)}
         others.append(claim(key, floor, needed, needed + running * draw(size), held=draw(flag), **facts))
     paused = [1 + draw(size) for _ in range(draw(st.integers(0, 2)))]
     total = sum(other.needed for other in others) + sum(paused) + 1 + draw(size)
@@ -66,6 +67,12 @@ def test_traffic_moves_budgets_only_when_it_outgrows_them():
     assert budgets(0) == budgets(35) == {"a": 40, "b": 60}
     assert budgets(60) == budgets(20, 60) == {"a": 60, "b": 40}
     assert budgets(20, 500) == {"a": 70, "b": 30}
+
+
+@pytest.mark.parametrize(("cached", "budget"), [(0, 65), (20, 50), (60, 40)])
+def test_a_long_conversation_keeps_the_memory_that_another_model_leaves_empty(cached, budget):
+    others = [claim("a", 10, cached=50, occupied=65), claim("b", 30, cached=cached)]
+    assert plan_memory(100, others, []).budgets == {"a": budget, "b": 100 - budget}
 
 
 def test_a_model_idle_for_some_time_leaves_for_queued_requests():
