@@ -17,6 +17,8 @@ from .scheduler.scheduler import Scheduler
 from .split.leader import Followers
 from .vision.encoder import ImageEncoder
 
+_SPILL_SECONDS, _SPILL_POLL_SECONDS = 15, 0.005  # another model waits for the memory meanwhile
+
 
 class Engine:
     def __init__(
@@ -33,7 +35,7 @@ class Engine:
             disk = DiskTier(settings.disk_cache, model.identity, Path(settings.folder))
         self.scheduler = Scheduler(model.spec, settings, followers.on_disk(disk.entries() if disk else None))
         self.runner = Runner(model, Store(disk, wake), encoder and ImageRunner(encoder, followers.share))
-        self.followers = followers
+        self.followers, self._has_disk = followers, disk is not None
         self.pressure = device.PressureGauge()
         self._weight_bytes, self._wire = model.spec.footprint.weight_bytes, settings.wire_memory
         self.set_budget(self.scheduler.ledger.budget)
@@ -57,8 +59,27 @@ class Engine:
         self.scheduler.reconsider()
         while self.scheduler.pass_open:
             events += self.step()
-        self.scheduler.set_budget(self.followers.keep_to(budget))
+        kept = self.followers.keep_to(budget)
+        if self._has_disk and kept < self.scheduler.ledger.budget:
+            events += self._spill(kept)
+        self.scheduler.set_budget(kept)
         device.set_limits(budget, max(0, budget - self._weight_bytes), self._wire)
+        return events
+
+    def _spill(self, budget: int) -> list[RequestEvent]:
+        """Let the disk take what a lower budget would evict, or a paused reply would be computed again."""
+        scheduler, ledger, batches = self.scheduler, self.scheduler.ledger, self.scheduler.batches
+        if batches.least_bytes() > budget - self._weight_bytes:
+            scheduler.idle.stop()
+            scheduler.residency.release(set(batches.sequences))
+        events: list[RequestEvent] = []
+        deadline = time.monotonic() + _SPILL_SECONDS
+        while not ledger.make_room(ledger.budget - budget) and time.monotonic() < deadline:
+            ledger.write_all()
+            if not ledger.disk_busy:
+                break
+            events += scheduler.update(self._execute(ledger.take_plan()), time.perf_counter())
+            time.sleep(_SPILL_POLL_SECONDS)
         return events
 
     def close(self) -> None:
