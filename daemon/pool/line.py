@@ -1,6 +1,5 @@
 """The line of models that wait for memory, and the turn that each then gets."""
 
-import math
 from dataclasses import dataclass
 
 from .job import Job
@@ -21,7 +20,7 @@ class _Turn:
     granted: float
     resumed: Job | None  # the oldest request, if it was paused
     resumed_at_token: int
-    ends: float = math.inf
+    began: float | None = None
 
 
 class Line:
@@ -31,9 +30,10 @@ class Line:
 
     def update(self, waiting: list[Worker], now: float, turn_seconds: float) -> None:
         for worker, turn in list(self._turns.items()):
-            if turn.ends == math.inf and worker.state is State.READY and _has_caught_up(worker, turn):
-                turn.ends = now + max(turn_seconds, now - turn.granted)
-            if not worker.resident or now >= turn.ends:
+            if turn.began is None and worker.state is State.READY and _has_caught_up(worker, turn):
+                turn.began = now
+            over = turn.began is not None and now - turn.began >= max(turn_seconds, turn.began - turn.granted)
+            if over or not worker.resident:
                 del self._turns[worker]
         since = {}
         for worker in waiting:
