@@ -27,6 +27,7 @@ _POLL_SECONDS = 0.5
 _FRESH_SECONDS = 2  # how long a look at the disk is trusted
 _SCAN_PATIENCE_SECONDS = 0.5  # a sleeping or forbidden disk must not hold up requests
 _RESCAN_PATIENCE_SECONDS = 5
+_RAREST_SEARCH_SECONDS = 60
 _UNLOCK_SECONDS = 5  # the first part of a file can be valid and hold no keys, so such a file must stay put
 PATH_FLAGS = ("adapter", "chat_template", "mtp_path", "draft_model")
 
@@ -49,7 +50,7 @@ class LiveConfig:
         )
         self._scan: asyncio.Task[None] | None = None
         self._scan_due = False
-        self._patient_until = 0.0
+        self._patient_until = self._changed_at = 0.0
         self._stamp = self._file_stamp()
         self._text = read_text(home)
         self.config = self._parse(self._text)
@@ -89,8 +90,13 @@ class LiveConfig:
                 if time.monotonic() - changed_at >= _UNLOCK_SECONDS or not self._would_drop_keys():
                     with suppress(ConfigError):
                         await self.reload()
-            elif self.catalog.missing:
+            elif self.catalog.missing and self._search_due():
                 self.scan_if_stale()
+
+    def _search_due(self) -> bool:
+        """A model may be missing for months, so the longer nothing changes, the rarer the scans for it."""
+        quiet = self._scanned - self._changed_at
+        return time.monotonic() - self._scanned >= min(quiet / 10, _RAREST_SEARCH_SECONDS)
 
     def scan_if_stale(self) -> None:
         """Notice models that came, went or changed. On demand, so an idle daemon lets the disks sleep."""
@@ -143,6 +149,7 @@ class LiveConfig:
         for problem in set(catalog.folder_problems) - set(before.folder_problems):
             log.warning("%s", problem)
         if catalog != before:
+            self._changed_at = self._scanned
             self._notify()
 
     def _notify(self) -> None:
@@ -168,9 +175,10 @@ class LiveConfig:
         return False
 
     def _file_stamp(self) -> tuple[int, int, int] | None:
+        """Unlike mtime, ctime also shows a change of permissions, and a copy that keeps the old times."""
         with suppress(OSError):
             status = self.home.config.stat()
-            return status.st_ino, status.st_size, status.st_mtime_ns
+            return status.st_ino, status.st_size, status.st_ctime_ns
 
 
 def _from_here(key: str, value: Any) -> Any:

@@ -80,3 +80,18 @@ def test_only_a_file_with_something_in_it_drops_the_keys_and_the_log_says_so(liv
     asyncio.run(live.reload())
     assert (live.config.api_keys, live.error) == ([], None)
     assert "the last API key was removed" in caplog.text
+
+
+def test_a_key_is_revoked_by_a_copy_that_keeps_the_file_s_size_and_times(live, monkeypatch):
+    monkeypatch.setattr(live_module, "_POLL_SECONDS", 0.01)
+    before = live.home.config.stat()
+
+    async def copy():
+        watching = asyncio.create_task(live.watch())
+        await asyncio.sleep(0.05)
+        live.home.config.write_text(KEYED.replace("one", "two"))
+        os.utime(live.home.config, ns=(before.st_atime_ns, before.st_mtime_ns))
+        await asyncio.to_thread(wait_until, lambda: live.config.api_keys == ["two"], 10)
+        watching.cancel()
+
+    asyncio.run(copy())
