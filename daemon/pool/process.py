@@ -15,7 +15,7 @@ from .link import Link
 
 log = logging.getLogger(__name__)
 
-_STOP_SECONDS = 8  # to write the disk cache
+STOP_SECONDS = 8  # with the longest drain, within launchd's ExitTimeOut
 _LAST_WORDS_SECONDS = 0.05  # a message can arrive just after the news of its sender's exit
 _MAX_LINE = 2000
 
@@ -54,17 +54,26 @@ class Process:
     def exited(self) -> bool:
         return self._child.returncode is not None
 
+    @property
+    def killed(self) -> bool:
+        return self._verdict is not None
+
     def attach(self, name: str, on_report: Callable[[Report], None]) -> None:
         """Give it to a model, which also hears what it has said so far."""
         self._name, self._on_report = name, on_report
         while self._early:
             on_report(self._early.pop(0))
 
-    def stop(self) -> None:
+    def stop(self, seconds: float = STOP_SECONDS) -> None:
+        """It has this long to end its pass and write its cache. A later call can only shorten that."""
+        loop = asyncio.get_running_loop()
         if self._deadline is None:
             self._signal(signal.SIGTERM)
-            loop = asyncio.get_running_loop()
-            self._deadline = loop.call_later(_STOP_SECONDS, self.kill, "it did not stop in time")
+        elif self._deadline.when() <= loop.time() + seconds:
+            return
+        else:
+            self._deadline.cancel()
+        self._deadline = loop.call_later(seconds, self.kill, "it did not stop in time")
 
     def kill(self, verdict: str) -> None:
         self._verdict = verdict

@@ -22,6 +22,7 @@ from .job import Job
 from .launcher import Launcher
 from .line import Line
 from .memory import Claim, Plan, plan_memory
+from .process import STOP_SECONDS
 from .records import State
 from .split import SplitWorker
 from .worker import Worker
@@ -116,7 +117,7 @@ class Supervisor:
     async def close(self) -> None:
         self._closed = True
         for worker in self.workers.values():
-            worker.stop("mlxd is stopping")
+            worker.stop("mlxd is stopping", STOP_SECONDS)
         await asyncio.gather(self.launcher.close(), *(worker.stopped() for worker in self.workers.values()))
 
     def _restarted(self) -> None:

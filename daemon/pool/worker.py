@@ -33,6 +33,7 @@ _TICK_SECONDS = 0.5
 _STABLE_SECONDS = 60  # a process that lasted this long starts the back-off afresh
 _MAX_RESTART_SECONDS = 10
 _MAX_RETRY_SECONDS = 300
+_UNLOAD_SECONDS = 60  # a chunk of a long prompt and gigabytes of cache. The watchdog ends a hung one sooner
 _MAX_IDLE_CRASHES = 5  # in a row, with no request to blame
 _RESUME_SECONDS = 10  # for how long a reply that has begun outlasts failures to load, as of a loose cable
 
@@ -143,7 +144,7 @@ class Worker:
         self._stop.clear()
         self._task = asyncio.create_task(self._supervise())
 
-    def stop(self, why: str) -> None:
+    def stop(self, why: str, seconds: float = _UNLOAD_SECONDS) -> None:
         """Requests that are running are paused, and resume when it starts again."""
         if self.state in (State.STARTING, State.READY):
             paused = f", and pausing {len(self.jobs.active)} of its requests" if self.jobs.active else ""
@@ -151,8 +152,8 @@ class Worker:
             self.state = State.STOPPING
             self.jobs.pause()
             self._stop.set()
-            if self._process:
-                self._process.stop()
+        if self.state is State.STOPPING and self._process:
+            self._process.stop(seconds)
 
     def unload(self) -> None:
         """Take no new requests, so that it can be stopped when the running ones end."""
@@ -238,6 +239,8 @@ class Worker:
         watching = asyncio.create_task(self._watch(process))
         cause = await process.wait()
         watching.cancel()
+        if self.state is State.STOPPING and process.killed:
+            log.warning("%s: part of its cache may not have been written (%s)", self.model.name, cause)
         self._process = self.info = self.stats = None
         self._load_sent = False
         return cause

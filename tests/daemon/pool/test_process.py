@@ -1,0 +1,26 @@
+import asyncio
+import os
+import signal
+
+import uvloop
+
+from mlxd.daemon.pool.process import Process
+
+
+def test_a_stopping_process_has_the_shortest_time_that_it_was_given(tmp_path):
+    async def stop():
+        process = await Process.start(tmp_path)
+        os.kill(process.pid, signal.SIGSTOP)
+        try:
+            process.stop(600)
+            await asyncio.sleep(0.1)
+            assert not process.killed
+            process.stop(0.05)
+            process.stop(600)
+            await asyncio.sleep(0.2)
+            assert process.killed
+        finally:
+            process.kill("the test is over")
+            await process.wait()
+
+    uvloop.run(stop())
