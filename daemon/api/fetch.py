@@ -29,8 +29,9 @@ class Fetcher:
         except ValueError:
             raise NotFetched("its address is not a valid URL") from None
         if not listed:
+            host = str(url.host_port_subcomponent)[:255]  # the host may be listed with another port
             raise NotFetched(
-                f"mlxd does not fetch from {str(url.raw_host)[:255]!r}. Send the image's data, in base64, "
+                f"mlxd does not fetch from {host!r}. Send the image's data, in base64, "
                 "or list the host under image_hosts in the server's config"
             )
         return url

@@ -17,6 +17,7 @@ from .fetch import Fetcher, NotFetched
 _SCHEME = re.compile(r"\s*([a-z][a-z0-9+.-]{0,31}):", re.IGNORECASE)  # base64 has no colon
 _DATA_HEADER = re.compile(r"\s*data:[^,]{0,255};base64,", re.IGNORECASE)
 _OMITTED = "[image omitted: this model reads only text]"
+_OMITTED_FROM_REPLY = "[image omitted]"
 
 
 async def resolve_images(request: web.Request, model: str, prompt: Prompt) -> Prompt:
@@ -26,17 +27,20 @@ async def resolve_images(request: web.Request, model: str, prompt: Prompt) -> Pr
     card = request.app[POOL].card(model)
     if not card.vision:
         return _without_images(prompt, card.no_vision_reason)
-    sources = [image.source for message in prompt.messages for image in message.images]
+    # Chat apps keep the pictures that another model drew, and templates have no place for them.
+    messages = [
+        _with_placeholders(message, _OMITTED_FROM_REPLY) if message.role == "assistant" else message
+        for message in prompt.messages
+    ]
+    sources = [image.source for message in messages for image in message.images]
     if len(sources) > MAX_IMAGES:
         raise RequestError(f"too many images: the request has {len(sources)}, and the limit is {MAX_IMAGES}")
-    if any(message.images for message in prompt.messages if message.role == "assistant"):
-        raise image_error(None, "an assistant's message cannot hold one. Move it to a user's")
     data = iter(await _base64(request, sources))
-    messages = (
+    resolved = (
         replace(message, images=tuple(replace(image, source=next(data)) for image in message.images))
-        for message in prompt.messages
+        for message in messages
     )
-    return replace(prompt, messages=tuple(messages))
+    return replace(prompt, messages=tuple(resolved))
 
 
 def _without_images(chat: Chat, reason: str) -> Chat:
@@ -45,11 +49,11 @@ def _without_images(chat: Chat, reason: str) -> Chat:
     if newest and newest.role == "user" and newest.images:
         cause = f"this model reads only text, as {reason}" if reason else "this model reads only text"
         raise image_error(None, f"{cause}. Remove it from the last user message")
-    return replace(chat, messages=tuple(map(_with_placeholders, chat.messages)))
+    return replace(chat, messages=tuple(_with_placeholders(message, _OMITTED) for message in chat.messages))
 
 
-def _with_placeholders(message: Message) -> Message:
-    parts = (part if isinstance(part, str) else _OMITTED for part in message.parts())
+def _with_placeholders(message: Message, placeholder: str) -> Message:
+    parts = (part if isinstance(part, str) else placeholder for part in message.parts())
     return replace(message, content="\n".join(parts), images=())
 
 

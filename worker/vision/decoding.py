@@ -5,9 +5,11 @@ import io
 import re
 import warnings
 
-from PIL import Image, ImageOps, UnidentifiedImageError
+import numpy as np
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 MAX_PIXELS = 64_000_000
+MAX_SIDE = 65_535  # as in JPEG and GIF. Resizing a longer line of pixels can take gigabytes.
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
@@ -22,6 +24,16 @@ _OTHER_FORMATS = {
     "JPEG XL": rb"\xff\x0a|....JXL ",
 }
 _SIGNATURES = rb"\x89PNG|\xff\xd8\xff|GIF8|RIFF....WEBP"
+_TURNS = {  # by EXIF orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_FAINT = 224  # lighter greys than this hardly show on white
 
 # MAX_PIXELS is the lower limit, so Pillow's warning would only precede our own error.
 warnings.simplefilter("ignore", Image.DecompressionBombWarning)
@@ -44,22 +56,52 @@ def open_image(source: str) -> Image.Image:
         raise BadImage(f"the file is damaged ({error})") from None
     if image.width * image.height > MAX_PIXELS:
         raise BadImage(f"it is {image.width}x{image.height}, over the limit of {MAX_PIXELS:,} pixels")
+    if max(image.size) > MAX_SIDE:
+        raise BadImage(f"it is {image.width}x{image.height}, over the limit of {MAX_SIDE:,} pixels a side")
     return image
 
 
 def decode(image: Image.Image) -> Image.Image:
-    """The first frame, turned as its EXIF data says, with white behind what is transparent."""
+    """The first frame, upright and opaque."""
     try:
         image.load()
-        ImageOps.exif_transpose(image, in_place=True)
     except Exception as error:
         raise BadImage(f"the {image.format} file is damaged ({error})") from None
-    if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip
-        image = image.point(lambda value: value / 256).convert("L")
-    if not image.has_transparency_data:
-        return image if image.mode == "RGB" else image.convert("RGB")
-    image = image if image.mode == "RGBA" else image.convert("RGBA")
-    flat = Image.new("RGB", image.size, "white")
+    turn = _turn(image)
+    if image.mode.startswith("I"):
+        image = _eight_bits(image)
+    if image.has_transparency_data:
+        image = _opaque(image if image.mode == "RGBA" else image.convert("RGBA"))
+    elif image.mode != "RGB":
+        image = image.convert("RGB")
+    return image if turn is None else image.transpose(turn)
+
+
+def _turn(image: Image.Image) -> Image.Transpose | None:
+    # `ImageOps.exif_transpose` also writes the metadata back, and fails on the odd tags that editors leave.
+    try:
+        return _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # viewers show a picture whose metadata is damaged
+        return None
+
+
+def _eight_bits(grey: Image.Image) -> Image.Image:
+    """For 16-bit grey, which `convert` would clip."""
+    values = np.asarray(grey)
+    image = Image.fromarray((values >> 8).astype(np.uint8))
+    if "transparency" in grey.info:
+        image.putalpha(Image.fromarray(values != grey.info["transparency"]))
+    return image
+
+
+def _opaque(image: Image.Image) -> Image.Image:
+    """On white, unless nothing would show there, as with a logo or a plot that was drawn for a dark theme."""
+    flat = _on("white", image)
+    return _on("black", image) if not any(flat.convert("L").histogram()[:_FAINT]) else flat
+
+
+def _on(colour: str, image: Image.Image) -> Image.Image:
+    flat = Image.new("RGB", image.size, colour)
     flat.paste(image, mask=image)
     return flat
 

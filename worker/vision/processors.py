@@ -15,10 +15,10 @@ import transformers
 from PIL import Image
 
 from ..plan.spans import Layout
-from .decoding import BadImage
 
 # Qwen's own limit is 16,384 tokens, and its tower's time grows with their square.
 MAX_IMAGE_TOKENS = 4096
+_QWEN_ASPECT_RATIO = 200
 _LOW_DETAIL_SIDE = 512
 _LOW_DETAIL_GEMMA_TOKENS = 70  # the least that Gemma 4 was trained on
 
@@ -66,10 +66,10 @@ class QwenProcessor(Processor):
 
         side, size = self.settings.patch_size * self.settings.merge_size, self.settings.size
         most = min(size.longest_edge, _LOW_DETAIL_SIDE**2 if low_detail else MAX_IMAGE_TOKENS * side**2)
-        try:
-            height, width = smart_resize(image.height, image.width, side, min(size.shortest_edge, most), most)
-        except ValueError as error:
-            raise BadImage(f"it is too narrow for this model ({error})") from None
+        # A thinner strip, such as one line of a wide screen, is stretched. `smart_resize` would refuse it.
+        thinnest = math.ceil(max(image.size) / _QWEN_ASPECT_RATIO)
+        height, width = max(image.height, thinnest), max(image.width, thinnest)
+        height, width = smart_resize(height, width, side, min(size.shortest_edge, most), most)
         tokens = height * width // side**2
         layout = Layout(1, height, width, self.image_token, tokens, grid_width=width // side)
         return layout, self._resized(image, height, width)

@@ -161,6 +161,15 @@ def test_a_screenshot_in_a_tool_result_reaches_the_model(server):
     assert answer(black) == answer(black) != answer(white)
 
 
+def test_an_image_in_an_earlier_reply_does_not_end_the_conversation(server):
+    def answer(*drawn):
+        return reply(
+            chat(server, [*user("Draw."), {"role": "assistant", "content": drawn}, *user([part(FIRST)])])
+        )
+
+    assert answer(text("Here."), part(SECOND)) == answer(text("Here.\n[image omitted]"))
+
+
 def test_text_that_spells_the_placeholder_stays_text(server):
     body = {"model": MODEL, "messages": user([text("<|image_pad|>"), part(FIRST), text("<|image_pad|>")])}
     assert (
@@ -203,7 +212,9 @@ def test_only_listed_hosts_are_fetched_from(server, sites, tmp_path):
         return chat(server, user([part(address) for address in addresses]))
 
     assert "never read" in refusal(ask(f"file://{tmp_path}/secret.png"))
-    assert "Send the image's data" in refusal(ask(f"{listed.url}/a.png", f"{unlisted.url}/a.png"))
+    assert f"{unlisted.server_port}'. Send the" in refusal(
+        ask(f"{listed.url}/a.png", f"{unlisted.url}/a.png")
+    )
     assert "Send the image's data" in refusal(ask(f"{listed.url}@127.0.0.1:{unlisted.server_port}/a.png"))
     assert not listed.asked
     assert reply(ask(f"{listed.url}/a.png")) == reply(ask(f"{listed.url}/moved?/a.png")) == reply(ask(FIRST))

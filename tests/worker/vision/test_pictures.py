@@ -11,6 +11,7 @@ import zlib
 import numpy as np
 import pytest
 from PIL import Image as Pillow
+from PIL import ImageOps
 
 from mlxd.protocol.errors import RequestError
 from mlxd.protocol.generation import Image
@@ -48,6 +49,11 @@ def reader(vision_model):
     return PictureReader(QwenProcessor(vision_model("qwen3.5"), KINDS["qwen3.5"].config))
 
 
+def with_a_resolution_in_words(orientation: int) -> bytes:
+    tags = struct.pack("<HHIIHHI4s", 0x0112, 3, 1, orientation, 0x011A, 2, 3, b"72")
+    return b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + tags + bytes(4)
+
+
 JPEG = {"format": "JPEG", "quality": 100, "subsampling": 0}
 SAVED = {
     "webp": ({"image": CLEAN, "format": "WEBP", "lossless": True}, CLEAN),
@@ -62,6 +68,11 @@ SAVED = {
         CLEAN,
     ),
     "broken exif": ({"image": CLEAN, "exif": b"Exif\0\0garbage", **JPEG}, CLEAN),
+    "broken exif in a png": ({"image": CLEAN, "exif": b"Exif\0\0garbage!"}, CLEAN),
+    "turned, with an odd tag": (
+        turned(6, Pillow.Transpose.ROTATE_90) | JPEG | {"exif": with_a_resolution_in_words(6)},
+        CLEAN,
+    ),
     "palette": ({"image": CLEAN.quantize(256)}, CLEAN),
     "animation": ({"image": CLEAN, "format": "GIF", "save_all": True, "append_images": [GREY]}, CLEAN),
     "opaque alpha": ({"image": CLEAN.convert("RGBA"), "dpi": (144, 144)}, CLEAN),
@@ -84,6 +95,30 @@ def test_black_on_transparent_is_black_on_white(format):
     drawing.paste((0, 0, 0, 255), (0, 0, 4, 8))
     pixels = seen(encoded(drawing, format, lossless=True))
     assert (pixels[:, :4] == 0).all() and (pixels[:, 4:] == 255).all()
+
+
+@pytest.mark.parametrize("orientation", range(10))
+def test_every_orientation_is_turned_as_pillow_turns_it(orientation):
+    source = encoded(**turned(orientation, Pillow.Transpose.ROTATE_90))
+    assert np.array_equal(seen(source), ImageOps.exif_transpose(decoding.open_image(source)))
+
+
+def test_white_on_transparent_does_not_vanish():
+    drawing = Pillow.new("RGBA", (8, 8), (255, 255, 255, 0))
+    drawing.paste((250, 250, 250, 255), (0, 0, 4, 8))
+    pixels = seen(encoded(drawing))
+    assert (pixels[:, :4] == 250).all() and (pixels[:, 4:] == 0).all()
+
+
+def test_the_transparent_value_of_16_bit_grey_has_16_bits():
+    grey = Pillow.fromarray(np.array([[117, 117 * 257]], np.uint16))
+    assert seen(encoded(grey, transparency=117))[0, :, 0].tolist() == [255, 117]
+
+
+@pytest.mark.parametrize("size", [(1, 1), (2880, 12), (1, 65_535)])
+def test_tiny_and_thin_pictures_are_read(reader, size):
+    (read,) = reader.read([Image(encoded(Pillow.new("L", size)))])
+    assert 0 < read.layout.tokens <= MAX_IMAGE_TOKENS
 
 
 def test_base64_as_tools_write_it():
@@ -116,7 +151,7 @@ def png_header(width: int, height: int) -> str:
         ("holiday photo.png", "not valid base64"),
         (png_header(9000, 8000), "9000x8000, over the limit of 64,000,000 pixels"),
         (png_header(100_000, 100_000), "limit of 64,000,000 pixels"),
-        (encoded(picture(1, 900, 2)), "too narrow"),
+        (png_header(1, 60_000_000), "limit of 65,535 pixels a side"),
     ],
     ids=lambda value: value[:20],
 )
