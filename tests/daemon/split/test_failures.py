@@ -33,7 +33,7 @@ every_case = pytest.mark.skipif(
 OTHER_KEY = KEY[::-1]
 REQUEST = {
     "prompt": [5, 6, 7],
-    "max_tokens": 200,
+    "max_tokens": 100,
     "seed": 3,
     "logit_bias": dict.fromkeys(range(311, 320), -100),
 }

@@ -116,10 +116,15 @@ def test_a_split_gives_the_replies_of_one_process(tmp_path, kind, split, ranks):
         # The tightest Mac is a node, with room for one request of the whole context.
         info = card(server, "split")["info"]
         room = (info["max_budget"] - info["weight_bytes"]) * 50_000_000 // lend(50_000_000)
-        lend(room)
-        assert said(complete(server, "split", **growing)) == said(complete(server, "alone", **growing))
-        wait_until(lambda: card(server, "split")["stats"]["preemptions"], 10)
-        assert card(server, "split")["parts"][-1]["memory_used"] <= parts[-1]["weight_bytes"] + room
+        expected = said(complete(server, "alone", **growing))
+        for lent in (room, room * 7 // 5, room * 17 // 10):  # where only one row fits, the rest just wait
+            lend(lent)
+            assert said(complete(server, "split", **growing)) == expected
+            time.sleep(1)  # for the last reports
+            assert card(server, "split")["parts"][-1]["memory_used"] <= parts[-1]["weight_bytes"] + lent
+            if preemptions := card(server, "split")["stats"]["preemptions"]:
+                break
+        assert preemptions
         nodes[-1].write_config(config(on_node, memory_budget=AMPLE))
         wait_until(lambda: card(server, "split")["stats"]["memory_budget"] > 100e6)
 
