@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import secrets
 import sys
 import time
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import TextIO
 
 NODE_SCHEME = "node://"  # of the URL in the lock file, while it is a node that uses the home
+OWNER_KEY_HEADER = "X-Owner-Key"
 _LOCK_TRIES = 5  # `running_url` holds the lock for a moment, and must not be taken for a daemon
 
 
@@ -74,9 +76,9 @@ class Home:
         return self.root / "history"
 
     @property
-    def watch_key(self) -> Path:
-        """Whoever can read it may watch prompts and replies."""
-        return self.root / "watch.key"
+    def owner_key(self) -> Path:
+        """New for each daemon. A caller that can read it is the user who runs that daemon."""
+        return self.root / "owner.key"
 
     def create(self) -> None:
         for folder in (self.root, self.cache, self.logs, self.sockets):
@@ -110,6 +112,9 @@ class Home:
                     "Stop it, or set MLXD_HOME to another folder."
                 )
             file.truncate(0)
+            self.owner_key.unlink(missing_ok=True)
+            self.owner_key.touch(0o600)
+            self.owner_key.write_text(secrets.token_hex())
             yield file
 
 

@@ -10,12 +10,13 @@ from ...protocol.errors import RequestError
 from ..config.checkpoint import Unusable
 from ..config.file import ConfigError
 from ..config.live import LIVE_CONFIG
+from ..library.names import is_offered
 from ..pool import POOL
 from ..pool.records import State
 from .body import Body
 from .fields import ModelName
 from .guards import has_key
-from .owner import require_owner, why_not_owner
+from .owner import require_owner_key, why_not_owner
 from .route import Route
 from .trace import watch
 from .wire import JSON_LINES, json_response
@@ -55,10 +56,11 @@ async def status(request: web.Request) -> web.Response:
 
 async def load(request: web.Request, body: LoadRequest) -> web.Response:
     live = request.app[LIVE_CONFIG]
-    if body.model not in live.catalog.models:
+    if body.folder:
+        require_owner_key(request, "a folder cannot be named")
+    if not is_offered(live.catalog, body.model):
         await live.rescan()  # it may have just been pulled
-    if body.model not in live.catalog.models and (body.folder or not why_not_owner(request)):
-        require_owner(request, f"{body.model[:200]} is not on offer, and cannot be added")
+    if not is_offered(live.catalog, body.model) and (body.folder or not why_not_owner(request)):
         try:
             await live.offer(body.model, Path(body.folder) if body.folder else None)
         except Unusable as error:

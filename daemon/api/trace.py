@@ -1,16 +1,13 @@
 """Lets the owner watch rendered prompts and raw replies. They pass through memory only."""
 
 import asyncio
-import hmac
 from contextlib import suppress
 
 from aiohttp import web
 
-from ...protocol.errors import Fault, RequestError
-from ..config.live import LIVE_CONFIG
 from ..pool import POOL
 from ..pool.watched import Trace
-from .owner import why_not_local
+from .owner import require_owner_key
 from .wire import JSON_LINES, json_line
 
 _PING_SECONDS = 5
@@ -18,8 +15,7 @@ _MAX_BACKLOG_BYTES = 32_000_000  # past this a watcher is dropped, so that it ne
 
 
 async def watch(request: web.Request) -> web.StreamResponse:
-    if reason := why_not_local(request) or _why_not_owner(request):
-        raise RequestError(f"requests cannot be watched: {reason}", Fault.FORBIDDEN)
+    require_owner_key(request, "requests cannot be watched")
     backlog, arrived, watchers = bytearray(), asyncio.Event(), request.app[POOL].watchers
 
     def note(trace: Trace) -> None:
@@ -42,14 +38,3 @@ async def watch(request: web.Request) -> web.StreamResponse:
     finally:
         watchers.remove(note)
     return response
-
-
-def _why_not_owner(request: web.Request) -> str | None:
-    """Other users of this machine can call too, but only the owner can read the home folder."""
-    with suppress(OSError):
-        secret = request.app[LIVE_CONFIG].home.watch_key.read_bytes()
-        if secret and hmac.compare_digest(
-            request.headers.get("X-Watch-Key", "").encode(errors="replace"), secret
-        ):
-            return None
-    return "only the user who runs the server may, with `mlxd logs --requests`"

@@ -3,6 +3,7 @@
 import functools
 import http.client
 import json
+import os
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from urllib.parse import quote, urlsplit
 import click
 
 from ..config.file import ConfigError, read_config
-from ..home import Home
+from ..home import OWNER_KEY_HEADER, Home
 from .display import printable
 from .download import no_models_yet
 
@@ -23,6 +24,7 @@ _PATIENCE_SECONDS = 30  # for a GET. A POST may load a model or read a long prom
 class Daemon:
     url: str
     api_key: str | None = None
+    owner_key: str | None = None  # only for the server of this user's home
 
     def answers(self) -> bool:
         """Whether anything speaks HTTP there, healthy or not."""
@@ -52,8 +54,8 @@ class Daemon:
                     yield chunk
         raise click.ClickException(f"The server at {self.url} went away in the middle of a reply.")
 
-    def lines(self, path: str, headers: dict[str, str]) -> Iterator[bytes]:
-        with self._exchange(path, headers=headers) as response:
+    def lines(self, path: str) -> Iterator[bytes]:
+        with self._exchange(path) as response:
             yield from self._accepted(response)
 
     def offers(self, name: str) -> bool:
@@ -71,10 +73,10 @@ class Daemon:
         return self.get(f"/v1/models/{quote(name, safe='')}")
 
     @contextmanager
-    def _exchange(
-        self, path: str, body: dict[str, Any] | None = None, headers: dict[str, str] | None = None
-    ) -> Iterator[http.client.HTTPResponse]:
-        headers = {"Content-Type": "application/json"} | (headers or {})
+    def _exchange(self, path: str, body: dict[str, Any] | None = None) -> Iterator[http.client.HTTPResponse]:
+        headers = {"Content-Type": "application/json"}
+        if self.owner_key:
+            headers[OWNER_KEY_HEADER] = self.owner_key
         if self.api_key:
             headers["Authorization"] = f"Bearer {self.api_key}"
         method, data = ("GET", None) if body is None else ("POST", json.dumps(body))
@@ -105,11 +107,21 @@ def find_daemon(url: str | None, api_key: str | None) -> Daemon | None:
     own = None if home.running_node() else home.running_url()
     if url:
         url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
-    if own and url in (None, own) and not api_key:  # the config's key goes to no other server
-        with suppress(ConfigError):
-            api_key = next(iter(read_config(home).api_keys), None)
-    address = url or own
-    return Daemon(address, api_key) if address else None
+    if not own or (url and url != own):  # the home's keys go to no other server
+        return Daemon(url, api_key) if url else None
+    with suppress(ConfigError):
+        api_key = api_key or next(iter(read_config(home).api_keys), None)
+    return Daemon(own, api_key, home.owner_key.read_text() if home.owner_key.exists() else None)
+
+
+def own_daemon(api_key: str | None) -> Daemon | None:
+    """For commands that act on this home alone. They must not seem to act on the server that others use."""
+    daemon, url = find_daemon(None, api_key), os.environ.get("MLXD_URL")
+    if url and find_daemon(url, api_key) != daemon:
+        raise click.ClickException(
+            f"MLXD_URL names another server, {printable(url)}. Run this command there, or unset MLXD_URL."
+        )
+    return daemon
 
 
 own_key_option = click.option(

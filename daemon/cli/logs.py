@@ -3,7 +3,6 @@
 import base64
 import json
 import os
-import secrets
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
@@ -12,7 +11,7 @@ from typing import Any
 import click
 
 from ..home import Home
-from .client import find_daemon, own_key_option
+from .client import own_daemon, own_key_option
 from .display import escaped
 
 
@@ -32,21 +31,15 @@ def logs(lines: int, follow: bool, requests: bool, api_key: str | None) -> None:
         if not home.log.exists():
             raise click.ClickException(f"There is no log yet, at {home.log}")
         os.execvp("tail", ["tail", "-n", str(lines), *["-F"] * follow, str(home.log)])
-    daemon = find_daemon(None, api_key)
+    daemon = own_daemon(api_key)
     if daemon is None:
         raise click.ClickException("mlxd is not running.")
-    with suppress(FileExistsError), open(home.watch_key, "x", opener=_private) as file:
-        file.write(secrets.token_hex())
-    stream = daemon.lines("/admin/requests", {"X-Watch-Key": home.watch_key.read_text()})
+    stream = daemon.lines("/admin/requests")
     with suppress(KeyboardInterrupt):
         next(stream, None)  # the first ping says that the server is watching
         click.secho("Watching new requests. Ctrl-C stops.", dim=True, err=True)
         _print(json.loads(line) for line in stream if line.strip())
         raise click.ClickException("The server stopped, or this output was not read fast enough.")
-
-
-def _private(path: str, flags: int) -> int:
-    return os.open(path, flags, 0o600)
 
 
 def _print(traces: Iterable[dict[str, Any]]) -> None:

@@ -97,7 +97,7 @@ def load(daemon: Daemon, model: str, pin: bool, keep_alive: float | None, as_jso
     name, folder = model, None
     if not daemon.offers(name):
         name = served_name(model)
-        folder = find_on_disk(name) if daemon.url == Home.find().running_url() else None
+        folder = find_on_disk(name) if daemon.owner_key else None
     card = load_model(daemon, name, folder, keep_alive=-1 if keep_alive == math.inf else keep_alive)
     if pin:
         card = daemon.post("/admin/pin", {"model": name, "pinned": True})

@@ -11,7 +11,7 @@ from ..library.names import hub_name
 from .client import Daemon, find_daemon
 from .display import spinner
 from .download import no_models_yet
-from .locate import is_path, locate, models_on_disk
+from .locate import find_on_disk, is_path, locate, models_on_disk
 from .temporary import own_server
 
 
@@ -23,7 +23,8 @@ def ready(reference: str | None, url: str | None, api_key: str | None) -> Iterat
     with ExitStack() as stack:
         if not url:
             if reference and not (daemon and daemon.offers(reference)):
-                name, folder = served_name(reference), locate(reference)
+                name = served_name(reference)
+                folder = find_on_disk(name.removesuffix(":latest")) or locate(reference)
             elif not (
                 reference or daemon or any(m.load.kind == "generate" for m in models_on_disk().values())
             ):

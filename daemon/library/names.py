@@ -3,9 +3,11 @@
 import re
 from urllib.parse import unquote
 
+from ..config.catalog import Catalog
 from . import LibraryError
 
 _ADDRESS = re.compile(r"(?:https?://)?(?:www\.)?(?:hf|huggingface)\.co/([^?#]*).*|hf://(.*)", re.IGNORECASE)
+_OLLAMA_NAME = re.compile(r"[\w./-]+:[\w.-]+", re.ASCII)
 _PARAMETERS = re.compile(r"(?:e|\d+x)?\d+(?:\.\d+)?[bm]")
 _SEAM = re.compile(r"(?<=[a-z])(?=\d)")
 
@@ -22,6 +24,22 @@ def hub_name(reference: str) -> str:
     if parts[2:3] in (["tree"], ["blob"], ["resolve"]) and parts[3:4] not in ([], ["main"]):
         raise LibraryError(f"{reference} names the revision {parts[3]}, and mlxd pulls only main")
     return "/".join(parts[:2]).partition(":")[0].removesuffix(".git")  # Ollama adds a GGUF file's tag
+
+
+def names_a_part(reference: str) -> bool:
+    """Whether an address goes on past the model, to a file, a folder or the tag of a GGUF file."""
+    rest = unquote(reference).strip().partition(hub_name(reference))[2]
+    return re.split(r"[?#]", rest)[0].rstrip("/") not in ("", ".git", ":latest", "/tree/main")
+
+
+def is_ollama_name(name: str) -> bool:
+    return bool(_OLLAMA_NAME.fullmatch(name))
+
+
+def is_offered(catalog: Catalog, name: str) -> bool:
+    """Under that name, with or without `:latest`. The fallback does not count."""
+    bare = name.removesuffix(":latest")
+    return bool(catalog.models.keys() & {bare, f"{bare}:latest"})
 
 
 def search_words(name: str) -> list[str]:

@@ -207,7 +207,7 @@ def test_the_servers_errors_are_passed_on(served):
 
 
 def test_the_configs_key_goes_to_no_other_server(served, server):
-    assert find_daemon(None, None) == Daemon(server.url, KEY)
+    assert find_daemon(None, None) == Daemon(server.url, KEY, (server.home / "owner.key").read_text())
     assert find_daemon("elsewhere.invalid:1/v1/", None) == Daemon("http://elsewhere.invalid:1", None)
 
 

@@ -5,11 +5,16 @@ from itertools import takewhile
 from support.server import MLXD
 
 
+def heed_ctrl_c():
+    """A shell's background job ignores it, and so would the test's children."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 def test_the_owner_watches_prompts_and_raw_replies_and_none_reaches_the_disk(echo_server, scripter):
     script = "<think>\nHm, é.\n</think>\n\nA private answer<|im_end|>"
     message = scripter().message(script)
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "env": echo_server.env}
-    with subprocess.Popen([*MLXD, "logs", "--requests"], **pipes) as watch:
+    with subprocess.Popen([*MLXD, "logs", "--requests"], preexec_fn=heed_ctrl_c, **pipes) as watch:
         try:
             assert "Watching" in watch.stderr.readline()
             body = {"model": scripter().name, "messages": [{"role": "user", "content": message}]}
@@ -27,6 +32,7 @@ def test_the_owner_watches_prompts_and_raw_replies_and_none_reaches_the_disk(ech
     assert not any(b"private" in file.read_bytes() for file in echo_server.home.glob("logs/*"))
     assert "private" not in echo_server.output()
 
-    secret = {"X-Watch-Key": (echo_server.home / "watch.key").read_text()}
-    for headers in ({}, {"X-Watch-Key": "guess"}, secret | {"Via": "1.1 proxy"}):
+    secret = {"X-Owner-Key": (echo_server.home / "owner.key").read_text()}
+    assert (echo_server.home / "owner.key").stat().st_mode & 0o077 == 0
+    for headers in ({}, {"X-Owner-Key": "guess"}, secret | {"Via": "1.1 proxy"}):
         assert echo_server.get("/admin/requests", headers).status == 403
