@@ -141,6 +141,7 @@ class ModelInfo(Struct, frozen=True):
     min_budget: int = 0  # the least budget that serves one short request
     max_budget: int = 0  # the budget that serves one request of the model's own context, whatever the ceiling
     format: dict[str, str] = {}  # what was read from the chat template, for people
+    infill: bool = False  # whether it can fill in the middle
     refused_adapters: dict[str, str] = {}  # by folder, why each cannot be used
     warnings: tuple[str, ...] = ()  # of what it runs without, such as a drafter that did not load
 

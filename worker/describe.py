@@ -1,7 +1,7 @@
 """`python -P -m mlxd.worker.describe`: reads a JSON list of `Load`s, and prints a `ModelInfo` for each.
 
 It loads no weights, so the daemon and `mlxd doctor` can ask about a model that is not running.
-Only the fields that the chat template decides are filled in.
+Only the fields that the chat template and the vocabulary decide are filled in.
 """
 
 import sys
@@ -24,7 +24,16 @@ def describe(load: Load) -> ModelInfo:
             load.kind, 0, 0, format={"no_tools": f"its tokenizer or template does not load: {error}"}
         )
     tools, thinking = frontend.supports_tools, frontend.supports_thinking
-    return ModelInfo(load.kind, 0, 0, tools, thinking, frontend.template, format=frontend.format)
+    return ModelInfo(
+        load.kind,
+        0,
+        0,
+        tools,
+        thinking,
+        frontend.template,
+        format=frontend.format,
+        infill=frontend.supports_infill,
+    )
 
 
 if __name__ == "__main__":

@@ -60,6 +60,7 @@ class Frontend:
         self._renderers = templates.renderers(escaper)
         self.supports_tools = not self._renderers.no_tools
         self.supports_thinking = format.thought is not None
+        self.supports_infill = self._infills.supported
         self.format = self._renderers.describe()
         thought = (
             f"{format.thought.open}{format.thought.close}" * (not format.bridge) if format.thought else ""

@@ -56,6 +56,7 @@ class GenerationService:
             min_budget=budget_for(footprint, SHORTEST_CONTEXT),
             max_budget=budget_for(footprint, self._own_context),
             format=frontend.format,
+            infill=frontend.supports_infill,
             refused_adapters=model.adapters.refused,
             warnings=tuple(model.warnings),
         )

@@ -44,3 +44,13 @@ def spinner(message: str) -> AbstractContextManager[object]:
 
 def warn(message: str) -> None:
     click.secho(f"Warning: {message}", fg="yellow", err=True)
+
+
+def describe_format(found: dict[str, str]) -> list[str]:
+    """Phrases for what a chat template shows of how its model writes."""
+    return [
+        f"thinks in {found['thought']!r}" if "thought" in found else "does not think",
+        *([f"takes the efforts {found['efforts']}"] if "efforts" in found else ()),
+        *([f"answers in {found['answer']!r}"] if "answer" in found else ()),
+        f"calls tools as {found['call']!r}" if "call" in found else f"cannot use tools: {found['no_tools']}",
+    ]

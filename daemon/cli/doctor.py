@@ -28,7 +28,7 @@ from ..service import ServiceError, launchctl
 from ..service.job import read_plist
 from ..service.program import needs_permission
 from .client import Daemon, address_options, find_daemon
-from .display import json_option, print_json, printable
+from .display import describe_format, json_option, print_json, printable
 from .machine import describe_machine
 from .splits import check_splits, describe_part
 
@@ -151,16 +151,7 @@ def _formats(catalog: Catalog) -> Iterator[Finding]:
     distinct = list(dict.fromkeys(loads.values()))
     infos = dict(zip(distinct, describe_models(distinct), strict=True))
     for name, load in loads.items():
-        found = infos[load].format
-        parts = [
-            f"thinks in {found['thought']!r}" if "thought" in found else "does not think",
-            *([f"takes the efforts {found['efforts']}"] if "efforts" in found else ()),
-            *([f"answers in {found['answer']!r}"] if "answer" in found else ()),
-            f"calls tools as {found['call']!r}"
-            if "call" in found
-            else f"cannot use tools: {found['no_tools']}",
-        ]
-        yield Finding("format", "ok", f"{name} {'; '.join(parts)}")
+        yield Finding("format", "ok", f"{name} {'; '.join(describe_format(infos[load].format))}")
 
 
 def _port(config: Config) -> Finding:

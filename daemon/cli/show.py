@@ -4,16 +4,18 @@ from dataclasses import replace
 from typing import Any
 
 import click
+import msgspec
 
 from ...protocol.errors import RequestError
 from ..config.catalog import CommandLine, build_catalog
 from ..config.file import read_config
+from ..config.formats import describe_models
 from ..config.units import format_size
 from ..home import Home
-from ..library.facts import find_abilities, guess_context, guess_drafters
+from ..library.facts import guess_context, guess_drafters
 from ..library.fit import memory_budget, why_too_large
 from .client import address_options, find_daemon
-from .display import json_option, print_json, printable
+from .display import describe_format, json_option, print_json, printable
 from .locate import find_on_disk
 from .ready import served_name
 
@@ -58,6 +60,13 @@ def show(model: str, as_json: bool, url: str | None, api_key: str | None) -> Non
     }
     for title, value in lines.items():
         click.echo(f"{title:11}{printable(value)}")
+    for line, phrase in enumerate(describe_format(facts["chat_format"]) if facts["chat_format"] else ()):
+        click.echo(f"{'' if line else 'Template':11}{printable(phrase)}")
+
+
+def _abilities(kind: str, vision: bool, info: dict[str, Any]) -> dict[str, Any]:
+    found = [name for name in ("tools", "thinking", "infill") if info.get(name)]
+    return {"abilities": [_KINDS[kind], *["images"] * vision, *found], "chat_format": info.get("format", {})}
 
 
 def _from_server(card: dict[str, Any]) -> dict[str, Any]:
@@ -66,11 +75,7 @@ def _from_server(card: dict[str, Any]) -> dict[str, Any]:
     return {key: card[key] for key in keys} | {
         "model_context": None,
         "too_large": None,
-        "abilities": [
-            _KINDS[card["kind"]],
-            *["images"] * card["vision"],
-            *(name for name in ("tools", "thinking") if info.get(name)),
-        ],
+        **_abilities(card["kind"], card["vision"], info),
         "drafters": [name for name in info.get("drafters", ()) if name not in _ON_REQUEST],
         "measured": bool(info),
     }
@@ -87,6 +92,7 @@ def _from_disk(name: str) -> dict[str, Any]:
     checkpoint, budget = model.checkpoint, model.settings.memory_share or memory_budget(config)
     too_large = why_too_large(model.weight_bytes, budget)
     generates = model.load.kind == "generate"
+    info = msgspec.structs.asdict(describe_models([model.load])[0]) if generates else {}
     return {
         "name": name,
         "folder": str(checkpoint.folder),
@@ -96,11 +102,7 @@ def _from_disk(name: str) -> dict[str, Any]:
         "context": None if too_large else guess_context(model, budget),
         "model_context": checkpoint.context,
         "too_large": too_large,
-        "abilities": [
-            _KINDS[model.load.kind],
-            *["images"] * checkpoint.vision,
-            *(find_abilities(model.load) if generates else ()),
-        ],
+        **_abilities(model.load.kind, checkpoint.vision, info),
         "drafters": guess_drafters(model.load) if generates else [],
         "measured": False,
     }

@@ -7,12 +7,6 @@ from ...protocol.commands import Load
 from ...protocol.drafters import drafter_kind, own_head_files
 from ..config.budget import guess_tokens
 from ..config.catalog import ServedModel
-from ..config.formats import describe_models
-
-
-def find_abilities(load: Load) -> list[str]:
-    (info,) = describe_models([load])
-    return ["tools"] * info.tools + ["thinking"] * info.thinking
 
 
 def guess_context(model: ServedModel, budget: int) -> int | None:

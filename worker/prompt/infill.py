@@ -48,6 +48,7 @@ class InfillPrompts:
         self._layout = next(
             (each for each in _LAYOUTS if vocabulary.controls.keys() >= {*each.markers}), None
         )
+        self.supported = self._layout is not None
         # A model that is done may go on to the next file or gap, instead of writing its end token.
         self.ends = vocabulary.ids(INFILL_MARKERS)
 

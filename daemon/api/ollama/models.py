@@ -110,7 +110,13 @@ def _details(card: ModelCard) -> dict[str, Any]:
 def _capabilities(card: ModelCard, info: ModelInfo | None) -> list[str]:
     if card.kind != "generate" or info is None:
         return ["embedding"] if card.kind == "embed" else []
-    has = {"completion": True, "vision": card.vision, "tools": info.tools, "thinking": info.thinking}
+    has = {
+        "completion": True,
+        "vision": card.vision,
+        "tools": info.tools,
+        "thinking": info.thinking,
+        "insert": info.infill,
+    }
     return [capability for capability in has if has[capability]]
 
 

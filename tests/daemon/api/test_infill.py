@@ -58,6 +58,10 @@ def test_a_model_with_no_markers_is_refused(echo_server, qwen, path):
     assert response.status == 400 and "cannot fill in the middle" in response.text
 
 
+def test_ollamas_apps_are_told_that_it_can(server, coder):
+    assert "insert" in server.post("/api/show", {"model": coder.name}).json()["capabilities"]
+
+
 def test_what_llama_vim_sends(server, coder):
     extra = {
         "input_extra": [{"filename": "other.py", "text": CODE, "time": 1}],
