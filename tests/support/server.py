@@ -39,12 +39,13 @@ def scratch_environment(root: Path) -> dict[str, str]:
     return kept | {"HOME": str(root / "user"), "MLXD_HOME": str(root / "mlxd"), "HF_HUB_OFFLINE": "1"}
 
 
+def model_tables(models: dict[str, Path]) -> list[str]:
+    return [f"[models.{json.dumps(name)}]\nmodel = {json.dumps(str(path))}" for name, path in models.items()]
+
+
 def keyed_config(api_key: str, models: dict[str, Path]) -> str:
     """A config that offers folders under any names. Without drafts, an endless reply lasts long enough."""
-    tables = [
-        f"[models.{json.dumps(name)}]\nmodel = {json.dumps(str(path))}" for name, path in models.items()
-    ]
-    return "\n".join([f'api_keys = ["{api_key}"]', "[defaults]\nspeculation = false", *tables])
+    return "\n".join([f'api_keys = ["{api_key}"]', "[defaults]\nspeculation = false", *model_tables(models)])
 
 
 @dataclass

@@ -10,7 +10,7 @@ import pytest
 from playwright.sync_api import expect
 
 from support.page import KEY, say, unlock
-from support.server import Server, keyed_config, wait_until
+from support.server import Server, keyed_config, model_tables, wait_until
 
 
 @pytest.fixture
@@ -64,24 +64,35 @@ def test_only_the_chosen_request_is_cancelled(page, server, begin):
     assert page.evaluate("reachable") is False
 
 
-def test_a_failure_shows_and_stays_until_it_is_cleared(visit, tmp_path, echo_folders):
-    models = {name: shutil.copytree(echo_folders["qwen3"], tmp_path / name) for name in "abcde"}
-    weights = models["e"] / "model.safetensors"
+@pytest.fixture
+def five_models(server, tmp_path, echo_folders):
+    """The shared server gets three more, of which the last has damaged weights."""
+    before = (server.home / "config.toml").read_text()
+    folders = {name: shutil.copytree(echo_folders["qwen3"], tmp_path / name) for name in "xyz"}
+    weights = folders["z"] / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-1000])
-    with Server(tmp_path, config=keyed_config(KEY, models), api_key=KEY) as server:
-        page = unlock(visit(server))
-        page.get_by_role("button", name="Pin a").hover()  # which holds the fifth row out of sight
-        assert server.post("/admin/load", {"model": "e"}).status == 503
-        reason = server.get("/health").json()["models"]["e"]["error"]
-        expect(page.locator("#connection")).to_have_text("1 model failed")
-        expect(page.locator("#problems").get_by_text(reason)).to_be_in_viewport(ratio=1)
-        page.get_by_role("button", name="Pin a").click()
-        expect(page.get_by_role("button", name="Pin a")).to_have_attribute("aria-pressed", "true")
-        assert server.get("/health").json()["status"] == "degraded"
-        expect(page.locator("#connection")).to_have_text("1 model failed")
-        page.get_by_role("button", name="Clear the failure of e").click()
-        expect(page.locator("#connection")).to_have_text("Running")
-        expect(page.locator("#problems")).to_be_hidden()
+    server.write_config("\n".join([before, *model_tables(folders)]))
+    server.post("/admin/reload")
+    yield
+    server.post("/admin/pin", {"model": "echo", "pinned": False})
+    server.write_config(before)
+    server.post("/admin/reload")
+
+
+def test_a_failure_shows_and_stays_until_it_is_cleared(five_models, page, server):
+    pin = page.get_by_role("button", name="Pin echo")
+    pin.hover()  # which holds the fifth row out of sight
+    assert server.post("/admin/load", {"model": "z"}).status == 503
+    reason = server.get("/health").json()["models"]["z"]["error"]
+    expect(page.locator("#connection")).to_have_text("1 model failed")
+    expect(page.locator("#problems").get_by_text(reason)).to_be_in_viewport(ratio=1)
+    pin.click()
+    expect(pin).to_have_attribute("aria-pressed", "true")
+    assert server.get("/health").json()["status"] == "degraded"
+    expect(page.locator("#connection")).to_have_text("1 model failed")
+    page.get_by_role("button", name="Clear the failure of z").click()
+    expect(page.locator("#connection")).to_have_text("Running")
+    expect(page.locator("#problems")).to_be_hidden()
 
 
 def test_the_page_follows_a_server_through_its_life(visit, tmp_path, echo_folders, begin, scripter):
