@@ -13,7 +13,7 @@ from ..config.checkpoint import Unusable
 from ..config.live import LIVE_CONFIG
 from ..library import LibraryError, NotFound, Unsuitable
 from ..library.child import Done, Progress, pull_command, read_report, remove_command
-from ..library.names import hub_name
+from ..library.names import hub_name, is_offered
 from ..library.stored import holds, removable
 from ..pool import POOL
 from .errors import ollama_error
@@ -63,7 +63,7 @@ async def delete(request: web.Request, body: OllamaModelRequest) -> web.Response
     require_owner(request, "models cannot be deleted")
     live, pool = request.app[LIVE_CONFIG], request.app[POOL]
     with _as_request_errors(), _busy(request, name := hub_name(body.model)):
-        repository = await asyncio.to_thread(removable, name, live.config, live.home)
+        repository = await asyncio.to_thread(removable, body.model, live.config, live.home)
         for card in pool.cards():
             if holds(repository, card.folder):
                 await pool.unload(card.name)
@@ -74,8 +74,7 @@ async def delete(request: web.Request, body: OllamaModelRequest) -> web.Response
 
 def _needs_no_download(request: web.Request, name: str) -> bool:
     catalog = request.app[LIVE_CONFIG].catalog
-    bare = name.removesuffix(":latest")
-    if catalog.models.keys() & {bare, f"{bare}:latest"}:
+    if is_offered(catalog, name):
         return True
     # The fallback answers to any name, unless the owner asks for a repository.
     return catalog.fallback in catalog.models and ("/" not in name or bool(why_not_owner(request)))

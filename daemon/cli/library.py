@@ -1,18 +1,21 @@
 """`mlxd pull`, `search` and `rm`."""
 
 import dataclasses
+from collections.abc import Iterator
+from pathlib import Path
 
 import click
 
+from ..config.catalog import Catalog, build_catalog
 from ..config.file import read_config
 from ..config.units import format_size
 from ..home import Home
 from ..library import hub
 from ..library.fit import memory_budget
 from ..library.names import hub_name
-from ..library.stored import holds, removable, size_on_disk
-from .client import find_daemon, own_key_option
-from .display import json_option, print_json, print_table, printable, spinner
+from ..library.stored import downloaded, holds, removable, size_on_disk
+from .client import own_daemon, own_key_option
+from .display import json_option, print_json, print_table, printable, spinner, warn
 from .download import download
 
 
@@ -67,16 +70,18 @@ def rm(models: tuple[str, ...], yes: bool, api_key: str | None) -> None:
 
     A running server unloads it first. A model in any other folder is left alone.
     """
-    home = Home.find()
+    home, daemon = Home.find(), own_daemon(api_key)
     config = read_config(home)
-    repositories = {name: removable(name, config, home) for name in map(hub_name, models)}
+    repositories = {hub_name(model): removable(model, config, home) for model in models}
+    before = build_catalog(config, home)
     for name, repository in repositories.items():
+        if names := [each for each in _names_that_need(repository, before) if each != name]:
+            warn(printable(f"These names need {name}, and will stop working: {', '.join(names)}"))
         question = (
             f"Delete {printable(name)} ({format_size(size_on_disk(repository))}) from {repository.parent}?"
         )
         if not yes:
             click.confirm(question, abort=True, err=True)
-        daemon = find_daemon(None, api_key)
         for card in daemon.get("/admin/status")["models"] if daemon else ():
             if daemon and holds(repository, card["folder"]):
                 with spinner(f"Unloading {card['name']}, once its requests have ended"):
@@ -85,3 +90,20 @@ def rm(models: tuple[str, ...], yes: bool, api_key: str | None) -> None:
         if daemon:
             daemon.post("/admin/rescan", {})
         click.echo(f"Deleted {printable(name)}, {format_size(size)}.")
+    unused = _drafters(before) - _drafters(build_catalog(config, home))
+    for name, repository in downloaded().items():
+        if any(holds(repository, folder) for folder in unused):
+            size = format_size(size_on_disk(repository))
+            click.echo(printable(f"No model uses its drafter now. To free {size} more: mlxd rm {name}"))
+
+
+def _names_that_need(repository: Path, catalog: Catalog) -> Iterator[str]:
+    for name, model in catalog.models.items():
+        load, adapter = model.load, model.adapter
+        folders = load.folder, load.draft_folder, load.mtp_path, adapter and adapter.folder
+        if any(folder and holds(repository, folder) for folder in folders):
+            yield name
+
+
+def _drafters(catalog: Catalog) -> set[str]:
+    return {folder for model in catalog.models.values() for folder in model.load.found_drafters}

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from huggingface_hub import HfApi
-from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError
+from huggingface_hub import HfApi, ModelInfo
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError, RepositoryNotFoundError
 
 from ...protocol.checkpoint import read_json
 from ...protocol.drafters import drafter_kind, own_head_files, possible_kinds, why_mismatched
@@ -28,11 +28,8 @@ def pull_drafter(name: str, model: Checkpoint, budget: int, report: hub.Report) 
             # One that the user chose is not joined by another. One that bears a candidate's name is updated.
             owned = DrafterFinder(find_models([hugging_face_cache()]).values()).find(model)
             for candidate in _candidates(name, model):
-                try:
-                    found = HfApi().model_info(candidate)
-                except (RepositoryNotFoundError, HFValidationError):
-                    continue
-                if owned and not repository_folder(found.id).exists():
+                found = _look_up(candidate)
+                if not found or (owned and not repository_folder(found.id).exists()):
                     continue
                 own = hub.peek_at_config(found.id, found.sha)
                 if drafter_kind(own) != "draft_model" and not why_mismatched(own, config):
@@ -43,6 +40,17 @@ def pull_drafter(name: str, model: Checkpoint, budget: int, report: hub.Report) 
     except LibraryError as error:
         return f"No drafter was fetched, and the model works without one. {error}"
     return ""
+
+
+def _look_up(name: str) -> ModelInfo | None:
+    try:
+        return HfApi().model_info(name)
+    except (RepositoryNotFoundError, HFValidationError):
+        return None
+    except HfHubHTTPError as error:
+        if error.response.status_code == 403:  # a mirror's answer for a name that it does not carry
+            return None
+        raise
 
 
 def _candidates(name: str, model: Checkpoint) -> Iterator[str]:

@@ -22,7 +22,7 @@ from huggingface_hub.errors import GatedRepoError, HFValidationError, Repository
 from huggingface_hub.utils import filter_repo_objects, httpx
 from tqdm.auto import tqdm
 
-from ...protocol.cache_folder import LABEL_FILE
+from ...protocol.cache_folder import LABEL_FILE, verdict_prefix
 from ...protocol.checkpoint import read_json
 from ...protocol.drafters import drafter_kind
 from ..config.architectures import why_unsupported
@@ -32,7 +32,7 @@ from ..config.units import format_size
 from ..home import Home
 from . import LibraryError, NotFound, Unsuitable
 from .fit import why_too_large
-from .names import has_word, search_words, spellings
+from .names import has_word, is_ollama_name, search_words, spellings
 from .stored import holds, repository_folder, size_on_disk
 
 _DESCRIPTIONS = ["*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt", "*.py"]
@@ -105,24 +105,28 @@ def pull(name: str, budget: int, force: bool, report: Report, beside: int = 0) -
 
 def remove(repository: Path, home: Home) -> int:
     """Deletes every revision, and the prompts cached for them. Returns the bytes that they took."""
-    size = size_on_disk(repository)
-    for label in list(home.cache.glob(f"*/{LABEL_FILE}")):
-        with suppress(FileNotFoundError):  # a worker may be trimming the cache
-            if holds(repository, os.fsdecode(label.read_bytes()).removesuffix("\n")):
-                size += size_on_disk(label.parent)
-                shutil.rmtree(label.parent)
+    size, snapshots = size_on_disk(repository), list(repository.glob("snapshots/*"))
     # The Hub's library knows which weights other repositories share. It only logs a failure.
     nothing, cache = frozenset[Path](), repository.parent
     DeleteCacheStrategy(size, nothing, nothing, frozenset([repository]), nothing, cache_dir=cache).execute()
     if os.path.lexists(repository):
         raise LibraryError(f"{repository} could not be deleted: check its permissions")
     shutil.rmtree(cache / ".locks" / repository.name, ignore_errors=True)
+    # The prompts go last: a request may have loaded the model again, and it writes them while it has weights.
+    for label in list(home.cache.glob(f"*/{LABEL_FILE}")):
+        with suppress(FileNotFoundError):  # a worker may be trimming the cache
+            if holds(repository, os.fsdecode(label.read_bytes()).removesuffix("\n")):
+                size += size_on_disk(label.parent)
+                shutil.rmtree(label.parent)
+    for snapshot in snapshots:
+        for verdict in list(home.checks.glob(f"{verdict_prefix(snapshot)}-*")):
+            verdict.unlink(missing_ok=True)
     return size
 
 
 def _plan(name: str, budget: int, force: bool, beside: int) -> dict[str, int]:
     """The sizes of the files to fetch. A refusal leaves nothing in the cache."""
-    if ":" in name and "://" not in name:
+    if is_ollama_name(name):
         raise NotFound(f"{name} is an Ollama name, and mlxd runs MLX models{_alternatives(name, budget)}")
     try:
         commit = HfApi().model_info(name).sha

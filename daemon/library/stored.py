@@ -8,6 +8,7 @@ from ..config.file import suggestion
 from ..config.schema import Config
 from ..home import Home
 from . import LibraryError, NotFound
+from .names import hub_name, names_a_part
 
 
 def repository_folder(name: str) -> Path:
@@ -20,14 +21,16 @@ def downloaded() -> dict[str, Path]:
     return {folder.name.removeprefix("models--").replace("--", "/"): folder for folder in folders}
 
 
-def removable(name: str, config: Config, home: Home) -> Path:
+def removable(reference: str, config: Config, home: Home) -> Path:
     """The repository to delete. The name is looked up, and never made into a path."""
-    repositories = downloaded()
+    name, repositories = hub_name(reference), downloaded()
     for owner, table in config.models.items():
         if name in table.aliases or (name == owner and table.model not in (None, name)):
             target = table.model or owner
             raise LibraryError(f"{name} is config.toml's name for {target}: remove that, or edit the file")
     if name in repositories:
+        if names_a_part(reference):
+            raise LibraryError(f"{reference[:200]} is a part of {name}, which can only be deleted whole")
         return repositories[name]
     on_disk = find_models(search_folders(config, home))
     if name in on_disk:
@@ -43,5 +46,7 @@ def holds(repository: Path, model_folder: str) -> bool:
 
 
 def size_on_disk(repository: Path) -> int:
+    if repository.is_symlink():  # only the link is deleted
+        return 0
     files = {os.path.realpath(path) for path in repository.rglob("*") if path.is_file()}
     return sum(map(os.path.getsize, files))

@@ -30,7 +30,7 @@ class Hub(ThreadingHTTPServer):
             "mlx/gemma-3-4b-it-4bit": model,
         }
         self.environment = {"HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}", "HF_HUB_OFFLINE": "0"}
-        self.broken: set[str] = set()  # files that are refused
+        self.broken: set[str] = set()  # files and repositories that are refused
         self.fetched: list[str] = []
         self.asked = threading.Event()  # for weights
         self.flowing = threading.Event()  # while it is clear, weights stop before their end
@@ -75,6 +75,8 @@ class _Handler(BaseHTTPRequestHandler):
         files, status, headers = self.server.repositories.get(name), 200, {}
         if not name:
             body = json.dumps(self.server.search(parse_qs(address.query))).encode()
+        elif name in self.server.broken:
+            body, status = b"", 403
         elif files is None:
             body, status, headers = b"", 404, {"X-Error-Code": "RepoNotFound"}
         elif rest[:1] == ["resolve"]:

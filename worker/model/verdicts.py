@@ -9,6 +9,7 @@ from pathlib import Path
 import mlx.core as mx
 import msgspec
 
+from ...protocol.cache_folder import verdict_prefix
 from ...protocol.commands import Load
 from ..blas import load_fast_blas
 
@@ -26,7 +27,8 @@ class VerdictFile:
     def __init__(self, folder: Path, settings: Load) -> None:
         # A checkpoint's own code may change unseen, and the ranks of a split must all run the same passes.
         keep = settings.checks_folder and not (settings.trust_remote_code or settings.part)
-        self._path = Path(settings.checks_folder or "", _digest(folder, settings)) if keep else None
+        name = f"{verdict_prefix(folder)}-{_digest(folder, settings)}" if keep else None
+        self._path = Path(settings.checks_folder or "", name) if name else None
 
     def read(self) -> Verdict | None:
         with suppress(OSError, msgspec.DecodeError):

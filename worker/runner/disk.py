@@ -84,6 +84,7 @@ class DiskTier:
 
     def _make_folder(self) -> None:
         if not (label := self._folder / LABEL_FILE).exists():
+            self._model_folder.stat()  # a model that was deleted with its cache must not leave a new one
             self._root.mkdir(0o700, parents=True, exist_ok=True)
             self._folder.mkdir(0o700, exist_ok=True)
             label.touch(0o600)

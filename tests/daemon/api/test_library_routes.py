@@ -49,6 +49,7 @@ def test_ollamas_client_pulls_uses_and_deletes_a_model(server, hub, scripter):
     assert client.chat("maker/echo", messages).message.content == "Hi"
     workers = len(server.workers())
 
+    assert "deleted whole" in delete(server, "hf.co/maker/echo:Q4_K_M").text
     assert client.delete("maker/echo").status == "success"
     assert "maker/echo" not in offered(server)
     assert len(server.workers()) == workers - 1
@@ -122,6 +123,10 @@ def test_the_config_can_widen_or_close_it(server, allowed, statuses):
     reload(allowed)
     callers = [{}, {"Via": "1.1 proxy"}, {"Origin": "http://localhost:1"}]
     assert [delete(server, "none", headers).status for headers in callers] == statuses
+    # A path is for the server's own user in every case. This one holds no model, so nothing is loaded.
+    folder = {"model": "other", "folder": str(server.home)}
+    keys = [{}, {"X-Owner-Key": "é"}, {"X-Owner-Key": (server.home / "owner.key").read_text()}]
+    assert [server.post("/admin/load", folder, key).status for key in keys] == [403, 403, 400]
     reload("local")
 
 
@@ -132,4 +137,7 @@ def test_the_owner_loads_another_model_that_is_on_disk(server, echo_folders):
     assert server.post("/v1/completions", {"model": "maker/other", "prompt": "a"}).status == 404
     assert server.post("/admin/load", {"model": "maker/other"}).json()["state"] == "ready"
     assert "maker/other" in offered(server)
+    key = {"X-Owner-Key": (server.home / "owner.key").read_text()}
+    again = {"model": "maker/other:latest", "folder": str(folder)}
+    assert server.post("/admin/load", again, key).json()["name"] == "maker/other"
     assert "did you mean 'maker/other'" in server.post("/admin/load", {"model": "maker/otter"}).text

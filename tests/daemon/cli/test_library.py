@@ -3,19 +3,34 @@
 import json
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import psutil
 import pytest
+from huggingface_hub import constants
 
-from mlxd.daemon.cli.locate import find_on_disk, locate
+from mlxd.daemon.cli.locate import find_on_disk, locate, models_on_disk
+from mlxd.daemon.config.discovery import hugging_face_cache
 from mlxd.daemon.home import Home
 from mlxd.daemon.library import LibraryError
+from mlxd.daemon.library.drafters import pull_drafter
+from mlxd.daemon.library.facts import guess_drafters
 from mlxd.daemon.library.fit import suggestions
+from mlxd.daemon.library.hub import pull
 from mlxd.daemon.library.names import has_word, hub_name, search_words
 from mlxd.daemon.library.stored import downloaded
 from support.hub import Hub
 from support.server import MLXD, wait_until
+
+BUDGET = 10**10
+# What `run` and `launch` do, without the worker that a model would take.
+USE_A_SERVER = """
+from mlxd.daemon.cli.temporary import own_server
+with own_server(None) as daemon:
+    print(daemon.url, flush=True)
+    input()
+"""
 
 
 @pytest.fixture
@@ -23,6 +38,22 @@ def hub(environment, echo_folders):
     with Hub(echo_folders["qwen3"]) as hub:
         environment.update(hub.environment)
         yield hub
+
+
+@pytest.fixture
+def hub_in_process(hub, monkeypatch):
+    """The Hub's library read the environment when it was imported. This saves a process for each call."""
+    monkeypatch.setattr(constants, "ENDPOINT", hub.environment["HF_ENDPOINT"])
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(hugging_face_cache()))
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    url = constants.HUGGINGFACE_CO_URL_TEMPLATE.partition("/{repo_id}")
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", constants.ENDPOINT + "".join(url[1:]))
+    return hub
+
+
+def pull_here(name):
+    return pull(name, BUDGET, False, print)
 
 
 def files_in(folder):
@@ -80,9 +111,14 @@ def test_suggestions_are_the_largest_that_fit(mlxd):
     assert Home.find().running_url() is None
 
 
+def test_ollamas_create_is_answered_with_the_config(mlxd):
+    assert "config.toml" in mlxd("create", "mine", status=2).stderr
+
+
 def test_a_cut_download_is_finished_and_then_needs_no_hub(hub, mlxd, echo_folders):
     hub.broken = {"model.safetensors"}
-    assert "could not be downloaded" in mlxd("pull", "maker/echo", status=1).stderr
+    failed = mlxd("pull", "maker/echo", status=1)
+    assert (failed.stdout, "could not be downloaded" in failed.stderr) == ("", True)
     assert find_on_disk("maker/echo") is None
     hub.broken = set()
     pulled = json.loads(mlxd("pull", "https://huggingface.co/maker/echo", "--json").stdout)
@@ -104,15 +140,15 @@ def test_stopping_the_server_stops_its_download(hub):
     ("name", "cause"),
     [
         ("maker/none", "has no model"),
-        ("a/b/c", "OWNER/MODEL"),
+        ("Translate: a prompt, which is not searched for", "OWNER/MODEL"),
         ("hf.co/maker/Qwen3-8B-GGUF:Q4_K_M", "to try:\n  mlx/Qwen3-8B-4bit"),
         ("gemma3:4b", "to try:\n  mlx/gemma-3-4b-it-4bit"),
     ],
 )
-def test_a_name_that_cannot_be_pulled_says_why(hub, mlxd, name, cause):
-    result = mlxd("pull", name, status=1)
-    assert (result.stdout, files_in(Path.home())) == ("", [])
-    assert cause in result.stderr
+def test_a_name_that_cannot_be_pulled_says_why(hub_in_process, name, cause):
+    with pytest.raises(LibraryError, match=cause):
+        pull_here(hub_name(name))
+    assert files_in(Path.home()) == []
 
 
 def test_pull_warns_before_it_fetches_what_cannot_load(hub, mlxd):
@@ -124,25 +160,31 @@ def test_pull_warns_before_it_fetches_what_cannot_load(hub, mlxd):
     assert hub.asked.is_set()  # a script is not asked, and gets its download
 
 
-def test_pull_fetches_the_drafter_that_fits_and_says_so(hub, mlxd):
+def test_pull_fetches_the_drafter_that_fits_and_says_so(hub_in_process, mlxd):
+    hub, name = hub_in_process, "mlx/Qwen3-8B-4bit"
     model = hub.repositories["mlx/Qwen3-8B-4bit"]
     config = json.loads(model["config.json"]) | {"architectures": ["DFlashDraftModel"]}
-    for name, changes in [("z-lab/Qwen3-8B-DFlash", {"hidden_size": 7}), ("z-lab/Qwen3-8B-DFlash-b16", {})]:
-        hub.repositories[name] = {
+    for suffix, changes in [("", {"hidden_size": 7}), ("-b16", {})]:
+        hub.repositories[f"z-lab/Qwen3-8B-DFlash{suffix}"] = {
             "config.json": json.dumps(config | changes).encode(),
             "model.safetensors": b"1",
         }
     assert mlxd("pull", "mlx/Qwen3-8B-4bit", "--no-drafter").stderr == ""
+    checkpoint = pull_here(name)
+    hub.broken = {"z-lab/Qwen3-8B-DFlash", "z-lab/Qwen3-8B-DFlash-b16"}
+    assert pull_drafter(name, checkpoint, BUDGET, print) == ""
     hub.broken = {"model.safetensors"}
-    assert "the model works without one" in mlxd("pull", "mlx/Qwen3-8B-4bit").stderr
+    assert "the model works without one" in pull_drafter(name, checkpoint, BUDGET, print)
     hub.broken = set()
     assert "Its drafter z-lab/Qwen3-8B-DFlash-b16" in mlxd("pull", "mlx/Qwen3-8B-4bit").stderr
     assert downloaded().keys() == {"mlx/Qwen3-8B-4bit", "z-lab/Qwen3-8B-DFlash-b16"}
-    assert "Drafters   ngram, dflash" in mlxd("show", "mlx/Qwen3-8B-4bit").stdout
+    assert guess_drafters(models_on_disk()[name].load) == ["ngram", "dflash"]
+    assert "mlxd rm z-lab/Qwen3-8B-DFlash-b16" in mlxd("rm", "-y", "mlx/Qwen3-8B-4bit").stdout
+    assert downloaded().keys() == {"z-lab/Qwen3-8B-DFlash-b16"}
 
 
-def test_search_gives_sizes_and_verdicts(hub):
-    result = subprocess.run([*MLXD, "search", "qwen3:8b"], capture_output=True, text=True, check=True)
+def test_search_gives_sizes_and_verdicts(hub_in_process, mlxd):
+    result = mlxd("search", "qwen3:8b")
     assert [line.split() for line in result.stdout.splitlines()[1:]] == [
         ["mlx/Qwen3-8B-4bit", "380", "kB", "998", "fits"],
         ["mlx/Qwen3-8B-huge", "10000.0", "GB", "997", "too", "large"],
@@ -154,11 +196,11 @@ def test_run_goes_from_nothing_to_an_answer_and_rm_leaves_nothing(hub, mlxd, scr
     result = mlxd("run", "hf.co/maker/echo", scripter().message("Paris<|im_end|>"))
     home = Home.find()
     assert (result.stdout, home.running_url()) == ("Paris\n", None)
-    assert files_in(home.cache)
+    assert files_in(home.cache) and files_in(home.checks)
 
-    shown = json.loads(mlxd("show", "maker/echo", "--json").stdout)
-    assert (shown["context"], shown["abilities"]) == (32768, ["text", "tools", "thinking"])
-    assert "qwen3, safetensors" in mlxd("show", "hf.co/maker/echo").stdout
+    shown = mlxd("show", "hf.co/maker/echo").stdout
+    assert "about 32,768 tokens here\nAbilities  text, tools, thinking\nDrafters   ngram\n" in shown
+    assert "qwen3, safetensors" in shown and "thinks in '<think>" in shown and "as '<tool_call>" in shown
     for command in ("show", "rm", "run"):
         assert "did you mean 'maker/echo'" in mlxd(command, "maker/ecko", status=1).stderr
 
@@ -166,29 +208,24 @@ def test_run_goes_from_nothing_to_an_answer_and_rm_leaves_nothing(hub, mlxd, scr
     mlxd("rm", "maker/echo", status=1)  # nobody to ask
     assert find_on_disk("maker/echo")
     mlxd("rm", "hf.co/maker/echo", input="y\n")
-    assert (files_in(Path.home()), list(home.cache.iterdir())) == ([], [])
+    assert (files_in(Path.home()), [*home.cache.iterdir(), *home.checks.iterdir()]) == ([], [])
 
 
-def test_a_server_lasts_until_the_last_command_that_needs_it_is_gone(environment, echo_folders):
-    def run():
-        """It waits for its input, with the model loaded."""
-        return subprocess.Popen([*MLXD, "run", echo_folders["qwen3"], "--max-tokens", "1"], **pipes)
+def test_a_server_lasts_until_the_last_command_that_needs_it_is_gone(environment):
+    def use():
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        return subprocess.Popen([sys.executable, "-P", "-c", USE_A_SERVER], **pipes)
 
-    def holds_lock(command):
-        return str(home.users_lock) in [file.path for file in psutil.Process(command.pid).open_files()]
-
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     home = Home.find()
-    with run() as first, run() as second:
-        wait_until(lambda: all(map(holds_lock, (first, second))) and home.running_url())
-        url = home.running_url()
-        first.communicate(b"Hello")
+    with use() as first, use() as second:
+        (url,) = {command.stdout.readline().strip() for command in (first, second)}
+        first.communicate("\n")
         assert (first.returncode, home.running_url()) == (0, url)
         second.kill()
     wait_until(lambda: home.running_url() is None)
 
 
-def test_rm_never_deletes_another_apps_folder(mlxd, echo_folders):
+def test_rm_deletes_only_what_was_meant(mlxd, environment, echo_folders):
     theirs = shutil.copytree(echo_folders["qwen3"], Path.home() / ".lmstudio/models/maker/theirs")
     cache = Path.home() / ".cache/huggingface/hub"
     shutil.copytree(theirs, cache / "models--maker--base/snapshots/1")
@@ -199,5 +236,12 @@ def test_rm_never_deletes_another_apps_folder(mlxd, echo_folders):
     assert "config.toml" in mlxd("rm", "-y", "terse", status=1).stderr
     for name in (theirs, "..", "", "maker/base/../.."):
         mlxd("rm", "-y", name, status=1)
-    mlxd("rm", "-y", "maker/linked")
+    for part in ("hf.co/maker/base:Q4_K_M", "https://huggingface.co/maker/base/blob/main/config.json"):
+        assert "deleted whole" in mlxd("rm", "-y", part, status=1).stderr
+    asked = mlxd("rm", "https://huggingface.co/maker/base/tree/main?a=b", input="n\n", status=1)
+    assert "will stop working: terse\n" in asked.stderr
+    environment["MLXD_URL"] = "http://elsewhere.invalid"
+    assert "another server" in mlxd("rm", "-y", "maker/base", status=1).stderr
+    del environment["MLXD_URL"]
+    assert "Deleted maker/linked, 0 " in mlxd("rm", "-y", "maker/linked").stdout
     assert files_in(theirs) == files_in(cache) == files_in(echo_folders["qwen3"])

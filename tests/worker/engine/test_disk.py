@@ -35,6 +35,14 @@ def test_a_prefix_survives_a_restart_and_is_not_written_twice(tiny_model, tmp_pa
     assert not any(stat.S_IMODE(path.stat().st_mode) & 0o077 for path in tmp_path.glob("**/*"))
 
 
+def test_a_model_that_was_deleted_while_loaded_leaves_no_prompts(tiny_model, tmp_path):
+    model, cache = shutil.copytree(tiny_model("full"), tmp_path / "model"), tmp_path / "cache"
+    with Worker(model, disk_cache=DiskCache(str(cache), 10**9)) as worker:
+        shutil.rmtree(model)
+        assert len(worker.run(REQUEST).tokens) == 6
+    assert not list(cache.glob("*"))
+
+
 @pytest.fixture(scope="module")
 def filled_cache(tiny_model, tmp_path_factory):
     cache = tmp_path_factory.mktemp("cache")
