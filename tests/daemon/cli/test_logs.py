@@ -5,16 +5,11 @@ from itertools import takewhile
 from support.server import MLXD
 
 
-def heed_ctrl_c():
-    """A shell's background job ignores it, and so would the test's children."""
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-
-
 def test_the_owner_watches_prompts_and_raw_replies_and_none_reaches_the_disk(echo_server, scripter):
     script = "<think>\nHm, é.\n</think>\n\nA private answer<|im_end|>"
     message = scripter().message(script)
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "env": echo_server.env}
-    with subprocess.Popen([*MLXD, "logs", "--requests"], preexec_fn=heed_ctrl_c, **pipes) as watch:
+    with subprocess.Popen([*MLXD, "logs", "--requests"], **pipes) as watch:
         try:
             assert "Watching" in watch.stderr.readline()
             body = {"model": scripter().name, "messages": [{"role": "user", "content": message}]}
