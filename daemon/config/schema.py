@@ -1,6 +1,7 @@
 """The keys of `config.toml`."""
 
 import re
+from itertools import pairwise
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue
@@ -42,7 +43,9 @@ def _key(text: str) -> str:
 
 def _node_key(text: str) -> str:
     repeats = (text + text).find(text, 1) < len(text)
-    if len(_key(text)) < 32 or len(set(text)) < 10 or repeats:
+    # Runs such as "abcd" and repeated words go from one character to the next in only a few ways.
+    steps = [ord(second) - ord(first) for first, second in pairwise(text)]
+    if len(_key(text)) < 32 or len(set(text)) < 10 or repeats or len(set(pairwise(steps))) < 18:
         raise ValueError("it must be 32 or more random characters. Make one with `openssl rand -hex 32`")
     return text
 
