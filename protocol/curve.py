@@ -20,8 +20,9 @@ class _OnlyClient:
         return hmac.compare_digest(key, self._public)
 
 
-def guard(socket: zmq.Socket, secret: bytes) -> ThreadAuthenticator:
+def guard(socket: zmq.Socket, secret: bytes, max_message_bytes: int) -> ThreadAuthenticator:
     """Call before `bind`, on a socket whose context has no other server. Stop the result at the end."""
+    socket.maxmsgsize = max_message_bytes  # or ZeroMQ buffers a handshake of any size, before it checks a key
     authenticator = ThreadAuthenticator(zmq.Context.shadow(socket.context.underlying))
     authenticator.start()
     authenticator.configure_curve_callback("*", _OnlyClient(_key_pair(secret, b"client")[0]))

@@ -47,13 +47,13 @@ class _NodeDaemon:
         self._failure: str | None = None
         self._tasks: set[asyncio.Task[None]] = set()
         self._socket = zmq.asyncio.Context().socket(zmq.ROUTER)
-        self._socket.linger, self._socket.maxmsgsize = 0, MAX_MESSAGE_BYTES
+        self._socket.linger = 0
         live.listeners.append(self._follow_key)
 
     async def serve(self, host: str, port: int, lock_file: TextIO) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._stop.set)
-        authenticator = guard(self._socket, self._secret)
+        authenticator = guard(self._socket, self._secret, MAX_MESSAGE_BYTES)
         try:
             address, port = self._listen(host, port)
             node = Node(self._live, address, self._on_outdated)

@@ -44,6 +44,8 @@ class NodeClient:
         try:
             found = await asyncio.get_running_loop().getaddrinfo(host, int(port), family=socket.AF_INET)
             self.address = str(found[0][4][0])
+            if self.address == "0.0.0.0":
+                raise SplitError(f"{self.name}: in `nodes`, give that Mac's own address, and not 0.0.0.0")
             with socket.socket(type=socket.SOCK_DGRAM) as probe:  # sends nothing, and only picks a route
                 probe.connect((self.address, int(port)))
                 self.own_address = probe.getsockname()[0]

@@ -4,6 +4,7 @@ A connection holds at most one part, which ends when the leader has been silent 
 No message carries a path or code: a node looks names up among its own models.
 """
 
+from ipaddress import IPv4Address
 from typing import Literal
 
 import msgspec
@@ -49,6 +50,14 @@ class Start(_Message):
     token_bytes: int
     kv_bits: Literal[4, 8] | None
     disk_cache: bool
+
+    def __post_init__(self) -> None:
+        """As rank 0 a node would lead, and at 0.0.0.0 it would open its ring on every network."""
+        if not 0 < self.part.rank < len(self.part.peers):
+            raise ValueError(f"a node cannot be rank {self.part.rank} of {len(self.part.peers)}")
+        for peer in self.part.peers:
+            if IPv4Address(peer.address).is_unspecified:
+                raise ValueError(f"{peer.address} is no Mac's own address")
 
 
 class Poll(_Message):

@@ -31,6 +31,7 @@ from .messages import Demand, Join, Room, Step
 
 _TURN_SECONDS = 0.25  # after this long it hears its node, and reports to it
 _LULL_MS = 5  # a plan that comes within this time is taken in the same turn
+_MAX_PLAN_BYTES = 256 << 20  # the largest plan evicts a whole cache, whose keys take 4 bytes a token
 
 
 class FollowerRunner(Runner):
@@ -63,7 +64,7 @@ class FollowerService:
         part, own = load.part, load.part.peers[load.part.rank]
         self._socket = zmq.Context().socket(zmq.DEALER)
         self._socket.sndhwm = self._socket.rcvhwm = 0
-        guard(self._socket, part.secret)
+        guard(self._socket, part.secret, _MAX_PLAN_BYTES)
         self._socket.bind(f"tcp://{own.address}:{own.port}")
         self._room = Room(load.memory_budget, load.memory_ceiling or load.memory_budget)
         self._demand = Demand(load.memory_budget, 0, 0)

@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import subprocess
+from socket import create_connection
 from types import SimpleNamespace
 from urllib.request import Request, urlopen
 
@@ -120,6 +121,20 @@ def test_a_node_answers_only_the_leader_s_key_pair(macs, client):
             assert isinstance(messages.decode_reply(socket.recv()), messages.Refusal)
             socket.send(encode(messages.Describe([str(macs.node.home.root.parent.parent / "copy")])))
             assert "no model named" in messages.decode_reply(socket.recv()).cause
+
+
+def test_a_loaded_split_listens_only_for_plans_and_limits_their_size(macs):
+    assert macs.server.post("/admin/load", {"model": "split"}).status == 200
+    listening = [each for rank in ranks(macs) for each in rank.net_connections() if each.status == "LISTEN"]
+    ((host, port),) = [each.laddr for each in listening]
+    assert host == "127.0.0.1"
+    greeting = b"\xff" + bytes(8) + b"\x7f\x03\x00" + b"CURVE".ljust(52, b"\0")
+    with create_connection((host, port), timeout=10) as connection:  # ZeroMQ ends any handshake after 30 s
+        connection.sendall(greeting + b"\x06" + (1 << 29).to_bytes(8, "big"))  # the header of a long frame
+        while connection.recv(4096):
+            pass
+    reply = macs.server.post("/v1/completions", REQUEST | {"model": "split", "max_tokens": 2})
+    assert reply.status == 200 and not card(macs.server, "split")["restarts"]
 
 
 def test_a_reply_resumes_when_a_killed_node_returns(macs):

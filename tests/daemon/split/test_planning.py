@@ -1,20 +1,25 @@
 """The decisions before a load, which take no process."""
 
+import base64
 import itertools
+import random
 
+import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from mlxd.daemon.config.catalog import build_catalog
 from mlxd.daemon.config.file import ConfigError, parse_config
+from mlxd.daemon.config.schema import Config
 from mlxd.daemon.home import Home
 from mlxd.daemon.split import SplitError
 from mlxd.daemon.split.division import divide, usable_modes
-from mlxd.daemon.split.messages import RdmaPort
+from mlxd.daemon.split.messages import RdmaPort, Start, decode_request
 from mlxd.daemon.split.rdma import mesh
 from mlxd.daemon.split.sameness import check_versions, versions
-from mlxd.protocol.split import Anatomy
+from mlxd.protocol.codec import encode
+from mlxd.protocol.split import Anatomy, Part, Peer
 from support.nodes import table
 
 NAMES = ["the leader", "the node a", "the node b"]
@@ -75,7 +80,35 @@ def test_jaccl_needs_a_cable_of_its_own_between_every_pair():
     assert mesh([mac(f"169.254.0.{host}/16") for host in (1, 2, 3)]) is None
 
 
-@pytest.mark.parametrize("key", ["short", "a" * 64, "password1234" * 4, "0123456789abcdef 0123456789abcdeg"])
+@pytest.mark.parametrize(("rank", "address"), [(0, "127.0.0.1"), (2, "127.0.0.1"), (1, "0.0.0.0"), (1, "")])
+def test_a_node_takes_only_a_follower_s_rank_at_one_address(rank, address):
+    peers = Peer("a", "127.0.0.1"), Peer("b", "127.0.0.1")
+    start = Start("m", Part("tensor", 1, peers, (1, 1), b""), 1, 1, None, False)
+    assert decode_request(encode(start)) == start
+    start.part = Part("tensor", rank, (peers[0], Peer("b", address)), (1, 1), b"")
+    with pytest.raises(msgspec.DecodeError):
+        decode_request(encode(start))
+
+
+def test_random_keys_are_strong_enough():
+    source = random.Random(0)
+    for _ in range(500):
+        assert Config(node_key=source.randbytes(32).hex()).node_key
+        assert Config(node_key=base64.b64encode(source.randbytes(24)).decode()).node_key
+
+
+@pytest.mark.parametrize(
+    "key",
+    [
+        "short",
+        "a" * 64,
+        "password1234" * 4,
+        "password1234" * 4 + "!",
+        "0123456789abcdef 0123456789abcdeg",
+        "abcdefghijklmnopqrstuvwxyz0123456789",
+        "0" * 54 + "0123456789",
+    ],
+)
 def test_a_weak_key_is_refused_and_never_shown(tmp_path, key):
     with pytest.raises(ConfigError, match="node_key") as error:
         parse_config(f'node_key = "{key}"', Home(tmp_path))
