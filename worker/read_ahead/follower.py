@@ -4,7 +4,7 @@ import logging
 import threading
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from ...protocol.errors import RequestError
@@ -106,21 +106,24 @@ class ChatFollower:
             return
         (exchange, reply), called_off = self._current, threading.Event()
 
-        def render() -> Request | None:
-            if called_off.wait(_QUIET_SECONDS):
-                return None
-            generation, chat, context = exchange.generation, exchange.chat, exchange.context
-            return next_prompt(generation, chat, reply, lambda each: self._prepare(_NO_ID, each, context)[0])
+        def prepare(generation: Generation) -> Request:
+            if called_off.is_set():  # rendering holds the GIL, which the request that has arrived needs
+                raise CancelledError
+            return self._prepare(_NO_ID, generation, exchange.context)[0]
 
-        def read(rendered: Future[Request | None]) -> None:
+        def render() -> Request:
+            called_off.wait(_QUIET_SECONDS)
+            return next_prompt(exchange.generation, exchange.chat, reply, prepare)
+
+        def read(rendered: Future[Request]) -> None:
             if called_off.is_set():
                 return
             self._rendering = None
             if error := rendered.exception():
                 if not isinstance(error, RequestError):  # such as a full context, which the client will meet
                     log.warning("a chat's next turn could not be rendered: %s", type(error).__name__)
-            elif request := rendered.result():
-                self._reader.read(request)
+            else:
+                self._reader.read(rendered.result())
 
         self._rendering = called_off
         self._link.offload(self._thread, render, read)

@@ -1,6 +1,7 @@
 """An idle worker reads a chat's next turn, and nothing but the wait shows it."""
 
 import random
+import threading
 
 import pytest
 from msgspec.structs import replace
@@ -67,6 +68,27 @@ def test_each_turn_finds_the_last_reply_cached_and_is_the_same(kind, tiny_model,
             assert rest(worker) >= 60 and rest(plain) == 0
             texts += [answer(ours), "Why?"]
         worker.assert_accounts_balance()
+
+
+def test_a_request_calls_off_the_rest_of_the_rendering(tiny_model):
+    with Worker(tiny_model("recurrent")) as worker:
+        follower, rendered, begun, arrived = worker.service.follower, [], threading.Event(), threading.Event()
+        prepare = follower._prepare
+
+        def slowly(*arguments):
+            rendered.append(arguments)
+            begun.set()
+            arrived.wait(30)
+            return prepare(*arguments)
+
+        follower._prepare = slowly
+        worker.run(chat("Hello", tokens=2))
+        while not begun.is_set():
+            worker.step()
+        follower.arrived(99, raw([1, 2, 3], 1), 100)
+        arrived.set()
+        follower._thread.submit(int).result()
+        assert len(rendered) == 1
 
 
 def test_a_request_stops_it_at_once_and_nothing_is_read_twice(tiny_model):
