@@ -112,7 +112,7 @@ def _file(source: str) -> bytes:
     try:
         return binascii.a2b_base64(text + b"=" * (-len(text) % 4), strict_mode=True)
     except binascii.Error:
-        raise BadImage("its data is not valid base64") from None
+        raise BadImage("its data is not valid base64. Send a file's contents, not its path") from None
 
 
 def _why_unknown(data: bytes) -> str:

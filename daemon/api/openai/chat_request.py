@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import AliasChoices, Field
+from pydantic import AliasChoices, AliasPath, Field
 
 from ....protocol.errors import RequestError
 from ....protocol.generation import Chat, Generation, Image, Thinking, Tool, ToolCall
@@ -30,11 +30,17 @@ class ImageUrl(Body):
     detail: str = Field(default="auto", description="`low`: one small tile")
 
 
+# The last two are Anthropic's, for programs that forward its blocks unchanged.
+_IMAGE_KEYS = AliasChoices(
+    "image_url", "image", "url", AliasPath("source", "data"), AliasPath("source", "url")
+)
+
+
 class ImagePart(Body):
     """Chat completions nest the address and the detail in `image_url`, and Responses does not."""
 
     type: Literal["image_url", "input_image", "image"]
-    image_url: ImageUrl | str = Field(default="", validation_alias=AliasChoices("image_url", "image", "url"))
+    image_url: ImageUrl | str = Field(default="", validation_alias=_IMAGE_KEYS)
     detail: str = "auto"
 
     def part(self) -> Part:

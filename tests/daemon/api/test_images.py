@@ -105,6 +105,7 @@ def test_every_dialect_gives_the_same_reply_and_counts(server):
     assert tokens == chat(server, user("Compare.")).json()["usage"]["prompt_tokens"] + 2 * (24 + 2)
 
     messages = user([block(FIRST), block(SECOND), text("Compare.")])  # with the wrong media type
+    assert reply(chat(server, messages)) == expected
     claude = anthropic_client(server).messages
     message = claude.create(model=MODEL, messages=messages, max_tokens=12, extra_body=SETTINGS)
     assert message.content[0].text == expected
