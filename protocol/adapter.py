@@ -4,6 +4,8 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from .checkpoint import file_stamps
+
 _CONFIG, MLX_WEIGHTS, _PEFT_WEIGHTS = (
     "adapter_config.json",
     "adapters.safetensors",
@@ -34,6 +36,4 @@ def adapter_files(folder: Path) -> tuple[Path, Path]:
 
 
 def stamp_adapter(folder: Path) -> str:
-    return repr(
-        [(stat.st_ino, stat.st_size, stat.st_ctime_ns) for stat in map(Path.stat, adapter_files(folder))]
-    )
+    return repr(file_stamps(adapter_files(folder)))

@@ -2,11 +2,13 @@
 
 import hashlib
 import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 ENCODER_TYPES = ("bert", "camembert", "modernbert", "mpnet", "nomic_bert", "roberta", "xlm-roberta")
 
+_LARGEST_HEADER = 100_000_000  # safetensors' own limit
 _CONTEXT_KEYS = (
     *("max_position_embeddings", "max_sequence_length", "max_seq_len", "seq_length"),
     *("n_positions", "n_ctx", "model_max_length"),
@@ -27,9 +29,27 @@ def stamp_files(folder: Path) -> str:
     """Changes whenever the weights, the tokenizer or the template may have."""
     kinds = (".safetensors", ".json", ".jinja")
     files = sorted(file for file in folder.glob("[!.]*") if file.suffix in kinds and file.is_file())
+    return hashlib.sha256(repr(file_stamps(files)).encode()).hexdigest()
+
+
+def file_stamps(files: Iterable[Path]) -> list[tuple[int, ...]]:
     # Any write to a file changes its ctime, which no program can set. Hashing the weights would take seconds.
-    stamps = [(stat.st_ino, stat.st_size, stat.st_ctime_ns) for stat in map(Path.stat, files)]
-    return hashlib.sha256(repr(stamps).encode()).hexdigest()
+    return [(stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in map(Path.stat, files)]
+
+
+def safetensors_header(file: Path) -> bytes:
+    """JSON that lists every tensor."""
+    with file.open("rb") as stream:
+        size = int.from_bytes(stream.read(8), "little")
+        return stream.read(size if size <= _LARGEST_HEADER else 0)
+
+
+def tensor_names(file: Path) -> list[str]:
+    """A damaged file has none. Loading it reports the damage."""
+    try:
+        return list(json.loads(safetensors_header(file)))
+    except ValueError:
+        return []
 
 
 def declared_context(config: dict[str, Any]) -> int | None:

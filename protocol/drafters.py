@@ -1,11 +1,10 @@
 """What both processes read from a drafter's files: its kind, and whether it was made for a model's shape."""
 
-import json
 import re
 from pathlib import Path
 from typing import Any, Literal
 
-from .checkpoint import read_json
+from .checkpoint import read_json, tensor_names
 
 DrafterKind = Literal["mtp", "assistant", "dflash", "draft_model"]
 
@@ -14,7 +13,6 @@ NEXTN_TYPES = ("deepseek_v3", "deepseek_v32", "glm4_moe", "glm4_moe_lite", "glm_
 SIDECARS = ("mtp.safetensors", "mtp/model.safetensors", "optiq/mtp.safetensors")
 _OTHER_TYPE = re.compile(r"_assistant$|^eagle\d*$|dflash|dspark")
 _OTHER_CLASS = re.compile(r"Draft|Eagle|Speculator|Assistant")
-_LARGEST_HEADER = 100_000_000  # safetensors' own limit
 
 
 def drafter_kind(config: dict[str, Any]) -> DrafterKind | None:
@@ -69,13 +67,8 @@ def own_head_files(folder: Path) -> list[Path]:
         return []
     prefix, shards = head_prefix(config), sorted(folder.glob("model*.safetensors"))
     sidecars = [folder / name for name in SIDECARS if (folder / name).exists()]
-    return [shard for shard in shards if any(map(prefix.match, _tensor_names(shard)))] + sidecars
+    return [shard for shard in shards if any(map(prefix.match, tensor_names(shard)))] + sidecars
 
 
 def _text(config: dict[str, Any]) -> dict[str, Any]:
     return config | (config.get("text_config") or {})
-
-
-def _tensor_names(file: Path) -> list[str]:
-    with file.open("rb") as stream:
-        return list(json.loads(stream.read(min(int.from_bytes(stream.read(8), "little"), _LARGEST_HEADER))))

@@ -1,11 +1,10 @@
 """Whether a checkpoint can read images. The daemon asks before a worker has loaded, and the worker after."""
 
-import json
 import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .checkpoint import read_json
+from .checkpoint import read_json, tensor_names
 from .errors import RequestError
 
 MAX_IMAGES = 100  # in one request
@@ -24,7 +23,6 @@ FAMILIES = {
     "idefics3": "smolvlm",
     "smolvlm": "smolvlm",
 }
-_LARGEST_HEADER = 100_000_000  # safetensors' own limit
 
 
 class VisionSupport(NamedTuple):
@@ -38,22 +36,13 @@ def vision_support(folder: Path, config: dict[str, Any]) -> VisionSupport:
     family = FAMILIES.get(str(config.get("model_type")))
     if family is None:
         return VisionSupport(None, f"mlxd has no vision tower for {config.get('model_type')}")
-    if not any(_holds_tower(file) for file in folder.glob("model*.safetensors")):
+    names = (name for file in folder.glob("model*.safetensors") for name in tensor_names(file))
+    if not any(map(TOWER_WEIGHT.match, names)):
         return VisionSupport(None, "its vision weights were left out when it was converted")
     separate = (folder / "preprocessor_config.json").exists()
     if not separate and "image_processor" not in read_json(folder / "processor_config.json"):
         return VisionSupport(None, "its preprocessor_config.json is missing")
     return VisionSupport(family)
-
-
-def _holds_tower(file: Path) -> bool:
-    with file.open("rb") as opened:
-        size = int.from_bytes(opened.read(8), "little")
-        try:
-            names = json.loads(opened.read(size if size <= _LARGEST_HEADER else 0))
-        except ValueError:
-            return False  # loading the model reports the damage
-    return any(TOWER_WEIGHT.match(name) for name in names)
 
 
 def image_error(number: int | None, cause: str) -> RequestError:

@@ -9,11 +9,10 @@ from pathlib import Path
 import xxhash
 
 from ...protocol import codec
-from ...protocol.checkpoint import read_json
+from ...protocol.checkpoint import read_json, safetensors_header
 from . import SplitError
 
 _SAMPLES, _SAMPLE_BYTES = 256, 4096  # of each weight file: reading all of a large model would take minutes
-_MAX_HEADER = 100_000_000  # as the safetensors format limits it
 
 
 @cache
@@ -44,8 +43,7 @@ def _digest_weights(path: Path) -> str:
     """Of its size, its header, which lists every tensor, and evenly spread samples."""
     with path.open("rb") as file:
         size = os.fstat(file.fileno()).st_size
-        header = file.read(min(int.from_bytes(file.read(8), "little"), _MAX_HEADER))
-        digest = xxhash.xxh3_128(b"%d " % size + header)
+        digest = xxhash.xxh3_128(b"%d " % size + safetensors_header(path))
         for start in range(size - _SAMPLE_BYTES, -_SAMPLE_BYTES, -max(_SAMPLE_BYTES, size // _SAMPLES)):
             digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, max(0, start)))
     return digest.hexdigest()

@@ -9,6 +9,7 @@ from pathlib import Path
 import mlx.core as mx
 
 from ...protocol.cache_folder import FORMAT_VERSION
+from ...protocol.checkpoint import file_stamps
 from ...protocol.commands import Load
 from ..cache.layer import Layer
 from ..plan.spec import ModelSpec
@@ -47,8 +48,6 @@ def load(settings: Load) -> Model:
 
 
 def _identity(files: list[Path], network: Network, settings: Load) -> str:
-    # Any write to a file changes its ctime, which no program can set. Hashing the weights would take seconds.
-    stamps = [(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in map(Path.stat, files)]
     dtypes = [str(array.dtype) for layer in network.blueprint for array in layer.arrays()]
-    facts = [FORMAT_VERSION, version("mlx-lm"), stamps, dtypes, settings.kv_bits]
+    facts = [FORMAT_VERSION, version("mlx-lm"), file_stamps(files), dtypes, settings.kv_bits]
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]

@@ -8,17 +8,16 @@ from functools import cached_property
 from typing import Any
 
 import mlx.core as mx
-import mlx.nn as nn
 from mlx.utils import tree_flatten
-from mlx_lm.utils import infer_quant_config
 
 from ...protocol.vision import FAMILIES, TOWER_WEIGHT
 from .. import device
 from ..plan.images import ImageCost
 from ..plan.spans import Layout, Picture
+from ..weights import quantize_like, read_weights
 from .pictures import PictureReader
 from .processors import Tiles
-from .towers.tower import Tower, Weights
+from .towers.tower import Tower
 
 
 class ImageEncoder:
@@ -39,17 +38,10 @@ class ImageEncoder:
 
     def _load(self) -> Tower:
         tower = _tower_class(FAMILIES[self.config["model_type"]])(self.config)
-        stored: Weights = {}
-        for file in self._reader.processor.folder.glob("model*.safetensors"):
-            tensors: Any = mx.load(file)
-            stored |= {name: tensor for name, tensor in tensors.items() if TOWER_WEIGHT.match(name)}
+        everything = read_weights(self._reader.processor.folder.glob("model*.safetensors"))
+        stored = {name: weight for name, weight in everything.items() if TOWER_WEIGHT.match(name)}
         weights = tower.adapt({_renamed(name, tower.renames): weight for name, weight in stored.items()})
-        nn.quantize(
-            tower,
-            class_predicate=lambda path, layer: (
-                f"{path}.scales" in weights and infer_quant_config(path, layer, weights)
-            ),
-        )
+        quantize_like(tower, weights)
         # Checkpoints also carry what inference never reads, such as a pooling head or rotary tables.
         wanted = [name for name, _ in tree_flatten(tower.parameters())]
         tower.load_weights([(name, weights[name]) for name in wanted if name in weights])

@@ -15,11 +15,12 @@ from mlx_lm.models import gemma4_text
 from ....protocol.checkpoint import read_json
 from ...cache.attention import FullAttention, QuantizedAttention
 from ...cache.batch import BatchCache
+from ...weights import read_weights
 from ..network import Network
 from ..taps import HiddenStates
 from .drafter import Pick
 from .head import Head, LastHidden, view
-from .weights import fill, read_weights, weight_files
+from .weights import fill, weight_files
 
 _UNSCORED = -1e4  # not infinite, so that a grammar which allows no scored token still leaves a choice
 

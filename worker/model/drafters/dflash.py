@@ -16,12 +16,13 @@ from ....protocol.checkpoint import read_json
 from ...cache.attention import FullAttention, QuantizedAttention, SlidingAttention
 from ...cache.batch import BatchCache
 from ...plan.footprint import NARROW_WIDTH, Footprint
+from ...weights import read_weights
 from ..measure import score_bytes
 from ..network import Network
 from ..taps import HiddenStates
 from .drafter import Pick
 from .head import Head, view
-from .weights import fill, read_weights, weight_files
+from .weights import fill, weight_files
 
 
 class DFlashModule(nn.Module):

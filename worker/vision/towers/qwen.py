@@ -8,8 +8,9 @@ import mlx.core as mx
 import mlx.nn as nn
 from transformers import Qwen3VLVisionConfig
 
+from ...weights import Weights
 from .parts import Block, Function, Shape, frequencies
-from .tower import Tower, Weights
+from .tower import Tower
 
 _norm = partial(nn.LayerNorm, eps=1e-6)
 

@@ -12,6 +12,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from ...plan.spans import Layout
+from ...weights import Weights
 from .parts import Block, Function, Shape
 
 _SLICE_PATCHES = 1024
@@ -20,7 +21,6 @@ _SLICES_IN_FLIGHT = 2
 
 T = TypeVar("T")
 Slices = Generator[mx.array, None, T]  # the caller evaluates each array that is yielded
-Weights = dict[str, mx.array]
 
 
 class Tower(nn.Module):
