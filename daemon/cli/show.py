@@ -90,7 +90,7 @@ def _from_disk(name: str) -> dict[str, Any]:
     except RequestError as error:
         raise click.ClickException(printable(error.message.partition(". This server")[0])) from None
     checkpoint, budget = model.checkpoint, model.settings.memory_share or memory_budget(config)
-    too_large = why_too_large(model.weight_bytes, budget)
+    too_large = None if model.load.split else why_too_large(model.weight_bytes, budget)
     generates = model.load.kind == "generate"
     info = msgspec.structs.asdict(describe_models([model.load])[0]) if generates else {}
     return {
@@ -99,7 +99,7 @@ def _from_disk(name: str) -> dict[str, Any]:
         "size": checkpoint.size,
         "architecture": checkpoint.architecture,
         "quantization_bits": checkpoint.quantization_bits,
-        "context": None if too_large else guess_context(model, budget),
+        "context": None if too_large or model.load.split else guess_context(model, budget),
         "model_context": checkpoint.context,
         "too_large": too_large,
         **_abilities(model.load.kind, checkpoint.vision, info),
