@@ -55,6 +55,15 @@ def _start(load: Load, link: Link) -> Service:
     return RetrievalService(load, link)
 
 
+def _cause(error: Exception, load: Load) -> str:
+    """A disk can be unplugged at any point of a load, and each library words that differently."""
+    if not Path(load.folder).is_dir():
+        return f"the folder {load.folder} is missing"
+    if isinstance(error, FileNotFoundError) and error.filename:
+        return f"{error.filename} is missing"
+    return str(error) or type(error).__name__
+
+
 def main(endpoint: str) -> int:
     logging.basicConfig(level=logging.INFO, format="%(message)s")
     stop = threading.Event()
@@ -78,7 +87,7 @@ def main(endpoint: str) -> int:
             raise ValueError(f"the files in {load.folder} changed while they were read")
     except Exception as error:
         logging.exception("the model did not load")
-        link.send(LoadFailed(str(error) or type(error).__name__))
+        link.send(LoadFailed(_cause(error, load)))
         link.close()
         return 1
     signal.signal(signal.SIGTERM, lambda *_: stop.set())
