@@ -97,9 +97,10 @@ def test_every_option_reaches_the_job(mlxd):
     given = shlex.split(
         "--host :: --port 0 --allow-no-key --memory-budget 24GB --context 99 --max-batch 3 "
         "--idle-timeout never --reasoning-format raw --draft-model a/b --no-speculation --kv-bits 4 "
-        "--prefix-cache --no-disk-cache --disk-cache-size 1GB --no-wire-memory --trust-remote-code"
+        "--prefix-cache --no-disk-cache --disk-cache-size 1GB --no-wire-memory --trust-remote-code "
+        "--no-read-ahead"
     )
-    given += ["--mtp-path", __file__, "--chat-template", __file__]
+    given += ["--mtp-path", __file__, "--chat-template", __file__, "--adapter", os.path.dirname(__file__)]
     in_the_job = serve.make_context("serve", printed(mlxd, *given)["ProgramArguments"][2:]).params
     assert in_the_job == serve.make_context("serve", given).params
     assert all(in_the_job[option.name] is not None for option in OPTIONS)
