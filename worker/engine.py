@@ -68,17 +68,10 @@ class Engine:
 
     def _spill(self, budget: int) -> list[RequestEvent]:
         """Let the disk take what a lower budget would evict, or a paused reply would be computed again."""
-        scheduler, ledger, batches = self.scheduler, self.scheduler.ledger, self.scheduler.batches
-        if batches.least_bytes() > budget - self._weight_bytes:
-            scheduler.idle.stop()
-            scheduler.residency.release(set(batches.sequences))
         events: list[RequestEvent] = []
         deadline = time.monotonic() + _SPILL_SECONDS
-        while not ledger.make_room(ledger.budget - budget) and time.monotonic() < deadline:
-            ledger.write_all()
-            if not ledger.disk_busy:
-                break
-            events += scheduler.update(self._execute(ledger.take_plan()), time.perf_counter())
+        while time.monotonic() < deadline and (plan := self.scheduler.spill(budget)) is not None:
+            events += self.scheduler.update(self._execute(plan), time.perf_counter())
             time.sleep(_SPILL_POLL_SECONDS)
         return events
 

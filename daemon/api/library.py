@@ -64,7 +64,7 @@ async def delete(request: web.Request, body: OllamaModelRequest) -> web.Response
     live, pool = request.app[LIVE_CONFIG], request.app[POOL]
     with _as_request_errors(), _busy(request, name := hub_name(body.model)):
         repository = await asyncio.to_thread(removable, body.model, live.config, live.home)
-        for card in pool.cards():
+        for card in {card.worker: card for card in pool.cards()}.values():  # names can share a worker
             if holds(repository, card.folder):
                 await pool.unload(card.name)
         await asyncio.shield(_remove(name))  # a client that leaves must not leave half a model

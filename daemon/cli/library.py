@@ -82,7 +82,8 @@ def rm(models: tuple[str, ...], yes: bool, api_key: str | None) -> None:
         )
         if not yes:
             click.confirm(question, abort=True, err=True)
-        for card in daemon.get("/admin/status")["models"] if daemon else ():
+        cards = daemon.get("/admin/status")["models"] if daemon else []
+        for card in {card["worker"]: card for card in cards}.values():  # names can share a worker
             if daemon and holds(repository, card["folder"]):
                 with spinner(f"Unloading {card['name']}, once its requests have ended"):
                     daemon.post("/admin/unload", {"model": card["name"]})

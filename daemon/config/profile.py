@@ -27,7 +27,8 @@ def with_defaults(generation: Generation, settings: ModelSettings) -> Generation
         frequency_penalty=settings.frequency_penalty,
         seed=secrets.randbits(62) if settings.seed is None else settings.seed,
     )
-    stop = generation.stop or tuple(settings.stop)
+    # A default that the client does not know of must not cut an answer short of its schema.
+    stop = generation.stop or (() if generation.constraint else tuple(settings.stop))
     return _fill(
         replace(
             generation,

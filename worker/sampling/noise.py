@@ -1,6 +1,7 @@
 """Gumbel noise as a hash of seed, choice, position and token id, so no batch or draft can move it."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import mlx.core as mx
@@ -24,13 +25,18 @@ def noise_for_all(width: int, requests: Sequence[SampleRequest]) -> mx.array:
     return mx.array(_gumbel(library, library.arange(width, dtype=library.uint32), requests))
 
 
+@cache
+def _multipliers(library: Any) -> list[Any]:
+    return [library.array(odd, library.uint32) for odd in _MULTIPLIERS]
+
+
 def _gumbel(library: Any, tokens: Any, requests: Sequence[SampleRequest]) -> Any:
     keys = np.array([xxh3_64_intdigest(r.position.to_bytes(8), r.noise_stream) for r in requests], np.uint64)
-    low, high = map(library.array, keys.view(np.uint32).reshape(-1, 2).T[:, :, None])
-    first, second, third = (library.array(odd, library.uint32) for odd in _MULTIPLIERS)
-    bits = (tokens + low) * first
-    bits = (bits ^ (bits >> 16) ^ high) * second
+    halves = library.array(keys.view(np.uint32).reshape(-1, 2))
+    first, second, third = _multipliers(library)
+    bits = (tokens + halves[:, :1]) * first
+    bits = (bits ^ (bits >> 16) ^ halves[:, 1:]) * second
     bits = (bits ^ (bits >> 13)) * third
     # Small values decide the winner, and they keep all 32 bits in a float.
-    uniform = (bits.astype(library.float32) + 0.5) * _BELOW_ONE
-    return -library.log(-library.log1p(-uniform))
+    negated_uniform = (bits.astype(library.float32) + 0.5) * -_BELOW_ONE
+    return -library.log(-library.log1p(negated_uniform))

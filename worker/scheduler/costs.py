@@ -27,6 +27,7 @@ _NOISE, _AGEING = 0.04, 0.004  # of one timing, and what each change of kind add
 _WORST_SURPRISE = 0.25  # one pass that was interrupted must not undo what many have shown
 _STALL = 3  # a timing this many times its upper bound was held up by something else
 _WELL_KNOWN, _LOAD_RATE = 8, 0.2
+_NOTED_IN_A_RUN = 4  # one in so many
 _MOST_KINDS, _ITERATIONS = 96, 12
 _SHORT_CONTEXT = 256  # tokens; shorter ones are all of a kind
 _WORTH_A_FIT = 0.02  # seconds that were mispredicted; a fit takes about a twentieth of that
@@ -69,6 +70,7 @@ class CostModel:
         self._slope_doubts[:, 0] = _FIRST_SLOPE_DOUBT
         self._timings: dict[tuple[object, ...], _Timing] = {}  # by kind, the latest last
         self._load, self._changes, self._since_fit = 1.0, 0, 0.0
+        self._last, self._repeats = Shape(0, 0, 0), 0
         self._unpack()
 
     def seconds(self, shape: Shape) -> float:
@@ -111,6 +113,14 @@ class CostModel:
         self._coefficients: list[float] = coefficients.tolist()
 
     def observe(self, shape: Shape, seconds: float) -> None:
+        """Of a long run of like steps only some are noted: they teach little, and noting takes time."""
+        alike = shape.width <= MAX_PASS_WIDTH and shape[:2] == self._last[:2] and shape[3:] == self._last[3:]
+        self._last, self._repeats = shape, self._repeats + 1 if alike else 0
+        self._since_fit += seconds
+        if self._repeats < _WELL_KNOWN or not self._repeats % _NOTED_IN_A_RUN:
+            self._note(shape, seconds)
+
+    def _note(self, shape: Shape, seconds: float) -> None:
         """Average a timing into those of its kind, and fit again once the errors have paid for that."""
         rows, width, context, *drafter = shape
         narrow = width <= MAX_PASS_WIDTH
@@ -136,7 +146,6 @@ class CostModel:
         self._timings[kind] = _Timing(shape, measured, count, self._changes)
         if len(self._timings) > _MOST_KINDS:
             del self._timings[next(iter(self._timings))]
-        self._since_fit += seconds
         dropped = not narrow and self._drop_stalls(shape, measured)
         if dropped or abs(measured - predicted) * self._since_fit > _WORTH_A_FIT:
             self._since_fit = 0.0

@@ -38,7 +38,7 @@ class Ledger:
         self.cached = 0
         self.pinned = 0  # of `cached`: entries that are pinned or being read
         self.now = 0.0
-        self._weights = footprint.weight_bytes
+        self.weights = footprint.weight_bytes
         self._max_entries = _MAX_ARRAYS // max(1, footprint.arrays)
         self._has_disk = has_disk
         self._resident: dict[Entry, None] = {}  # least recently used first
@@ -48,11 +48,11 @@ class Ledger:
     @property
     def room(self) -> int:
         """What is not taken by weights or live batches."""
-        return self.budget - self._weights - self.live
+        return self.budget - self.weights - self.live
 
     @property
     def used(self) -> int:
-        return self._weights + self.live + self.cached
+        return self.weights + self.live + self.cached
 
     @property
     def entries(self) -> list[Entry]:

@@ -119,6 +119,17 @@ class Scheduler:
         """Start no more passes ahead, so that the open one ends."""
         self._changed = True
 
+    def spill(self, budget: int) -> Plan | None:
+        """A plan that moves to the disk what a lower budget would evict, or None once nothing is left to."""
+        ledger = self.ledger
+        if self.batches.least_bytes() > budget - ledger.weights:
+            self.idle.stop()
+            self.residency.release(set(self.batches.sequences))
+        if ledger.make_room(ledger.budget - budget):
+            return None
+        ledger.write_all()
+        return ledger.take_plan() if ledger.disk_busy else None
+
     def shut_down(self) -> Plan:
         """Save what is running, and write all that the disk lacks."""
         if self._pass and self._pass.has_drafts:

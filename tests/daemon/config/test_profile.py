@@ -2,7 +2,7 @@ import pytest
 
 from mlxd.daemon.config.profile import with_defaults
 from mlxd.daemon.config.schema import ModelSettings
-from mlxd.protocol.generation import Chat, Generation, Message, RawText, Sampling, Thinking
+from mlxd.protocol.generation import Chat, Constraint, Generation, Message, RawText, Sampling, Thinking
 
 
 def chat(**kwargs):
@@ -21,6 +21,8 @@ def test_a_profiles_system_stop_and_seed_fill_only_what_a_request_leaves_open():
     filled = with_defaults(Generation(chat()), settings)
     assert filled.prompt.messages == (Message("system", "Be brief.\nBe kind."), Message("user", "Hi"))
     assert (filled.stop, filled.sampling.seed) == (("END",), 0)
+    held = Generation(Chat((Message("user", "Hi"),)), constraint=Constraint("regex", "END"))
+    assert with_defaults(held, settings).stop == ()
     own = Generation(Chat((Message("system", "Mine."), Message("user", "Hi"))), Sampling(seed=5), stop=("x",))
     filled = with_defaults(own, settings)
     assert (filled.prompt.messages, filled.stop, filled.sampling.seed) == (own.prompt.messages, ("x",), 5)
