@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 
+from ..device import ON_METAL
 from ..plan.sampling import Logprobs, SampleRequest
 from .chain import sample
 from .rows import take_rows
@@ -18,16 +20,27 @@ class SamplerOutput:
         self._logprobs: list[mx.array] = []
         if self._rows:
             wanted = take_rows(logits, self._rows).astype(mx.float32)
-            total = mx.logsumexp(wanted, axis=1, keepdims=True)
             sampled = mx.take_along_axis(wanted, take_rows(self.tokens, self._rows)[:, None], axis=1)
             values, tokens = top_k(wanted, max(request.num_logprobs or 1 for request in requests))
-            self._logprobs = [(sampled - total)[:, 0], tokens, values - total]
+            # NumPy's exponential is vectorized, and that of MLX's CPU build is not.
+            self._logprobs = [sampled, tokens, values, mx.logsumexp(wanted, axis=1) if ON_METAL else wanted]
 
     def arrays(self) -> list[mx.array]:
         return [self.tokens, *self._logprobs]
 
     def read(self) -> tuple[list[int], dict[int, Logprobs]]:
         """Wait for the device."""
-        lists: list[Any] = [array.tolist() for array in self.arrays()]
-        rows = zip(self._rows, *lists[1:], strict=True)
-        return lists[0], {row: Logprobs(value, list(zip(*top, strict=True))) for row, value, *top in rows}
+        tokens: Any = self.tokens.tolist()
+        if not self._rows:
+            return tokens, {}
+        sampled, ids, values, total = map(np.asarray, self._logprobs)
+        if not ON_METAL:
+            total = values[:, 0] + np.log(np.exp(total - values[:, :1]).sum(axis=1))
+        rows = zip(
+            self._rows,
+            (sampled[:, 0] - total).tolist(),
+            ids.tolist(),
+            (values - total[:, None]).tolist(),
+            strict=True,
+        )
+        return tokens, {row: Logprobs(value, list(zip(*top, strict=True))) for row, value, *top in rows}
