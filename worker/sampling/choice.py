@@ -41,13 +41,13 @@ def _choose_by(method: int, logits: mx.array, requests: Sequence[SampleRequest])
         return mx.argmax(logits, axis=1)
     if method == _OPEN:
         return _gumbel_max(_tempered(logits, requests), noise_for_all(logits.shape[1], requests), requests)
-    top_p = column(requests, lambda params: params.top_p if params.top_p < 1 else 2)
     if method == _NUCLEUS:
-        scores, tokens = _nucleus(_tempered(logits, requests), top_p)
+        scores, tokens = _nucleus(_tempered(logits, requests), _top_p(requests))
     else:
         scores, tokens = top_k(logits, method)
         scores = _tempered(scores, requests)
-        scores = _within_mass(scores, mx.softmax(scores, axis=1), top_p)
+        if any(request.params.top_p < 1 for request in requests):
+            scores = _within_mass(scores, mx.softmax(scores, axis=1), _top_p(requests))
     best = _gumbel_max(scores, noise_for(tokens, requests), requests)
     return mx.take_along_axis(tokens, best[:, None], axis=1)[:, 0]
 
@@ -56,6 +56,10 @@ def _tempered(logits: mx.array, requests: Sequence[SampleRequest]) -> mx.array:
     if all(request.params.temperature == 1 for request in requests):
         return logits
     return logits / column(requests, lambda params: params.temperature)
+
+
+def _top_p(requests: Sequence[SampleRequest]) -> mx.array:
+    return column(requests, lambda params: params.top_p if params.top_p < 1 else 2)  # sums can pass 1
 
 
 def _nucleus(logits: mx.array, top_p: mx.array) -> tuple[mx.array, mx.array]:

@@ -22,6 +22,7 @@ _TAIL = 1.1  # a chunk stretches this far rather than leave a short tail, which 
 _OVERHEAD_BESIDE_STREAMS, _OVERHEAD_ALONE = 0.3, 0.02
 # New requests, cancels and the watchdog all wait for a chunk's end, so more is borne as it gets this long.
 _LONGEST_SECONDS, _OVERHEAD_WHEN_LONGEST = 15, 0.5
+_BEYOND_MEASURED = 1.35
 _OLDEST_TURN = 4  # every so many chunks go to the oldest prompt, so short ones cannot starve it
 
 
@@ -37,7 +38,8 @@ class ChunkPlanner:
     ) -> None:
         self._spec, self._ledger, self._batches = spec, ledger, batches
         self._costs, self._workspace, self._images = costs, workspace, images
-        self._turns = 0
+        self._turns = self._last_tokens = 0
+        self._best_speed = 0.0  # of any chunk, in tokens per second
 
     def _wanted(self, sequence: Sequence) -> int:
         """The tokens up to where the sequence's prefill must next stop."""
@@ -62,6 +64,8 @@ class ChunkPlanner:
         """The pass's batch, which others may have joined, and each row's tokens. Room is made for it."""
         shape = self._shape(batch)
         width = self._by_time(shape, seconds, _OVERHEAD_BESIDE_STREAMS if beside_streams else _OVERHEAD_ALONE)
+        if beside_streams:
+            width = min(width, self._proven(shape, seconds))
         spec = self._spec
         texts = [each for each in prefilling if not each.sequences[0].spans_ahead]
         if width == shape.width and batch in texts and spec.can_batch and spec.can_undo and spec.can_select:
@@ -72,6 +76,16 @@ class ChunkPlanner:
         width = self._by_memory(rows, min(width, batch.capacity - context), context)
         self._ledger.make_room(self._workspace.chunk_bytes(rows, width, context + width), Tier.PINNED)
         return batch, [_outside_two_way(each, min(width, self._wanted(each))) for each in batch.sequences]
+
+    def observe(self, tokens: int, seconds: float) -> None:
+        self._last_tokens, self._best_speed = tokens, max(self._best_speed, tokens / max(seconds, 1e-6))
+
+    def _proven(self, whole: Shape, seconds: float) -> int:
+        """The widest chunk that stays near what was measured. A wrong estimate must not stall the streams."""
+        tokens = _BEYOND_MEASURED * max(seconds * self._best_speed, self._last_tokens)
+        if whole.rows * whole.width <= max(tokens, _TAIL * MIN_CHUNK):
+            return whole.width
+        return max((w for w in _WIDTHS if whole.rows * w <= tokens or w <= MIN_CHUNK), default=MIN_CHUNK)
 
     def _shape(self, batch: Batch) -> Shape:
         return Shape(len(batch.sequences), max(map(self._wanted, batch.sequences)), batch.context)

@@ -13,7 +13,7 @@ from .ledger import Ledger, Tier
 from .sequence import Sequence
 
 WORTH_SHARING = 24  # tokens; fewer cost less to compute again than a pass that stops at them
-_NEAR_THE_END = 32  # tokens
+_NEAR_THE_END, _ABOUT_TO_END = 32, 4  # tokens
 _SNAPSHOT_SHARE = 4  # snapshots along a long prompt add about a quarter to its size
 _SHORTEST_INTERVAL, _LONGEST_INTERVAL = 1024, 16384  # tokens between those
 _WRITE_SHARE = 2  # snapshots add about a half to what a conversation writes
@@ -61,7 +61,8 @@ class Prefixes:
         length = sequence.num_computed
         wanted = any(start < checkpoint <= length for checkpoint in sequence.checkpoints)
         if not self._footprint.needs_snapshots:
-            wanted = wanted or sequence.num_uncomputed <= 1
+            # A reply that is about to end saves its prompt then.
+            wanted = wanted or (sequence.num_uncomputed <= 1 and sequence.remaining > _ABOUT_TO_END)
         elif wanted := wanted or length - sequence.snapshot_length >= self._interval:
             self._take_checkpoint(batch, row)
         if wanted or length // BLOCK > start // BLOCK:

@@ -232,6 +232,7 @@ class Scheduler:
         self.computed_tokens += sum(len(segment.tokens) for segment in scheduled.segments) or shape.rows
         if scheduled.is_chunk:
             self._turns.charge_prefill(seconds)
+            self._chunks.observe(shape.rows * shape.width, seconds)
             self._end_chunk(scheduled, result)
         else:
             self._turns.charge_step(batch, seconds)

@@ -80,6 +80,15 @@ def test_a_short_prompt_that_shares_the_start_of_a_long_one_does_not_wait_for_ot
     assert mac.ask(system + mac.text(20), 1).seconds < 4
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_noisy_timings_do_not_stall_a_stream(seed):
+    mac = Mac(on_curve("cpu"), noise=0.2, seed=seed).warm_up()
+    stream = mac.submit(mac.text(35), None)
+    mac.run_until(lambda: len(stream.times) > 3)
+    mac.ask(mac.text(1000), 1)
+    assert stream.longest_gap < 1.6
+
+
 def test_the_last_chunk_gives_the_first_token():
     mac = Mac(CODER).warm_up()
     before = len(mac.runner.passes)
