@@ -18,6 +18,7 @@ from .workspace import WorkspaceModel
 _WIDTHS = (1, 2, 4, 8, 16, 24, 32, 48, *range(64, 256, 32), *range(256, 4097, 64))
 _EFFICIENT = 2048  # tokens; a chunk is never made larger than this to save on fixed costs
 _TAIL = 1.1  # a chunk stretches this far rather than leave a short tail, which would cost a whole pass
+_WHOLE_PROMPT = 1.5  # and this far to read a prompt at once, as one longer pause beats two
 # The share of a chunk's time that may be fixed cost:
 _OVERHEAD_BESIDE_STREAMS, _OVERHEAD_ALONE = 0.3, 0.02
 # New requests, cancels and the watchdog all wait for a chunk's end, so more is borne as it gets this long.
@@ -64,6 +65,9 @@ class ChunkPlanner:
         """The pass's batch, which others may have joined, and each row's tokens. Room is made for it."""
         shape = self._shape(batch)
         width = self._by_time(shape, seconds, _OVERHEAD_BESIDE_STREAMS if beside_streams else _OVERHEAD_ALONE)
+        unstarted = all(each.num_computed <= each.usage.cached_tokens for each in batch.sequences)
+        if unstarted and beside_streams and self._costs.seconds(shape) <= seconds * _WHOLE_PROMPT:
+            width = shape.width
         if beside_streams:
             width = min(width, self._proven(shape, seconds))
         spec = self._spec

@@ -86,7 +86,7 @@ def test_noisy_timings_do_not_stall_a_stream(seed):
     stream = mac.submit(mac.text(35), None)
     mac.run_until(lambda: len(stream.times) > 3)
     mac.ask(mac.text(1000), 1)
-    assert stream.longest_gap < 1.6
+    assert stream.longest_gap < 1.8
 
 
 def test_the_last_chunk_gives_the_first_token():
