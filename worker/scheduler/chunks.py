@@ -64,10 +64,10 @@ class ChunkPlanner:
     ) -> tuple[Batch, list[int]]:
         """The pass's batch, which others may have joined, and each row's tokens. Room is made for it."""
         shape = self._shape(batch)
-        width = self._by_time(shape, seconds, _OVERHEAD_BESIDE_STREAMS if beside_streams else _OVERHEAD_ALONE)
         unstarted = all(each.num_computed <= each.usage.cached_tokens for each in batch.sequences)
-        if unstarted and beside_streams and self._costs.seconds(shape) <= seconds * _WHOLE_PROMPT:
-            width = shape.width
+        stretch = _WHOLE_PROMPT if unstarted and beside_streams else _TAIL
+        overhead = _OVERHEAD_BESIDE_STREAMS if beside_streams else _OVERHEAD_ALONE
+        width = self._by_time(shape, seconds, overhead, stretch)
         if beside_streams:
             width = min(width, self._proven(shape, seconds))
         spec = self._spec
@@ -94,7 +94,7 @@ class ChunkPlanner:
     def _shape(self, batch: Batch) -> Shape:
         return Shape(len(batch.sequences), max(map(self._wanted, batch.sequences)), batch.context)
 
-    def _by_time(self, whole: Shape, seconds: float, overhead: float) -> int:
+    def _by_time(self, whole: Shape, seconds: float, overhead: float, stretch: float) -> int:
         """The widest chunk that fits the time, widened until at most `overhead` of it is fixed cost."""
 
         def cost(width: int) -> float:
@@ -109,7 +109,7 @@ class ChunkPlanner:
             w for w in _WIDTHS if MIN_CHUNK <= w < whole.width / _TAIL and whole.rows * w <= _WIDTHS[-1]
         ]
         if not widths or (
-            whole.rows * whole.width <= _WIDTHS[-1] * _TAIL and cost(whole.width) <= seconds * _TAIL
+            whole.rows * whole.width <= _WIDTHS[-1] * _TAIL and cost(whole.width) <= seconds * stretch
         ):
             return whole.width
         fitting = next((width for width in reversed(widths) if cost(width) <= seconds), 0)
