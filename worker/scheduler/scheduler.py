@@ -27,7 +27,7 @@ from .regression import Shape
 from .residency import Residency
 from .sequence import Request
 from .speculator import Speculator
-from .turns import Turns
+from .time_sharing import TimeSharing
 from .workspace import WorkspaceModel
 
 # Under pressure, how often and how much of the prefixes is evicted.
@@ -58,7 +58,7 @@ class Scheduler:
         self.idle = IdleReader(
             spec.footprint, ledger, batches, self.costs, self._workspace, prefixes, self.fail
         )
-        self._turns = Turns()
+        self._time = TimeSharing()
         self._max_batch = settings.max_batch
         self._arrivals = count()
         self._events: list[RequestEvent] = []
@@ -184,11 +184,12 @@ class Scheduler:
                 self._relieve(self._pressure, now)  # of what the preempted have just left
         prefilling = [batch for batch in batches.all if batch.prefilling]
         decoding = [batch for batch in batches.all if batch not in prefilling]
-        if seconds := self._turns.prefill_seconds(prefilling, decoding, now):
+        self._time.begin_step(prefilling, decoding, now)
+        if seconds := self._time.prefill_seconds:
             self._ahead_until = -math.inf
             for waiting in decoding:
                 waiting.plain_steps = 0
-            batch = self._chunks.next_batch(prefilling)
+            batch = self._time.next_prefill(filter(self.images.can_run, prefilling))
             if self.images.plan_encoding(batch, seconds):
                 return None
             batch, counts = self._chunks.plan(batch, prefilling, seconds, bool(decoding))
@@ -200,9 +201,9 @@ class Scheduler:
             return None
         if self._may_merge:
             self._may_merge, decoding = False, batches.merge_decoding()
-        batch = self._turns.next_batch(decoding)
+        batch = self._time.next_decode(decoding)
         step = self.costs.seconds(Shape(len(batch.sequences), 1, batch.context))
-        self._ahead_until = self._turns.deadline(bool(prefilling), len(decoding) > 1, now, step)
+        self._ahead_until = self._time.overlap_deadline(bool(prefilling), len(decoding) > 1, now, step)
         return self._decoding.step(batch)
 
     def update(self, result: Result, now: float) -> list[RequestEvent]:
@@ -222,7 +223,7 @@ class Scheduler:
         return events
 
     def _end_encoding_slice(self, encoded: bool, now: float) -> None:
-        self._turns.charge_prefill(now - self._began)
+        self._time.charge_prefill(now - self._began)
         self._began = now
         self.computed_tokens += 1  # so that the watchdog sees progress
         if encoded:
@@ -238,10 +239,10 @@ class Scheduler:
         self._changed |= shape.prefill or any(sequence.finished for sequence in batch.sequences)
         self.computed_tokens += sum(len(segment.tokens) for segment in scheduled.segments) or shape.rows
         if shape.prefill:
-            self._turns.charge_prefill(seconds)
+            self._time.charge_prefill(seconds)
             self._end_chunk(scheduled, result)
         else:
-            self._turns.charge_step(batch, seconds)
+            self._time.charge_step(batch, seconds)
 
     def _end_chunk(self, chunk: ScheduledPass, result: Result) -> None:
         batch, (rows, width, context, *_) = chunk.batch, chunk.shape

@@ -1,0 +1,87 @@
+"""How the device's time is shared: between prefill and streams, among prompts, and among decoding batches.
+
+A stream is a sequence that is decoding. While there are both prompts and streams, a slice of prefill
+alternates with a slice of decoding in which every stream gets at least one step.
+
+Only `begin_step` and the two `charge_` methods change state.
+"""
+
+import math
+from collections.abc import Iterable
+
+from .batches import Batch
+
+# Seconds of prefill between two steps of a stream, for each waiting prompt. A reader hardly notices this
+# pause, and it is about the time of a 2,048-token chunk on a fast model, where prefill is at full speed.
+_SLICE_BESIDE_STREAMS = 0.58
+_MOST_PROMPTS = 3  # more prompts than this do not lengthen the pause, so it stays under two seconds
+_SLICE_ALONE = 1.5  # seconds for a chunk, which is how long a new request or a cancel may wait to be noticed
+# A stream's share of the time beside one prompt. It is small because a step costs about the same for one row
+# as for many, so everyone ends sooner if prompts join the batch soon.
+_STREAM_SHARE = 0.025
+_MOST_STREAM_SHARE = 0.5  # so that a crowd of streams leaves a prompt two thirds of the time
+# One decoding batch among several keeps the device for a few steps, as only a batch's own steps can overlap.
+_STEPS_PER_SLICE = 6
+_LONGEST_DECODE_SLICE = 0.15  # seconds, so that the other batches' streams still look smooth
+_LONGEST_CHARGE = 1.0  # seconds for one step, or a batch that met a stall would then sit out as long again
+_OLDEST_EVERY = 4  # every fourth chunk goes to the oldest prompt, so that short prompts cannot starve it
+
+
+class TimeSharing:
+    def __init__(self) -> None:
+        self.prefill_seconds = 0.0  # how long this step's chunk may last, or 0 if the step is to decode
+        self._paused = 0.0  # seconds of prefill since the streams last ran
+        self._owed: set[int] = set()  # batches that get a step before the next chunk
+        self._decode_until = 0.0
+        self._has_streams = False
+        self._step_seconds = 0.0  # of the last decoding step
+        self._least_clock = 0.0  # among the decoding batches
+        self._chunks = 0
+
+    def begin_step(self, prefilling: list[Batch], decoding: list[Batch], now: float) -> None:
+        """Take in which batches are running, and set `prefill_seconds`."""
+        self._owed.intersection_update(batch.id for batch in decoding)
+        self._has_streams = bool(decoding)
+        for batch in decoding:
+            batch.clock = max(batch.clock, self._least_clock)  # a new batch has no time saved up
+        self._least_clock = min((batch.clock for batch in decoding), default=self._least_clock)
+        if not decoding or not prefilling:
+            self._paused = self._decode_until = 0.0
+            self.prefill_seconds = _SLICE_ALONE if prefilling else 0.0
+            return
+        self.prefill_seconds = 0.0
+        if self._owed or now + self._step_seconds < self._decode_until:
+            return
+        prompts, streams = (sum(len(batch.sequences) for batch in each) for each in (prefilling, decoding))
+        left = _SLICE_BESIDE_STREAMS * min(prompts, _MOST_PROMPTS) - self._paused
+        if left >= _SLICE_BESIDE_STREAMS / 2:  # a shorter chunk would be mostly fixed cost
+            self.prefill_seconds = min(left, _SLICE_ALONE)
+        else:
+            share = min(_STREAM_SHARE * streams / prompts, _MOST_STREAM_SHARE)
+            self._owed = {batch.id for batch in decoding}
+            self._decode_until, self._paused = now + share * self._paused, 0.0
+
+    def next_prefill(self, ready: Iterable[Batch]) -> Batch:
+        """The batch that is nearest to its first token, and now and then the oldest."""
+        if (self._chunks + 1) % _OLDEST_EVERY:
+            return min(ready, key=lambda batch: max(each.shortest_wait for each in batch.sequences))
+        return min(ready, key=lambda batch: min(each.request.arrival for each in batch.sequences))
+
+    def next_decode(self, decoding: list[Batch]) -> Batch:
+        """A batch that is owed a step, or else the one that has had the least time."""
+        return min(decoding, key=lambda batch: (batch.id not in self._owed, batch.clock))
+
+    def overlap_deadline(self, prefilling: bool, several: bool, now: float, step_seconds: float) -> float:
+        """Until when a decoding step may start its batch's next pass, so that both end within the slice."""
+        end = now + min(_STEPS_PER_SLICE * step_seconds, _LONGEST_DECODE_SLICE) if several else math.inf
+        return (min(end, self._decode_until) if prefilling else end) - 2 * step_seconds
+
+    def charge_prefill(self, seconds: float) -> None:
+        self._chunks += 1
+        self._paused += seconds if self._has_streams else 0.0
+
+    def charge_step(self, batch: Batch, seconds: float) -> None:
+        self._owed.discard(batch.id)
+        self._step_seconds = seconds
+        # Equal time for batches would slow a crowd, and equal time for rows would starve a lone stream.
+        batch.clock += min(seconds, _LONGEST_CHARGE) / math.sqrt(len(batch.sequences))
