@@ -4,7 +4,6 @@ Serves a tiny recurrent model and caches an agent's conversation of each size. T
 of the next turns, alone and beside another stream, and that stream's longest gap meanwhile.
 """
 
-import json
 import statistics
 import sys
 import tempfile
@@ -15,7 +14,8 @@ from itertools import pairwise
 from pathlib import Path
 from threading import Event
 from typing import Any
-from urllib.request import Request, urlopen
+
+from mlxd.daemon.cli.client import Daemon
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support import tiny
@@ -48,13 +48,10 @@ def count(server: Server, messages: Messages) -> int:
 def stream(server: Server, messages: Messages, max_tokens: int) -> Iterator[dict[str, Any]]:
     """The chunks that hold text or usage."""
     body = {"model": "tiny", "messages": messages, "tools": TOOLS, "max_tokens": max_tokens}
-    body |= {"logit_bias": NO_MARKERS, "stream": True, "stream_options": {"include_usage": True}}
-    headers = {"Content-Type": "application/json"}
-    with urlopen(Request(f"{server.url}/v1/chat/completions", json.dumps(body).encode(), headers)) as lines:
-        for chunk in (json.loads(line[6:]) for line in lines if line.startswith(b"data: {")):
-            delta = chunk["choices"][0]["delta"] if chunk["choices"] else {}
-            if chunk.get("usage") or delta.get("content") or delta.get("reasoning_content"):
-                yield chunk
+    for chunk in Daemon(server.url).chat(body | {"logit_bias": NO_MARKERS}):
+        delta = chunk["choices"][0]["delta"] if chunk["choices"] else {}
+        if chunk.get("usage") or delta.get("content") or delta.get("reasoning_content"):
+            yield chunk
 
 
 def next_turn(server: Server, messages: Messages) -> tuple[float, dict[str, Any]]:

@@ -1,6 +1,6 @@
-"""Questions about a picture, beside mlx-vlm's server: `.venv/bin/python benchmarks/images.py FOLDER`.
+"""Questions about an image, beside mlx-vlm's server: `.venv/bin/python benchmarks/images.py FOLDER`.
 
-Each server starts afresh and answers about one picture to warm up. Then, for each of a few new pictures,
+Each server starts afresh and answers about one image to warm up. Then, for each of a few new images,
 it is timed to the first token of a first question, of a follow-up in the same conversation, and of another
 question in a new one.
 
@@ -17,15 +17,16 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from urllib.request import Request, urlopen
 
+import click
 from PIL import Image, ImageDraw
 
+from mlxd.daemon.cli.bench.workloads import Target
+from mlxd.daemon.cli.client import Daemon
 from mlxd.worker.blas import load_fast_blas
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
@@ -45,16 +46,8 @@ def question(text: str, colour: str, size: tuple[int, int]) -> dict[str, Any]:
 
 def ask(url: str, model: str, messages: list[dict[str, Any]]) -> tuple[float, str]:
     """Seconds to the first token, and the reply."""
-    body = {"model": model, "messages": messages, "max_tokens": 6, "temperature": 0, "stream": True}
-    request = Request(f"{url}/v1/chat/completions", json.dumps(body).encode())
-    request.add_header("Content-Type", "application/json")
-    began, pieces = time.perf_counter(), []
-    with urlopen(request) as lines:
-        for chunk in (json.loads(line[6:]) for line in lines if line.startswith(b"data: {")):
-            delta = chunk["choices"][0]["delta"] if chunk["choices"] else {}
-            if text := delta.get("content") or delta.get("reasoning_content"):
-                pieces.append((time.perf_counter() - began, text))
-    return pieces[0][0], "".join(text for _, text in pieces)
+    reply = Target(Daemon(url), model, prompt_words=0, reply_tokens=6).ask("", messages=messages)
+    return reply.first_token - reply.sent, reply.text
 
 
 def measure(url: str, model: str, size: tuple[int, int], rounds: int) -> str:
@@ -90,7 +83,7 @@ def mlx_vlm(folder: Path, python: str) -> Iterator[tuple[str, str]]:
         assert process.poll() is None, "mlx-vlm's server exited"
         try:
             return bool(ask(url, str(folder), [{"role": "user", "content": "Hello"}]))
-        except OSError:
+        except click.ClickException:
             return False
 
     with subprocess.Popen(command, env=os.environ | same_blas, stdout=subprocess.DEVNULL) as process:
