@@ -1,4 +1,4 @@
-"""A config with every key of 0.1.0 keeps its meaning. Add to this file, and never change what is in it."""
+"""A config with every key of a release keeps its meaning. Add to this file, and never change its configs."""
 
 import json
 import math
@@ -132,3 +132,49 @@ def test_every_key_of_the_first_release_means_the_same(tmp_path):
     }
     assert picked(main.load, worker) == worker
     assert (main.load.disk_cache.folder, main.load.disk_cache.max_bytes) == (str(root / "cache"), 1.5e9)
+
+
+CONFIG_0_2 = """
+manage_models = "nobody"
+image_hosts = ["NAS.local:8000"]
+pause_after = "1m"
+node_key = "6f1ed002ab5595859014ebf0951522d9c4a7e83b"
+node_timeout = 90
+
+[models.main]
+model = "./large"
+seed = 7
+system = "Be brief."
+stop = "END"
+read_ahead = false
+adapter = "tuned"
+find_drafters = false
+nodes = ["Studio.local", "10.0.0.2:9000"]
+split = "pipeline"
+rdma = false
+"""
+
+
+def test_every_key_that_the_second_release_added_means_the_same(tmp_path):
+    (tmp_path / "config.toml").write_text(CONFIG_0_2)
+    config = LiveConfig(Home(tmp_path), {}, {}).config
+    server = {
+        "manage_models": "nobody",
+        "image_hosts": ["nas.local:8000"],
+        "pause_after": 60,
+        "node_key": "6f1ed002ab5595859014ebf0951522d9c4a7e83b",
+        "node_timeout": 90,
+    }
+    model = {
+        "seed": 7,
+        "system": "Be brief.",
+        "stop": ["END"],
+        "read_ahead": False,
+        "adapter": "tuned",
+        "find_drafters": False,
+        "nodes": ["studio.local:8081", "10.0.0.2:9000"],
+        "split": "pipeline",
+        "rdma": False,
+    }
+    assert picked(config, server) == server
+    assert picked(config.models["main"], model) == model
