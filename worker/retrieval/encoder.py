@@ -7,9 +7,10 @@ from typing import cast
 import mlx.core as mx
 import mlx.nn as nn
 
+from ..activations import ACTIVATIONS
+from .attention import QUERY_BLOCK, Bias, attend
 from .backbone import PaddedBatch, Sliced, through_layers
 from .families import EncoderArgs, LayerArgs, renamed
-from .kernels import ACTIVATIONS, QUERY_BLOCK, Bias, attend
 
 _FARTHEST_BUCKET = 128  # MPNet tells no greater distances apart
 

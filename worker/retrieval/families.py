@@ -6,7 +6,7 @@ from typing import Any
 import mlx.core as mx
 
 from ...protocol.checkpoint import first_position
-from .kernels import ACTIVATIONS
+from ..activations import ACTIVATIONS
 from .recipe import Config
 
 

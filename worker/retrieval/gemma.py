@@ -6,8 +6,8 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models import gemma3_text
 
+from .attention import visible
 from .backbone import PaddedBatch, Sliced, through_layers
-from .kernels import visible
 from .recipe import Config
 
 

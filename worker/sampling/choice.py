@@ -84,10 +84,11 @@ def _nucleus(logits: mx.array, top_p: mx.array) -> tuple[mx.array, mx.array]:
         return _within_mass(scores, mx.exp(scores - best) / total, top_p), tokens
 
     # A full sort costs a GPU less than waiting to learn whether a guess was large enough.
-    for guess in () if ON_GPU else _NUCLEUS_GUESSES:
-        scores, tokens = among(guess)
-        if mx.all(scores[:, -1] == -mx.inf).item():
-            return scores, tokens
+    if not ON_GPU:
+        for guess in _NUCLEUS_GUESSES:
+            scores, tokens = among(guess)
+            if mx.all(scores[:, -1] == -mx.inf).item():
+                return scores, tokens
     return among(logits.shape[1])
 
 

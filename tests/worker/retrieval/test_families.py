@@ -3,15 +3,12 @@ import shutil
 from pathlib import Path
 
 import mlx.core as mx
-import mlx.nn as nn
-import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
 from mlxd.daemon.config.checkpoint import read_checkpoint
 from mlxd.protocol.commands import Embed, Rerank
 from mlxd.protocol.errors import Fault
-from mlxd.worker.retrieval import kernels
 from support.retrieval import HEADS, LAYERS, WIDTH, encoder, write_json
 from support.retrieval_families import (
     EMBEDDERS,
@@ -52,14 +49,12 @@ def quantize(folder, weights):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_a_family_is_recognised_and_matches_the_library(start, tmp_path, monkeypatch, name):
+def test_a_family_is_recognised_and_matches_the_library(start, tmp_path, name):
     checkpoint = read_checkpoint(FAMILIES[name](tmp_path))
     assert checkpoint.kind == ("embed" if name in EMBEDDERS else "rerank")
     assert not (checkpoint.doubt or checkpoint.unsupported)
     driver = start(tmp_path, checkpoint.kind)
     assert checkpoint.context == driver.service.info.context
-    assert_allclose(outputs(driver), REFERENCE[name], atol=2e-4)
-    monkeypatch.setattr(kernels, "ON_GPU", True)  # MLX's own kernels, which a Mac uses
     assert_allclose(outputs(driver), REFERENCE[name], atol=2e-4)
 
 
@@ -146,9 +141,3 @@ def test_ids_that_only_look_like_the_models_own_are_refused(start, tmp_path):
     for name in ("modules.json", "config_sentence_transformers.json"):
         (folder / name).unlink()
     assert "did not make" in start(folder).ask(Embed, [[70, 71]]).message  # nothing frames its texts
-
-
-def test_the_polynomials_match_the_functions():
-    x = mx.concatenate([mx.linspace(-30, 30, 60_001), mx.array([-1e30, -1e6, 1e6, 1e30])])
-    for ours, theirs in ((kernels.gelu, nn.gelu), (kernels.silu, nn.silu)):
-        assert_allclose(np.array(ours(x)), np.array(theirs(x)), atol=2e-5, rtol=1e-6)

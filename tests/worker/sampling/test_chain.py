@@ -7,13 +7,20 @@ import pytest
 from mlxd.protocol.generation import Sampling
 from mlxd.worker.plan.ops import Result
 from mlxd.worker.plan.sampling import SampleRequest, model_defaults, resolve
-from mlxd.worker.sampling import chain
+from mlxd.worker.sampling import chain, choice, noise, output
 from mlxd.worker.sampling.choice import choose, is_certain
 from mlxd.worker.sampling.noise import noise_for, noise_for_all
 from mlxd.worker.sampling.output import SamplerOutput
 from mlxd.worker.sampling.top_k import top_k
 
 INPUTS = mx.array([3, 0, 1])
+
+
+@pytest.fixture(autouse=True, params=["cpu", "gpu"])
+def branches(request, monkeypatch):
+    """The sampler has short cuts for the CPU. Every test also runs the operations that a GPU gets."""
+    for module in (choice, noise, output):
+        monkeypatch.setattr(module, "ON_GPU", request.param == "gpu")
 
 
 @pytest.fixture

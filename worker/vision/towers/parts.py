@@ -2,25 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 
+from ...activations import ACTIVATIONS
+
 Function = Callable[[mx.array], mx.array]
 
 # Metal fuses attention only for certain widths of head. Zeros added to reach one change no score.
 _FUSED_HEAD_WIDTHS = (64, 80, 128)
-
-
-@partial(mx.compile, shapeless=True)
-def _gelu_tanh(x: mx.array) -> mx.array:
-    # Equal to nn.gelu_approx, whose power and tanh are several times slower on the CPU.
-    return x * mx.sigmoid(x * (1.5957691216057308 + 0.07135481627260025 * x * x))
-
-
-ACTIVATIONS: dict[str, Function] = {"gelu_pytorch_tanh": _gelu_tanh, "gelu": nn.gelu, "silu": nn.silu}
 
 
 @dataclass(frozen=True)

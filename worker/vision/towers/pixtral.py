@@ -7,7 +7,8 @@ import mlx.core as mx
 import mlx.nn as nn
 from transformers import PixtralVisionConfig
 
-from .parts import ACTIVATIONS, EncoderLayer, TowerShape, frequencies
+from ...activations import ACTIVATIONS
+from .parts import EncoderLayer, TowerShape, frequencies
 from .tower import Tower
 
 
