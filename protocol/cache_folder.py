@@ -14,6 +14,6 @@ def keep_free(disk_bytes: int) -> int:
     return min(disk_bytes // 10, 10 * 10**9)
 
 
-def verdict_prefix(model_folder: Path) -> str:
+def probe_prefix(model_folder: Path) -> str:
     """Starts the names of a model's files in the folder of checks, so that they can be deleted with it."""
     return hashlib.sha256(os.fsencode(model_folder.resolve())).hexdigest()[:16]

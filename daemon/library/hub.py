@@ -22,7 +22,7 @@ from huggingface_hub.errors import GatedRepoError, HFValidationError, Repository
 from huggingface_hub.utils import filter_repo_objects, httpx
 from tqdm.auto import tqdm
 
-from ...protocol.cache_folder import LABEL_FILE, verdict_prefix
+from ...protocol.cache_folder import LABEL_FILE, probe_prefix
 from ...protocol.checkpoint import read_json
 from ...protocol.drafters import SIDECARS, drafter_kind
 from ..config.architectures import why_unsupported
@@ -119,7 +119,7 @@ def remove(repository: Path, home: Home) -> int:
                 size += size_on_disk(label.parent)
                 shutil.rmtree(label.parent)
     for snapshot in snapshots:
-        for verdict in list(home.checks.glob(f"{verdict_prefix(snapshot)}-*")):
+        for verdict in list(home.checks.glob(f"{probe_prefix(snapshot)}-*")):
             verdict.unlink(missing_ok=True)
     return size
 

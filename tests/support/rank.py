@@ -22,9 +22,9 @@ from mlxd.worker.split import group, lockstep  # noqa: E402
 def passes(network, tokens):
     """A chunk whose logits nobody reads, another, and a step."""
     stack = network.scratch_cache(len(tokens)).stacks[0]
-    network.read([tokens[:11]], stack)
+    network.prefill([tokens[:11]], stack)
     mx.eval(stack.arrays())
-    return mx.concatenate([network.read([part], stack) for part in (tokens[11:-1], tokens[-1:])])
+    return mx.concatenate([network.prefill([part], stack) for part in (tokens[11:-1], tokens[-1:])])
 
 
 def main(rank, ports, cases):

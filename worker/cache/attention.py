@@ -9,7 +9,7 @@ import mlx.core as mx
 import numpy as np
 
 from ..plan.footprint import WINDOW_SLACK
-from .layer import Arrays, Layer, Lookahead, Pass, Source
+from .layer import Arrays, BidirectionalMask, LayerCache, Pass, Source
 
 
 @lru_cache(256)
@@ -39,8 +39,10 @@ class _Slots:
             buffer[*_grid(rows, heads), self.written] = new
         return buffer
 
-    def mask(self, window: int | None, as_array: bool, lookahead: Lookahead | None) -> mx.array | str | None:
-        ahead = lookahead.tokens if lookahead and (window or not lookahead.only_windows) else None
+    def mask(
+        self, window: int | None, as_array: bool, bidirectional: BidirectionalMask | None
+    ) -> mx.array | str | None:
+        ahead = bidirectional.tokens if bidirectional and (window or not bidirectional.only_windows) else None
         if ahead is None and self.level and (not window or self.end - self.start <= window):
             if self.width == 1:
                 return None
@@ -59,7 +61,7 @@ def _buffer(index: int) -> property:
     return property(lambda layer: layer.arrays()[index], replace)
 
 
-class FullAttention(Layer):
+class FullAttention(LayerCache):
     """Buffers are `[rows, heads, capacity, width]`, perhaps with spare rows. Token `i` lies in slot `i`."""
 
     window: int | None = None
@@ -87,7 +89,7 @@ class FullAttention(Layer):
     def make_mask(
         self, width: int, return_array: bool = False, window_size: int | None = None
     ) -> mx.array | str | None:
-        return self._slots().mask(window_size or self.window, return_array, self._step.lookahead)
+        return self._slots().mask(window_size or self.window, return_array, self._step.bidirectional)
 
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[Any, Any]:
         self._append([keys, values])

@@ -10,7 +10,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from .layer import Arrays, Layer, Lookahead, Pass, Source
+from .layer import Arrays, BidirectionalMask, LayerCache, Pass, Source
 
 Stored = list[Arrays]  # a span or a snapshot of every layer in a batch
 
@@ -18,7 +18,7 @@ Stored = list[Arrays]  # a span or a snapshot of every layer in a batch
 class Stack:
     """The layers of one network, and the number of tokens that each row has in them."""
 
-    def __init__(self, layers: list[Layer], lengths: list[int], shifts: list[int] | None = None) -> None:
+    def __init__(self, layers: list[LayerCache], lengths: list[int], shifts: list[int] | None = None) -> None:
         self.layers = layers
         self.lengths = lengths
         self.shifts = shifts or [0] * len(lengths)  # each row's next position minus its length
@@ -28,10 +28,10 @@ class Stack:
         width: int,
         tentative: bool = False,
         counts: list[int] | None = None,
-        lookahead: Lookahead | None = None,
+        bidirectional: BidirectionalMask | None = None,
         launch_early: bool = False,
     ) -> list[Any]:
-        step = Pass(self.lengths, width, tentative, counts, self.shifts, lookahead, launch_early)
+        step = Pass(self.lengths, width, tentative, counts, self.shifts, bidirectional, launch_early)
         return [layer.open(step) for layer in self.layers]
 
     def commit(self, keep: Sequence[int]) -> None:
@@ -62,7 +62,7 @@ class BatchCache:
     @classmethod
     def restore(
         cls,
-        blueprints: Sequence[Sequence[Layer]],
+        cache_templates: Sequence[Sequence[LayerCache]],
         length: int,
         capacity: int,
         spans: Sequence[Stored] = (),
@@ -70,7 +70,7 @@ class BatchCache:
         move: bool = False,
     ) -> "BatchCache":
         """One row of `length` tokens. It is lazy unless `move`, which empties the spans as it copies them."""
-        cache = cls([Stack([layer.blank() for layer in layers], [length]) for layers in blueprints])
+        cache = cls([Stack([layer.blank() for layer in layers], [length]) for layers in cache_templates])
         for index, layer in enumerate(cache.layers):
             parts = [span[index] for span in spans]
             layer.restore(parts, snapshot[index] if snapshot else [], length, capacity)
@@ -81,7 +81,7 @@ class BatchCache:
         return cache
 
     @property
-    def layers(self) -> list[Layer]:
+    def layers(self) -> list[LayerCache]:
         return [layer for stack in self.stacks for layer in stack.layers]
 
     def arrays(self) -> Arrays:

@@ -18,7 +18,7 @@ Arrays = list[mx.array]
 _FIRST_LAUNCH, _LAUNCH_STRIDE = 2, 8
 
 
-class Lookahead(NamedTuple):
+class BidirectionalMask(NamedTuple):
     """For the tokens of a picture that attend to one another in both directions."""
 
     tokens: mx.array  # `[width, 1]`: how many later ones each token of the pass sees
@@ -35,14 +35,14 @@ class Pass:
         tentative: bool = False,
         counts: list[int] | None = None,
         shifts: list[int] | None = None,
-        lookahead: Lookahead | None = None,
+        bidirectional: BidirectionalMask | None = None,
         launch_early: bool = False,
     ) -> None:
         self.lengths = lengths
         self.width = width
         self.tentative = tentative  # which of its tokens are kept is known only afterwards
         self.counts = counts  # where rows are padded, how many of each one's tokens are real
-        self.shifts, self.lookahead = shifts, lookahead
+        self.shifts, self.bidirectional = shifts, bidirectional
         self.slots: dict[int | None, Any] = {}
         self._kept: tuple[mx.array, mx.array] | None = None
         self._launch_early, self._layers_reached = launch_early, 0
@@ -76,7 +76,7 @@ class Source(NamedTuple):
     length: int
 
 
-class Layer(ABC):
+class LayerCache(ABC):
     @abstractmethod
     def blank(self) -> Self:
         """An empty layer of the same shape, with one row."""

@@ -7,10 +7,10 @@ from typing import Any, Self
 import mlx.core as mx
 from mlx.utils import tree_flatten
 
-from .layer import Arrays, Layer, Pass, Source
+from .layer import Arrays, LayerCache, Pass, Source
 
 
-class OpaqueCache(Layer):
+class OpaqueCache(LayerCache):
     def __init__(self, empty: Any) -> None:
         self._empty = empty
         self._native = copy.deepcopy(empty)

@@ -13,7 +13,7 @@ import mlx.nn as nn
 from mlx_lm.models.cache import ArraysCache
 from mlx_lm.models.ssm import ssm_update
 
-from .layer import Arrays, Layer, Pass, Source
+from .layer import Arrays, LayerCache, Pass, Source
 
 # Ends of the names of mlx-lm's mixers that take a mask. Whether a replay is right is checked at load.
 _MIXERS = ("GatedDeltaNet", "DeltaAttention", "Mamba2Mixer", "Mamba2Block", "FalconH1Mixer", "ShortConv")
@@ -23,7 +23,7 @@ _CAUSAL_PARTS = ("proj", "conv1d", "norm")
 Replay = Callable[[mx.array], object]  # writes a pass's state again, given the mask of tokens to keep
 
 
-class RecurrentState(ArraysCache, Layer):
+class RecurrentState(ArraysCache, LayerCache):
     """An undo waits until the state is next read, so the host builds it while the device has other work.
 
     That may be never. So it must not hold its layer, or only the cycle collector would free the state.

@@ -5,23 +5,26 @@ from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
-from mlx_lm.utils import load_model
 
 from ...protocol.commands import Load
 from ...protocol.split import Part
 from .. import device
 from ..plan.spec import ModelSpec
-from ..vision.text_model import loader_options
 from . import fusion, probe
 from .cutting import cut
+from .hooks.loader import load_model
+from .hooks.text_model import loader_options
 from .network import Network
-from .verdicts import Verdicts
+from .probe_store import ProbeStore
 
 
 def load_lazily(folder: Path, settings: Load) -> tuple[Any, dict[str, Any]]:
     """Also returns the config, with that of a multimodal checkpoint's language model at its top."""
     module, config = load_model(
-        folder, lazy=True, trust_remote_code=settings.trust_remote_code, **loader_options(folder)
+        folder,
+        checkpoint_files(folder)[1:],
+        trust_remote_code=settings.trust_remote_code,
+        **loader_options(folder),
     )
     device.use_fastest_dtype(module)
     return module, config | (config.get("text_config") or {})
@@ -32,14 +35,14 @@ def load_network(
 ) -> tuple[Network, ModelSpec]:
     """`on_reading` is called as the weights start to be read, which leaves the GIL free."""
     module, config = load_lazily(folder, settings)
-    verdicts = Verdicts(folder, settings)
+    store = ProbeStore(folder, settings)
     on_reading()
     if part:
         module = cut(module, part)
     fusion.join_experts(module)
     mx.eval(module.parameters())
     fusion.absorb_attention(module)
-    return probe.build_network(module, config, settings.kv_bits, verdicts)
+    return probe.build_network(module, config, settings.kv_bits, store)
 
 
 def checkpoint_files(folder: Path) -> list[Path]:

@@ -23,8 +23,8 @@ def flatten(caches: list[Any]) -> list[Any]:
 
 def check_alone(network: Network, expected: mx.array) -> None:
     stack = network.scratch_cache(0).stacks[0]
-    network.read([TOKENS[:-2]], stack)
-    logits = network.read([TOKENS[-2:]], stack)
+    network.prefill([TOKENS[:-2]], stack)
+    logits = network.prefill([TOKENS[-2:]], stack)
     # A norm that the model never calls, as it reads only its weight, drops no tokens.
     if logits.shape[1] != 1 or _differs(logits[0, 0], expected, network):
         raise ValueError("its results change with the engine's caches")
@@ -74,17 +74,17 @@ def check_batching(
     batches = [network.scratch_cache(0) for _ in rows]
     for tokens, batch in zip(rows, batches, strict=True):
         before_pass([tokens is rows[1]])
-        network.read([tokens], batch.stacks[0])
+        network.prefill([tokens], batch.stacks[0])
     batches[0].regroup([(batch, 0) for batch in batches], len(rows) + 1, capacity_for(0), by_layer=True)
     before_pass([False, True, False])
-    logits = network.read([[1], TOKENS[-1:], [2]], batches[0].stacks[0])[1, -1]
+    logits = network.prefill([[1], TOKENS[-1:], [2]], batches[0].stacks[0])[1, -1]
     if _differs(logits, expected, network):
         raise ValueError("its results change in a batch")
 
 
 def _differs(result: mx.array, expected: mx.array, network: Network) -> bool:
     # Judged by the caches, as some models compute in 16 bits and widen only their logits.
-    halves = any(array.itemsize == 2 for layer in network.blueprint for array in layer.arrays())
+    halves = any(array.itemsize == 2 for layer in network.cache_template for array in layer.arrays())
     tolerance = _HALF_PRECISION if halves else _FULL_PRECISION
     expected = expected.astype(mx.float32)
     return not mx.linalg.norm(result - expected) <= tolerance * mx.linalg.norm(expected)
@@ -92,12 +92,14 @@ def _differs(result: mx.array, expected: mx.array, network: Network) -> bool:
 
 def can_undo(network: Network) -> bool:
     """Whether a pass with rejected tokens leaves the state that a pass without them does."""
-    indices = [index for index, layer in enumerate(network.blueprint) if isinstance(layer, RecurrentState)]
+    indices = [
+        index for index, layer in enumerate(network.cache_template) if isinstance(layer, RecurrentState)
+    ]
     if not indices:
         return True
     plain, undone = (network.scratch_cache(0).stacks[0] for _ in range(2))
-    network.read([TOKENS], plain)
-    network.read([TOKENS[:2]], undone)
+    network.prefill([TOKENS], plain)
+    network.prefill([TOKENS[:2]], undone)
     network.forward(mx.array([[*TOKENS[2:], 1, 2]]), undone, tentative=True)
     if not all(layer.replay for layer in undone.layers if isinstance(layer, RecurrentState)):
         return False

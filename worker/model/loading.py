@@ -12,12 +12,12 @@ import mlx.core as mx
 from ...protocol.cache_folder import FORMAT_VERSION
 from ...protocol.checkpoint import file_stamps
 from ...protocol.commands import Load
-from ..cache.layer import Layer
+from ..cache.layer import LayerCache
 from ..plan.spec import ModelSpec
 from .adapters.library import Adapters
 from .checkpoint import checkpoint_files, load_network
 from .drafters.drafter import Drafter
-from .drafters.kinds import add_drafters, blueprints
+from .drafters.kinds import add_drafters, cache_templates
 from .network import Network
 
 
@@ -31,8 +31,8 @@ class Model:
     warnings: list[str]  # of drafters that were found and are not used
 
     @property
-    def blueprints(self) -> list[list[Layer]]:
-        return blueprints(self.network, self.drafters)
+    def cache_templates(self) -> list[list[LayerCache]]:
+        return cache_templates(self.network, self.drafters)
 
 
 def load(settings: Load, on_reading: Callable[[], None] = lambda: None) -> Model:
@@ -47,6 +47,6 @@ def load(settings: Load, on_reading: Callable[[], None] = lambda: None) -> Model
 
 
 def _identity(files: list[Path], network: Network, settings: Load) -> str:
-    dtypes = [str(array.dtype) for layer in network.blueprint for array in layer.arrays()]
+    dtypes = [str(array.dtype) for layer in network.cache_template for array in layer.arrays()]
     facts = [FORMAT_VERSION, version("mlx-lm"), file_stamps(files), dtypes, settings.kv_bits]
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]

@@ -27,16 +27,16 @@ _MARGIN = 1.5  # on a probe, as the device may start a layer before it has freed
 def measure(network: Network, config: dict[str, Any]) -> ModelSpec:
     stack = network.scratch_cache(_MEASURED_WIDTH).stacks[0]
     began = time.perf_counter()
-    mx.eval(logits := network.read([[1]], stack), stack.arrays())
+    mx.eval(logits := network.prefill([[1]], stack), stack.arrays())
     pass_seconds, first_bytes = time.perf_counter() - began, nbytes(stack.arrays())
-    chunk_bytes = _peak(lambda: (network.read([[1] * _MEASURED_WIDTH], stack), stack.arrays()))
+    chunk_bytes = _peak(lambda: (network.prefill([[1] * _MEASURED_WIDTH], stack), stack.arrays()))
 
-    attention = [layer for layer in network.blueprint if isinstance(layer, FullAttention)]
+    attention = [layer for layer in network.cache_template if isinstance(layer, FullAttention)]
     full = [layer for layer in attention if not layer.window]
     token_bytes = [layer.token_bytes for layer in full]
-    state_bytes = nbytes([layer.arrays() for layer in network.blueprint])
+    state_bytes = nbytes([layer.arrays() for layer in network.cache_template])
     if network.opaque:
-        network.read([[1] * (_OPAQUE_GROWTH - _MEASURED_WIDTH)], stack)
+        network.prefill([[1] * (_OPAQUE_GROWTH - _MEASURED_WIDTH)], stack)
         growth = (nbytes(stack.arrays()) - first_bytes) // _OPAQUE_GROWTH
         token_bytes, state_bytes = [growth // len(stack.layers)] * len(stack.layers), first_bytes
 

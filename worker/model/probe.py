@@ -14,41 +14,41 @@ from mlx_lm.models.cache import (
 )
 
 from ..cache.attention import ChunkedAttention, FullAttention, QuantizedAttention, SlidingAttention
-from ..cache.layer import Layer
+from ..cache.layer import LayerCache
 from ..cache.opaque import OpaqueCache
 from ..cache.recurrent import RecurrentState, make_mixers_replayable
 from ..plan.spec import ModelSpec
 from . import checks
 from .measure import measure
 from .network import Network
-from .verdicts import Verdict, Verdicts
+from .probe_store import ProbeResult, ProbeStore
 
 log = logging.getLogger(__name__)
 
 
 def build_network(
-    module: Any, config: dict[str, Any], kv_bits: int | None, verdicts: Verdicts
+    module: Any, config: dict[str, Any], kv_bits: int | None, store: ProbeStore
 ) -> tuple[Network, ModelSpec]:
     make_mixers_replayable(module)
     native = make_prompt_cache(module)
     module(mx.array([checks.TOKENS[:-1]]), cache=native)
     expected = module(mx.array([checks.TOKENS[-1:]]), cache=native)[0, -1].astype(mx.float32)
-    if verdict := verdicts.read():  # then only shapes are needed, and nothing above is computed
+    if result := store.read():  # then only shapes are needed, and nothing above is computed
         network = _translated(module, native, expected.size, kv_bits)
         network.can_batch = network.can_undo = True
-        network.final_norm = checks.norm_candidates(module)[verdict.final_norm]
-        return network, verdict.spec
+        network.final_norm = checks.norm_candidates(module)[result.final_norm]
+        return network, result.spec
     network, final_norm = _checked(module, native, expected, kv_bits)
     spec = measure(network, config)
     if spec.can_batch and spec.can_undo and final_norm is not None:
-        verdicts.write(Verdict(final_norm, spec))
+        store.write(ProbeResult(final_norm, spec))
     return network, spec
 
 
 def _translated(module: Any, native: list[Any], logits_width: int, kv_bits: int | None) -> Network:
-    blueprint = [translate_cache(cache, kv_bits) for cache in checks.flatten(native)]
+    cache_template = [translate_cache(cache, kv_bits) for cache in checks.flatten(native)]
     bundles = tuple(len(cache.caches) if type(cache) is CacheList else 0 for cache in native)
-    return Network(module, blueprint, logits_width, False, bundles=bundles)
+    return Network(module, cache_template, logits_width, False, bundles=bundles)
 
 
 def _checked(
@@ -69,8 +69,8 @@ def _checked(
             raise ValueError(
                 "kv_bits cannot be used: this architecture keeps a cache of its own kind"
             ) from None
-        blueprint: list[Layer] = [OpaqueCache(cache) for cache in make_prompt_cache(module)]
-        return Network(module, blueprint, expected.size, False), None
+        cache_template: list[LayerCache] = [OpaqueCache(cache) for cache in make_prompt_cache(module)]
+        return Network(module, cache_template, expected.size, False), None
     try:
         # Such a layer may choose keys by their slots, and only once a context is longer than any probe.
         if any(sum(type(part) is KVCache for part in checks.flatten([cache])) > 1 for cache in native):
@@ -81,8 +81,8 @@ def _checked(
         log.info("this architecture runs one row per pass: %s", str(error).partition("\n")[0])
     if kv_bits:
         try:
-            network.blueprint = [translate_cache(cache, kv_bits) for cache in checks.flatten(native)]
-            mx.eval(network.read([checks.TOKENS], network.scratch_cache(0).stacks[0]))
+            network.cache_template = [translate_cache(cache, kv_bits) for cache in checks.flatten(native)]
+            mx.eval(network.prefill([checks.TOKENS], network.scratch_cache(0).stacks[0]))
         except Exception as error:
             # mlx-lm refuses with the first, and a device that lacks a kernel with the second.
             worded = isinstance(error, ValueError | RuntimeError)
@@ -92,7 +92,7 @@ def _checked(
     return network, final_norm
 
 
-def translate_cache(cache: Any, kv_bits: int | None) -> Layer:
+def translate_cache(cache: Any, kv_bits: int | None) -> LayerCache:
     kind = type(cache)  # a subclass may behave differently
     if kind is ArraysCache and all(isinstance(part, mx.array) for part in cache.cache):
         return RecurrentState(cache.cache)

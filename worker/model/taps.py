@@ -8,7 +8,7 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from ..cache.layer import Layer
+from ..cache.layer import LayerCache
 
 
 class HiddenStates:
@@ -20,10 +20,10 @@ class HiddenStates:
         self.after_layer: dict[int, mx.array] = {}
 
 
-class Rider(ABC):
+class PassObserver(ABC):
     """Follows every pass of a network, and keeps what it needs in layers at the end of its stack."""
 
-    layers: list[Layer]
+    layers: list[LayerCache]
     taps: Sequence[int] = ()  # the model's layers whose outputs it reads
     decoder_layers: Sequence[Any] = ()  # its own that are of the model's kind, and take the same positions
 
@@ -48,18 +48,20 @@ class _Tap:
 
 
 @contextmanager
-def tapped(trunk: Any, name: str, last: mx.array | None, riders: Sequence[Rider]) -> Iterator[HiddenStates]:
+def tapped(
+    trunk: Any, name: str, last: mx.array | None, observers: Sequence[PassObserver]
+) -> Iterator[HiddenStates]:
     """`trunk[name]` is the final norm. The output layer after it is the largest in most models."""
     hidden, originals = HiddenStates(), {name: (norm := trunk[name])}
 
     def final_norm(states: mx.array) -> mx.array:
-        if riders:
+        if observers:
             hidden.final = norm(states)
         if last is None:
             return hidden.final
         return norm(mx.take_along_axis(states, last, axis=1))
 
-    if taps := {index for rider in riders for index in rider.taps}:
+    if taps := {index for observer in observers for index in observer.taps}:
         layers = originals["layers"] = trunk["layers"]
         trunk["layers"] = [_Tap(each, at, hidden) if at in taps else each for at, each in enumerate(layers)]
     trunk[name] = final_norm

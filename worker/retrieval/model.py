@@ -6,12 +6,12 @@ from typing import Any
 
 import mlx.core as mx
 import numpy as np
-from mlx_lm.utils import load_model
 from numpy.typing import NDArray
 
 from ...protocol.checkpoint import ENCODER_TYPES
 from ...protocol.commands import Load
 from ..device import use_fastest_dtype
+from ..model.hooks.loader import load_model
 from ..prompt.checkpoint import TextFiles, read_text_files
 from .backbone import Backbone, PaddedBatch, Sliced
 from .decoder import Decoder, decoder_classes
@@ -88,7 +88,10 @@ def _load_network(recipe: Recipe, reranks: bool) -> Any:
         return decoder_classes(config)
 
     network, _ = load_model(
-        recipe.folder, lazy=True, model_config={"labels": labels}, get_model_classes=classes
+        recipe.folder,
+        sorted(recipe.folder.glob("model*.safetensors")),
+        model_config={"labels": labels},
+        get_model_classes=classes,
     )
     use_fastest_dtype(network)
     return network

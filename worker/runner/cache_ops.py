@@ -10,7 +10,7 @@ from collections.abc import Iterable
 import mlx.core as mx
 
 from ..cache.batch import BatchCache, Stored
-from ..cache.layer import Arrays, Layer
+from ..cache.layer import Arrays, LayerCache
 from ..plan import ops
 from ..plan.ops import EntryKey, EntryKind
 from .images import ImageRunner
@@ -22,10 +22,15 @@ class CacheOps:
         self,
         caches: dict[int, BatchCache],
         store: Store,
-        blueprints: list[list[Layer]],
+        cache_templates: list[list[LayerCache]],
         images: ImageRunner | None,
     ) -> None:
-        self._caches, self._store, self._blueprints, self._images = caches, store, blueprints, images
+        self._caches, self._store, self._cache_templates, self._images = (
+            caches,
+            store,
+            cache_templates,
+            images,
+        )
         self._restored: dict[int, Arrays] = {}  # by batch; not evaluated yet
         self._saved: list[Stored] = []  # nor are these
         self._writes: list[list[EntryKey]] = []  # which wait for those
@@ -57,7 +62,9 @@ class CacheOps:
                 if in_place:
                     spans = [[layer.arrays() for layer in caches.pop(batch).layers]]
                 state = entries[snapshot] if snapshot else None
-                caches[batch] = BatchCache.restore(self._blueprints, length, capacity, spans, state, move)
+                caches[batch] = BatchCache.restore(
+                    self._cache_templates, length, capacity, spans, state, move
+                )
                 caches[batch].stacks[0].shifts = [shift]
                 self._restored[batch] = caches[batch].arrays()
             case ops.Save(batch, row, spans, snapshot, move):

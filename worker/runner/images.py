@@ -34,7 +34,7 @@ class ImageRunner:
             del self.encodings[key.parent]
 
     def read(self, network: Network, segment: Segment, stack: Stack) -> mx.array:
-        """`Network.read`, for a chunk that holds image tokens."""
+        """`Network.prefill`, for a chunk that holds image tokens."""
         span = segment.image
         assert span
         runs = list(span.overlaps(segment.start, segment.start + len(segment.tokens)))
@@ -50,9 +50,9 @@ def read_with_features(
     span = segment.image
     assert span
     inputs = ImagePass(config, span, features, segment.start, segment.tokens)
-    heads = [layer for rider in network.riders for layer in rider.decoder_layers]
+    heads = [layer for observer in network.observers for layer in observer.decoder_layers]
     with inputs.applied(network.module, stack.shifts[0], heads):
-        logits = network.read([inputs.tokens], stack, inputs.lookahead)
+        logits = network.prefill([inputs.tokens], stack, inputs.bidirectional)
     if stack.lengths[0] >= span.end:
         stack.shifts = [stack.shifts[0] + span.layout.position_shift]
     return logits

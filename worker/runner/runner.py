@@ -29,7 +29,7 @@ class Runner:
         self.store = store
         self._images = images
         self.caches: dict[int, BatchCache] = {}  # by batch
-        self._cache_ops = CacheOps(self.caches, store, model.blueprints, images)
+        self._cache_ops = CacheOps(self.caches, store, model.cache_templates, images)
         self._model, self._network = model, model.network
         self._drafters = {drafter.name: drafter for drafter in model.drafters}
         # Of the open pass:
@@ -104,7 +104,7 @@ class Runner:
             if segments[0].image:
                 logits = self._read_image(segments[0], stack)
             else:
-                logits = self._network.read(tokens, stack)
+                logits = self._network.prefill(tokens, stack)
         self._logits = logits.reshape(-1, logits.shape[2])
 
     def _read_image(self, segment: Segment, stack: Stack) -> mx.array:

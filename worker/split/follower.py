@@ -51,7 +51,7 @@ class FollowerRunner(Runner):
 
     def _run_ahead(self, cache: BatchCache) -> None:
         stack = cache.stacks[0]
-        self._network.read([[0]] * len(stack.lengths), stack)  # the pass gets the leader's tokens
+        self._network.prefill([[0]] * len(stack.lengths), stack)  # the pass gets the leader's tokens
         mx.async_eval(stack.arrays())
 
     def _measure_workspace(self) -> None:

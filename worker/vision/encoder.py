@@ -12,9 +12,10 @@ from mlx.utils import tree_flatten
 
 from ...protocol.vision import FAMILIES, TOWER_WEIGHT
 from .. import device
+from ..model.hooks.loader import quantize_like
 from ..plan.images import ImageCost
 from ..plan.spans import Layout, Picture
-from ..weights import quantize_like, read_weights
+from ..weights import read_weights
 from .pictures import PictureReader
 from .processors import Tiles
 from .towers.tower import Tower

@@ -12,7 +12,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from ..cache.layer import Lookahead
+from ..cache.layer import BidirectionalMask
 from ..plan.spans import ImageSpan
 
 _DEFAULT_SECTIONS = {"qwen3_5": (11, 11, 10), "qwen3_vl": (24, 20, 20)}
@@ -36,12 +36,12 @@ class ImagePass:
         ids[places] = self._text.get("pad_token_id") or 0
         self.tokens: list[int] = ids.tolist()
 
-        self.lookahead = None
+        self.bidirectional = None
         if span.layout.two_way:
             assert start + len(tokens) >= span.end, "a pass must not end inside a two-way span"
             ahead = np.zeros((len(tokens), 1), np.int32)
             ahead[places, 0] = places[-1] - places
-            self.lookahead = Lookahead(mx.array(ahead), only_windows=self._model_type != "gemma3")
+            self.bidirectional = BidirectionalMask(mx.array(ahead), only_windows=self._model_type != "gemma3")
 
     @contextmanager
     def applied(self, module: Any, shift: int, more_layers: Sequence[Any] = ()) -> Iterator[None]:

@@ -145,7 +145,7 @@ def test_the_disk_knows_an_adapter_by_its_content(model, tmp_path):
 def test_adapters_are_counted_and_cost_a_plain_pass_nothing(model, tmp_path):
     def graph(worker):
         network, text = worker.service.model.network, io.StringIO()
-        mx.export_to_dot(text, network.read([[1]], network.scratch_cache(0).stacks[0]))
+        mx.export_to_dot(text, network.prefill([[1]], network.scratch_cache(0).stacks[0]))
         return text.getvalue().count("rectangle")
 
     adapters = [train(model, tmp_path / str(rank), rank=rank) for rank in (2, 16)]

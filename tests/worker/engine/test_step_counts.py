@@ -57,7 +57,7 @@ def test_an_idle_device_starts_on_a_pass_before_all_of_it_is_built(tiny_model, k
     with Worker(tiny_model(kind, num_hidden_layers=12)) as worker:
         network = worker.service.model.network
         assert share_started(lambda stack: network.forward(mx.array([[1, 2, 3]]), stack, True)) > 0.6
-        assert share_started(lambda stack: network.read([[1]], stack)) > 0.6
+        assert share_started(lambda stack: network.prefill([[1]], stack)) > 0.6
         ahead = share_started(lambda stack: network.forward(mx.array([[1]]), stack))
         assert ahead > 0.6 if "experts" in kind else ahead < 0.2
 

@@ -50,14 +50,14 @@ def test_what_the_probe_allows_gives_the_models_own_logits(tmp_path, config, can
     rows = [random_tokens(rng, length) for length in ((12, 5) if can_batch else (12,))]
     batches = [network.scratch_cache(0) for _ in rows]
     for row, batch in zip(rows, batches, strict=True):
-        network.read([row], batch.stacks[0])
+        network.prefill([row], batch.stacks[0])
     batches[0].regroup([(batch, 0) for batch in batches], len(rows), 128, by_layer=False)
     (stack,) = batches[0].stacks
     if can_undo:
         network.forward(padded([[1, 2, 3]] * len(rows)), stack, tentative=True)
         stack.commit(keep := [1, 2][: len(rows)])
         rows = [row + [1, 2][:kept] for row, kept in zip(rows, keep, strict=True)]
-    for row, logits in zip(rows, network.read([[9]] * len(rows), stack), strict=True):
+    for row, logits in zip(rows, network.prefill([[9]] * len(rows), stack), strict=True):
         module(mx.array([row]), cache=(cache := make_prompt_cache(module)))
         assert mx.allclose(logits, module(mx.array([[9]]), cache=cache)[0], atol=1e-3)
 

@@ -46,18 +46,18 @@ def test_a_row_drafts_the_same_after_sharing_undoing_and_resuming(tiny_model, tm
     rows = [random_tokens(rng, length) for length in (30, 7)]
     alone, shared = ([network.scratch_cache(0) for _ in rows] for _ in range(2))
     for row, whole, part in zip(rows, alone, shared, strict=True):
-        network.read([row[:-1]], whole.stacks[0])
-        network.read([row[:4]], part.stacks[0])
+        network.prefill([row[:-1]], whole.stacks[0])
+        network.prefill([row[:4]], part.stacks[0])
     batch = shared[0]
     batch.regroup([(each, 0) for each in shared], 2, 128, by_layer=False)
-    network.read([rows[0][4:-3], rows[1][4:-2]], batch.stacks[0])
+    network.prefill([rows[0][4:-3], rows[1][4:-2]], batch.stacks[0])
     draft_logits(drafter, [[5], [6]], batch)
     network.forward(mx.array([[*rows[0][-3:-1], 1], [rows[1][-2], 2, 3]]), batch.stacks[0], tentative=True)
     batch.stacks[0].commit([2, 1])
     together = draft_logits(drafter, [row[-1:] for row in rows], batch)
     for index, row in enumerate(rows):
         span, snapshot = batch.export(index, [(0, len(row) - 1)], True, False)
-        resumed = batch.restore(model.blueprints, len(row) - 1, 128, [span], snapshot)
+        resumed = batch.restore(model.cache_templates, len(row) - 1, 128, [span], snapshot)
         expected = draft_logits(drafter, [row[-1:]], alone[index])[0]
         assert mx.allclose(together[index], expected, atol=1e-3)
         assert mx.allclose(draft_logits(drafter, [row[-1:]], resumed)[0], expected, atol=1e-3)
@@ -80,7 +80,7 @@ def test_a_chunk_with_an_assistant_still_skips_the_layers_that_share_keys(tiny_m
     cache, graph = model.network.scratch_cache(0), io.StringIO()
     launch = mx.async_eval
     monkeypatch.setattr(mx, "async_eval", lambda arrays: (mx.export_to_dot(graph, arrays), launch(arrays)))
-    model.network.read([[1, 2, 3]], cache.stacks[0])
+    model.network.prefill([[1, 2, 3]], cache.stacks[0])
     model.drafters[0].skip(cache)
     mx.export_to_dot(graph, cache.arrays())
     assert graph.getvalue().count("Softmax") == 1  # the second layer's keys need only the first's attention
@@ -126,7 +126,7 @@ def test_an_unusable_drafter_is_a_warning_if_found_and_an_error_if_named(tiny_mo
     folder = tiny_model("full")
     damage(drafter := drafters.dflash(folder, tmp_path / "drafter"))
     model = loading.load(Load(str(folder), found_drafters=(str(drafter),)))
-    assert (model.drafters, model.network.riders, model.spec.drafters) == ([], (), ())
+    assert (model.drafters, model.network.observers, model.spec.drafters) == ([], (), ())
     (warning,) = model.warnings
     assert str(drafter) in warning and cause in warning
     with pytest.raises(ValueError, match=cause):
@@ -172,7 +172,7 @@ def test_a_whole_head_is_quantized_as_its_model_is(tiny_model, tmp_path, monkeyp
     def size_and_logits():
         model = loading.load(Load(str(tiny_model(kind, bits=8)), draft_folder=str(tmp_path)))
         cache, (drafter,) = model.network.scratch_cache(0), model.drafters
-        model.network.read([[1, 2, 3]], cache.stacks[0])
+        model.network.prefill([[1, 2, 3]], cache.stacks[0])
         return nbytes(drafter.module.parameters()), draft_logits(drafter, [[5]], cache)[0, 0]
 
     build(tiny_model(kind), tmp_path)

@@ -108,7 +108,7 @@ def test_the_cached_head_equals_one_pass_over_all_pairs(tiny_model):
     tokens, trunk = mx.array([[5, 9, 2, 77, 31, 8, 100]]), network.module.model
     hidden = head.module(trunk.embed_tokens(tokens[:, 1:]), trunk(tokens[:, :-1]), "causal", [None])
     cache, logits = network.scratch_cache(0), []
-    network.read([[5, 9, 2]], cache.stacks[0])
+    network.prefill([[5, 9, 2]], cache.stacks[0])
     network.forward(mx.array([[77, 31, 8, 1, 1]]), cache.stacks[0], tentative=True)
     cache.stacks[0].commit([3])
     head.draft([[100]], 1, cache, logits.append)

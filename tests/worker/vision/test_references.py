@@ -107,7 +107,7 @@ def test_two_images_through_chunks_a_batch_and_rejected_drafts(vision_model, kin
     [
         ("qwen3.5", Layout, "position_shift", 0),
         ("qwen3-vl", ImagePass, "_with_deepstack", lambda self, layer, level, *inputs: layer(*inputs)),
-        ("gemma3", ImagePass, "lookahead", property(lambda self: None, lambda self, value: None)),
+        ("gemma3", ImagePass, "bidirectional", property(lambda self: None, lambda self, value: None)),
     ],
 )
 def test_the_comparison_fails_without_each_part(vision_model, monkeypatch, kind, owner, name, broken):

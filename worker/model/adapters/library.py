@@ -94,7 +94,7 @@ class Adapters:
 
     def _try(self, network: Network, number: int) -> None:
         self.select([number])
-        alone = network.read([TOKENS], network.scratch_cache(0).stacks[0])[0, -1]
+        alone = network.prefill([TOKENS], network.scratch_cache(0).stacks[0])[0, -1]
         if not mx.isfinite(alone).any():
             raise ValueError("its results are not numbers")
         if network.can_batch:

@@ -36,7 +36,7 @@ class DraftModel(Drafter):
     def draft(self, tokens: list[list[int]], depth: int, cache: BatchCache, pick: Pick) -> None:
         # Checkpoints with one tokenizer may pad their vocabularies to different sizes.
         stack, last = cache.stacks[1], self._network.logits_width - 1
-        logits = self._network.read([[min(token, last) for token in row] for row in tokens], stack)
+        logits = self._network.prefill([[min(token, last) for token in row] for row in tokens], stack)
         if not depth:
             mx.eval(stack.arrays())
             return

@@ -12,16 +12,16 @@ import mlx.core as mx
 
 from ...cache.attention import FullAttention
 from ...cache.batch import BatchCache, Stack
-from ...cache.layer import Layer
+from ...cache.layer import LayerCache
 from ...cache.recurrent import RecurrentState
 from ...plan.footprint import Footprint
 from ..measure import nbytes
 from ..network import Network
-from ..taps import Rider
+from ..taps import PassObserver
 from .drafter import Drafter
 
 
-class Head(Drafter, Rider):
+class Head(Drafter, PassObserver):
     def __init__(self, target: Network) -> None:
         """A subclass then sets `module`, `files` and `layers`."""
         if target.final_norm is None:
@@ -29,8 +29,10 @@ class Head(Drafter, Rider):
         self.trunk = target.final_norm[0]  # the module with the embeddings, the layers and the final norm
         self.text = getattr(target.module, "language_model", target.module)
         self.hidden_like = self.embed(mx.array([[0]]))
-        self.model_layers = target.blueprint[: -sum(len(rider.layers) for rider in target.riders) or None]
-        self._first = len(target.blueprint)
+        self.model_layers = target.cache_template[
+            : -sum(len(observer.layers) for observer in target.observers) or None
+        ]
+        self._first = len(target.cache_template)
 
     def footprint_with(self, model: Footprint) -> Footprint:
         attention = [layer for layer in self.layers if isinstance(layer, FullAttention)]
@@ -52,7 +54,7 @@ class Head(Drafter, Rider):
             activation_bytes=model.activation_bytes + held,
         )
 
-    def own_layers(self, cache: BatchCache) -> list[Layer]:
+    def own_layers(self, cache: BatchCache) -> list[LayerCache]:
         return cache.stacks[0].layers[self._first : self._first + len(self.layers)]
 
     def embed(self, tokens: mx.array) -> mx.array:
@@ -76,7 +78,7 @@ class Head(Drafter, Rider):
         return [self.module.parameters(), self.output_layer.parameters()]
 
 
-def view(layers: list[Layer], cache: BatchCache, back: int = 0) -> Stack:
+def view(layers: list[LayerCache], cache: BatchCache, back: int = 0) -> Stack:
     """Some of the model's layers as a stack of their own, so that what is written there is not kept."""
     stack = cache.stacks[0]
     return Stack(layers, [length - back for length in stack.lengths], stack.shifts)

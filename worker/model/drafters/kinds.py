@@ -18,7 +18,7 @@ from ....protocol.checkpoint import read_json
 from ....protocol.commands import Load
 from ....protocol.drafters import drafter_kind, own_head_files, why_mismatched
 from ...cache.batch import BatchCache
-from ...cache.layer import Layer
+from ...cache.layer import LayerCache
 from ...plan.footprint import Footprint, capacity_for
 from ...plan.spec import DrafterSpec, ModelSpec
 from ...scheduler.budget import SHORTEST_CONTEXT, context_for
@@ -49,8 +49,8 @@ class Drafted:
     warnings: list[str] = field(default_factory=list)
 
 
-def blueprints(network: Network, drafters: list[Drafter]) -> list[list[Layer]]:
-    return [network.blueprint, *(each.network.blueprint for each in drafters if each.network)]
+def cache_templates(network: Network, drafters: list[Drafter]) -> list[list[LayerCache]]:
+    return [network.cache_template, *(each.network.cache_template for each in drafters if each.network)]
 
 
 def add_drafters(network: Network, spec: ModelSpec, settings: Load) -> Drafted:
@@ -108,7 +108,7 @@ def _add(model: Drafted, drafter: Drafter, bare: ModelSpec, limits: Load | None)
     """Changes `model` only if all goes well. A head's weights are read only once they are known to fit."""
     spec, network = (
         model.spec,
-        model.network.carrying(drafter) if isinstance(drafter, Head) else model.network,
+        model.network.with_observer(drafter) if isinstance(drafter, Head) else model.network,
     )
     footprint = drafter.footprint_with(spec.footprint)
     if limits:
@@ -138,7 +138,7 @@ def _check_fit(footprint: Footprint, bare: ModelSpec, settings: Load) -> None:
 
 def _try_out(network: Network, drafters: list[Drafter]) -> None:
     """Have the newest drafter make two drafts, so that a fault shows now and not in a request."""
-    cache, drafter = BatchCache.restore(blueprints(network, drafters), 0, capacity_for(0)), drafters[-1]
+    cache, drafter = BatchCache.restore(cache_templates(network, drafters), 0, capacity_for(0)), drafters[-1]
 
     def pick(logits: mx.array) -> Any:
         if logits.shape[2] != network.logits_width or mx.isnan(logits).any():
@@ -146,5 +146,5 @@ def _try_out(network: Network, drafters: list[Drafter]) -> None:
         return mx.argmax(logits, axis=-1)
 
     if not drafter.network:
-        network.read([TOKENS[:-1]], cache.stacks[0])
+        network.prefill([TOKENS[:-1]], cache.stacks[0])
     drafter.draft([TOKENS[-1:]], min(2, drafter.max_depth), cache, pick)

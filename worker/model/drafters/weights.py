@@ -5,7 +5,8 @@ from pathlib import Path
 import mlx.core as mx
 import mlx.nn as nn
 
-from ...weights import Weights, quantize_like
+from ...weights import Weights
+from ..hooks.loader import quantize_like
 
 _GROUP_SIZE, _FEWEST_BITS = 64, 4
 _ROUTERS = ("gate", "centroids")  # small, and a rounded choice there changes all that follows

@@ -9,7 +9,7 @@ from pathlib import Path
 import mlx.core as mx
 import msgspec
 
-from ...protocol.cache_folder import verdict_prefix
+from ...protocol.cache_folder import probe_prefix
 from ...protocol.checkpoint import read_json
 from ...protocol.commands import Load
 from ..blas import load_fast_blas
@@ -18,33 +18,33 @@ from ..plan.spec import ModelSpec
 _SAMPLES, _SAMPLE_BYTES = 16, 4096  # of each weight file; hashing all of it would take longer than the checks
 
 
-class Verdict(msgspec.Struct):
+class ProbeResult(msgspec.Struct):
     """Of a model that passed every check. A failure may be chance, so is not kept."""
 
     final_norm: int  # its place among the candidates
     spec: ModelSpec
 
 
-class Verdicts:
-    """A verdict is found by the checkpoint's content, so it also serves a model that was moved or copied."""
+class ProbeStore:
+    """A result is found by the checkpoint's content, so it also serves a model that was moved or copied."""
 
     def __init__(self, folder: Path, settings: Load) -> None:
         # A checkpoint's own code may change unseen, and the ranks of a split must all run the same passes.
         keep = not (read_json(folder / "config.json").get("model_file") or settings.part)
         self._folder = Path(settings.checks_folder) if keep and settings.checks_folder else None
-        self._prefix, self._digest = verdict_prefix(folder), self._folder and _digest(folder, settings)
+        self._prefix, self._digest = probe_prefix(folder), self._folder and _digest(folder, settings)
 
-    def read(self) -> Verdict | None:
+    def read(self) -> ProbeResult | None:
         for file in self._folder.glob(f"*-{self._digest}") if self._folder else ():
             with suppress(OSError, msgspec.DecodeError):
                 checksum, _, record = file.read_bytes().partition(b" ")
                 if checksum == _checksum(record):
-                    return msgspec.json.decode(record, type=Verdict)
+                    return msgspec.json.decode(record, type=ProbeResult)
         return None
 
-    def write(self, verdict: Verdict) -> None:
+    def write(self, result: ProbeResult) -> None:
         if self._folder:
-            record = msgspec.json.encode(verdict)
+            record = msgspec.json.encode(result)
             with suppress(OSError):
                 self._folder.mkdir(exist_ok=True)
                 (self._folder / f"{self._prefix}-{self._digest}").write_bytes(

@@ -6,8 +6,8 @@ from typing import Any
 
 from mlx_lm.models import llama
 
-from ...protocol.checkpoint import read_json
-from ...protocol.vision import TOWER_WEIGHT
+from ....protocol.checkpoint import read_json
+from ....protocol.vision import TOWER_WEIGHT
 
 
 class _SmolVlmText(llama.Model):
