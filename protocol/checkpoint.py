@@ -1,18 +1,157 @@
-"""What both processes read from a checkpoint's files. The daemon advertises it before a worker has loaded."""
+"""Which files make a model, and which version of them. Both processes, and every load, ask here."""
 
 import hashlib
 import json
-from collections.abc import Iterable
-from pathlib import Path
+import re
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 ENCODER_TYPES = ("bert", "camembert", "modernbert", "mpnet", "nomic_bert", "roberta", "xlm-roberta")
+INDEX = "model.safetensors.index.json"
 
+# Sidecars hold weights that the language model does not load. Each has a whole MTP head or vision tower, and
+# copies for other servers may be quantized otherwise, so only the first of a list that exists is used.
+_HEAD_SIDECARS = (
+    *("mtp.safetensors", "mtp/model.safetensors", "mtp/weights.safetensors", "optiq/mtp.safetensors"),
+    *("model-mtp.safetensors", "model_mtp.safetensors"),
+)
+_TOWER_SIDECARS = (
+    *("optiq/optiq_vision.safetensors", "optiq_vision.safetensors"),
+    *("model-vision.safetensors", "model-visual.safetensors", "model_visual.safetensors"),
+)
+_TEMPLATES = "additional_chat_templates"
+_METADATA = (".json", ".jsonl", ".jinja", ".model", ".tiktoken", ".txt", ".py")
+_NUMBERED_SHARD = re.compile(r"(model[^/]*)-\d+-of-(\d+)\.safetensors")
 _LARGEST_HEADER = 100_000_000  # safetensors' own limit
 _CONTEXT_KEYS = (
     *("max_position_embeddings", "max_sequence_length", "max_seq_len", "seq_length"),
     *("n_positions", "n_ctx", "model_max_length"),
 )
+
+
+class IncompleteCheckpoint(ValueError):
+    """The files are not one whole model. The message reads on from the name of their folder or repository."""
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    """The files that make one model, as paths relative to its folder."""
+
+    root: str  # where config.json and the shards are: "", or "0_Transformer" in older embedders
+    shards: tuple[str, ...]
+    head: tuple[str, ...]  # the sidecar of an MTP head, if there is one
+    tower: tuple[str, ...]  # the sidecar of a vision tower, likewise
+    modules: tuple[str, ...]  # the weights of an embedder's later stages, such as `2_Dense`
+    metadata: tuple[str, ...]  # configs, the tokenizer, templates and code
+
+    @property
+    def weights(self) -> tuple[str, ...]:
+        return self.shards + self.head + self.tower + self.modules
+
+
+def select_files(names: Collection[str], read: Callable[[str], Any]) -> ModelFiles:
+    """Picks a model's files from a listing of a folder or of a repository. Raises IncompleteCheckpoint.
+
+    `names` are relative paths. `read` parses one of them as JSON: only `modules.json` and the index are read.
+    """
+    root, *stages = _module_folders(names, read)
+    inside = {str(PurePosixPath(name).relative_to(root)) for name in names if _is_under(name, root)}
+    indexed: set[str] = set()
+    if INDEX in inside:
+        with suppress(ValueError, LookupError, TypeError, AttributeError):  # a broken index is a stale one
+            indexed = {*map(str, read(_join(root, INDEX))["weight_map"].values())}
+    sidecars = {*_HEAD_SIDECARS, *_TOWER_SIDECARS}
+    folders = {"", root, _TEMPLATES, *stages}
+    return ModelFiles(
+        root,
+        shards=tuple(_join(root, name) for name in _select_shards(inside - sidecars, indexed - sidecars)),
+        head=tuple(name for name in _HEAD_SIDECARS if name in names)[:1],
+        tower=tuple(name for name in _TOWER_SIDECARS if name in names)[:1],
+        modules=tuple(name for stage in stages if (name := f"{stage}/model.safetensors") in names),
+        metadata=tuple(sorted(name for name in names if _is_metadata(name, folders))),
+    )
+
+
+def _select_shards(names: set[str], indexed: set[str]) -> list[str]:
+    """The index decides if all that it lists is there. Otherwise the names of the shards do.
+
+    Converters often copy the original's index unchanged, so it may list shards that never existed here.
+    """
+    if indexed and indexed <= names:
+        return sorted(indexed)
+    candidates = sorted(name for name in names if re.fullmatch(r"model[^/]*\.safetensors", name))
+    if not candidates and indexed:
+        raise IncompleteCheckpoint("has none of its weight files: its download is unfinished")
+    if not candidates:
+        raise IncompleteCheckpoint(
+            "has no model*.safetensors file (GGUF and PyTorch weights cannot be served)"
+        )
+    series: dict[tuple[str, int], list[str]] = defaultdict(list)  # by prefix and number of shards
+    for name in candidates:
+        if numbered := _NUMBERED_SHARD.fullmatch(name):
+            series[numbered[1], int(numbered[2])].append(name)
+        elif name == "model.safetensors":
+            series[name, 1].append(name)
+    if not series:
+        return candidates
+    # If part of what the index lists has arrived, a stray file must not stand in for the rest.
+    series = {key: files for key, files in series.items() if indexed & {*files}} or series
+    whole = [files for (_, total), files in series.items() if len(files) >= total]
+    if not whole:
+        (_, total), files = next(iter(series.items()))
+        raise IncompleteCheckpoint(f"has {len(files)} of its {total} weight files: finish the download")
+    if len(whole) > 1:
+        raise IncompleteCheckpoint(
+            f"has several sets of weights ({', '.join(files[0] for files in whole)}), "
+            f"and no {INDEX} that lists one of them: remove the others"
+        )
+    return whole[0]
+
+
+def _module_folders(names: Collection[str], read: Callable[[str], Any]) -> list[str]:
+    """The folders of a sentence-transformers model's stages. The first has the network."""
+    modules = read("modules.json") if "modules.json" in names else ()
+    return ["/".join(PurePosixPath(module["path"]).parts) for module in modules] or [""]
+
+
+def _is_metadata(name: str, folders: set[str]) -> bool:
+    folder, _, file = name.rpartition("/")
+    return folder in folders and file.endswith(_METADATA) and not file.startswith(".")
+
+
+def _is_under(name: str, folder: str) -> bool:
+    return not folder or name.startswith(f"{folder}/")
+
+
+def _join(folder: str, name: str) -> str:
+    return f"{folder}/{name}" if folder else name
+
+
+def model_files(folder: Path) -> ModelFiles:
+    """`select_files` for a folder on disk. A link whose target is missing counts as absent."""
+
+    def read(name: str) -> Any:
+        return read_json(folder / name)
+
+    sidecars = (name.rpartition("/")[0] for name in _HEAD_SIDECARS + _TOWER_SIDECARS)
+    places = {_TEMPLATES, *sidecars, *_module_folders(["modules.json"], read)}
+    names = {_join(place, file.name) for place in places for file in _files_in(folder / place)}
+    try:
+        return select_files(names, read)
+    except IncompleteCheckpoint as error:
+        raise IncompleteCheckpoint(f"{folder} {error}") from None
+
+
+def _files_in(folder: Path) -> list[Path]:
+    return [file for file in folder.iterdir() if file.is_file()] if folder.is_dir() else []
+
+
+def shard_paths(folder: Path) -> list[Path]:
+    return [folder / name for name in model_files(folder).shards]
 
 
 def read_json(path: Path) -> Any:
