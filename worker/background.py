@@ -1,10 +1,12 @@
 """Work that is too slow for a worker's loop, such as tokenizing. Only the main thread calls this module."""
 
 import sys
+import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
+from ..protocol.cancellation import run_cancellable
 from .link import Link
 
 T = TypeVar("T")
@@ -22,7 +24,7 @@ class Background:
         self._link, self._fail = link, fail
         self._threads = ThreadPoolExecutor(_THREADS, "background")
         self._bulk_thread = ThreadPoolExecutor(1, "bulk")
-        self._pending: dict[int, Future[Any]] = {}
+        self._pending: dict[int, tuple[Future[Any], threading.Event]] = {}
 
     def __len__(self) -> int:
         return len(self._pending)
@@ -45,11 +47,16 @@ class Background:
                 self._fail(request, error)
 
         threads = self._bulk_thread if bulk else self._threads
-        self._pending[request] = self._link.offload(threads, work, finish)
+        cancelled = threading.Event()
+        future = self._link.offload(threads, lambda: run_cancellable(work, cancelled), finish)
+        self._pending[request] = future, cancelled
 
     def cancel(self, request: int) -> None:
-        if future := self._pending.pop(request, None):
+        """Work that has started stops at its next `raise_if_cancelled`."""
+        if request in self._pending:
+            future, cancelled = self._pending.pop(request)
             future.cancel()
+            cancelled.set()
 
     def close(self) -> None:
         for threads in (self._threads, self._bulk_thread):

@@ -1,0 +1,56 @@
+"""The child's side: reads pickled calls from standard input, and writes their outcomes to standard output."""
+
+import os
+import pickle
+import queue
+import resource
+import signal
+import sys
+import threading
+from contextlib import suppress
+from typing import Any, BinaryIO
+
+_IDLE_SECONDS = 300  # then the child exits, and the next call starts another
+
+Call = tuple[Any, tuple[Any, ...], float]  # a function, its arguments, and the CPU seconds that it may take
+
+
+def _receive(calls: "queue.SimpleQueue[Call]") -> None:
+    """On a thread, so that the parent's death, which closes the pipe, ends the child even during a call."""
+    try:
+        while True:
+            calls.put(pickle.load(sys.stdin.buffer))
+    except EOFError:
+        pass
+    except Exception:
+        sys.excepthook(*sys.exc_info())
+    os._exit(1)
+
+
+def _answer(call: Call, replies: BinaryIO) -> None:
+    function, arguments, seconds = call
+    signal.setitimer(signal.ITIMER_PROF, seconds)  # the kernel ends the process, even if it holds the GIL
+    try:
+        outcome = function(*arguments), None
+    except Exception as error:
+        outcome = None, error.with_traceback(None)  # the frames would keep their memory
+    signal.setitimer(signal.ITIMER_PROF, 0)
+    pickle.dump(outcome, replies, pickle.HIGHEST_PROTOCOL)
+    replies.flush()
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group; the daemon decides
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # what a library prints goes to the log
+    calls: queue.SimpleQueue[Call] = queue.SimpleQueue()
+    threading.Thread(target=_receive, args=(calls,), daemon=True).start()
+    with suppress(queue.Empty):
+        while True:
+            _answer(calls.get(timeout=_IDLE_SECONDS), replies)
+    os._exit(0)  # an orderly exit would wait for the thread that reads standard input
+
+
+if __name__ == "__main__":
+    main()

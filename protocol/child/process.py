@@ -1,0 +1,115 @@
+"""The parent's side: starts a child, hands it calls, and kills it when one is cancelled or takes too much.
+
+The child is a fresh interpreter, because a fork of a process that uses Metal is unsafe. Its memory is watched
+from here, because macOS does not enforce `RLIMIT_AS`.
+"""
+
+import pickle
+import selectors
+import signal
+import subprocess
+import sys
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
+from contextvars import copy_context
+from typing import Any, TypeVar, TypeVarTuple
+
+import psutil
+
+from ..cancellation import raise_if_cancelled
+
+T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
+
+_WATCH_SECONDS = 0.005  # a process can touch about 20 MB of new memory in this time
+_QUEUED_WATCH_SECONDS = 0.05
+_IDLE_BYTES = 80_000_000  # a child that holds more after a call is replaced, which returns all of its memory
+
+
+class ChildFailed(Exception):
+    """The child was killed, or crashed. The message completes a sentence: "takes more than 2 s"."""
+
+
+class ChildProcess:
+    """Runs calls one at a time, in the order of their arrival. Safe on many threads.
+
+    The process starts with the first call and stays a while, so later calls cost only their pickling. A
+    function is sent by name, so the child imports its module: keep MLX and transformers out of that.
+    """
+
+    def __init__(self, cpu_seconds: float, max_bytes: int) -> None:
+        """The limits of one call. Time is CPU time, so a busy or sleeping Mac refuses nothing more."""
+        self._cpu_seconds, self._max_bytes = cpu_seconds, max_bytes
+        self._thread = ThreadPoolExecutor(1, "child")  # the only one that touches the process
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def run(self, function: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
+        """Raises the function's exception, `ChildFailed`, or `CancelledError` if the request ends."""
+        future = self._thread.submit(copy_context().run, self._call, function, arguments)
+        while not wait([future], _QUEUED_WATCH_SECONDS).done:
+            raise_if_cancelled()
+        return future.result()
+
+    def close(self) -> None:
+        """Ends the process, after the calls that are queued. Another call would start a new one."""
+        self._thread.submit(self._kill).result()
+
+    def _call(self, function: Callable[..., T], arguments: tuple[Any, ...]) -> T:
+        raise_if_cancelled()
+        is_new = self._process is None
+        if is_new:
+            self._replace()
+        assert self._process
+        try:
+            result, error = self._exchange(function, arguments)
+            if _resident_bytes(self._process) > _IDLE_BYTES:
+                self._replace()
+        except (EOFError, BrokenPipeError, pickle.UnpicklingError, psutil.NoSuchProcess):
+            if self._kill() == -signal.SIGPROF:
+                raise ChildFailed(f"takes more than {self._cpu_seconds:g} s") from None
+            if is_new:
+                raise ChildFailed("crashed the process that ran it") from None
+            return self._call(function, arguments)  # the process may have ended before this call
+        except BaseException:
+            self._kill()
+            raise
+        if error:
+            raise error
+        return result
+
+    def _exchange(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+        process = self._process
+        assert process and process.stdin and process.stdout
+        pickle.dump((function, arguments, self._cpu_seconds), process.stdin, pickle.HIGHEST_PROTOCOL)
+        process.stdin.flush()
+        with selectors.DefaultSelector() as replies:
+            replies.register(process.stdout, selectors.EVENT_READ)
+            while not replies.select(_WATCH_SECONDS):
+                raise_if_cancelled()
+                if _resident_bytes(process) > self._max_bytes:
+                    raise ChildFailed(f"takes more than {self._max_bytes / 1e6:,.0f} MB of memory")
+        return pickle.load(process.stdout)
+
+    def _replace(self) -> None:
+        self._kill()
+        # With `close_fds` Python would fork before it executes. Our descriptors close on execution anyway.
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", str(__package__)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            close_fds=False,
+        )
+
+    def _kill(self) -> int | None:
+        """Returns the exit status, which tells of an earlier death."""
+        process, self._process = self._process, None
+        if process is None:
+            return None
+        with suppress(BrokenPipeError), process:  # leaving closes its pipes
+            process.kill()
+        return process.wait()
+
+
+def _resident_bytes(process: subprocess.Popen[bytes]) -> int:
+    return psutil.Process(process.pid).memory_info().rss
