@@ -43,9 +43,9 @@ def _import_ahead() -> None:
 
 def _start(load: Load, link: Link) -> Service:
     if load.part and load.part.rank:
-        from .split.follower import FollowerService
+        from .split.rank import RankService
 
-        return FollowerService(load, link)
+        return RankService(load, link)
     if load.kind == "generate":
         from .generation import GenerationService
 

@@ -12,6 +12,7 @@ from ..protocol.vision import image_error
 from .background import Background
 from .early_frontend import EarlyFrontend
 from .engine import Engine
+from .executor import Executor
 from .link import Link, failure
 from .model import loading
 from .plan.images import PromptImages
@@ -21,28 +22,27 @@ from .read_ahead.follower import ChatFollower
 from .scheduler.budget import SHORTEST_CONTEXT, budget_for, check_usable, context_for
 from .scheduler.sequence import Request, Sequence
 from .speculation.prediction import PredictedText
-from .split.leader import Followers
+from .split.leader import SplitExecutor
 from .vision.encoder import ImageEncoder
 
 
 class GenerationService:
     def __init__(self, load: Load, link: Link) -> None:
         folder, early_frontend = Path(load.folder), EarlyFrontend(load)
-        self._followers = followers = Followers(load.part, link.watch)
-        self.model = model = followers.join(loading.load(load, early_frontend.start))
-        self._footprint = footprint = model.spec.footprint
-        self._own_context = min(model.spec.context, load.context or model.spec.context)
-        assert load.memory_budget
-        self._granted = SetBudget(load.memory_budget, load.memory_ceiling or load.memory_budget)
-        ceiling = followers.ceiling(self._granted.memory_ceiling)
-        check_usable(footprint, ceiling)
-        self._ceiling, self._context = ceiling, context_for(footprint, ceiling, self._own_context)
+        self.model = model = loading.load(load, early_frontend.start)
         self._frontend = frontend = early_frontend.result(model.network.logits_width)
         self._defaults = model_defaults(folder)
         self._encoder = ImageEncoder(frontend.pictures) if frontend.pictures else None
-        self.engine = Engine(model, load, followers, lambda: link.call_soon(lambda: None), self._encoder)
+        self._executor = (SplitExecutor if load.part else Executor)(model, load, link, self._encoder)
+        self._footprint = footprint = self._executor.spec.footprint
+        self._own_context = min(model.spec.context, load.context or model.spec.context)
+        assert load.memory_budget
+        self._granted = SetBudget(load.memory_budget, load.memory_ceiling or load.memory_budget)
+        check_usable(footprint, self._executor.usable(self._granted).memory_ceiling)
+        self.engine = Engine(self._executor, load)
         self._scheduler = self.engine.scheduler
         self.events: list[RequestEvent] = []
+        self._apply_budget()
         self._background = Background(link, self._fail)
         self.follower = ChatFollower(self._scheduler.idle, link, self._prepare)
         self.info = ModelInfo(
@@ -86,9 +86,9 @@ class GenerationService:
                 self._fail(command.id, RequestError("this model only generates text"))
 
     def _apply_budget(self) -> None:
-        self.events += self.engine.set_budget(self._granted.memory_budget)
-        self._ceiling = self._followers.ceiling(self._granted.memory_ceiling)
-        self._context = context_for(self._footprint, self._ceiling, self._own_context)
+        self._usable = usable = self._executor.usable(self._granted)
+        self.events += self.engine.set_budget(usable.memory_budget)
+        self._context = context_for(self._footprint, usable.memory_ceiling, self._own_context)
 
     def _fail(self, request: int, error: Exception) -> None:
         self.events.append(failure(request, error))
@@ -141,20 +141,20 @@ class GenerationService:
 
     def _context_beside_images(self, request: Request, context: int) -> int:
         """A sequence that is preempted at any length must be able to read its pictures again."""
-        nbytes = request.images.nbytes()
-        context = context_for(self._footprint, self._ceiling - nbytes, context)
+        nbytes, ceiling = request.images.nbytes(), self._usable.memory_ceiling
+        context = context_for(self._footprint, ceiling - nbytes, context)
         if len(request.prompt) >= context:
             needed = budget_for(self._footprint, len(request.prompt) + 1) + nbytes
             raise image_error(
                 None,
                 f"with it the model needs {needed / 1e6:,.1f} MB, and its memory budget is "
-                f"{self._ceiling / 1e6:,.1f} MB. Send a smaller image or a shorter prompt",
+                f"{ceiling / 1e6:,.1f} MB. Send a smaller image or a shorter prompt",
             )
         return context
 
     def step(self) -> bool:
         self.events += self.engine.step()
-        if self._followers.room_changed:
+        if self._executor.usable(self._granted) != self._usable:
             self._apply_budget()
         busy = self._scheduler.busy
         self.follower.observe(self.events, idle=not (busy or self._background or self._scheduler.num_waiting))
@@ -163,13 +163,10 @@ class GenerationService:
     def stats(self) -> Stats:
         scheduler, ledger = self._scheduler, self._scheduler.ledger
         needed, wanted = scheduler.memory_demand()
-        full = scheduler.memory_full
-        self._followers.tell_demand(needed, wanted, full)
-        return Stats(
+        stats = Stats(
             memory_budget=ledger.budget,
             context=self._context,
             memory_used=ledger.used,
-            peak_memory=self.engine.runner.peak_memory,
             live_bytes=ledger.live,
             prefix_bytes=ledger.prefix_bytes,
             running=scheduler.num_running,
@@ -177,15 +174,15 @@ class GenerationService:
             preemptions=scheduler.residency.preemptions,
             memory_needed=needed,
             memory_wanted=wanted,
-            memory_full=full,
+            memory_full=scheduler.memory_full,
             computed_tokens=scheduler.computed_tokens,
             drafts={
                 each.name: (each.drafted, each.accepted)
                 for each in scheduler.speculator.drafters
                 if each.network or each.drafted
             },
-            traffic=self._followers.traffic,
         )
+        return self._executor.report(stats)
 
     def close(self) -> None:
         self._background.close()

@@ -172,14 +172,14 @@ class Worker:
         self.step()
 
     def assert_accounts_balance(self) -> None:
-        entries, stored = self.ledger.entries, self.engine.runner.store.entries
+        entries, stored = self.ledger.entries, self.engine.executor.runner.store.entries
         stats = self.service.stats()
         assert (stats.live_bytes, stats.running, stats.waiting) == (0, 0, 0)
         assert not self.scheduler.residency.queue.requests
         parked = self.ledger.parked
-        assert list(self.engine.runner.caches) == ([parked.batch] if parked else [])
+        assert list(self.engine.executor.runner.caches) == ([parked.batch] if parked else [])
         held = {key: entry_bytes(arrays) for key, arrays in stored.items()}
-        if images := self.engine.runner._images:
+        if images := self.engine.executor.runner._images:
             held |= {features_key(digest): done.features.nbytes for digest, done in images.encodings.items()}
             held |= {entry.key: entry.nbytes for entry in entries if entry.key == TOWER_KEY}
         assert {entry.key: entry.nbytes for entry in entries} == held

@@ -1,1 +1,1 @@
-"""One model on several Macs: the leader schedules and samples, and its followers execute the same plans."""
+"""One model on several Macs: the leader schedules and samples, and the other ranks execute the same plans."""

@@ -1,31 +1,35 @@
-"""The leader's view of its followers. One Mac is the case with none.
+"""The executor of a split's leader (rank 0), which makes all ranks look like one Mac to the engine.
 
 Always true:
-- A follower gets every plan, before the leader executes it, less what only the leader does.
-- The leader never waits for a follower here: they meet only in the model's collectives.
+- Every other rank gets each plan before the leader executes it, less what only the leader does.
+- After the load the leader never waits for a rank here: they meet only in the model's collectives.
 - No failure is handled here. The daemons watch each other, and end every rank when one is lost.
 """
 
 import hashlib
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from typing import TypeVar
 
 import mlx.core as mx
+import msgspec
 import zmq
 
 from ...protocol.codec import encode
+from ...protocol.commands import Load, SetBudget
 from ...protocol.curve import prove
+from ...protocol.events import Stats
 from ...protocol.split import Part, Peer, Traffic
+from ..executor import Executor
+from ..link import Link
 from ..model.loading import Model
 from ..plan import ops
 from ..plan.footprint import Footprint
 from ..plan.ops import DiskReport, EntryKey, Plan, Result
 from ..plan.spec import Pressure
 from ..scheduler.budget import SHORTEST_CONTEXT, budget_for
+from ..vision.encoder import ImageEncoder
 from . import lockstep, messages
 from .combining import combine_reports, combine_specs, on_every_disk, scale_of
 from .group import open_group, reserve_port
@@ -33,20 +37,24 @@ from .messages import Demand, Join, Joined, Loaded, Room, Step
 
 T = TypeVar("T")
 
-_WAKE_MS = 20  # a leader that waits for a slower Mac must not look frozen
-_STOP_MS = 6000  # for the followers to write their disk caches
+_WAKE_MS = 20  # polling uses a little CPU, so the watchdog does not take a waiting leader for frozen
+_STOP_MS = 6000  # for the other ranks to write their disk caches
 
 
-class _Follower:
-    def __init__(self, peer: Peer, secret: bytes) -> None:
+class _RemoteRank:
+    """Another rank's socket, and the conversion between its bytes and the leader's (see `combining.py`)."""
+
+    def __init__(self, peer: Peer, secret: bytes, leader: Footprint) -> None:
         self.name = peer.name
         self.socket = zmq.Context.instance().socket(zmq.DEALER)
         self.socket.sndhwm = self.socket.rcvhwm = self.socket.linger = 0
         prove(self.socket, secret)
         self.socket.connect(f"tcp://{peer.address}:{peer.port}")
         self.loaded = loaded = self.expect(Loaded)
-        self.room, self.kept_budget = loaded.room, loaded.room.budget
-        self.weight_bytes, self.scale = loaded.spec.footprint.weight_bytes, 1.0
+        self.room = loaded.room
+        self.kept_budget = loaded.room.budget  # the latest of its budgets that the scheduler has got within
+        self.scale = scale_of(loaded.spec.footprint, leader)
+        self._own_weights, self._leader_weights = loaded.spec.footprint.weight_bytes, leader.weight_bytes
 
     def expect(self, kind: type[T]) -> T:
         while not self.socket.poll(_WAKE_MS):
@@ -55,154 +63,147 @@ class _Follower:
         assert isinstance(message, kind)
         return message
 
+    def to_leader_bytes(self, nbytes: int) -> int:
+        return self._leader_weights + int((nbytes - self._own_weights) / self.scale)
 
-class Followers:
-    def __init__(self, part: Part | None, watch: Callable[[zmq.Socket], None]) -> None:
-        """`watch` is given each socket whose messages should wake the worker's loop."""
-        self.traffic = Traffic() if part else None
-        self.room_changed = False
-        self._part, self._watch = part, watch
-        self._all: list[_Follower] = []
-        self._weight_bytes = 0
-        # By rank, for reads and for writes. Each kind ends in the order that it was planned in.
-        self._reports: dict[bool, list[deque[DiskReport]]] = {}
-        self._stray: list[EntryKey] = []
+    def to_own_bytes(self, nbytes: int) -> int:
+        """Rounded up, so that a grant of this size converts back to at least `nbytes`."""
+        return self._own_weights + int((nbytes - self._leader_weights + 1) * self.scale) + 1
 
-    def join(self, model: Model) -> Model:
-        """Wait for every part to load. Returns the model as the scheduler should see it."""
-        if part := self._part:
-            self._all = [_Follower(peer, part.secret) for peer in part.peers[1:]]
-            model = self._combine(model, part)
-            with reserve_port(part) as holder:
-                ports = [holder.getsockname()[1], *(each.loaded.ring_port for each in self._all)]
-            self._send(Join(model.identity, ports))
-            lockstep.connect(model.network.module, part, open_group(part, ports))
-        self._weight_bytes = model.spec.footprint.weight_bytes
-        self._reports = {kind: [deque() for _ in range(len(self._all) + 1)] for kind in (True, False)}
-        return model
 
-    def _combine(self, model: Model, part: Part) -> Model:
-        spec = combine_specs([model.spec, *(each.loaded.spec for each in self._all)], part.mode)
-        for each in self._all:
-            each.scale = scale_of(each.loaded.spec.footprint, model.spec.footprint)
-            _check(each, model, spec.footprint)
-        identities = model.identity + "".join(each.loaded.identity for each in self._all)
-        return replace(model, spec=spec, identity=hashlib.sha256(identities.encode()).hexdigest()[:32])
+class SplitExecutor(Executor):
+    def __init__(self, model: Model, load: Load, link: Link, encoder: ImageEncoder | None) -> None:
+        """Waits until every rank has loaded its part and joined the group."""
+        part = load.part
+        assert part
+        self._ranks = [_RemoteRank(peer, part.secret, model.spec.footprint) for peer in part.peers[1:]]
+        super().__init__(self._join(model, part), load, link, encoder)
+        self.on_disk = self._on_every_disk()
+        for rank in self._ranks:
+            link.watch(rank.socket)
+        self._traffic = Traffic()
+        # Disk reports by rank, for reads (True) and for writes. Each kind ends in the order planned.
+        self._reports = {was_read: [deque[DiskReport]() for _ in part.peers] for was_read in (True, False)}
+        self._stray: list[EntryKey] = []  # entries that only some ranks could read: all must drop them
 
-    def on_disk(self, own: dict[EntryKey, int] | None) -> dict[EntryKey, int] | None:
+    def _join(self, model: Model, part: Part) -> Model:
+        """Open the group. Returns the model with the spec and the identity of all parts together."""
+        loaded = [rank.loaded for rank in self._ranks]
+        spec = combine_specs([model.spec, *(each.spec for each in loaded)], part.mode)
+        for rank in self._ranks:
+            _check(rank, model, spec.footprint)
+        identities = model.identity + "".join(each.identity for each in loaded)
+        identity = hashlib.sha256(identities.encode()).hexdigest()[:32]
+        with reserve_port(part) as holder:
+            ports = [holder.getsockname()[1], *(each.ring_port for each in loaded)]
+        self._broadcast(Join(identity, ports))
+        lockstep.connect(model.network.module, part, open_group(part, ports))
+        return replace(model, spec=spec, identity=identity)
+
+    def _on_every_disk(self) -> dict[EntryKey, int] | None:
         """The entries of which every rank has its part, or None if any rank keeps no disk cache."""
-        theirs = [each.expect(Joined).on_disk for each in self._all]
-        for each in self._all:
-            self._watch(each.socket)
-        if own is None or None in theirs:
+        theirs = [rank.expect(Joined).on_disk for rank in self._ranks]
+        if self.on_disk is None or None in theirs:
             return None
-        scaled = [(dict(entries or ()), each.scale) for entries, each in zip(theirs, self._all, strict=True)]
-        return on_every_disk([(own, 1.0), *scaled])
+        scaled = [
+            (dict(entries or ()), rank.scale) for entries, rank in zip(theirs, self._ranks, strict=True)
+        ]
+        return on_every_disk([(self.on_disk, 1.0), *scaled])
 
-    @property
-    def pressure(self) -> Pressure:
-        return max((each.room.pressure for each in self._all), default=Pressure.NORMAL)
-
-    def ceiling(self, own: int) -> int:
-        """The tightest rank's, in the leader's bytes."""
-        return min([own, *(self._as_leader(each, each.room.ceiling) for each in self._all)])
-
-    def keep_to(self, own: int) -> int:
-        """The tightest rank's budget, which the caller now keeps to."""
-        self.room_changed = False
-        for each in self._all:
-            each.kept_budget = each.room.budget
-        return min([own, *(self._as_leader(each, each.room.budget) for each in self._all)])
-
-    def _as_leader(self, follower: _Follower, budget: int) -> int:
-        return self._weight_bytes + int((budget - follower.weight_bytes) / follower.scale)
-
-    def tell_demand(self, needed: int, wanted: int, full: bool) -> None:
-        for each in self._all:
-            scaled_needed, scaled_wanted = (
-                each.weight_bytes + int((nbytes - self._weight_bytes + 1) * each.scale) + 1
-                for nbytes in (needed, wanted)
-            )
-            each.socket.send(encode(Demand(each.kept_budget, scaled_needed, scaled_wanted, full)))
-
-    def send(self, plan: Plan) -> None:
-        if (traffic := self.traffic) and (plan or self._stray):
-            began = time.perf_counter()
-            size = self._send(Step(traffic.steps, _for_followers(plan), self._stray))
-            self._stray = []
-            traffic.steps += 1
-            traffic.messages += len(self._all)
-            traffic.bytes += size * len(self._all)
-            traffic.seconds += time.perf_counter() - began
-
-    def share(self, features: mx.array) -> mx.array:
-        """Only the leader has the vision tower, and every rank may need what it makes."""
-        return lockstep.features_from_leader(features) if self._all else features
-
-    def _send(self, message: messages.ToFollower) -> int:
-        packed = encode(message)
-        for each in self._all:
-            each.socket.send(packed)
-        return len(packed)
-
-    def combine(self, result: Result) -> list[EntryKey]:
-        """Make the leader's result that of all ranks. Returns entries that the leader's store must drop."""
+    def execute(self, plan: Plan) -> Result:
+        if plan or self._stray:
+            self._send_step(plan)
+        result = super().execute(plan)
         if result.workspace is not None:  # it grows with a pass's shape, and not with a rank's layers
-            result.workspace = int(result.workspace / min([1.0, *(each.scale for each in self._all)]))
-        self._queue(0, result.disk)
+            result.workspace = int(result.workspace / min(1.0, *(rank.scale for rank in self._ranks)))
+        self._queue_reports(0, result.disk)
         self._receive()
-        result.disk, stray = [], []
-        for was_read, ranks in self._reports.items():
-            while all(ranks):
-                result.disk.append(report := combine_reports([reports.popleft() for reports in ranks]))
-                stray += report.absent if was_read else ()
-        self._stray += stray if self._all else ()
-        return stray
+        result.disk = self._complete_reports()
+        self._stray = [key for report in result.disk if report.was_read for key in report.absent]
+        self.runner.store.drop(self._stray)
+        return result
 
-    def _receive(self) -> None:
-        for rank, each in enumerate(self._all, 1):
-            while each.socket.poll(0):
-                match messages.decode_to_leader(each.socket.recv()):
-                    case messages.Reported(reports):
-                        self._queue(rank, reports)
-                    case Room() as room:
-                        self.room_changed |= (room.budget, room.ceiling) != (
-                            each.room.budget,
-                            each.room.ceiling,
-                        )
-                        each.room = room
+    def share_features(self, features: mx.array) -> mx.array:
+        return lockstep.features_from_leader(features)
 
-    def _queue(self, rank: int, reports: list[DiskReport]) -> None:
-        for report in reports:
-            self._reports[report.was_read][rank].append(report)
+    def pressure(self, now: float) -> Pressure:
+        return max(super().pressure(now), *(rank.room.pressure for rank in self._ranks))
 
-    @contextmanager
-    def stopping(self) -> Iterator[None]:
-        """Inside, the followers write their disk caches too."""
-        self._send(messages.Stop())
-        yield
-        for each in self._all:
-            while each.socket.poll(_STOP_MS):
-                if isinstance(messages.decode_to_leader(each.socket.recv()), messages.Stopped):
+    def usable(self, granted: SetBudget) -> SetBudget:
+        """The tightest rank's budget and ceiling, in the leader's bytes."""
+        return SetBudget(
+            min(granted.memory_budget, *(rank.to_leader_bytes(rank.room.budget) for rank in self._ranks)),
+            min(granted.memory_ceiling, *(rank.to_leader_bytes(rank.room.ceiling) for rank in self._ranks)),
+        )
+
+    def report(self, stats: Stats) -> Stats:
+        """Each node lends memory by itself, so it too is told what the scheduler needs."""
+        for rank in self._ranks:
+            if stats.memory_budget <= rank.to_leader_bytes(rank.room.budget):
+                rank.kept_budget = rank.room.budget
+            needed, wanted = rank.to_own_bytes(stats.memory_needed), rank.to_own_bytes(stats.memory_wanted)
+            rank.socket.send(encode(Demand(rank.kept_budget, needed, wanted, stats.memory_full)))
+        return msgspec.structs.replace(super().report(stats), traffic=self._traffic)
+
+    def close(self) -> None:
+        self._broadcast(messages.Stop())  # first, so that all ranks write their disk caches side by side
+        super().close()
+        for rank in self._ranks:
+            while rank.socket.poll(_STOP_MS):
+                if isinstance(messages.decode_to_leader(rank.socket.recv()), messages.Stopped):
                     break
 
+    def _send_step(self, plan: Plan) -> None:
+        began, traffic = time.perf_counter(), self._traffic
+        size = self._broadcast(Step(traffic.steps, _for_other_ranks(plan), self._stray))
+        traffic.steps += 1
+        traffic.messages += len(self._ranks)
+        traffic.bytes += size * len(self._ranks)
+        traffic.seconds += time.perf_counter() - began
 
-def _check(follower: _Follower, model: Model, footprint: Footprint) -> None:
-    name, loaded = follower.name, follower.loaded
+    def _broadcast(self, message: messages.ToRank) -> int:
+        packed = encode(message)
+        for rank in self._ranks:
+            rank.socket.send(packed)
+        return len(packed)
+
+    def _receive(self) -> None:
+        for number, rank in enumerate(self._ranks, 1):
+            while rank.socket.poll(0):
+                match messages.decode_to_leader(rank.socket.recv()):
+                    case messages.Reported(reports):
+                        self._queue_reports(number, reports)
+                    case Room() as room:
+                        rank.room = room
+
+    def _queue_reports(self, number: int, reports: list[DiskReport]) -> None:
+        for report in reports:
+            self._reports[report.was_read][number].append(report)
+
+    def _complete_reports(self) -> list[DiskReport]:
+        """One report for each disk job that has ended on every rank."""
+        complete: list[DiskReport] = []
+        for by_rank in self._reports.values():
+            while all(by_rank):
+                complete.append(combine_reports([reports.popleft() for reports in by_rank]))
+        return complete
+
+
+def _check(rank: _RemoteRank, model: Model, footprint: Footprint) -> None:
+    name, loaded = rank.name, rank.loaded
     if loaded.activation_type != (own := lockstep.activation_type(model.network.module)):
         raise ValueError(f"{name} computes in {loaded.activation_type}, and the leader in {own}")
     if model.drafters and not loaded.spec.can_undo:
         raise ValueError(f"the layers on {name} cannot undo a rejected draft: set speculation = false")
-    room = budget_for(footprint, SHORTEST_CONTEXT) - footprint.weight_bytes
-    if loaded.room.ceiling < (least := follower.weight_bytes + room * follower.scale):
+    if loaded.room.ceiling < (least := rank.to_own_bytes(budget_for(footprint, SHORTEST_CONTEXT))):
         raise ValueError(
             f"the memory budget of {name}, {loaded.room.ceiling / 1e6:,.1f} MB, is too small: with one short "
             f"request its part needs {least / 1e6:,.1f} MB"
         )
 
 
-def _for_followers(plan: Plan) -> Plan:
-    """Only the leader drafts, samples and encodes pictures, which also take most of a plan's bytes."""
+def _for_other_ranks(plan: Plan) -> Plan:
+    """Only the leader drafts, samples and encodes images, which also take most of a plan's bytes."""
     shared: Plan = []
     for op in plan:
         match op:

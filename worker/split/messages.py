@@ -1,6 +1,6 @@
-"""What a leader's worker and its followers say to each other, over a socket of their own.
+"""What a leader's worker and the other ranks say to each other, over a socket of their own.
 
-A follower sends `Loaded`, gets `Join`, and sends `Joined`. Then come steps, until `Stop` and `Stopped`.
+A rank sends `Loaded`, gets `Join`, and sends `Joined`. Then come steps, until `Stop` and `Stopped`.
 """
 
 import msgspec
@@ -15,7 +15,7 @@ class _Message(Struct, tag=True, array_like=True):
 
 
 class Room(_Message):
-    """What the follower's node lends it, as in `SetBudget`. It is sent again whenever it changes."""
+    """What the rank's node lends it, as in `SetBudget`. It is sent again whenever it changes."""
 
     budget: int
     ceiling: int
@@ -46,7 +46,7 @@ class Step(_Message):
 
 
 class Demand(_Message):
-    """The leader's `Stats` in the follower's bytes, for the node that lends them."""
+    """The leader's `Stats` in the rank's bytes, for the node that lends them."""
 
     budget: int  # the latest `Room` that the leader keeps to
     needed: int
@@ -66,8 +66,8 @@ class Stopped(_Message):
     pass
 
 
-ToFollower = Join | Step | Demand | Stop
+ToRank = Join | Step | Demand | Stop
 ToLeader = Loaded | Joined | Room | Reported | Stopped
 
-decode_to_follower = msgspec.msgpack.Decoder(ToFollower).decode
+decode_to_rank = msgspec.msgpack.Decoder(ToRank).decode
 decode_to_leader = msgspec.msgpack.Decoder(ToLeader).decode

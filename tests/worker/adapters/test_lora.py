@@ -52,8 +52,8 @@ def test_a_batch_of_two_adapters_and_none_with_drafts_and_cache_hits(kind, optio
 
     with Worker(folder, adapters=listed(adapters[0], adapters[2])) as worker:
         worker.scheduler.costs.merge_saving = lambda *_: 1
-        passes, execute = [], worker.engine.runner.execute
-        worker.engine.runner.execute = lambda plan: (passes.extend(plan), execute(plan))[1]
+        passes, execute = [], worker.engine.executor.runner.execute
+        worker.engine.executor.runner.execute = lambda plan: (passes.extend(plan), execute(plan))[1]
         first = [worker.submit(ask(prompt, adapter, speculate=False)) for adapter in adapters]
         worker.drain()
         assert [outcome.tokens for outcome in first] == [tokens[:REPLY] for tokens in expected]

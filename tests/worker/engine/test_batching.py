@@ -38,8 +38,8 @@ def test_prompts_that_share_a_padded_pass_get_the_replies_that_they_get_alone(ti
     with Worker(folder) as worker:
         worker.run(raw([*shared, 0], 1))
         worker.scheduler.costs.seconds = lambda shape: 0.01  # as on a device where tokens are nearly free
-        plans, execute = [], worker.engine.runner.execute
-        worker.engine.runner.execute = lambda plan: (
+        plans, execute = [], worker.engine.executor.runner.execute
+        worker.engine.executor.runner.execute = lambda plan: (
             plans.append(plan) or execute(decode(encode(plan), type=Plan))
         )
         outcomes = [worker.submit(raw(prompt, 12)) for prompt in prompts]

@@ -147,7 +147,7 @@ def test_a_passing_failure_to_read_costs_a_miss_and_not_the_entry(tiny_model, fi
     )
     with Worker(tiny_model("full"), disk_cache=DiskCache(str(tmp_path), 10**9)) as worker:
         outcome = worker.submit(REQUEST)
-        worker.engine.pressure.read = lambda now: 0  # on Linux it opens a file
+        worker.engine.executor.pressure = lambda now: 0  # on Linux it opens a file
         resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))  # too many open files
         try:
             while not outcome.progress:

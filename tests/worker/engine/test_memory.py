@@ -48,7 +48,7 @@ def test_pressure_from_other_programs_evicts_and_then_preempts(tiny_model):
         expected = [worker.run(request).tokens for request in requests]
         outcomes = [worker.submit(request) for request in requests]
         worker.step(3)
-        worker.engine.pressure.read = lambda now: Pressure.CRITICAL
+        worker.engine.executor.pressure = lambda now: Pressure.CRITICAL
         worker.step(3)
         stats = worker.service.stats()
         assert (stats.prefix_bytes, stats.running, stats.waiting) == (0, 1, 3)
@@ -87,7 +87,7 @@ def test_rows_that_all_outgrow_their_buffers_at_once_stay_within_the_budget(tiny
     with Worker(tiny_model("full", num_hidden_layers=8), speculation=False) as worker:
         worker.run(raw(prompt, 1))
         worker.set_budget(budget := budget_for_rows(worker, 9, 256))
-        worker.engine.runner.reset_peak_memory()
+        worker.engine.executor.runner.reset_peak_memory()
         outcome = worker.run(raw(prompt, 8, choices=8))
         assert worker.service.stats().peak_memory - others <= budget + IN_FLIGHT
         assert worker.service.stats().preemptions > 0
@@ -100,7 +100,7 @@ def test_a_prefix_on_disk_is_read_while_other_programs_press(tiny_model, tmp_pat
         worker.run(request)
         worker.ledger.write_all()
         worker.drain()
-        worker.engine.pressure.read = lambda now: Pressure.CRITICAL
+        worker.engine.executor.pressure = lambda now: Pressure.CRITICAL
         worker.step()
         assert not worker.service.stats().prefix_bytes
         assert worker.run(request).usage.cached_tokens == 299

@@ -37,7 +37,7 @@ def test_a_join_and_a_leave_copy_no_other_row_and_do_not_wait_for_each_layer(tin
 
 def test_rows_that_are_restored_and_joined_at_once_do_not_take_their_memory_twice(tiny_model):
     with Worker(tiny_model("full", num_hidden_layers=20)) as worker:
-        runner = worker.service.engine.runner
+        runner = worker.service.engine.executor.runner
         plan = [Restore(batch, 0, 768, [], None, move=False) for batch in range(4)]
         with step_counts.counting() as counts:
             runner.execute([*plan, Regroup(0, [(batch, 0) for batch in range(4)], 4, 768, by_layer=False)])

@@ -38,7 +38,7 @@ def same(ours, theirs):
 
 def slice_by_slice(worker):
     """Every step of the tower is as short as it can be."""
-    images = worker.engine.runner.images
+    images = worker.engine.executor.runner.images
     encode = images.encode
     images.encode = lambda seconds: encode(0)
 
@@ -83,7 +83,7 @@ def test_a_picture_is_encoded_once_and_never_taken_for_another(vision_model, tmp
     later = chat(opening, Message("assistant", "A thing."), question("Sure?"))
     with Worker(folder, disk_cache=disk) as worker:
         worker.run(chat(question("Hello")))
-        assert worker.engine.runner.images.encoder._tower is None
+        assert worker.engine.executor.runner.images.encoder._tower is None
         first = worker.run(chat(opening))
         through_the_picture = worker.service._frontend.prepare(chat(opening), 999).spans[0].end
         assert worker.run(chat(question("And its colour?", 0))).usage.cached_tokens >= through_the_picture
@@ -106,8 +106,8 @@ def test_streams_flow_while_a_picture_is_encoded(vision_model):
         stream = worker.submit(raw([1, 2, 3], 30_000, Sampling(logit_bias=NO_MARKERS)))
         worker.step(3)
         worker.submit(chat(question("What?", 0)))
-        encode, at_each_slice = worker.engine.runner.images.encode, []
-        worker.engine.runner.images.encode = lambda seconds: (
+        encode, at_each_slice = worker.engine.executor.runner.images.encode, []
+        worker.engine.executor.runner.images.encode = lambda seconds: (
             at_each_slice.append(len(stream.tokens)) or encode(0)
         )
         while not worker.scheduler.images.encoded:

@@ -57,7 +57,7 @@ def largest_error(folder, kind, chunk=11):
     chat = Chat((Message("user", before + between + after, images=images),))
 
     with Worker(folder, chat_template=TEMPLATE.replace("IMAGE", vision.KINDS[kind].image)) as worker:
-        scheduler, runner, drafter = worker.scheduler, worker.engine.runner, RightThenWrong(tokens)
+        scheduler, runner, drafter = worker.scheduler, worker.engine.executor.runner, RightThenWrong(tokens)
         scheduler._chunks._by_time = lambda whole, *_: min(chunk, whole.width)
         scheduler.costs.merge_saving = lambda *_: 1
         scheduler.speculator.choose = lambda batch, *_, **__: {

@@ -1,4 +1,4 @@
-"""A follower: a worker on a node, whose runner executes the leader's plans. It decides nothing.
+"""Every rank but the leader: a worker on a node that executes the leader's plans, and decides nothing.
 
 Between plans it sleeps on its socket, and never in a collective, which would spin.
 """
@@ -34,7 +34,7 @@ _LULL_MS = 5  # a plan that comes within this time is taken in the same turn
 _MAX_PLAN_BYTES = 256 << 20  # the largest plan evicts a whole cache, whose keys take 4 bytes a token
 
 
-class FollowerRunner(Runner):
+class RankRunner(Runner):
     """It has no logits to wait for, so it only queues work, and is ready for the next plan at once."""
 
     def __init__(self, model: Model, store: Store, config: dict[str, Any]) -> None:
@@ -58,7 +58,7 @@ class FollowerRunner(Runner):
         return None
 
 
-class FollowerService:
+class RankService:
     def __init__(self, load: Load, link: Link) -> None:
         assert load.part and load.memory_budget
         part, own = load.part, load.part.peers[load.part.rank]
@@ -78,7 +78,7 @@ class FollowerService:
             self._send(messages.Loaded(model.spec, *facts))
             while not self._socket.poll(_LULL_MS):  # using a little CPU shows that it is not frozen
                 pass
-        join = messages.decode_to_follower(self._socket.recv())
+        join = messages.decode_to_rank(self._socket.recv())
         assert isinstance(join, Join)
         lockstep.connect(module, part, open_group(part, join.ring_ports))
         disk = None
@@ -87,7 +87,7 @@ class FollowerService:
         self._send(messages.Joined(list(disk.entries().items()) if disk else None))
 
         store = Store(disk, lambda: link.call_soon(lambda: None))
-        self._runner = FollowerRunner(model, store, read_json(Path(load.folder, "config.json")))
+        self._runner = RankRunner(model, store, read_json(Path(load.folder, "config.json")))
         self._runner.reset_peak_memory()
         self.info = ModelInfo("generate", 0, weights)
         self.events: list[RequestEvent] = []
@@ -109,7 +109,7 @@ class FollowerService:
     def step(self) -> bool:
         now = time.perf_counter()
         while time.perf_counter() < now + _TURN_SECONDS and self._socket.poll(_LULL_MS):
-            match messages.decode_to_follower(self._socket.recv()):
+            match messages.decode_to_rank(self._socket.recv()):
                 case Step() as step:
                     self._follow(step)
                 case Demand() as demand:
