@@ -99,7 +99,7 @@ class Home:
 
     @contextmanager
     def claim(self) -> Iterator[TextIO]:
-        """Be this home's only daemon, and get the lock file to write the URL in."""
+        """Takes the lock that makes this process the home's only daemon. The URL goes in the file."""
         with self.lock.open("a+") as file:
             for _ in range(_LOCK_TRIES):
                 if _try_lock(file, fcntl.LOCK_EX):

@@ -100,7 +100,7 @@ class Metrics:
         )
 
     def _start_at_zero(self) -> None:
-        """Prometheus takes a series' first value for its base, and would miss the requests before it."""
+        """Exports each series at zero, as Prometheus computes rates from a series' first value on."""
         for card in self._pool.cards():
             for reason in dict.fromkeys(_FINISH_REASONS.values()):
                 self._successes.labels(card.name, reason)

@@ -30,14 +30,14 @@ log = logging.getLogger(__name__)
 _OPEN_FILES = 8192  # macOS starts a process with 256
 _BACKLOG = 1024
 _FAREWELL_SECONDS = 1  # for a client to take the error that ends its stream
-_LONGEST_SERVICE_DRAIN_SECONDS = 28  # with the time that workers take to stop, within the job's ExitTimeOut
+_LONGEST_SERVICE_DRAIN_SECONDS = 28  # leaves workers time to stop within the job's ExitTimeOut
 _WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 def run(models: dict[str, Path], flags: dict[str, Any]) -> None:
     """Serve until SIGTERM or Ctrl-C. `models` are folders by name, and `flags` overrule the config's keys."""
     with claimed_home() as (home, lock_file):
-        uvloop.run(_Daemon(LiveConfig(home, models, flags)).serve(lock_file))
+        uvloop.run(_Server(LiveConfig(home, models, flags)).serve(lock_file))
 
 
 @contextmanager
@@ -65,7 +65,7 @@ def drain_seconds(config: Config) -> float:
     return min(config.drain_timeout, _LONGEST_SERVICE_DRAIN_SECONDS if under_launchd() else math.inf)
 
 
-class _Daemon:
+class _Server:
     def __init__(self, live: LiveConfig) -> None:
         self._live = live
         self._stop = asyncio.Event()

@@ -21,13 +21,13 @@ class Load(Struct, frozen=True, tag=True):
 
     folder: str
     kind: ModelKind = "generate"
-    memory_budget: int | None = None  # the pool always sets it. In an offer, it is a fixed share or None
+    memory_budget: int | None = None  # set by the pool. In the catalog: `memory_share`, or None
     context: int | None = None
     max_batch: int = 64
     speculation: bool = True
     draft_folder: str | None = None  # a drafter of any kind, which takes the place of all others
     mtp_path: str | None = None  # a sidecar kept outside the model's folder
-    found_drafters: tuple[str, ...] = ()  # folders that nobody named, so each is used only if it works
+    found_drafters: tuple[str, ...] = ()  # folders found on disk. One that fails to load is skipped
     prefix_cache: bool = True
     disk_cache: DiskCache | None = None
     kv_bits: Literal[4, 8] | None = None

@@ -21,7 +21,10 @@ class _OnlyClient:
 
 
 def guard(socket: zmq.Socket, secret: bytes, max_message_bytes: int) -> ThreadAuthenticator:
-    """Call before `bind`, on a socket whose context has no other server. Stop the result at the end."""
+    """Admits only peers that know the secret. Call it before `bind`, and stop the result at the end.
+
+    The socket's context must have no other server.
+    """
     socket.maxmsgsize = max_message_bytes  # or ZeroMQ buffers a handshake of any size, before it checks a key
     authenticator = ThreadAuthenticator(zmq.Context.shadow(socket.context.underlying))
     authenticator.start()
@@ -32,6 +35,6 @@ def guard(socket: zmq.Socket, secret: bytes, max_message_bytes: int) -> ThreadAu
 
 
 def prove(socket: zmq.Socket, secret: bytes) -> None:
-    """Call before `connect`."""
+    """Makes a client's socket prove that it knows the secret. Call it before `connect`."""
     socket.curve_serverkey = _key_pair(secret, b"server")[0]
     socket.curve_publickey, socket.curve_secretkey = _key_pair(secret, b"client")

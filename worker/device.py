@@ -67,7 +67,7 @@ class PressureGauge:
 
 def _system_pressure() -> Pressure:
     if sys.platform == "darwin":
-        # Its count of available pages leaves out much that it can free at once, so only the kernel can tell.
+        # macOS's count of available pages omits much that it can free at once, so the kernel's level is used.
         level = ctypes.c_int()
         size = ctypes.c_size_t(ctypes.sizeof(level))
         name = b"kern.memorystatus_vm_pressure_level"

@@ -1,4 +1,4 @@
-"""`mlxd cache`. Safe beside a running daemon, whose workers take a file that has gone for a miss."""
+"""`mlxd cache`. It is safe beside a running daemon, as workers treat a deleted file as a cache miss."""
 
 import time
 from contextlib import suppress
@@ -17,7 +17,7 @@ from .locate import find_on_disk
 
 
 @dataclass(frozen=True)
-class Shelf:
+class ModelCache:
     """The entries of one set of weights and KV settings."""
 
     folder: Path
@@ -41,18 +41,18 @@ def cache(context: click.Context, as_json: bool) -> None:
 def show(as_json: bool) -> None:
     """Show how much each model has cached. This is the default."""
     home = Home.find()
-    config, shelves = read_config(home), _shelves(home)
+    config, caches = read_config(home), _model_caches(home)
     names = {str(path.resolve()): name for name, path in find_models(search_folders(config, home)).items()}
-    models = [names.get(shelf.model_folder or "", shelf.model_folder) for shelf in shelves]
-    size = sum(shelf.size for shelf in shelves)
+    models = [names.get(cached.model_folder or "", cached.model_folder) for cached in caches]
+    size = sum(cached.size for cached in caches)
     if as_json:
-        listed = [{"model": model} | asdict(shelf) for model, shelf in zip(models, shelves, strict=True)]
+        listed = [{"model": model} | asdict(cached) for model, cached in zip(models, caches, strict=True)]
         print_json({"folder": home.cache, "size": size, "limit": config.disk_cache_size, "models": listed})
         return
-    if shelves:
+    if caches:
         rows = (
             (model, s.entries, format_size(s.size), time.strftime("%F %R", time.localtime(s.last_used)))
-            for model, s in zip(models, shelves, strict=True)
+            for model, s in zip(models, caches, strict=True)
         )
         print_table(("MODEL", ">ENTRIES", ">SIZE", "LAST USED"), rows)
         click.echo()
@@ -67,24 +67,24 @@ def clear(model: str | None, as_json: bool) -> None:
 
     A loaded model keeps what it has in memory until it is unloaded.
     """
-    shelves = _shelves(Home.find())
+    caches = _model_caches(Home.find())
     if model:
         folder = str((find_on_disk(model) or Path(model)).resolve())  # its weights may have been deleted
-        shelves = [shelf for shelf in shelves if shelf.model_folder == folder]
-        if not shelves:
+        caches = [cached for cached in caches if cached.model_folder == folder]
+        if not caches:
             raise click.ClickException(f"Nothing is cached for {model}")
-    for shelf in shelves:
-        for entry in shelf.folder.glob(f"*{ENTRY_SUFFIX}"):
+    for cached in caches:
+        for entry in cached.folder.glob(f"*{ENTRY_SUFFIX}"):
             entry.unlink(missing_ok=True)
-    entries, size = sum(shelf.entries for shelf in shelves), sum(shelf.size for shelf in shelves)
+    entries, size = sum(cached.entries for cached in caches), sum(cached.size for cached in caches)
     if as_json:
         print_json({"entries": entries, "size": size})
     else:
         click.echo(f"Deleted {entries} {'entry' if entries == 1 else 'entries'}, {format_size(size)}.")
 
 
-def _shelves(home: Home) -> list[Shelf]:
-    shelves = []
+def _model_caches(home: Home) -> list[ModelCache]:
+    caches = []
     for folder in home.cache.glob("*/"):
         files, model_folder = [], None
         for entry in folder.glob(f"*{ENTRY_SUFFIX}"):
@@ -94,5 +94,5 @@ def _shelves(home: Home) -> list[Shelf]:
             model_folder = (folder / LABEL_FILE).read_text(errors="replace").removesuffix("\n")
         if files:
             size, last_used = sum(file.st_size for file in files), max(file.st_mtime for file in files)
-            shelves.append(Shelf(folder, model_folder, len(files), size, last_used))
-    return sorted(shelves, key=lambda shelf: -shelf.size)
+            caches.append(ModelCache(folder, model_folder, len(files), size, last_used))
+    return sorted(caches, key=lambda cached: -cached.size)

@@ -86,7 +86,7 @@ class ChatSession:
 
     def _ask(self, text: str) -> None:
         answer, question = Answer(), user_message(text, self.images)
-        self.images = []  # also if they are refused, or every later message would be
+        self.images = []  # refused images are dropped too, or they would fail every later message
         try:
             ask(self.daemon, self.request, self.system, [*self.turns, question], answer, show=True)
             aside("{predicted_n} tokens, {predicted_per_second:.1f} a second".format_map(answer.timings))

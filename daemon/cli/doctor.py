@@ -181,8 +181,9 @@ def _server(daemon: Daemon) -> Iterator[Finding]:
     for card in status["models"]:
         if card["error"]:
             yield Finding("server", "error", f"{card['name']}: {card['error']}")
-        for part in card["parts"] if card["name"] == card["worker"] else ():
-            yield Finding("split", "ok", f"{card['name']} runs {describe_part(part)}")
+        if card["name"] == card["worker"]:  # other names of the same worker would repeat its parts
+            for part in card["parts"]:
+                yield Finding("split", "ok", f"{card['name']} runs {describe_part(part)}")
 
 
 def _service() -> Iterator[Finding]:

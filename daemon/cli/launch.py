@@ -74,7 +74,7 @@ def _codex(target: Endpoint) -> tuple[list[str], dict[str, str]]:
         "model_providers.mlxd.env_key": "MLXD_API_KEY",
         "model_providers.mlxd.wire_api": "responses",
         "model_context_window": target.context,
-        # An overflow ends a Codex run, so it must compact while the summary still fits.
+        # Codex gives up when its context overflows, so it must compact while the summary still fits.
         "model_auto_compact_token_limit": target.context * 4 // 5,
     }
     # A JSON string or integer is a TOML one too.

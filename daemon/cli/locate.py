@@ -32,7 +32,9 @@ def locate_all(
             if len(references) == 1:
                 raise
             warn(error.message)
-            folder = Path(reference).expanduser().absolute()  # it may come back, and must not stop the rest
+            folder = (
+                Path(reference).expanduser().absolute()
+            )  # its disk may return; the other models still start
         folders[owners.get(reference, reference)] = folder
     return folders
 

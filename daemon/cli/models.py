@@ -72,7 +72,7 @@ def ps(daemon: Daemon, as_json: bool) -> None:
     for card in workers:
         if card["error"]:
             click.secho(printable(f"{card['name']}: {card['error']}"), fg="red")
-        for warning in card["info"]["warnings"] if card["info"] else ():
+        for warning in (card["info"] or {}).get("warnings", ()):
             warn(printable(f"{card['name']}: {warning}"))
     if parts := [(card["name"], *part_row(part)) for card in workers for part in card["parts"]]:
         click.echo()

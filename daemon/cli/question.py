@@ -12,7 +12,7 @@ import click
 def user_message(text: str, images: Sequence[bytes]) -> dict[str, Any]:
     if not images:
         return {"role": "user", "content": text}
-    # The server knows a format by its bytes, so the media type need not.
+    # The server tells an image's format from its bytes, so the media type can be a generic one.
     urls = (f"data:application/octet-stream;base64,{base64.b64encode(image).decode()}" for image in images)
     parts = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
     return {"role": "user", "content": [*parts, {"type": "text", "text": text}]}

@@ -37,7 +37,7 @@ def ready(reference: str | None, url: str | None, api_key: str | None) -> Iterat
 
 
 def served_name(reference: str) -> str:
-    """A relative path would mean another folder to the next command."""
+    """A path is made absolute, since the next command may run in another working directory."""
     return str(Path(reference).expanduser().resolve()) if is_path(reference) else hub_name(reference)
 
 

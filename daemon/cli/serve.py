@@ -19,7 +19,7 @@ _SERVICE_OUTPUT_BYTES = 1_000_000
 
 
 def _option(*names: str, **details: Any) -> click.Option:
-    """Unset, it is None and leaves the config's key of the same name in force."""
+    """An option that is None unless given, so that the config's key of the same name stays in force."""
     return click.Option(names, default=None, **details)
 
 

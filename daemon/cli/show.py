@@ -62,8 +62,9 @@ def show(model: str, as_json: bool, url: str | None, api_key: str | None) -> Non
     }
     for title, value in lines.items():
         click.echo(f"{title:11}{printable(value)}")
-    for line, phrase in enumerate(describe_format(facts["chat_format"]) if facts["chat_format"] else ()):
-        click.echo(f"{'' if line else 'Template':11}{printable(phrase)}")
+    if facts["chat_format"]:
+        for line, phrase in enumerate(describe_format(facts["chat_format"])):
+            click.echo(f"{'' if line else 'Template':11}{printable(phrase)}")
 
 
 def _abilities(kind: str, vision: bool, info: dict[str, Any]) -> dict[str, Any]:

@@ -23,7 +23,7 @@ from .client import Daemon, find_daemon, refuse_on_node
 from .display import printable
 
 _POLL_SECONDS = 0.02
-_RIVAL_SECONDS = 3  # for a server that another command started at the same moment to say where it listens
+_RIVAL_SECONDS = 3  # the wait for the address of a server that another command started at the same moment
 
 
 @contextmanager

@@ -31,7 +31,7 @@ def read_calls(calls: Calls, cursor: Cursor, tools: Toolset, sink: CallSink) -> 
     marked = bool(calls.opener and (yield from cursor.accept(calls.opener)))
     if marked and TAG.fullmatch(calls.opener):
         yield from cursor.skip()
-        yield from cursor.accept(calls.opener)  # written twice
+        yield from cursor.accept(calls.opener)  # models sometimes write the opener twice
     if rest := calls.open.strip().removeprefix(calls.opener):
         yield from cursor.skip()
         yield from cursor.accept(rest)
@@ -41,7 +41,7 @@ def read_calls(calls: Calls, cursor: Cursor, tools: Toolset, sink: CallSink) -> 
         yield from _read_head(call, head)
         yield from calls.layout.read(call)
         closed = yield from _read_tail(call)
-        # Text may show what a call looks like. Only a closing marker tells that this one was meant.
+        # An answer may quote a call. With no opener, only a closing marker shows that a call was meant.
         if not (marked or calls.bare or closed or calls.closes):
             raise Malformed
         call.end()

@@ -45,7 +45,7 @@ class Call:
 
     def __init__(self, calls: "Calls", cursor: Cursor, tools: Toolset, sink: CallSink, marked: bool) -> None:
         self.calls, self.cursor, self.tools = calls, cursor, tools
-        self.marked = marked  # an opener says that this is a call; otherwise only a tool's name can
+        self.marked = marked  # it had an opener. If not, it is a call only if it names a known tool
         self.name = ""
         self._sink = sink
         self._parts: list[str] = []
@@ -80,7 +80,7 @@ class ArgumentLayout(ABC):
 
     name: str
     starts: tuple[str, ...] = ()  # what the arguments begin with, where the name is among them
-    is_json = False  # llguidance enforces its schemas, and not `SchemaRules`
+    is_json = False  # if so, llguidance enforces a tool's schema itself. If not, `SchemaRules` does
 
     @property
     def texts(self) -> tuple[str, ...]:
@@ -173,7 +173,7 @@ class Calls:
 
     @property
     def followers(self) -> tuple[str, ...]:
-        """What else shows that a call has ended."""
+        """Other texts that may follow a call, and so show that it has ended."""
         return tuple(filter(None, (self.opener, *TAG.findall(self.separator)[:1])))
 
     # The grammar

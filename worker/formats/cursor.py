@@ -35,7 +35,10 @@ class Found:
 
 
 class Cursor:
-    """Text comes out with control tokens as symbols. Of several texts to look for, the first listed wins."""
+    """The unread part of a reply, in which each control token is one symbol (see `markers.py`).
+
+    Where a method looks for several texts, the first listed wins.
+    """
 
     def __init__(self, markers: Markers, text: str | None = None) -> None:
         self.markers = markers

@@ -48,7 +48,7 @@ class Format:
     thought: ThoughtMarkers | None = None
     answer: Wrapper = Wrapper()
     calls: Calls | None = None
-    bridge: str = ""
+    bridge: str = ""  # the header that starts the turn's next message, where a reply is several
     sign_off: str = ""  # fixed text before the token that ends the turn
     ends: tuple[str, ...] = ()  # tokens that end the turn
     starts: tuple[str, ...] = ()  # tokens that start another
@@ -108,7 +108,7 @@ class Format:
             return Opening.TURN
         opener, close = self.thought.open.strip(), self.thought.close.strip()
         if self.bridge and end.endswith(close + self.bridge.strip()):
-            # Every prompt may end like this, so only an empty thought before it counts.
+            # With a bridge every prompt ends so. Thinking is over only if an empty thought precedes it.
             emptied = end.removesuffix(close + self.bridge.strip()).rstrip().endswith(opener)
             return Opening.AFTER_THOUGHT if emptied else Opening.TURN
         if end.endswith(close):

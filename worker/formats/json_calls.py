@@ -68,7 +68,7 @@ class JsonEnvelope(ArgumentLayout):
                     cursor, values, call.write if call.name else members.append
                 )
             elif key in others or key == self.arguments_key:
-                raise Malformed  # a client would keep only one of its values
+                raise Malformed  # a repeated key: a client would keep only one of its values
             elif name is None and not call.marked and key not in (*self.keys, *_NOTE_KEYS):
                 raise Malformed
             else:

@@ -197,7 +197,7 @@ class Repair(_Scanner):
 
     def _closer_is_orphan(self, at: int) -> bool:
         """Whether the next closer has no header, so that the value must have gone on up to it."""
-        closer = None if self._nested else self.closer.search(self.text, at)  # there, any end tag is one
+        closer = None if self._nested else self.closer.search(self.text, at)  # nested tags end alike
         between = self.text[at : closer.start()] if closer else ""
         starts = (self.tags.key_open, *self._call.calls.next_starts)
         return bool(closer) and not any(self.markers.pattern(text).whole.search(between) for text in starts)

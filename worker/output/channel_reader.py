@@ -77,7 +77,7 @@ class ChannelReader:
         router, tools = self._router, self._router.expectation.tools
         name = recipient.removeprefix("functions.")
         if not tools.schemas or (name == recipient and name not in tools.schemas):
-            return False  # one of the tools that the model was trained with
+            return False  # a built-in tool from the model's training, which the client did not offer
         if (failed := (yield from router.attempt(self._read_arguments(name), marked=True))) is not None:
             router.content(f"to={recipient} {failed}")
         return True

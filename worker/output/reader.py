@@ -11,7 +11,7 @@ from .thought_calls import ThoughtCalls
 
 
 class Reader:
-    """Like every parser, `read` yields for each token, and raises `Ended` at the end."""
+    """The parser of a whole reply. `read` yields to wait for a token, and raises `Ended` at the end."""
 
     def __init__(self, router: Router, format: Format) -> None:
         self._router, self._cursor, self._expected = router, router.cursor, router.expectation
@@ -53,7 +53,7 @@ class Reader:
             return True
         last_tag = self._calls.last_tag if self._calls and self._router.whole_calls else ""
         if last_tag and (yield from cursor.accept(last_tag)):
-            return True  # written twice
+            return True  # the model wrote the marker twice
         if not bridge:
             return False
         if (yield from cursor.accept(bridge)):
@@ -114,7 +114,7 @@ class Reader:
                 self._router.phase = Channel.CONTENT
                 thought_markers, call_starts = self._thought_markers(), self._call_starts()
                 markers = [*closers, *thought_markers, *call_starts]
-                if expected.constrained:  # only a token cannot be part of the value
+                if expected.constrained:  # any text may belong to the value, so only a control token ends it
                     markers = [closer for closer in closers if cursor.markers.spell(closer) != closer]
                 found = yield from cursor.seek(markers, text.write)
                 if found.text in call_starts:
@@ -139,7 +139,7 @@ class Reader:
             raise
 
     def _thought_markers(self) -> tuple[str, ...]:
-        """Those that count inside an answer. Any other is text, as when the model quotes one."""
+        """The thought's markers that act as such inside an answer. The rest are text that it quotes."""
         if self._thought is None or self._format.bridge:
             return ()
         markers, (opener, close) = self._cursor.markers, (self._thought.open, self._thought.close)
@@ -195,14 +195,14 @@ class Reader:
         # Without their opener, calls are sent only once they have proved to be calls.
         sink, tools = router, self._expected.tools
         if not (marked or calls.bare):
-            sink, tools = CallList(), Toolset(tools.schemas)  # any grammar took them for text
+            sink, tools = CallList(), Toolset(tools.schemas)  # no grammar shaped them: it saw text
         failed = yield from router.attempt(read_calls(calls, cursor, tools, sink), marked)
         if failed is None:
             if isinstance(sink, CallList):
                 router.replay(sink, escaped_grammar=True)
             return None
         if router.whole_calls and failed.strip() == cursor.markers.spell(calls.opener) and cursor.ended:
-            return None  # the opener in place of the last call's closer
+            return None  # the model wrote the opener in place of the last call's closer
         # A string that was never closed runs on into the next call, which may be sound.
         seam = cursor.markers.pattern(calls.tail + calls.close + calls.opener).whole.search(failed, 1)
         if seam and calls.opener and (calls.tail + calls.close).strip():

@@ -144,7 +144,7 @@ class Router:
                 self.phase = Channel.CALL_ARGUMENTS
                 if self._name:
                     self._send_held_call()
-                raise  # the finish reason tells of it
+                raise  # the token limit cut the call off, which the finish reason reports
             self.phase, self._name = before, ""
             return self.cursor.recorded()
         self.cursor.recorded()

@@ -39,7 +39,7 @@ class Stops:
         if not self._held and self._firsts.isdisjoint(text):
             return text
         text, self._held = self._held + text, ""
-        # The one that ends first wins, so the result does not depend on where tokens split the text.
+        # The stop string that ends first wins, so the result does not depend on where tokens split the text.
         matches = [
             (at + len(string), at, string) for string in self._strings if (at := text.find(string)) >= 0
         ]

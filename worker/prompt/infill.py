@@ -9,7 +9,7 @@ from .escape import Escaper
 from .vocabulary import Vocabulary
 
 
-class _Layout(NamedTuple):
+class _FimMarkers(NamedTuple):
     prefix: str
     suffix: str
     middle: str | None
@@ -21,14 +21,14 @@ class _Layout(NamedTuple):
 
 
 _LAYOUTS = (
-    _Layout("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"),  # Qwen, CodeGemma, Granite 4
-    _Layout("<fim_prefix>", "<fim_suffix>", "<fim_middle>"),  # StarCoder, Granite 3
-    _Layout("<fim-prefix>", "<fim-suffix>", "<fim-middle>"),  # SantaCoder
-    _Layout("<｜fim▁begin｜>", "<｜fim▁hole｜>", "<｜fim▁end｜>"),  # DeepSeek
-    _Layout("<|code_prefix|>", "<|code_suffix|>", "<|code_middle|>"),  # GLM
-    _Layout("▁<PRE>", "▁<SUF>", "▁<MID>"),  # Code Llama
-    _Layout("<[fim-prefix]>", "<[fim-suffix]>", "<[fim-middle]>", suffix_first=True),  # Seed-Coder
-    _Layout("[PREFIX]", "[SUFFIX]", None, suffix_first=True),  # Codestral
+    _FimMarkers("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"),  # Qwen, CodeGemma, Granite 4
+    _FimMarkers("<fim_prefix>", "<fim_suffix>", "<fim_middle>"),  # StarCoder, Granite 3
+    _FimMarkers("<fim-prefix>", "<fim-suffix>", "<fim-middle>"),  # SantaCoder
+    _FimMarkers("<｜fim▁begin｜>", "<｜fim▁hole｜>", "<｜fim▁end｜>"),  # DeepSeek
+    _FimMarkers("<|code_prefix|>", "<|code_suffix|>", "<|code_middle|>"),  # GLM
+    _FimMarkers("▁<PRE>", "▁<SUF>", "▁<MID>"),  # Code Llama
+    _FimMarkers("<[fim-prefix]>", "<[fim-suffix]>", "<[fim-middle]>", suffix_first=True),  # Seed-Coder
+    _FimMarkers("[PREFIX]", "[SUFFIX]", None, suffix_first=True),  # Codestral
 )
 _FILE_SEPARATORS = ("<|file_sep|>", "<file_sep>", "<|file_separator|>")
 _REPOSITORIES = ("<|repo_name|>", "<repo_name>")

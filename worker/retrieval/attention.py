@@ -1,4 +1,4 @@
-"""Attention in which every token sees both ways, as in encoders."""
+"""Bidirectional attention for encoders, a block of queries at a time so that its memory stays linear."""
 
 from collections.abc import Callable
 

@@ -49,7 +49,7 @@ class Backbone(Protocol):
 def through_layers(
     x: mx.array, layers: Sequence[Callable[[mx.array], mx.array]], slice_tokens: int
 ) -> Sliced[mx.array]:
-    """Tokens that see both ways cannot go through in chunks, so such a pass pauses between layers."""
+    """Bidirectional attention cannot be run in chunks of tokens, so such a pass pauses between layers."""
     layers_per_slice = max(1, len(layers) * slice_tokens // (x.shape[0] * x.shape[1]))
     for depth, layer in enumerate(layers):
         if depth and depth % layers_per_slice == 0:

@@ -8,7 +8,7 @@ _PASS_TOKENS = 48  # starting one more pass costs about as much as this much pad
 _PADDING_SHARE = 0.1
 
 
-class Ticket(NamedTuple):
+class QueuedRow(NamedTuple):
     """One input of one request."""
 
     length: int
@@ -17,31 +17,31 @@ class Ticket(NamedTuple):
 
 
 class Backlog:
-    """Requests take turns, row by row, so a small one is done at once however much is ahead of it."""
+    """Rows are taken round-robin by request, so a small request never waits for a large one."""
 
     def __init__(self) -> None:
-        self._requests: dict[int, deque[Ticket]] = {}  # in order of turn; each from short to long
+        self._requests: dict[int, deque[QueuedRow]] = {}  # in round-robin order; each from short to long
 
     def __len__(self) -> int:
         return len(self._requests)
 
     def add(self, request: int, lengths: Iterable[int]) -> None:
-        tickets = sorted(Ticket(length, request, position) for position, length in enumerate(lengths))
-        self._requests[request] = deque(tickets)
+        rows = sorted(QueuedRow(length, request, position) for position, length in enumerate(lengths))
+        self._requests[request] = deque(rows)
 
     def remove(self, request: int) -> None:
         self._requests.pop(request, None)
 
-    def put_back(self, ticket: Ticket) -> None:
-        self._requests.setdefault(ticket.request, deque()).appendleft(ticket)
+    def put_back(self, row: QueuedRow) -> None:
+        self._requests.setdefault(row.request, deque()).appendleft(row)
 
     def longest_next(self) -> int:
         """The length of the longest row that is next in its request."""
-        return max((tickets[0].length for tickets in self._requests.values()), default=0)
+        return max((rows[0].length for rows in self._requests.values()), default=0)
 
-    def take_short(self, tokens: int, longest: int) -> list[Ticket]:
+    def take_short(self, tokens: int, longest: int) -> list[QueuedRow]:
         """Rows of at most `longest` tokens, until they add up to `tokens`."""
-        taken: list[Ticket] = []
+        taken: list[QueuedRow] = []
         turns = deque(self._requests)
         while turns and tokens > 0:
             request = turns.popleft()
@@ -51,30 +51,30 @@ class Backlog:
                 turns.append(request)
         return taken
 
-    def take_long(self, longer_than: int) -> Ticket | None:
-        for request, tickets in self._requests.items():
-            if tickets[0].length > longer_than:
+    def take_long(self, longer_than: int) -> QueuedRow | None:
+        for request, rows in self._requests.items():
+            if rows[0].length > longer_than:
                 return self._pop(request)
         return None
 
-    def _pop(self, request: int) -> Ticket:
-        tickets = self._requests.pop(request)
-        ticket = tickets.popleft()
-        if tickets:
-            self._requests[request] = tickets  # at the back
-        return ticket
+    def _pop(self, request: int) -> QueuedRow:
+        rows = self._requests.pop(request)
+        row = rows.popleft()
+        if rows:
+            self._requests[request] = rows  # at the back
+        return row
 
 
-def group(tickets: Iterable[Ticket], max_rows: Callable[[int], int]) -> list[list[Ticket]]:
+def group(rows: Iterable[QueuedRow], max_rows: Callable[[int], int]) -> list[list[QueuedRow]]:
     """Passes of rows of like length. `max_rows` says how many rows of a length fit in memory."""
-    passes: list[list[Ticket]] = []
+    passes: list[list[QueuedRow]] = []
     width = padding = 0
-    for ticket in sorted(tickets, reverse=True):
-        padding += width - ticket.length
+    for row in sorted(rows, reverse=True):
+        padding += width - row.length
         rows = len(passes[-1]) + 1 if passes else 0
         if passes and rows <= max_rows(width) and padding <= max(_PASS_TOKENS, _PADDING_SHARE * rows * width):
-            passes[-1].append(ticket)
+            passes[-1].append(row)
         else:
-            passes.append([ticket])
-            width, padding = ticket.length, 0
+            passes.append([row])
+            width, padding = row.length, 0
     return passes

@@ -19,7 +19,7 @@ def _norm(args: EncoderArgs) -> nn.LayerNorm:
     return nn.LayerNorm(args.width, args.norm_eps, bias=args.norm_bias)
 
 
-class _Layer(nn.Module):
+class _EncoderBlock(nn.Module):
     def __init__(self, args: EncoderArgs, own: LayerArgs, first: bool) -> None:
         super().__init__()
         self.args, self.own = args, own
@@ -73,7 +73,7 @@ class Encoder(nn.Module):
         if args.distance_buckets:
             self.distances = nn.Embedding(args.distance_buckets, args.heads)
         self.norm = _norm(args)
-        self.layers = [_Layer(args, own, depth == 0) for depth, own in enumerate(args.layers)]
+        self.layers = [_EncoderBlock(args, own, depth == 0) for depth, own in enumerate(args.layers)]
         if args.pre_norm:
             self.final_norm = _norm(args)
         if args.labels:
@@ -117,7 +117,7 @@ class Encoder(nn.Module):
     def _places(self, batch: PaddedBatch) -> mx.array:
         if not self.args.first_position:
             return mx.arange(batch.tokens.shape[1])
-        padding = self.args.first_position - 1  # both the token and its position
+        padding = self.args.first_position - 1  # the id of the padding token, and also its position
         counted = cast(mx.array, batch.tokens != padding).astype(mx.int32)
         return mx.cumsum(counted, axis=1) * counted + padding
 

@@ -15,7 +15,7 @@ from ...protocol.generation import Chat, Infill, Prompt, RawText, Thinking
 from ..prompt.windows import WINDOW, token_runs
 from .recipe import Recipe
 
-_CHARACTERS_PER_TOKEN = 16  # generous, so that one look at the start of a huge text nearly always settles it
+_CHARACTERS_PER_TOKEN = 16  # generous, so that tokenizing a huge text's start nearly always fills the context
 
 
 class Row(NamedTuple):
@@ -24,7 +24,7 @@ class Row(NamedTuple):
     unpooled: int = 0  # leading tokens that the pooling leaves out
 
 
-class _Part(NamedTuple):
+class _FramePiece(NamedTuple):
     """A stretch of the tokenizer's frame: either fixed tokens, or the place of a text."""
 
     text: int | None
@@ -115,12 +115,12 @@ class Inputs:
             if not truncate:
                 raise too_long(what, len(tokens), context)
             tokens = tokens[: context - len(self._closing)] + self._closing
-        return self._fill([_Part(0, [], 0)], [tokens], what)
+        return self._fill([_FramePiece(0, [], 0)], [tokens], what)
 
     def _is_own(self, tokens: list[int], context: int) -> bool:
-        """Another tokenizer's ids would give a vector that means nothing, and no sign of it.
+        """Whether the ids come from this tokenizer. Another's would silently give a meaningless vector.
 
-        This one's have its special tokens around them, and come back when their text is tokenized again.
+        Its own ids have its special tokens around them, and survive being decoded and encoded again.
         """
         start, end = len(self._opening), len(tokens) - len(self._closing)
         if start > end or (tokens[:start], tokens[end:]) != (self._opening, self._closing):
@@ -133,16 +133,16 @@ class Inputs:
         # Decoding loses some spacing, above all next to a special token such as the unknown one.
         return lost.total() <= len(inner) // 20 + 2 * sum(token in self._special for token in inner)
 
-    def _frame(self, first: str, second: str | None = None) -> list[_Part]:
+    def _frame(self, first: str, second: str | None = None) -> list[_FramePiece]:
         """Learn from an example what the tokenizer puts around a text, so a query is tokenized only once."""
         example = self._tokenizer.encode(first, second)
         columns = zip(example.sequence_ids, example.type_ids, example.ids, strict=True)
         return [
-            _Part(text, [token for *_, token in run] if text is None else [], segment)
+            _FramePiece(text, [token for *_, token in run] if text is None else [], segment)
             for (text, segment), run in groupby(columns, key=lambda column: column[:2])
         ]
 
-    def _fill(self, frame: list[_Part], texts: list[list[int]], what: str, unpooled: int = 0) -> Row:
+    def _fill(self, frame: list[_FramePiece], texts: list[list[int]], what: str, unpooled: int = 0) -> Row:
         runs = [part.tokens if part.text is None else texts[part.text] for part in frame]
         tokens = self._checked([token for run in runs for token in run])
         if len(tokens) <= unpooled:
@@ -157,5 +157,5 @@ class Inputs:
         return tokens
 
 
-def _fixed_length(frame: list[_Part]) -> int:
+def _fixed_length(frame: list[_FramePiece]) -> int:
     return sum(len(part.tokens) for part in frame)

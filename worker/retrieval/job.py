@@ -8,7 +8,7 @@ from ...protocol.events import Embedded, Ranked
 from .inputs import Row
 from .model import Outputs, RetrievalModel
 
-_ROWS_PER_TURN = 128  # then the tokenizer's thread goes to the next request
+_ROWS_AT_A_TIME = 128  # then the tokenizer's thread goes to the next request
 
 
 class RetrievalJob:
@@ -30,7 +30,7 @@ class RetrievalJob:
 
     def next_rows(self, model: RetrievalModel) -> list[Row]:
         """Tokenize a few more texts. Runs on a background thread."""
-        turn = range(len(self.rows), min(len(self.rows) + _ROWS_PER_TURN, self._size))
+        turn = range(len(self.rows), min(len(self.rows) + _ROWS_AT_A_TIME, self._size))
         return [self._row(model, position) for position in turn]
 
     def record(self, position: int, output: Outputs) -> None:

@@ -62,7 +62,7 @@ class RetrievalModel:
 
 
 def advance(work: Sliced[Outputs]) -> Outputs | None:
-    """Do one slice. The outputs, if it was the last."""
+    """Computes one slice of the pass. Returns the outputs if that was the last."""
     try:
         return next(work)
     except StopIteration as finished:
@@ -101,7 +101,7 @@ def _vector_head(backbone: Backbone, recipe: Recipe) -> VectorHead:
     if isinstance(backbone, BidirectionalGemma) and backbone.dense:
         return VectorHead(("mean",), [*backbone.dense, normalize])
     if isinstance(backbone, Decoder):
-        pooling = recipe.pooling or ("lasttoken",)  # the only one that has seen the whole text
+        pooling = recipe.pooling or ("lasttoken",)  # in a decoder, only the last token sees the whole text
     elif recipe.pooling_is_missing:
         raise ValueError(
             "modules.json names a Pooling module, but its config.json is missing: "

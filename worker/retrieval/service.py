@@ -31,7 +31,7 @@ from ..device import set_limits
 from ..link import Link, failure
 from ..prompt.queries import answer_query
 from .backbone import Sliced
-from .batching import Backlog, Ticket, group
+from .batching import Backlog, QueuedRow, group
 from .inputs import Row
 from .job import RetrievalJob
 from .model import Outputs, RetrievalModel, advance
@@ -45,7 +45,7 @@ _BUFFER_CACHE_BYTES = 256 << 20
 
 
 class _LongPass(NamedTuple):
-    ticket: Ticket
+    queued: QueuedRow
     work: Sliced[Outputs]
 
 
@@ -147,33 +147,33 @@ class RetrievalService:
     def _run_short_rows(self) -> None:
         room = self._room - self._held_bytes()
         longest = min(self._step_tokens, self._longest_row(room))
-        tickets = self._backlog.take_short(self._step_tokens, longest)
+        queued_rows = self._backlog.take_short(self._step_tokens, longest)
         started = time.perf_counter()
-        for batch in group(tickets, lambda width: room // self._row_bytes(width)):
-            if batch := [ticket for ticket in batch if ticket.request in self._jobs]:
-                self._record(batch, self._model.run([self._row(ticket) for ticket in batch]))
-        tokens = sum(ticket.length for ticket in tickets)
+        for batch in group(queued_rows, lambda width: room // self._row_bytes(width)):
+            if batch := [queued for queued in batch if queued.request in self._jobs]:
+                self._record(batch, self._model.run([self._row(queued) for queued in batch]))
+        tokens = sum(queued.length for queued in queued_rows)
         self._computed_tokens += tokens
         if tokens >= self._step_tokens:
             pace = int(tokens * _STEP_SECONDS / (time.perf_counter() - started))
             self._step_tokens = max(_MIN_STEP_TOKENS, min(pace, 2 * self._step_tokens, _MAX_STEP_TOKENS))
 
     def _advance_long_row(self) -> None:
-        # Short rows may have uncovered a longer one.
+        # Taking short rows may have brought a longer row to the front of its request.
         fits = self._row_bytes(self._longest_due()) <= self._room
-        if self._long is None and fits and (ticket := self._backlog.take_long(self._step_tokens)):
-            self._long = _LongPass(ticket, self._model.run_sliced([self._row(ticket)], self._step_tokens))
+        if self._long is None and fits and (queued := self._backlog.take_long(self._step_tokens)):
+            self._long = _LongPass(queued, self._model.run_sliced([self._row(queued)], self._step_tokens))
         if self._long is None:
             return
         self._computed_tokens += self._step_tokens
         if (outputs := advance(self._long.work)) is not None:
-            ticket, self._long = self._long.ticket, None
-            self._record([ticket], outputs)
+            queued, self._long = self._long.queued, None
+            self._record([queued], outputs)
 
-    def _record(self, tickets: list[Ticket], outputs: Outputs) -> None:
-        for ticket, output in zip(tickets, outputs, strict=True):
-            if job := self._jobs.get(ticket.request):
-                self._guarded(ticket.request, partial(job.record, ticket.position, output))
+    def _record(self, queued_rows: list[QueuedRow], outputs: Outputs) -> None:
+        for queued, output in zip(queued_rows, outputs, strict=True):
+            if job := self._jobs.get(queued.request):
+                self._guarded(queued.request, partial(job.record, queued.position, output))
                 if job.computed:
                     self._finish(job)
 
@@ -185,7 +185,7 @@ class RetrievalService:
         self._jobs.pop(request, None)
         self._backlog.remove(request)
         self._background.cancel(request)
-        if self._long and self._long.ticket.request == request:
+        if self._long and self._long.queued.request == request:
             self._long = None
 
     def _guarded(self, request: int, action: Callable[[], None]) -> None:
@@ -202,7 +202,7 @@ class RetrievalService:
         self._budget, self._room = budget, self._room_in(budget)
         self._context = self._longest_row(self._room_in(ceiling))
         if self._long and self._held_bytes() > self._room:
-            self._backlog.put_back(self._long.ticket)
+            self._backlog.put_back(self._long.queued)
             self._long = None
         set_limits(budget, max(0, budget - self._model.weight_bytes - self._room), self._load.wire_memory)
         mx.clear_cache()
@@ -218,14 +218,14 @@ class RetrievalService:
         return bisect_left(range(self._model.weight_bytes + 2 * room + 1), room, key=self._room_in)
 
     def _longest_due(self) -> int:
-        return max(self._backlog.longest_next(), self._long.ticket.length if self._long else 0)
+        return max(self._backlog.longest_next(), self._long.queued.length if self._long else 0)
 
     def _longest_row(self, room: int) -> int:
         fitting = bisect_right(range(1, self._max_length + 1), room, key=self._row_bytes)
         return max(_MIN_CONTEXT, fitting)
 
     def _held_bytes(self) -> int:
-        return self._row_bytes(self._long.ticket.length) if self._long else 0
+        return self._row_bytes(self._long.queued.length) if self._long else 0
 
-    def _row(self, ticket: Ticket) -> Row:
-        return self._jobs[ticket.request].rows[ticket.position]
+    def _row(self, queued: QueuedRow) -> Row:
+        return self._jobs[queued.request].rows[queued.position]

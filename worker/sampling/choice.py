@@ -17,7 +17,7 @@ from .top_k import top_k
 
 _NUCLEUS_GUESSES = (256, 4096)  # most nuclei are smaller than the first, and nearly all than the second
 _ROUNDING = 1e-3  # scores this close may change places in another kernel
-_GREEDY, _OPEN, _NUCLEUS = -1, -2, -3  # any other method is a value of top-k
+_GREEDY, _UNTRUNCATED, _NUCLEUS = -1, -2, -3  # any other method is a value of top-k
 
 
 def choose(logits: mx.array, requests: Sequence[SampleRequest]) -> mx.array:
@@ -25,7 +25,9 @@ def choose(logits: mx.array, requests: Sequence[SampleRequest]) -> mx.array:
     by_method: dict[int, list[int]] = defaultdict(list)
     for row, request in enumerate(requests):
         params = request.params
-        method = _GREEDY if params.greedy else params.top_k or (_NUCLEUS if params.top_p < 1 else _OPEN)
+        method = (
+            _GREEDY if params.greedy else params.top_k or (_NUCLEUS if params.top_p < 1 else _UNTRUNCATED)
+        )
         by_method[method].append(row)
     chosen = [
         _choose_by(method, take_rows(logits, rows), [requests[row] for row in rows])
@@ -52,7 +54,7 @@ def is_certain(logits: mx.array, requests: Sequence[SampleRequest]) -> mx.array:
 def _choose_by(method: int, logits: mx.array, requests: Sequence[SampleRequest]) -> mx.array:
     if method == _GREEDY:
         return mx.argmax(logits, axis=1)
-    if method == _OPEN:
+    if method == _UNTRUNCATED:
         return _gumbel_max(_tempered(logits, requests), noise_for_all(logits.shape[1], requests), requests)
     if method == _NUCLEUS:
         scores, tokens = _nucleus(_tempered(logits, requests), _top_p(requests))
@@ -72,7 +74,9 @@ def _tempered(logits: mx.array, requests: Sequence[SampleRequest]) -> mx.array:
 
 
 def _top_p(requests: Sequence[SampleRequest]) -> mx.array:
-    return column(requests, lambda params: params.top_p if params.top_p < 1 else 2)  # sums can pass 1
+    return column(
+        requests, lambda params: params.top_p if params.top_p < 1 else 2
+    )  # rounded sums can exceed 1
 
 
 def _nucleus(logits: mx.array, top_p: mx.array) -> tuple[mx.array, mx.array]:

@@ -37,6 +37,6 @@ def _gumbel(library: Any, tokens: Any, requests: Sequence[SampleRequest]) -> Any
     bits = (tokens + halves[:, :1]) * first
     bits = (bits ^ (bits >> 16) ^ halves[:, 1:]) * second
     bits = (bits ^ (bits >> 13)) * third
-    # Small values decide the winner, and they keep all 32 bits in a float.
+    # The smallest uniform values give the largest noise, and a float32 keeps all their bits.
     negated_uniform = (bits.astype(library.float32) + 0.5) * -_BELOW_ONE
     return -library.log(-library.log1p(negated_uniform))

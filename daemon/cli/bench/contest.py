@@ -73,7 +73,7 @@ class Results(NamedTuple):
 
 
 def run(plan: Plan, contenders: list[Contender]) -> Results:
-    """No cache carries over between servers."""
+    """Runs the workloads on each contender. Each starts afresh, so no cache carries over."""
     samples: dict[str, dict[str, list[float]]] = {name: defaultdict(list) for name in plan.workloads}
     texts: dict[str, str] = {}
     drafts: dict[str, list[int]] = {}

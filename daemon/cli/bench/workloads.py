@@ -93,7 +93,7 @@ class Target:
         return "".join(_HARMONY_HEADER.sub("", reply.text).split())
 
     def warm_up(self) -> None:
-        """Loading, and the kernels that are compiled on first use, belong in no figure."""
+        """Loads the model and compiles its kernels, so that no figure includes that time."""
         self.ask("Count to ten.", max_tokens=4)
         self.ask_all(["Count to ten.", "Name ten fruits."], max_tokens=4, **_SAMPLED)
 
@@ -138,7 +138,7 @@ def _edit(target: Target) -> float:
 
 
 def _batch(target: Target) -> float:
-    # By the clock on the wall, since a server may run the streams one after another.
+    # The rate is over the whole batch's time, since a server may run the streams one after another.
     replies = target.ask_all([f"Write a long story about {s}." for s in _SUBJECTS], **_SAMPLED)
     seconds = max(reply.ended for reply in replies) - min(reply.sent for reply in replies)
     return sum(reply.tokens for reply in replies) / seconds

@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, models
 
-from mlxd.worker.retrieval.batching import Backlog, Ticket, group
+from mlxd.worker.retrieval.batching import Backlog, QueuedRow, group
 from mlxd.worker.retrieval.inputs import share_room
 
 lengths = st.lists(st.integers(1, 600), min_size=1, max_size=40)
@@ -19,13 +19,13 @@ def test_every_row_is_taken_once(requests, step):
         assert sum(ticket.length for ticket in short) < 2 * step
         taken += short + ([long] if long else [])
     assert sorted(taken) == sorted(
-        Ticket(n, r, p) for r, rows in enumerate(requests) for p, n in enumerate(rows)
+        QueuedRow(n, r, p) for r, rows in enumerate(requests) for p, n in enumerate(rows)
     )
 
 
 @given(lengths, st.integers(600, 5000))
 def test_passes_fit_and_hold_little_padding(rows, room):
-    tickets = [Ticket(length, 0, position) for position, length in enumerate(rows)]
+    tickets = [QueuedRow(length, 0, position) for position, length in enumerate(rows)]
     passes = group(tickets, lambda width: room // width)
     assert sorted(ticket for batch in passes for ticket in batch) == sorted(tickets)
     for batch in passes:

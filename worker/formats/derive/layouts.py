@@ -126,9 +126,10 @@ def _tagged_layout(samples: Samples, written: Written) -> tuple[ArgumentLayout, 
         return text[text.find(key_open + KEY) : text.rfind(closer.strip())]
 
     typed_headers = {}
-    for kind, (value, spelling) in _TYPES.items() if number_header != header else ():
-        shown = re.fullmatch(rf"(?s)(.*)(?:{spelling})\s*", value_text(value))
-        typed_headers[kind] = shown[1] if shown else number_header
+    if number_header != header:  # the header says which type its value has
+        for kind, (value, spelling) in _TYPES.items():
+            shown = re.fullmatch(rf"(?s)(.*)(?:{spelling})\s*", value_text(value))
+            typed_headers[kind] = shown[1] if shown else number_header
 
     prefix, found, suffix = value_text(_WITH_TAGS).removeprefix(header).partition(_WITH_TAGS)
     wrapper = (prefix, suffix.rstrip()) if found and prefix and suffix.strip() else None
