@@ -1,16 +1,18 @@
 """Reads what a checkpoint says about text: its tokenizer, templates and end tokens."""
 
 import json
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerFast
-from transformers.convert_slow_tokenizer import convert_slow_tokenizer
 
 from ...protocol.checkpoint import read_json
 from .frame import add_declared_frame, frame
+
+_JSON_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "vocab.json")
 
 
 @dataclass(frozen=True)
@@ -23,9 +25,10 @@ class TextFiles:
 
 
 def read_text_files(folder: Path, trust_remote_code: bool = False) -> TextFiles:
-    loaded = _load_tokenizer(folder, trust_remote_code)
-    fast = isinstance(loaded, PreTrainedTokenizerFast)
-    tokenizer: Tokenizer = loaded.backend_tokenizer if fast else convert_slow_tokenizer(loaded)
+    try:
+        loaded, tokenizer = _load_tokenizer(folder, trust_remote_code)
+    except Exception as error:  # `tokenizers` raises plain `Exception`, and names no file
+        raise ValueError(f"the tokenizer in {_file_at_fault(folder)} cannot be loaded: {error}") from error
     tokenizer.no_padding()
     tokenizer.no_truncation()
     add_declared_frame(
@@ -59,18 +62,40 @@ def _steps(decoder: dict[str, Any] | None) -> set[str]:
     return {decoder["type"]}.union(*map(_steps, decoder.get("decoders", ()))) if decoder else set()
 
 
-def _load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
-    runs_own_code = trust_remote_code and "auto_map" in read_json(folder / "tokenizer_config.json")
-    if (folder / "tokenizer.json").exists() and not runs_own_code:
+def _load_tokenizer(folder: Path, trust_remote_code: bool) -> tuple[Any, Tokenizer]:
+    """transformers' tokenizer, which knows the templates and named tokens, and the one that encodes."""
+    has_own_code = "auto_map" in read_json(folder / "tokenizer_config.json")
+    if (folder / "tokenizer.json").exists() and not (has_own_code and trust_remote_code):
         # AutoTokenizer would keep only the file's vocabulary, and take the rules for splitting text from the
         # declared class. Many models declare a class whose rules they were not trained with.
-        return PreTrainedTokenizerFast.from_pretrained(folder)
-    from transformers import AutoTokenizer  # slow to import, and seldom needed
+        loaded: Any = PreTrainedTokenizerFast.from_pretrained(folder)
+        return loaded, loaded.backend_tokenizer
+    if has_own_code and not trust_remote_code:  # transformers would guess how that code splits text
+        raise ValueError("it is Python code, with no tokenizer.json. To run it, set trust_remote_code")
+    # These are slow to import, and seldom needed.
+    from transformers import AutoTokenizer
 
-    loaded: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    from .conversion import convert_tokenizer
+
+    # tiktoken would keep a copy of the vocabulary for each path, and read that after the file has changed.
+    os.environ["TIKTOKEN_CACHE_DIR"] = ""
+    loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
     if len(loaded) <= len(loaded.added_tokens_decoder) + 1:
-        raise ValueError(f"{folder} has no tokenizer: tokenizer.json is missing")
-    return loaded
+        raise ValueError("tokenizer.json is missing")
+    fast = isinstance(loaded, PreTrainedTokenizerFast)
+    return loaded, loaded.backend_tokenizer if fast else convert_tokenizer(loaded, folder)
+
+
+def _file_at_fault(folder: Path) -> Path:
+    """The first of the tokenizer's files that cannot be parsed by itself, or else the folder."""
+    parsers = {"tokenizer.json": Tokenizer.from_str, "chat_template.jinja": str}
+    for name, parse in (parsers | dict.fromkeys(_JSON_FILES, json.loads)).items():
+        try:
+            if (folder / name).exists():
+                parse((folder / name).read_text("utf-8"))
+        except Exception:
+            return folder / name
+    return folder
 
 
 def _tokens_in_config(config: dict[str, Any], tokenizer: Tokenizer) -> dict[str, str]:
