@@ -179,9 +179,9 @@ class Frontend:
         )
 
 
-def same_vocabulary(a: Path, b: Path) -> bool:
+def same_vocabulary(a: Path, b: Path, trust_remote_code: bool = False) -> bool:
     """Whether an id means the same to both models. Either may have added tokens that the other lacks."""
-    first, second = (read_text_files(folder).tokenizer for folder in (a, b))
+    first, second = (read_text_files(folder, trust_remote_code).tokenizer for folder in (a, b))
     if first.get_vocab(with_added_tokens=False) != second.get_vocab(with_added_tokens=False):
         return False
     added, other = first.get_added_tokens_decoder(), second.get_added_tokens_decoder()

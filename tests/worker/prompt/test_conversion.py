@@ -16,7 +16,7 @@ from support.checkpoint import FAMILIES, make_tokenizer
 from support.formats import WIDTH, write_tokenizer
 
 # Unlike GPT-4's pattern, it splits at capitals and between Han and Latin, and keeps "'t" with its word.
-CODE = r'''
+CODE = r"""
 import tiktoken
 from tiktoken.load import load_tiktoken_bpe
 from transformers import PreTrainedTokenizer
@@ -44,7 +44,7 @@ class Own(PreTrainedTokenizer):
 
     def _convert_token_to_id(self, token):
         return self.ids[token]
-'''
+"""
 MERGED = ["ab", "aB", "'t", "n'", "n't", "12", "123", " a", "  ", b"\xe4\xb8", "世", "世a"]
 ADDED = {270: "[BOS]", 271: "[EOS]", 272: "<|im_end|>", 273: "<|im_user|>", 280: "<think>"}
 

@@ -18,7 +18,7 @@ class DraftModel(Drafter):
     name = "draft_model"
 
     def __init__(self, target: Network, folder: Path, settings: Load) -> None:
-        if not same_vocabulary(Path(settings.folder), folder):
+        if not same_vocabulary(Path(settings.folder), folder, settings.trust_remote_code):
             raise ValueError(f"it has another vocabulary than {settings.folder}")
         self._network, spec = load_network(folder, settings)
         if not self._network.can_undo:
