@@ -15,11 +15,11 @@ from .engine import Engine
 from .executor import Executor
 from .link import Link, failure
 from .model import loading
+from .plan.budget import SHORTEST_CONTEXT, budget_for, check_usable, context_for
 from .plan.images import PromptImages
 from .plan.sampling import model_defaults, resolve
 from .prompt.queries import answer_query
 from .read_ahead.follower import ChatFollower
-from .scheduler.budget import SHORTEST_CONTEXT, budget_for, check_usable, context_for
 from .scheduler.sequence import Request, Sequence
 from .speculation.prediction import PredictedText
 from .split.leader import SplitExecutor

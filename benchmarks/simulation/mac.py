@@ -9,11 +9,11 @@ from typing import Any
 
 from mlxd.protocol.commands import Load
 from mlxd.protocol.events import Channel, Delta, Failed, Finished, Piece, RequestEvent, Usage
+from mlxd.worker.plan.budget import context_for
 from mlxd.worker.plan.images import PromptImages
 from mlxd.worker.plan.sampling import SamplingParams
 from mlxd.worker.plan.spans import cache_keys
 from mlxd.worker.plan.spec import DrafterSpec, Pressure
-from mlxd.worker.scheduler.budget import context_for
 from mlxd.worker.scheduler.scheduler import Scheduler
 from mlxd.worker.scheduler.sequence import Request
 

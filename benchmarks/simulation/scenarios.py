@@ -5,8 +5,8 @@ from dataclasses import replace
 from itertools import accumulate
 from operator import mul
 
+from mlxd.worker.plan.budget import SHORTEST_CONTEXT, context_for
 from mlxd.worker.plan.spec import DrafterSpec
-from mlxd.worker.scheduler.budget import SHORTEST_CONTEXT, context_for
 
 from .mac import Mac
 from .models import CURVES, MODELS, Architecture, working_set

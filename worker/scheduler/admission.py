@@ -8,9 +8,9 @@ import heapq
 from collections.abc import Callable, Iterator
 from enum import Enum, auto
 
+from ..plan.budget import least_workspace
 from ..plan.footprint import Footprint, capacity_for
 from .batches import Batches, image_bytes, needed_capacity, roomy_capacity
-from .budget import least_workspace
 from .index import Entry, Match
 from .ledger import Ledger, Tier
 from .prefixes import WORTH_SHARING

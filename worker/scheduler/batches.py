@@ -8,11 +8,11 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from itertools import count
 
+from ..plan.budget import least_workspace
 from ..plan.footprint import MAX_PASS_WIDTH, capacity_for
 from ..plan.ops import Draft, Free, Regroup, Restore
 from ..plan.spans import position_shift
 from ..plan.spec import ModelSpec
-from .budget import least_workspace
 from .costs import CostModel
 from .index import Match
 from .ledger import Ledger, Parked, Tier

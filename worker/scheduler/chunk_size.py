@@ -2,8 +2,8 @@
 
 from bisect import bisect_left
 
+from ..plan.budget import MIN_CHUNK
 from ..plan.spec import ModelSpec
-from .budget import MIN_CHUNK
 from .costs import CostModel, Shape
 
 # Matrix kernels work in tiles of 32 or 64 rows, so other widths would pay for padding.

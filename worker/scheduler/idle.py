@@ -8,9 +8,9 @@ Always true:
 
 from collections.abc import Callable
 
+from ..plan.budget import least_workspace
 from ..plan.footprint import Footprint, capacity_for
 from .batches import Batch, Batches
-from .budget import least_workspace
 from .costs import CostModel
 from .index import BLOCK, Match
 from .ledger import Ledger

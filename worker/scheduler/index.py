@@ -5,18 +5,13 @@ all the tokens before it, so entries never split or point at each other: each ca
 written or lost alone, and conversations share the blocks that they have in common.
 """
 
-from array import array
 from bisect import bisect_left, insort
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import takewhile
 
-import numpy as np
-
-from ..plan.ops import EntryKey, EntryKind, block_hash
-
-BLOCK = 256
-_TOKEN = np.dtype("<u4")
+from ..plan.blocks import BLOCK, BlockHashes, common_tokens
+from ..plan.ops import EntryKey, EntryKind
 
 
 @dataclass(eq=False)
@@ -43,50 +38,6 @@ class Match:
     def entries(self) -> list[Entry]:
         """Deepest first: the order in which they are best evicted."""
         return [*([self.snapshot] if self.snapshot else []), *reversed(self.spans)]
-
-
-def _common(a: bytes, b: bytes) -> int:
-    count = min(len(a), len(b)) // _TOKEN.itemsize
-    differs = np.flatnonzero(np.frombuffer(a, _TOKEN, count) != np.frombuffer(b, _TOKEN, count))
-    return int(differs[0]) if len(differs) else count
-
-
-class BlockHashes:
-    """A sequence's tokens as blocks. Tokens are only ever appended, so whole blocks are hashed once."""
-
-    def __init__(self, tokens: "array[int]", keys: "array[int] | None" = None, root: bytes = b"") -> None:
-        """`keys` stand in for the first tokens, where those do not tell one picture from another."""
-        self._tokens, self._keys = tokens, keys
-        self._root = root
-        self._whole: list[EntryKey] = []
-
-    def packed(self, start: int, end: int) -> bytes:
-        if self._keys and start < len(self._keys):
-            return (self._keys[start:end] + self._tokens[len(self._keys) : end]).tobytes()
-        return self._tokens[start:end].tobytes()
-
-    def _key(self, block: int, end: int) -> EntryKey:
-        """All blocks before it are in `_whole`."""
-        before = self._whole[block - 1] if block else None
-        parent = block_hash(before.parent, before.tokens) if before else self._root
-        return EntryKey(EntryKind.SPAN, parent, self.packed(block * BLOCK, end))
-
-    def spans(self, length: int, first: int = 0) -> Iterator[tuple[int, EntryKey]]:
-        """The start and key of each block in the first `length` tokens, from the one that holds `first`."""
-        for block in range(len(self._whole), length // BLOCK):
-            self._whole.append(self._key(block, (block + 1) * BLOCK))
-        for start in range(first // BLOCK * BLOCK, length, BLOCK):
-            block = start // BLOCK
-            yield start, self._whole[block] if start + BLOCK <= length else self._key(block, length)
-
-    def snapshot(self, length: int) -> EntryKey:
-        ((_, span),) = self.spans(length, length - 1)
-        return EntryKey(EntryKind.SNAPSHOT, span.parent, span.tokens)
-
-    def common_length(self, other: "BlockHashes") -> int:
-        if self._root != other._root:
-            return 0
-        return _common(self.packed(0, len(other._tokens)), other.packed(0, len(self._tokens)))
 
 
 def _tokens_of(entry: Entry) -> bytes:
@@ -139,7 +90,7 @@ class Index:
             if entry := self.get(key):
                 count = key.num_tokens
             else:
-                overlaps = [(_common(e.key.tokens, key.tokens), e) for e in self._neighbours(key)]
+                overlaps = [(common_tokens(e.key.tokens, key.tokens), e) for e in self._neighbours(key)]
                 count, entry = max(overlaps, key=lambda pair: (pair[0], pair[1].in_memory), default=(0, None))
             if entry is None or count == 0:
                 break

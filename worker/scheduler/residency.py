@@ -8,12 +8,12 @@ from collections.abc import Callable
 from itertools import chain, islice
 
 from ...protocol.events import Progress, RequestEvent
+from ..plan.budget import least_workspace
 from ..plan.footprint import capacity_for
 from ..plan.spec import ModelSpec
 from ..speculation.ngram import NgramLookup
 from .admission import Admission
 from .batches import Batches, needed_capacity
-from .budget import least_workspace
 from .images import Images
 from .ledger import Ledger, Tier
 from .prefixes import Prefixes

@@ -25,10 +25,10 @@ from ..executor import Executor
 from ..link import Link
 from ..model.loading import Model
 from ..plan import ops
+from ..plan.budget import SHORTEST_CONTEXT, budget_for
 from ..plan.footprint import Footprint
 from ..plan.ops import DiskReport, EntryKey, Plan, Result
 from ..plan.spec import Pressure
-from ..scheduler.budget import SHORTEST_CONTEXT, budget_for
 from ..vision.encoder import ImageEncoder
 from . import lockstep, messages
 from .combining import combine_reports, combine_specs, on_every_disk, scale_of

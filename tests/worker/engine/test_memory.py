@@ -6,8 +6,8 @@ import pytest
 
 from mlxd.protocol.commands import DiskCache
 from mlxd.protocol.errors import Fault
+from mlxd.worker.plan.budget import budget_for, least_workspace
 from mlxd.worker.plan.spec import Pressure
-from mlxd.worker.scheduler.budget import budget_for, least_workspace
 from support.worker import IN_FLIGHT, Worker, endless, random_tokens, raw
 
 

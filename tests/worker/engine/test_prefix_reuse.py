@@ -5,7 +5,7 @@ import pytest
 from mlxd.protocol.commands import DiskCache
 from mlxd.protocol.events import Progress
 from mlxd.protocol.generation import Chat, Generation, Message, Thinking, Tool, ToolCall
-from mlxd.worker.scheduler.budget import budget_for
+from mlxd.worker.plan.budget import budget_for
 from support.worker import Worker, endless, random_tokens, raw
 
 SYSTEM = Message("system", "Be brief and be right. " * 30)

@@ -15,7 +15,7 @@ from mlxd.protocol.commands import Load
 from mlxd.worker.model import loading
 from mlxd.worker.model.drafters import weights as head_weights
 from mlxd.worker.model.measure import nbytes
-from mlxd.worker.scheduler.budget import budget_for
+from mlxd.worker.plan.budget import budget_for
 from support import drafters, tiny
 from support.server import MLXD, Server, wait_until
 from support.worker import Worker, random_tokens, raw

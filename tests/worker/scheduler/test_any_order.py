@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import pytest
 
+from mlxd.worker.plan.budget import budget_for
 from mlxd.worker.plan.images import PromptImages
 from mlxd.worker.plan.spans import ImageSpan, Layout, Picture
 from mlxd.worker.plan.spec import DrafterSpec, Pressure
 from mlxd.worker.scheduler import batches
-from mlxd.worker.scheduler.budget import budget_for
 from simulation.mac import Mac, PlainReply
 from simulation.models import MODELS
 from simulation.runner import IMAGE_COST, VOCABULARY

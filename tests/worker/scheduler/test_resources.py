@@ -4,8 +4,8 @@ import tracemalloc
 
 import pytest
 
+from mlxd.worker.plan.budget import budget_for
 from mlxd.worker.plan.spec import Pressure
-from mlxd.worker.scheduler.budget import budget_for
 from simulation import scenarios
 from simulation.mac import Mac, PlainReply
 from simulation.models import MODELS

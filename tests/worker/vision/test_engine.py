@@ -10,7 +10,7 @@ from mlxd.protocol.commands import DiskCache
 from mlxd.protocol.errors import Fault
 from mlxd.protocol.generation import Chat, Generation, Image, Message, Sampling
 from mlxd.worker.device import ON_GPU
-from mlxd.worker.scheduler.budget import budget_for
+from mlxd.worker.plan.budget import budget_for
 from support import vision
 from support.worker import IN_FLIGHT, Worker, raw
 

@@ -19,9 +19,9 @@ from ....protocol.commands import Load
 from ....protocol.drafters import drafter_kind, own_head_files, why_mismatched
 from ...cache.batch import BatchCache
 from ...cache.layer import LayerCache
+from ...plan.budget import SHORTEST_CONTEXT, context_for
 from ...plan.footprint import Footprint, capacity_for
 from ...plan.spec import DrafterSpec, ModelSpec
-from ...scheduler.budget import SHORTEST_CONTEXT, context_for
 from ..checks import TOKENS
 from ..measure import nbytes
 from ..network import Network

@@ -2,11 +2,11 @@
 
 from bisect import bisect_right
 
-from ..plan.footprint import ENTRY_OVERHEAD, Footprint, capacity_for
-from .index import BLOCK
+from .blocks import BLOCK
+from .footprint import ENTRY_OVERHEAD, Footprint, capacity_for
 
-MIN_CHUNK = 32  # tokens; room for a pass this wide is always kept
-SHORTEST_CONTEXT = 64
+MIN_CHUNK = 32  # tokens, one tile of a matrix kernel. Room for a chunk this wide is always kept
+SHORTEST_CONTEXT = 64  # tokens; a budget that holds less cannot serve even a greeting and its reply
 
 
 def least_workspace(footprint: Footprint, slots: int, capacity: int) -> int:
