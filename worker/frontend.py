@@ -12,7 +12,7 @@ from ..protocol.generation import Chat, Generation, Infill, Prompt, RawText, Raw
 from ..protocol.vision import image_error
 from .output.planner import Planner
 from .output.reply import Reply, ReplyPlan
-from .plan.spans import ImageSpan, Picture
+from .plan.spans import ImageSpan, PreparedImage
 from .prompt.chat import Rendered
 from .prompt.checkpoint import read_text_files
 from .prompt.encoder import PromptEncoder
@@ -20,7 +20,7 @@ from .prompt.escape import Escaper
 from .prompt.infill import INFILL_MARKERS, InfillPrompts
 from .prompt.templates import ChatTemplates
 from .prompt.vocabulary import Vocabulary
-from .vision.prompt import Expanded, ImageExpander, picture_reader
+from .vision.prompt import Expanded, ImageExpander, image_reader
 
 _LONGEST_SUFFIX = 24  # the tokens that a template may add to ask for a reply
 
@@ -31,7 +31,7 @@ class Prepared:
     boundaries: list[int]  # lengths of the prefixes that later prompts are likely to share, ascending
     plan: ReplyPlan
     spans: tuple[ImageSpan, ...] = ()
-    pictures: dict[bytes, Picture] = field(default_factory=dict)  # by digest
+    by_digest: dict[bytes, PreparedImage] = field(default_factory=dict)
 
     def new_reply(self) -> Reply:
         return Reply(self.plan)
@@ -47,8 +47,8 @@ class Frontend:
         chat_template: str | None = None,
     ) -> None:
         files = read_text_files(folder, trust_remote_code)
-        self.pictures = pictures = picture_reader(folder)
-        templates = ChatTemplates(files, chat_template, pictures.processor if pictures else None)
+        self.image_reader = reader = image_reader(folder)
+        templates = ChatTemplates(files, chat_template, reader.processor if reader else None)
         self.template, format = templates.source, templates.format
         self._vocabulary = Vocabulary(
             files.tokenizer, logits_width, " ".join([templates.reserved, *INFILL_MARKERS])
@@ -57,7 +57,7 @@ class Frontend:
         self._encoder = PromptEncoder(
             files.tokenizer, self._vocabulary, escaper, files.opening or templates.opening
         )
-        self._images = pictures and ImageExpander(pictures, self._vocabulary.controls, self._encoder.rendered)
+        self._expander = reader and ImageExpander(reader, self._vocabulary.controls, self._encoder.rendered)
         self._infills = InfillPrompts(self._vocabulary, self._encoder, escaper)
         self._planner = Planner(self._vocabulary, self._encoder, format, files.declared_ends)
         self._renderers = templates.renderers(escaper)
@@ -86,8 +86,8 @@ class Frontend:
 
     def packed_tokens(self, prompt: Prompt, thinking: Thinking) -> "array[int]":
         if isinstance(prompt, Chat):
-            chat, pictures = self._read_images(self._offered(prompt))
-            return self._expand(self._render(chat, thinking).text, chat, pictures).tokens
+            chat, images = self._read_images(self._offered(prompt))
+            return self._expand(self._render(chat, thinking).text, chat, images).tokens
         if isinstance(prompt, Infill):
             return array("i", self._infills.encode(prompt)[0])
         if isinstance(prompt, RawText):
@@ -115,10 +115,10 @@ class Frontend:
         # Rendering holds the GIL, so what every template keeps is measured before it as well.
         kept = "".join(message.content for message in chat.messages if message.role != "assistant")
         self._encoder.refuse_oversized(kept, context)
-        chat, pictures = self._read_images(chat, context)
+        chat, images = self._read_images(chat, context)
         renderer, rendered = self._renderers.of(chat), self._render(chat, thinking)
         self._encoder.refuse_oversized(rendered.text, context)
-        expanded = self._expand(rendered.text, chat, pictures)
+        expanded = self._expand(rendered.text, chat, images)
         tokens = self._fitting(expanded.tokens, context)
         try:
             plan = self._planner.chat(generation, chat, rendered, renderer.controls.budget(thinking))
@@ -127,22 +127,22 @@ class Frontend:
         boundaries = {
             self._preamble_end(chat, thinking, expanded.tokens),
             self._history_end(tokens, chat.continue_last),
-            *(span.end for span in expanded.spans[-1:]),  # for another question about the same picture
+            *(span.end for span in expanded.spans[-1:]),  # for another question about the same image
         }
         inside = sorted(at for at in boundaries if 0 < at < len(tokens))
-        return Prepared(tokens, inside, plan, expanded.spans, expanded.pictures)
+        return Prepared(tokens, inside, plan, expanded.spans, expanded.by_digest)
 
-    def _read_images(self, chat: Chat, context: int | None = None) -> tuple[Chat, list[Picture]]:
+    def _read_images(self, chat: Chat, context: int | None = None) -> tuple[Chat, list[PreparedImage]]:
         if not any(message.images for message in chat.messages):
             return chat, []
-        if not self._images:
+        if not self._expander:
             raise image_error(None, "this model reads only text")
-        return self._images.read(chat, context)
+        return self._expander.read(chat, context)
 
-    def _expand(self, text: str, chat: Chat, pictures: list[Picture]) -> Expanded:
-        if not (pictures and self._images):
+    def _expand(self, text: str, chat: Chat, images: list[PreparedImage]) -> Expanded:
+        if not (images and self._expander):
             return Expanded(self._encoder.rendered(text))
-        return self._images.expand(text, self._renderers.of(chat).images(chat), pictures)
+        return self._expander.expand(text, self._renderers.of(chat).images(chat), images)
 
     def _offered(self, chat: Chat) -> Chat:
         """Checks the tools, and returns the conversation with those that the model is shown."""

@@ -32,7 +32,7 @@ class GenerationService:
         self.model = model = loading.load(load, early_frontend.start)
         self._frontend = frontend = early_frontend.result(model.network.logits_width)
         self._defaults = model_defaults(folder)
-        self._encoder = ImageEncoder(frontend.pictures) if frontend.pictures else None
+        self._encoder = ImageEncoder(frontend.image_reader) if frontend.image_reader else None
         self._executor = (SplitExecutor if load.part else Executor)(model, load, link, self._encoder)
         self._footprint = footprint = self._executor.spec.footprint
         self._own_context = min(model.spec.context, load.context or model.spec.context)
@@ -110,7 +110,7 @@ class GenerationService:
             generation.top_logprobs,
             generation.speculate is not False and bool(self.info.drafters),
             PredictedText(frontend.encode_text(prediction, context)) if prediction else None,
-            PromptImages(prepared.spans, prepared.pictures),
+            PromptImages(prepared.spans, prepared.by_digest),
             traced=generation.traced,
             adapter=adapter,
         )
@@ -140,7 +140,7 @@ class GenerationService:
             images.costs[span.digest] = cost
 
     def _context_beside_images(self, request: Request, context: int) -> int:
-        """A sequence that is preempted at any length must be able to read its pictures again."""
+        """A sequence that is preempted at any length must be able to read its images again."""
         nbytes, ceiling = request.images.nbytes(), self._usable.memory_ceiling
         context = context_for(self._footprint, ceiling - nbytes, context)
         if len(request.prompt) >= context:

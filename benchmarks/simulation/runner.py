@@ -192,7 +192,7 @@ class SimulatedRunner:
         return DiskReport(isinstance(op, ops.Read), present, absent)
 
     def _startencoding(self, op: ops.StartEncoding, _: Result) -> None:
-        key = ops.features_key(op.picture.digest)
+        key = ops.features_key(op.image.digest)
         assert key not in self._to_encode
         self._to_encode |= {ops.TOWER_KEY: 0.0, key: _IMAGE_SECONDS}
 

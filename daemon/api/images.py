@@ -39,7 +39,7 @@ async def resolve_images(request: web.Request, model: str, prompt: Prompt) -> Pr
             cause = f"{_TEXT_ONLY}, as {card.no_vision_reason}" if card.no_vision_reason else _TEXT_ONLY
             raise image_error(None, f"{cause}. Remove it from the last user message")
         return prompt.with_images(repeat(image_note(_TEXT_ONLY)))
-    # Chat apps keep the pictures that another model drew, and templates have no place for them.
+    # Chat apps keep the images that another model drew, and templates have no place for them.
     messages = tuple(
         message.with_images(repeat(_OMITTED_FROM_REPLY)) if message.role == "assistant" else message
         for message in prompt.messages

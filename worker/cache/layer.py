@@ -19,7 +19,7 @@ _FIRST_LAUNCH, _LAUNCH_STRIDE = 2, 8
 
 
 class BidirectionalMask(NamedTuple):
-    """For the tokens of a picture that attend to one another in both directions."""
+    """For the tokens of an image that attend to one another in both directions."""
 
     tokens: mx.array  # `[width, 1]`: how many later ones each token of the pass sees
     only_windows: bool  # full attention stays causal

@@ -1,13 +1,13 @@
-"""A prompt's pictures, with what each will take in memory."""
+"""A prompt's images, with what each will take in memory."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from .spans import ImageSpan, Picture
+from .spans import ImageSpan, PreparedImage
 
 
 class ImageCost(NamedTuple):
-    tower: int  # its weights, which all pictures share
+    tower: int  # its weights, which all images share
     features: int
     workspace: int  # to encode it, or for the one chunk that must read it whole
 
@@ -15,8 +15,8 @@ class ImageCost(NamedTuple):
 @dataclass(frozen=True)
 class PromptImages:
     spans: tuple[ImageSpan, ...] = ()
-    pictures: dict[bytes, Picture] = field(default_factory=dict)  # by digest, as are the costs
-    costs: dict[bytes, ImageCost] = field(default_factory=dict)
+    by_digest: dict[bytes, PreparedImage] = field(default_factory=dict)
+    costs: dict[bytes, ImageCost] = field(default_factory=dict)  # also by digest
 
     def ahead(self, length: int) -> list[ImageSpan]:
         """Those that are not wholly within the first `length` tokens."""

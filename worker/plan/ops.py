@@ -10,14 +10,14 @@ from enum import IntEnum
 from msgspec import Struct
 
 from .sampling import Logprobs, SampleRequest
-from .spans import ImageSpan, Picture
+from .spans import ImageSpan, PreparedImage
 
 
 class EntryKind(IntEnum):
     SPAN = 0  # keys and values of the entry's own tokens
     SNAPSHOT = 1  # window and recurrent state after the entry's last token
     # These two share the prefixes' memory, but are never on disk.
-    FEATURES = 2  # what the vision tower made of a picture
+    FEATURES = 2  # what the vision tower made of an image
     TOWER = 3
 
 
@@ -64,7 +64,7 @@ class Restore(_Op):
     spans: list[EntryKey]
     snapshot: EntryKey | None
     move: bool  # free the spans as they are copied
-    shift: int = 0  # the next token's position minus `length`, which pictures with 3-D positions lower
+    shift: int = 0  # the next token's position minus `length`, which images with 3-D positions lower
     in_place: bool = False  # the batch exists, with this capacity, and its one row starts with the prefix
 
 
@@ -115,11 +115,11 @@ class Delete(_Op):
     key: EntryKey
 
 
-# Pictures. One is encoded at a time, and its features stay until they are evicted.
+# Images. One is encoded at a time, and its features stay until they are evicted.
 
 
 class StartEncoding(_Op):
-    picture: Picture
+    image: PreparedImage
 
 
 class Encode(_Op):
@@ -147,7 +147,7 @@ class Segment(Struct, array_like=True, gc=False):
     tokens: list[int]
     sample: bool
     drafts: list[int] | int = 0  # the tokens, or how many to take from `Draft`
-    image: ImageSpan | None = None  # some of the tokens are this picture's. The pass then has one row
+    image: ImageSpan | None = None  # some of the tokens are this image's. The pass then has one row
     adapter: int = 0
 
     @property

@@ -1,4 +1,4 @@
-"""Where pictures lie in a prompt. Positions and cache keys follow from that, so they are never stored."""
+"""Where images lie in a prompt. Positions and cache keys follow from that, so they are never stored."""
 
 import hashlib
 from array import array
@@ -9,7 +9,7 @@ from msgspec import Struct
 
 
 class Layout(Struct, frozen=True):
-    """What a picture becomes: tiles of one size for the tower, and runs of image tokens in the prompt."""
+    """What an image becomes: tiles of one size for the tower, and runs of image tokens in the prompt."""
 
     tiles: int
     height: int  # of a tile, in pixels
@@ -26,11 +26,11 @@ class Layout(Struct, frozen=True):
 
     @property
     def position_shift(self) -> int:
-        """With 3-D positions, a picture takes up only as many as its longer side has tokens."""
+        """With 3-D positions, an image takes up only as many as its longer side has tokens."""
         return max(self.grid_width, self.tokens // self.grid_width) - self.tokens if self.grid_width else 0
 
 
-class Picture(Struct, frozen=True):
+class PreparedImage(Struct, frozen=True):
     digest: bytes  # of the pixels that the tower is given
     layout: Layout
     source: str  # base64, kept in place of the far larger pixels
@@ -59,7 +59,7 @@ class ImageSpan(Struct, frozen=True):
                 yield low, high, index * length + low - at
 
     def positions(self, start: int, end: int) -> np.ndarray:
-        """`[3, end - start]`: each token's time, row and column, before the shifts of earlier pictures."""
+        """`[3, end - start]`: each token's time, row and column, before the shifts of earlier images."""
         indices = np.arange(start, end, dtype=np.int32)
         rows, columns = np.divmod(indices - self.start, self.layout.grid_width)
         inside = self.start + np.stack([0 * rows, rows, columns])
@@ -73,7 +73,7 @@ def position_shift(spans: Sequence[ImageSpan], length: int) -> int:
 
 
 def cache_keys(prompt: "array[int]", spans: Sequence[ImageSpan]) -> "array[int]":
-    """The prompt up to its last image, with 31 bits of a picture's digest in place of each image token.
+    """The prompt up to its last image, with 31 bits of an image's digest in place of each image token.
 
     The top bit is set, so no text can spell them.
     """

@@ -1,4 +1,4 @@
-"""The runner's side of pictures: the tower's work, the features that it leaves, and passes that read them."""
+"""The runner's side of images: the tower's work, the features that it leaves, and passes that read them."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +8,7 @@ import mlx.core as mx
 from ..cache.batch import Stack
 from ..model.network import Network
 from ..plan.ops import TOWER_KEY, EntryKey, Segment
-from ..plan.spans import Picture
+from ..plan.spans import PreparedImage
 from ..vision.encoder import Encoding, ImageEncoder
 from ..vision.inputs import ImagePass
 
@@ -20,9 +20,9 @@ class ImageRunner:
         self.encodings: dict[bytes, Encoding] = {}  # by digest, finished or not
         self._newest = b""
 
-    def start(self, picture: Picture) -> None:
-        self._newest = picture.digest
-        self.encodings[picture.digest] = self.encoder.start(picture)
+    def start(self, image: PreparedImage) -> None:
+        self._newest = image.digest
+        self.encodings[image.digest] = self.encoder.start(image)
 
     def encode(self, seconds: float) -> bool:
         return self.encodings[self._newest].advance(seconds)

@@ -83,8 +83,8 @@ class Runner:
             case ops.Commit(batch, keep):
                 self.caches[batch].stacks[0].commit(keep)
                 self._logits, self._tentative = _NOTHING, False
-            case ops.StartEncoding(picture):
-                self.images.start(picture)
+            case ops.StartEncoding(image):
+                self.images.start(image)
             case ops.Encode(seconds):
                 result.encoded = self.images.encode(seconds)
 

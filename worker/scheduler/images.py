@@ -92,7 +92,7 @@ class Images:
         self._open = _OpenPicture(sequence, span, encoded=bool(self._take(features_key(span.digest))))
         if not self._open.encoded:
             self._tower_bytes = images.costs[span.digest].tower
-            self._ledger.plan.append(StartEncoding(images.pictures[span.digest]))
+            self._ledger.plan.append(StartEncoding(images.by_digest[span.digest]))
 
     def _take(self, key: EntryKey) -> int:
         """Move what is cached into the reservation. Returns its size, or 0 if it is not cached."""

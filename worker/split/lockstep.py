@@ -40,6 +40,6 @@ def from_leader(array: mx.array) -> mx.array:
 
 
 def features_from_leader(features: mx.array | None) -> mx.array:
-    """The same for a picture's features, of which a follower knows nothing."""
+    """The same for an image's features, of which a follower knows nothing."""
     shape: Any = from_leader(mx.array((0, 0, 0) if features is None else features.shape)).tolist()
     return from_leader(mx.zeros(shape) if features is None else features.astype(mx.float32))

@@ -1,4 +1,4 @@
-"""From base64 text to the upright RGB picture that a person would see."""
+"""From base64 text to the upright RGB image that a person would see."""
 
 import binascii
 import io
@@ -83,7 +83,7 @@ def _turn(image: Image.Image) -> Image.Transpose | None:
     # `ImageOps.exif_transpose` also writes the metadata back, and fails on the odd tags that editors leave.
     try:
         return _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    except Exception:  # viewers show a picture whose metadata is damaged
+    except Exception:  # viewers show an image whose metadata is damaged
         return None
 
 

@@ -1,4 +1,4 @@
-"""Runs a tower over pictures, a slice of time at a go."""
+"""Runs a tower over images, a slice of time at a go."""
 
 import re
 import time
@@ -14,17 +14,17 @@ from ...protocol.vision import FAMILIES, TOWER_WEIGHT
 from .. import device
 from ..model.hooks.loader import quantize_like
 from ..plan.images import ImageCost
-from ..plan.spans import Layout, Picture
+from ..plan.spans import Layout, PreparedImage
 from ..weights import read_weights
-from .pictures import PictureReader
 from .processors import Tiles
+from .reader import ImageReader
 from .towers.tower import Tower
 
 
 class ImageEncoder:
     """The tower is built at the first image. Its weights are lazy: each slice reads those that it uses."""
 
-    def __init__(self, reader: PictureReader) -> None:
+    def __init__(self, reader: ImageReader) -> None:
         self.config, self._reader = reader.processor.config, reader
         self._tower: Tower | None = None
 
@@ -59,8 +59,8 @@ class ImageEncoder:
     def _weight_bytes(self) -> int:
         return sum(array.nbytes for array in self._parameters)
 
-    def start(self, picture: Picture) -> "Encoding":
-        tiles = self._reader.tiles(picture)
+    def start(self, image: PreparedImage) -> "Encoding":
+        tiles = self._reader.tiles(image)
         return Encoding(tiles, self._slices(tiles))
 
     @property
@@ -87,7 +87,7 @@ class ImageEncoder:
 
 
 class Encoding:
-    """One picture's way through the tower."""
+    """One image's way through the tower."""
 
     def __init__(self, tiles: Future[Tiles], slices: Generator[mx.array, None, mx.array]) -> None:
         self._tiles, self._slices = tiles, slices

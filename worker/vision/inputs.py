@@ -19,7 +19,7 @@ _DEFAULT_SECTIONS = {"qwen3_5": (11, 11, 10), "qwen3_vl": (24, 20, 20)}
 
 
 class ImagePass:
-    """One row's tokens from `start` on, some of which belong to a picture."""
+    """One row's tokens from `start` on, some of which belong to an image."""
 
     def __init__(
         self, config: dict[str, Any], span: ImageSpan, features: mx.array, start: int, tokens: list[int]
@@ -45,7 +45,7 @@ class ImagePass:
 
     @contextmanager
     def applied(self, module: Any, shift: int, more_layers: Sequence[Any] = ()) -> Iterator[None]:
-        """Inside, the model takes the picture's features, and its layers and `more_layers` its positions."""
+        """Inside, the model takes the image's features, and its layers and `more_layers` its positions."""
         decoder = getattr(module, "language_model", module).model
         layers = {index: layer for index, layer in enumerate(decoder.layers) if layer}  # a pipeline has gaps
         with ExitStack() as wrapped:

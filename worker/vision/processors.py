@@ -1,4 +1,4 @@
-"""How each family sizes a picture, and what it writes in the prompt for it.
+"""How each family sizes an image, and what it writes in the prompt for it.
 
 The sizes and the resampling are those of transformers' Pillow image processors. Pixels stay in bytes
 here, a quarter of the size of floats, and are normalized as the tower reads them.
@@ -128,7 +128,7 @@ class SmolVlmProcessor(Processor):
     markers = ("<fake_token_around_image>",)
 
     def prepare(self, image: Image.Image, low_detail: bool) -> tuple[Layout, Tiles]:
-        """A grid of tiles, then the whole picture as one more."""
+        """A grid of tiles, then the whole image as one more."""
         side = self.settings.max_image_size["longest_edge"]
         options = {"do_image_splitting": False, "do_resize": False} if low_detail else {}
         result = self.settings(

@@ -8,7 +8,7 @@ import pytest
 
 from mlxd.worker.plan.budget import budget_for
 from mlxd.worker.plan.images import PromptImages
-from mlxd.worker.plan.spans import ImageSpan, Layout, Picture
+from mlxd.worker.plan.spans import ImageSpan, Layout, PreparedImage
 from mlxd.worker.plan.spec import DrafterSpec, Pressure
 from mlxd.worker.scheduler import batches
 from simulation.mac import Mac, PlainReply
@@ -49,7 +49,7 @@ def with_images(rng, prompt):
             digest = bytes([length % 256, rng.randrange(2)])
             spans.append(ImageSpan(digest, Layout(1, 8, 8, "", length, two_way=length == 64), (start,)))
             prompt[start : start + length] = [IMAGE_TOKEN] * length
-    pictures = {span.digest: Picture(span.digest, span.layout, "", False) for span in spans}
+    pictures = {span.digest: PreparedImage(span.digest, span.layout, "", False) for span in spans}
     return prompt, PromptImages(tuple(spans), pictures, dict.fromkeys(pictures, IMAGE_COST))
 
 

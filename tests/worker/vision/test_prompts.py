@@ -24,7 +24,7 @@ def message(role, number, **fields):
 def shown(frontend, *messages, **chat):
     """The prompt's numbered words and images, in order."""
     prepared = frontend.prepare(Generation(Chat(messages, **chat)), 30_000)
-    numbers = {digest: SOURCES.index(picture.source) for digest, picture in prepared.pictures.items()}
+    numbers = {digest: SOURCES.index(picture.source) for digest, picture in prepared.by_digest.items()}
     text, start = "", 0
     for span in prepared.spans:
         text += frontend.detokenize(prepared.tokens[start : span.start]) + f"@{numbers[span.digest]}i"

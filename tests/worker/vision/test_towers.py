@@ -11,7 +11,7 @@ from mlxd.protocol.generation import Image
 from mlxd.protocol.vision import TOWER_WEIGHT, vision_support
 from mlxd.worker import device
 from mlxd.worker.vision.encoder import ImageEncoder
-from mlxd.worker.vision.prompt import picture_reader
+from mlxd.worker.vision.prompt import image_reader
 from mlxd.worker.vision.towers import tower
 from support.vision import KINDS, PICTURES, encoded, picture
 
@@ -19,7 +19,7 @@ TOWERS = ["qwen3-vl", "gemma3", "gemma4-small", "gemma4-unified", "mistral3", "s
 
 
 def prepare(folder, image=PICTURES[0]):
-    reader = picture_reader(folder)
+    reader = image_reader(folder)
     return ImageEncoder(reader), next(reader.read([Image(encoded(image))]))
 
 

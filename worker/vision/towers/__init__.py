@@ -1,1 +1,1 @@
-"""The vision towers: each turns a picture's tiles into one embedding per image token."""
+"""The vision towers: each turns an image's tiles into one embedding per image token."""

@@ -40,7 +40,7 @@ class Tower(nn.Module):
         if kernel.ndim > 2:
             # A convolution whose stride is its size is a linear layer over patches.
             kernel = kernel if kernel.shape[-1] == 3 else mx.moveaxis(kernel, 1, -1)
-            if kernel.ndim == 5:  # made for video: a still picture is the same in each frame
+            if kernel.ndim == 5:  # made for video: a still image is the same in each frame
                 kernel = kernel.astype(mx.float32).sum(axis=1).astype(kernel.dtype)
             weights["patch_embedding.weight"] = kernel.reshape(len(kernel), -1)
         return weights

@@ -15,8 +15,8 @@ from PIL import ImageOps
 
 from mlxd.protocol.errors import RequestError
 from mlxd.protocol.generation import Image
-from mlxd.worker.vision import decoding, pictures
-from mlxd.worker.vision.pictures import PictureReader
+from mlxd.worker.vision import decoding
+from mlxd.worker.vision import reader as reading
 from mlxd.worker.vision.processors import (
     MAX_IMAGE_TOKENS,
     Gemma4Processor,
@@ -24,6 +24,7 @@ from mlxd.worker.vision.processors import (
     QwenProcessor,
     SmolVlmProcessor,
 )
+from mlxd.worker.vision.reader import ImageReader
 from support.vision import KINDS, encoded, picture
 
 CLEAN = picture(5, 32, 16)
@@ -46,7 +47,7 @@ def turned(orientation: int, undo) -> dict:
 
 @pytest.fixture
 def reader(vision_model):
-    return PictureReader(QwenProcessor(vision_model("qwen3.5"), KINDS["qwen3.5"].config))
+    return ImageReader(QwenProcessor(vision_model("qwen3.5"), KINDS["qwen3.5"].config))
 
 
 def with_a_resolution_in_words(orientation: int) -> bytes:
@@ -191,7 +192,7 @@ def test_the_digest_follows_the_pixels_and_not_the_file(reader):
 
 def test_an_image_is_decoded_once_until_its_pixels_are_needed_again(reader, monkeypatch):
     decoded = []
-    monkeypatch.setattr(pictures, "decode", lambda image: decoded.append(1) or decoding.decode(image))
+    monkeypatch.setattr(reading, "decode", lambda image: decoded.append(1) or decoding.decode(image))
     for _ in range(3):
         (read,) = reader.read([Image(encoded(CLEAN))])
     first = reader.tiles(read).result()

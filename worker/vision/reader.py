@@ -12,27 +12,27 @@ from PIL.Image import Image as Opened
 
 from ...protocol.generation import Image
 from ...protocol.vision import image_error, image_note
-from ..plan.spans import Layout, Picture
+from ..plan.spans import Layout, PreparedImage
 from ..remembered import Remembered
 from .decoding import BadImage, decode, open_image
 from .processors import Processor, Tiles
 
-_THREADS = 2  # each may hold a few copies of the largest picture
-_REMEMBERED_PICTURES = 4096
+_THREADS = 2  # each may hold a few copies of the largest image
+_REMEMBERED_IMAGES = 4096
 _REMEMBERED_TILE_BYTES = 64 << 20
 
-_Known = tuple[bytes, Layout] | str  # a picture's digest and layout, or why it cannot be read
+_Known = tuple[bytes, Layout] | str  # an image's digest and layout, or why it cannot be read
 
 
-class PictureReader:
+class ImageReader:
     def __init__(self, processor: Processor) -> None:
         self.processor = processor
         self._threads = ThreadPoolExecutor(_THREADS, "images")
-        self._known: Remembered[tuple[bytes, bool], _Known] = Remembered(_REMEMBERED_PICTURES)
-        self._tiles: Remembered[bytes, Tiles] = Remembered(_REMEMBERED_TILE_BYTES)  # by the picture's digest
+        self._known: Remembered[tuple[bytes, bool], _Known] = Remembered(_REMEMBERED_IMAGES)
+        self._tiles: Remembered[bytes, Tiles] = Remembered(_REMEMBERED_TILE_BYTES)  # by the image's digest
 
-    def read(self, images: Sequence[Image]) -> Iterator[Picture | str]:
-        """Each picture, or the note for an optional one that cannot be read.
+    def read(self, images: Sequence[Image]) -> Iterator[PreparedImage | str]:
+        """Each image, or the note for an optional one that cannot be read.
 
         Every header is checked first. An image is then decoded only when the caller asks for it.
         """
@@ -49,13 +49,13 @@ class PictureReader:
             yield (
                 image_note(known)
                 if isinstance(known, str)
-                else Picture(*known, image.source, image.low_detail)
+                else PreparedImage(*known, image.source, image.low_detail)
             )
 
-    def tiles(self, picture: Picture) -> Future[Tiles]:
-        if (tiles := self._tiles.pop(picture.digest)) is None:
+    def tiles(self, image: PreparedImage) -> Future[Tiles]:
+        if (tiles := self._tiles.pop(image.digest)) is None:
             return self._threads.submit(
-                lambda: self.processor.prepare(decode(open_image(picture.source)), picture.low_detail)[1]
+                lambda: self.processor.prepare(decode(open_image(image.source)), image.low_detail)[1]
             )
         ready: Future[Tiles] = Future()
         ready.set_result(tiles)
