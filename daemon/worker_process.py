@@ -17,7 +17,8 @@ def worker_command(module: str, *arguments: str) -> list[str]:
 def worker_environment() -> dict[str, str]:
     """A checkpoint's own Python may run there, so it does not get the API key. Nor does it download."""
     environment = {key: value for key, value in os.environ.items() if key != "MLXD_API_KEY"}
-    return environment | {"HF_HUB_OFFLINE": "1"}
+    # mlx-lm and checkpoints' own code open text files with no encoding, which would mean the locale's.
+    return environment | {"HF_HUB_OFFLINE": "1", "PYTHONUTF8": "1"}
 
 
 def run_module(module: str, request: object, reply_type: type[T], seconds: float) -> T:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from .checkpoint import file_stamps
+from .stamps import Stamps
 
 _CONFIG, MLX_WEIGHTS, _PEFT_WEIGHTS = (
     "adapter_config.json",
@@ -15,7 +15,7 @@ _CONFIG, MLX_WEIGHTS, _PEFT_WEIGHTS = (
 
 class Adapter(Struct, frozen=True, order=True):
     folder: str
-    stamp: str  # of its files, so that new training gets a new worker
+    version: str  # of its files, so that a retrained adapter gets a new worker
     size: int = 0  # of its weights on disk
 
 
@@ -35,5 +35,5 @@ def adapter_files(folder: Path) -> tuple[Path, Path]:
     return folder / _CONFIG, found[0]
 
 
-def stamp_adapter(folder: Path) -> str:
-    return repr(file_stamps(adapter_files(folder)))
+def stamp_adapter(folder: Path) -> Stamps:
+    return Stamps.of(adapter_files(folder))

@@ -1,17 +1,19 @@
 """Which files make a model, and which version of them. Both processes, and every load, ask here."""
 
-import hashlib
 import json
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from .stamps import Stamps
+
 ENCODER_TYPES = ("bert", "camembert", "modernbert", "mpnet", "nomic_bert", "roberta", "xlm-roberta")
 INDEX = "model.safetensors.index.json"
+UNDECLARED_CONTEXT = 32768  # for a model whose config declares none. The `context` setting can raise it
 
 # Sidecars hold weights that the language model does not load. Each has a whole MTP head or vision tower, and
 # copies for other servers may be quantized otherwise, so only the first of a list that exists is used.
@@ -25,6 +27,10 @@ _TOWER_SIDECARS = (
 )
 _TEMPLATES = "additional_chat_templates"
 _METADATA = (".json", ".jsonl", ".jinja", ".model", ".tiktoken", ".txt", ".py")
+# The metadata that a load may read. Notes and logs have the same suffixes, and must not reload a model.
+_LOADED = re.compile(r"config|token|vocab|merges|tekken|template|modules|\.(index\.json|jinja|model|py)$")
+# The metadata that changes what the network computes from given tokens and images.
+_COMPUTED_WITH = re.compile(r"config\.json|hf_quant_config\.json|\w*processor_config\.json|.*\.py")
 _NUMBERED_SHARD = re.compile(r"(model[^/]*)-\d+-of-(\d+)\.safetensors")
 _LARGEST_HEADER = 100_000_000  # safetensors' own limit
 _CONTEXT_KEYS = (
@@ -51,6 +57,16 @@ class ModelFiles:
     @property
     def weights(self) -> tuple[str, ...]:
         return self.shards + self.head + self.tower + self.modules
+
+    @property
+    def loaded(self) -> tuple[str, ...]:
+        """All that a worker may read. A change to any of them makes a new version of the model."""
+        return self.weights + tuple(name for name in self.metadata if _LOADED.search(name))
+
+    @property
+    def network(self) -> tuple[str, ...]:
+        """All that cached keys and values depend on. A new chat template leaves them valid."""
+        return (*filter(_COMPUTED_WITH.fullmatch, self.metadata), *self.shards, *self.tower)
 
 
 def select_files(names: Collection[str], read: Callable[[str], Any]) -> ModelFiles:
@@ -154,6 +170,18 @@ def shard_paths(folder: Path) -> list[Path]:
     return [folder / name for name in model_files(folder).shards]
 
 
+def network_paths(folder: Path) -> list[Path]:
+    return [folder / name for name in model_files(folder).network]
+
+
+def stamp_checkpoint(folder: Path) -> Stamps:
+    return Stamps.of(folder / name for name in model_files(folder).loaded)
+
+
+def stamp_files(folder: Path) -> str:
+    return stamp_checkpoint(folder).version
+
+
 def read_json(path: Path) -> Any:
     """A file that is absent declares nothing."""
     try:
@@ -162,18 +190,6 @@ def read_json(path: Path) -> Any:
         return {}
     except ValueError as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from None
-
-
-def stamp_files(folder: Path) -> str:
-    """Changes whenever the weights, the tokenizer or the template may have."""
-    kinds = (".safetensors", ".json", ".jinja")
-    files = sorted(file for file in folder.glob("[!.]*") if file.suffix in kinds and file.is_file())
-    return hashlib.sha256(repr(file_stamps(files)).encode()).hexdigest()
-
-
-def file_stamps(files: Iterable[Path]) -> list[tuple[int, ...]]:
-    # Any write to a file changes its ctime, which no program can set. Hashing the weights would take seconds.
-    return [(stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in map(Path.stat, files)]
 
 
 def safetensors_header(file: Path) -> bytes:
@@ -199,6 +215,8 @@ def declared_context(config: dict[str, Any]) -> int | None:
     if rope.get("rope_type", rope.get("type")) == "yarn":
         stretched = int((rope.get("factor") or 1) * (rope.get("original_max_position_embeddings") or 0))
         return max([stretched, *limits[:1]]) or None
+    if not limits and config.get("model_type") in ("gemma3", "gemma3_text"):
+        return 131072  # transformers' default for Gemma 3, which its configs therefore leave out
     return limits[0] if limits else None
 
 

@@ -1,10 +1,12 @@
 """What both processes read from a drafter's files: its kind, and whether it was made for a model's shape."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
-from .checkpoint import read_json, tensor_names
+from .checkpoint import model_files, read_json, tensor_names
+from .stamps import Stamps
 
 DrafterKind = Literal["mtp", "assistant", "dflash", "draft_model"]
 
@@ -65,13 +67,26 @@ def own_head_files(folder: Path) -> list[Path]:
     config = read_json(folder / "config.json")
     if "mtp" not in possible_kinds(config):
         return []
-    prefix, shards = head_prefix(config), sorted(folder.glob("model*.safetensors"))
-    return sidecar_files(folder) or [file for file in shards if any(map(prefix.match, tensor_names(file)))]
+    files, prefix = model_files(folder), head_prefix(config)
+    holders = (name for name in files.shards if any(map(prefix.match, tensor_names(folder / name))))
+    return [folder / name for name in files.head or holders]
 
 
-def sidecar_files(folder: Path) -> list[Path]:
-    """At most one. Each holds a whole head, and copies for other servers may be quantized otherwise."""
-    return [folder / name for name in SIDECARS if (folder / name).is_file()][:1]
+def drafter_weights(source: Path) -> list[Path]:
+    """`source` is a drafter's folder. As an `mtp_path` it may also be a file, or a folder of loose files."""
+    if not source.is_dir():
+        return [source]
+    if not any(source.glob("model*.safetensors")):
+        return sorted(source.glob("[!.]*.safetensors"))
+    files = model_files(source)
+    return [source / name for name in files.head or files.shards]
+
+
+def stamp_drafter(source: Path) -> Stamps:
+    """Its weights, and the config beside them. Loading it reports what is wrong with them."""
+    with suppress(OSError, ValueError):
+        return Stamps.of([source / "config.json", *drafter_weights(source)])
+    return Stamps.of([source])
 
 
 def _text(config: dict[str, Any]) -> dict[str, Any]:

@@ -4,14 +4,17 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .checkpoint import read_json, tensor_names
+from .checkpoint import model_files, read_json, tensor_names
 from .errors import RequestError
 
 MAX_IMAGES = 100  # in one request
 
-# A tower's weights, under the names of Hugging Face and of mlx-community.
+# The names of a tower's weights, at Hugging Face and in mlx-community's conversions. Some trainers save the
+# tower under the language model's prefix.
+TOWER_PREFIX = re.compile(r"(model\.)?(language_model\.)*")
 TOWER_WEIGHT = re.compile(
-    r"(model\.)?(visual|vision_(tower|model|embedder)|multi_modal_projector|connector|embed_vision)\."
+    TOWER_PREFIX.pattern
+    + r"(visual|vision_(tower|model|embedder)|multi_modal_projector|connector|embed_vision)\."
 )
 
 FAMILIES = {
@@ -30,13 +33,19 @@ class VisionSupport(NamedTuple):
     obstacle: str = ""  # why, if it was made to read images
 
 
+def tower_files(folder: Path) -> list[Path]:
+    """The files that may hold the tower's weights. Where two have a tensor, the later one's is used."""
+    files = model_files(folder)
+    return [folder / name for name in files.shards + files.tower]
+
+
 def vision_support(folder: Path, config: dict[str, Any]) -> VisionSupport:
     if not config.get("vision_config"):
         return VisionSupport()
     family = FAMILIES.get(str(config.get("model_type")))
     if family is None:
         return VisionSupport(None, f"mlxd has no vision tower for {config.get('model_type')}")
-    names = (name for file in folder.glob("model*.safetensors") for name in tensor_names(file))
+    names = (name for file in tower_files(folder) for name in tensor_names(file))
     if not any(map(TOWER_WEIGHT.match, names)):
         return VisionSupport(None, "its vision weights were left out when it was converted")
     separate = (folder / "preprocessor_config.json").exists()

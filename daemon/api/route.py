@@ -31,8 +31,8 @@ class Route:
         async def with_body(request: web.Request) -> web.StreamResponse:
             body, live = await read_body(request, model), request.app[LIVE_CONFIG]
             name = getattr(body, "model", None)
-            if name and name.removesuffix(":latest") not in live.catalog.models:
-                await live.look_for_models()  # it may have just arrived
+            if name or isinstance(body, ModelFields):
+                await live.check_files(name, body.kind if isinstance(body, ModelFields) else None)
             if isinstance(body, ModelFields) and not name:
                 body.model = live.catalog.find(None, body.kind).name
             return await self.handler(request, body)

@@ -3,11 +3,13 @@
 from pathlib import Path
 
 from ...protocol.adapter import Adapter, adapter_files, stamp_adapter
+from ...protocol.stamps import Stamps
 from .checkpoint import Unusable
 from .deadline import read_in_time
 
 
-def read_adapter(folder: Path, key: str) -> Adapter:
+def read_adapter(folder: Path, key: str) -> tuple[Adapter, Stamps]:
+    """Also returns the paths to watch for a new version."""
     try:
         return read_in_time(_read, folder)
     except OSError as error:
@@ -16,6 +18,7 @@ def read_adapter(folder: Path, key: str) -> Adapter:
         raise Unusable(f"{key}: {error}") from None
 
 
-def _read(folder: Path) -> Adapter:
+def _read(folder: Path) -> tuple[Adapter, Stamps]:
+    listing, stamps = Stamps.of([folder]), stamp_adapter(folder)
     _, weights = adapter_files(folder)
-    return Adapter(str(folder.resolve()), stamp_adapter(folder), weights.stat().st_size)
+    return Adapter(str(folder.resolve()), stamps.version, weights.stat().st_size), listing + stamps

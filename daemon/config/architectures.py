@@ -31,7 +31,7 @@ def _mlx_lm_types() -> frozenset[str]:
     package = Path(spec.origin).parent
     types = {module.stem for module in (package / "models").iterdir()}
     for table in re.findall(
-        r"^MODEL_\w*REMAPPING = (\{.*?^\})", (package / "utils.py").read_text(), re.M | re.S
+        r"^MODEL_\w*REMAPPING = (\{.*?^\})", (package / "utils.py").read_text(encoding="utf-8"), re.M | re.S
     ):
         types.update(key if isinstance(key, str) else key[0] for key in ast.literal_eval(table))
     return frozenset(types)

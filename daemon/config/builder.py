@@ -3,7 +3,6 @@
 import math
 import os
 from collections.abc import Callable, Set
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -11,15 +10,18 @@ from typing import Any
 
 import msgspec
 
+from ...protocol.checkpoint import UNDECLARED_CONTEXT
 from ...protocol.commands import DiskCache, Load, ModelKind
+from ...protocol.drafters import stamp_drafter
 from ...protocol.split import Split
+from ...protocol.stamps import Stamps
 from ..home import Home
 from .adapters import read_adapter
-from .catalog import Catalog, CommandLine, ServedModel
+from .catalog import Catalog, CommandLine, ServedModel, share_workers
 from .checkpoint import Checkpoint, Unusable, read_checkpoint
 from .deadline import read_in_time
 from .discovery import absolute, current_revision, find_models, search_folders
-from .drafters import DrafterFinder, FoundDrafters, sidecar_bytes
+from .drafters import DrafterFinder, FoundDrafters
 from .file import key_path, suggestion
 from .names import alias_owners, check_names
 from .schema import Config, ModelSettings
@@ -40,94 +42,130 @@ def build_catalog(
     """Reads the disk, so it may block. What is wrong with one model's files is that model's fault alone."""
     command_line = command_line or CommandLine()
     check_names(config, home, command_line.models)
-    return _Builder(config, home, command_line).build(previous.found if previous else {})
+    return _Builder(config, home, command_line, previous or Catalog({})).build()
+
+
+def reread_model(
+    name: str, config: Config, home: Home, command_line: CommandLine, previous: Catalog
+) -> Catalog:
+    """A catalog of just this name and the others for its checkpoint. No other model's disk is touched."""
+    model = previous.models.get(name)
+    folder = model and model.checkpoint.folder
+    names = {name, *(each.name for each in previous.models.values() if each.checkpoint.folder == folder)}
+    return _Builder(config, home, command_line, previous).rebuild(names)
 
 
 class _Builder:
-    def __init__(self, config: Config, home: Home, command_line: CommandLine) -> None:
-        self._config, self._home = config, home
+    def __init__(self, config: Config, home: Home, command_line: CommandLine, previous: Catalog) -> None:
+        self._config, self._home, self._previous = config, home, previous
         self._named, self._flags = command_line.models, command_line.settings
         self._added = command_line.added
         self._defaults = config.defaults.stated() | ({} if self._named else self._flags)
         self._found: dict[str, Path] | None = None
+        self._search_is_old = False
         self._aliases = alias_owners(config)
         self._catalog = Catalog({}, config.fallback)
 
-    def build(self, found_before: dict[str, Path]) -> Catalog:
-        config, models = self._config, self._catalog.models
-        named = dict.fromkeys((*self._named, *config.models, *self._aliases))
-        for name in named:
-            self._add(name, partial(self._entry, name))
+    def build(self) -> Catalog:
+        models = self._catalog.models
+        self._add_all(lambda name: True)
         if not self._named:
-            self._discover(named.keys(), found_before)
-        for name in sorted(self._added.keys() - {*named, *models}):
-            with suppress(Unusable):  # one that was deleted is forgotten
-                self._add(name, partial(_bare, read_checkpoint(current_revision(self._added[name]))))
-                self._catalog.unusable.pop(name, None)
-        if config.fallback and config.fallback not in (*models, *self._catalog.missing):
-            self._add(config.fallback, partial(self._follow, config.fallback, "fallback"))
+            self._check_model_folders()
+        self._add_fallback()
         # A drafter that a model uses is no problem to report.
         used = {
             each
             for model in models.values()
             for each in (*model.load.found_drafters, model.load.draft_folder)
         }
-        for name in list(self._catalog.unusable) if used - {None} else ():
-            if os.path.realpath(self._on_disk().get(name, "")) in used:
-                del self._catalog.unusable[name]
-        # A name that turns speculation off does so request by request, and so can share a worker.
-        speculating = {model.load for model in models.values() if model.settings.speculation}
-        for name, model in models.items():
-            if model.load not in speculating:
-                models[name] = replace(model, load=msgspec.structs.replace(model.load, speculation=False))
-        self._share_adapters()
+        if used - {None}:
+            for name in list(self._catalog.unusable):
+                if os.path.realpath(self._on_disk().get(name, "")) in used:
+                    del self._catalog.unusable[name]
+        return replace(self._catalog, models=share_workers(models), on_disk=self._found)
+
+    def rebuild(self, names: Set[str]) -> Catalog:
+        self._found, self._search_is_old = self._previous.on_disk, True
+        self._add_all(names.__contains__)
+        if self._config.fallback in names:
+            self._add_fallback()
         return self._catalog
 
-    def _share_adapters(self) -> None:
-        """A worker loads the adapters of all the names that it serves."""
-        models = self._catalog.models
-        tuned = sorted((model.adapter, name, model.load) for name, model in models.items() if model.adapter)
-        for name, model in models.items():
-            if adapters := tuple(dict.fromkeys(adapter for adapter, _, load in tuned if load == model.load)):
-                load = msgspec.structs.replace(model.load, adapters=adapters)
-                weights = model.weight_bytes + sum(adapter.size for adapter in adapters)
-                models[name] = replace(model, load=load, weight_bytes=weights)
+    def _add_all(self, wanted: Callable[[str], bool]) -> None:
+        named = dict.fromkeys((*self._named, *self._config.models, *self._aliases))
+        for name in filter(wanted, named):
+            self._add(name, partial(self._entry, name))
+        for name, folder in sorted(self._discoverable().items()):
+            if wanted(name) and name not in named:
+                self._add_discovered(name, self._latest(folder))
+        for name in filter(wanted, sorted(self._added.keys() - {*named, *self._catalog.models})):
+            try:
+                self._add(name, partial(_bare, read_checkpoint(current_revision(self._added[name]))))
+                self._catalog.unusable.pop(name, None)
+            except Unusable as error:
+                if self._search_is_old:  # the next full scan forgets one that was deleted
+                    self._catalog.missing[name] = str(error)
+
+    def _add_fallback(self) -> None:
+        name = self._config.fallback
+        if name and name not in (*self._catalog.models, *self._catalog.missing):
+            self._add(name, partial(self._follow, name, "fallback"))
 
     def _add(self, name: str, find: Callable[[], _Resolved]) -> None:
+        catalog, table = self._catalog, self._config.models.get(name)
+        if kind := (table and table.kind) or self._previous.kinds.get(name):
+            catalog.kinds[name] = kind  # in case its files cannot be read
         try:
             entry = find()
+            catalog.kinds[name] = entry.kind
             if entry.checkpoint.unsupported:
                 raise Unusable(entry.checkpoint.unsupported)
-            self._catalog.models[name] = self._serve(name, entry)
+            catalog.models[name] = self._serve(name, entry)
+            catalog.missing.pop(name, None)
         except Unusable as error:
-            self._catalog.missing[name] = str(error)
+            catalog.missing[name] = str(error)
 
-    def _discover(self, taken: Set[str], found_before: dict[str, Path]) -> None:
-        own, catalog = [self._path(folder) for folder in self._config.model_folders], self._catalog
-        folders = self._on_disk() if self._config.discover else find_models(own)
-        for name in sorted(folders.keys() - taken):
-            try:
-                checkpoint = read_checkpoint(folders[name])
-                if reason := checkpoint.unsupported or checkpoint.doubt:
-                    raise Unusable(reason)
-                if checkpoint.has_own_code and not self._defaults.get("trust_remote_code"):
-                    raise Unusable("its architecture is in Python code of its own: see trust_remote_code")
-            except Unusable as error:
-                catalog.unusable[name] = str(error)
+    def _discoverable(self) -> dict[str, Path]:
+        if self._named:
+            return {}
+        if self._config.discover:
+            return self._on_disk()
+        return self._previous.found if self._search_is_old else find_models(self._model_folders)
+
+    def _add_discovered(self, name: str, folder: Path) -> None:
+        try:
+            checkpoint = read_checkpoint(folder)
+        except Unusable as error:
+            if name in self._previous.found:  # it was served, so its files are probably being replaced
+                problems = map(_why_unreadable, filter(folder.is_relative_to, self._model_folders))
+                self._expect_back(name, folder, next(filter(None, problems), str(error)))
             else:
-                self._add(name, partial(_bare, checkpoint))
-                catalog.found[name] = folders[name]
-        # A model that was deleted is forgotten. One on a disk that was unplugged is expected back.
-        for root in own:
-            try:
-                read_in_time(os.listdir, root)
-            except OSError as error:
-                catalog.folder_problems.append(
-                    cause := f"model_folders: {root} cannot be read: {error.strerror}"
-                )
-                for name, folder in found_before.items():
-                    if folder.is_relative_to(root) and name not in folders and name not in taken:
-                        catalog.missing[name], catalog.found[name] = cause, folder
+                self._catalog.unusable[name] = str(error)
+            return
+        if reason := checkpoint.unsupported or checkpoint.doubt:
+            self._catalog.unusable[name] = reason
+        elif checkpoint.has_own_code and not self._defaults.get("trust_remote_code"):
+            self._catalog.unusable[name] = (
+                "its architecture is in Python code of its own: see trust_remote_code"
+            )
+        else:
+            self._add(name, partial(_bare, checkpoint))
+            self._catalog.found[name] = folder
+
+    def _check_model_folders(self) -> None:
+        """A model that was deleted is forgotten. One on a disk that was unplugged is expected back."""
+        catalog = self._catalog
+        for root in self._model_folders:
+            if cause := _why_unreadable(root):
+                catalog.folder_problems.append(cause)
+                known = {*catalog.models, *catalog.missing, *catalog.unusable}
+                for name, folder in self._previous.found.items():
+                    if folder.is_relative_to(root) and name not in known:
+                        self._expect_back(name, folder, cause)
+
+    def _expect_back(self, name: str, folder: Path, cause: str) -> None:
+        self._catalog.missing[name], self._catalog.found[name] = cause, folder
+        self._catalog.kinds[name] = self._previous.kinds.get(name, "generate")
 
     def _entry(self, name: str) -> _Resolved:
         """The model behind a name that the owner wrote, with the settings of every name on the way."""
@@ -166,7 +204,7 @@ class _Builder:
         if reference.startswith(("/", "~", ".")):
             return self._path(reference)
         if folder := self._on_disk().get(reference):
-            return folder
+            return self._latest(folder)
         if os.path.isdir(self._path(reference)):
             return self._path(reference)
         hint = suggestion(reference, [*self._on_disk(), *self._config.models.keys() - {reference}])
@@ -195,31 +233,49 @@ class _Builder:
                     f"{key_path('models', name, 'nodes')}: only a model that generates can be split"
                 )
             load = msgspec.structs.replace(common, context=settings.context)
-            return ServedModel(name, checkpoint, settings, load, checkpoint.memory)
+            return ServedModel(
+                name,
+                checkpoint,
+                settings,
+                load,
+                checkpoint.memory,
+                versions=(checkpoint.version,),
+                watched=checkpoint.watched,
+            )
 
         def key(setting: str) -> str:
             if setting in self._flags:
                 return "--" + setting.replace("_", "-")
             return key_path("models", name, setting) if setting in entry.stated else f"defaults.{setting}"
 
-        draft = mtp = template = None
-        adapter = read_adapter(self._path(settings.adapter), key("adapter")) if settings.adapter else None
+        draft = mtp = template = adapter = None
+        watched, head = checkpoint.watched, Stamps()
+        if settings.adapter:
+            adapter, stamps = read_adapter(self._path(settings.adapter), key("adapter"))
+            watched += stamps
         if settings.draft_model:
             reference = settings.draft_model
             if os.path.isabs(reference) and not os.path.exists(reference):
                 reference = str(current_revision(Path(reference)))  # any revision of a drafter will do
             draft = self._follow(reference, key("draft_model")).checkpoint
-        if settings.mtp_path and not os.path.exists(mtp := self._path(settings.mtp_path)):
-            raise Unusable(f"{key('mtp_path')}: {mtp} does not exist")
+        if settings.mtp_path:
+            if not os.path.exists(mtp := self._path(settings.mtp_path)):
+                raise Unusable(f"{key('mtp_path')}: {mtp} does not exist")
+            head = stamp_drafter(mtp)
         if settings.chat_template:
+            watched += Stamps.of([self._path(settings.chat_template)])
             try:
                 template = self._path(settings.chat_template).read_text(encoding="utf-8-sig")
             except (OSError, ValueError) as error:
                 raise Unusable(f"{key('chat_template')}: expected a UTF-8 file: {error}") from None
         found = self._finder.find(checkpoint) if settings.find_drafters and not draft else FoundDrafters()
+        drafters = [draft] if draft else found.best + found.runners_up
+        # A request lowers its own context, so only a name that raises it needs a worker of its own.
+        raises_context = not checkpoint.context and (settings.context or 0) > UNDECLARED_CONTEXT
         on_disk = settings.disk_cache and settings.prefix_cache
         load = msgspec.structs.replace(
             common,
+            context=settings.context if raises_context else None,
             draft_folder=str(draft.folder) if draft else None,
             mtp_path=str(mtp) if mtp else None,
             found_drafters=tuple(str(drafter.folder) for drafter in found.best + found.runners_up),
@@ -240,9 +296,11 @@ class _Builder:
             sum(each.memory for each in networks),
             token_bytes * (settings.kv_bits or 16) // 16,
             self._shared_names(name) if load.split else (),
-            sum(each.memory for each in found.best) + sidecar_bytes(checkpoint.folder),
+            sum(each.memory for each in found.best) + checkpoint.head_bytes,
             adapter=adapter,
             warnings=tuple(found.warnings),
+            versions=(checkpoint.version, head.version, *(each.version for each in drafters)),
+            watched=sum((each.watched for each in drafters), watched + head),
         )
 
     def _shared_names(self, name: str) -> tuple[str, ...]:
@@ -257,6 +315,14 @@ class _Builder:
     def _finder(self) -> DrafterFinder:
         return DrafterFinder(self._on_disk().values())
 
+    @property
+    def _model_folders(self) -> list[Path]:
+        return [self._path(folder) for folder in self._config.model_folders]
+
+    def _latest(self, folder: Path) -> Path:
+        """Another revision may have been pulled since an old search found the folder."""
+        return current_revision(folder) if self._search_is_old else folder
+
     def _on_disk(self) -> dict[str, Path]:
         if self._found is None:
             self._found = find_models(search_folders(self._config, self._home))
@@ -270,6 +336,14 @@ class _Builder:
             return read_checkpoint(folder)
         except Unusable as error:
             raise Unusable(f"{key}: {error}") from None
+
+
+def _why_unreadable(model_folder: Path) -> str | None:
+    try:
+        read_in_time(os.listdir, model_folder)
+    except OSError as error:
+        return f"model_folders: {model_folder} cannot be read: {error.strerror}"
+    return None
 
 
 def _bare(checkpoint: Checkpoint) -> _Resolved:

@@ -1,19 +1,25 @@
 """The names that the server offers. A request's `model` is looked up here and is never used as a path."""
 
-from dataclasses import dataclass, field
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+import msgspec
 
 from ...protocol.adapter import Adapter
 from ...protocol.commands import Load, ModelKind
 from ...protocol.errors import Fault, RequestError
+from ...protocol.stamps import Stamps
 from .checkpoint import Checkpoint
 from .file import suggestion
 from .schema import ModelSettings
 
+T = TypeVar("T")
+
 _NAMES_IN_AN_ERROR = 20
 
-WorkerKey = tuple[Load, int, float]
+WorkerKey = tuple[Load, tuple[str, ...]]
 
 
 @dataclass(frozen=True)
@@ -35,11 +41,13 @@ class ServedModel:
     optional_bytes: int = 0  # of drafters that were found, which it can run without
     adapter: Adapter | None = None
     warnings: tuple[str, ...] = ()  # of drafters that bear its name and cannot be read
+    versions: tuple[str, ...] = ()  # of its checkpoint and of its drafters
+    watched: Stamps = field(default=Stamps(), compare=False, repr=False)  # all the files that it stands on
 
     @property
     def key(self) -> WorkerKey:
-        """Equal for the names that share a worker. New weights in the same folder get a new one."""
-        return self.load, self.checkpoint.size, self.checkpoint.modified
+        """Equal for the names that share a worker. Changed files in the same folder get a new one."""
+        return self.load, self.versions
 
 
 @dataclass(frozen=True)
@@ -50,22 +58,44 @@ class Catalog:
     unusable: dict[str, str] = field(default_factory=dict)  # found on disk, and not offered. Both say why
     found: dict[str, Path] = field(default_factory=dict)  # where the discovered ones are, or last were
     folder_problems: list[str] = field(default_factory=list)  # of `model_folders`
+    kinds: dict[str, ModelKind] = field(default_factory=dict)  # also of missing names, where it is known
+    on_disk: dict[str, Path] | None = field(default=None, compare=False)  # the last search, if there was one
 
     def has_files(self, checkpoint: Checkpoint) -> bool:
         return any(model.checkpoint == checkpoint for model in self.models.values())
 
+    def updated(self, part: "Catalog") -> "Catalog":
+        """A copy in which the names that `part` knows are as it has them."""
+        names = {*part.models, *part.missing, *part.unusable}
+
+        def merged(old: dict[str, T], new: dict[str, T]) -> dict[str, T]:
+            return {name: each for name, each in (old | new).items() if name in new or name not in names}
+
+        return replace(
+            self,
+            models=share_workers(merged(self.models, part.models)),
+            missing=merged(self.missing, part.missing),
+            unusable=merged(self.unusable, part.unusable),
+            found=self.found | part.found,
+            kinds=self.kinds | part.kinds,
+        )
+
+    def resolve(self, name: str | None, kind: ModelKind | None = None) -> str | None:
+        """The known name that a request means. With no name, one of the route's `kind` is preferred."""
+        wanted = name or self._default(kind) or ""
+        bare = wanted.removesuffix(":latest")  # to Ollama's users, these are one name
+        for each in (wanted, bare, f"{bare}:latest", self.fallback):
+            if each in self.models or each in self.missing or each in self.unusable:
+                return each
+        return None
+
     def find(self, name: str | None, kind: ModelKind | None = None) -> ServedModel:
-        """With no name, the fallback or the only model. Of those, one of the `kind` is preferred."""
-        if not name and (model := self._default(kind)):
-            return model
-        bare = (name or "").removesuffix(":latest")  # to Ollama's users, these are one name
-        for wanted in (name or "", bare, f"{bare}:latest", self.fallback or ""):
-            if model := self.models.get(wanted):
+        if known := self.resolve(name, kind):
+            if model := self.models.get(known):
                 return model
-            if cause := self.missing.get(wanted):
-                raise RequestError(f"{wanted} cannot be loaded: {cause}", Fault.UNAVAILABLE)
-            if reason := self.unusable.get(wanted):
-                raise RequestError(f"{wanted} is not offered: {reason}", Fault.UNKNOWN_MODEL)
+            if cause := self.missing.get(known):
+                raise RequestError(f"{known} cannot be loaded: {cause}", Fault.UNAVAILABLE)
+            raise RequestError(f"{known} is not offered: {self.unusable[known]}", Fault.UNKNOWN_MODEL)
         names = list(self.models)
         listed = ", ".join(names[:_NAMES_IN_AN_ERROR]) + ", ..." * (len(names) > _NAMES_IN_AN_ERROR)
         offered = f"This server offers: {listed}" if names else "This server has no models: see `mlxd pull`"
@@ -74,10 +104,30 @@ class Catalog:
         hint = suggestion(name[:200], names)
         raise RequestError(f"model {name[:200]!r} not found{hint}. {offered}", Fault.UNKNOWN_MODEL)
 
-    def _default(self, kind: ModelKind | None) -> ServedModel | None:
-        models = list(self.models.values())
-        models = [model for model in models if model.load.kind == kind] or models
-        if fallback := next((model for model in models if model.name == self.fallback), None):
-            return fallback
-        distinct = {(model.load, model.adapter) for model in models}
-        return models[0] if len(distinct) == 1 and not self.missing else None
+    def _default(self, kind: ModelKind | None) -> str | None:
+        """The fallback, or the only model. A missing one counts, so that no other takes its place unseen."""
+        names = [*self.models, *self.missing]
+        names = [name for name in names if self.kinds.get(name, "generate") == kind] or names
+        if self.fallback in names:
+            return self.fallback
+        distinct = {(each.load, each.adapter) if (each := self.models.get(name)) else name for name in names}
+        return names[0] if len(distinct) == 1 else None
+
+
+def share_workers(models: dict[str, ServedModel]) -> dict[str, ServedModel]:
+    """Gives one `Load` to the names that differ only in what each request can choose.
+
+    Their worker loads all of their adapters, and its drafters if any of them speculates.
+    """
+    groups: dict[Load, list[ServedModel]] = defaultdict(list)
+    for model in models.values():
+        groups[msgspec.structs.replace(model.load, speculation=False, adapters=())].append(model)
+    shared = dict(models)
+    for bare, group in groups.items():
+        adapters = tuple(sorted({model.adapter for model in group if model.adapter}))
+        speculation = any(model.settings.speculation for model in group)
+        load = msgspec.structs.replace(bare, speculation=speculation, adapters=adapters)
+        for model in group:
+            added = sum(each.size for each in adapters) - sum(each.size for each in model.load.adapters)
+            shared[model.name] = replace(model, load=load, weight_bytes=model.weight_bytes + added)
+    return shared

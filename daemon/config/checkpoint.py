@@ -1,12 +1,20 @@
 """What a model's folder says about it, read without loading anything."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ...protocol.checkpoint import ENCODER_TYPES, declared_context, read_json, retrieval_context
+from ...protocol.checkpoint import (
+    ENCODER_TYPES,
+    IncompleteCheckpoint,
+    declared_context,
+    model_files,
+    read_json,
+    retrieval_context,
+)
 from ...protocol.commands import ModelKind
+from ...protocol.stamps import Stamps
 from ...protocol.vision import vision_support
 from ..mac import ON_MAC
 from .architectures import why_unsupported
@@ -26,8 +34,9 @@ class Checkpoint:
     architecture: str
     context: int | None
     quantization_bits: int | None
-    size: int  # of the weights on disk
-    memory: int  # an estimate of the weights once loaded
+    size: int  # of the weights on disk, sidecars included
+    memory: int  # an estimate of the weights once loaded, without the sidecars
+    head_bytes: int  # of an MTP head in a sidecar
     token_bytes: int  # an estimate of its KV cache per token; 0 if the config does not say
     modified: float
     unsupported: str | None  # why it cannot be served, though it may draft for another
@@ -35,11 +44,15 @@ class Checkpoint:
     has_own_code: bool
     vision: bool  # whether it reads images
     no_vision_reason: str  # why not, if it was made to
+    version: str  # differs whenever a file that a worker reads has changed
+    watched: Stamps = field(compare=False, repr=False)  # while these are unchanged, so is all the above
 
 
 def read_checkpoint(folder: Path) -> Checkpoint:
     try:
         return read_in_time(_read, folder)
+    except IncompleteCheckpoint as error:
+        raise Unusable(str(error)) from None
     except OSError as error:
         raise Unusable(f"{error.filename} cannot be read: {error.strerror}") from None
     except (AttributeError, KeyError, TypeError, ValueError) as error:
@@ -49,15 +62,25 @@ def read_checkpoint(folder: Path) -> Checkpoint:
 def _read(folder: Path) -> Checkpoint:
     if not folder.is_dir():
         raise Unusable(f"{folder} is not a folder" if folder.exists() else f"the folder {folder} is missing")
+    listings = Stamps.of([folder, *_revisions(folder)])
     modules = _json(folder / "modules.json")
     inner = folder / modules[0]["path"] if modules else folder  # older embedders keep the model one down
-    config = _json(inner / "config.json")
-    if not config:
+    if not (inner / "config.json").exists():
         if any(inner.glob("*.gguf")):
             raise Unusable(f"{inner} holds GGUF weights, which MLX cannot serve: get an MLX conversion")
         raise Unusable(f"{inner} has no config.json")
-    weights = [file.stat() for file in _weight_files(inner)]
-    size = sum(file.st_size for file in weights)
+    # The stamps come before the reads, so that a change in between shows at the next request.
+    config_stamp, config = Stamps.of([inner / "config.json"]), _json(inner / "config.json")
+    if not config:
+        raise Unusable(f"{inner / 'config.json'} is empty")
+    files = model_files(folder)
+    stamps = Stamps.of(folder / name for name in files.loaded)
+    subfolders = Stamps.of({(folder / name).parent for name in files.loaded} - {folder})
+    weights = {name: (folder / name).stat() for name in files.weights}
+
+    def size(names: tuple[str, ...]) -> int:
+        return sum(weights[name].st_size for name in names)
+
     text = config | (config.get("text_config") or {})
     bits = _bits(config)
     kind, certain = _kind(folder, config, bool(modules))
@@ -68,16 +91,29 @@ def _read(folder: Path) -> Checkpoint:
         architecture=str(config.get("model_type", "")),
         context=declared_context(config) if kind == "generate" else retrieval_context(inner, config),
         quantization_bits=bits and int(bits),
-        size=size,
-        memory=loaded_bytes(size, config),
+        size=size(files.weights),
+        memory=loaded_bytes(size(files.shards + files.modules), config),
+        head_bytes=size(files.head),
         token_bytes=_cached_values(text) * (4 if _is_widened(config) or _is_float32(config) else 2),
-        modified=max(file.st_mtime for file in weights),
+        modified=max(file.st_mtime for file in weights.values()),
         unsupported=why_unsupported(config),
         doubt=_doubt(inner, certain),
         has_own_code=bool(config.get("model_file")),
         vision=tower.family is not None and kind == "generate",
         no_vision_reason=tower.obstacle,
+        version=stamps.version,
+        watched=listings + config_stamp + stamps + subfolders,
     )
+
+
+def _revisions(folder: Path) -> list[Path]:
+    """For a folder in the Hugging Face cache, the paths that change when another revision arrives."""
+    for snapshots in folder.parents[:2]:  # a variant such as `4bit` lies one further down
+        if snapshots.name == "snapshots":
+            variant = folder.relative_to(snapshots).parts[1:]
+            others = (snapshot.joinpath(*variant) for snapshot in snapshots.iterdir())
+            return [snapshots, snapshots.parent / "refs/main", *others]
+    return []
 
 
 def loaded_bytes(size: int, config: dict[str, Any]) -> int:
@@ -140,19 +176,10 @@ def _kind(folder: Path, config: dict[str, Any], has_modules: bool) -> tuple[Mode
     causal = head.endswith(("ForCausalLM", "LMHeadModel"))
     if head.endswith("Model") and not causal:
         return "embed", False  # a decoder with no head to generate with
-    wraps_causal = head.endswith("ForConditionalGeneration") and "text_config" in config
+    # T5 and Whisper have such a head too, and neither of these keys.
+    multimodal = "text_config" in config or "vision_config" in config
+    wraps_causal = head.endswith("ForConditionalGeneration") and multimodal
     return "generate", causal or wraps_causal or (not head and "vocab_size" in config)
-
-
-def _weight_files(folder: Path) -> list[Path]:
-    files = sorted(folder.glob("model*.safetensors"))
-    if not files:
-        raise Unusable(f"{folder} has no model*.safetensors file (GGUF and PyTorch weights cannot be served)")
-    # A shard's name says how many there are. The index may not: converters copy the original's unchanged.
-    _, numbered, total = files[0].stem.rpartition("-of-")
-    if numbered and total.isdigit() and len(files) < int(total):
-        raise Unusable(f"{folder} has {len(files)} of its {int(total)} weight files: finish the download")
-    return files
 
 
 def _json(path: Path) -> Any:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ...protocol.checkpoint import read_json
-from ...protocol.drafters import drafter_kind, sidecar_files, why_mismatched
+from ...protocol.drafters import drafter_kind, why_mismatched
 from .checkpoint import Checkpoint, Unusable, read_checkpoint
 
 # Words at the end of a name that tell how it was converted, and not what it is. `qat` is not one: such a
@@ -64,11 +64,6 @@ class DrafterFinder:
                 found.runners_up.append(drafter)
         found.best = sorted(best.values(), key=lambda drafter: drafter.size)
         return found
-
-
-def sidecar_bytes(folder: Path) -> int:
-    """Of an MTP head that lies in a model's folder, and outside its shards."""
-    return sum(file.stat().st_size for file in sidecar_files(folder))
 
 
 def _drafters_among(folders: Iterable[Path]) -> dict[Path, list[str]]:

@@ -7,13 +7,18 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial, reduce
 from pathlib import Path
 from typing import Any
 
 from aiohttp import web
 
+from ...protocol.commands import ModelKind
+from ...protocol.errors import Fault, RequestError
+from ...protocol.stamps import stamp
 from ..home import Home
-from .builder import build_catalog
+from . import deadline
+from .builder import build_catalog, reread_model
 from .catalog import Catalog, CommandLine
 from .checkpoint import Unusable, read_checkpoint
 from .discovery import find_models, search_folders
@@ -51,19 +56,22 @@ class LiveConfig:
         )
         self._scan: asyncio.Task[None] | None = None
         self._scan_due = False
+        self._checks: dict[str, asyncio.Task[None]] = {}  # of one name's files, while they are under way
+        self._reread_during_scan: list[Catalog] = []
         self._patient_until = self._changed_at = 0.0
-        self._stamp = self._file_stamp()
+        self._stamp = stamp(self.home.config)
         self._text = read_text(home)
         self.config = self._parse(self._text)
         check_exposure(self.config)
         self.catalog = Catalog({})
         self._adopt(build_catalog(self.config, home, self.command_line))
+        self._scanned = time.monotonic()
         if models and models.keys() <= self.catalog.missing.keys():
             raise ConfigError("; ".join(f"{name}: {self.catalog.missing[name]}" for name in models))
 
     async def reload(self) -> None:
         """Raises ConfigError, and then changes nothing. Keys take effect whatever state the disks are in."""
-        self._stamp = self._file_stamp()
+        self._stamp = stamp(self.home.config)
         try:
             text, written = self._read()
             # The socket stays bound, so the need for a key is judged by the address in use.
@@ -84,7 +92,7 @@ class LiveConfig:
         seen, changed_at = self._stamp, 0.0
         while True:
             await asyncio.sleep(_POLL_SECONDS)
-            previous, seen = seen, self._file_stamp()
+            previous, seen = seen, stamp(self.home.config)
             if seen != previous:  # an editor may be halfway through saving a changing file
                 changed_at = time.monotonic()
             elif seen != self._stamp:
@@ -109,6 +117,39 @@ class LiveConfig:
         self.scan_if_stale()
         if self._scan and (left := self._patient_until - time.monotonic()) > 0:
             await asyncio.wait([self._scan], timeout=left)
+
+    async def check_files(self, name: str | None, kind: ModelKind | None = None) -> None:
+        """Brings the model that a request names up to date with its files. No other disk is waited for."""
+        if name and name.removesuffix(":latest") not in self.catalog.models:
+            await self.look_for_models()  # it may have just arrived
+        if not (known := self.catalog.resolve(name, kind)):
+            return
+        try:
+            async with asyncio.timeout(deadline.SECONDS):
+                if earlier := self._checks.get(known):  # it may have looked before this request arrived
+                    await asyncio.wait([earlier])
+                if known not in self._checks:
+                    self._checks[known] = asyncio.create_task(self._check(known))
+                await asyncio.shield(self._checks[known])
+        except TimeoutError:
+            raise RequestError(f"the disk that holds {known} does not answer", Fault.UNAVAILABLE) from None
+
+    async def _check(self, name: str) -> None:
+        """Usually one `stat` of each of the model's files. Only after a change are they read again."""
+        try:
+            model = self.catalog.models.get(name)
+            if model and not await asyncio.wrap_future(deadline.in_own_thread(model.watched.changed)):
+                return
+            config = part = None
+            while config is not self.config or part is None:  # a reload may overtake the read
+                config = self.config
+                read = partial(reread_model, name, config, self.home, self.command_line, self.catalog)
+                part = await asyncio.wrap_future(deadline.in_own_thread(read))
+            if self._scan:
+                self._reread_during_scan.append(part)
+            self._adopt(self.catalog.updated(part))
+        finally:
+            del self._checks[name]
 
     async def rescan(self) -> None:
         """Look at the disk now, since something is known to have changed."""
@@ -137,12 +178,16 @@ class LiveConfig:
             while self._scan_due:
                 self._scan_due = False
                 arguments = self.config, self.home, self.command_line, self.catalog
-                self._adopt(await asyncio.to_thread(build_catalog, *arguments))
+                self._reread_during_scan = []
+                catalog = await asyncio.to_thread(build_catalog, *arguments)
+                self._scanned = time.monotonic()
+                # A slow scan must not bring back files that a request has since found replaced.
+                self._adopt(reduce(Catalog.updated, self._reread_during_scan, catalog))
         finally:
             self._scan = None
 
     def _adopt(self, catalog: Catalog) -> None:
-        before, self.catalog, self._scanned = self.catalog, catalog, time.monotonic()
+        before, self.catalog = self.catalog, catalog
         for name, cause in catalog.missing.items() - before.missing.items():
             log.warning("%s cannot be loaded: %s", name, cause)
         for name in before.missing.keys() & catalog.models.keys():
@@ -150,7 +195,7 @@ class LiveConfig:
         for problem in set(catalog.folder_problems) - set(before.folder_problems):
             log.warning("%s", problem)
         if catalog != before:
-            self._changed_at = self._scanned
+            self._changed_at = time.monotonic()
             self._notify()
 
     def _notify(self) -> None:
@@ -174,12 +219,6 @@ class LiveConfig:
         with suppress(ConfigError):
             return bool(self.config.api_keys) and not self._read()[1].api_keys
         return False
-
-    def _file_stamp(self) -> tuple[int, int, int] | None:
-        """Unlike mtime, ctime also shows a change of permissions, and a copy that keeps the old times."""
-        with suppress(OSError):
-            status = self.home.config.stat()
-            return status.st_ino, status.st_size, status.st_ctime_ns
 
 
 def _from_here(key: str, value: Any) -> Any:

@@ -55,4 +55,4 @@ def peft_tensors(adapter: Path) -> dict[str, mx.array]:
 
 
 def listed(*folders: Path) -> tuple[Adapter, ...]:
-    return tuple(Adapter(str(folder), stamp_adapter(folder)) for folder in folders)
+    return tuple(Adapter(str(folder), stamp_adapter(folder).version) for folder in folders)

@@ -6,6 +6,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from ...protocol.checkpoint import declared_context, shard_paths
 from ...protocol.commands import Load
 from ...protocol.split import Part
 from .. import device
@@ -22,11 +23,13 @@ def load_lazily(folder: Path, settings: Load) -> tuple[Any, dict[str, Any]]:
     """Also returns the config, with that of a multimodal checkpoint's language model at its top."""
     module, config = load_model(
         folder,
-        checkpoint_files(folder)[1:],
+        shard_paths(folder),
         trust_remote_code=settings.trust_remote_code,
         **loader_options(folder),
     )
     device.use_fastest_dtype(module)
+    if settings.context and not declared_context(config):
+        config["model_max_length"] = settings.context
     return module, config | (config.get("text_config") or {})
 
 
@@ -43,7 +46,3 @@ def load_network(
     mx.eval(module.parameters())
     fusion.absorb_attention(module)
     return probe.build_network(module, config, settings.kv_bits, store)
-
-
-def checkpoint_files(folder: Path) -> list[Path]:
-    return [folder / "config.json", *sorted(folder.glob("model*.safetensors"))]

@@ -10,12 +10,13 @@ from pathlib import Path
 import mlx.core as mx
 
 from ...protocol.cache_folder import FORMAT_VERSION
-from ...protocol.checkpoint import file_stamps
+from ...protocol.checkpoint import network_paths
 from ...protocol.commands import Load
+from ...protocol.stamps import Stamps
 from ..cache.layer import LayerCache
 from ..plan.spec import ModelSpec
 from .adapters.library import Adapters
-from .checkpoint import checkpoint_files, load_network
+from .checkpoint import load_network
 from .drafters.drafter import Drafter
 from .drafters.kinds import add_drafters, cache_templates
 from .network import Network
@@ -39,14 +40,14 @@ def load(settings: Load, on_reading: Callable[[], None] = lambda: None) -> Model
     folder = Path(settings.folder)
     drafted = add_drafters(*load_network(folder, settings, settings.part, on_reading), settings)
     network, drafters = drafted.network, drafted.drafters
-    files = [*checkpoint_files(folder), *(file for drafter in drafters for file in drafter.files)]
+    stamps = Stamps.of(network_paths(folder)) + drafted.stamps
     adapters = Adapters(network, settings.adapters)
     spec = adapters.counted_in(drafted.spec)
     mx.clear_cache()
-    return Model(network, drafters, spec, _identity(files, network, settings), adapters, drafted.warnings)
+    return Model(network, drafters, spec, _identity(stamps, network, settings), adapters, drafted.warnings)
 
 
-def _identity(files: list[Path], network: Network, settings: Load) -> str:
+def _identity(stamps: Stamps, network: Network, settings: Load) -> str:
     dtypes = [str(array.dtype) for layer in network.cache_template for array in layer.arrays()]
-    facts = [FORMAT_VERSION, version("mlx-lm"), file_stamps(files), dtypes, settings.kv_bits]
+    facts = [FORMAT_VERSION, version("mlx-lm"), stamps.version, dtypes, settings.kv_bits]
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]

@@ -8,7 +8,7 @@ import mlx.core as mx
 from mlx.utils import tree_flatten
 from mlx_lm.models.base import scaled_dot_product_attention
 
-from ...protocol.checkpoint import declared_context
+from ...protocol.checkpoint import UNDECLARED_CONTEXT, declared_context
 from ..cache.attention import FullAttention
 from ..cache.layer import Pass
 from ..plan.footprint import NARROW_WIDTH, Footprint
@@ -16,7 +16,6 @@ from ..plan.spec import ModelSpec
 from .fusion import absorbed_width
 from .network import Network
 
-_UNDECLARED_CONTEXT = 32768
 _MEASURED_WIDTH = 16
 _KERNEL_WIDTH, _KERNEL_CONTEXT = 32, 1024
 _OPAQUE_GROWTH = 256  # mlx-lm's caches grow in steps of this many tokens
@@ -63,7 +62,7 @@ def measure(network: Network, config: dict[str, Any]) -> ModelSpec:
     )
     return ModelSpec(
         footprint,
-        declared_context(config) or _UNDECLARED_CONTEXT,
+        declared_context(config) or UNDECLARED_CONTEXT,
         pass_seconds,
         attention_share=4 * heads * sum(layer.key_width for layer in full) / footprint.weight_bytes,
         can_batch=network.can_batch,

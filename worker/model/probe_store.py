@@ -10,7 +10,7 @@ import mlx.core as mx
 import msgspec
 
 from ...protocol.cache_folder import probe_prefix
-from ...protocol.checkpoint import read_json
+from ...protocol.checkpoint import read_json, shard_paths
 from ...protocol.commands import Load
 from ..blas import load_fast_blas
 from ..plan.spec import ModelSpec
@@ -69,9 +69,9 @@ _CODE = _code_digest()  # as it was imported: an upgrade may replace the files w
 
 def _digest(folder: Path, settings: Load) -> str:
     """Covers all that the checks depend on: the checkpoint, the device, the libraries and this code."""
-    facts = _CODE, mx.device_info().get("architecture"), load_fast_blas(), settings.kv_bits
+    facts = _CODE, mx.device_info().get("architecture"), load_fast_blas(), settings.kv_bits, settings.context
     digest = hashlib.sha256(repr(facts).encode() + (folder / "config.json").read_bytes())
-    for file in sorted(folder.glob("model*.safetensors")):
+    for file in shard_paths(folder):
         with file.open("rb") as weights:
             size = file.stat().st_size
             for sample in range(_SAMPLES):

@@ -8,7 +8,7 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from ...protocol.checkpoint import ENCODER_TYPES
+from ...protocol.checkpoint import ENCODER_TYPES, shard_paths
 from ...protocol.commands import Load
 from ..device import use_fastest_dtype
 from ..model.hooks.loader import load_model
@@ -89,7 +89,7 @@ def _load_network(recipe: Recipe, reranks: bool) -> Any:
 
     network, _ = load_model(
         recipe.folder,
-        sorted(recipe.folder.glob("model*.safetensors")),
+        shard_paths(recipe.folder),
         model_config={"labels": labels},
         get_model_classes=classes,
     )

@@ -2,15 +2,17 @@
 
 import re
 import time
-from collections.abc import Generator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, wait
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
 from typing import Any
 
 import mlx.core as mx
 from mlx.utils import tree_flatten
 
-from ...protocol.vision import FAMILIES, TOWER_WEIGHT
+from ...protocol.errors import Fault, RequestError
+from ...protocol.vision import FAMILIES, TOWER_PREFIX, TOWER_WEIGHT, tower_files
 from .. import device
 from ..model.hooks.loader import quantize_like
 from ..plan.images import ImageCost
@@ -22,24 +24,44 @@ from .towers.tower import Tower
 
 
 class ImageEncoder:
-    """The tower is built at the first image. Its weights are lazy: each slice reads those that it uses."""
+    """The tower is built at the first image. Its weights are lazy: each slice reads those that it uses.
+
+    That may be days after the language model was read, so every read checks that the files are the same.
+    """
 
     def __init__(self, reader: ImageReader) -> None:
         self.config, self._reader = reader.processor.config, reader
         self._tower: Tower | None = None
+        self._in_memory = False  # all of the tower's weights have been read
 
     @property
     def tower(self) -> Tower:
         if self._tower is None:
-            self._tower = self._load()
+            with self._reading():
+                try:
+                    self._tower = self._load()
+                except (OSError, RuntimeError, ValueError) as error:
+                    cause = " ".join(str(error).split())[:300]  # it may list every tensor
+                    raise RequestError(
+                        f"the vision tower does not load: {cause}", Fault.UNAVAILABLE
+                    ) from None
         return self._tower
 
     def unload(self) -> None:
-        self._tower = None
+        self._tower, self._in_memory = None, False
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            with nullcontext() if self._in_memory else self._reader.processor.stamps.unchanged():
+                yield
+        except RequestError:
+            self.unload()
+            raise
 
     def _load(self) -> Tower:
         tower = _tower_class(FAMILIES[self.config["model_type"]])(self.config)
-        everything = read_weights(self._reader.processor.folder.glob("model*.safetensors"))
+        everything = read_weights(tower_files(self._reader.processor.folder))
         stored = {name: weight for name, weight in everything.items() if TOWER_WEIGHT.match(name)}
         weights = tower.adapt({_renamed(name, tower.renames): weight for name, weight in stored.items()})
         quantize_like(tower, weights)
@@ -61,7 +83,7 @@ class ImageEncoder:
 
     def start(self, image: PreparedImage) -> "Encoding":
         tiles = self._reader.tiles(image)
-        return Encoding(tiles, self._slices(tiles))
+        return Encoding(tiles, self._slices(tiles), self._reading)
 
     @property
     def _parameters(self) -> list[Any]:
@@ -83,14 +105,24 @@ class ImageEncoder:
         for tile in tiles.result():
             features.append((yield from self.tower.encode(mx.array(tile), normalize)))
             yield features[-1]
+        if not self._in_memory:
+            with self._reading():
+                mx.eval(self._parameters)  # also any that this image did not use
+            self._in_memory = True
         return mx.concatenate(features, axis=1)
 
 
 class Encoding:
     """One image's way through the tower."""
 
-    def __init__(self, tiles: Future[Tiles], slices: Generator[mx.array, None, mx.array]) -> None:
-        self._tiles, self._slices = tiles, slices
+    def __init__(
+        self,
+        tiles: Future[Tiles],
+        slices: Generator[mx.array, None, mx.array],
+        reading: Callable[[], AbstractContextManager[None]],
+    ) -> None:
+        """`reading` guards work that may read the tower's files."""
+        self._tiles, self._slices, self._reading = tiles, slices, reading
         self.features: mx.array | None = None  # `[1 + taps, tokens, width]`, once it has ended
 
     def advance(self, seconds: float) -> bool:
@@ -98,6 +130,11 @@ class Encoding:
         deadline = time.perf_counter() + seconds
         if not wait([self._tiles], seconds).done:
             return False
+        with self._reading():
+            self._run_until(deadline)
+        return self.features is not None
+
+    def _run_until(self, deadline: float) -> None:
         running: list[mx.array] = []
         while self.features is None:
             try:
@@ -110,7 +147,6 @@ class Encoding:
             if time.perf_counter() >= deadline:
                 break
         mx.eval(running)
-        return self.features is not None
 
     def finish(self) -> mx.array:
         """The features. A runner that follows another's plans may be slower than that one, and ends here."""
@@ -134,7 +170,7 @@ def _tower_class(family: str) -> Any:
 
 
 def _renamed(name: str, renames: dict[str, str]) -> str:
-    name = name.removeprefix("model.")
+    name = TOWER_PREFIX.sub("", name, count=1)
     for pattern, replacement in renames.items():
         name = re.sub(pattern, replacement, name)
     return name

@@ -14,6 +14,7 @@ import numpy as np
 import transformers
 from PIL import Image
 
+from ...protocol.checkpoint import stamp_checkpoint
 from ..plan.spans import Layout
 
 # Qwen's own limit is 16,384 tokens, and its tower's time grows with their square.
@@ -34,10 +35,12 @@ class Processor(ABC):
 
     def __init__(self, folder: Path, config: dict[str, Any]) -> None:
         self.folder, self.config = folder, config
+        self.stamps = stamp_checkpoint(folder)  # the settings and the tower are read only at the first image
 
     @cached_property
     def settings(self) -> Any:
-        return getattr(transformers, self.settings_class).from_pretrained(self.folder)
+        with self.stamps.unchanged():
+            return getattr(transformers, self.settings_class).from_pretrained(self.folder)
 
     @cached_property
     def normalization(self) -> tuple[list[float], list[float]]:

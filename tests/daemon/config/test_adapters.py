@@ -2,7 +2,7 @@ import json
 
 from support import tiny
 from support.adapters import train
-from support.server import Server, wait_until
+from support.server import Server
 
 PROMPT = [5, 6, 7]
 
@@ -54,4 +54,4 @@ def test_profiles_with_adapters_share_a_worker_and_fail_alone(tiny_model, tmp_pa
         train(model, adapters["a"], seed=2)
         retrained = expected(adapters["a"])
         assert retrained != texts[1]
-        wait_until(lambda: text("a") == retrained)
+        assert text("a") == retrained

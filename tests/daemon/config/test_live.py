@@ -42,13 +42,13 @@ def test_a_disk_that_does_not_answer_delays_one_request_and_no_change_of_keys(li
 
 
 def test_a_folder_that_blocks_its_reader_is_that_model_s_fault_alone(tmp_path, echo_folders, monkeypatch):
-    monkeypatch.setattr(deadline, "_SECONDS", 2)
+    monkeypatch.setattr(deadline, "SECONDS", 2)
     (tmp_path / "stuck").mkdir()
     os.mkfifo(pipe := tmp_path / "stuck/config.json")
     tables = f'models.stuck.model = "./stuck"\nmodels.fine.model = "{echo_folders["qwen3"]}"'
     Home(tmp_path).config.write_text(f"discover = false\n{tables}")
     live = LiveConfig(Home(tmp_path), {}, {})
-    monkeypatch.setattr(deadline, "_SECONDS", 1000)  # it is not waited for again
+    monkeypatch.setattr(deadline, "SECONDS", 1000)  # it is not waited for again
     asyncio.run(live.rescan())
     assert (list(live.catalog.models), "does not answer" in live.catalog.missing["stuck"]) == (["fine"], True)
     pipe.write_text("{}")

@@ -139,8 +139,9 @@ def test_the_next_drafter_of_a_kind_is_used_only_if_the_first_does_not_load(tiny
     for each in (broken, unneeded):
         (each / "model.safetensors").write_bytes(b"cut short")
     model = loading.load(Load(str(folder), found_drafters=(str(broken), str(sound), str(unneeded))))
-    (drafter,), (warning,) = model.drafters, model.warnings
-    assert drafter.files[0].parent == sound and str(broken) in warning
+    (warning,) = model.warnings
+    assert len(model.drafters) == 1 and str(broken) in warning
+    assert model.identity == loading.load(Load(str(folder), found_drafters=(str(sound),))).identity
 
 
 def test_a_found_drafter_never_takes_the_models_context(tiny_model, tmp_path):

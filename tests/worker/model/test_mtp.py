@@ -95,7 +95,7 @@ def test_glms_head_loads_from_the_layer_after_the_models_last(tiny_model, tmp_pa
     head["self_attn.kv_b_proj.weight"] = mx.concatenate([keys.swapaxes(1, 2), values], axis=1).flatten(0, 1)
     head |= dict.fromkeys(("embed_tokens.weight", "shared_head.head.weight"), mx.zeros((320, 64)))
     mx.save_safetensors(
-        str(folder / "model-2.safetensors"), {f"model.layers.2.{n}": w for n, w in head.items()}
+        str(folder / "model-mtp.safetensors"), {f"model.layers.2.{n}": w for n, w in head.items()}
     )
     loaded = head_weights(Load(str(folder)))
     assert loaded.keys() == expected.keys()

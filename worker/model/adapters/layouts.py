@@ -1,4 +1,4 @@
-"""Reads an adapter's folder, as mlx-lm or PEFT saved it. A tensor that would not be applied is an error."""
+"""Reads an adapter's folder, as mlx-lm, mlx-vlm or PEFT saved it. An unused tensor is an error."""
 
 import hashlib
 import math
@@ -14,14 +14,14 @@ import mlx.core as mx
 from ....protocol.adapter import MLX_WEIGHTS, adapter_files
 from ....protocol.checkpoint import read_json
 
-_MLX_TENSOR = re.compile(r"(.+)\.(lora_a|lora_b|m)")
+_MLX_TENSOR = re.compile(r"(.+)\.(lora_a|lora_b|m|A|B)")  # A and B are mlx-vlm's names
 _PEFT_TENSOR = re.compile(
     r"(?:base_model\.model\.)?(.+)\.(lora_(?:embedding_)?[AB]|lora_magnitude_vector|base_layer)"
     r"(?:\.default)?(?:\.weight|\.bias)?"
 )
 _ROLES = {
-    **dict.fromkeys(("lora_a", "lora_A", "lora_embedding_A"), "a"),
-    **dict.fromkeys(("lora_b", "lora_B", "lora_embedding_B"), "b"),
+    **dict.fromkeys(("lora_a", "A", "lora_A", "lora_embedding_A"), "a"),
+    **dict.fromkeys(("lora_b", "B", "lora_B", "lora_embedding_B"), "b"),
     **dict.fromkeys(("m", "lora_magnitude_vector"), "magnitude"),
 }
 # Each makes PEFT compute something else from tensors that look the same.
@@ -74,6 +74,7 @@ def read_adapter(folder: Path) -> AdapterWeights:
 def _by_layer(file: Path, pattern: re.Pattern[str]) -> dict[str, dict[str, mx.array]]:
     try:
         tensors: Any = mx.load(file)
+        mx.eval(tensors)  # now, while the caller watches the file for changes
     except (RuntimeError, ValueError) as error:
         raise ValueError(f"{file.name} is damaged or incomplete: {error}") from None
     layers: dict[str, dict[str, mx.array]] = defaultdict(dict)
@@ -90,6 +91,12 @@ def _by_layer(file: Path, pattern: re.Pattern[str]) -> dict[str, dict[str, mx.ar
 def _mlx_scale(config: dict[str, Any]) -> Callable[[str, int], float]:
     if (kind := config.get("fine_tune_type", "lora")) not in ("lora", "dora"):
         raise ValueError(f"its fine_tune_type is {kind!r}, not LoRA or DoRA. {_MERGE}")
+    if "lora_parameters" not in config and "alpha" in config:
+        raise ValueError(
+            "it was saved by mlx-vlm, whose early releases scale an update by alpha and later ones by "
+            "alpha / rank, and its files do not say which. "
+            'Add "lora_parameters": {"scale": NUMBER} to its adapter_config.json'
+        )
     scale = _number((config.get("lora_parameters") or {}).get("scale"), "lora_parameters.scale")
     return lambda path, rank: scale
 

@@ -65,11 +65,11 @@ class Adapters:
 
     def _read(self, adapter: Adapter, number: int, targets: Targets) -> list[Fitted]:
         folder = Path(adapter.folder)
-        stamp, weights = stamp_adapter(folder), read_adapter(folder)
+        stamps = stamp_adapter(folder)
+        with stamps.unchanged():
+            weights = read_adapter(folder)
         fitted = targets.fit(weights)
-        if stamp_adapter(folder) != stamp:
-            raise ValueError("its files changed while they were read")
-        if stamp != adapter.stamp:
+        if stamps.version != adapter.version:
             self._changed.add(adapter.folder)
         self._specs[adapter.folder] = AdapterSpec(number, weights.digest)
         return fitted

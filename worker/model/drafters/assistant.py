@@ -13,6 +13,7 @@ import mlx.nn as nn
 from mlx_lm.models import gemma4_text
 
 from ....protocol.checkpoint import read_json
+from ....protocol.drafters import drafter_weights
 from ...cache.attention import FullAttention, QuantizedAttention
 from ...cache.batch import BatchCache
 from ...weights import read_weights
@@ -20,7 +21,7 @@ from ..network import Network
 from ..taps import HiddenStates
 from .drafter import Pick
 from .head import Head, LastHidden, view
-from .weights import fill, weight_files
+from .weights import fill
 
 _UNSCORED = -1e4  # not infinite, so that a grammar which allows no scored token still leaves a choice
 
@@ -89,8 +90,8 @@ class Assistant(Head):
 
     def __init__(self, target: Network, folder: Path) -> None:
         super().__init__(target)
-        self.module, self.files = AssistantModule(read_json(folder / "config.json")), weight_files(folder)
-        weights = read_weights(self.files)
+        self.module = AssistantModule(read_json(folder / "config.json"))
+        weights = read_weights(drafter_weights(folder))
         if "lm_head" not in self.module:
             weights = {name: weight for name, weight in weights.items() if not name.startswith("lm_head.")}
         fill(self.module, weights, self.hidden_like.dtype, self.trunk)

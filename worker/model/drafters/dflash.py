@@ -13,6 +13,7 @@ import mlx.nn as nn
 from mlx_lm.models import qwen3
 
 from ....protocol.checkpoint import read_json
+from ....protocol.drafters import drafter_weights
 from ...cache.attention import FullAttention, QuantizedAttention, SlidingAttention
 from ...cache.batch import BatchCache
 from ...plan.footprint import NARROW_WIDTH, Footprint
@@ -22,7 +23,7 @@ from ..network import Network
 from ..taps import HiddenStates
 from .drafter import Pick
 from .head import Head, view
-from .weights import fill, weight_files
+from .weights import fill
 
 
 class DFlashModule(nn.Module):
@@ -48,10 +49,10 @@ class DFlash(Head):
 
     def __init__(self, target: Network, folder: Path) -> None:
         super().__init__(target)
-        config, files = read_json(folder / "config.json"), weight_files(folder)
+        config, files = read_json(folder / "config.json"), drafter_weights(folder)
         config |= config["dflash_config"]
         # Its config decides what its caches hold, so is part of their identity.
-        self.module, self.files = DFlashModule(config), [folder / "config.json", *files]
+        self.module = DFlashModule(config)
         weights = {name.removeprefix("model."): weight for name, weight in read_weights(files).items()}
         fill(self.module, weights, self.hidden_like.dtype, self.trunk)
         self.taps = config["target_layer_ids"]

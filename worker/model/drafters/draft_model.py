@@ -9,7 +9,7 @@ from ....protocol.commands import Load
 from ...cache.batch import BatchCache
 from ...frontend import same_vocabulary
 from ...plan.footprint import Footprint
-from ..checkpoint import checkpoint_files, load_network
+from ..checkpoint import load_network
 from ..network import Network
 from .drafter import Drafter, Pick
 
@@ -23,7 +23,7 @@ class DraftModel(Drafter):
         self._network, spec = load_network(folder, settings)
         if not self._network.can_undo:
             raise ValueError("its cache cannot undo a rejected draft")
-        self.network, self.module, self.files = self._network, self._network.module, checkpoint_files(folder)
+        self.network, self.module = self._network, self._network.module
         self._footprint = spec.footprint
         self._logits_width = target.logits_width
 

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
@@ -18,7 +17,6 @@ Pick = Callable[[mx.array], mx.array]
 class Drafter(ABC):
     name: str
     module: Any  # its weights
-    files: list[Path]  # where they came from
     network: Network | None = None  # if it has a cache of its own, which is then each batch's second stack
     block = False  # it makes all of its drafts in one step
     max_depth = MAX_PASS_WIDTH - 1

@@ -16,7 +16,8 @@ from mlx.utils import tree_flatten
 
 from ....protocol.checkpoint import read_json
 from ....protocol.commands import Load
-from ....protocol.drafters import drafter_kind, own_head_files, why_mismatched
+from ....protocol.drafters import drafter_kind, drafter_weights, own_head_files, stamp_drafter, why_mismatched
+from ....protocol.stamps import Stamps
 from ...cache.batch import BatchCache
 from ...cache.layer import LayerCache
 from ...plan.budget import SHORTEST_CONTEXT, context_for
@@ -31,7 +32,6 @@ from .draft_model import DraftModel
 from .drafter import Drafter
 from .head import Head
 from .mtp import Mtp
-from .weights import weight_files
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +47,7 @@ class Drafted:
     spec: ModelSpec
     drafters: list[Drafter] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    stamps: Stamps = field(default_factory=Stamps)  # of the drafters' files, as they were read
 
 
 def cache_templates(network: Network, drafters: list[Drafter]) -> list[list[LayerCache]]:
@@ -63,8 +64,9 @@ def add_drafters(network: Network, spec: ModelSpec, settings: Load) -> Drafted:
         try:
             if not network.can_undo:
                 raise ValueError(f"the cache of {folder} cannot undo a rejected draft")
+            stamps = stamp_drafter(source)
             if drafter := build(model.network):
-                _add(model, drafter, spec, None if named else settings)
+                _add(model, drafter, stamps, spec, None if named else settings)
         except Exception as error:
             # A mismatch of weights lists every tensor, one on each line.
             cause = f"it lacks {error}" if isinstance(error, KeyError) else " ".join(str(error).split())[:300]
@@ -83,7 +85,7 @@ def add_drafters(network: Network, spec: ModelSpec, settings: Load) -> Drafted:
             raise ValueError(reason)
         match kind:
             case "mtp":
-                return Mtp(target, weight_files(source), config)
+                return Mtp(target, drafter_weights(source), config)
             case "assistant":
                 return Assistant(target, source)
             case "dflash":
@@ -96,7 +98,7 @@ def add_drafters(network: Network, spec: ModelSpec, settings: Load) -> Drafted:
         return model
     if settings.mtp_path:
         source = Path(settings.mtp_path)
-        add(source, lambda target: Mtp(target, weight_files(source), config), named=True)
+        add(source, lambda target: Mtp(target, drafter_weights(source), config), named=True)
     elif files := own_head_files(folder):
         add(folder, lambda target: Mtp(target, files, config), named=False)
     for source in map(Path, settings.found_drafters):
@@ -104,7 +106,7 @@ def add_drafters(network: Network, spec: ModelSpec, settings: Load) -> Drafted:
     return model
 
 
-def _add(model: Drafted, drafter: Drafter, bare: ModelSpec, limits: Load | None) -> None:
+def _add(model: Drafted, drafter: Drafter, stamps: Stamps, bare: ModelSpec, limits: Load | None) -> None:
     """Changes `model` only if all goes well. A head's weights are read only once they are known to fit."""
     spec, network = (
         model.spec,
@@ -115,6 +117,7 @@ def _add(model: Drafted, drafter: Drafter, bare: ModelSpec, limits: Load | None)
         _check_fit(footprint, bare, limits)
     for _, weight in tree_flatten(drafter.module.parameters()):
         mx.eval(weight)  # one at a time, as each may be quantized from a larger one
+    stamps.check()
     _try_out(network, [*model.drafters, drafter])
     share = nbytes(drafter.weights_read()) / bare.footprint.weight_bytes
     added = DrafterSpec(drafter.name, share, bool(drafter.network), drafter.block, drafter.max_depth)
@@ -122,6 +125,7 @@ def _add(model: Drafted, drafter: Drafter, bare: ModelSpec, limits: Load | None)
     model.spec = replace(spec, footprint=footprint, can_batch=can_batch, drafters=(*spec.drafters, added))
     model.network = network
     model.drafters.append(drafter)
+    model.stamps += stamps
 
 
 def _check_fit(footprint: Footprint, bare: ModelSpec, settings: Load) -> None:

@@ -54,7 +54,7 @@ class Mtp(Head):
             raise ValueError(f"mlxd runs no MTP head for the architecture {model_type}")
         if not (weights := gather(files, config)):
             raise ValueError("it holds no MTP head")
-        self.module, self.files = MtpModule(self.text), files
+        self.module = MtpModule(self.text)
         self.decoder_layers = self.module.layers
         weights = qwen_layout(weights) if model_type in QWEN_TYPES else nextn_layout(weights, self.text)
         fill(self.module, weights, self.hidden_like.dtype, self.trunk)

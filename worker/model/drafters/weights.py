@@ -1,7 +1,5 @@
 """Fills a head's module from its files. Nothing is read until the weights are evaluated."""
 
-from pathlib import Path
-
 import mlx.core as mx
 import mlx.nn as nn
 
@@ -10,10 +8,6 @@ from ..hooks.loader import quantize_like
 
 _GROUP_SIZE, _FEWEST_BITS = 64, 4
 _ROUTERS = ("gate", "centroids")  # small, and a rounded choice there changes all that follows
-
-
-def weight_files(source: Path) -> list[Path]:
-    return sorted(source.glob("*.safetensors")) if source.is_dir() else [source]
 
 
 def fill(module: nn.Module, weights: Weights, dtype: mx.Dtype, model: nn.Module) -> None:

@@ -1,5 +1,6 @@
 """Loads the language model of a vision checkpoint, where mlx-lm's loader needs help with one."""
 
+import importlib
 import re
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,22 @@ class _SmolVlmText(llama.Model):
         return super().sanitize(renamed)
 
 
+def _qwen_classes(config: dict[str, Any]) -> tuple[Any, Any]:
+    """mlx-lm's own, also for fine-tunes saved with `language_model.` before the tower, or repeated."""
+    family = importlib.import_module(f"mlx_lm.models.{config['model_type']}")
+
+    class Model(family.Model):
+        def sanitize(self, weights: dict[str, Any]) -> dict[str, Any]:
+            text = {
+                re.sub(r"(language_model\.)+", "language_model.", name): weight
+                for name, weight in weights.items()
+                if not TOWER_WEIGHT.match(name)
+            }
+            return super().sanitize(text)
+
+    return Model, family.ModelArgs
+
+
 def loader_options(folder: Path) -> dict[str, Any]:
     """More arguments for mlx-lm's `load_model`."""
     config = read_json(folder / "config.json")
@@ -41,7 +58,9 @@ def loader_options(folder: Path) -> dict[str, Any]:
                 "get_model_classes": lambda config: (_SmolVlmText, llama.ModelArgs),
             }
         case "qwen3_vl" | "qwen3_vl_moe" if text:
-            return {"model_config": {"text_config": moved | text}}
+            return {"model_config": {"text_config": moved | text}, "get_model_classes": _qwen_classes}
+        case "qwen3_5" | "qwen3_5_moe":
+            return {"get_model_classes": _qwen_classes}
         case "mistral3" if theta:
             return {"model_config": {"text_config": {"rope_theta": theta} | text}}
     return {}
