@@ -164,5 +164,4 @@ class Generation(Struct, frozen=True):
     adapter: str | None = None  # the folder of one of `Load.adapters`. Only a profile sets it
     traced: bool = False  # report the prompt and the reply as raw text too
     read_ahead: bool = False  # the worker may prepare this chat's next turn
-    client: str = ""  # tells programs apart, as each sends replies back in its own way or never
     resume: tuple[Sent, ...] = ()  # one per choice; replayed, and not sent again

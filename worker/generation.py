@@ -19,8 +19,8 @@ from .plan.budget import SHORTEST_CONTEXT, budget_for, check_usable, context_for
 from .plan.images import PromptImages
 from .plan.sampling import model_defaults, resolve
 from .prompt.queries import answer_query
-from .read_ahead.follower import ChatFollower
-from .scheduler.sequence import Request, Sequence
+from .read_ahead.prefetcher import NextTurnPrefetcher
+from .sequence import Request, Sequence
 from .speculation.prediction import PredictedText
 from .split.leader import SplitExecutor
 from .vision.encoder import ImageEncoder
@@ -44,7 +44,7 @@ class GenerationService:
         self.events: list[RequestEvent] = []
         self._apply_budget()
         self._background = Background(link, self._fail)
-        self.follower = ChatFollower(self._scheduler.idle, link, self._prepare)
+        self.prefetcher = NextTurnPrefetcher(self._scheduler, link, self._prepare)
         self.info = ModelInfo(
             "generate",
             self._context,
@@ -65,7 +65,7 @@ class GenerationService:
         match command:
             case Generate(id, generation, accepted_context):
                 context = accepted_context or min(self._context, generation.context or self._context)
-                self.follower.arrived(id, generation, context)
+                self.prefetcher.arrived(id, generation, context)
                 self._background.run(
                     id,
                     lambda: self._prepare(id, generation, context),
@@ -75,7 +75,7 @@ class GenerationService:
                 answer_query(command, self._frontend, self._background, self.events.append)
             case Cancel(id):
                 self._background.cancel(id)
-                self.follower.forget(id)
+                self.prefetcher.forget(id)
                 self._scheduler.cancel(id)
             case SetBudget():
                 self._granted = command
@@ -87,7 +87,7 @@ class GenerationService:
 
     def _apply_budget(self) -> None:
         self._usable = usable = self._executor.usable(self._granted)
-        self.events += self.engine.set_budget(usable.memory_budget)
+        self._scheduler.set_budget(usable.memory_budget)
         self._context = context_for(self._footprint, usable.memory_ceiling, self._own_context)
 
     def _fail(self, request: int, error: Exception) -> None:
@@ -157,21 +157,23 @@ class GenerationService:
         if self._executor.usable(self._granted) != self._usable:
             self._apply_budget()
         busy = self._scheduler.busy
-        self.follower.observe(self.events, idle=not (busy or self._background or self._scheduler.num_waiting))
+        self.prefetcher.observe(
+            self.events, idle=not (busy or self._background or self._scheduler.num_waiting)
+        )
         return busy
 
     def stats(self) -> Stats:
-        scheduler, ledger = self._scheduler, self._scheduler.ledger
+        scheduler, ledger = self._scheduler, self._scheduler.cache.ledger
         needed, wanted = scheduler.memory_demand()
         stats = Stats(
             memory_budget=ledger.budget,
             context=self._context,
             memory_used=ledger.used,
             live_bytes=ledger.live,
-            prefix_bytes=ledger.prefix_bytes,
+            prefix_bytes=ledger.cached,
             running=scheduler.num_running,
             waiting=scheduler.num_waiting + len(self._background),
-            preemptions=scheduler.residency.preemptions,
+            preemptions=scheduler.queue.preemptions,
             memory_needed=needed,
             memory_wanted=wanted,
             memory_full=scheduler.memory_full,
@@ -186,5 +188,5 @@ class GenerationService:
 
     def close(self) -> None:
         self._background.close()
-        self.follower.close()
+        self.prefetcher.close()
         self.engine.close()

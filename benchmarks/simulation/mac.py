@@ -15,7 +15,7 @@ from mlxd.worker.plan.sampling import SamplingParams
 from mlxd.worker.plan.spans import cache_keys
 from mlxd.worker.plan.spec import DrafterSpec, Pressure
 from mlxd.worker.scheduler.scheduler import Scheduler
-from mlxd.worker.scheduler.sequence import Request
+from mlxd.worker.sequence import Request
 
 from .models import Architecture, working_set
 from .runner import SimulatedRunner, extend, next_token
@@ -134,9 +134,7 @@ class Mac:
         self.scheduler.cancel(client.id)
 
     def set_budget(self, budget: int) -> None:
-        """A smaller one binds once a step has shed the excess."""
-        self.scheduler.reconsider()
-        self.run_until(lambda: not self.scheduler.pass_open)
+        """The runner enforces a lower one from the step after the scheduler has reached it."""
         self.scheduler.set_budget(budget)
         self.runner.budget = max(budget, self.runner.budget)
 
@@ -149,7 +147,8 @@ class Mac:
         result = runner.execute(plan)
         for event in self.scheduler.update(result, runner.now):
             self._note(event)
-        runner.budget = max(self.scheduler.ledger.budget, self.scheduler.ledger.used)
+        ledger = self.scheduler.cache.ledger
+        runner.budget = max(ledger.budget, ledger.used)
 
     def _note(self, event: RequestEvent) -> None:
         client = self.clients[event.id]
@@ -180,7 +179,7 @@ class Mac:
 
     def fill_prefix_cache(self) -> None:
         """With short conversations, so that nothing is learnt about long ones."""
-        ledger = self.scheduler.ledger
+        ledger = self.scheduler.cache.ledger
         while (before := ledger.cached) < ledger.room * 0.9:
             self.ask(self.text(min(1000, self.context - 1)), 1)
             self.drain()

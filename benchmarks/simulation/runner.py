@@ -125,18 +125,13 @@ class SimulatedRunner:
 
     def _restore(self, op: ops.Restore, result: Result) -> None:
         row = [digest for key in op.spans for digest in self.entries[key]][: op.length]
-        assert op.in_place == (op.batch in self.batches)
-        if op.in_place:
-            parked = self.batches[op.batch]
-            assert (parked.slots, parked.capacity) == (1, op.capacity)
-            row = parked.rows[0][: op.length]
+        assert op.batch not in self.batches
         assert len(row) == op.length and bool(op.snapshot) == bool(row and self._footprint.needs_snapshots)
         assert not op.snapshot or self.entries[op.snapshot] == [op.length, row[-1]]
         self._evict(ops.Evict(op.spans if op.move else []), result)
         self.batches[op.batch] = _Batch([row], 1, op.capacity)
         self._allocate(op.move * op.capacity * self._footprint.largest_layer_token_bytes)
-        copied = self._footprint.bounded_bytes if op.in_place else self._footprint.row_bytes
-        self._copy(copied(op.capacity), result)
+        self._copy(self._footprint.row_bytes(op.capacity), result)
 
     def _save(self, op: ops.Save, result: Result) -> None:
         row, before = self.batches[op.batch].rows[op.row], self._entry_bytes

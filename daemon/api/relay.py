@@ -62,8 +62,6 @@ async def relay(
         replace(generation, prompt=await resolve_images(request, model, generation.prompt))
         for generation in generations
     ]
-    client = ascii((request.path, request.headers.get("User-Agent", "")[:200]))
-    generations = [replace(generation, client=client) for generation in generations]
     with ExitStack() as stack:
         streams = [
             stack.enter_context(pool.generate(model, generation, keep_alive)) for generation in generations

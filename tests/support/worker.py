@@ -89,7 +89,7 @@ class Worker:
             Load(str(folder), memory_budget=memory_budget, **settings), self.link
         )
         self.engine = self.service.engine
-        self.scheduler, self.ledger = self.engine.scheduler, self.engine.scheduler.ledger
+        self.scheduler, self.ledger = self.engine.scheduler, self.engine.scheduler.cache.ledger
         self.footprint = self.service.model.spec.footprint
         self._outcomes: dict[int, Outcome] = {}
         self._busy = False
@@ -114,7 +114,10 @@ class Worker:
         return outcome
 
     def set_budget(self, budget: int, ceiling: int | None = None) -> None:
+        """Returns once the worker keeps to it."""
         self.service.handle(SetBudget(budget, ceiling or budget))
+        while self.scheduler.cache.shrinking:
+            self.step()
 
     def cancel(self, outcome: Outcome) -> None:
         outcome.cancelled |= not outcome.ended
@@ -147,7 +150,7 @@ class Worker:
         """Step until every request has ended and the disk is up to date."""
         self.step()
         deadline = time.monotonic() + _STUCK_SECONDS
-        while self._busy or self.ledger.disk_busy or not all(o.ended for o in self._outcomes.values()):
+        while self._busy or self.ledger.disk.busy or not all(o.ended for o in self._outcomes.values()):
             assert time.monotonic() < deadline, f"the engine is stuck: {self.service.stats()}"
             self.step()
 
@@ -166,23 +169,27 @@ class Worker:
 
     def evict(self, down_to: int = 0) -> None:
         """Push prefixes out of memory, once the disk has them."""
-        self.ledger.write_all()
+        self.flush()
+        plan = []
+        assert self.ledger.shrink_to(plan, down_to)
+        self.engine.executor.execute(plan)
+
+    def flush(self) -> None:
+        self.scheduler.cache.flush(plan := [])
+        self.scheduler.update(self.engine.executor.execute(plan), time.perf_counter())
         self.drain()
-        assert self.ledger.shrink_to(down_to)
-        self.step()
 
     def assert_accounts_balance(self) -> None:
         entries, stored = self.ledger.entries, self.engine.executor.runner.store.entries
         stats = self.service.stats()
         assert (stats.live_bytes, stats.running, stats.waiting) == (0, 0, 0)
-        assert not self.scheduler.residency.queue.requests
-        parked = self.ledger.parked
-        assert list(self.engine.executor.runner.caches) == ([parked.batch] if parked else [])
+        assert not self.scheduler.queue.requests
+        assert not self.engine.executor.runner.caches
         held = {key: entry_bytes(arrays) for key, arrays in stored.items()}
         if images := self.engine.executor.runner._images:
             held |= {features_key(digest): done.features.nbytes for digest, done in images.encodings.items()}
             held |= {entry.key: entry.nbytes for entry in entries if entry.key == TOWER_KEY}
         assert {entry.key: entry.nbytes for entry in entries} == held
-        assert stats.prefix_bytes == sum(held.values()) + (parked.nbytes if parked else 0)
+        assert stats.prefix_bytes == sum(held.values())
         assert stats.memory_used <= stats.memory_budget
         assert not self.ledger.pinned and not any(entry.pins or entry.writing for entry in entries)

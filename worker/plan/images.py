@@ -18,10 +18,10 @@ class PromptImages:
     by_digest: dict[bytes, PreparedImage] = field(default_factory=dict)
     costs: dict[bytes, ImageCost] = field(default_factory=dict)  # also by digest
 
-    def ahead(self, length: int) -> list[ImageSpan]:
+    def remaining(self, length: int) -> list[ImageSpan]:
         """Those that are not wholly within the first `length` tokens."""
         return [span for span in self.spans if span.end > length]
 
     def nbytes(self, length: int = 0) -> int:
         """The most that any of those takes at once."""
-        return max([sum(self.costs[span.digest]) for span in self.ahead(length)], default=0)
+        return max([sum(self.costs[span.digest]) for span in self.remaining(length)], default=0)

@@ -65,7 +65,6 @@ class Restore(_Op):
     snapshot: EntryKey | None
     move: bool  # free the spans as they are copied
     shift: int = 0  # the next token's position minus `length`, which images with 3-D positions lower
-    in_place: bool = False  # the batch exists, with this capacity, and its one row starts with the prefix
 
 
 class Save(_Op):

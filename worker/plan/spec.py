@@ -46,3 +46,8 @@ class ModelSpec:
     can_select: bool = True  # a wide pass can compute the logits of its last tokens alone
     can_save: bool = True  # its caches can be copied into the prefix cache
     drafters: tuple[DrafterSpec, ...] = ()
+
+    @property
+    def cached_drafter(self) -> str | None:
+        """The drafter with a cache of its own, which lies in each batch beside the model's."""
+        return next((each.name for each in self.drafters if each.has_cache), None)

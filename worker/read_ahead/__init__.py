@@ -1,1 +1,1 @@
-"""Templates rewrite the last reply, so the next turn would read it again. An idle worker does so first."""
+"""Templates rewrite the last reply, so the next turn would prefill it again. An idle worker does so first."""

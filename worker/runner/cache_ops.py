@@ -31,9 +31,9 @@ class CacheOps:
             cache_templates,
             images,
         )
-        self._restored: dict[int, Arrays] = {}  # by batch; not evaluated yet
-        self._saved: list[Stored] = []  # nor are these
-        self._writes: list[list[EntryKey]] = []  # which wait for those
+        self._restored: dict[int, Arrays] = {}  # by batch, the arrays of restores that are not evaluated yet
+        self._saved: list[Stored] = []  # the arrays of saves that are not evaluated yet
+        self._writes: list[list[EntryKey]] = []  # disk writes, which start once the saves are evaluated
 
     def execute(self, operations: Iterable[ops.Op]) -> None:
         for op in operations:
@@ -56,11 +56,9 @@ class CacheOps:
     def _apply(self, op: ops.Op) -> None:
         caches, store, entries = self._caches, self._store, self._store.entries
         match op:
-            case ops.Restore(batch, length, capacity, keys, snapshot, move, shift, in_place):
+            case ops.Restore(batch, length, capacity, keys, snapshot, move, shift):
                 # Moved spans get lists of their own, which can be emptied while the disk reads the old ones.
                 spans = [list(map(list, entries.pop(key))) if move else entries[key] for key in keys]
-                if in_place:
-                    spans = [[layer.arrays() for layer in caches.pop(batch).layers]]
                 state = entries[snapshot] if snapshot else None
                 caches[batch] = BatchCache.restore(
                     self._cache_templates, length, capacity, spans, state, move

@@ -3,10 +3,11 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from itertools import repeat
+from weakref import WeakKeyDictionary
 
 from ..plan.spec import DrafterSpec
-from .acceptance import Acceptance
-from .sequence import Sequence
+from ..sequence import Sequence
+from .acceptance import Acceptance, Misses
 
 _WORTHLESS = 0.08  # a draft that is less likely than this never pays for its place in a pass
 
@@ -81,9 +82,10 @@ class NetworkDrafter(DraftSource):
     def __init__(self, spec: DrafterSpec) -> None:
         self.name, self.network = spec.name, spec
         self._max_depth, self._acceptance = spec.max_depth, Acceptance(spec.max_depth)
+        self._misses: WeakKeyDictionary[Sequence, Misses] = WeakKeyDictionary()
 
     def chances(self, sequence: Sequence, depth: int) -> list[float]:
-        rates = self._acceptance.rates(sequence.misses[self.name], min(depth, self._max_depth))
+        rates = self._acceptance.rates(self._misses.get(sequence, Misses()), min(depth, self._max_depth))
         return compound(max(rate, _WORTHLESS) for rate in rates)  # so that it is still tried now and then
 
     def propose(self, sequence: Sequence, depth: int) -> int:
@@ -91,4 +93,4 @@ class NetworkDrafter(DraftSource):
 
     def learn(self, sequence: Sequence, drafted: int, accepted: int) -> None:
         super().learn(sequence, drafted, accepted)
-        self._acceptance.learn(sequence.misses[self.name], drafted, accepted)
+        self._acceptance.learn(self._misses.setdefault(sequence, Misses()), drafted, accepted)

@@ -4,16 +4,14 @@ A choice that seems worse is still tried now and then, as only a try can correct
 Each gets a thousandth of the time to lose.
 """
 
-from collections.abc import Callable
 from itertools import accumulate, chain, pairwise
 from typing import NamedTuple
 
+from ..cache_manager import Batch
 from ..plan.spec import DrafterSpec
-from .batches import Batch
 from .costs import CostModel
 from .drafters import DraftSource
 from .regression import Shape
-from .sequence import Request
 
 _WIDTHS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 24)
 _MARGIN = 1.01  # drafts must beat plain decoding by more than the noise in the estimates
@@ -34,11 +32,9 @@ class _Option(NamedTuple):
 
 
 class Speculator:
-    def __init__(
-        self, drafters: list[DraftSource], costs: CostModel, fail: Callable[[Request, Exception], None]
-    ) -> None:
+    def __init__(self, drafters: list[DraftSource], costs: CostModel) -> None:
         self.drafters = drafters
-        self._costs, self._fail = costs, fail
+        self._costs = costs
         self._elapsed = 0.0  # seconds of decoding in which there was a choice
         self._tried: dict[_Key, float] = {}
         self._tried_once: _Key | None = None
@@ -86,7 +82,7 @@ class Speculator:
                         if not sequence.finished and (chances := drafter.chances(sequence, depth)):
                             gains.setdefault(row, []).append((drafter, list(accumulate(chances))))
                 except Exception as error:
-                    self._fail(sequence.request, error)
+                    sequence.request.fail(error)
         return gains
 
     def _options(self, batch: Batch, gains: dict[int, _Gains], widest: int) -> list[_Option]:

@@ -9,7 +9,7 @@ Only `begin_step` and the two `charge_` methods change state.
 import math
 from collections.abc import Iterable
 
-from .batches import Batch
+from ..cache_manager import Batch
 
 # Seconds of prefill between two steps of a stream, for each waiting prompt. A reader hardly notices this
 # pause, and it is about the time of a 2,048-token chunk on a fast model, where prefill is at full speed.
@@ -35,6 +35,7 @@ class TimeSharing:
         self._decode_until = 0.0
         self._has_streams = False
         self._step_seconds = 0.0  # of the last decoding step
+        self._clocks: dict[int, float] = {}  # by decoding batch, its device time divided by its share
         self._least_clock = 0.0  # among the decoding batches
         self._chunks = 0
 
@@ -42,9 +43,9 @@ class TimeSharing:
         """Take in which batches are running, and set `prefill_seconds`."""
         self._owed.intersection_update(batch.id for batch in decoding)
         self._has_streams = bool(decoding)
-        for batch in decoding:
-            batch.clock = max(batch.clock, self._least_clock)  # a new batch has no time saved up
-        self._least_clock = min((batch.clock for batch in decoding), default=self._least_clock)
+        # A new batch starts level with the others, with no time saved up.
+        self._clocks = {batch.id: self._clocks.get(batch.id, self._least_clock) for batch in decoding}
+        self._least_clock = min(self._clocks.values(), default=self._least_clock)
         if not decoding or not prefilling:
             self._paused = self._decode_until = 0.0
             self.prefill_seconds = _SLICE_ALONE if prefilling else 0.0
@@ -69,7 +70,7 @@ class TimeSharing:
 
     def next_decode(self, decoding: list[Batch]) -> Batch:
         """A batch that is owed a step, or else the one that has had the least time."""
-        return min(decoding, key=lambda batch: (batch.id not in self._owed, batch.clock))
+        return min(decoding, key=lambda batch: (batch.id not in self._owed, self._clocks[batch.id]))
 
     def overlap_deadline(self, prefilling: bool, several: bool, now: float, step_seconds: float) -> float:
         """Until when a decoding step may start its batch's next pass, so that both end within the slice."""
@@ -84,4 +85,4 @@ class TimeSharing:
         self._owed.discard(batch.id)
         self._step_seconds = seconds
         # Equal time for batches would slow a crowd, and equal time for rows would starve a lone stream.
-        batch.clock += min(seconds, _LONGEST_CHARGE) / math.sqrt(len(batch.sequences))
+        self._clocks[batch.id] += min(seconds, _LONGEST_CHARGE) / math.sqrt(len(batch.sequences))

@@ -109,14 +109,15 @@ def test_a_cancel_frees_the_slot_within_a_step(tiny_model, stage):
         assert reached.get(stage, leaving.tokens)
         worker.cancel(leaving)
         worker.step(2)  # one of them may finish a pass that had been started ahead
-        assert {each.request.id for each in worker.scheduler.batches.sequences} == {o.id for o in others}
+        assert {each.request.id for each in worker.scheduler.cache.sequences} == {o.id for o in others}
         assert not worker.scheduler.num_waiting
 
 
 def test_streams_flow_and_short_prompts_pass_while_a_long_one_is_read(tiny_model):
     with Worker(tiny_model("full"), speculation=False) as worker:
-        chunks, by_time = worker.scheduler._chunks, worker.scheduler._chunks._by_time
-        chunks._by_time = lambda *limits: min(256, by_time(*limits))  # or a fast device reads it all at once
+        sizer = worker.scheduler._prefill._sizer
+        by_time = sizer.width
+        sizer.width = lambda *limits: min(256, by_time(*limits))  # or a fast device reads it all at once
         stream = worker.submit(raw([1], 10_000, endless()))
         worker.step(2)
         long = worker.submit(raw(random_tokens(random.Random(5), 30_000), 1))

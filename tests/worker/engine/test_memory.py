@@ -98,8 +98,7 @@ def test_a_prefix_on_disk_is_read_while_other_programs_press(tiny_model, tmp_pat
     request = raw(random_tokens(random.Random(3), 300), 2)
     with Worker(tiny_model("full"), disk_cache=DiskCache(str(tmp_path), 10**9)) as worker:
         worker.run(request)
-        worker.ledger.write_all()
-        worker.drain()
+        worker.flush()
         worker.engine.executor.pressure = lambda now: Pressure.CRITICAL
         worker.step()
         assert not worker.service.stats().prefix_bytes

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from mlxd.protocol.commands import DiskCache
 from mlxd.protocol.events import Channel
 from mlxd.protocol.generation import Chat, Generation, Image, Message, Thinking
-from mlxd.worker.scheduler import idle
+from mlxd.worker.scheduler.prefill import PrefillPlanner
 from support import vision
 from support.adapters import listed, train
 from support.worker import Worker, endless, random_tokens, raw
@@ -32,7 +32,7 @@ def answer(outcome):
 def rest(worker):
     """Returns the number of tokens that were read meanwhile."""
     before = worker.scheduler.computed_tokens
-    while worker.service.follower.has_work:
+    while worker.service.prefetcher.has_work:
         worker.step()
         stats = worker.service.stats()
         assert (stats.running, stats.waiting, stats.memory_wanted) == (0, 0, worker.footprint.weight_bytes)
@@ -48,7 +48,7 @@ def unread(outcome):
 @pytest.fixture(autouse=True)
 def steady_chunks(monkeypatch):
     """Their width follows measured times, which a loaded machine makes arbitrary."""
-    monkeypatch.setattr(idle.IdleReader, "_width", lambda self, context: 32)
+    monkeypatch.setattr(PrefillPlanner, "prefetch_widths", lambda self, context: [32])
 
 
 @pytest.mark.parametrize("kind", ["window", "recurrent"])
@@ -72,8 +72,13 @@ def test_each_turn_finds_the_last_reply_cached_and_is_the_same(kind, tiny_model,
 
 def test_a_request_calls_off_the_rest_of_the_rendering(tiny_model):
     with Worker(tiny_model("recurrent")) as worker:
-        follower, rendered, begun, arrived = worker.service.follower, [], threading.Event(), threading.Event()
-        prepare = follower._prepare
+        prefetcher, rendered, begun, arrived = (
+            worker.service.prefetcher,
+            [],
+            threading.Event(),
+            threading.Event(),
+        )
+        prepare = prefetcher._prepare
 
         def slowly(*arguments):
             rendered.append(arguments)
@@ -81,13 +86,13 @@ def test_a_request_calls_off_the_rest_of_the_rendering(tiny_model):
             arrived.wait(30)
             return prepare(*arguments)
 
-        follower._prepare = slowly
+        prefetcher._prepare = slowly
         worker.run(chat("Hello", tokens=2))
         while not begun.is_set():
             worker.step()
-        follower.arrived(99, raw([1, 2, 3], 1), 100)
+        prefetcher.arrived(99, raw([1, 2, 3], 1), 100)
         arrived.set()
-        follower._thread.submit(int).result()
+        prefetcher._thread.submit(int).result()
         assert len(rendered) == 1
 
 
@@ -114,18 +119,16 @@ def test_a_request_stops_it_at_once_and_nothing_is_read_twice(tiny_model):
         worker.assert_accounts_balance()
 
 
-def test_it_stops_for_a_client_that_never_comes_back_until_it_does(tiny_model):
-    with Worker(tiny_model("full")) as worker:
-
-        def ask(*texts, client="script"):
-            return answer(worker.run(chat(*texts, tokens=30, client=client))), bool(rest(worker))
-
-        results = [ask(f"Label {number}") for number in range(6)]
-        assert [read for _, read in results] == [True] * 4 + [False] * 2
-        assert ask("Hello", client="app")[1]
-        assert not ask("Label 5", "a reply that it never wrote", "Next")[1]
-        assert ask("Label 4", results[4][0], "Why?")[1]
-        assert ask("Label 6")[1]
+@pytest.mark.parametrize("trim", [str, str.strip])
+def test_a_reply_is_cached_whether_or_not_the_client_trims_it(tiny_model, trim):
+    with Worker(tiny_model("recurrent")) as worker:
+        begun = chat("Hello", " Well, ")
+        outcome = worker.run(replace(begun, prompt=replace(begun.prompt, continue_last=True)))
+        rest(worker)
+        assert (
+            unread(worker.run(chat("Hello", trim(" Well, " + answer(outcome)), "Why?", tokens=1)))
+            <= NEW_TOKENS
+        )
 
 
 @pytest.mark.parametrize("on_disk", [False, True])
@@ -135,7 +138,6 @@ def test_it_evicts_only_what_the_disk_has(on_disk, tiny_model, tmp_path):
         other = raw(random_tokens(random.Random(0), 8000), 1)  # larger than a chunk's workspace on any device
         worker.run(other)
         worker.run(chat("Hello"))
-        worker.ledger.free_parked()  # it may take that too, as it saves only a copy
         worker.set_budget(worker.ledger.used + 1000, 8 << 30)
         assert bool(rest(worker)) == on_disk
         worker.set_budget(8 << 30)

@@ -10,7 +10,7 @@ from mlxd.worker.plan.budget import budget_for
 from mlxd.worker.plan.images import PromptImages
 from mlxd.worker.plan.spans import ImageSpan, Layout, PreparedImage
 from mlxd.worker.plan.spec import DrafterSpec, Pressure
-from mlxd.worker.scheduler import batches
+from mlxd.worker.sequence import PREFETCH_ID
 from simulation.mac import Mac, PlainReply
 from simulation.models import MODELS
 from simulation.runner import IMAGE_COST, VOCABULARY
@@ -69,7 +69,7 @@ def run_at_random(seed):
         max_batch=rng.choice([1, 3, 8, 32]),
     )
     mac.runner.disk_bytes_per_second = rng.choice([2e9, 2e7])
-    scheduler, ledger, texts = mac.scheduler, mac.scheduler.ledger, [mac.text(900)]
+    scheduler, ledger, texts = mac.scheduler, mac.scheduler.cache.ledger, [mac.text(900)]
     for _ in range(50):
         base = rng.choice(texts)
         prompt = base[: rng.choice([len(base), rng.randrange(len(base))])]
@@ -84,7 +84,7 @@ def run_at_random(seed):
             boundaries=sorted(rng.randint(1, len(prompt)) for _ in range(rng.randrange(3))),
             images=images,
         )
-        request = scheduler.residency.queue.requests[client.id]
+        request = scheduler.queue.requests[client.id]
         for _ in range(rng.choice([0, 1, 5, 60])):
             mac.step()
             assert mac.runner.used <= mac.runner.budget
@@ -104,7 +104,7 @@ def run_at_random(seed):
         elif event < 0.55:
             mac.drain()
             texts.append(prompt + mac.text(100))
-            scheduler.idle.read(replace(request, id=-1, prompt=array("I", texts[-1])))
+            scheduler.add(replace(request, id=PREFETCH_ID, prompt=array("I", texts[-1])))
             for _ in range(rng.randrange(4)):
                 mac.step()
     mac.drain()
@@ -112,10 +112,9 @@ def run_at_random(seed):
         assert client.ended and (not client.failed or client.new_reply is FaultyReply)
         assert all(tokens == client.right_tokens(choice) for choice, tokens in enumerate(client.tokens))
     assert (ledger.live, ledger.pinned, ledger.used) == (0, 0, mac.runner.used)
-    assert not scheduler.residency.queue.requests and not any(entry.pins for entry in ledger.entries)
+    assert not scheduler.queue.requests and not any(entry.pins for entry in ledger.entries)
 
 
 @pytest.mark.parametrize("seed", range(24))
-def test_any_load_gets_the_right_replies_within_the_budget(seed, monkeypatch):
-    monkeypatch.setattr(batches, "_WORTH_PARKING", 100)
+def test_any_load_gets_the_right_replies_within_the_budget(seed):
     run_at_random(seed)

@@ -54,7 +54,7 @@ def test_a_choice_that_cannot_start_ends_only_its_request():
     mac = Mac(CODER)
     bad, good = mac.submit(mac.text(30), 9, choices=2, new_reply=replies.pop), mac.submit(mac.text(30), 9)
     mac.drain()
-    assert bad.failed and len(good.tokens[0]) == 9 and not mac.scheduler.ledger.live
+    assert bad.failed and len(good.tokens[0]) == 9 and not mac.scheduler.cache.ledger.live
 
 
 def test_queued_choices_take_no_memory():
@@ -110,7 +110,7 @@ def test_a_warning_from_the_system_sheds_prefixes_and_stops_nobody():
     streams = [mac.submit(mac.text(50), 4000) for _ in range(3)]
     mac.pressure = Pressure.WARNING
     mac.run_until(lambda: all(len(stream.times) > 3500 for stream in streams))
-    assert not mac.scheduler.ledger.cached and not mac.scheduler.residency.preemptions
+    assert not mac.scheduler.cache.ledger.cached and not mac.scheduler.queue.preemptions
     assert mac.ask(first.prompt, 1).usages[0].cached_tokens == 4999
 
 
@@ -130,14 +130,14 @@ def test_a_lasting_warning_does_not_have_each_turn_of_an_agent_written_out():
 
 def test_a_warning_takes_nothing_in_use_in_place_of_what_is_not_written_yet():
     mac = Mac(GEMMA)
-    ledger = mac.scheduler.ledger
+    ledger = mac.scheduler.cache.ledger
     mac.ask(mac.text(600), 50)
     mac.step()
     earlier = ledger.entries
     mac.runner.now += 60
     mac.ask(mac.text(5000), 50)
     mac.step()
-    in_use = [entry for entry in ledger.entries if entry.used_at == ledger.now]
+    in_use = [entry for entry in ledger.entries if entry.used_at == ledger.entries[-1].used_at]
     mac.pressure = Pressure.WARNING
     for _ in range(20):
         mac.runner.now += 1
@@ -168,3 +168,44 @@ def test_a_fault_in_one_reply_ends_only_its_request(method):
         and good.tokens[0] == good.right_tokens(0)
         and len(good.tokens[0]) == 200
     )
+
+
+def test_a_stream_goes_on_while_a_lower_budget_waits_for_the_disk():
+    mac = Mac(GEMMA).warm_up()
+    mac.runner.disk_bytes_per_second = 2e8
+    earlier = mac.ask(mac.text(1500), 50)  # its snapshots are too near its start to be written at once
+    stream = mac.submit(mac.text(50), 500)
+    mac.run_until(lambda: len(stream.times) > 3)
+    began = mac.runner.now
+    mac.set_budget(budget := budget_for(GEMMA.spec().footprint, 600))
+    mac.run_until(lambda: not mac.scheduler.cache.shrinking)
+    assert mac.runner.now - began > 3 and mac.runner.used <= budget
+    mac.drain()
+    assert stream.longest_gap < 0.2 and not mac.scheduler.queue.preemptions
+    mac.set_budget(100 << 30)
+    assert mac.ask(earlier.prompt, 1).usages[0].cached_tokens > 1490
+
+
+def test_a_lower_budget_does_not_wait_for_ever_for_a_stalled_disk():
+    mac = Mac(GEMMA).warm_up()
+    mac.runner.disk_bytes_per_second = 1e3
+    mac.ask(mac.text(6000), 1)
+    stream, began = mac.submit(mac.text(50), 1500), mac.runner.now
+    mac.set_budget(budget := budget_for(GEMMA.spec().footprint, 2000))
+    mac.run_until(lambda: not mac.scheduler.cache.shrinking)
+    assert mac.runner.now - began < 16 and mac.runner.used <= budget and not stream.ended
+
+
+@pytest.mark.parametrize("cancelled", [False, True])
+def test_a_request_lends_its_priority_to_its_prefix_only_until_it_is_cancelled(cancelled):
+    mac = Mac(CODER).warm_up()
+    long = mac.submit(mac.text(60_000), 1)
+    waiter, medium = mac.submit(long.prompt[:12_000] + mac.text(10), 1), mac.submit(mac.text(20_000), 1)
+    mac.step()
+    if cancelled:
+        mac.cancel(waiter)
+    source, other = mac.scheduler.cache.sequences
+    mac.run_until(lambda: max(source.num_computed, other.num_computed) > 10_000)
+    assert (other.num_computed > source.num_computed) == cancelled
+    mac.drain()
+    assert long.usages and medium.usages

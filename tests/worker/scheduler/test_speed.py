@@ -123,7 +123,7 @@ def test_short_rows_share_a_pass_unless_their_padding_costs_more_than_another():
         mac.run_until(lambda: len(long.times) > 5)
         short = [mac.submit(mac.text(300), None) for _ in range(7)]
         mac.run_until(lambda: all(len(client.times) > 5 for client in short))
-        return sorted(len(batch.sequences) for batch in mac.scheduler.batches.all)
+        return sorted(len(batch.sequences) for batch in mac.scheduler.cache.batches)
 
     assert batch_sizes(5000) == [8]
     assert batch_sizes(120_000) in ([1, 7], [2, 6])
@@ -141,8 +141,7 @@ def test_requests_come_and_go_without_a_copy_of_those_that_stay():
     assert mac.runner.copied_bytes - before < 6000 * mac.spec.footprint.token_bytes
 
 
-@pytest.mark.parametrize(("pause", "most_copies"), [(5, 0.1), (600, 1.2)])
-def test_a_turn_copies_its_cached_conversation_only_after_a_long_pause(pause, most_copies):
+def test_a_turn_copies_its_cached_conversation_once():
     mac = Mac(CODER).warm_up()
     history = mac.text(20_000)
     mac.submit(history, None)
@@ -150,12 +149,10 @@ def test_a_turn_copies_its_cached_conversation_only_after_a_long_pause(pause, mo
     mac.cancel(mac.clients[-1])
     mac.ask(mac.text(200), 1)
     mac.drain()
-    mac.runner.now += pause
-    mac.step()
     before = mac.runner.copied_bytes
     mac.ask(history + mac.text(100), 600)
     copies = (mac.runner.copied_bytes - before) / (20_000 * mac.spec.footprint.token_bytes)
-    assert most_copies - 0.2 < copies < most_copies
+    assert 1 < copies < 1.2
 
 
 @pytest.mark.parametrize("curve", ["experts", "dense", "latent"])

@@ -205,7 +205,7 @@ def test_a_request_that_fails_while_a_pass_is_ahead_leaves_the_draft_model_usabl
     with Worker(tiny_model("full"), draft_folder=str(tiny_model("full"))) as worker:
         failing = worker.submit(raw([1, 2, 3], 50, choices=2, speculate=False))
         worker.step(6)
-        assert worker.scheduler._ahead is not None
-        worker.scheduler.batches.sequences[0].reply.push = None  # its next token raises
+        assert worker.scheduler._in_flight.overlapped is not None
+        worker.scheduler.cache.sequences[0].reply.push = None  # its next token raises
         worker.drain()
         assert failing.failed and len(worker.run(raw([1, 2, 3], 5)).tokens) == 5

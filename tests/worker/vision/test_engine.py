@@ -88,21 +88,21 @@ def test_a_picture_is_encoded_once_and_never_taken_for_another(vision_model, tmp
         through_the_picture = worker.service._frontend.prepare(chat(opening), 999).spans[0].end
         assert worker.run(chat(question("And its colour?", 0))).usage.cached_tokens >= through_the_picture
         worker.run(chat(question("Words come first: ", 0, at=18)))
-        assert worker.scheduler.images.encoded == 1
+        assert worker.scheduler.cache.images.num_encoded == 1
 
         other = worker.run(chat(question("What is this?", 1)))
         assert other.usage.cached_tokens < 10 and not same(other, first)
         expected = worker.run(later)
     with Worker(folder, disk_cache=disk) as restarted:
         assert same(restarted.run(later), expected)
-        assert not restarted.scheduler.images.encoded
+        assert not restarted.scheduler.cache.images.num_encoded
 
 
 def test_streams_flow_while_a_picture_is_encoded(vision_model):
     with Worker(vision_model("smolvlm"), speculation=False) as worker:
         slice_by_slice(worker)
-        charge = worker.scheduler._turns.charge_prefill
-        worker.scheduler._turns.charge_prefill = lambda seconds: charge(0.6)  # as if each slice were slow
+        charge = worker.scheduler._time.charge_prefill
+        worker.scheduler._time.charge_prefill = lambda seconds: charge(0.6)  # as if each slice were slow
         stream = worker.submit(raw([1, 2, 3], 30_000, Sampling(logit_bias=NO_MARKERS)))
         worker.step(3)
         worker.submit(chat(question("What?", 0)))
@@ -110,7 +110,7 @@ def test_streams_flow_while_a_picture_is_encoded(vision_model):
         worker.engine.executor.runner.images.encode = lambda seconds: (
             at_each_slice.append(len(stream.tokens)) or encode(0)
         )
-        while not worker.scheduler.images.encoded:
+        while not worker.scheduler.cache.images.num_encoded:
             worker.step()
     assert len(set(at_each_slice)) == len(at_each_slice) > 10
 
@@ -127,7 +127,7 @@ def test_more_pictures_than_fit_stay_within_the_budget(vision_model, kind):
     with Worker(folder) as worker:
         slice_by_slice(worker)
         outcomes = [worker.submit(request) for request in requests]
-        request = worker.scheduler.residency.queue.requests[0]
+        request = worker.scheduler.queue.requests[0]
         budget = budget_for(worker.footprint, request.max_length + 600) + request.images.nbytes()
         for steps in (3, 9, 14, 20, 35):  # so that pictures are given up at several stages
             worker.set_budget(budget)

@@ -58,14 +58,14 @@ def largest_error(folder, kind, chunk=11):
 
     with Worker(folder, chat_template=TEMPLATE.replace("IMAGE", vision.KINDS[kind].image)) as worker:
         scheduler, runner, drafter = worker.scheduler, worker.engine.executor.runner, RightThenWrong(tokens)
-        scheduler._chunks._by_time = lambda whole, *_: min(chunk, whole.width)
+        scheduler._prefill._sizer.width = lambda whole, *_: min(chunk, whole.width)
         scheduler.costs.merge_saving = lambda *_: 1
         scheduler.speculator.choose = lambda batch, *_, **__: {
             row: (drafter, 3)
             for row, each in enumerate(batch.sequences)
             if each is ours and each.remaining > 3
         }
-        scheduler._decoding.run_ahead = lambda *_, **__: None
+        scheduler._decoding.overlap = lambda *_, **__: None
         forward = runner._forward
 
         def compare(cache, segments):
@@ -85,7 +85,7 @@ def largest_error(folder, kind, chunk=11):
             raw(random.Random(0).choices(range(256), k=9), 5000, Sampling(logit_bias=bias))
         )
         outcome = worker.submit(Generation(chat, max_tokens=DECODED))
-        ours = scheduler.residency.queue.requests[outcome.id].next_sequence()
+        ours = scheduler.queue.requests[outcome.id].ensure_sequence()
         ours.reply.allowed = Script(ours, tokens)
         assert ours.tokens.tolist() == tokens[:-DECODED]
         while not outcome.ended:

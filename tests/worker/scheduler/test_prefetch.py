@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 
+from mlxd.worker.sequence import PREFETCH_ID
 from simulation.mac import Mac
 from simulation.models import MODELS
 from simulation.scenarios import MTP, on_curve
@@ -13,12 +14,12 @@ from simulation.scenarios import MTP, on_curve
 
 def start_reading(mac, earlier, prompt):
     """As the next turn of a client's request."""
-    mac.scheduler.idle.read(replace(earlier, id=-1, prompt=array("I", prompt)))
+    mac.scheduler.add(replace(earlier, id=PREFETCH_ID, prompt=array("I", prompt)))
 
 
 def ask(mac, prompt, tokens):
     client = mac.submit(prompt, tokens)
-    request = mac.scheduler.residency.queue.requests[client.id]
+    request = mac.scheduler.queue.requests[client.id]
     mac.run_until(lambda: client.ended)
     assert client.tokens[0] == client.right_tokens(0)
     return client, request
@@ -61,4 +62,4 @@ def test_interrupted_at_random_in_little_memory(name):
             assert not mac.scheduler.num_running
         chat += mac.text(10)
     mac.drain()
-    assert cached and not mac.scheduler.ledger.live and not mac.scheduler.ledger.pinned
+    assert cached and not mac.scheduler.cache.ledger.live and not mac.scheduler.cache.ledger.pinned

@@ -21,10 +21,12 @@ class Entry:
     in_memory: bool = False
     on_disk: bool = False
     writing: bool = False
-    reading: bool = False
+    loading: bool = False
     used_at: float = 0.0
     pins: int = 0  # sequences that will want it soon
-    turn: tuple["Entry", ...] = ()  # once a snapshot's turn has ended: those before its reply and after it
+    # The snapshots taken before and after one reply, this one among them. The next turn resumes at one of
+    # them, and then neither is worth writing to the disk.
+    same_turn: tuple["Entry", ...] = ()
 
 
 @dataclass

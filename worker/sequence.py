@@ -2,7 +2,7 @@
 
 import math
 from array import array
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -10,18 +10,18 @@ from itertools import count
 
 import numpy as np
 
-from ...protocol.events import Channel, Delta, Finished, Logprob, Piece, Usage
-from ...protocol.generation import Sent
-from ..output.reply import Reply
-from ..plan.images import PromptImages
-from ..plan.sampling import Logprobs, SampleRequest, SamplingParams
-from ..plan.spans import ImageSpan, cache_keys
-from ..plan.spec import NO_ADAPTER, AdapterSpec
-from ..speculation.ngram import NgramLookup, PromptNgrams
-from ..speculation.prediction import PredictedText, Prediction
-from .acceptance import Misses
-from .index import BlockHashes, Entry
+from ..protocol.events import Channel, Delta, Finished, Logprob, Piece, Usage
+from ..protocol.generation import Sent
+from .output.reply import Reply
+from .plan.blocks import BlockHashes
+from .plan.images import PromptImages
+from .plan.sampling import Logprobs, SampleRequest, SamplingParams
+from .plan.spans import ImageSpan, cache_keys
+from .plan.spec import NO_ADAPTER, AdapterSpec
+from .speculation.ngram import NgramLookup, PromptNgrams
+from .speculation.prediction import PredictedText, Prediction
 
+PREFETCH_ID = -1  # of the request that only fills the prefix cache, for a turn that no client has sent yet
 _ids = count()
 
 
@@ -48,11 +48,22 @@ class Request:
         self.cache_keys = cache_keys(self.prompt, self.images.spans)
         drafts = self.speculate and self.max_length > len(self.prompt) + 2
         self.ngrams = PromptNgrams(self.prompt) if drafts else None
-        self.arrival = 0  # its turn in the order of arrival
+        self.is_prefetch = self.id == PREFETCH_ID
+        self.error: Exception | None = None
+        # Written by the queue:
+        self.arrival = 0  # its place in the order of arrival
         self.unstarted = deque(range(self.choices))
         self.waiting: deque[Sequence] = deque()  # next in line, preempted or resumed
         self.running: list[Sequence] = []
-        self.aborted = False
+        self.cancelled = False
+
+    def fail(self, error: Exception) -> None:
+        """Its sequences now count as finished. The scheduler reports the first error when the step ends."""
+        self.error = self.error or error
+
+    @property
+    def aborted(self) -> bool:
+        return self.cancelled or self.error is not None
 
     @property
     def num_waiting(self) -> int:
@@ -61,7 +72,8 @@ class Request:
     def waiting_lengths(self) -> list[int]:
         return [len(sequence.tokens) for sequence in self.waiting] + [len(self.prompt)] * len(self.unstarted)
 
-    def next_sequence(self) -> "Sequence":
+    def ensure_sequence(self) -> "Sequence":
+        """The sequence that is next in line, which is made now if it has not been."""
         if not self.waiting:
             self.waiting.append(Sequence(self, self.unstarted.popleft()))
         return self.waiting[0]
@@ -77,7 +89,7 @@ class Request:
                     sequence.append(token, confidence)
         self.waiting += [sequence for sequence in resumed if not sequence.finished]
         if self.num_waiting:
-            self.next_sequence()  # so that a reply which cannot start is refused before it is accepted
+            self.ensure_sequence()  # so that a reply which cannot start is refused before it is accepted
         return [sequence for sequence in resumed if sequence.finished]
 
     @cached_property
@@ -94,20 +106,17 @@ class Sequence:
         self.blocks = BlockHashes(self.tokens, request.cache_keys, request.adapter.digest)
         self.reply = request.new_reply()
         self.usage = Usage(prompt_tokens=len(self.tokens))
-        self.finished = False  # also when its request is cancelled or fails
+        self._complete = False  # its reply has ended
 
         self.num_computed = 0  # tokens in the model's cache
         self.num_draft_computed = 0  # tokens in the cache of a drafter that has its own
-        self.checkpoints: set[int] = set()  # lengths at which the prefix cache should keep it
-        self.followers: dict[int, int] = {}  # by a checkpoint that others wait for, the shortest one's length
-        self.snapshot: Entry | None = None  # the latest, pinned for the next turn while this one runs
-        self.snapshot_length = 0
+        self.checkpoints: set[int] = set()  # lengths at which the cache manager will save it
+        self.waiters: dict[Sequence, int] = {}  # queued sequences, and the checkpoint that each waits for
         self.started_at: float | None = None
         self.first_token_at: float | None = None
 
         self.lookup: NgramLookup | None = None  # only while it runs, as the tables are large
         self.prediction = Prediction(request.predicted) if request.predicted else None
-        self.misses: dict[str, Misses] = defaultdict(Misses)  # by drafter
 
         self.mask_is_steady = True  # its last two positions had the same mask
         self._mask: bytes | None = None
@@ -116,6 +125,22 @@ class Sequence:
         self._num_logprobs = (
             (request.top_logprobs or 1) if self.reply.wants_confidence else request.top_logprobs
         )
+
+    def start(self, now: float) -> None:
+        """It has been given a row, for the first time or after a preemption."""
+        if self.request.ngrams:
+            self.lookup = NgramLookup(self.tokens, self.request.ngrams)
+        if self.started_at is None:
+            self.started_at, self.usage.cached_tokens = now, min(self.num_computed, self.usage.prompt_tokens)
+
+    def stop(self) -> None:
+        self.lookup = None
+
+    @property
+    def finished(self) -> bool:
+        """Whether it needs no more passes. A prefetch samples nothing, so it stops before its last token."""
+        request = self.request
+        return self._complete or request.aborted or (request.is_prefetch and self.num_uncomputed <= 1)
 
     @property
     def num_generated(self) -> int:
@@ -128,19 +153,20 @@ class Sequence:
     @property
     def shortest_wait(self) -> int:
         """The tokens left before it, or a sequence that waits for its prefix, can give a token."""
-        awaited = (length for at, length in self.followers.items() if at > self.num_computed)
+        awaited = (len(waiter.tokens) for waiter, at in self.waiters.items() if at > self.num_computed)
         return min([len(self.tokens), *awaited]) - self.num_computed
 
     @property
-    def spans_ahead(self) -> list[ImageSpan]:
-        """The pictures that it has yet to read, or to finish reading."""
-        return self.request.images.ahead(self.num_computed)
+    def remaining_images(self) -> list[ImageSpan]:
+        """The images whose tokens it has not wholly prefilled."""
+        return self.request.images.remaining(self.num_computed)
 
     @property
     def remaining(self) -> int:
         return self.request.max_length - len(self.tokens)
 
-    def next_mask(self) -> bytes | None:
+    def advance_mask(self) -> bytes | None:
+        """Compute the mask for the next token, and note whether it differs from the last."""
         allowed = self.reply.allowed()
         last, self._mask = self._mask, None if allowed is None else allowed.tobytes()
         self.mask_is_steady = self._mask == last
@@ -148,8 +174,8 @@ class Sequence:
 
     def sample_request(self, mask: bytes | None, drafts: tuple[int, int] = (0, 0)) -> SampleRequest:
         """For the next token, or for the one after some drafts, as if those had been emitted."""
-        params, ahead = self.request.params, drafts[1] - drafts[0]
-        position = self.num_generated + ahead
+        params, drafted = self.request.params, drafts[1] - drafts[0]
+        position = self.num_generated + drafted
         request = SampleRequest(params, self._noise_stream, position, mask, self._num_logprobs, drafts=drafts)
         if params.presence_penalty or params.frequency_penalty:
             request.output = self._output()
@@ -157,7 +183,7 @@ class Sequence:
             if (window := params.repetition_window) is None:
                 request.seen = self.request.distinct_prompt_tokens + self._output()
             else:
-                request.seen = self.tokens[max(0, len(self.tokens) + ahead - window) :].tobytes()
+                request.seen = self.tokens[max(0, len(self.tokens) + drafted - window) :].tobytes()
         return request
 
     def _output(self) -> bytes:
@@ -191,7 +217,7 @@ class Sequence:
             self.prediction.observe(token)
         if self.reply.finish is None and len(self.tokens) >= self.request.max_length:
             pieces = [*pieces, *self.reply.cut()]
-        self.finished = self.reply.finish is not None
+        self._complete = self.reply.finish is not None
         return pieces
 
     def finish_event(self, now: float) -> Finished:
