@@ -12,7 +12,6 @@ DrafterKind = Literal["mtp", "assistant", "dflash", "draft_model"]
 
 QWEN_TYPES = ("qwen3_5", "qwen3_5_moe")
 NEXTN_TYPES = ("deepseek_v3", "deepseek_v32", "glm4_moe", "glm4_moe_lite", "glm_moe_dsa")
-SIDECARS = ("mtp.safetensors", "mtp/model.safetensors", "mtp/weights.safetensors", "optiq/mtp.safetensors")
 _OTHER_TYPE = re.compile(r"_assistant$|^eagle\d*$|dflash|dspark")
 _OTHER_CLASS = re.compile(r"Draft|DFlash|DSpark|Eagle|Speculator|Assistant")
 

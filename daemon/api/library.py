@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 from aiohttp import web
@@ -13,8 +14,8 @@ from ..config.checkpoint import Unusable
 from ..config.live import LIVE_CONFIG
 from ..library import LibraryError, NotFound, Unsuitable
 from ..library.child import Done, DownloadProgress, pull_command, read_report, remove_command
-from ..library.names import hub_name, is_offered
-from ..library.stored import holds, removable
+from ..library.names import hub_name, is_offered, split_name
+from ..library.stored import find_stored, removable, sweep_partial_files, was_altered
 from ..pool import POOL
 from .errors import ollama_error
 from .ollama.models import OllamaModelRequest
@@ -23,7 +24,7 @@ from .wire import JSON_LINES, json_line, json_response
 
 log = logging.getLogger(__name__)
 
-BUSY = web.AppKey("busy_models", set[str])  # being pulled or deleted
+BUSY = web.AppKey("busy_models", set[str])  # the repositories that are being pulled or deleted
 
 _MAX_BUSY = 4
 _SUCCESS = {"status": "success"}
@@ -31,14 +32,17 @@ _SUCCESS = {"status": "success"}
 
 class PullRequest(OllamaModelRequest):
     stream: bool = True
-    force: bool = False  # download it even if it cannot fit or load
+    force: bool = (
+        False  # download it even if it cannot fit or load, and check its files even if it is on offer
+    )
 
 
 async def pull(request: web.Request, body: PullRequest) -> web.StreamResponse:
     """Many apps pull a model before each use, so one that is on offer succeeds at once, for any caller."""
     with _as_request_errors():
         name = hub_name(body.model)
-        if _needs_no_download(request, name):
+        offered = is_offered(request.app[LIVE_CONFIG].catalog, name)
+        if offered and not await _wants_repair(request, name, body.force):
             # One line is both a whole reply and a whole stream.
             return web.Response(body=json_line(_SUCCESS), content_type="application/json")
         require_owner(request, f"{name[:200]} is not on offer, and cannot be pulled")
@@ -64,25 +68,32 @@ async def delete(request: web.Request, body: OllamaModelRequest) -> web.Response
     require_owner(request, "models cannot be deleted")
     live, pool = request.app[LIVE_CONFIG], request.app[POOL]
     with _as_request_errors(), _busy(request, name := hub_name(body.model)):
-        repository = await asyncio.to_thread(removable, body.model, live.config, live.home)
-        for card in {card.worker: card for card in pool.cards()}.values():  # names can share a worker
-            if holds(repository, card.folder):
+        stored = await asyncio.to_thread(removable, body.model, live.config, live.home)
+        for card in {card.worker: card for card in pool.all_cards()}.values():  # names can share a worker
+            if stored.holds(card.folder):
                 await pool.unload(card.name)
         await asyncio.shield(_remove(name))  # a client that leaves must not leave half a model
     await live.rescan()
     return json_response(_SUCCESS)
 
 
-def _needs_no_download(request: web.Request, name: str) -> bool:
-    catalog = request.app[LIVE_CONFIG].catalog
-    if is_offered(catalog, name):
-        return True
-    # The fallback answers to any name, unless the owner asks for a repository.
-    return catalog.fallback in catalog.models and ("/" not in name or bool(why_not_owner(request)))
+async def _wants_repair(request: web.Request, name: str, force: bool) -> bool:
+    """Hashing a model takes up to a minute, so it needs the owner, and `force` or a sign of damage."""
+    card = next((card for card in request.app[POOL].all_cards() if card.name == name), None)
+    if card is None or why_not_owner(request):
+        return False
+
+    def needs_check() -> bool:
+        stored = find_stored(name)
+        is_download = stored is not None and stored.holds(card.folder)
+        return is_download and (force or not card.offered or was_altered(Path(card.folder)))
+
+    return await asyncio.to_thread(needs_check)
 
 
 async def _pull(request: web.Request, name: str, force: bool) -> AsyncGenerator[dict[str, Any], None]:
     live, budget = request.app[LIVE_CONFIG], request.app[POOL].status().memory_budget
+    names = [name]  # and the variant's, if one is chosen
     with _busy(request, name):
         async with aclosing(_run(pull_command(name, budget, force))) as reports:
             async for report in reports:
@@ -90,14 +101,17 @@ async def _pull(request: web.Request, name: str, force: bool) -> AsyncGenerator[
                     # Ollama's clients keep a bar for each digest.
                     counts = {"digest": report.name, "total": report.total, "completed": report.completed}
                     yield {"status": f"pulling {report.name}", **counts}
-                elif report.drafter:
-                    log.info("%s: %s", name, report.drafter)
-                    yield {"status": report.drafter}
+                else:
+                    names.append(report.name)
+                    for note in report.notes:
+                        log.info("%s: %s", name, note)
+                        yield {"status": note}
     log.info("pulled %s", name)
     await live.rescan()
-    if name not in {*live.catalog.models, *live.catalog.unusable}:  # as under `serve MODEL`
-        with suppress(Unusable):
-            await live.offer(name)
+    for each in names:
+        if each not in {*live.catalog.models, *live.catalog.unusable}:  # `serve MODEL` discovers no others
+            with suppress(Unusable):
+                await live.offer(each)
     yield _SUCCESS
 
 
@@ -119,11 +133,12 @@ async def _run(command: list[str]) -> AsyncGenerator[DownloadProgress | Done, No
         with suppress(ProcessLookupError):
             process.terminate()
         await process.wait()
+        await asyncio.to_thread(sweep_partial_files)
 
 
 @contextmanager
 def _busy(request: web.Request, name: str) -> Iterator[None]:
-    busy = request.app[BUSY]
+    busy, name = request.app[BUSY], split_name(name)[0]  # variants share files
     if name in busy:
         raise RequestError(f"{name} is already being pulled or deleted", Fault.QUEUE_FULL)
     if len(busy) >= _MAX_BUSY:

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from contextlib import ExitStack
 
 import click
 from rich.console import Console
@@ -20,6 +21,7 @@ from ..home import Home
 from ..library import Unsuitable
 from ..library.child import Done, pull_command, read_report
 from ..library.fit import memory_budget, suggestions
+from ..library.stored import sweep_partial_files
 from .children import child
 from .display import printable, warn
 
@@ -49,7 +51,10 @@ def _download(name: str, budget: int, force: bool, drafter: bool) -> Done:
     console = Console(stderr=True)
     columns = BarColumn(), DownloadColumn(), TransferSpeedColumn(), TimeRemainingColumn()
     title = TextColumn("{task.description}", markup=False)
+    cleanup = ExitStack()
+    cleanup.callback(sweep_partial_files)  # after the child has ended, however it did
     with (
+        cleanup,
         Progress(title, *columns, console=console, transient=True, disable=not console.is_terminal) as bar,
         child(pull_command(name, budget, force, drafter), stdout=subprocess.PIPE) as process,
     ):
@@ -59,6 +64,6 @@ def _download(name: str, budget: int, force: bool, drafter: bool) -> Done:
             bar.update(
                 task, description=printable(report.name), completed=report.completed, total=report.total
             )
-    if report.drafter:
-        click.echo(printable(report.drafter), err=True)
+    for note in report.notes:
+        click.echo(printable(note), err=True)
     return report

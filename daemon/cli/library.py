@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Iterator
-from pathlib import Path
 
 import click
 
@@ -13,8 +12,9 @@ from ..config.units import format_size
 from ..home import Home
 from ..library import hub
 from ..library.fit import memory_budget
-from ..library.names import hub_name
-from ..library.stored import downloaded, holds, removable, size_on_disk
+from ..library.names import hub_name, split_name
+from ..library.remove import remove
+from ..library.stored import StoredModel, downloaded, find_stored, removable, sweep_partial_files
 from .client import own_daemon, own_key_option
 from .display import json_option, print_json, print_table, printable, spinner, warn
 from .download import download
@@ -29,14 +29,14 @@ from .download import download
 def pull(name: str, quiet: bool, yes: bool, no_drafter: bool, as_json: bool) -> None:
     """Download NAME, such as mlx-community/Qwen3-4B-4bit or its address, to the Hugging Face cache.
 
-    Run it again to resume a download, or to get the latest revision. For a gated model, set HF_TOKEN.
+    OWNER/MODEL/4bit picks a subfolder. Run it again to finish a download, to repair damaged files or to get
+    the latest revision. For a gated model, set HF_TOKEN.
     """
-    name = hub_name(name)
-    done = download(name, yes, drafter=not no_drafter)
+    done = download(hub_name(name), yes, drafter=not no_drafter)
     if as_json:
-        print_json({"name": name, "folder": done.folder, "size": done.size})
+        print_json({"name": done.name, "folder": done.folder, "size": done.size})
     elif not quiet:
-        click.echo(f"{name} ({format_size(done.size)}) is in {done.folder}")
+        click.echo(printable(f"{done.name} ({format_size(done.size)}) is in {done.folder}"))
 
 
 @click.command()
@@ -73,37 +73,38 @@ def rm(models: tuple[str, ...], yes: bool, api_key: str | None) -> None:
     """
     home, daemon = Home.find(), own_daemon(api_key)
     config = read_config(home)
-    repositories = {hub_name(model): removable(model, config, home) for model in models}
+    targets = {hub_name(model): removable(model, config, home) for model in models}
     before = build_catalog(config, home)
-    for name, repository in repositories.items():
-        if names := [each for each in _names_that_need(repository, before) if each != name]:
+    for name, stored in targets.items():
+        own_names = {each for each in before.models if split_name(each)[0] == split_name(name)[0]}
+        if names := [each for each in _names_that_need(stored, before) if each not in own_names]:
             warn(printable(f"These names need {name}, and will stop working: {', '.join(names)}"))
-        question = (
-            f"Delete {printable(name)} ({format_size(size_on_disk(repository))}) from {repository.parent}?"
-        )
+        question = f"Delete {printable(name)} ({format_size(stored.size)}) from {stored.repository.parent}?"
         if not yes:
             click.confirm(question, abort=True, err=True)
         cards = daemon.get("/admin/status")["models"] if daemon else []
         for card in {card["worker"]: card for card in cards}.values():  # names can share a worker
-            if daemon and holds(repository, card["folder"]):
+            if daemon and stored.holds(card["folder"]):
                 with spinner(f"Unloading {card['name']}, once its requests have ended"):
                     daemon.post("/admin/unload", {"model": card["name"]})
-        size = hub.remove(repository, home)
+        # Once its other variants are deleted, this name stands for the whole repository.
+        size = remove(find_stored(name) or stored, home)
         if daemon:
             daemon.post("/admin/rescan", {})
         click.echo(f"Deleted {printable(name)}, {format_size(size)}.")
+    sweep_partial_files()
     unused = _drafters(before) - _drafters(build_catalog(config, home))
     for name, repository in downloaded().items():
-        if any(holds(repository, folder) for folder in unused):
-            size = format_size(size_on_disk(repository))
+        if any(map((stored := StoredModel(repository)).holds, unused)):
+            size = format_size(stored.size)
             click.echo(printable(f"No model uses its drafter now. To free {size} more: mlxd rm {name}"))
 
 
-def _names_that_need(repository: Path, catalog: Catalog) -> Iterator[str]:
+def _names_that_need(stored: StoredModel, catalog: Catalog) -> Iterator[str]:
     for name, model in catalog.models.items():
         load, adapter = model.load, model.adapter
         folders = load.folder, load.draft_folder, load.mtp_path, adapter and adapter.folder
-        if any(folder and holds(repository, folder) for folder in folders):
+        if any(folder and stored.holds(folder) for folder in folders):
             yield name
 
 

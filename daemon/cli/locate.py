@@ -32,9 +32,8 @@ def locate_all(
             if len(references) == 1:
                 raise
             warn(error.message)
-            folder = (
-                Path(reference).expanduser().absolute()
-            )  # its disk may return; the other models still start
+            # Its disk may return, and the other models still start.
+            folder = Path(reference).expanduser().absolute()
         folders[owners.get(reference, reference)] = folder
     return folders
 

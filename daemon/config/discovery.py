@@ -10,6 +10,7 @@ from ..home import Home
 from .checkpoint import Unusable, read_checkpoint
 from .deadline import read_in_time
 from .schema import Config
+from .variants import variants_in
 
 _DEPTH = 2  # MODEL or PUBLISHER/MODEL
 
@@ -42,12 +43,16 @@ def _models_under(root: Path) -> list[tuple[str, Path]]:
 def _walk(folder: Path, names: tuple[str, ...]) -> Iterator[tuple[str, Path]]:
     # One unreadable folder must not hide the others.
     with suppress(OSError, ValueError):
+        name = "/".join(names) or folder.name
         if folder.name.startswith("models--"):
-            yield folder.name.removeprefix("models--").replace("--", "/"), _snapshot(folder)
+            yield from _repository_models(folder)
+        elif len(names) == _DEPTH and not _has_weights(folder) and (variants := variants_in(folder)):
+            yield name, _first_whole([folder / variant for variant in variants])
+            yield from ((f"{name}/{variant}", folder / variant) for variant in variants)
         elif (
             (folder / "config.json").exists() or (folder / "modules.json").exists() or _is_gguf(folder, names)
         ):
-            yield "/".join(names) or folder.name, folder
+            yield name, folder
         elif len(names) < _DEPTH:
             for child in sorted(folder.iterdir()):
                 if not child.name.startswith(".") and child.name != "blobs" and child.name.isprintable():
@@ -59,27 +64,57 @@ def _is_gguf(folder: Path, names: tuple[str, ...]) -> bool:
     return bool(names) and any(folder.glob("*.gguf")) and not any(folder.glob("*/config.json"))
 
 
+def _repository_models(repository: Path) -> Iterator[tuple[str, Path]]:
+    name, snapshots = repository.name.removeprefix("models--").replace("--", "/"), _snapshots(repository)
+    variants = dict.fromkeys(variant for snapshot in snapshots for variant in variants_in(snapshot))
+    folders = [_revision(snapshots, variant) for variant in variants]
+    roots = [root for root in snapshots if not variants or (root / "config.json").exists()]
+    yield name, _first_whole(roots + folders or [repository])
+    yield from ((f"{name}/{folder.name}", folder) for folder in folders)
+
+
+def place_in_cache(folder: Path) -> tuple[Path, str] | None:
+    """For a model's folder in the Hugging Face cache, its repository, and its variant or ""."""
+    for snapshot, variant in ((folder, ""), (folder.parent, folder.name)):
+        if snapshot.parent.name == "snapshots" and snapshot.parent.parent.name.startswith("models--"):
+            return snapshot.parent.parent, variant
+    return None
+
+
 def current_revision(folder: Path) -> Path:
-    """For a snapshot in the Hugging Face cache, the one that its repository's name stands for now."""
-    repository = folder.parent.parent
-    in_cache = folder.parent.name == "snapshots" and repository.name.startswith("models--")
-    with suppress(OSError):
-        return _snapshot(repository) if in_cache else folder
+    """For a model in the Hugging Face cache, the revision that its name stands for now."""
+    with suppress(OSError, IndexError):  # it may have been deleted
+        if place := place_in_cache(folder):
+            return _revision(_snapshots(place[0]), place[1])
     return folder
 
 
-def _snapshot(repository: Path) -> Path:
-    """The main revision, or else the latest whole one. `main` moves on before its weights have arrived."""
+def _snapshots(repository: Path) -> list[Path]:
+    """`main` first, and then the latest."""
     snapshots = sorted((repository / "snapshots").glob("*/"), key=os.path.getmtime, reverse=True)
     with suppress(FileNotFoundError):
-        main = (repository / "refs/main").read_text().strip()
+        main = (repository / "refs/main").read_text("utf-8").strip()
         snapshots.sort(key=lambda snapshot: snapshot.name != main)
-    if len(snapshots) > 1:
-        for snapshot in snapshots:
+    return snapshots
+
+
+def _revision(snapshots: list[Path], variant: str) -> Path:
+    """Other programs move `main` on before its weights have arrived, so only a whole revision counts."""
+    return _first_whole([folder for snapshot in snapshots if (folder := snapshot / variant).is_dir()])
+
+
+def _first_whole(folders: list[Path]) -> Path:
+    """If none is whole, the first, so that the user is told what it lacks."""
+    if len(folders) > 1:
+        for folder in folders:
             with suppress(Unusable):
-                read_checkpoint(snapshot)
-                return snapshot
-    return snapshots[0] if snapshots else repository
+                read_checkpoint(folder)
+                return folder
+    return folders[0]
+
+
+def _has_weights(folder: Path) -> bool:
+    return any(folder.glob("*.safetensors"))
 
 
 def hugging_face_cache() -> Path:
@@ -93,7 +128,7 @@ def hugging_face_cache() -> Path:
 def _lm_studio_folders() -> list[Path]:
     homes = [Path.home() / ".lmstudio", Path.home() / ".cache/lm-studio"]
     with suppress(OSError, ValueError):
-        homes.insert(0, Path((Path.home() / ".lmstudio-home-pointer").read_text().strip()))
+        homes.insert(0, Path((Path.home() / ".lmstudio-home-pointer").read_text("utf-8").strip()))
     moved = [_setting(home / "settings.json", "downloadsFolder") for home in homes]
     return _paths(*moved) + [home / "models" for home in homes]
 

@@ -12,11 +12,12 @@ from pathlib import Path
 from ...protocol.checkpoint import read_json
 from ...protocol.drafters import drafter_kind, why_mismatched
 from .checkpoint import Checkpoint, Unusable, read_checkpoint
+from .discovery import place_in_cache
 
 # Words at the end of a name that tell how it was converted, and not what it is. `qat` is not one: such a
 # model was trained further, and has drafters of its own.
 _CONVERSION = re.compile(
-    r"([-_](mlx|\d+-?bits?|b?fp?16|(mx|nv)?fp[48]|o?q\d\w*|dwq|awq|optiq|ud|mixed|unquantized|gs\d+))+$",
+    r"([-_](mlx|\d+-?bits?|b?fp?16|(mx|nv)?fp[48]|o?q\d\w*+|dwq|awq|optiq|ud|mixed|unquantized|gs\d+))+$",
     re.IGNORECASE,
 )
 _DRAFTER_NAME = re.compile(r"(.+?)[-_](mtp|assistant|dflash)([-_].*)?", re.IGNORECASE)
@@ -24,7 +25,12 @@ _DRAFTER_NAME = re.compile(r"(.+?)[-_](mtp|assistant|dflash)([-_].*)?", re.IGNOR
 
 def base_name(name: str) -> str:
     """`Qwen3.6-27B` for `mlx-community/Qwen3.6-27B-4bit`."""
-    return _CONVERSION.sub("", name.rpartition("/")[2])
+    return _CONVERSION.sub("", _model_name(name))
+
+
+def _model_name(name: str) -> str:
+    """Meta published `Llama-3.1` as `Meta-Llama-3.1` at first, and conversions kept that name."""
+    return re.sub(r"(?i)^meta-(?=llama)", "", name.rpartition("/")[2])
 
 
 @dataclass
@@ -73,8 +79,10 @@ def _drafters_among(folders: Iterable[Path]) -> dict[Path, list[str]]:
 
 
 def _name_of(folder: Path) -> str:
-    in_cache = folder.parent.name == "snapshots"
-    return folder.parent.parent.name.rpartition("--")[2] if in_cache else folder.name
+    if place := place_in_cache(folder):
+        return _model_name(place[0].name.rpartition("--")[2])
+    is_variant = _CONVERSION.fullmatch(f"-{folder.name}")  # such as `4bit`
+    return _model_name(folder.parent.name if is_variant else folder.name)
 
 
 def _words(name: str) -> list[str]:

@@ -1,7 +1,7 @@
 """Finding, downloading and removing models, for the command line and for the daemon's routes alike.
 
-Only `hub.py` imports the Hub's library, which would cost the daemon 20 MB for good. `child.py` runs it in a
-process of its own.
+`hub`, `pull`, `drafters` and `remove` import `huggingface_hub`, which would cost the daemon 20 MB for good.
+The daemon runs them in a child process: see `child.py`.
 """
 
 

@@ -8,10 +8,12 @@ import msgspec
 from huggingface_hub.utils import disable_progress_bars
 
 from ..home import Home
-from . import LibraryError, hub
-from .child import Done, DownloadProgress, ErrorReport
+from . import LibraryError, NotFound
+from .child import Done, DownloadProgress, ErrorReport, sweep_command
 from .drafters import pull_drafter
-from .stored import downloaded
+from .pull import pull
+from .remove import remove
+from .stored import find_stored, sweep_partial_files
 
 
 def _say(report: DownloadProgress | Done | ErrorReport) -> None:
@@ -19,7 +21,8 @@ def _say(report: DownloadProgress | Done | ErrorReport) -> None:
         sys.stdout.buffer.write(msgspec.json.encode(report) + b"\n")
         sys.stdout.buffer.flush()
     except BrokenPipeError:
-        os._exit(1)  # the parent was killed, and an ordinary exit would wait for the download
+        # The parent was killed, so it cannot clean up. `exec` ends the download's threads and their locks.
+        os.execv(sys.executable, sweep_command())
 
 
 def _report(name: str, completed: int, total: int) -> None:
@@ -28,15 +31,20 @@ def _report(name: str, completed: int, total: int) -> None:
 
 def _run(action: str, name: str, budget: str = "0", drafter: str = "") -> Done:
     if action == "remove":
-        repository = downloaded()[name]
-        return Done(str(repository), hub.remove(repository, Home.find()))
-    model = hub.pull(name, int(budget), action == "force", _report)
-    return Done(str(model.folder), model.size, drafter and pull_drafter(name, model, int(budget), _report))
+        if not (stored := find_stored(name)):
+            raise NotFound(f"{name} has been deleted already")
+        return Done(str(stored.repository), remove(stored, Home.find()))
+    pulled = pull(name, int(budget), action == "force", _report)
+    model, note = pulled.checkpoint, drafter and pull_drafter(name, pulled.checkpoint, int(budget), _report)
+    return Done(str(model.folder), model.size, pulled.name, pulled.notes + ([note] if note else []))
 
 
 signal.signal(signal.SIGINT, signal.SIG_DFL)
+signal.signal(signal.SIGHUP, signal.SIG_IGN)  # a closed terminal ends the parent, which `_say` then notices
 disable_progress_bars()
 try:
-    _say(_run(*sys.argv[1:]))
+    sweep_partial_files()
+    if sys.argv[1] != "sweep":
+        _say(_run(*sys.argv[1:]))
 except LibraryError as error:
     _say(ErrorReport(type(error).__name__, str(error)))

@@ -1,4 +1,7 @@
-"""Runs a download or a removal in a process of its own, which can be stopped at once. It reports in lines."""
+"""The command lines and reports of the child process that downloads or removes a model.
+
+A download cannot be stopped within a process, but a child can be killed. It reports in lines of JSON.
+"""
 
 import sys
 
@@ -18,7 +21,8 @@ class DownloadProgress(msgspec.Struct, tag=True):
 class Done(msgspec.Struct, tag=True):
     folder: str
     size: int
-    drafter: str = ""  # a sentence, if one was looked for and there is something to say
+    name: str = ""  # with the variant, if one was chosen
+    notes: list[str] = []  # sentences for the user, on the variant, repairs and the drafter
 
 
 class ErrorReport(msgspec.Struct, tag=True):
@@ -32,6 +36,10 @@ def pull_command(name: str, budget: int, force: bool, drafter: bool = True) -> l
 
 def remove_command(name: str) -> list[str]:
     return _command("remove", name)
+
+
+def sweep_command() -> list[str]:
+    return _command("sweep")
 
 
 def read_report(line: bytes) -> DownloadProgress | Done:

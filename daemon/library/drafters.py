@@ -14,11 +14,13 @@ from ..config.drafters import DrafterFinder, base_name
 from ..config.units import format_size
 from . import LibraryError, Unsuitable, hub
 from .fit import why_too_large
+from .names import split_name
+from .pull import Report, pull
 from .stored import repository_folder
 
 
-def pull_drafter(name: str, model: Checkpoint, budget: int, report: hub.Report) -> str:
-    """Returns a sentence on what came of it, or nothing if there was nothing to fetch. It never fails."""
+def pull_drafter(name: str, model: Checkpoint, budget: int, report: Report) -> str:
+    """Returns a sentence for the user, or "" if there was nothing to fetch. A failure is such a sentence."""
     config = read_json(model.folder / "config.json")
     if model.kind != "generate" or model.unsupported or why_too_large(model.memory, budget):
         return ""
@@ -32,9 +34,9 @@ def pull_drafter(name: str, model: Checkpoint, budget: int, report: hub.Report) 
                 found = _look_up(candidate)
                 if not found or (owned and not repository_folder(found.id).exists()):
                     continue
-                own = hub.peek_at_config(found.id, found.sha)
+                own = hub.read_remote_json(found.id, found.sha, "config.json")
                 if drafter_kind(own) != "draft_model" and not why_mismatched(own, config):
-                    drafter = hub.pull(found.id, budget, False, report, beside=model.memory)
+                    drafter = pull(found.id, budget, False, report, beside=model.memory).checkpoint
                     return f"Its drafter {found.id} ({format_size(drafter.size)}) was fetched too."
     except Unsuitable:
         return "Its drafter was left out, as the two would not fit in memory together."
@@ -56,7 +58,7 @@ def _look_up(name: str) -> ModelInfo | None:
 
 def _candidates(name: str, model: Checkpoint) -> Iterator[str]:
     """The names that drafters are published under, the smallest and likeliest first."""
-    owner, base = name.partition("/")[0], base_name(name)
+    owner, base = name.partition("/")[0], base_name(split_name(name)[0])
     precisions = [f"{model.quantization_bits}bit", "4bit", "bf16"] if model.quantization_bits else ["bf16"]
     # A model that was trained for quantization does best with its own assistant, but can use the original's.
     original = re.sub(r"(?i)[-_]qat$", "", base)
@@ -70,7 +72,17 @@ def _candidates(name: str, model: Checkpoint) -> Iterator[str]:
             ),
             f"google/{original}-assistant",
         ],
-        "dflash": [f"z-lab/{original}-DFlash", f"z-lab/{original}-DFlash-b16"],
+        "dflash": [
+            f"z-lab/{each}-DFlash{ending}"
+            for each in _z_lab_spellings(original)
+            for ending in ("", "-b16", "-UltraChat")
+        ],
     }
     for kind in possible_kinds(read_json(model.folder / "config.json")):
         yield from dict.fromkeys(names[kind])
+
+
+def _z_lab_spellings(base: str) -> list[str]:
+    """z-lab may drop `-Instruct`, and writes `gemma4` for `gemma-4` and `LLaMA3.1` for `Llama-3.1`."""
+    joined = re.sub(r"^([A-Za-z]+)-(?=\d[\d.]*-)", r"\1", base).replace("Llama", "LLaMA")
+    return [base, joined, re.sub(r"(?i)-instruct$", "", base)]

@@ -1,49 +1,78 @@
-"""Searching Hugging Face, and adding to and deleting from its cache."""
+"""Asks Hugging Face which models it has, and which files make each of them."""
 
-import os
-import shutil
 import tempfile
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import (
-    DeleteCacheStrategy,
     HfApi,
     ModelInfo,
     RepoFile,
+    constants,
+    get_session,
     hf_hub_download,
-    snapshot_download,
+    set_client_factory,
 )
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
-from huggingface_hub.utils import filter_repo_objects, httpx
-from tqdm.auto import tqdm
+from huggingface_hub.utils import httpx
 
-from ...protocol.cache_folder import LABEL_FILE, probe_prefix
-from ...protocol.checkpoint import read_json
-from ...protocol.drafters import SIDECARS, drafter_kind
+from ...protocol.checkpoint import IncompleteCheckpoint, read_json, select_files
 from ..config.architectures import why_unsupported
-from ..config.checkpoint import Checkpoint, Unusable, loaded_bytes, read_checkpoint
-from ..config.discovery import hugging_face_cache
+from ..config.checkpoint import loaded_bytes
 from ..config.units import format_size
-from ..home import Home
-from . import LibraryError, NotFound, Unsuitable
+from ..config.variants import variants_among
+from . import LibraryError, NotFound
 from .fit import why_too_large
-from .names import has_word, is_ollama_name, search_words, spellings
-from .stored import holds, repository_folder, size_on_disk
+from .names import has_word, is_ollama_name, search_words, spellings, split_name
+from .stored import stored_variants
 
-_DESCRIPTIONS = ["*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt", "*.py"]
-_WEIGHTS = ["model*.safetensors", "*/model*.safetensors", *SIDECARS]
-_OTHER_RUNTIMES = ["original/*", "onnx/*", "openvino/*", "metal/*"]  # the same weights over again
-_CANDIDATES = 200  # for each query, of which those with every word are kept
+_CANDIDATES = 200  # results to ask for in each query, before filtering by the user's words
 _ALTERNATIVES = 5
 _THREADS = 8
-_REPORT_SECONDS = 0.25
 
-Report = Callable[[str, int, int], None]  # a name, and the bytes of it that have arrived, and all its bytes
+
+class _ClientWithTimeout(httpx.Client):
+    """The Hub's library sets no timeout on API calls, and retries others for minutes."""
+
+    def send(self, request: httpx.Request, *, stream: bool = False, **options: Any) -> httpx.Response:
+        if stream:  # a file's content, which the library resumes after a timeout of its own
+            return super().send(request, stream=True, **options)
+        seconds = constants.HF_HUB_ETAG_TIMEOUT
+        request.extensions["timeout"] = httpx.Timeout(seconds).as_dict()
+        try:
+            return super().send(request, **options)
+        except httpx.TimeoutException:
+            raise TimeoutError(f"timed out: {request.url.host} did not answer in {seconds} s") from None
+
+
+set_client_factory(partial(_ClientWithTimeout, event_hooks=get_session().event_hooks, follow_redirects=True))
+
+
+@dataclass(frozen=True)
+class RemoteModel:
+    """One model in a repository. Paths are relative to the repository."""
+
+    repository: str
+    commit: str
+    variant: str  # "" for the root
+    variants: list[str]  # all that the repository has
+    files: list[RepoFile]
+    shards: set[str]
+    weight_bytes: int
+
+    @property
+    def name(self) -> str:
+        return str(Path(self.repository, self.variant))
+
+    def read_config(self) -> dict[str, Any]:
+        path = str(Path(self.variant, "config.json"))
+        is_listed = any(file.path == path for file in self.files)
+        return read_remote_json(self.repository, self.commit, path) if is_listed else {}
 
 
 @dataclass(frozen=True)
@@ -71,12 +100,12 @@ def search(words: list[str], budget: int, limit: int) -> list[Conversion]:
 
     def describe(model: ModelInfo) -> Conversion | None:
         # The Hub's count of parameters does not give a quantized model's size, so its files are listed.
-        with suppress(RepositoryNotFoundError):
-            if size := sum(_matching(_files(model.id), _WEIGHTS).values()):
-                config = model.config or {}
-                fits = not why_too_large(loaded_bytes(size, config), budget)
-                unsupported = why_unsupported(config) if "model_type" in config else None
-                return Conversion(model.id, size, model.downloads or 0, fits, unsupported)
+        with suppress(RepositoryNotFoundError, LibraryError):
+            # Without the index, the names of the shards decide. That saves a request for each result.
+            size, config = _select(model.id, "main", lambda _: {}).weight_bytes, model.config or {}
+            fits = not why_too_large(loaded_bytes(size, config), budget)
+            unsupported = why_unsupported(config) if "model_type" in config else None
+            return Conversion(model.id, size, model.downloads or 0, fits, unsupported)
         return None
 
     longest = max(words, key=len)
@@ -89,120 +118,68 @@ def search(words: list[str], budget: int, limit: int) -> list[Conversion]:
         return list(filter(None, threads.map(describe, wanted[:limit])))
 
 
-def pull(name: str, budget: int, force: bool, report: Report, beside: int = 0) -> Checkpoint:
-    """Reports several times a second. Unless forced, it may raise `Unsuitable`.
-
-    `beside` is the size of the model that a drafter must fit in memory with.
-    """
-    with explained(f"{name} could not be downloaded"):
-        try:
-            return read_checkpoint(_download(name, _plan(name, budget, force, beside), report))
-        except GatedRepoError:
-            raise LibraryError(f"{name} is gated: accept its terms on its page, and set HF_TOKEN") from None
-        except Unusable as error:
-            raise LibraryError(f"{name} cannot be served: {error}") from None
-
-
-def remove(repository: Path, home: Home) -> int:
-    """Deletes every revision, and the prompts cached for them. Returns the bytes that they took."""
-    size, snapshots = size_on_disk(repository), list(repository.glob("snapshots/*"))
-    # The Hub's library knows which weights other repositories share. It only logs a failure.
-    nothing, cache = frozenset[Path](), repository.parent
-    DeleteCacheStrategy(size, nothing, nothing, frozenset([repository]), nothing, cache_dir=cache).execute()
-    if os.path.lexists(repository):
-        raise LibraryError(f"{repository} could not be deleted: check its permissions")
-    shutil.rmtree(cache / ".locks" / repository.name, ignore_errors=True)
-    # The prompts go last: a request may have loaded the model again, and it writes them while it has weights.
-    for label in list(home.cache.glob(f"*/{LABEL_FILE}")):
-        with suppress(FileNotFoundError):  # a worker may be trimming the cache
-            if holds(repository, os.fsdecode(label.read_bytes()).removesuffix("\n")):
-                size += size_on_disk(label.parent)
-                shutil.rmtree(label.parent)
-    for snapshot in snapshots:
-        for verdict in list(home.checks.glob(f"{probe_prefix(snapshot)}-*")):
-            verdict.unlink(missing_ok=True)
-    return size
-
-
-def _plan(name: str, budget: int, force: bool, beside: int) -> dict[str, int]:
-    """The sizes of the files to fetch. A refusal leaves nothing in the cache."""
+def find_model(name: str, budget: int) -> RemoteModel:
+    """The model that a name stands for, at `main`. An error suggests conversions that fit in `budget`."""
     if is_ollama_name(name):
         raise NotFound(f"{name} is an Ollama name, and mlxd runs MLX models{_alternatives(name, budget)}")
+    repository, _ = split_name(name)
     try:
-        commit = HfApi().model_info(name).sha
+        commit = str(HfApi().model_info(repository).sha)
     except HFValidationError:
-        raise NotFound(f"{name!r} is not a Hugging Face name, which reads OWNER/MODEL") from None
+        raise NotFound(f"{name[:200]!r} is not a Hugging Face name, which reads OWNER/MODEL") from None
     except GatedRepoError:
         raise
     except RepositoryNotFoundError:
-        private = ". If it is private, set HF_TOKEN" if "/" in name else ""
-        raise NotFound(f"Hugging Face has no model {name}{private}{_alternatives(name, budget)}") from None
-    files = _files(name, commit)
-    weight_bytes = sum(_matching(files, _WEIGHTS).values())
-    if not weight_bytes:
-        raise LibraryError(f"{name} has no safetensors weights{_alternatives(name, budget)}")
-    snapshot = repository_folder(name) / "snapshots" / str(commit)
-    wanted = _matching(files, _DESCRIPTIONS + _WEIGHTS)
-    missing = {path: size for path, size in wanted.items() if not (snapshot / path).exists()}
-    if missing and not force:
-        config = peek_at_config(name, commit) if "config.json" in files else {}
-        can_draft = drafter_kind(config) not in (None, "draft_model")
-        reason = why_unsupported(config) if config and not can_draft else None
-        if reason := reason or why_too_large(beside + loaded_bytes(weight_bytes, config), budget):
-            raise Unsuitable(f"{name} would not load: {reason}")
-    _check_disk(name, sum(missing.values()))
-    return missing
+        advice = (". If it is private, set HF_TOKEN" if "/" in name else "") + _alternatives(
+            repository, budget
+        )
+        raise NotFound(f"Hugging Face has no model {repository}{advice}") from None
+    try:
+        return _select(name, commit, partial(read_remote_json, repository, commit))
+    except NotFound:
+        raise
+    except LibraryError as error:
+        raise LibraryError(f"{error}{_alternatives(repository, budget)}") from None
 
 
-def _check_disk(name: str, size: int) -> None:
-    cache = hugging_face_cache()
-    free = shutil.disk_usage(next(folder for folder in (cache, *cache.parents) if folder.exists())).free
-    size -= sum(blob.stat().st_size for blob in repository_folder(name).glob("blobs/*.incomplete"))
-    if size > free:
-        raise LibraryError(f"{name} needs {format_size(size)} in {cache}, and {format_size(free)} is free")
+def _select(name: str, commit: str, read: Callable[[str], Any]) -> RemoteModel:
+    """The variant that is named, or else the root, a variant that is on disk, or the preferred variant."""
+    repository, wanted = split_name(name)
+    tree = HfApi().list_repo_tree(repository, recursive=True, revision=commit)
+    listing = {entry.path: entry for entry in tree if isinstance(entry, RepoFile)}
+    variants, on_disk = variants_among(listing), stored_variants(repository)
+    if wanted and wanted not in variants:
+        others = f"It has {', '.join(variants)}" if variants else f"Pull {repository}"
+        raise NotFound(f"{repository} has no variant {wanted[:200]!r}. {others}")
+    if not any(path.endswith(".safetensors") for path in listing):
+        raise LibraryError(f"{name} has no safetensors weights")
+    failures = []
+    for variant in [wanted] if wanted else ["", *sorted(variants, key=lambda each: each not in on_disk)]:
+        prefix = variant and f"{variant}/"
+        inside = {
+            path.removeprefix(prefix): file for path, file in listing.items() if path.startswith(prefix)
+        }
+        try:
+            files = select_files(inside, lambda path, inside=inside: read(inside[path].path))
+        except IncompleteCheckpoint as error:
+            failures.append(f"{name} {error}")
+            continue
+        return RemoteModel(
+            repository,
+            commit,
+            variant,
+            variants,
+            files=[inside[path] for path in files.metadata + files.weights],
+            shards={prefix + path for path in files.shards},
+            weight_bytes=sum(inside[path].size for path in files.weights),
+        )
+    raise LibraryError(failures[0])
 
 
-def _download(name: str, files: dict[str, int], report: Report) -> Path:
-    bars: list[tqdm] = []
-    total = sum(files.values())
-
-    with open(os.devnull, "w") as nowhere, ThreadPoolExecutor(1) as thread:
-
-        class Meter(tqdm):
-            def __init__(self, *arguments: Any, **options: Any) -> None:
-                super().__init__(*arguments, **options | {"file": nowhere})
-                bars.append(self)
-
-        # The weights come last, so a folder that has them all is whole.
-        completed, folder = 0, None
-        for patterns in (_DESCRIPTIONS, _WEIGHTS):
-            bars.clear()
-            size = sum(_matching(files, patterns).values())
-            options: Any = {"allow_patterns": patterns, "ignore_patterns": _OTHER_RUNTIMES}
-            download = thread.submit(snapshot_download, name, tqdm_class=Meter, **options)
-            while wait([download], _REPORT_SECONDS).not_done:
-                # One bar counts the bytes that have arrived, and another those that are written.
-                arrived = max((int(bar.n) for bar in bars if bar.unit == "B"), default=0)
-                report(name, completed + min(arrived, size), total)
-            folder = download.result()
-            completed += size
-    report(name, total, total)
-    return Path(str(folder))
-
-
-def _files(name: str, commit: str | None = None) -> dict[str, int]:
-    tree = HfApi().list_repo_tree(name, recursive=True, revision=commit)
-    return {entry.path: entry.size for entry in tree if isinstance(entry, RepoFile)}
-
-
-def _matching(files: dict[str, int], patterns: list[str]) -> dict[str, int]:
-    paths = filter_repo_objects(files, allow_patterns=patterns, ignore_patterns=_OTHER_RUNTIMES)
-    return {path: files[path] for path in paths}
-
-
-def peek_at_config(name: str, commit: str | None) -> dict[str, Any]:
+def read_remote_json(repository: str, commit: str | None, path: str) -> Any:
+    """Leaves nothing in the cache, as the pull may yet be refused."""
     with tempfile.TemporaryDirectory() as scratch:
-        return read_json(Path(hf_hub_download(name, "config.json", revision=commit, cache_dir=scratch)))
+        return read_json(Path(hf_hub_download(repository, path, revision=commit, cache_dir=scratch)))
 
 
 def _alternatives(name: str, budget: int) -> str:
@@ -216,6 +193,7 @@ def _alternatives(name: str, budget: int) -> str:
 
 @contextmanager
 def explained(failure: str) -> Iterator[None]:
+    """Turns an error of the network or the disk into a `LibraryError` that starts with `failure`."""
     try:
         yield
     except (OSError, ValueError, httpx.HTTPError) as error:

@@ -57,6 +57,35 @@ def test_ollamas_client_pulls_uses_and_deletes_a_model(server, hub, scripter):
     assert delete(server, "maker/echo").status == 404
 
 
+def test_a_variant_is_chosen_repaired_and_deleted(server, hub):
+    def pull(name, **options):
+        return server.post("/api/pull", {"model": name} | options).text
+
+    assert "maker/variants/4bit was chosen" in pull("maker/variants")
+    assert {"maker/variants", "maker/variants/4bit"} <= {*offered(server)}
+    fetched = len(hub.fetched)
+    assert (json.loads(pull("maker/variants/4bit")), len(hub.fetched)) == ({"status": "success"}, fetched)
+    (weights,) = server.home.parent.rglob("4bit/model.safetensors")
+    published = weights.read_bytes()
+    weights.write_bytes(published[:-9] + b"123456789")
+    assert "Repaired" in pull("maker/variants/4bit")
+    assert weights.read_bytes() == published
+    assert json.loads(pull("maker/variants/4bit")) == {"status": "success"}
+    assert delete(server, "maker/variants/4bit").status == 200
+    assert not list(server.home.parent.rglob("*maker--variants*"))
+    assert not [name for name in offered(server) if "variants" in name]
+
+
+def test_a_fallback_does_not_make_a_pull_succeed(server):
+    server.write_config(f"fallback = {json.dumps(offered(server)[0])}")
+    assert server.post("/admin/reload").status == 200
+    refusal = server.post("/api/pull", {"model": "llama3:8b"})
+    assert (refusal.status, "is an Ollama name" in refusal.text) == (404, True)
+    assert server.post("/api/pull", {"model": "llama3:8b"}, {"Via": "1.1 proxy"}).status == 403
+    server.write_config("# defaults")
+    assert server.post("/admin/reload").status == 200
+
+
 def test_what_would_not_load_is_refused_and_a_failure_ends_the_stream(server, hub):
     refusal = server.post("/api/pull", {"model": "mlx/Qwen3-8B-alien"})
     assert (refusal.status, "force" in refusal.json()["error"]) == (400, True)
@@ -73,10 +102,12 @@ def test_a_download_stops_when_its_client_leaves(server, hub):
         connection.request("POST", "/api/pull", json.dumps(body))
         with connection.getresponse() as response:
             assert json.loads(response.readline())["total"]
+            wait_until(lambda: list(server.home.parent.rglob("*.incomplete")))
             children = psutil.Process(server.process.pid).children()
             (download,) = [child for child in children if "mlxd.daemon.library" in child.cmdline()]
             assert server.post("/api/pull", body).status == delete(server, body["model"]).status == 429
     wait_until(lambda: not download.is_running())
+    wait_until(lambda: not list(server.home.parent.rglob("*.incomplete")))
     hub.flowing.set()
     wait_until(lambda: delete(server, body["model"]).status == 200)
 

@@ -3,8 +3,11 @@ from unittest.mock import patch
 
 import pytest
 from click.testing import CliRunner
+from huggingface_hub import constants
 
 from mlxd.daemon.cli import main
+from mlxd.daemon.config.discovery import hugging_face_cache
+from support.hub import Hub
 from support.server import scratch_environment
 
 
@@ -26,3 +29,22 @@ def mlxd(environment):
         return result
 
     return run
+
+
+@pytest.fixture
+def hub(environment, echo_folders):
+    with Hub(echo_folders["qwen3"]) as hub:
+        environment.update(hub.environment)
+        yield hub
+
+
+@pytest.fixture
+def hub_in_process(hub, monkeypatch):
+    """The Hub's library read the environment when it was imported. This saves a process for each call."""
+    monkeypatch.setattr(constants, "ENDPOINT", hub.environment["HF_ENDPOINT"])
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(hugging_face_cache()))
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    url = constants.HUGGINGFACE_CO_URL_TEMPLATE.partition("/{repo_id}")
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", constants.ENDPOINT + "".join(url[1:]))
+    return hub

@@ -8,21 +8,18 @@ from pathlib import Path
 
 import psutil
 import pytest
-from huggingface_hub import constants
 
 from mlxd.daemon.cli.locate import find_on_disk, locate, models_on_disk
 from mlxd.daemon.cli.serve import resolve
-from mlxd.daemon.config.discovery import hugging_face_cache
 from mlxd.daemon.home import Home
 from mlxd.daemon.library import LibraryError
 from mlxd.daemon.library.child import Done
 from mlxd.daemon.library.drafters import pull_drafter
 from mlxd.daemon.library.facts import guess_drafters
 from mlxd.daemon.library.fit import suggestions
-from mlxd.daemon.library.hub import pull
 from mlxd.daemon.library.names import has_word, hub_name, search_words
+from mlxd.daemon.library.pull import pull
 from mlxd.daemon.library.stored import downloaded
-from support.hub import Hub
 from support.server import MLXD, wait_until
 
 BUDGET = 10**10
@@ -35,27 +32,8 @@ with own_server(None) as daemon:
 """
 
 
-@pytest.fixture
-def hub(environment, echo_folders):
-    with Hub(echo_folders["qwen3"]) as hub:
-        environment.update(hub.environment)
-        yield hub
-
-
-@pytest.fixture
-def hub_in_process(hub, monkeypatch):
-    """The Hub's library read the environment when it was imported. This saves a process for each call."""
-    monkeypatch.setattr(constants, "ENDPOINT", hub.environment["HF_ENDPOINT"])
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(hugging_face_cache()))
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-    url = constants.HUGGINGFACE_CO_URL_TEMPLATE.partition("/{repo_id}")
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", constants.ENDPOINT + "".join(url[1:]))
-    return hub
-
-
 def pull_here(name):
-    return pull(name, BUDGET, False, print)
+    return pull(name, BUDGET, False, print).checkpoint
 
 
 def files_in(folder):
