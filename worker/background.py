@@ -4,16 +4,37 @@ import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from enum import Enum, auto
 from typing import Any, TypeVar
 
 from ..protocol.cancellation import run_cancellable
+from ..protocol.generation import Chat, Prompt
 from .link import Link
 
 T = TypeVar("T")
 
-_THREADS = 4  # so that one long prompt or hard grammar holds up no other
 # A step lets go of the GIL at each wait for MLX. Beside a template, getting it back takes 5 ms by default.
 _SWITCH_SECONDS = 0.001
+
+
+class Lane(Enum):
+    """Each has a queue and threads of its own, so no amount of work in one delays another."""
+
+    TEXT = auto()
+    BULK = auto()  # long texts to count or tokenize
+    IMAGES = auto()
+    GRAMMARS = auto()
+
+
+# Several threads, so that one long prompt holds up no other. Those for images and grammars mostly wait for a
+# child process, in which their requests take turns.
+_THREADS = {Lane.TEXT: 4, Lane.BULK: 1, Lane.IMAGES: 16, Lane.GRAMMARS: 16}
+
+
+def lane_for(prompt: Prompt, needs_grammar: bool = False) -> Lane:
+    if isinstance(prompt, Chat) and any(message.images for message in prompt.messages):
+        return Lane.IMAGES
+    return Lane.GRAMMARS if needs_grammar else Lane.TEXT
 
 
 class Background:
@@ -22,8 +43,7 @@ class Background:
     def __init__(self, link: Link, fail: Callable[[int, Exception], None]) -> None:
         sys.setswitchinterval(_SWITCH_SECONDS)
         self._link, self._fail = link, fail
-        self._threads = ThreadPoolExecutor(_THREADS, "background")
-        self._bulk_thread = ThreadPoolExecutor(1, "bulk")
+        self._lanes = {lane: ThreadPoolExecutor(count, lane.name.lower()) for lane, count in _THREADS.items()}
         self._pending: dict[int, tuple[Future[Any], threading.Event]] = {}
 
     def __len__(self) -> int:
@@ -32,11 +52,10 @@ class Background:
     def __contains__(self, request: int) -> bool:
         return request in self._pending
 
-    def run(self, request: int, work: Callable[[], T], then: Callable[[T], None], bulk: bool = False) -> None:
-        """`then` gets the result on the main thread. If either raises, the request fails.
-
-        Bulk work has a queue and a thread of its own, so no amount of it delays the rest.
-        """
+    def run(
+        self, request: int, work: Callable[[], T], then: Callable[[T], None], lane: Lane = Lane.TEXT
+    ) -> None:
+        """`then` gets the result on the main thread. If either raises, the request fails."""
 
         def finish(future: Future[T]) -> None:
             if self._pending.pop(request, None) is None:
@@ -46,9 +65,8 @@ class Background:
             except Exception as error:
                 self._fail(request, error)
 
-        threads = self._bulk_thread if bulk else self._threads
         cancelled = threading.Event()
-        future = self._link.offload(threads, lambda: run_cancellable(work, cancelled), finish)
+        future = self._link.offload(self._lanes[lane], lambda: run_cancellable(work, cancelled), finish)
         self._pending[request] = future, cancelled
 
     def cancel(self, request: int) -> None:
@@ -59,5 +77,5 @@ class Background:
             cancelled.set()
 
     def close(self) -> None:
-        for threads in (self._threads, self._bulk_thread):
+        for threads in self._lanes.values():
             threads.shutdown(wait=False, cancel_futures=True)

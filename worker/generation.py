@@ -9,7 +9,7 @@ from ..protocol.errors import RequestError
 from ..protocol.events import Accepted, ModelInfo, RequestEvent, Stats
 from ..protocol.generation import Generation
 from ..protocol.vision import image_error
-from .background import Background
+from .background import Background, lane_for
 from .early_frontend import EarlyFrontend
 from .engine import Engine
 from .executor import Executor
@@ -70,6 +70,7 @@ class GenerationService:
                     id,
                     lambda: self._prepare(id, generation, context),
                     lambda prepared: self._enqueue(*prepared, context, bool(accepted_context)),
+                    lane_for(generation.prompt),
                 )
             case Tokenize() | Detokenize():
                 answer_query(command, self._frontend, self._background, self.events.append)
@@ -157,9 +158,10 @@ class GenerationService:
         if self._executor.usable(self._granted) != self._usable:
             self._apply_budget()
         busy = self._scheduler.busy
-        self.prefetcher.observe(
-            self.events, idle=not (busy or self._background or self._scheduler.num_waiting)
-        )
+        idle = not (busy or self._background or self._scheduler.num_waiting)
+        self.prefetcher.observe(self.events, idle)
+        if idle and self._frontend.image_reader:
+            self._frontend.image_reader.drop_tiles()
         return busy
 
     def stats(self) -> Stats:

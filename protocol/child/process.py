@@ -13,7 +13,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from contextvars import copy_context
-from typing import Any, TypeVar, TypeVarTuple
+from typing import Any, NamedTuple, TypeVar, TypeVarTuple
 
 import psutil
 
@@ -31,6 +31,13 @@ class ChildFailed(Exception):
     """The child was killed, or crashed. The message completes a sentence: "takes more than 2 s"."""
 
 
+class _Call(NamedTuple):
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]
+    cpu_seconds: float
+    max_bytes: int
+
+
 class ChildProcess:
     """Runs calls one at a time, in the order of their arrival. Safe on many threads.
 
@@ -39,14 +46,21 @@ class ChildProcess:
     """
 
     def __init__(self, cpu_seconds: float, max_bytes: int) -> None:
-        """The limits of one call. Time is CPU time, so a busy or sleeping Mac refuses nothing more."""
+        """The limits of a call that names none. Time is CPU time, so a busy Mac refuses nothing more."""
         self._cpu_seconds, self._max_bytes = cpu_seconds, max_bytes
         self._thread = ThreadPoolExecutor(1, "child")  # the only one that touches the process
         self._process: subprocess.Popen[bytes] | None = None
 
-    def run(self, function: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
+    def run(
+        self,
+        function: Callable[[*Arguments], T],
+        *arguments: *Arguments,
+        cpu_seconds: float = 0,
+        max_bytes: int = 0,
+    ) -> T:
         """Raises the function's exception, `ChildFailed`, or `CancelledError` if the request ends."""
-        future = self._thread.submit(copy_context().run, self._call, function, arguments)
+        call = _Call(function, arguments, cpu_seconds or self._cpu_seconds, max_bytes or self._max_bytes)
+        future = self._thread.submit(copy_context().run, self._call, call)
         while not wait([future], _QUEUED_WATCH_SECONDS).done:
             raise_if_cancelled()
         return future.result()
@@ -55,22 +69,22 @@ class ChildProcess:
         """Ends the process, after the calls that are queued. Another call would start a new one."""
         self._thread.submit(self._kill).result()
 
-    def _call(self, function: Callable[..., T], arguments: tuple[Any, ...]) -> T:
+    def _call(self, call: _Call) -> Any:
         raise_if_cancelled()
         is_new = self._process is None
         if is_new:
             self._replace()
         assert self._process
         try:
-            result, error = self._exchange(function, arguments)
+            result, error = self._exchange(call)
             if _resident_bytes(self._process) > _IDLE_BYTES:
                 self._replace()
         except (EOFError, BrokenPipeError, pickle.UnpicklingError, psutil.NoSuchProcess):
             if self._kill() == -signal.SIGPROF:
-                raise ChildFailed(f"takes more than {self._cpu_seconds:g} s") from None
+                raise ChildFailed(f"takes more than {call.cpu_seconds:g} s") from None
             if is_new:
                 raise ChildFailed("crashed the process that ran it") from None
-            return self._call(function, arguments)  # the process may have ended before this call
+            return self._call(call)  # the process may have ended before this call
         except BaseException:
             self._kill()
             raise
@@ -78,17 +92,17 @@ class ChildProcess:
             raise error
         return result
 
-    def _exchange(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    def _exchange(self, call: _Call) -> Any:
         process = self._process
         assert process and process.stdin and process.stdout
-        pickle.dump((function, arguments, self._cpu_seconds), process.stdin, pickle.HIGHEST_PROTOCOL)
+        pickle.dump((call.function, call.arguments, call.cpu_seconds), process.stdin, pickle.HIGHEST_PROTOCOL)
         process.stdin.flush()
         with selectors.DefaultSelector() as replies:
             replies.register(process.stdout, selectors.EVENT_READ)
             while not replies.select(_WATCH_SECONDS):
                 raise_if_cancelled()
-                if _resident_bytes(process) > self._max_bytes:
-                    raise ChildFailed(f"takes more than {self._max_bytes / 1e6:,.0f} MB of memory")
+                if _resident_bytes(process) > call.max_bytes:
+                    raise ChildFailed(f"takes more than {call.max_bytes / 1e6:,.0f} MB of memory")
         return pickle.load(process.stdout)
 
     def _replace(self) -> None:

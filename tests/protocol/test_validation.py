@@ -1,16 +1,17 @@
+import os
+
 import psutil
 import pytest
 
 from mlxd.protocol import validation
 from mlxd.protocol.errors import RequestError
-from support.server import wait_until
+from support.server import is_gone, wait_until
 
 UNIQUE = {"uniqueItems": True}
 
 
 def checkers():
-    running = (child for child in psutil.Process().children() if child.status() != psutil.STATUS_ZOMBIE)
-    return [child for child in running if validation.__name__ in child.cmdline()]
+    return [psutil.Process(validation._child.run(os.getpid))]
 
 
 def test_checks_share_a_process_and_replace_one_that_has_gone():
@@ -21,7 +22,7 @@ def test_checks_share_a_process_and_replace_one_that_has_gone():
     assert checkers() == [first]
 
     first.terminate()
-    wait_until(lambda: first.status() == psutil.STATUS_ZOMBIE)
+    wait_until(lambda: is_gone(first))
     validation.check("a list", UNIQUE, str(list(range(30_000))))
     (second,) = checkers()
     assert second != first

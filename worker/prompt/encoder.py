@@ -11,6 +11,7 @@ from itertools import chain
 
 from tokenizers import AddedToken, Tokenizer, normalizers
 
+from ...protocol.cancellation import raise_if_cancelled
 from ...protocol.errors import context_overflow
 from ..remembered import Remembered
 from .escape import BREAK, Escaper, any_of, keep_breaks, unescaping_normalizers
@@ -55,6 +56,7 @@ class PromptEncoder:
         """The ids of a template's output, in which the request's own text is escaped."""
         tokens = array("i")
         for segments in _batches(self._segments(text)):
+            raise_if_cancelled()
             known = {each: ids for each in segments if (ids := self._remembered.get(each)) is not None}
             new = [segment for segment in dict.fromkeys(segments) if segment not in known]
             for segment, ids in zip(new, self._encode(new), strict=True):
@@ -106,6 +108,7 @@ class PromptEncoder:
         """Ever longer starts of the text: the length of each, and about how many tokens it has."""
         count = 0
         for start in range(0, len(text), WINDOW):
+            raise_if_cancelled()
             piece = text[start : start + WINDOW]
             count += len(self._tokenizer.encode_batch_fast([piece], add_special_tokens=False)[0])
             yield start + len(piece), count

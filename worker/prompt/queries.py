@@ -9,7 +9,7 @@ import msgspec
 from ...protocol.commands import Detokenize, Tokenize
 from ...protocol.events import Detokenized, Tokenized
 from ...protocol.generation import Prompt, Thinking
-from ..background import Background
+from ..background import Background, Lane, lane_for
 
 _BULK_BYTES = 256 << 10  # about a tenth of a second of tokenizing
 
@@ -31,5 +31,8 @@ def answer_query(
             return Detokenized(query.id, codec.detokenize(query.tokens))
         return Tokenized(query.id, codec.packed_tokens(query.prompt, query.thinking).tobytes())
 
+    lane = lane_for(query.prompt) if isinstance(query, Tokenize) else Lane.TEXT
     # Unlike a prompt, a query is not bounded by the context.
-    background.run(query.id, answer, send, bulk=len(msgspec.msgpack.encode(query)) > _BULK_BYTES)
+    if lane is Lane.TEXT and len(msgspec.msgpack.encode(query)) > _BULK_BYTES:
+        lane = Lane.BULK
+    background.run(query.id, answer, send, lane)

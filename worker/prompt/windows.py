@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 from tokenizers import Tokenizer
 
+from ...protocol.cancellation import raise_if_cancelled
+
 WINDOW = 1 << 15  # characters
 
 _OVERLAP = 1 << 11
@@ -25,6 +27,7 @@ class _Window(NamedTuple):
 
 def token_runs(tokenizer: Tokenizer, text: str, size: int = WINDOW) -> Iterator[list[int]]:
     """The tokens of the text, without special tokens, about `size` characters at a time."""
+    raise_if_cancelled()
     size = max(size, 4 * _OVERLAP)
     # Unlike `encode`, the batch calls let go of the GIL.
     if len(text) <= size:
@@ -32,6 +35,7 @@ def token_runs(tokenizer: Tokenizer, text: str, size: int = WINDOW) -> Iterator[
         return
 
     def read(start: int, end: int) -> _Window:
+        raise_if_cancelled()
         (encoding,) = tokenizer.encode_batch([text[start:end]], add_special_tokens=False)
         return _Window(encoding.ids, [start + offset for _, offset in encoding.offsets], end)
 

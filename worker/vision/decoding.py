@@ -1,19 +1,22 @@
-"""From base64 text to the upright RGB image that a person would see."""
+"""From base64 text to the upright RGB image that a person would see. This runs in a child process."""
 
 import binascii
 import io
+import math
 import re
 import warnings
-from contextlib import suppress
 
-import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 MAX_PIXELS = 64_000_000
 MAX_SIDE = 65_535  # as in JPEG and GIF. Resizing a longer line of pixels can take gigabytes.
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
-_BASE64_PIECE = 1 << 17  # decoding one holds the GIL
+# A larger image is shrunk by whole factors before it is resampled, which takes far less time and memory.
+_HUGE_PIXELS = 16_000_000
+_STRIP_PIXELS = 1 << 18
+# Each scan is a pass over the whole image. Encoders write about ten, and 24 MB of metadata may spell 370.
+_MAX_SCANS = 500
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 # Named in the error, because the fix is to convert them.
 _OTHER_FORMATS = {
@@ -37,6 +40,8 @@ _TURNS = {  # by EXIF orientation
 }
 _FAINT = 224  # lighter greys than this hardly show on white
 
+Size = tuple[int, int]  # width and height
+
 # MAX_PIXELS is the lower limit, so Pillow's warning would only precede our own error.
 warnings.simplefilter("ignore", Image.DecompressionBombWarning)
 
@@ -45,8 +50,29 @@ class BadImage(ValueError):
     """The message completes "Could not process image 2: "."""
 
 
-def open_image(source: str) -> Image.Image:
-    """Reads the header only. The file's own bytes decide its format, whatever media type it came with."""
+def read_size(source: str) -> Size:
+    """From the header, as the image is stored. Its EXIF data may turn it later."""
+    return _open(source).size
+
+
+def decode(source: str, size: Size, resample: int) -> tuple[Size, bytes]:
+    """The size and the RGB bytes of the first frame, once it is opaque, resized and then turned upright."""
+    image = _open(source)
+    if is_huge := image.width * image.height > _HUGE_PIXELS:
+        image.draft(None, size)  # a JPEG is then decoded at a half, a quarter or an eighth of its size
+    try:
+        image.load()
+    except Exception as error:
+        raise BadImage(f"the {image.format} file is damaged ({error})") from None
+    factors = (max(1, image.width // size[0]), max(1, image.height // size[1])) if is_huge else (1, 1)
+    turn, image = _turn(image), _opaque(image, factors)
+    image = image.resize(size, Image.Resampling(resample))
+    image = image if turn is None else image.transpose(turn)
+    return image.size, image.tobytes()
+
+
+def _open(source: str) -> Image.Image:
+    """The file's own bytes decide its format, whatever media type it came with."""
     data = _file(source)
     try:
         image = Image.open(io.BytesIO(data), formats=_FORMATS)
@@ -60,23 +86,9 @@ def open_image(source: str) -> Image.Image:
         raise BadImage(f"it is {image.width}x{image.height}, over the limit of {MAX_PIXELS:,} pixels")
     if max(image.size) > MAX_SIDE:
         raise BadImage(f"it is {image.width}x{image.height}, over the limit of {MAX_SIDE:,} pixels a side")
+    if image.info.get("progressive") and data.count(b"\xff\xda") > _MAX_SCANS:
+        raise BadImage(f"it is a progressive JPEG with more than the limit of {_MAX_SCANS} scans")
     return image
-
-
-def decode(image: Image.Image) -> Image.Image:
-    """The first frame, upright and opaque."""
-    try:
-        image.load()
-    except Exception as error:
-        raise BadImage(f"the {image.format} file is damaged ({error})") from None
-    turn = _turn(image)
-    if image.mode.startswith("I"):
-        image = _eight_bits(image)
-    if image.has_transparency_data:
-        image = _opaque(image if image.mode == "RGBA" else image.convert("RGBA"))
-    elif image.mode != "RGB":
-        image = image.convert("RGB")
-    return image if turn is None else image.transpose(turn)
 
 
 def _turn(image: Image.Image) -> Image.Transpose | None:
@@ -87,8 +99,36 @@ def _turn(image: Image.Image) -> Image.Transpose | None:
         return None
 
 
+def _opaque(image: Image.Image, factors: Size) -> Image.Image:
+    """On white, unless nothing would show there, as with a logo or a plot that was drawn for a dark theme."""
+    if image.mode == "RGB" and not image.has_transparency_data:
+        return image if factors == (1, 1) else image.reduce(factors)
+    flat = Image.new("RGB", (math.ceil(image.width / factors[0]), math.ceil(image.height / factors[1])))
+    if not _draw(image, "white", factors, flat) and image.has_transparency_data:
+        _draw(image, "black", factors, flat)
+    return flat
+
+
+def _draw(image: Image.Image, background: str, factors: Size, target: Image.Image) -> bool:
+    """Shrinks the image by whole factors into `target`. Returns whether any of it would show on white.
+
+    Each conversion copies the pixels, so this goes a strip at a time.
+    """
+    rows, shows = factors[1] * max(1, _STRIP_PIXELS // (image.width * factors[1])), False
+    for top in range(0, image.height, rows):
+        strip = image.crop((0, top, image.width, min(top + rows, image.height)))
+        strip = (_eight_bits(strip) if strip.mode.startswith("I") else strip).convert("RGBA")
+        flat = Image.new("RGB", strip.size, background)
+        flat.paste(strip, mask=strip)
+        shows = shows or any(flat.convert("L").histogram()[:_FAINT])
+        target.paste(flat.reduce(factors), (0, top // factors[1]))
+    return shows
+
+
 def _eight_bits(grey: Image.Image) -> Image.Image:
     """For 16-bit grey, which `convert` would clip."""
+    import numpy as np  # here, so that the child starts sooner for all other images
+
     values = np.asarray(grey)
     image = Image.fromarray((values >> 8).astype(np.uint8))
     if "transparency" in grey.info:
@@ -96,28 +136,13 @@ def _eight_bits(grey: Image.Image) -> Image.Image:
     return image
 
 
-def _opaque(image: Image.Image) -> Image.Image:
-    """On white, unless nothing would show there, as with a logo or a plot that was drawn for a dark theme."""
-    flat = _on("white", image)
-    return _on("black", image) if not any(flat.convert("L").histogram()[:_FAINT]) else flat
-
-
-def _on(colour: str, image: Image.Image) -> Image.Image:
-    flat = Image.new("RGB", image.size, colour)
-    flat.paste(image, mask=image)
-    return flat
-
-
 def _file(source: str) -> bytes:
     # `base64` wraps its lines, and some clients use the URL-safe alphabet or leave out the padding.
     text = source.encode().translate(_URL_SAFE, b" \t\r\n").rstrip(b"=")
-    pieces = (text[at : at + _BASE64_PIECE] for at in range(0, len(text), _BASE64_PIECE))
-    if b"=" not in text:
-        with suppress(binascii.Error):
-            return b"".join(
-                [binascii.a2b_base64(each + b"=" * (-len(each) % 4), strict_mode=True) for each in pieces]
-            )
-    raise BadImage("its data is not valid base64. Send a file's contents, not its path")
+    try:
+        return binascii.a2b_base64(text + b"=" * (-len(text) % 4), strict_mode=True)
+    except binascii.Error:
+        raise BadImage("its data is not valid base64. Send a file's contents, not its path") from None
 
 
 def _why_unknown(data: bytes) -> str:

@@ -16,6 +16,7 @@ from PIL import Image
 
 from ...protocol.checkpoint import stamp_checkpoint
 from ..plan.spans import Layout
+from .decoding import Size
 
 # Qwen's own limit is 16,384 tokens, and its tower's time grows with their square.
 MAX_IMAGE_TOKENS = 4096
@@ -52,10 +53,15 @@ class Processor(ABC):
         return (scale / deviation).tolist(), (-np.asarray(mean) / deviation).tolist()
 
     @abstractmethod
-    def prepare(self, image: Image.Image, low_detail: bool) -> tuple[Layout, Tiles]: ...
+    def resized(self, size: Size, low_detail: bool) -> Size:
+        """What an image of this size is resized to. Turning the image only turns the result."""
 
-    def _resized(self, image: Image.Image, height: int, width: int) -> Tiles:
-        return np.asarray(image.resize((width, height), Image.Resampling(self.settings.resample)))[None]
+    @abstractmethod
+    def layout(self, size: Size) -> Layout:
+        """Of an image that has been resized."""
+
+    def tiles(self, pixels: np.ndarray) -> Tiles:
+        return pixels[None]
 
 
 class QwenProcessor(Processor):
@@ -64,18 +70,20 @@ class QwenProcessor(Processor):
     markers = ("<|vision_start|>", "<|vision_end|>")
     frame = "<|vision_start|>{}<|vision_end|>"
 
-    def prepare(self, image: Image.Image, low_detail: bool) -> tuple[Layout, Tiles]:
+    def resized(self, size: Size, low_detail: bool) -> Size:
         from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
-        side, size = self.settings.patch_size * self.settings.merge_size, self.settings.size
-        most = min(size.longest_edge, _LOW_DETAIL_SIDE**2 if low_detail else MAX_IMAGE_TOKENS * side**2)
+        side, pixels = self.settings.patch_size * self.settings.merge_size, self.settings.size
+        most = min(pixels.longest_edge, _LOW_DETAIL_SIDE**2 if low_detail else MAX_IMAGE_TOKENS * side**2)
         # A thinner strip, such as one line of a wide screen, is stretched. `smart_resize` would refuse it.
-        thinnest = math.ceil(max(image.size) / _QWEN_ASPECT_RATIO)
-        height, width = max(image.height, thinnest), max(image.width, thinnest)
-        height, width = smart_resize(height, width, side, min(size.shortest_edge, most), most)
-        tokens = height * width // side**2
-        layout = Layout(1, height, width, self.image_token, tokens, grid_width=width // side)
-        return layout, self._resized(image, height, width)
+        thinnest = math.ceil(max(size) / _QWEN_ASPECT_RATIO)
+        width, height = (max(length, thinnest) for length in size)
+        height, width = smart_resize(height, width, side, min(pixels.shortest_edge, most), most)
+        return width, height
+
+    def layout(self, size: Size) -> Layout:
+        (width, height), side = size, self.settings.patch_size * self.settings.merge_size
+        return Layout(1, height, width, self.image_token, height * width // side**2, grid_width=width // side)
 
 
 class Gemma3Processor(Processor):
@@ -83,11 +91,13 @@ class Gemma3Processor(Processor):
     placeholder, image_token = "<start_of_image>", "<image_soft_token>"
     markers = ("<end_of_image>",)
 
-    def prepare(self, image: Image.Image, low_detail: bool) -> tuple[Layout, Tiles]:
-        height, width = self.settings.size.height, self.settings.size.width
+    def resized(self, size: Size, low_detail: bool) -> Size:
+        return self.settings.size.width, self.settings.size.height  # a square
+
+    def layout(self, size: Size) -> Layout:
+        width, height = size
         text = "\n\n<start_of_image><image_soft_token><end_of_image>\n\n"
-        layout = Layout(1, height, width, text, self.config.get("mm_tokens_per_image", 256), two_way=True)
-        return layout, self._resized(image, height, width)
+        return Layout(1, height, width, text, self.config.get("mm_tokens_per_image", 256), two_way=True)
 
 
 class Gemma4Processor(Processor):
@@ -95,19 +105,20 @@ class Gemma4Processor(Processor):
     placeholder = image_token = "<|image|>"
     markers = ("<|image>", "<image|>")
 
-    def prepare(self, image: Image.Image, low_detail: bool) -> tuple[Layout, Tiles]:
+    def resized(self, size: Size, low_detail: bool) -> Size:
         from transformers.models.gemma4.image_processing_pil_gemma4 import get_aspect_ratio_preserving_size
 
         patch, pool = self.settings.patch_size, self.settings.pooling_kernel_size
         most = _LOW_DETAIL_GEMMA_TOKENS if low_detail else self.settings.max_soft_tokens
-        height, width = get_aspect_ratio_preserving_size(
-            image.height, image.width, patch, most * pool**2, pool
-        )
-        tokens = height * width // (patch * pool) ** 2
+        height, width = get_aspect_ratio_preserving_size(size[1], size[0], patch, most * pool**2, pool)
+        return width, height
+
+    def layout(self, size: Size) -> Layout:
+        width, height = size
+        tokens = height * width // (self.settings.patch_size * self.settings.pooling_kernel_size) ** 2
         unified = self.config["model_type"] == "gemma4_unified"
         mode = self.config["text_config"].get("use_bidirectional_attention", "vision" if unified else None)
-        layout = Layout(1, height, width, "<|image><|image|><image|>", tokens, two_way=mode == "vision")
-        return layout, self._resized(image, height, width)
+        return Layout(1, height, width, "<|image><|image|><image|>", tokens, two_way=mode == "vision")
 
 
 class PixtralProcessor(Processor):
@@ -115,14 +126,21 @@ class PixtralProcessor(Processor):
     placeholder = image_token = "[IMG]"
     markers = ("[IMG_BREAK]", "[IMG_END]")
 
-    def prepare(self, image: Image.Image, low_detail: bool) -> tuple[Layout, Tiles]:
-        side = self.config["vision_config"]["patch_size"] * self.config.get("spatial_merge_size", 2)
+    @property
+    def _side(self) -> int:
+        """Of the square that one token stands for."""
+        return self.config["vision_config"]["patch_size"] * self.config.get("spatial_merge_size", 2)
+
+    def resized(self, size: Size, low_detail: bool) -> Size:
         longest = min(self.settings.size.longest_edge, _LOW_DETAIL_SIDE if low_detail else math.inf)
-        ratio = max(1, max(image.size) / longest)
-        columns, rows = (max(1, math.ceil(math.floor(length / ratio) / side)) for length in image.size)
+        ratio = max(1, max(size) / longest)
+        columns, rows = (max(1, math.ceil(math.floor(length / ratio) / self._side)) for length in size)
+        return columns * self._side, rows * self._side
+
+    def layout(self, size: Size) -> Layout:
+        columns, rows = (length // self._side for length in size)
         text = "[IMG_BREAK]".join(["[IMG]"] * rows) + "[IMG_END]"
-        layout = Layout(1, rows * side, columns * side, text, columns, rows)
-        return layout, self._resized(image, layout.height, layout.width)
+        return Layout(1, size[1], size[0], text, columns, rows)
 
 
 class SmolVlmProcessor(Processor):
@@ -130,20 +148,45 @@ class SmolVlmProcessor(Processor):
     placeholder = image_token = "<image>"
     markers = ("<fake_token_around_image>",)
 
-    def prepare(self, image: Image.Image, low_detail: bool) -> tuple[Layout, Tiles]:
-        """A grid of tiles, then the whole image as one more."""
-        side = self.settings.max_image_size["longest_edge"]
-        options = {"do_image_splitting": False, "do_resize": False} if low_detail else {}
-        result = self.settings(
-            [[image]], do_rescale=False, do_normalize=False, do_pad=False, return_row_col_info=True, **options
-        )
-        tiles = np.stack(result["pixel_values"][0]).transpose(0, 2, 3, 1)
-        rows, columns = (range(1, result[axis][0][0] + 1) for axis in ("rows", "cols"))
-        (around,) = self.markers
+    @property
+    def _side(self) -> int:
+        """Of a tile."""
+        return self.settings.max_image_size["longest_edge"]
+
+    def resized(self, size: Size, low_detail: bool) -> Size:
+        from transformers.models.idefics3.image_processing_pil_idefics3 import get_resize_output_image_size
+
+        if low_detail or not self.settings.do_image_splitting:
+            return self._side, self._side
+        shaped = np.empty((0, size[1], size[0]))  # only its shape is read
+        height, width = get_resize_output_image_size(shaped, self.settings.size.longest_edge)
+        return width, height
+
+    def layout(self, size: Size) -> Layout:
+        columns, rows = (range(1, count + 1) for count in self._grid(size))
+        (around,), side, tiles = self.markers, self._side, len(rows) * len(columns) + 1
         lines = ["".join(f"{around}<row_{row}_col_{column}><image>" for column in columns) for row in rows]
         text = ("\n".join(lines) + "\n\n" if lines else "") + f"{around}<global-img><image>{around}"
         across = side // self.config["vision_config"]["patch_size"] // self.config.get("scale_factor", 2)
-        return Layout(len(tiles), side, side, text, across**2, len(tiles)), np.ascontiguousarray(tiles)
+        return Layout(tiles, side, side, text, across**2, tiles)
+
+    def tiles(self, pixels: np.ndarray) -> Tiles:
+        """A grid of tiles, then the whole image as one more."""
+        image, side, resample = Image.fromarray(pixels), self._side, Image.Resampling(self.settings.resample)
+        columns, rows = self._grid(image.size)
+        if rows:
+            image = image.resize((columns * side, rows * side), resample)
+        corners = [(column * side, row * side) for row in range(rows) for column in range(columns)]
+        grid = [image.crop((left, top, left + side, top + side)) for left, top in corners]
+        return np.stack([np.asarray(tile) for tile in (*grid, image.resize((side, side), resample))])
+
+    def _grid(self, size: Size) -> tuple[int, int]:
+        """Columns and rows. The longer side is stretched to whole tiles, and then the shorter."""
+        longer = math.ceil(max(size) / self._side)
+        if longer == 1:
+            return 0, 0
+        shorter = math.ceil(longer * self._side * min(size) // max(size) / self._side)
+        return (longer, shorter) if size[0] >= size[1] else (shorter, longer)
 
 
 PROCESSORS: dict[str, type[Processor]] = {

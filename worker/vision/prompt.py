@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ...protocol.checkpoint import read_json
-from ...protocol.errors import RequestError, context_overflow
+from ...protocol.errors import RequestError
 from ...protocol.generation import Chat, Image
 from ...protocol.vision import image_error, vision_support
 from ..plan.spans import ImageSpan, PreparedImage
@@ -40,16 +40,12 @@ class ImageExpander:
         sent = [image for message in chat.messages for image in message.images]
         images: list[PreparedImage] = []
         parts: list[str | Image] = []
-        tokens = 0
-        for image in self._reader.read(sent):
+        for image in self._reader.read(sent, context):
             if isinstance(image, str):
                 parts.append(image)
-                continue
-            parts.append(Image(str(len(images))))
-            images.append(image)
-            tokens += image.layout.tokens
-            if context and tokens >= context:  # the others are not worth decoding
-                raise context_overflow(tokens * len(sent) // len(parts), context)
+            else:
+                parts.append(Image(str(len(images))))
+                images.append(image)
         return chat.with_images(parts), images
 
     def expand(self, text: str, shown: Sequence[Image], read: list[PreparedImage]) -> Expanded:

@@ -1,85 +1,117 @@
-"""Reads a request's images, on threads of its own and as seldom as it can.
+"""Reads a request's images, one at a time and as seldom as it can.
+
+A few bytes of a file can cost Pillow any time or memory, even in the header. So only a child process opens
+one, and the worker sees just the resized pixels.
 
 An agent sends every earlier screenshot again with each turn. What was learnt of an image is therefore
 remembered, and its pixels are made again only if the tower turns out to need them.
 """
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from PIL.Image import Image as Opened
+import numpy as np
 
+from ...protocol.child.process import ChildFailed, ChildProcess
+from ...protocol.errors import context_overflow
 from ...protocol.generation import Image
 from ...protocol.vision import image_error, image_note
 from ..plan.spans import Layout, PreparedImage
 from ..remembered import Remembered
-from .decoding import BadImage, decode, open_image
+from .decoding import BadImage, Size, decode, read_size
 from .processors import Processor, Tiles
 
-_THREADS = 2  # each may hold a few copies of the largest image
+_DECODING_BYTES = 300_000_000  # enough for a PNG of 50 megapixels, at four bytes for each
+_DECODING_SECONDS = 10  # several times what the largest ordinary file takes
+_HEADER_SECONDS = 1
 _REMEMBERED_IMAGES = 4096
-_REMEMBERED_TILE_BYTES = 64 << 20
+_WAITING_TILE_BYTES = 64 << 20
 
-_Known = tuple[bytes, Layout] | str  # an image's digest and layout, or why it cannot be read
+_Key = tuple[bytes, bool]  # a hash of the file, and whether low detail was asked for
 
 
 class ImageReader:
     def __init__(self, processor: Processor) -> None:
         self.processor = processor
-        self._threads = ThreadPoolExecutor(_THREADS, "images")
-        self._known: Remembered[tuple[bytes, bool], _Known] = Remembered(_REMEMBERED_IMAGES)
-        self._tiles: Remembered[bytes, Tiles] = Remembered(_REMEMBERED_TILE_BYTES)  # by the image's digest
+        self._child = ChildProcess(_DECODING_SECONDS, _DECODING_BYTES)
+        self._tower_thread = ThreadPoolExecutor(1, "tiles")
+        # Where an image cannot be read, these two hold the cause.
+        self._sizes: Remembered[_Key, Size | str] = Remembered(_REMEMBERED_IMAGES)  # once resized
+        self._decoded: Remembered[_Key, tuple[bytes, Layout] | str] = Remembered(_REMEMBERED_IMAGES)
+        self._tiles: Remembered[bytes, Tiles] = Remembered(_WAITING_TILE_BYTES)  # by digest
 
-    def read(self, images: Sequence[Image]) -> Iterator[PreparedImage | str]:
+    def read(self, images: Sequence[Image], context: int | None = None) -> list[PreparedImage | str]:
         """Each image, or the note for an optional one that cannot be read.
 
-        Every header is checked first. An image is then decoded only when the caller asks for it.
+        The headers come first, since they are enough to refuse an image or a prompt that is too large.
         """
         keys = [(hashlib.sha256(image.source.encode()).digest(), image.low_detail) for image in images]
-        found: dict[tuple[bytes, bool], _Known | Opened] = {}
+        sizes: list[Size | str] = []
         for number, (image, key) in enumerate(zip(images, keys, strict=True), 1):
-            found[key] = found.get(key) or self._known.get(key) or _opened(image)
-            _refuse_unreadable(number, image, found[key])
-        for number, (image, key) in enumerate(zip(images, keys, strict=True), 1):
-            if isinstance(known := found[key], Opened):
-                found[key] = known = self._threads.submit(self._learn, known, image.low_detail).result()
-            self._known.put(key, known)
-            _refuse_unreadable(number, image, known)
-            yield (
-                image_note(known)
-                if isinstance(known, str)
-                else PreparedImage(*known, image.source, image.low_detail)
-            )
+            sizes.append(size := self._sizes.get(key) or self._read_header(image))
+            self._sizes.put(key, size)
+            _refuse_unreadable(number, image, size)
+        tokens = sum(self.processor.layout(size).tokens for size in sizes if not isinstance(size, str))
+        if context and tokens >= context:
+            raise context_overflow(tokens, context)
+
+        read: list[PreparedImage | str] = []
+        for number, (image, key, size) in enumerate(zip(images, keys, sizes, strict=True), 1):
+            found = size if isinstance(size, str) else self._decoded.get(key) or self._decode(image, size)
+            self._decoded.put(key, found)
+            _refuse_unreadable(number, image, found)
+            if isinstance(found, str):
+                read.append(image_note(found))
+            else:
+                read.append(PreparedImage(*found, image.source, image.low_detail))
+        return read
 
     def tiles(self, image: PreparedImage) -> Future[Tiles]:
         if (tiles := self._tiles.pop(image.digest)) is None:
-            return self._threads.submit(
-                lambda: self.processor.prepare(decode(open_image(image.source)), image.low_detail)[1]
-            )
+            return self._tower_thread.submit(self._decode_again, image)
         ready: Future[Tiles] = Future()
         ready.set_result(tiles)
         return ready
 
-    def _learn(self, image: Opened, low_detail: bool) -> _Known:
+    def drop_tiles(self) -> None:
+        """Call when no request is left to need them."""
+        self._tiles = Remembered(_WAITING_TILE_BYTES)
+
+    def _read_header(self, image: Image) -> Size | str:
         try:
-            layout, tiles = self.processor.prepare(decode(image), low_detail)
+            size = self._child.run(read_size, image.source, cpu_seconds=_HEADER_SECONDS)
         except BadImage as error:
             return str(error)
+        except ChildFailed as error:
+            return f"reading its header {error}"
+        return self.processor.resized(size, image.low_detail)
+
+    def _decode(self, image: Image, size: Size) -> tuple[bytes, Layout] | str:
+        try:
+            layout, tiles = self._pixels(image.source, size)
+        except BadImage as error:
+            return str(error)
+        except ChildFailed as error:
+            return f"decoding it {error}. Scale it down"
         # The disk cache outlives a change of the processor's settings, so they are part of the digest.
         hashed = hashlib.sha256(repr((layout, self.processor.normalization)).encode())
         hashed.update(tiles.data)
         self._tiles.put(hashed.digest(), tiles, tiles.nbytes)
         return hashed.digest(), layout
 
+    def _decode_again(self, image: PreparedImage) -> Tiles:
+        """The request has been accepted, so an image that just kept within the limits must not fail now."""
+        limits = {"cpu_seconds": 10 * _DECODING_SECONDS, "max_bytes": 2 * _DECODING_BYTES}
+        size = self.processor.resized(self._child.run(read_size, image.source, **limits), image.low_detail)
+        return self._pixels(image.source, size, **limits)[1]
 
-def _opened(image: Image) -> Opened | str:
-    try:
-        return open_image(image.source)
-    except BadImage as error:
-        return str(error)
+    def _pixels(self, source: str, size: Size, **limits: int) -> tuple[Layout, Tiles]:
+        upright, data = self._child.run(decode, source, size, int(self.processor.settings.resample), **limits)
+        pixels = np.frombuffer(data, np.uint8).reshape(upright[1], upright[0], 3)
+        return self.processor.layout(upright), self.processor.tiles(pixels)
 
 
-def _refuse_unreadable(number: int, image: Image, found: _Known | Opened) -> None:
+def _refuse_unreadable(number: int, image: Image, found: object) -> None:
     if isinstance(found, str) and not image.optional:
         raise image_error(number, found)

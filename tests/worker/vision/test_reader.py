@@ -1,7 +1,8 @@
-"""Pictures as people have them."""
+"""Images as people have them."""
 
 import base64
 import contextlib
+import io
 import json
 import random
 import struct
@@ -16,7 +17,6 @@ from PIL import ImageOps
 from mlxd.protocol.errors import RequestError
 from mlxd.protocol.generation import Image
 from mlxd.worker.vision import decoding
-from mlxd.worker.vision import reader as reading
 from mlxd.worker.vision.processors import (
     MAX_IMAGE_TOKENS,
     Gemma4Processor,
@@ -31,8 +31,9 @@ CLEAN = picture(5, 32, 16)
 GREY = CLEAN.convert("L")
 
 
-def seen(source: str) -> np.ndarray:
-    return np.asarray(decoding.decode(decoding.open_image(source))).astype(int)
+def seen(source: str, size=None) -> np.ndarray:
+    size, pixels = decoding.decode(source, size or decoding.read_size(source), Pillow.Resampling.BICUBIC)
+    return np.asarray(Pillow.frombytes("RGB", size, pixels)).astype(int)
 
 
 def b64(data: bytes) -> str:
@@ -45,7 +46,7 @@ def turned(orientation: int, undo) -> dict:
     return {"image": CLEAN.transpose(undo), "exif": exif}
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def reader(vision_model):
     return ImageReader(QwenProcessor(vision_model("qwen3.5"), KINDS["qwen3.5"].config))
 
@@ -101,7 +102,9 @@ def test_black_on_transparent_is_black_on_white(format):
 @pytest.mark.parametrize("orientation", range(10))
 def test_every_orientation_is_turned_as_pillow_turns_it(orientation):
     source = encoded(**turned(orientation, Pillow.Transpose.ROTATE_90))
-    assert np.array_equal(seen(source), ImageOps.exif_transpose(decoding.open_image(source)))
+    assert np.array_equal(
+        seen(source), ImageOps.exif_transpose(Pillow.open(io.BytesIO(base64.b64decode(source))))
+    )
 
 
 def test_white_on_transparent_does_not_vanish():
@@ -117,7 +120,7 @@ def test_the_transparent_value_of_16_bit_grey_has_16_bits():
 
 
 @pytest.mark.parametrize("size", [(1, 1), (2880, 12), (1, 65_535)])
-def test_tiny_and_thin_pictures_are_read(reader, size):
+def test_tiny_and_thin_images_are_read(reader, size):
     (read,) = reader.read([Image(encoded(Pillow.new("L", size)))])
     assert 0 < read.layout.tokens <= MAX_IMAGE_TOKENS
 
@@ -169,7 +172,7 @@ def test_limits_are_checked_before_any_image_is_decoded(reader):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("format", ["PNG", "JPEG", "WEBP", "GIF"])
-def test_any_damage_gives_a_picture_or_a_refusal(reader, format):
+def test_any_damage_gives_an_image_or_a_refusal(reader, format):
     rng, whole = (
         random.Random(0),
         base64.b64decode(encoded(format=format, **turned(6, Pillow.Transpose.ROTATE_90))),
@@ -191,12 +194,14 @@ def test_the_digest_follows_the_pixels_and_not_the_file(reader):
 
 
 def test_an_image_is_decoded_once_until_its_pixels_are_needed_again(reader, monkeypatch):
-    decoded = []
-    monkeypatch.setattr(reading, "decode", lambda image: decoded.append(1) or decoding.decode(image))
+    calls, run = [], reader._child.run
+    monkeypatch.setattr(
+        reader._child, "run", lambda *call, **limits: calls.append(call[0]) or run(*call, **limits)
+    )
     for _ in range(3):
-        (read,) = reader.read([Image(encoded(CLEAN))])
+        (read,) = reader.read([Image(encoded(picture(77)))])
     first = reader.tiles(read).result()
-    assert len(decoded) == 1
+    assert calls == [decoding.read_size, decoding.decode]
     assert (reader.tiles(read).result() == first).all()
 
 
@@ -222,7 +227,8 @@ def test_an_image_is_decoded_once_until_its_pixels_are_needed_again(reader, monk
 def test_a_retina_screenshot_at_the_released_settings(tmp_path, processor, settings, full, low):
     (tmp_path / "preprocessor_config.json").write_text(json.dumps(settings))
     config = {"model_type": "", "text_config": {}, "vision_config": {"patch_size": 14}, "scale_factor": 4}
-    screenshot = Pillow.new("RGB", (2880, 1800))
-    layouts = [processor(tmp_path, config).prepare(screenshot, detail)[0] for detail in (False, True)]
+    processor = processor(tmp_path, config)
+    layouts = [processor.layout(processor.resized((2880, 1800), detail)) for detail in (False, True)]
+    assert processor.resized((1800, 2880), False) == processor.resized((2880, 1800), False)[::-1]
     assert [layout.tokens for layout in layouts] == [full, low]
     assert layouts[1].tiles == 1 and full <= MAX_IMAGE_TOKENS

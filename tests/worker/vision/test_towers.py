@@ -20,7 +20,7 @@ TOWERS = ["qwen3-vl", "gemma3", "gemma4-small", "gemma4-unified", "mistral3", "s
 
 def prepare(folder, image=PICTURES[0]):
     reader = image_reader(folder)
-    return ImageEncoder(reader), next(reader.read([Image(encoded(image))]))
+    return ImageEncoder(reader), reader.read([Image(encoded(image))])[0]
 
 
 def features(folder, image=PICTURES[0]):
