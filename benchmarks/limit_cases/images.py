@@ -14,7 +14,7 @@ from PIL import Image
 
 from . import CHAT, Case, chat
 
-_PHONE, _LARGEST = (8064, 6048), (8000, 8000)
+_PHONE, _LARGEST, _LARGEST_PNG = (8064, 6048), (8000, 8000), (7210, 7210)
 _ROOM = 23_000_000  # bytes of files whose base64 nearly fills a body
 _serial = itertools.count()
 
@@ -81,7 +81,7 @@ CASES = [
     _case("a 48 MP photo, turned", lambda: _saved(_photo(_PHONE), "JPEG", True), must_answer=True),
     _case(
         "a 48 MP progressive photo",
-        lambda: _saved(_photo(_PHONE), "JPEG", True, progressive=True, subsampling=0),
+        lambda: _saved(_photo(_PHONE), "JPEG", True, progressive=True),
         must_answer=True,
     ),
     _case("a 48 MP PNG, turned", _flat("RGB", "PNG", _PHONE, turned=True), must_answer=True),
@@ -90,13 +90,16 @@ CASES = [
     _case("100 screenshots", _flat("RGBA", "PNG", (1440, 900)), 100, must_answer=True),
     _case("101 images", _flat("RGB", "PNG", (8, 8)), 101),
     _case("a PNG of noise that fills the body", lambda: _saved(Image.effect_noise((4700, 4700), 99), "PNG")),
-    _case("the largest PNG, transparent and turned", _flat("RGBA", "PNG", turned=True)),
-    _case("the largest PNG, 16-bit grey", _flat("I;16", "PNG", transparency=1)),
-    _case("the largest JPEG, progressive CMYK", _flat("CMYK", "JPEG", progressive=True)),
-    _case("the largest WebP", _flat("RGBA", "WEBP", lossless=True, method=0)),
-    _case("a 16 MP WebP, transparent", _flat("RGBA", "WEBP", (4000, 4000), lossless=True, method=0)),
-    _case("the longest side", _flat("RGBA", "PNG", (976, 65_535))),
-    _case("the longest side, turned", _flat("RGBA", "PNG", (976, 65_535), turned=True)),
+    _case("the largest PNG, transparent and turned", _flat("RGBA", "PNG", _LARGEST_PNG, turned=True)),
+    _case("the largest PNG, 16-bit grey", _flat("I;16", "PNG", _LARGEST_PNG, transparency=1)),
+    _case("the largest PNG, in a full body", lambda: _flat("RGBA", "PNG", _LARGEST_PNG)() + bytes(_ROOM)),
+    _case("the largest JPEG, CMYK", _flat("CMYK", "JPEG")),
+    _case("the largest progressive JPEG", _flat("RGB", "JPEG", progressive=True)),
+    _case("the largest progressive JPEG, CMYK", _flat("CMYK", "JPEG", (5000, 5000), progressive=True)),
+    _case("a 64 MP WebP", _flat("RGBA", "WEBP", lossless=True, method=0)),
+    _case("the largest WebP, transparent", _flat("RGBA", "WEBP", (4000, 4000), lossless=True, method=0)),
+    _case("the longest side", _flat("RGBA", "PNG", (793, 65_535))),
+    _case("the longest side, turned", _flat("RGBA", "PNG", (793, 65_535), turned=True)),
     _case("ten times the most pixels", _flat("1", "PNG", (25_300, 25_300))),
     _case("twelve 43-byte GIFs of 8000 x 8000", _gif_that_disposes, 12),
     _case("twelve PNGs with 60 MB of compressed text", _png_of_compressed_text, 12),

@@ -7,10 +7,12 @@ import re
 import warnings
 
 from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL.JpegImagePlugin import JpegImageFile
 
 MAX_PIXELS = 64_000_000
 MAX_SIDE = 65_535  # as in JPEG and GIF. Resizing a longer line of pixels can take gigabytes.
 
+_MOST_PIXELS = {"PNG": 52_000_000, "WEBP": 16_000_000}  # Pillow takes 4 and 16 bytes for each
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 # A larger image is shrunk by whole factors before it is resampled, which takes far less time and memory.
 _HUGE_PIXELS = 16_000_000
@@ -82,13 +84,25 @@ def _open(source: str) -> Image.Image:
         raise BadImage(_why_unknown(data)) from None
     except Exception as error:  # Pillow's parsers fail in many ways
         raise BadImage(f"the file is damaged ({error})") from None
-    if image.width * image.height > MAX_PIXELS:
-        raise BadImage(f"it is {image.width}x{image.height}, over the limit of {MAX_PIXELS:,} pixels")
+    if image.width * image.height > (most := _most_pixels(image)):
+        kind = f"{'progressive ' * ('progressive' in image.info)}{image.format}"
+        raise BadImage(
+            f"it is {image.width}x{image.height}, over the limit of {most:,} pixels for this {kind}"
+        )
     if max(image.size) > MAX_SIDE:
         raise BadImage(f"it is {image.width}x{image.height}, over the limit of {MAX_SIDE:,} pixels a side")
     if image.info.get("progressive") and data.count(b"\xff\xda") > _MAX_SCANS:
         raise BadImage(f"it is a progressive JPEG with more than the limit of {_MAX_SCANS} scans")
     return image
+
+
+def _most_pixels(image: Image.Image) -> int:
+    """As many as can be decoded in about 250 MB."""
+    if isinstance(image, JpegImageFile) and "progressive" in image.info:
+        # The decoder holds two bytes for every sample. Most files have fewer samples of colour than of grey.
+        samples = [across * down for _, across, down, _ in image.layer]
+        return min(MAX_PIXELS, 100_000_000 * max(samples, default=1) // max(1, sum(samples)))
+    return _MOST_PIXELS.get(image.format or "", MAX_PIXELS)
 
 
 def _turn(image: Image.Image) -> Image.Transpose | None:

@@ -22,7 +22,7 @@ from ..remembered import Remembered
 from .decoding import BadImage, Size, decode, read_size
 from .processors import Processor, Tiles
 
-_DECODING_BYTES = 300_000_000  # enough for a PNG of 50 megapixels, at four bytes for each
+_DECODING_BYTES = 340_000_000  # above what the limits on pixels allow, for what no header shows
 _DECODING_SECONDS = 10  # several times what the largest ordinary file takes
 _HEADER_SECONDS = 1
 _REMEMBERED_IMAGES = 4096

@@ -153,9 +153,9 @@ def png_header(width: int, height: int) -> str:
         (encoded(CLEAN)[:200], "PNG file is damaged"),
         (encoded(picture(1, 200, 200), "JPEG")[:2000], "JPEG file is damaged"),
         ("holiday photo.png", "not valid base64"),
-        (png_header(9000, 8000), "9000x8000, over the limit of 64,000,000 pixels"),
+        (png_header(9000, 8000), "9000x8000, over the limit of 52,000,000 pixels for this PNG"),
         (png_header(100_000, 100_000), "limit of 64,000,000 pixels"),
-        (png_header(1, 60_000_000), "limit of 65,535 pixels a side"),
+        (png_header(1, 50_000_000), "limit of 65,535 pixels a side"),
     ],
     ids=lambda value: value[:20],
 )
