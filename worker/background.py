@@ -77,5 +77,7 @@ class Background:
             cancelled.set()
 
     def close(self) -> None:
+        for request in list(self._pending):
+            self.cancel(request)
         for threads in self._lanes.values():
             threads.shutdown(wait=False, cancel_futures=True)

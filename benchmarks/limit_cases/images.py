@@ -46,7 +46,7 @@ def _flat(mode: str, format: str, size: tuple[int, int] = _LARGEST, **options: A
     return lambda: _saved(Image.new(mode, size), format, **options)
 
 
-def _gif_that_disposes() -> bytes:
+def gif_that_disposes() -> bytes:
     size = struct.pack("<HH", *_LARGEST)
     return b"GIF89a%b\x80\0\0\0\0\0\xff\xff\xff!\xf9\x04\x08\0\0\0\0,\0\0\0\0%b\0\x02\x02D\x01\0;" % (
         size,
@@ -63,7 +63,7 @@ def _png_with(kind: bytes, contents: list[bytes]) -> bytes:
     return small[:33] + b"".join(chunks) + small[33:]
 
 
-def _png_of_compressed_text() -> bytes:
+def png_of_compressed_text() -> bytes:
     return _png_with(b"zTXt", [b"%d\0\0%b" % (at, zlib.compress(b"a" * 1_000_000)) for at in range(60)])
 
 
@@ -101,8 +101,8 @@ CASES = [
     _case("the longest side", _flat("RGBA", "PNG", (793, 65_535))),
     _case("the longest side, turned", _flat("RGBA", "PNG", (793, 65_535), turned=True)),
     _case("ten times the most pixels", _flat("1", "PNG", (25_300, 25_300))),
-    _case("twelve 43-byte GIFs of 8000 x 8000", _gif_that_disposes, 12),
-    _case("twelve PNGs with 60 MB of compressed text", _png_of_compressed_text, 12),
+    _case("twelve 43-byte GIFs of 8000 x 8000", gif_that_disposes, 12),
+    _case("twelve PNGs with 60 MB of compressed text", png_of_compressed_text, 12),
     _case("a PNG of two million chunks", lambda: _png_with(b"prVt", [b""] * (_ROOM // 12))),
     _case("a JPEG of six million comments", lambda: _jpeg_of_comments(_ROOM)),
     _case("100 JPEGs of 60,000 comments", lambda: _jpeg_of_comments(_ROOM // 100), 100),

@@ -66,8 +66,8 @@ class ChildProcess:
         return future.result()
 
     def close(self) -> None:
-        """Ends the process, after the calls that are queued. Another call would start a new one."""
-        self._thread.submit(self._kill).result()
+        """The process ends after the calls that are queued. Another call would start a new one."""
+        self._thread.submit(self._kill)
 
     def _call(self, call: _Call) -> Any:
         raise_if_cancelled()

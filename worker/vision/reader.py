@@ -78,6 +78,9 @@ class ImageReader:
         """Call when no request is left to need them."""
         self._tiles = Remembered(_WAITING_TILE_BYTES)
 
+    def close(self) -> None:
+        self._child.close()
+
     def _read_header(self, image: Image) -> Size | str:
         try:
             size = self._child.run(read_size, image.source, cpu_seconds=_HEADER_SECONDS)

@@ -5,6 +5,7 @@ import contextlib
 import io
 import json
 import random
+import shutil
 import struct
 import textwrap
 import zlib
@@ -224,7 +225,8 @@ def test_an_image_is_decoded_once_until_its_pixels_are_needed_again(reader, monk
         ),
     ],
 )
-def test_a_retina_screenshot_at_the_released_settings(tmp_path, processor, settings, full, low):
+def test_a_retina_screenshot_at_the_released_settings(vision_model, tmp_path, processor, settings, full, low):
+    shutil.copy(vision_model("qwen3.5") / "model.safetensors", tmp_path)
     (tmp_path / "preprocessor_config.json").write_text(json.dumps(settings))
     config = {"model_type": "", "text_config": {}, "vision_config": {"patch_size": 14}, "scale_factor": 4}
     processor = processor(tmp_path, config)
