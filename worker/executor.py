@@ -27,7 +27,7 @@ class Executor:
         if load.disk_cache and load.prefix_cache:
             disk = DiskTier(load.disk_cache, model.identity, Path(load.folder))
         self.spec = model.spec
-        self.on_disk = disk.entries() if disk else None  # the size of each entry at the start
+        self.on_disk = disk.scan() if disk else None  # the size of each entry at the start
         images = ImageRunner(encoder, self.share_features) if encoder else None
         self.runner = Runner(model, Store(disk, lambda: link.call_soon(lambda: None)), images)
         self.runner.reset_peak_memory()

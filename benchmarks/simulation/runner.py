@@ -230,7 +230,7 @@ class SimulatedRunner:
             )
         self._run(op.batch, inputs, any(segment.drafts for segment in op.segments), result)
 
-    def _runahead(self, op: ops.RunAhead, result: Result) -> None:
+    def _overlappedforward(self, op: ops.OverlappedForward, result: Result) -> None:
         self._run(op.batch, [[token] for token in result.tokens], False, result)
 
     def _run(self, batch: int, inputs: list[list[int]], tentative: bool, result: Result) -> None:

@@ -10,7 +10,8 @@ Always true:
 
 from dataclasses import dataclass
 
-from ..plan.ops import TOWER_KEY, EntryKey, Evict, Plan, StartEncoding, features_key
+from ...protocol.errors import RequestError
+from ..plan.ops import TOWER_KEY, EntryKey, Evict, Plan, Result, StartEncoding, features_key
 from ..plan.spans import ImageSpan
 from ..sequence import Sequence
 from .batches import image_bytes
@@ -62,10 +63,14 @@ class EncoderCache:
             self._tower_bytes = images.costs[digest].tower
             plan.append(StartEncoding(images.by_digest[digest]))
 
-    def mark_encoded(self) -> None:
+    def record(self, result: Result) -> None:
+        """Take in what an `Encode` of the open image gave."""
         assert self._open
-        self._open.encoded = True
-        self.num_encoded += 1
+        if result.encode_error:
+            self._open.sequence.request.fail(RequestError(*result.encode_error))
+        elif result.encoded:
+            self._open.encoded = True
+            self.num_encoded += 1
 
     def reserve(self, plan: Plan, running: list[Sequence]) -> None:
         """Fit the reservation to these sequences, and close the open image if they are done with it."""

@@ -76,7 +76,9 @@ class Ledger:
         self.live += nbytes
 
     def set_target(self, budget: int) -> None:
-        self.target, self.budget, self._shrink_by = budget, max(budget, self.budget), None
+        if self.target == self.budget:  # or a second cut would put off the deadline of the first
+            self._shrink_by = None
+        self.target, self.budget = budget, max(budget, self.budget)
 
     def approach_target(self, plan: Plan, workspace: int) -> None:
         """Lower the budget to the target, once the disk has what that evicts. Live batches must fit it."""
@@ -84,6 +86,8 @@ class Ledger:
         if not self.shrink_to(plan, self.room - workspace):
             self.disk.write_all(plan)
             if self.disk.busy and self._now < self._shrink_by:
+                if not self.live:  # the pool lends at once what an idle worker does not use
+                    self.budget = min(self.budget, self.used)
                 return
             self.shrink_to(plan, self.room, Tier.PINNED)
         self.budget = self.target

@@ -1,7 +1,7 @@
 """What the scheduler asks of memory.
 
 A method that takes the step's `plan` may evict, and appends the cache operations that it has counted. No
-other method emits any. All of them assume that no pass is open, except where they only evict.
+other method emits any. Batches may be allocated, regrouped or freed only while no pass is open.
 """
 
 from collections.abc import Collection
@@ -250,5 +250,5 @@ class CacheManager:
     def record(self, result: Result) -> None:
         for report in result.disk:
             self.ledger.record(report)
-        if result.encoded:
-            self.images.mark_encoded()
+        if result.encoded is not None:
+            self.images.record(result)

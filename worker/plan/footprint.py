@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-MAX_PASS_WIDTH = 24  # a row's last token and its drafts
+MAX_PASS_WIDTH = 24  # of a decoding pass: a row's last token and its drafts. Longer runs are seldom right
 NARROW_WIDTH = 8  # up to here, MLX picks other attention kernels than it does for a chunk
-WINDOW_SLACK = 128  # tokens between two compactions of a sliding window
+WINDOW_SLACK = 128  # tokens that a sliding window gathers before it is compacted, so that copies are rare
 ENTRY_OVERHEAD = 4096  # a cache entry's tokens, its file's header and its place in the index
-_GROWTH = 128  # capacities are multiples of this
+_GROWTH = 128  # capacities are multiples of this, so that rows of like length have buffers of one shape
 _LOGITS_COPIES = 8  # the logits chain's intermediate arrays, in float32
 
 
@@ -33,7 +33,7 @@ class Footprint:
     optional_state_bytes: int = 0  # the part of `state_bytes` that a row can resume without
 
     def __add__(self, other: "Footprint") -> "Footprint":
-        """Two networks that hold the same rows and take turns to run."""
+        """Two networks that hold the same rows and run one after the other."""
         summed = ("weight_bytes", "token_bytes", "windows", "state_bytes", "optional_state_bytes", "arrays")
         pairs = {name: (value, getattr(other, name)) for name, value in vars(self).items()}
         return Footprint(**{name: a + b if name in summed else max(a, b) for name, (a, b) in pairs.items()})

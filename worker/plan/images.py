@@ -9,7 +9,7 @@ from .spans import ImageSpan, PreparedImage
 class ImageCost(NamedTuple):
     tower: int  # its weights, which all images share
     features: int
-    workspace: int  # to encode it, or for the one chunk that must read it whole
+    workspace: int  # to encode it, or for the one chunk that must prefill it whole
 
 
 @dataclass(frozen=True)

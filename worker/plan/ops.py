@@ -9,6 +9,7 @@ from enum import IntEnum
 
 from msgspec import Struct
 
+from ...protocol.errors import Fault
 from .sampling import Logprobs, SampleRequest
 from .spans import ImageSpan, PreparedImage
 
@@ -133,7 +134,7 @@ class Draft(_Op):
 
     batch: int
     drafter: str
-    tokens: list[list[int]]  # for each row, those that the drafter has not read yet
+    tokens: list[list[int]]  # for each row, those that the drafter's cache lacks
     depth: int  # 0 only catches up
     requests: list[SampleRequest]  # of each row's first draft
 
@@ -171,7 +172,7 @@ class Sample(_Op):
     requests: list[SampleRequest]
 
 
-class RunAhead(_Op):
+class OverlappedForward(_Op):
     """Start the next pass on the tokens just sampled, before the host has read them."""
 
     batch: int
@@ -185,7 +186,7 @@ class Commit(_Op):
 
 
 CacheOp = Restore | Save | Regroup | Free | Evict | Write | Read | Delete
-Op = CacheOp | StartEncoding | Encode | Draft | Forward | Sample | RunAhead | Commit
+Op = CacheOp | StartEncoding | Encode | Draft | Forward | Sample | OverlappedForward | Commit
 Plan = list[Op]
 
 
@@ -206,3 +207,4 @@ class Result(Struct):
     workspace: int | None = None  # the memory that a wide pass took, if it could be measured
     disk: list[DiskReport] = []
     encoded: bool | None = None  # None without an `Encode`
+    encode_error: tuple[str, Fault] | None = None  # why it failed, which ends only its image's request

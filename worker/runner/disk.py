@@ -21,8 +21,8 @@ log = logging.getLogger(__name__)
 
 _TRIM_TO = 0.9  # of the limit, so that trimming is rare
 _MAX_FILES = 50_000  # every header is read when a worker starts
-_RECOUNT_SECONDS = 10  # other workers write here too
-_ABANDONED_SECONDS = 600
+_RECOUNT_SECONDS = 10  # how often the folder is measured again, as other workers write to it too
+_ABANDONED_SECONDS = 600  # no write takes this long, so an older partial file was left by a crash
 
 
 class DiskTier:
@@ -40,8 +40,8 @@ class DiskTier:
     def _path(self, key: EntryKey) -> Path:
         return self._folder / f"{key.name}{ENTRY_SUFFIX}"
 
-    def entries(self) -> dict[EntryKey, int]:
-        """Each entry's size in memory."""
+    def scan(self) -> dict[EntryKey, int]:
+        """Read every file's header, and return each entry's size in memory. Damaged files are deleted."""
         found = {}
         for path in self._folder.glob(f"*{ENTRY_SUFFIX}"):
             with _deleting_if_bad(path):
@@ -59,7 +59,7 @@ class DiskTier:
         _delete(self._path(key))
 
     def keep(self, key: EntryKey, stored: Stored | None, trimmed: list[EntryKey]) -> bool:
-        """Write the entry, or mark its file as just used. Says if it is on disk, and notes what had to go."""
+        """Write the entry, or touch its file. Returns if it is on disk. Deleted entries join `trimmed`."""
         with suppress(OSError):
             now = time.time_ns()  # the kernel's own clock is too coarse to keep an order
             os.utime(self._path(key), ns=(now, now))
@@ -90,7 +90,7 @@ class DiskTier:
             label.touch(0o600)
             label.write_bytes(os.fsencode(self._model_folder))
 
-    def _limit(self) -> int:
+    def _update_limit(self) -> int:
         """On a disk that is nearly full, new entries replace old ones, and the cache keeps its size."""
         disk = shutil.disk_usage(self._root)
         spare = disk.free - keep_free(disk.total)
@@ -103,11 +103,11 @@ class DiskTier:
         return min(self._max_bytes, max(self._high_water, self._bytes + spare))
 
     def _make_room(self, nbytes: int, trimmed: list[EntryKey]) -> bool:
-        fits = self._bytes + nbytes <= self._limit() and self._files < _MAX_FILES
+        fits = self._bytes + nbytes <= self._update_limit() and self._files < _MAX_FILES
         if fits and time.monotonic() < self._recount_at:
             return True
         files = self._recount()
-        limit = self._limit()
+        limit = self._update_limit()
         if self._bytes + nbytes <= limit and self._files < _MAX_FILES:
             return True
         if nbytes > _TRIM_TO * limit:

@@ -19,9 +19,9 @@ def propose(drafter: Drafter, op: Draft, cache: BatchCache) -> mx.array | None:
         done = sum(each.shape[1] for each in drafts)
         # Only the first draft's mask is known.
         requests = [
-            replace(each, position=each.position + ahead, mask=None) if ahead else each
+            replace(each, position=each.position + offset, mask=None) if offset else each
             for each in op.requests
-            for ahead in range(done, done + count)
+            for offset in range(done, done + count)
         ]
         logits = process(logits.reshape(rows * count, -1), requests, mx.array([]))
         drafts.append(choose(logits, requests).reshape(rows, count))

@@ -18,7 +18,7 @@ from ..plan.ops import EntryKey, EntryKind
 
 _MAGIC = b"mlxd-kv\0"
 _PREAMBLE = struct.Struct("<8sIIQ")  # magic, format version, header size, header checksum
-_MAX_HEADER = 1 << 20
+_MAX_HEADER = 1 << 20  # bytes; far more than any real header, so a damaged size allocates little
 
 
 class BadEntryError(OSError):

@@ -1,4 +1,4 @@
-"""The runner's side of images: the tower's work, the features that it leaves, and passes that read them."""
+"""The runner's side of images: the tower's work, its features, and the chunks that use them."""
 
 from collections.abc import Callable
 from typing import Any
@@ -33,17 +33,17 @@ class ImageRunner:
         else:
             del self.encodings[key.parent]
 
-    def read(self, network: Network, segment: Segment, stack: Stack) -> mx.array:
+    def prefill(self, network: Network, segment: Segment, stack: Stack) -> mx.array:
         """`Network.prefill`, for a chunk that holds image tokens."""
         span = segment.image
         assert span
         runs = list(span.overlaps(segment.start, segment.start + len(segment.tokens)))
         first, count = runs[0][2], sum(high - low for low, high, _ in runs)
         features = self.encodings[span.digest].finish()[:, first : first + count]
-        return read_with_features(network, self.encoder.config, self._share(features), segment, stack)
+        return prefill_with_features(network, self.encoder.config, self._share(features), segment, stack)
 
 
-def read_with_features(
+def prefill_with_features(
     network: Network, config: dict[str, Any], features: mx.array, segment: Segment, stack: Stack
 ) -> mx.array:
     """`features` are those of the segment's own image tokens."""

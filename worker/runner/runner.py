@@ -7,6 +7,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from ...protocol.errors import RequestError
 from ..cache.batch import BatchCache, Stack
 from ..device import reusing_buffers
 from ..model.loading import Model
@@ -72,8 +73,8 @@ class Runner:
         match op:
             case ops.Sample():
                 self._sample(op)
-            case ops.RunAhead(batch):
-                self._run_ahead(self.caches[batch])
+            case ops.OverlappedForward(batch):
+                self._overlapped_forward(self.caches[batch])
             case ops.Forward(batch, segments):
                 self._model.adapters.select([segment.adapter for segment in segments])
                 self._forward(self.caches[batch], segments)
@@ -86,7 +87,10 @@ class Runner:
             case ops.StartEncoding(image):
                 self.images.start(image)
             case ops.Encode(seconds):
-                result.encoded = self.images.encode(seconds)
+                try:
+                    result.encoded = self.images.encode(seconds)
+                except RequestError as error:  # such as a tower whose files have changed
+                    result.encoded, result.encode_error = False, (error.message, error.fault)
 
     def _forward(self, cache: BatchCache, segments: list[Segment]) -> None:
         stack = cache.stacks[0]
@@ -102,13 +106,13 @@ class Runner:
                 if not self.store.reads:
                     self._measure_workspace()
             if segments[0].image:
-                logits = self._read_image(segments[0], stack)
+                logits = self._prefill_image(segments[0], stack)
             else:
                 logits = self._network.prefill(tokens, stack)
         self._logits = logits.reshape(-1, logits.shape[2])
 
-    def _read_image(self, segment: Segment, stack: Stack) -> mx.array:
-        return self.images.read(self._network, segment, stack)
+    def _prefill_image(self, segment: Segment, stack: Stack) -> mx.array:
+        return self.images.prefill(self._network, segment, stack)
 
     def _with_drafts(self, segments: list[Segment]) -> mx.array:
         """The pass's inputs. A network's drafts join them on the device, so nothing waits for them."""
@@ -127,8 +131,9 @@ class Runner:
 
     def _sample(self, op: ops.Sample) -> None:
         cache = self.caches[op.batch]
-        for drafter in () if op.requests else self._drafters.values():
-            drafter.skip(cache)
+        if not op.requests:
+            for drafter in self._drafters.values():
+                drafter.skip(cache)
         arrays = cache.stacks[0].arrays()
         if op.requests:
             self._sampled = SamplerOutput(take_rows(self._logits, op.cells), op.requests, self._inputs)
@@ -139,7 +144,7 @@ class Runner:
         else:
             mx.eval(arrays)
 
-    def _run_ahead(self, cache: BatchCache) -> None:
+    def _overlapped_forward(self, cache: BatchCache) -> None:
         assert self._sampled
         stack = cache.stacks[0]
         self._logits = self._network.forward(self._sampled.tokens[:, None], stack)[:, 0]
@@ -157,4 +162,4 @@ class Runner:
             result.workspace = max(0, mx.get_peak_memory() - self._resident)
         self._until_collected.close()
         self._sampled = self._drafts = self._resident = None
-        result.disk = self.store.reports()
+        result.disk = self.store.take_reports()

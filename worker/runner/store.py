@@ -20,7 +20,7 @@ _Finish = Callable[[], DiskReport]  # the part of a job that must run on the eng
 class Store:
     def __init__(self, disk: DiskTier | None, wake: Callable[[], None]) -> None:
         self.entries: dict[EntryKey, Stored] = {}
-        self.reads = 0  # under way
+        self.reads = 0  # disk reads that are under way
         self._disk, self._wake = disk, wake
         self._writing: tuple[EntryKey, threading.Event] | None = None
         self._writer = ThreadPoolExecutor(1, "cache-writer")
@@ -29,7 +29,7 @@ class Store:
 
     def write(self, keys: list[EntryKey]) -> None:
         def work(disk: DiskTier) -> _Finish:
-            # Each entry is looked up only when its turn comes, so one that was evicted is not held for this.
+            # An entry is looked up just before it is written, so the job keeps no evicted entry in memory.
             present: dict[EntryKey, bool] = {}
             for key in keys:
                 trimmed: list[EntryKey] = []
@@ -79,7 +79,7 @@ class Store:
         assert self._disk
         threads.submit(work, self._disk).add_done_callback(done)
 
-    def reports(self) -> list[DiskReport]:
+    def take_reports(self) -> list[DiskReport]:
         return [self._finished.get().result()() for _ in range(self._finished.qsize())]
 
     def close(self) -> None:

@@ -16,7 +16,7 @@ from typing import Self
 from ...protocol.events import RequestEvent
 from ..cache_manager import Batch, CacheManager
 from ..plan.footprint import MAX_PASS_WIDTH
-from ..plan.ops import Commit, Draft, Forward, Plan, Result, RunAhead, Sample, Segment
+from ..plan.ops import Commit, Draft, Forward, OverlappedForward, Plan, Result, Sample, Segment
 from ..plan.sampling import SampleRequest
 from ..sequence import Sequence
 from .regression import Shape
@@ -76,7 +76,7 @@ class ScheduledPass:
         """Compute the tokens that the plan has just sampled, which only the device knows as yet."""
         for sequence in self.batch.sequences:
             sequence.num_computed += 1
-        plan.append(RunAhead(self.batch.id))
+        plan.append(OverlappedForward(self.batch.id))
         return self
 
     def sample(self) -> Sample:

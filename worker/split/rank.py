@@ -22,7 +22,7 @@ from ..model import loading
 from ..model.loading import Model
 from ..plan import ops
 from ..runner.disk import DiskTier
-from ..runner.images import read_with_features
+from ..runner.images import prefill_with_features
 from ..runner.runner import Runner
 from ..runner.store import Store
 from . import lockstep, messages
@@ -41,15 +41,15 @@ class RankRunner(Runner):
         super().__init__(model, store)
         self._config = config
 
-    def _read_image(self, segment: ops.Segment, stack: Stack) -> mx.array:
-        return read_with_features(
+    def _prefill_image(self, segment: ops.Segment, stack: Stack) -> mx.array:
+        return prefill_with_features(
             self._network, self._config, lockstep.features_from_leader(None), segment, stack
         )
 
     def _sample(self, op: ops.Sample) -> None:
         mx.async_eval(self.caches[op.batch].stacks[0].arrays())
 
-    def _run_ahead(self, cache: BatchCache) -> None:
+    def _overlapped_forward(self, cache: BatchCache) -> None:
         stack = cache.stacks[0]
         self._network.prefill([[0]] * len(stack.lengths), stack)  # the pass gets the leader's tokens
         mx.async_eval(stack.arrays())
@@ -84,7 +84,7 @@ class RankService:
         disk = None
         if load.disk_cache:
             disk = DiskTier(load.disk_cache, f"{join.identity}-{part.rank}", Path(load.folder))
-        self._send(messages.Joined(list(disk.entries().items()) if disk else None))
+        self._send(messages.Joined(list(disk.scan().items()) if disk else None))
 
         store = Store(disk, lambda: link.call_soon(lambda: None))
         self._runner = RankRunner(model, store, read_json(Path(load.folder, "config.json")))
@@ -117,7 +117,7 @@ class RankService:
                 case messages.Stop():
                     self.close()
                     self._send(messages.Stopped())
-        self._report(self._runner.store.reports())
+        self._report(self._runner.store.take_reports())
         if (pressure := self._pressure.read(now)) != self._room.pressure:
             self._room.pressure = pressure
             self._send(self._room)

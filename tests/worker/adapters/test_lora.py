@@ -59,7 +59,7 @@ def test_a_batch_of_two_adapters_and_none_with_drafts_and_cache_hits(kind, optio
         assert [outcome.tokens for outcome in first] == [tokens[:REPLY] for tokens in expected]
         assert [outcome.usage.cached_tokens for outcome in first] == [0, 0, 0]
         mixed = [op for op in passes if len({each.adapter for each in getattr(op, "segments", ())}) == 3]
-        assert mixed and any(type(op).__name__ == "RunAhead" for op in passes)
+        assert mixed and any(type(op).__name__ == "OverlappedForward" for op in passes)
 
         replies = {len(first) + row: tokens[REPLY:] for row, tokens in enumerate(expected)}
         drafters = [Informed(replies, 0.3, rng)] * 2 + worker.scheduler.speculator.drafters[3:]

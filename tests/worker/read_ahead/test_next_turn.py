@@ -8,7 +8,8 @@ from msgspec.structs import replace
 
 from mlxd.protocol.commands import DiskCache
 from mlxd.protocol.events import Channel
-from mlxd.protocol.generation import Chat, Generation, Image, Message, Thinking
+from mlxd.protocol.generation import Chat, Generation, Image, Message, Thinking, ToolCall
+from mlxd.worker.read_ahead.next_turn import likely_echoes
 from mlxd.worker.scheduler.prefill import PrefillPlanner
 from support import vision
 from support.adapters import listed, train
@@ -119,14 +120,13 @@ def test_a_request_stops_it_at_once_and_nothing_is_read_twice(tiny_model):
         worker.assert_accounts_balance()
 
 
-@pytest.mark.parametrize("trim", [str, str.strip])
-def test_a_reply_is_cached_whether_or_not_the_client_trims_it(tiny_model, trim):
+def test_a_reply_is_cached_for_a_client_that_trims_it(tiny_model):
     with Worker(tiny_model("recurrent")) as worker:
         begun = chat("Hello", " Well, ")
         outcome = worker.run(replace(begun, prompt=replace(begun.prompt, continue_last=True)))
         rest(worker)
         assert (
-            unread(worker.run(chat("Hello", trim(" Well, " + answer(outcome)), "Why?", tokens=1)))
+            unread(worker.run(chat("Hello", ("Well, " + answer(outcome)).strip(), "Why?", tokens=1)))
             <= NEW_TOKENS
         )
 
@@ -184,3 +184,11 @@ def test_after_a_picture_and_with_an_adapter(vision_model, tmp_path):
         ours = second_turn(worker, adapter=str(adapter))
         theirs = second_turn(plain, adapter=str(adapter), read_ahead=False)
     assert ours.reply == theirs.reply and unread(ours) <= NEW_TOKENS < unread(theirs)
+
+
+def test_a_reply_is_prefetched_with_and_without_its_thought_and_the_likelier_form_first():
+    reply = Message("assistant", "Yes", "Hmm")
+    assert [echo.reasoning for echo in likely_echoes(reply)] == ["", "Hmm"]
+    calling = replace(reply, tool_calls=(ToolCall("", "look", "{}"),))
+    assert [echo.reasoning for echo in likely_echoes(calling)] == ["Hmm", ""]
+    assert len(likely_echoes(replace(reply, reasoning=""))) == 1

@@ -186,6 +186,21 @@ def test_a_stream_goes_on_while_a_lower_budget_waits_for_the_disk():
     assert mac.ask(earlier.prompt, 1).usages[0].cached_tokens > 1490
 
 
+def test_an_idle_worker_that_waits_for_the_disk_takes_no_more_memory_than_it_held():
+    mac = Mac(GEMMA).warm_up()
+    mac.runner.disk_bytes_per_second = 2e8
+    mac.ask(mac.text(1500), 50)
+    mac.step()
+    held = mac.runner.used
+    mac.set_budget(budget_for(GEMMA.spec().footprint, 600))
+    mac.step()
+    assert mac.scheduler.cache.shrinking
+    late = mac.submit(mac.text(500), 20)
+    while not late.ended:
+        mac.step()
+        assert mac.runner.used <= held
+
+
 def test_a_lower_budget_does_not_wait_for_ever_for_a_stalled_disk():
     mac = Mac(GEMMA).warm_up()
     mac.runner.disk_bytes_per_second = 1e3

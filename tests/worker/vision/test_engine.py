@@ -1,7 +1,9 @@
 """Images with the prefix cache, the memory budget and other streams."""
 
 import gc
+import os
 import random
+import shutil
 
 import mlx.core as mx
 import pytest
@@ -96,6 +98,18 @@ def test_a_picture_is_encoded_once_and_never_taken_for_another(vision_model, tmp
     with Worker(folder, disk_cache=disk) as restarted:
         assert same(restarted.run(later), expected)
         assert not restarted.scheduler.cache.images.num_encoded
+
+
+def test_a_tower_whose_files_change_before_it_runs_fails_only_that_request(vision_model, tmp_path):
+    folder = shutil.copytree(vision_model("smolvlm"), tmp_path / "model")
+    with Worker(folder) as worker:
+        stream = worker.submit(raw([1, 2, 3], 20, Sampling(logit_bias=NO_MARKERS)))
+        seeing = worker.submit(chat(question("What?", 0)))
+        for path in folder.glob("*.safetensors"):
+            os.utime(path, (1, 1))
+        worker.drain()
+        assert seeing.failed.fault == Fault.UNAVAILABLE and len(stream.tokens) == 20
+        worker.assert_accounts_balance()
 
 
 def test_streams_flow_while_a_picture_is_encoded(vision_model):
