@@ -1,8 +1,13 @@
-"""Prints the computed and modelled tables of docs/performance.md and docs/caching.md, as Markdown."""
+"""Prints the computed and modelled tables of docs/performance.md and docs/caching.md, as Markdown.
 
+With --without, it prints the table of docs/architecture/scheduling.md: what each heuristic gains.
+"""
+
+import argparse
 from collections.abc import Iterable
 
 from simulation import scenarios
+from simulation.heuristics import HEURISTICS
 from simulation.models import MODELS, Architecture
 
 MACS = (24, 32, 36, 48, 64, 128)
@@ -31,7 +36,19 @@ def speed_ups(model: Architecture, acceptance: float, fading: float) -> str:
     return "{:.2f}x ({:.2f}x)".format(*scenarios.draft_speed_ups(model, acceptance, fading=fading))
 
 
-def main() -> None:
+def gains(names: Iterable[str]) -> None:
+    table(
+        "Seconds with each heuristic and without it",
+        ["Name", "Switches off", "Measured", "With", "Without"],
+        (
+            [f"`{name}`", each.what, each.scenario.__doc__, *(f"{mean:.3g}" for mean in each.compare())]
+            for name in names
+            for each in [HEURISTICS[name]]
+        ),
+    )
+
+
+def figures() -> None:
     table(
         "Context in tokens, and in brackets what mlx-lm's loop holds",
         ["Model", *(f"{size} GB" for size in MACS)],
@@ -60,6 +77,16 @@ def main() -> None:
             for name, model in (curves | {"latent, absorbed": MODELS["GLM-4.7-Flash"]}).items()
         ),
     )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    choices = ["all", *HEURISTICS]
+    parser.add_argument("--without", nargs="+", choices=choices, metavar="NAME", help=", ".join(choices))
+    if names := parser.parse_args().without:
+        gains(HEURISTICS if "all" in names else names)
+    else:
+        figures()
 
 
 if __name__ == "__main__":

@@ -4,11 +4,12 @@ from bisect import bisect_right
 from dataclasses import replace
 from itertools import accumulate
 from operator import mul
+from typing import Any
 
 from mlxd.worker.plan.budget import SHORTEST_CONTEXT, context_for
 from mlxd.worker.plan.spec import DrafterSpec
 
-from .mac import Mac
+from .mac import Client, Mac
 from .models import CURVES, MODELS, Architecture, working_set
 from .runner import HEAD_SHARE
 
@@ -18,7 +19,10 @@ MTP = DrafterSpec("mtp", weight_share=0.1)
 
 def on_curve(name: str) -> Architecture:
     """A model with plain attention, and the costs of that curve."""
-    return replace(MODELS["Qwen3-Coder-30B"], curve=CURVES[name])
+    model = replace(MODELS["Qwen3-Coder-30B"], curve=CURVES[name])
+    if name == "tiny":
+        return replace(model, weights=0.001, vocabulary=512, heads=2, head_size=32, full=(1, 64))
+    return model
 
 
 def context(model: Architecture, gigabytes: int) -> int:
@@ -50,11 +54,32 @@ def prefill_ratio(model: Architecture, gigabytes: int, tokens: int, full: bool, 
     return mac.ask(mac.text(tokens), 1).seconds / fixed_chunk_seconds(model, tokens)
 
 
-def beside_a_stream(model: Architecture, tokens: int, seed: int = 0) -> tuple[float, float]:
-    """The same ratio while a reply streams, and that stream's longest gap."""
-    mac = Mac(model, seed=seed).warm_up()
-    stream = mac.submit(mac.text(15), None)
+def start_stream(mac: Mac, prompt_tokens: int) -> Client:
+    stream = mac.submit(mac.text(prompt_tokens), None)
     mac.run_until(lambda: len(stream.times) > 3)
+    return stream
+
+
+def seconds_for(mac: Mac, prompts: list[list[int]], max_tokens: int) -> float:
+    """Until all of these, sent at once, are answered."""
+    clients = [mac.submit(prompt, max_tokens) for prompt in prompts]
+    mac.run_until(lambda: all(client.ended for client in clients))
+    return max(client.seconds for client in clients)
+
+
+def chats_beside_a_long_stream(model: Architecture, tokens: int, seed: int = 0, **settings: Any) -> float:
+    """The seconds that 15 short chats take. Sharing the stream's passes would pad them to its context."""
+    mac = Mac(model, seed=seed, **settings).warm_up()
+    start_stream(mac, tokens)
+    return seconds_for(mac, [mac.text(40) for _ in range(15)], 60)
+
+
+def beside_a_stream(
+    model: Architecture, tokens: int, seed: int = 0, noise: float = 0.02
+) -> tuple[float, float]:
+    """The ratio of `prefill_ratio` while a reply streams, and that stream's longest gap."""
+    mac = Mac(model, seed=seed, noise=noise).warm_up()
+    stream = start_stream(mac, 15)
     prompt = mac.ask(mac.text(tokens), 1)
     count = len(stream.times)
     mac.run_until(lambda: len(stream.times) > count)

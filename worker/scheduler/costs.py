@@ -1,147 +1,148 @@
-"""How long a step takes on this machine, learnt while serving. Chunks, drafts and batches all ask it.
+"""How long a pass takes on this machine, learnt while serving. Chunks, drafts and batches are priced by it.
 
-It keeps the latest timing of each kind of step, and fits a `Regression` to them. When a kind that is well
-known gets slower or faster, that is put down to the machine's load, which scales every estimate.
+    seconds = scale * (table[tokens in the pass] + the sum of weight * feature)
+
+The table is interpolated and need not rise, because kernels change with the number of tokens. The features
+are the rows, the positions that are sampled, the context that is attended to, and a drafter's steps. Entries
+and weights are in units of a one-token pass. Each starts as a guess with a standard deviation.
 """
 
 import math
-from dataclasses import dataclass
+from bisect import bisect_right
+from typing import NamedTuple
 
 import numpy as np
 
 from ..plan.footprint import MAX_PASS_WIDTH
 from ..plan.spec import ModelSpec
-from .regression import Regression, Shape
+from .kalman import SLOW, KalmanFilter, Vector
 
-# Standard deviations of logarithms: of one timing, and what each change of kind adds to the older ones.
-_LEAST_NOISE, _AGEING = 0.04, 0.004
-_NOISE_RATE = 0.15
-_WORST_SURPRISE = 0.25  # one pass that was interrupted must not undo what many have shown
-_STALL = 3  # a timing this many times its upper bound was held up by something else
-_WELL_KNOWN, _LOAD_RATE = 8, 0.2
-_NOTED_IN_A_RUN = 4  # one in so many
-_MOST_KINDS = 96
-_SHORT_CONTEXT = 256  # tokens; shorter ones are all of a kind
-_WORTH_A_FIT = 0.02  # seconds that were mispredicted; a fit takes about a twentieth of that
-
-_Kind = tuple[object, ...]  # shapes whose timings are averaged
-
-
-@dataclass
-class _Timing:
-    shape: Shape
-    log_seconds: float  # an average, carried over to the latest shape of its kind, at a load of 1
-    count: int
-    seen_at: int
+# The table's entries lie close where drafts are priced. The last is so far out that it sets the cost of each
+# token in any chunk.
+_TOKENS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 24, 32, 64, 2**32)
+_CHEAPEST = 0.5  # no entry is less: every pass reads the weights that a one-token pass reads
+# The first guess is a straight line. On Macs a further token adds between 0.02 and 0.3 of a one-token pass.
+_SLOPE, _SLOPE_DEVIATION = 1 / 16, 0.1
+_BEND_DEVIATION = 0.02  # of the slope's change at each entry, so that one timing also informs those near it
+_ENTRY_DEVIATION = 0.1  # of an entry alone, as a fraction of it, for a step from one kernel to another
+_HOST_BYTES = 4 << 20  # the host's work for one pass, as the bytes that could be read meanwhile
+_EXPANSION_QUERIES = 400  # expanding a latent cache costs about as much as attending to it this many times
+_REPEATS_PER_UPDATE = 4  # a run of like steps teaches little, and an update takes the host about 25 µs
+_MOSTLY_PADDING = 2  # a batch this many times as long as its mean row reads more padding than context
+_LEAST_SAVING = 0.5  # of a one-token pass: what any merge saves at least, as it reads the weights only once
 
 
-def _kind(shape: Shape) -> _Kind:
-    rows, width, context, *purpose = shape
-    # Squaring gives two classes for each doubling.
-    width_class = width if width <= MAX_PASS_WIDTH else -(width**2).bit_length()
-    return (rows**2).bit_length(), width_class, (max(context, _SHORT_CONTEXT) ** 2).bit_length(), *purpose
+class Shape(NamedTuple):
+    """All that the time of a pass depends on."""
+
+    rows: int
+    width: int  # tokens in each row, padding included
+    context: int  # of the longest row, before the pass
+    prefill: bool = False  # then only each row's last token is sampled
+    drafter: str | None = None  # one that runs a network
+    draft_steps: int = 0
 
 
 class CostModel:
     def __init__(self, spec: ModelSpec) -> None:
-        self._regression = Regression(spec)
-        self._timings: dict[_Kind, _Timing] = {}  # by kind, the latest last
-        self._warm: set[_Kind] = set()  # kinds that have run, at any context
-        self._load, self._changes, self._since_fit = 1.0, 0, 0.0
+        self._drafters = [each.name for each in spec.drafters]
+        self._absorbed_width = spec.footprint.absorbed_width
+        table, table_covariance = _table_prior()
+        weights, deviations = np.array(_feature_priors(spec)).T
+        covariance = np.diag(np.pad(deviations**2, (len(table), 0)))
+        covariance[: len(table), : len(table)] = table_covariance
+        floors = np.repeat([_CHEAPEST, 0], [len(table), len(weights)])
+        self._filter = KalmanFilter(spec.pass_seconds, np.concatenate([table, weights]), covariance, floors)
+        self._compiled: set[Shape] = set()  # shapes that have run, without their contexts
         self._last, self._repeats = Shape(0, 0, 0), 0
-        self._variance = _LEAST_NOISE**2  # of one timing, as repeats of a kind have shown it
 
     def seconds(self, shape: Shape) -> float:
-        return self._load * self._regression.seconds(shape)
+        return self._filter.predict(self._features(shape))
 
     def error_factor(self, shape: Shape, over: Shape | None = None) -> float:
-        """By how much its seconds, or their ratio to another shape's, may well be off: one standard error."""
-        return math.exp(min(self._regression.standard_error(shape, over), 3))
+        """One standard error of a shape's seconds, or of their ratio to another shape's, as a factor."""
+        return 1 + self._filter.standard_error(self._features(shape), over and self._features(over))
 
     def merge_saving(self, merged: Shape, *parts: Shape) -> float:
-        """The seconds that one pass saves over several, after its padding."""
+        """The seconds that one padded pass saves over several."""
         seconds = self.seconds(merged)
         width = sum(part.rows * part.width for part in parts) // merged.rows
         context = sum(part.rows * part.context for part in parts) // merged.rows
         unpadded = merged._replace(width=width, context=context)
-        if not merged.prefill and merged.context > 2 * context:
+        if not merged.prefill and merged.context > _MOSTLY_PADDING * context:
             # Batches never split, so a merge that is mostly padding must pay even if the estimate is too low.
             seconds *= self.error_factor(merged, over=unpadded)
         padding = seconds - self.seconds(unpadded)
-        # A merge that is never tried is never timed, so no flaw in the fit may forbid one that pads little.
-        least = self._load * self._regression.pass_seconds / 2 - padding
-        return max(sum(map(self.seconds, parts)) - seconds, least)
+        # A merge that is never tried is never timed, so no flaw in the table may forbid one that pads little.
+        return max(sum(map(self.seconds, parts)) - seconds, _LEAST_SAVING * self._filter.scale - padding)
 
     def observe(self, shape: Shape, seconds: float) -> None:
-        """Of a long run of like steps only some are noted: they teach little, and noting takes time."""
-        alike = shape.width <= MAX_PASS_WIDTH and shape[:2] == self._last[:2] and shape[3:] == self._last[3:]
-        self._last, self._repeats = shape, self._repeats + 1 if alike else 0
-        self._since_fit += seconds
-        if self._repeats < _WELL_KNOWN or not self._repeats % _NOTED_IN_A_RUN:
-            self._note(shape, seconds)
-
-    def _note(self, shape: Shape, seconds: float) -> None:
-        """Keep a timing with those of its kind, and fit again once the errors have paid for that."""
-        kind, narrow = _kind(shape), shape.width <= MAX_PASS_WIDTH
-        measured = math.log(max(seconds, 1e-6) / self._load)
-        predicted = math.log(self._regression.seconds(shape))
-        self._changes += kind != next(reversed(self._timings), None)
-        kernels = _kind(shape._replace(context=0))
-        slow_start = kernels not in self._warm and measured > predicted + _WORST_SURPRISE
-        self._warm.add(kernels)
-        if known := self._timings.pop(kind, None):
-            timing = self._averaged(known, shape, measured, predicted)
-        elif slow_start and (narrow or not self._timings):
-            # It may have compiled kernels. If that were believed, the kind might never be run again.
+        kernels, narrow = shape._replace(context=0), shape.width <= MAX_PASS_WIDTH
+        self._last, self._repeats = kernels, self._repeats + 1 if narrow and kernels == self._last else 0
+        if self._repeats > _REPEATS_PER_UPDATE and self._repeats % _REPEATS_PER_UPDATE:
             return
+        if kernels not in self._compiled and (narrow or not self._compiled):
+            self._compiled.add(kernels)
+            # The model's first pass pages its weights in, and a narrow shape's first pass compiles kernels.
+            # If that time counted, the shape might never be chosen again.
+            if seconds > math.exp(SLOW) * self.seconds(shape):
+                return
+        if not self._repeats:
+            self._filter.age()
+        if seconds > 0:
+            self._filter.update(self._features(shape), seconds)
+
+    def _features(self, shape: Shape) -> Vector:
+        """Each table entry's share in the interpolation, and then the features of `_feature_priors`."""
+        rows, width, context, prefill, drafter, steps = shape
+        table, below = [0.0] * len(_TOKENS), bisect_right(_TOKENS, rows * width) - 1
+        share = (rows * width - _TOKENS[below]) / (_TOKENS[below + 1] - _TOKENS[below])
+        table[below : below + 2] = 1 - share, share
+        cached, sampled = rows * (context + width), rows if prefill else rows * width
+        # Latent attention pays for each query until it is cheaper to expand its cache once.
+        expanded = cached * (width > 1) * min(1.0, width / self._absorbed_width)
+        # Narrow and wide passes run different attention kernels, so each has its own costs of context.
+        if width <= MAX_PASS_WIDTH:
+            attention = [cached, expanded, cached * (width - 1), 0, 0]
         else:
-            timing = _Timing(shape, measured, 1, self._changes)
-        self._timings[kind] = timing
-        if len(self._timings) > _MOST_KINDS:
-            del self._timings[next(iter(self._timings))]
-        # A new kind narrows the standard errors even if it was predicted well.
-        error = max(abs(timing.log_seconds - predicted), 0 if known else _LEAST_NOISE)
-        dropped = not narrow and self._drop_stalls(shape, timing.log_seconds)
-        if dropped or error * self._since_fit > _WORTH_A_FIT:
-            self._since_fit = 0.0
-            self._fit()
+            attention = [0, 0, 0, expanded, cached * width]
+        drafting = [steps * (1 + _SLOPE * (rows - 1)) * (name == drafter) for name in self._drafters]
+        return np.array([*table, rows - 1, sampled - 1, *attention, *drafting])
 
-    def _averaged(self, known: _Timing, shape: Shape, measured: float, predicted: float) -> _Timing:
-        """A repeat also shows the machine's load and noise."""
-        expected = known.log_seconds + predicted - math.log(self._regression.seconds(known.shape))
-        surprise, count = min(measured - expected, _WORST_SURPRISE), min(known.count + 1, 2 * _WELL_KNOWN)
-        if shape.width <= MAX_PASS_WIDTH and known.count >= _WELL_KNOWN:
-            self._load *= math.exp(_LOAD_RATE * surprise)
-        self._variance += _NOISE_RATE * (min(surprise**2, _WORST_SURPRISE**2) - self._variance)
-        # Early passes of a kind can be slow, so a much quicker one replaces them.
-        cold = known.count < _WELL_KNOWN and surprise < -_WORST_SURPRISE
-        return _Timing(shape, expected + surprise / (1 if cold else count), count, self._changes)
 
-    def _drop_stalls(self, chunk: Shape, log_seconds: float) -> bool:
-        """Forget first timings that this chunk proves too slow. Says whether there were any.
+def _table_prior() -> tuple[Vector, Vector]:
+    """The guess at each entry, and their covariance."""
+    tokens = np.array(_TOKENS, float)
+    guesses = 1 + _SLOPE * (tokens - 1)
+    # A change of slope at one entry (a column) moves each later entry (a row) by its distance from there.
+    bends = np.maximum(tokens[:, None] - tokens, 0) * _BEND_DEVIATION
+    bends[:, 0] *= _SLOPE_DEVIATION / _BEND_DEVIATION
+    alone = _ENTRY_DEVIATION * guesses * (tokens > 1)  # the first entry is the unit
+    return guesses, bends @ bends.T + np.diag(alone**2)
 
-        Cost grows no faster than tokens times context. A kind that stalled once, as when the weights had been
-        paged out, would otherwise look so slow that it was never run, and so never timed, again.
-        """
 
-        def bound(shape: Shape) -> float:
-            tokens = max(1, shape.rows * shape.width / (chunk.rows * chunk.width))
-            context = max(1, (shape.context + shape.width) / (chunk.context + chunk.width))
-            return log_seconds + math.log(_STALL * tokens * context)
+def _feature_priors(spec: ModelSpec) -> list[tuple[float, float]]:
+    """A guess and a standard deviation for each feature's weight.
 
-        stalls = [
-            kind
-            for kind, timing in self._timings.items()
-            if timing.count == 1 and not timing.shape.drafter and timing.log_seconds > bound(timing.shape)
-        ]
-        for kind in stalls:
-            del self._timings[kind]
-        return bool(stalls)
-
-    def _fit(self) -> None:
-        timings, variance = self._timings.values(), max(self._variance, _LEAST_NOISE**2)
-        self._regression.fit(
-            [timing.shape for timing in timings],
-            np.array([timing.log_seconds for timing in timings]),
-            np.array([variance / t.count + _AGEING**2 * (1 + self._changes - t.seen_at) for t in timings]),
-        )
+    A guess is the bytes that the feature reads or its arithmetic, beside those of the model's weights. The
+    deviations are wide, as experts read few of their weights and kernels seldom reach the machine's limits.
+    """
+    footprint = spec.footprint
+    pass_bytes = footprint.weight_bytes + _HOST_BYTES
+    logits, cached = 4 * footprint.vocabulary_size / pass_bytes, footprint.token_bytes / pass_bytes
+    query = _SLOPE * spec.attention_share * footprint.weight_bytes / pass_bytes
+    expansion = _EXPANSION_QUERIES * query if footprint.expansion_bytes else 0.0
+    return [
+        (0.0, 0.02),  # a row
+        (logits, 30 * logits),  # a sampled position
+        # A cached token in a narrow pass: reading it, expanding it, and each further query.
+        (cached, 5 * cached),
+        (expansion, expansion + 100 * query),
+        (query, 3 * query),
+        # A cached token in a chunk: once for the pass, and for each query. Chunks of one width cannot tell
+        # these apart, so the first has by far the wider deviation and takes the blame for slow chunks. That
+        # leads to a wider chunk, whose timing does tell them apart.
+        (expansion, 3000 * query),
+        (query, 5 * query),
+        *((each.weight_share, each.weight_share) for each in spec.drafters),
+    ]

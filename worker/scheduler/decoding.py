@@ -10,9 +10,8 @@ from ..cache_manager import Batch, CacheManager
 from ..plan.footprint import MAX_PASS_WIDTH
 from ..plan.ops import Plan
 from ..plan.spec import ModelSpec
-from .costs import CostModel
+from .costs import CostModel, Shape
 from .passes import ScheduledPass, catch_up_drafter, draft_lag
-from .regression import Shape
 from .speculator import Speculator, pass_shape
 
 _MOST_DRAFT_LAG = 16  # tokens; a drafter's cache catches up in one wide pass, which costs far less than many

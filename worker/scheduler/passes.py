@@ -19,7 +19,7 @@ from ..plan.footprint import MAX_PASS_WIDTH
 from ..plan.ops import Commit, Draft, Forward, OverlappedForward, Plan, Result, Sample, Segment
 from ..plan.sampling import SampleRequest
 from ..sequence import Sequence
-from .regression import Shape
+from .costs import Shape
 from .speculator import Drafts
 
 

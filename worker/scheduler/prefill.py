@@ -10,9 +10,8 @@ from ..plan.ops import Plan
 from ..plan.spec import ModelSpec
 from ..sequence import Sequence
 from .chunk_size import TAIL, WIDTHS, ChunkSizer
-from .costs import CostModel
+from .costs import CostModel, Shape
 from .passes import ScheduledPass
-from .regression import Shape
 
 _PREFETCH_WIDTHS = (512, 256, 128, 64, 32, 16, 8)
 # A request that arrives during a prefetch waits for the end of its chunk. So that nobody notices, a chunk

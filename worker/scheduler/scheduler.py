@@ -17,13 +17,12 @@ from ..link import failure
 from ..plan.ops import Encode, EntryKey, Plan, Result
 from ..plan.spec import ModelSpec, Pressure
 from ..sequence import PREFETCH_ID, Request
-from .costs import CostModel
+from .costs import CostModel, Shape
 from .decoding import DecodePlanner
 from .drafters import DraftSource, ForcedDrafter, NetworkDrafter, NgramDrafter, PredictionDrafter
 from .passes import ScheduledPass
 from .prefill import PrefillPlanner
 from .queue import RequestQueue
-from .regression import Shape
 from .speculator import Speculator
 from .time_sharing import TimeSharing
 

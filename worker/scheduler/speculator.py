@@ -9,9 +9,8 @@ from typing import NamedTuple
 
 from ..cache_manager import Batch
 from ..plan.spec import DrafterSpec
-from .costs import CostModel
+from .costs import CostModel, Shape
 from .drafters import DraftSource
-from .regression import Shape
 
 _WIDTHS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 24)
 _MARGIN = 1.01  # drafts must beat plain decoding by more than the noise in the estimates

@@ -1,0 +1,260 @@
+"""Each of the scheduler's heuristics, how to switch it off, and a scenario in which it should gain.
+
+A heuristic is switched off by replacing a constant or a method, so the scheduler has no flags. A scenario
+takes a seed and gives seconds. Its docstring is its cell in the report.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from statistics import mean
+from unittest.mock import patch
+
+from . import scenarios
+from .mac import Mac
+from .models import CURVES, MODELS
+from .scenarios import MTP, on_curve, seconds_for, start_stream
+
+_SEEDS = 4
+_EXPERTS, _DENSE, _CPU = on_curve("experts"), on_curve("dense"), on_curve("cpu")
+
+
+def latent_prompt(seed: int) -> float:
+    """A prompt of 14,000 tokens on `latent`"""
+    mac = Mac(on_curve("latent"), seed=seed).warm_up()
+    return mac.ask(mac.text(14_000), 1).seconds
+
+
+def latent_prompt_beside_a_stream(seed: int) -> float:
+    """A prompt of 12,000 tokens beside a stream, on GLM-4.7-Flash"""
+    mac = Mac(MODELS["GLM-4.7-Flash"], seed=seed).warm_up()
+    start_stream(mac, 15)
+    return mac.ask(mac.text(12_000), 1).seconds
+
+
+def noisy_gap(seed: int) -> float:
+    """A stream's longest gap beside a prompt, on `cpu` with dear attention and 10% noise"""
+    model = replace(_CPU, curve=replace(_CPU.curve, pair=6e-6))
+    return scenarios.beside_a_stream(model, 1000, seed, noise=0.1)[1]
+
+
+def prompts_beside_a_stream(seed: int) -> float:
+    """Ten prompts of 2,000 to 3,000 tokens, one by one beside a stream, on `experts`"""
+    mac = Mac(_EXPERTS, seed=seed).warm_up()
+    start_stream(mac, 15)
+    return sum(mac.ask(mac.text(mac.random.randrange(2000, 3000)), 1).seconds for _ in range(10))
+
+
+def burst(seed: int) -> float:
+    """48 short prompts at once, on `experts`"""
+    mac = Mac(_EXPERTS, seed=seed).warm_up()
+    return seconds_for(mac, [mac.text(20 + 5 * (index % 9)) for index in range(48)], 2)
+
+
+def long_prompt_among_short_ones(seed: int) -> float:
+    """A prompt of 8,000 tokens and 40 of 3,000 at once, on `experts`"""
+    mac = Mac(_EXPERTS, seed=seed).warm_up()
+    long = mac.submit(mac.text(8000), 1)
+    for _ in range(40):
+        mac.submit(mac.text(3000), 1)
+    mac.run_until(lambda: long.ended)
+    return long.seconds
+
+
+def reply_beside_a_prompt(seed: int) -> float:
+    """Eight replies of 20 tokens beside a prompt of 40,000, on `experts`"""
+    mac = Mac(_EXPERTS, seed=seed).warm_up()
+    mac.submit(mac.text(40_000), 1)
+    return seconds_for(mac, [mac.text(20) for _ in range(8)], 20)
+
+
+def gap_after_a_stall(seed: int) -> float:
+    """The longest gap of two streams that cannot share a pass, after a step stalled for 5 s"""
+    mac = Mac(_EXPERTS, seed=seed, lacks=["can_batch"]).warm_up()
+    streams = [start_stream(mac, 50) for _ in range(2)]
+    mac.runner.stall = 5
+    mac.run_until(lambda: not mac.runner.stall)
+    for stream in streams:
+        stream.times = [mac.runner.now]
+    mac.run_until(lambda: all(len(stream.times) > 9 for stream in streams))
+    return max(stream.longest_gap for stream in streams)
+
+
+def chats_beside_a_long_stream(seed: int) -> float:
+    """15 short chats beside a stream of 13,000 tokens, on `tiny` with 10% noise"""
+    return scenarios.chats_beside_a_long_stream(on_curve("tiny"), 13_000, seed, noise=0.1)
+
+
+def streams_after_slow_drafts(seed: int) -> float:
+    """Two streams on `tiny`, after drafts that took ten passes' time"""
+    model = on_curve("tiny")
+    mac = Mac(replace(model, curve=replace(model.curve, expand=1e-4)), drafter=MTP, seed=seed).warm_up()
+    mac.ask(mac.text(100), 400)
+    start_stream(mac, 100)
+    return mac.ask(mac.text(100), 400).seconds
+
+
+def churn(seed: int) -> float:
+    """20 short requests, one by one beside three streams of 6,000 tokens, on `experts`"""
+    mac = Mac(_EXPERTS, seed=seed).warm_up()
+    for _ in range(3):
+        start_stream(mac, 6000)
+    return sum(mac.ask(mac.text(50), 8).seconds for _ in range(20))
+
+
+def _reply(curve: str, seed: int, tokens: int, **runner: float) -> float:
+    mac = Mac(on_curve(curve), drafter=MTP, seed=seed)
+    for name, value in runner.items():
+        setattr(mac.runner, name, value)
+    return mac.warm_up().ask(mac.text(100), tokens).seconds
+
+
+def drafts_on_a_dip(seed: int) -> float:
+    """1,500 tokens with 80% of drafts accepted, on `dip`"""
+    return _reply("dip", seed, 1500, acceptance=0.8)
+
+
+def drafts_that_compile(seed: int) -> float:
+    """1,500 tokens with 80% accepted, on `experts`, where a shape's first pass takes 0.15 s more"""
+    return _reply("experts", seed, 1500, acceptance=0.8, compile_seconds=0.15)
+
+
+def fading_drafts(seed: int) -> float:
+    """1,500 tokens with 90%, then 27%, 8%... accepted, on `dense`"""
+    return _reply("dense", seed, 1500, acceptance=0.9, fading=0.3)
+
+
+def easy_and_hard_replies(seed: int) -> float:
+    """Six replies of 200 tokens with 95% and 20% accepted by turns, on `experts`"""
+    mac, seconds = Mac(_EXPERTS, drafter=MTP, seed=seed).warm_up(), 0.0
+    for mac.runner.acceptance in (0.95, 0.2) * 3:
+        seconds += mac.ask(mac.text(100), 200).seconds
+    return seconds
+
+
+def drafter_that_becomes_right(seed: int) -> float:
+    """1,500 tokens with 90% accepted after 600 with none, on `dense`"""
+    mac = Mac(_DENSE, drafter=MTP, seed=seed).warm_up()
+    mac.runner.acceptance = 0.0
+    mac.ask(mac.text(100), 600)
+    mac.runner.acceptance = 0.9
+    return mac.ask(mac.text(100), 1500).seconds
+
+
+def drafts_after_a_stall(seed: int) -> float:
+    """300 tokens with 70% accepted, after a step stalled for a minute, on `dense`"""
+    mac = Mac(_DENSE, drafter=MTP, seed=seed).warm_up()
+    stream = start_stream(mac, 100)
+    mac.run_until(lambda: len(stream.times) > 3)
+    mac.runner.stall = 60
+    mac.ask(mac.text(100), 1)
+    mac.cancel(stream)
+    return mac.ask(mac.text(100), 300).seconds
+
+
+def gap_on_a_busy_machine(seed: int) -> float:
+    """A stream's longest gap beside a prompt, once `dense` has become half as fast"""
+    mac = Mac(_DENSE, seed=seed).warm_up()
+    mac.ask(mac.text(2000), 200)
+    slower = tuple((tokens, 2 * ms) for tokens, ms in _DENSE.curve.pass_ms)
+    mac.runner._model = replace(_DENSE, curve=replace(_DENSE.curve, pass_ms=slower))
+    stream = start_stream(mac, 15)
+    mac.run_until(lambda: len(stream.times) > 50)
+    mac.ask(mac.text(1000), 1)
+    return stream.longest_gap
+
+
+def drafts_on_a_changed_curve(seed: int) -> float:
+    """1,000 tokens with 85% accepted, once `experts` has become `dip`"""
+    mac = Mac(_EXPERTS, drafter=MTP, seed=seed).warm_up()
+    mac.runner.acceptance = 0.85
+    mac.ask(mac.text(100), 2000)
+    mac.runner._model = replace(_EXPERTS, curve=CURVES["dip"])
+    return mac.ask(mac.text(100), 1000).seconds
+
+
+@dataclass(frozen=True)
+class Heuristic:
+    what: str
+    target: str  # a constant or a method, under mlxd.worker
+    off: object  # what takes its place
+    scenario: Callable[[int], float]
+
+    def compare(self, seeds: int = _SEEDS) -> tuple[float, float]:
+        """The scenario's mean seconds with the heuristic, and without it."""
+        on = mean(map(self.scenario, range(seeds)))
+        with patch(f"mlxd.worker.{self.target}", self.off):
+            return on, mean(map(self.scenario, range(seeds)))
+
+
+H = Heuristic
+HEURISTICS = {
+    "widening": H("Widening a chunk alone", "scheduler.chunk_size._GAIN_ALONE", 1e9, latent_prompt),
+    "latent-widening": H(
+        "Widening beside streams",
+        "scheduler.chunk_size._GAIN_BESIDE_STREAMS",
+        1e9,
+        latent_prompt_beside_a_stream,
+    ),
+    "overrun": H(
+        "The standard error in a chunk beside streams", "scheduler.chunk_size._OVERRUN", math.inf, noisy_gap
+    ),
+    "whole-prompt": H(
+        "Stretching a chunk to a whole prompt",
+        "scheduler.chunk_size._WHOLE_PROMPT",
+        1.1,
+        prompts_beside_a_stream,
+    ),
+    "shared-prefill": H(
+        "Prompts that share a pass",
+        "scheduler.prefill.PrefillPlanner._rectangle",
+        lambda _, first, *__: ([first], None),
+        burst,
+    ),
+    "oldest-prompt": H(
+        "Chunks for the oldest prompt",
+        "scheduler.time_sharing._OLDEST_EVERY",
+        math.inf,
+        long_prompt_among_short_ones,
+    ),
+    "stream-share": H(
+        "More than one step between chunks", "scheduler.time_sharing._STREAM_SHARE", 0, reply_beside_a_prompt
+    ),
+    "charge-limit": H(
+        "The limit on a step's charge", "scheduler.time_sharing._LONGEST_CHARGE", math.inf, gap_after_a_stall
+    ),
+    "spare-slots": H("Spare rows in a batch", "cache_manager.batches._SPARE_SLOTS", 0, churn),
+    "merge-doubt": H(
+        "The standard error in a padded merge",
+        "scheduler.costs._MOSTLY_PADDING",
+        math.inf,
+        chats_beside_a_long_stream,
+    ),
+    "merge-floor": H(
+        "A merge's least saving", "scheduler.costs._LEAST_SAVING", -math.inf, streams_after_slow_drafts
+    ),
+    "table": H("The table, for a straight line", "scheduler.costs._TOKENS", (1, 2**32), drafts_on_a_dip),
+    "first-pass": H("Ignoring a slow first pass", "scheduler.costs.SLOW", 99, drafts_that_compile),
+    "clipping": H("Clipping a timing's error", "scheduler.kalman.SLOW", 99, drafts_after_a_stall),
+    "scale-drift": H(
+        "Following the machine's load", "scheduler.kalman._SCALE_DRIFT", 0, gap_on_a_busy_machine
+    ),
+    "weight-drift": H("Ageing the table", "scheduler.kalman._WEIGHT_DRIFT", 0, drafts_on_a_changed_curve),
+    "exploration": H(
+        "Trying drafts that seem worse",
+        "scheduler.speculator.Speculator._due",
+        lambda *_: False,
+        drafter_that_becomes_right,
+    ),
+    "first-try": H("Trying a new width early", "scheduler.speculator._FIRST_TRY", 0, drafts_on_a_dip),
+    "depth-rates": H(
+        "An acceptance rate for each depth", "scheduler.acceptance._DEEPER_PRIOR", 1e9, fading_drafts
+    ),
+    "sequence-rates": H(
+        "An acceptance factor for each sequence",
+        "scheduler.acceptance._SEQUENCE_PRIOR",
+        1e9,
+        easy_and_hard_replies,
+    ),
+    "optimism": H("Optimism about a first draft", "scheduler.acceptance._OPTIMISM", 0, easy_and_hard_replies),
+}
