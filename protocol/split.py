@@ -38,7 +38,7 @@ class Part(Struct, frozen=True):
         return "jaccl" if self.peers[0].devices else "ring"
 
 
-class Anatomy(Struct, frozen=True):
+class LayerSizes(Struct, frozen=True):
     """How a checkpoint divides among some number of ranks. Sizes are of weights in memory."""
 
     refusals: dict[SplitMode, str]  # why a mode cannot be used

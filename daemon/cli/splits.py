@@ -43,7 +43,7 @@ async def _plan(model: ServedModel, config: Config, budget: int) -> str:
         await session.check_nodes()
         division = session.divide(survey(model.load), min(budget, model.load.memory_budget or budget))
     finally:
-        await session.close()
+        session.close()
     names = [LEADER, *(node.node for node in session.nodes)]
     parts = [
         f"{f'{layers} layers, ' * (division.mode == 'pipeline')}{format_size(weights)} on {name}"

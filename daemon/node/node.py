@@ -13,6 +13,7 @@ from ..config.catalog import ServedModel
 from ..config.live import LiveConfig
 from ..config.units import format_size
 from ..pool.launcher import Launcher
+from ..pool.lending import grant
 from ..pool.memory import Claim, plan_memory
 from ..pool.sizes import Sizes
 from ..split import SplitError, messages, rdma
@@ -103,14 +104,12 @@ class Node:
             trust_remote_code=settings.trust_remote_code,
             part=replace(part, peers=tuple(peers)),
         )
-        own_part = dataclasses.replace(
-            model, weight_bytes=start.weight_bytes, token_bytes=start.token_bytes, optional_bytes=0
-        )
-        return HostedPart(model.name, load, Sizes.guessed(own_part), self._launcher)
+        sizes = Sizes.of_part(model, start.weight_bytes, start.token_bytes, drafts=False)
+        return HostedPart(model.name, load, sizes, self._live, self._launcher)
 
     def tick(self, seconds: float) -> None:
         for connection, part in list(self._parts.items()):
-            part.tick(seconds, self._live.config.hang_timeout)
+            part.tick(seconds)
             if part.silent_seconds > SILENCE_SECONDS and not part.holds:
                 del self._parts[connection]
         self._share_memory()
@@ -121,50 +120,36 @@ class Node:
         await asyncio.gather(*(part.exited() for part in self._parts.values()))
 
     def _ceiling(self, part: HostedPart) -> int:
-        return min(self.budget, part.load.memory_budget or self.budget)
+        return min(self.budget, part.fixed_share or self.budget)
 
     def _floor(self, part: HostedPart) -> int:
-        return part.load.memory_budget or part.sizes.floor(self._ceiling(part))
+        return part.floor(self._ceiling(part))
 
-    def _claim(self, part: HostedPart) -> Claim[HostedPart]:
-        floor, ceiling, sizes = self._floor(part), self._ceiling(part), part.sizes
-        needed = wanted = floor
-        if part.stats and part.busy:
-            needed = max(floor, min(sizes.with_headroom(part.stats.memory_needed), ceiling))
-            wanted = max(needed, sizes.with_headroom(part.stats.memory_wanted))
-        return Claim(
-            part,
-            floor,
-            needed,
-            wanted,
-            ceiling,
-            weight=0 if part.load.memory_budget else sizes.weight([]),
-            too_little=part.stats.memory_budget if part.stats and part.stats.memory_full else 0,
-            loaded=part.running,
-            running=part.running and part.busy,
-            evictable=not part.pinned,
-            last_used=part.last_used,
+    def _claim(self, part: HostedPart, in_line: bool) -> Claim[HostedPart]:
+        return dataclasses.replace(
+            part.claim(self._ceiling(part), in_line),
+            running=part.serving and not in_line,
+            evictable=not (part.pinned or part.busy),  # only its leader can unload it, and does so when idle
             recently_used=part.busy,
         )
 
     def _share_memory(self) -> None:
-        """Budgets fall at once. They rise, and parts start, as the memory comes back."""
         parts = self._parts.values()
-        running, waiting = [part for part in parts if part.running], [part for part in parts if part.waiting]
-        plan = plan_memory(self.budget, [*map(self._claim, running)], [*map(self._claim, waiting)])
-        for part in running:
-            other = plan.evict.get(part)
-            part.note(wanted_by=(other.name if other else "a lower budget") if part in plan.evict else None)
-            if part in plan.budgets:
-                part.grant(min(plan.budgets[part], part.budget), self._ceiling(part))
-        for part in (*waiting, *running):
-            holders = [other for other in parts if other is not part and other.holds]
-            budget = min(plan.budgets.get(part, 0), self.budget - sum(other.holds for other in holders))
-            if budget >= max(part.budget, self._floor(part)):
-                part.grant(budget, self._ceiling(part))
-            elif part.waiting:
-                held = ", ".join(f"{other.name} {format_size(other.holds)}" for other in holders)
-                need = (
-                    f"its part needs {format_size(self._floor(part))} of the {format_size(self.budget)} there"
-                )
-                part.note(cause=need + f", of which other models hold: {held}" * bool(held))
+        fitting = [part for part in parts if self._floor(part) <= self.budget]
+        line = [part for part in fitting if part.waiting or part.stalled]
+        plan = plan_memory(
+            self.budget,
+            [self._claim(part, in_line=False) for part in parts if part.running and part not in line],
+            [self._claim(part, in_line=True) for part in line],
+        )
+        grant(plan, self.budget, {part: self._ceiling(part) for part in parts}, line)
+        wanted_by = {part: other.name if other else "a lower budget" for part, other in plan.evict.items()}
+        for part in parts:
+            part.note(wanted_by=wanted_by.get(part))
+            if part.waiting:
+                part.note(cause=self._why_waiting(part))
+
+    def _why_waiting(self, part: HostedPart) -> str:
+        need = f"its part needs {format_size(self._floor(part))} of the {format_size(self.budget)} there"
+        held = [f"{other.name} {format_size(other.holds)}" for other in self._parts.values() if other.holds]
+        return f"{need}, of which other models hold: {', '.join(held)}" if held else need

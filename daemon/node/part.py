@@ -1,4 +1,7 @@
-"""One part of a model on this node: its follower process, from the wait for memory to its exit."""
+"""One part of a model on this node: its rank's process, from the wait for memory to its exit.
+
+Unlike a server's worker, a part is never restarted. The leader starts all ranks afresh.
+"""
 
 import asyncio
 import logging
@@ -9,50 +12,55 @@ import psutil
 import zmq
 from msgspec.structs import replace
 
-from ...protocol.codec import VERSION, encode
-from ...protocol.commands import Load, SetBudget
-from ...protocol.events import Hello, LoadFailed, Ready, Report, Stats, Update
+from ...protocol.commands import Load
+from ...protocol.events import Ready, Update
+from ..config.live import LiveConfig
 from ..pool.launcher import Launcher
-from ..pool.process import Process
+from ..pool.lending import Borrower
+from ..pool.run import Run
 from ..pool.sizes import Sizes
-from ..pool.watchdog import ActivityProbe, Watchdog
 from ..split.messages import SILENCE_SECONDS, PartState, Poll
 
 log = logging.getLogger(__name__)
 
 
-class HostedPart:
-    def __init__(self, name: str, load: Load, sizes: Sizes, launcher: Launcher) -> None:
+class HostedPart(Borrower):
+    def __init__(self, name: str, load: Load, sizes: Sizes, live: LiveConfig, launcher: Launcher) -> None:
         assert load.part
-        self.name, self.load, self.sizes = name, load, sizes
-        self.budget = self.ceiling = self._first_budget = 0
-        self.stats: Stats | None = None
-        self.busy, self.pinned = True, False
-        self.last_used = time.monotonic()
+        super().__init__(sizes, load.memory_budget)
+        self.name = name
+        self.busy, self.pinned = True, False  # as its leader last said
         self.silent_seconds = 0.0  # since its leader was last heard
-        self.state = PartState("waiting", port=load.part.peers[load.part.rank].port)
-        self._launcher = launcher
+        self._state = PartState("waiting", port=load.part.peers[load.part.rank].port)
+        self._load, self._live, self._launcher = load, live, launcher
         self._task: asyncio.Task[None] | None = None
-        self._process: Process | None = None
-        self._probe: ActivityProbe | None = None
-        self._watchdog = Watchdog()
-        self._stopped_seconds = 0.0
-        self._load_sent = False
+        self._suspended_seconds = 0.0
+
+    @property
+    def state(self) -> PartState:
+        used = self.stats.memory_used if self.stats else 0
+        return replace(self._state, pid=self.pid, memory_used=used, memory_budget=self.budget)
 
     @property
     def waiting(self) -> bool:
-        return self.state.state == "waiting"
+        return self._state.state == "waiting"
 
     @property
     def running(self) -> bool:
-        return self.state.state in ("loading", "ready")
+        return self._state.state in ("loading", "ready")
+
+    @property
+    def resident(self) -> bool:
+        return bool(self._task and not self._task.done())
+
+    @property
+    def serving(self) -> bool:
+        return self.running and self.busy
 
     @property
     def holds(self) -> int:
-        """A lower budget counts only once the leader keeps to it."""
-        if not self._task or self._task.done():
-            return 0
-        return max(self.budget, self.stats.memory_budget if self.stats else self._first_budget)
+        """`busy` may be out of date, so even an idle part holds its old budget until the leader agrees."""
+        return max(super().holds, self.stats.memory_budget if self.stats else 0)
 
     def heard(self, poll: Poll) -> None:
         self.silent_seconds, self.busy, self.pinned = 0.0, poll.busy, poll.pinned
@@ -60,79 +68,63 @@ class HostedPart:
             self.last_used = time.monotonic()
 
     def note(self, **changes: object) -> None:
-        self.state = replace(self.state, **changes)
+        self._state = replace(self._state, **changes)
 
-    def grant(self, budget: int, ceiling: int) -> None:
-        if (budget, ceiling) == (self.budget, self.ceiling):
-            return
-        self.budget, self.ceiling = budget, ceiling
-        self.note(memory_budget=budget)
-        if self.waiting:
-            self._first_budget = budget
-            self.note(state="loading", cause="")
-            self._task = asyncio.create_task(self._run())
-        elif self._process and self._load_sent:
-            self._process.link.send(encode(SetBudget(budget, ceiling)))
+    def start(self, budget: int, ceiling: int) -> None:
+        self.set_budget(budget, ceiling)
+        self.note(state="loading", cause="")
+        self._task = asyncio.create_task(self._run_process())
 
     def kill(self, cause: str) -> None:
-        """A follower may be deep in a collective, where no other signal reaches it."""
+        """A rank may be deep in a collective, where only SIGKILL reaches it."""
         self._end("ended", cause)
-        if self._process:
-            self._process.kill(cause)
+        if self._run:
+            self._run.process.kill(cause)
 
     async def exited(self) -> None:
         if self._task:
             await asyncio.wait([self._task])
 
-    def tick(self, seconds: float, hang_timeout: float) -> None:
+    def tick(self, seconds: float) -> None:
+        """The other ranks spin while they wait for this one, so these two are not left to the watchdog."""
         self.silent_seconds += seconds
+        with suppress(psutil.Error):
+            suspended = self.pid and psutil.Process(self.pid).status() == psutil.STATUS_STOPPED
+            self._suspended_seconds = self._suspended_seconds + seconds if suspended else 0.0
         if self.silent_seconds > SILENCE_SECONDS:
             self.kill(f"its leader has been silent for {SILENCE_SECONDS} s")
-        elif self._probe and self.running:
-            with suppress(psutil.Error):
-                stopped = psutil.Process(self._probe.pid).status() == psutil.STATUS_STOPPED
-                self._stopped_seconds = self._stopped_seconds + seconds if stopped else 0.0
-            self._watchdog.advanced = True  # the leader's watchdog judges the progress of all ranks
-            verdict = self._watchdog.tick(seconds, self._probe.active(), hang_timeout)
-            if verdict or self._stopped_seconds >= SILENCE_SECONDS:
-                self.kill(verdict or f"it has been suspended for {SILENCE_SECONDS} s")
+        elif self._suspended_seconds >= SILENCE_SECONDS:
+            self.kill(f"it has been suspended for {SILENCE_SECONDS} s")
+
+    def load_command(self) -> Load:
+        return replace(self._load, memory_budget=self.budget, memory_ceiling=self.ceiling)
+
+    def on_ready(self, ready: Ready) -> None:
+        if self.running:
+            log.info("%s: its part is ready", self.name)
+            self.note(state="ready", weight_bytes=ready.model.weight_bytes)
+
+    def on_update(self, update: Update) -> None:
+        self.stats = update.stats or self.stats
+
+    def expects_progress(self) -> bool:
+        return False  # the leader's watchdog judges the progress of all ranks
+
+    async def _run_process(self) -> None:
+        try:
+            process = await self._launcher.launch()
+        except (OSError, zmq.ZMQError) as error:
+            self._end("failed", f"its worker could not be started: {error}")
+        else:
+            log.info("%s: loading its part (process %d)", self.name, process.pid)
+            self._run = Run(process, self, self._launcher)
+            if not self.running:
+                process.kill(self._state.cause)
+            exit = await self._run.until_exit(self.name, self._live)
+            self._end("failed" if exit.unloadable else "ended", exit.cause)
+        self._run, self.stats, self.budget = None, None, 0
 
     def _end(self, state: str, cause: str) -> None:
         if self.waiting or self.running:
             log.info("%s: its part has ended: %s", self.name, cause)
             self.note(state=state, cause=cause)
-
-    async def _run(self) -> None:
-        try:
-            process = self._process = await self._launcher.launch()
-        except (OSError, zmq.ZMQError) as error:
-            self._end("failed", f"its worker could not be started: {error}")
-            return
-        log.info("%s: loading its part (process %d)", self.name, process.pid)
-        self.note(pid=process.pid)
-        self._probe = ActivityProbe(process.pid)
-        process.attach(self.name, self._receive)
-        if not self.running:
-            process.kill(self.state.cause)
-        self._end("ended", await process.wait())
-        self._process = None
-
-    def _receive(self, report: Report) -> None:
-        assert self._process
-        self._watchdog.heard = True
-        match report:
-            case Update(stats=Stats() as stats):
-                self.stats = stats
-                self.note(memory_used=stats.memory_used)
-            case Hello(version) if version != VERSION:
-                self.kill("mlxd was upgraded there, and is restarting")
-                self._launcher.on_outdated(f"the node is {VERSION} and a new worker is {version}")
-            case Hello():
-                load = replace(self.load, memory_budget=self.budget, memory_ceiling=self.ceiling)
-                self._process.link.send(encode(load))
-                self._first_budget, self._load_sent = self.budget, True
-            case Ready(info) if self.running:
-                log.info("%s: its part is ready", self.name)
-                self.note(state="ready", weight_bytes=info.weight_bytes)
-            case LoadFailed(message):
-                self._end("failed", message)

@@ -20,7 +20,6 @@ from ..config.profile import prompt_defaults, with_defaults
 from ..mac import StayAwake
 from .job import Job, LoadJob, QueryJob
 from .records import Counters, Health, ModelCard, RequestRecord, State, Status
-from .split import SplitWorker
 from .stream import Stream
 from .supervisor import Supervisor
 from .watched import Trace, WatchedStream
@@ -251,7 +250,7 @@ class Pool:
             pid=worker.pid,
             info=worker.info,
             stats=worker.stats,
-            parts=worker.parts() if isinstance(worker, SplitWorker) else [],
+            parts=worker.strategy.parts(worker),
             adapter=model.adapter.folder if model.adapter else None,
             vision=checkpoint.vision,
             no_vision_reason=checkpoint.no_vision_reason,

@@ -1,5 +1,6 @@
 """How much memory a model takes: guessed from its files until a worker has measured it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ...protocol.events import ModelInfo
@@ -18,10 +19,14 @@ class Sizes:
 
     @classmethod
     def guessed(cls, model: ServedModel) -> "Sizes":
-        weights, context = model.weight_bytes, model.checkpoint.context or 0
-        room = model.token_bytes * context or weights
-        drafters = model.optional_bytes * model.load.speculation
-        return cls(weights, weights + 1, guess_floor(weights + drafters, model.token_bytes), room)
+        return cls.of_part(model, model.weight_bytes, model.token_bytes)
+
+    @classmethod
+    def of_part(cls, model: ServedModel, weights: int, token_bytes: int, drafts: bool = True) -> "Sizes":
+        """A guess for the process that holds so much of the model."""
+        room = token_bytes * (model.checkpoint.context or 0) or weights
+        drafters = model.optional_bytes if drafts and model.load.speculation else 0
+        return cls(weights, weights + 1, guess_floor(weights + drafters, token_bytes), room)
 
     @classmethod
     def measured(cls, info: ModelInfo) -> "Sizes":
@@ -35,7 +40,7 @@ class Sizes:
     def with_headroom(self, budget: int) -> int:
         return self.weights + int(_HEADROOM * (budget - self.weights))
 
-    def weight(self, models: list[ServedModel]) -> int:
+    def weight(self, models: Sequence[ServedModel]) -> int:
         """Its claim on spare memory: what the longest request to any of its names takes.
 
         Dividing by this gives all models about the same fraction of their contexts, so a small one costs a

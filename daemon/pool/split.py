@@ -1,220 +1,203 @@
-"""The worker of a model that is split over several Macs. Its process is the leader, and nodes run the rest.
+"""The launch strategy of a model that is split over several Macs. The worker's own process is the leader.
 
 MLX's collectives have no timeout, so the daemons watch each other. When any rank is lost, all are ended, and
 the replies resume as after any crash.
 """
 
 import asyncio
-import dataclasses
 import logging
 import signal
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from dataclasses import replace
+from functools import partial
 
-from msgspec.structs import replace
-
-from ...protocol.commands import Load
-from ...protocol.events import Ready
-from ...protocol.split import Anatomy, Part
+from ...protocol.split import LayerSizes, Part
+from ..config.catalog import ServedModel
+from ..config.live import LiveConfig
 from ..split import NodeLost, SplitError
 from ..split.client import NodeClient
 from ..split.division import Division, survey
-from ..split.messages import POLL_SECONDS
+from ..split.messages import POLL_SECONDS, PartState
 from ..split.session import Session
 from .records import PartCard, State
+from .run import Exit
 from .sizes import Sizes
+from .strategy import LaunchStrategy
 from .worker import Worker
 
 log = logging.getLogger(__name__)
 
-_RETRY_SECONDS = 1  # between tries at a node that replies are waiting for
-_MOST_REFUSAL_SECONDS = 10  # to ask a node costs little, so its return is soon noticed
+_RETRY_SECONDS = 1  # between tries at a lost node. Each is one small message, and wakes no disk
 _JACCL_RESTARTS = 2  # in a row: users report that after many, RDMA works again only after a reboot
 
 
-class SplitWorker(Worker):
-    def __init__(self, *arguments: Any, is_pinned: Callable[[Worker], bool]) -> None:
-        super().__init__(*arguments)
-        self._is_pinned = is_pinned
-        self._anatomy: Anatomy | None = None
+class SplitLaunch(LaunchStrategy):
+    resume_seconds = 0  # by the time of a refusal, replies have already waited for `node_timeout`
+
+    def __init__(self, live: LiveConfig, is_pinned: Callable[[Worker], bool]) -> None:
+        self._live, self._is_pinned = live, is_pinned
+        self._layer_sizes: LayerSizes | None = None
         self._session: Session | None = None
         self._division: Division | None = None
-        self._part: Part | None = None
         self._lost_at: float | None = None  # since when a node has been missed
-        self._forget_division()
+        self._node_failure: str | None = None  # why a node's part did not load in this run
 
-    def _forget_division(self) -> None:
+    def first_sizes(self, model: ServedModel) -> Sizes:
         """Until the nodes have been asked, nothing is known of this Mac's part."""
-        self._division = None
-        self.sizes = self._guess(0, 0)
+        return Sizes.of_part(model, 0, 0)
 
-    def _guess(self, weights: int, cache_share: float) -> Sizes:
-        token_bytes = int(self.model.token_bytes * cache_share)
-        return Sizes.guessed(dataclasses.replace(self.model, weight_bytes=weights, token_bytes=token_bytes))
+    def after_refusal(self, worker: Worker) -> None:
+        """What is wrong may be mended on another Mac, so the next try divides the model afresh."""
+        self._division = self._lost_at = None
+        worker.expect(self.first_sizes(worker.model))
 
-    def parts(self) -> list[PartCard]:
-        session, division = self._session, self._division
-        if not (session and division and len(session.states) == len(session.nodes)):
-            return []
-
-        def card(rank: int, **facts: Any) -> PartCard:
-            first = division.first_layer(rank)
-            layers = first, first + division.layers[rank] - 1
-            return PartCard(rank=rank, split=division.mode, link=session.link, layers=layers, **facts)
-
-        own = card(
-            0,
-            node=None,
-            state="ready" if self.state is State.READY else "loading",
-            pid=self.pid,
-            weight_bytes=self.sizes.weights,
-            memory_used=self.stats.memory_used if self.stats else 0,
-            memory_budget=self.budget,
-            round_trip=None,
-        )
-        return [own] + [
-            card(
-                rank,
-                node=node.node,
-                state="lost" if node.lost else state.state,
-                pid=state.pid,
-                weight_bytes=state.weight_bytes,
-                memory_used=state.memory_used,
-                memory_budget=state.memory_budget,
-                round_trip=node.round_trip,
-            )
-            for rank, (node, state) in enumerate(session.states.items(), 1)
-        ]
-
-    def refuse(self, cause: str) -> None:
-        super().refuse(cause)
-        self.jobs.refuse(self.refusal, spare_begun=False)  # they have had `node_timeout`
-        if self._lost_at:
-            self.retry_at = min(self.retry_at, time.monotonic() + _MOST_REFUSAL_SECONDS)
-        self._lost_at, self.unloadable = None, False  # what is wrong may be mended on another Mac
-        self._forget_division()
-
-    def _load_command(self) -> Load:
-        return replace(super()._load_command(), part=self._part)
-
-    def _become_ready(self, ready: Ready) -> None:
-        self._lost_at = None
-        super()._become_ready(ready)
-
-    async def _recover(self, cause: str) -> str | None:
-        if self._lost_at:
-            self.jobs.pause()  # no request is to blame
-        crashes = self._backoff.crashes
-        if self._part and self._part.backend == "jaccl" and crashes >= _JACCL_RESTARTS:
-            return f"it was lost {crashes + 1} times in a row under JACCL. The last time, {cause}"
-        return await super()._recover(cause)
-
-    async def _run_process(self) -> str:
-        self._load_failure, cause = None, "it was stopped"
+    async def run(self, worker: Worker) -> Exit:
+        self._node_failure = None
         try:
-            await self._unless_stopped(asyncio.create_task(self._assemble()))
-            if not self._stop.is_set():
-                cause = await self._run_leader()
+            part = await worker.unless_stopped(self._assemble(worker))
+            exit = await self._run_leader(worker, part) if part else Exit("it was stopped")
         except SplitError as error:
-            self._load_failure = str(error)
-            return self._load_failure
+            cure = partial(self._until_nodes_answer, worker.model) if isinstance(error, NodeLost) else None
+            return Exit(str(error), fatal=True, until_cured=cure)
         finally:
             session = await self._close_session()
-        return self._blame(session, cause) if session else cause
+        return self._blame(worker, session, exit) if session and worker.state is not State.STOPPING else exit
 
-    async def _unless_stopped(self, task: asyncio.Task[None]) -> None:
-        stopping = asyncio.create_task(self._stop.wait())
-        await asyncio.wait([task, stopping], return_when=asyncio.FIRST_COMPLETED)
-        stopping.cancel()
-        task.cancel()
-        await asyncio.wait([task])
-        if not task.cancelled():
-            task.result()
-
-    async def _assemble(self) -> None:
+    async def _assemble(self, worker: Worker) -> Part | None:
         """Replies that a lost node has interrupted wait for it. A new request is refused at once."""
-        waited_for = self.jobs.interrupted or (self._lost_at and self.jobs)
+        waited_for = worker.jobs.interrupted or (self._lost_at and worker.jobs)
         patience = self._live.config.node_timeout if waited_for else 0
         while True:
             try:
-                return await self._start_parts()
+                return await self._start_parts(worker)
             except NodeLost as error:
-                self._lost_at, self.error = self._lost_at or time.monotonic(), str(error)
-                if time.monotonic() + _RETRY_SECONDS >= self._lost_at + patience or not self.jobs:
+                self._lost_at = self._lost_at or time.monotonic()
+                worker.note_error(str(error))
+                if time.monotonic() + _RETRY_SECONDS >= self._lost_at + patience or not worker.jobs:
                     waited = f". It has been gone for node_timeout, {patience:.0f} s" if patience else ""
-                    raise SplitError(f"{error}{waited}") from None
+                    raise NodeLost(f"{error}{waited}") from None
             await self._close_session()
             await asyncio.sleep(_RETRY_SECONDS)
 
-    async def _start_parts(self) -> None:
-        session = self._session = Session(self.model, self._live.config)
+    async def _start_parts(self, worker: Worker) -> Part | None:
+        """Returns the leader's part, or None if the worker was stopped because that needs more memory."""
+        model = worker.model
+        session = self._session = Session(model, self._live.config)
         await session.check_nodes()
-        if not (self._anatomy and self._anatomy.layers):
-            self._anatomy = await asyncio.to_thread(survey, self.model.load)
-        division = session.divide(self._anatomy, self.ceiling)
+        if not (self._layer_sizes and self._layer_sizes.layers):
+            self._layer_sizes = await asyncio.to_thread(survey, model.load)
+        division = session.divide(self._layer_sizes, worker.ceiling)
         if division != self._division:
-            self._division, self.sizes = division, self._guess(division.weights[0], division.cache_shares[0])
-        if self.budget < self.sizes.floor(self.ceiling):
-            self.stop("its part must wait for memory")  # the pool starts it again, now that it knows the size
-            return
-        self._part = await session.start(division)
+            self._division = division
+            token_bytes = int(model.token_bytes * division.cache_shares[0])
+            worker.expect(Sizes.of_part(model, division.weights[0], token_bytes))
+        if worker.budget < worker.sizes.floor(worker.ceiling):
+            worker.stop(
+                "its part must wait for memory"
+            )  # the pool starts it again, now that it knows the size
+            return None
         log.info(
-            "%s: a %s split over %s, layers %s", self.model.name, division.mode, session.link, division.layers
+            "%s: a %s split over %s, layers %s", model.name, division.mode, session.link, division.layers
         )
+        return await session.start(division)
 
-    async def _run_leader(self) -> str:
-        assert self._session
-        over = asyncio.Event()
-        watchers = [
-            asyncio.create_task(self._watch_node(self._session, n, over)) for n in self._session.nodes
-        ]
+    async def _run_leader(self, worker: Worker, part: Part) -> Exit:
+        session, over = self._session, asyncio.Event()
+        assert session
+        watchers = [asyncio.create_task(self._watch(worker, session, node, over)) for node in session.nodes]
         try:
-            return await super()._run_process()
+            return await worker.run_process(part)
         finally:
             over.set()
             await asyncio.wait(watchers)  # each ends between two requests, so its node can still be told
 
-    async def _watch_node(self, session: Session, node: NodeClient, over: asyncio.Event) -> None:
+    async def _watch(self, worker: Worker, session: Session, node: NodeClient, over: asyncio.Event) -> None:
         deadline, verdict = time.monotonic() + self._live.config.node_timeout, None
         while not over.is_set():
-            verdict = verdict or await self._poll(session, node, overdue=time.monotonic() > deadline)
-            if verdict and self._run:
-                self._run.process.kill(verdict)
-                return
+            verdict = verdict or await self._poll(worker, session, node, time.monotonic() > deadline)
+            if verdict:
+                worker.kill_process(verdict)  # again and again, as the process may still be starting
+            elif worker.state is State.READY:
+                self._lost_at = None
             with suppress(TimeoutError):
                 await asyncio.wait_for(over.wait(), POLL_SECONDS)
 
-    async def _poll(self, session: Session, node: NodeClient, overdue: bool) -> str | None:
-        """Why the leader must end, if it must."""
+    async def _poll(self, worker: Worker, session: Session, node: NodeClient, overdue: bool) -> str | None:
+        """Why the leader's process must end, if it must."""
         try:
-            part = await session.poll(node, self.busy or bool(self.jobs), self._is_pinned(self))
+            part = await session.poll(node, bool(worker.jobs), self._is_pinned(worker))
         except SplitError as error:
             return str(error)
         if part.state == "failed" or (part.state == "waiting" and overdue):
-            self._load_failure = f"{node.name}: {part.cause}"
-            return self._load_failure
-        if part.wanted_by and not self.jobs:
-            self.stop(f"{part.wanted_by} needs the memory of {node.name}")
+            self._node_failure = f"{node.name}: {part.cause}"
+            return self._node_failure
+        if part.wanted_by and not worker.jobs:
+            worker.stop(f"{part.wanted_by} needs the memory of {node.name}")
         return f"the part on {node.name} is gone: {part.cause}" if part.state == "ended" else None
 
-    def _blame(self, session: Session, cause: str) -> str:
-        """A broken ring may end the leader before any node has been asked."""
-        for node, part in session.states.items():
-            if node.lost and not self._stop.is_set():
-                self._lost_at, self._load_failure = self._lost_at or time.monotonic(), None
-                return str(node.lost)
-            if part.state == "ended" and part.cause not in cause:
-                cause = f"the part on {node.name} is gone: {part.cause}. On the leader, {cause}"
-        if f"signal {signal.SIGALRM:d} " in cause:  # how a rank gives up on opening the group
-            self._load_failure = (
-                f"MLX could not join the Macs by {session.link}: look for a firewall between them"
+    def _blame(self, worker: Worker, session: Session, exit: Exit) -> Exit:
+        """A broken ring may end the leader before any node has been asked, so the nodes' last words count."""
+        exit = replace(exit, unloadable=False)
+        if lost := next((node.lost for node in session.nodes if node.lost), None):
+            self._lost_at = self._lost_at or time.monotonic()
+            exit = Exit(
+                str(lost), blameless=True, until_cured=partial(self._until_nodes_answer, worker.model)
             )
-        return cause
+        elif self._node_failure:
+            exit = Exit(self._node_failure, fatal=True)
+        elif f"signal {signal.SIGALRM:d} " in exit.cause:  # how a rank gives up on opening the group
+            cause = f"MLX could not join the Macs by {session.link}: look for a firewall between them"
+            exit = Exit(cause, fatal=True)
+        elif not exit.fatal:
+            for node, part in session.states.items():
+                if part.state == "ended" and part.cause not in exit.cause:
+                    cause = f"the part on {node.name} is gone: {part.cause}. On the leader, {exit.cause}"
+                    exit = replace(exit, cause=cause)
+        if session.devices and worker.crashes >= _JACCL_RESTARTS and not exit.fatal:
+            cause = (
+                f"it was lost {worker.crashes + 1} times in a row under JACCL. The last time, {exit.cause}"
+            )
+            return replace(exit, cause=cause, fatal=True)
+        return exit
+
+    async def _until_nodes_answer(self, model: ServedModel) -> None:
+        while True:
+            await asyncio.sleep(_RETRY_SECONDS)
+            if await Session.nodes_answer(model, self._live.config):
+                return
 
     async def _close_session(self) -> Session | None:
         session, self._session = self._session, None
         if session:
-            await session.close()
+            await session.end_parts()
         return session
+
+    def parts(self, worker: Worker) -> list[PartCard]:
+        session, division = self._session, self._division
+        if not (session and division and len(session.states) == len(session.nodes)):
+            return []
+        own = PartState(
+            "ready" if worker.state is State.READY else "loading",
+            pid=worker.pid,
+            weight_bytes=worker.sizes.weights,
+            memory_used=worker.stats.memory_used if worker.stats else 0,
+            memory_budget=worker.budget,
+        )
+        return [
+            PartCard(
+                rank=rank,
+                node=node.node if node else None,
+                split=division.mode,
+                link=session.link,
+                layers=division.layer_range(rank),
+                state="lost" if node and node.lost else state.state,
+                pid=state.pid,
+                weight_bytes=state.weight_bytes,
+                memory_used=state.memory_used,
+                memory_budget=state.memory_budget,
+                round_trip=node.round_trip if node else None,
+            )
+            for rank, (node, state) in enumerate([(None, own), *session.states.items()])
+        ]

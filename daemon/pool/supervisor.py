@@ -10,6 +10,7 @@ import asyncio
 import math
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from ...protocol.errors import Fault, RequestError
@@ -19,11 +20,13 @@ from ..config.live import LiveConfig
 from ..config.units import format_size
 from .job import Job
 from .launcher import Launcher
+from .lending import grant
 from .line import Line
 from .memory import Claim, MemoryPlan, plan_memory
 from .process import STOP_SECONDS
 from .records import State
-from .split import SplitWorker
+from .split import SplitLaunch
+from .strategy import LaunchStrategy
 from .waits import WaitReasons
 from .worker import Worker
 
@@ -57,8 +60,9 @@ class Supervisor:
 
     def worker_for(self, model: ServedModel) -> Worker:
         if model.key not in self.workers:
-            kind = partial(SplitWorker, is_pinned=self.is_pinned) if model.load.split else Worker
-            self.workers[model.key] = kind(model, self._live, self.launcher, self.replan, self._restarted)
+            strategy = SplitLaunch(self._live, self.is_pinned) if model.load.split else LaunchStrategy()
+            worker = Worker(model, self._live, self.launcher, strategy, self.replan, self._restarted)
+            self.workers[model.key] = worker
         return self.workers[model.key]
 
     def name(self, worker: Worker) -> str:
@@ -88,10 +92,10 @@ class Supervisor:
 
     def ceiling(self, worker: Worker) -> int:
         unpinned = self.budget - sum(self._reserved.values()) + self._reserved.get(worker, 0)
-        return min(unpinned, worker.model.load.memory_budget or unpinned)
+        return min(unpinned, worker.fixed_share or unpinned)
 
     def floor(self, worker: Worker) -> int:
-        return worker.model.load.memory_budget or worker.sizes.floor(self.ceiling(worker))
+        return worker.floor(self.ceiling(worker))
 
     def expiry(self, worker: Worker) -> float:
         models = self._models.get(worker)
@@ -160,7 +164,8 @@ class Supervisor:
         )
         for worker, other in plan.evict.items():
             worker.stop(f"{self.name(other)} needs the memory" if other else "over the memory budget")
-        self._grant(plan, now)
+        ceilings = {worker: self.ceiling(worker) for worker in workers}
+        grant(plan, self.budget, ceilings, self._line.in_order(), partial(self._line.leave, now=now))
         self._held = plan.hold
         for worker in workers:
             worker.dispatch(admit_new=worker not in self._held)
@@ -192,53 +197,17 @@ class Supervisor:
         return True
 
     def _claim(self, worker: Worker, now: float, in_line: bool) -> Claim[Worker]:
-        floor, ceiling, sizes = self.floor(worker), self.ceiling(worker), worker.sizes
-        needed = wanted = floor
-        if (stats := worker.stats) and worker.jobs.active:
-            most = max(ceiling, stats.memory_needed) if in_line else worker.budget
-            needed = max(floor, min(sizes.with_headroom(stats.memory_needed), most))
-            wanted = max(needed, sizes.with_headroom(stats.memory_wanted))
         # Without its files, a model that is unloaded could never finish its replies.
         replaceable = in_line or not worker.busy or self._live.catalog.has_files(worker.model.checkpoint)
-        return Claim(
-            worker,
-            floor,
-            needed,
-            wanted,
-            ceiling,
-            weight=0 if worker.model.load.memory_budget else sizes.weight(self._models.get(worker, [])),
-            cached=stats.prefix_bytes if stats else 0,
-            occupied=worker.occupied,
-            too_little=stats.memory_budget if stats and worker.memory_full else 0,
-            loaded=worker.resident,
+        return replace(
+            worker.claim(self.ceiling(worker), in_line, self._models.get(worker, ())),
             running=worker.busy and not in_line,
             evictable=worker not in self._reserved and replaceable,
-            last_used=worker.last_used,
             recently_used=bool(worker.jobs) or now - worker.last_used < _RECENT_SECONDS,
             held=worker in self._held,
             protected=self._line.has_turn(worker),
             overdue=bool(worker.jobs) and self._line.waited(worker, now) >= self._live.config.pause_after,
         )
-
-    def _grant(self, plan: MemoryPlan[Worker], now: float) -> None:
-        """Lower budgets at once. Raise them, and start workers, as the memory comes back."""
-        ceilings = {worker: max(self.ceiling(worker), self.floor(worker)) for worker in plan.budgets}
-        for worker, budget in plan.budgets.items():
-            if worker.resident:
-                worker.set_budget(min(budget, worker.budget), ceilings[worker])
-        total = max(self.budget, sum(plan.budgets.values()))
-        served = [w for w in self._line.in_order() if w in plan.budgets and w not in plan.blocked]
-        for worker in dict.fromkeys([*served, *plan.budgets]):
-            free = total - sum(other.holds for other in self.workers.values() if other is not worker)
-            budget = min(plan.budgets[worker], free)
-            if worker in served:
-                if budget < (worker.stats.memory_needed if worker.stats else self.floor(worker)):
-                    return  # freed memory is kept for it, not for those behind it
-                self._line.leave(worker, now)
-            if not worker.resident:
-                worker.start(budget, ceilings[worker])
-            elif budget > worker.budget:
-                worker.set_budget(budget, ceilings[worker])
 
     def _keep_spare(self, plan: MemoryPlan[Worker]) -> None:
         """A load needs the processor, so the next spare waits for its end, unless another load is due."""
@@ -247,7 +216,7 @@ class Supervisor:
             self.launcher.keep_spare(any(not worker.unloadable for worker in unloaded))
 
     def _why_too_large(self, worker: Worker) -> str:
-        need = worker.model.load.memory_budget or worker.sizes.usual
+        need = worker.fixed_share or worker.sizes.usual
         figures = (
             f"it needs {format_size(need)} of memory ({format_size(worker.sizes.weights)} for its weights), "
             f"and memory_budget is {format_size(self.budget)}"

@@ -8,63 +8,62 @@ notice one.
 import asyncio
 import logging
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, TypeVar
 
 import zmq
 from msgspec.structs import replace
 
-from ...protocol.codec import VERSION
 from ...protocol.commands import Load
-from ...protocol.events import Hello, LoadFailed, ModelInfo, Ready, Stats
+from ...protocol.events import ModelInfo, Ready, Update
+from ...protocol.split import Part
 from ..config.catalog import ServedModel
 from ..config.live import LiveConfig
 from .backoff import STABLE_SECONDS, Backoff
 from .job import Job
 from .launcher import Launcher
+from .lending import Borrower
 from .queue import JobQueue
 from .records import SUCCESSES, State
-from .run import News, Run
+from .run import Exit, Run
 from .sizes import Sizes
+from .strategy import LaunchStrategy
+
+T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
-_TICK_SECONDS = 0.5
 _UNLOAD_SECONDS = 60  # a chunk of a long prompt and gigabytes of cache. The watchdog ends a hung one sooner
-_RESUME_SECONDS = 10  # for how long a reply that has begun outlasts failures to load, as of a loose cable
 
 
-class Worker:
+class Worker(Borrower):
     def __init__(
         self,
         model: ServedModel,
         live: LiveConfig,
         launcher: Launcher,
+        strategy: LaunchStrategy,
         changed: Callable[[], None],
         restarted: Callable[[], None],
     ) -> None:
         """`changed` asks the supervisor for a new plan, and `restarted` counts a restart."""
-        self.model = model
+        super().__init__(strategy.first_sizes(model), model.load.memory_budget)
+        self.model, self.strategy = model, strategy
         self.state = State.STOPPED
         self.jobs = JobQueue(self._send, self._job_left)
-        self.sizes = Sizes.guessed(model)
         self.info: ModelInfo | None = None
-        self.stats: Stats | None = None
-        self.budget = self.ceiling = 0
         self.error: str | None = None  # why its last process ended badly, until another is ready
         self.unloadable = False  # the error is the checkpoint's own
         self.restarts = 0
         self.retry_at = 0.0  # while failed, requests are refused until then
-        self.last_used = time.monotonic()
         self.last_name = model.name  # the latest request's name and `keep_alive` say how long it may idle
         self.keep_alive: float | None = None
         self.unloading = False
         self._live, self._launcher, self._changed, self._restarted = live, launcher, changed, restarted
         self._task: asyncio.Task[None] | None = None
-        self._run: Run | None = None
+        self._awaiting_cure: asyncio.Task[None] | None = None
+        self._part: Part | None = None  # of a split
         self._context: int | None = None  # as last reported
-        self._load_failure: str | None = None
-        self._killed_from_outside = False
         self._stop = asyncio.Event()
         self._backoff = Backoff()
 
@@ -78,37 +77,19 @@ class Worker:
         return bool(self.jobs.active or self.jobs.interrupted or (self.state is State.STARTING and self.jobs))
 
     @property
-    def stalled(self) -> bool:
-        """None of its requests can run under its budget."""
-        if self.state is not State.READY or not self.stats or not self.jobs.active:
-            return False
-        return self.stats.memory_needed > max(self.stats.memory_budget, self.budget)
-
-    @property
-    def memory_full(self) -> bool:
-        """Some of its requests cannot run under its budget."""
-        return bool(self.stats and self.jobs.active and self.stats.memory_full)
+    def serving(self) -> bool:
+        return self.state is State.READY and bool(self.jobs.active)
 
     @property
     def holds(self) -> int:
-        """The memory that it has, or may yet take. A lower budget counts once the process keeps to it."""
-        if not self.stats:
-            return self.budget
-        if self.state is State.STOPPING:
+        if self.stats and self.state is State.STOPPING:
             return max(self.stats.memory_used, self.sizes.least)
-        return max(self.budget, self.stats.memory_used, self.stats.memory_budget if self.jobs.active else 0)
+        return super().holds
 
     @property
-    def occupied(self) -> int:
-        """The part of its budget that caches fill, or that the requests in its last report were about to."""
-        if not self.stats:
-            return 0
-        filled = max(self.stats.memory_used, self.stats.memory_wanted)
-        return min(self.budget, self.sizes.with_headroom(filled))
-
-    @property
-    def pid(self) -> int | None:
-        return self._run.process.pid if self._run else None
+    def crashes(self) -> int:
+        """In a row."""
+        return self._backoff.crashes
 
     @property
     def refusal(self) -> str:
@@ -136,10 +117,12 @@ class Worker:
             self._context = None
         self.state, self.budget, self.ceiling = State.STARTING, budget, ceiling
         self._stop.clear()
+        self._stop_awaiting_cure()
         self._task = asyncio.create_task(self._supervise())
 
     def stop(self, why: str, seconds: float = _UNLOAD_SECONDS) -> None:
         """Requests that are running are paused, and resume when it starts again."""
+        self._stop_awaiting_cure()
         if self.state in (State.STARTING, State.READY):
             paused = f", and pausing {len(self.jobs.active)} of its requests" if self.jobs.active else ""
             log.info("%s: unloading%s (%s)", self.model.name, paused, why)
@@ -158,112 +141,136 @@ class Worker:
         if self._task:
             await asyncio.wait([self._task])
 
-    def set_budget(self, budget: int, ceiling: int) -> None:
-        if (budget, ceiling) != (self.budget, self.ceiling):
-            self.budget, self.ceiling = budget, ceiling
-            if self._run:
-                self._run.set_budget(budget, ceiling)
-
     def refuse(self, cause: str) -> None:
         """Fail those who wait, and all who come for a while, with the cause."""
         now = time.monotonic()
         self.state, self.error = State.FAILED, cause
         self.retry_at = now + self._backoff.after_failure(now)
         log.error("%s", self.refusal)
-        self.jobs.refuse(self.refusal, spare_begun=self._backoff.failing_for(now) < _RESUME_SECONDS)
+        spare_begun = self._backoff.failing_for(now) < self.strategy.resume_seconds
+        self.jobs.refuse(self.refusal, spare_begun)
+        self.strategy.after_refusal(self)
 
     def retry_now(self) -> None:
         """Something has changed that may let it load. The failure shows until it does."""
         self.retry_at = 0.0
 
     def clear_failure(self) -> None:
+        self._stop_awaiting_cure()
         if self.state is State.FAILED:
             self.state, self.error, self.unloadable, self.retry_at = State.STOPPED, None, False, 0.0
 
     async def _supervise(self) -> None:
         self._backoff.forget_crashes()
-        failure = None
+        failure: Exit | None = None
         while not self._stop.is_set() and not failure:
-            began = time.monotonic()
-            cause = await self._run_process()
+            began, self.unloadable = time.monotonic(), False
+            exit = await self.strategy.run(self)
             if not self._stop.is_set():
                 if time.monotonic() - began > STABLE_SECONDS:
                     self._backoff.forget_crashes()
-                failure = self._load_failure or await self._recover(cause)
+                failure = exit if exit.fatal else await self._recover(exit)
         if failure:
+            self.unloadable = failure.unloadable
             await self._live.rescan()  # its files may have moved, and then its requests go after them
-            failure = self._live.catalog.missing.get(self.model.name, failure)
         self.jobs.pause()  # any that were sent to a process that had already gone
         self.budget, self.unloading = 0, False
         if failure and not self._stop.is_set():
-            self.refuse(failure)
+            self.refuse(self._live.catalog.missing.get(self.model.name, failure.cause))
+            if failure.until_cured:
+                self._awaiting_cure = asyncio.create_task(self._clear_failure_after(failure.until_cured))
         else:
             self.state, self.error, self.unloadable = State.STOPPED, None, False
         self._changed()
 
-    async def _recover(self, cause: str) -> str | None:
+    async def _recover(self, exit: Exit) -> Exit | None:
         """Wait until it is time for another process. Or, to give up, return why."""
-        delay = self._backoff.after_crash(idle=not self.jobs.active)
+        if exit.blameless:
+            self.jobs.pause()
+        cause, delay = exit.cause, self._backoff.after_crash(idle=not self.jobs.active)
         if delay is None:
-            return f"its worker crashed {self._backoff.idle_crashes} times in a row. The last time, {cause}"
+            count = self._backoff.idle_crashes
+            return Exit(f"its worker crashed {count} times in a row. The last time, {cause}", fatal=True)
         log.warning("%s: the worker is lost (%s); starting another in %.1f s", self.model.name, cause, delay)
         self.state, self.error = State.STARTING, cause
         self.restarts += 1
         self._restarted()
-        self.jobs.after_crash(cause, self._killed_from_outside)
+        self.jobs.after_crash(cause, exit.from_outside)
         self._changed()
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self._stop.wait(), delay)
+        await self.unless_stopped(asyncio.sleep(delay))
         return None
 
-    async def _run_process(self) -> str:
-        self._load_failure, self.unloadable = None, False
+    async def _clear_failure_after(self, cure: Callable[[], Awaitable[None]]) -> None:
+        await cure()
+        log.info("%s: it can be loaded again", self.model.name)
+        self.clear_failure()
+        self._changed()
+
+    def _stop_awaiting_cure(self) -> None:
+        if self._awaiting_cure:
+            self._awaiting_cure.cancel()
+
+    # What its launch strategy calls.
+
+    async def run_process(self, part: Part | None = None) -> Exit:
         try:
             process = await self._launcher.launch()
         except (OSError, zmq.ZMQError) as error:
-            return f"it could not be started: {error}"
+            return Exit(f"it could not be started: {error}")
         log.info("%s: loading (process %d)", self.model.name, process.pid)
-        run = self._run = Run(process, self.model, self.jobs, self._load_command, self._hear)
-        run.begin()
+        self._run, self._part = Run(process, self, self._launcher), part
         if self._stop.is_set():
             process.stop()
-        watching = asyncio.create_task(self._watch(run))
-        cause = await process.wait()
-        watching.cancel()
-        self._killed_from_outside = process.killed_from_outside
+        exit = await self._run.until_exit(self.model.name, self._live)
         if self.state is State.STOPPING and process.killed:
-            log.warning("%s: part of its cache may not have been written (%s)", self.model.name, cause)
+            log.warning("%s: part of its cache may not have been written (%s)", self.model.name, exit.cause)
         self._run = self.info = self.stats = None
-        return cause
+        return exit
 
-    async def _watch(self, run: Run) -> None:
-        while True:
-            await asyncio.sleep(_TICK_SECONDS)
-            run.kill_if_hung(_TICK_SECONDS, self._live.config.hang_timeout, self.state is State.STARTING)
-            if self.jobs.review_trial():
+    def kill_process(self, cause: str) -> None:
+        if self._run:
+            self._run.process.kill(cause)
+
+    async def unless_stopped(self, work: Coroutine[Any, Any, T]) -> T | None:
+        """The work's result, or None if it was cancelled because the worker was told to stop."""
+        task, stopping = asyncio.create_task(work), asyncio.create_task(self._stop.wait())
+        await asyncio.wait([task, stopping], return_when=asyncio.FIRST_COMPLETED)
+        stopping.cancel()
+        task.cancel()
+        await asyncio.wait([task])
+        return None if task.cancelled() else task.result()
+
+    def expect(self, sizes: Sizes) -> None:
+        """Take a new guess at its memory, which lasts until a process has measured it."""
+        self.sizes = sizes
+
+    def note_error(self, cause: str) -> None:
+        """Show why it has not started yet."""
+        self.error = cause
+
+    # What its `Run` calls.
+
+    def load_command(self) -> Load:
+        load = replace(self.model.load, memory_budget=self.budget, memory_ceiling=self.ceiling)
+        return replace(load, checks_folder=str(self._live.home.checks), part=self._part)
+
+    def expects_progress(self) -> bool:
+        return bool(self.jobs.active)
+
+    def on_update(self, update: Update) -> None:
+        active = self.jobs.active
+        for event in update.events:
+            if job := active.get(event.id):
+                job.deliver(event)
+        if self._run and self.model.load.kind == "generate":
+            self._run.process.link.pace(len(active))
+        if stats := update.stats:
+            held, self.stats, self._context = self.holds, stats, stats.context
+            wants_more = active and stats.memory_wanted > self.budget
+            if self.jobs.review_trial() or self.holds < held or wants_more:
                 self._changed()
 
-    def _hear(self, news: News) -> None:
-        assert self._run
-        match news:
-            case Stats():
-                held, self.stats, self._context = self.holds, news, news.context
-                if self.holds < held or (self.jobs.active and news.memory_wanted > self.budget):
-                    self._changed()
-            case Ready():
-                self._become_ready(news)
-            case LoadFailed():
-                self._load_failure, self.unloadable = news.message, True
-            case Hello():
-                self._load_failure = "mlxd was upgraded and is restarting"
-                self._run.process.kill(self._load_failure)
-                self._launcher.on_outdated(f"the daemon is {VERSION} and a new worker is {news.version}")
-
-    def _load_command(self) -> Load:
-        load = replace(self.model.load, memory_budget=self.budget, memory_ceiling=self.ceiling)
-        return replace(load, checks_folder=str(self._live.home.checks))
-
-    def _become_ready(self, ready: Ready) -> None:
+    def on_ready(self, ready: Ready) -> None:
         if self.state is not State.STARTING:
             return
         info = replace(ready.model, warnings=ready.model.warnings + self.model.warnings)

@@ -8,7 +8,7 @@ from itertools import accumulate
 from typing import get_args
 
 from ...protocol.commands import Load
-from ...protocol.split import Anatomy, SplitMode
+from ...protocol.split import LayerSizes, SplitMode
 from ..config.units import format_size
 from ..worker_process import run_module
 from . import SplitError
@@ -25,47 +25,52 @@ class Division:
     weights: tuple[int, ...]
     cache_shares: tuple[float, ...]  # of the model's KV cache
 
-    def first_layer(self, rank: int) -> int:
-        return sum(self.layers[rank + 1 :]) if self.mode == "pipeline" else 0
+    def layer_range(self, rank: int) -> tuple[int, int]:
+        """The first and the last layer that a rank runs."""
+        first = sum(self.layers[rank + 1 :]) if self.mode == "pipeline" else 0
+        return first, first + self.layers[rank] - 1
 
 
-def survey(load: Load) -> Anatomy:
+def survey(load: Load) -> LayerSizes:
     """Blocks. It needs mlx-lm, so a process of its own does the work."""
     try:
-        return run_module("mlxd.worker.split.survey", load, Anatomy, _SURVEY_SECONDS)
+        return run_module("mlxd.worker.split.survey", load, LayerSizes, _SURVEY_SECONDS)
     except (OSError, subprocess.SubprocessError) as error:
         raise SplitError(f"its architecture could not be examined: {error}") from None
 
 
-def usable_modes(anatomy: Anatomy, asked: SplitMode | None) -> list[SplitMode]:
-    modes: list[SplitMode] = [mode for mode in get_args(SplitMode) if mode not in anatomy.refusals]
+def usable_modes(layer_sizes: LayerSizes, asked: SplitMode | None) -> list[SplitMode]:
+    modes: list[SplitMode] = [mode for mode in get_args(SplitMode) if mode not in layer_sizes.refusals]
     if asked and modes and asked not in modes:
-        raise SplitError(f'{anatomy.refusals[asked]}. It can have split = "{modes[0]}"')
+        raise SplitError(f'{layer_sizes.refusals[asked]}. It can have split = "{modes[0]}"')
     if not modes:
-        raise SplitError(f"it cannot be split: {'; '.join(dict.fromkeys(anatomy.refusals.values()))}")
+        raise SplitError(f"it cannot be split: {'; '.join(dict.fromkeys(layer_sizes.refusals.values()))}")
     return [asked] if asked else modes
 
 
 def divide(
-    anatomy: Anatomy, mode: SplitMode, names: Sequence[str], free: Sequence[int], total_bytes: int
+    layer_sizes: LayerSizes, mode: SplitMode, names: Sequence[str], free: Sequence[int], total_bytes: int
 ) -> Division:
     """`total_bytes` includes drafters and a vision tower, which stay with the leader."""
-    count, layer_bytes = len(names), sum(anatomy.layers)
-    on_leader = max(total_bytes - layer_bytes, anatomy.embedding_bytes + anatomy.other_bytes)
+    count, layer_bytes = len(names), sum(layer_sizes.layers)
+    on_leader = max(total_bytes - layer_bytes, layer_sizes.embedding_bytes + layer_sizes.other_bytes)
     if mode == "tensor":
-        layers = (len(anatomy.layers),) * count
+        layers = (len(layer_sizes.layers),) * count
         weights = [
-            anatomy.shard_bytes + (anatomy.embedding_bytes if at else on_leader) for at in range(count)
+            layer_sizes.shard_bytes + (layer_sizes.embedding_bytes if at else on_leader)
+            for at in range(count)
         ]
         shares = (1 / count,) * count
     else:
-        fixed = [on_leader, *[0] * (count - 2), anatomy.embedding_bytes]
-        sizes = anatomy.layers[::-1]  # rank 0 runs the last layers
+        fixed = [on_leader, *[0] * (count - 2), layer_sizes.embedding_bytes]
+        sizes = layer_sizes.layers[::-1]  # rank 0 runs the last layers
         rooms = [has - taken for has, taken in zip(free, fixed, strict=True)]
         cuts = [
-            len(sizes) - first for first in reversed(range(len(sizes))) if first not in anatomy.tied_layers
+            len(sizes) - first
+            for first in reversed(range(len(sizes)))
+            if first not in layer_sizes.tied_layers
         ]
-        layers = anatomy.fixed_layers or _balance(sizes, [0, *cuts], rooms)
+        layers = layer_sizes.fixed_layers or _balance(sizes, [0, *cuts], rooms)
         ends = [0, *accumulate(layers)]
         weights = [fixed[rank] + sum(sizes[ends[rank] : ends[rank + 1]]) for rank in range(count)]
         shares = tuple(each / len(sizes) for each in layers)

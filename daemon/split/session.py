@@ -3,15 +3,15 @@
 import asyncio
 import secrets
 from collections.abc import Awaitable, Iterable
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import TypeVar
 
 from msgspec.structs import replace
 
-from ...protocol.split import Anatomy, Part, Peer
+from ...protocol.split import LayerSizes, Part, Peer
 from ..config.catalog import ServedModel
 from ..config.schema import Config
-from . import SplitError, rdma
+from . import NodeLost, SplitError, rdma
 from .client import NodeClient
 from .division import Division, divide, usable_modes
 from .key import shared_secret
@@ -37,6 +37,16 @@ class Session:
     def link(self) -> str:
         return "jaccl" if self.devices else "ring"
 
+    @classmethod
+    async def nodes_answer(cls, model: ServedModel, config: Config) -> bool:
+        """Whether no node is lost. Anything else that is wrong is for the next load to report."""
+        try:
+            with closing(cls(model, config)) as session:
+                await _all(map(session._greet, session.nodes))
+        except SplitError as error:
+            return not isinstance(error, NodeLost)
+        return True
+
     async def check_nodes(self) -> None:
         """Checks that each node answers, and has the same versions and weights as this Mac."""
         await _all(map(self._greet, self.nodes))
@@ -56,16 +66,16 @@ class Session:
         await node.connect()
         check_versions(node.name, (await node.ask(Handshake(versions()), Handshake)).versions)
 
-    def divide(self, anatomy: Anatomy, own_free: int) -> Division:
+    def divide(self, layer_sizes: LayerSizes, own_free: int) -> Division:
         """The ranks of a tensor split exchange data twice in every layer, which only RDMA makes cheap."""
-        modes = usable_modes(anatomy, self._split.mode)
+        modes = usable_modes(layer_sizes, self._split.mode)
         names = [LEADER, *(node.name for node in self.nodes)]
         free = [own_free, *(offer.free for offer in self._offers)]
         *preferred, last = modes[::-1] if self.devices else modes
         for mode in preferred:
             with suppress(SplitError):  # a Mac that is too small for an equal share may fit a few layers
-                return divide(anatomy, mode, names, free, self._model.weight_bytes)
-        return divide(anatomy, last, names, free, self._model.weight_bytes)
+                return divide(layer_sizes, mode, names, free, self._model.weight_bytes)
+        return divide(layer_sizes, last, names, free, self._model.weight_bytes)
 
     async def start(self, division: Division) -> Part:
         """Have each node load its part. Returns the leader's."""
@@ -88,7 +98,7 @@ class Session:
         self.states[node] = await node.ask(Poll(busy, pinned), PartState)
         return self.states[node]
 
-    async def close(self) -> None:
+    async def end_parts(self) -> None:
         """A node that cannot be told ends its part by itself, when it hears no more."""
 
         async def end(node: NodeClient) -> None:
@@ -96,6 +106,9 @@ class Session:
                 self.states[node] = await node.ask(End(), PartState)
 
         await _all(map(end, self.states))
+        self.close()
+
+    def close(self) -> None:
         for node in self.nodes:
             node.close()
 

@@ -142,7 +142,8 @@ class SplitExecutor(Executor):
             if stats.memory_budget <= rank.to_leader_bytes(rank.room.budget):
                 rank.kept_budget = rank.room.budget
             needed, wanted = rank.to_own_bytes(stats.memory_needed), rank.to_own_bytes(stats.memory_wanted)
-            rank.socket.send(encode(Demand(rank.kept_budget, needed, wanted, stats.memory_full)))
+            cached = int(stats.prefix_bytes * rank.scale)
+            rank.socket.send(encode(Demand(rank.kept_budget, needed, wanted, stats.memory_full, cached)))
         return msgspec.structs.replace(super().report(stats), traffic=self._traffic)
 
     def close(self) -> None:

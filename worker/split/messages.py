@@ -52,6 +52,7 @@ class Demand(_Message):
     needed: int
     wanted: int
     full: bool
+    cached: int
 
 
 class Reported(_Message):

@@ -67,7 +67,7 @@ class RankService:
         guard(self._socket, part.secret, _MAX_PLAN_BYTES)
         self._socket.bind(f"tcp://{own.address}:{own.port}")
         self._room = Room(load.memory_budget, load.memory_ceiling or load.memory_budget)
-        self._demand = Demand(load.memory_budget, 0, 0, False)
+        self._demand = Demand(load.memory_budget, 0, 0, False, 0)
         self._wire, self._pressure = load.wire_memory, device.PressureGauge()
         self._steps = 0
 
@@ -141,6 +141,7 @@ class RankService:
             context=0,
             memory_used=mx.get_active_memory(),
             peak_memory=self._runner.peak_memory,
+            prefix_bytes=demand.cached,
             memory_needed=demand.needed,
             memory_wanted=demand.wanted,
             memory_full=demand.full,

@@ -1,4 +1,4 @@
-"""`python -P -m mlxd.worker.split.survey`: reads a `Load` as JSON, and prints its model's `Anatomy`.
+"""`python -P -m mlxd.worker.split.survey`: reads a `Load` as JSON, and prints its model's `LayerSizes`.
 
 It cuts a lazily loaded model as a rank would, so it reads no weights.
 """
@@ -12,7 +12,7 @@ from typing import Any, get_args
 import msgspec
 
 from ...protocol.commands import Load
-from ...protocol.split import Anatomy, SplitMode
+from ...protocol.split import LayerSizes, SplitMode
 from ..blas import load_fast_blas
 
 load_fast_blas()  # before anything imports MLX
@@ -24,7 +24,7 @@ from ..model.measure import nbytes  # noqa: E402
 _HEAD_COUNT = re.compile(r"(n|num)_(\w+_)?heads")
 
 
-def survey(load: Load) -> Anatomy:
+def survey(load: Load) -> LayerSizes:
     assert load.split
     count = len(load.split.nodes) + 1
     refusals: dict[SplitMode, str] = {}
@@ -48,7 +48,7 @@ def survey(load: Load) -> Anatomy:
     elif refusal := _try_sharding(module, count):
         refusals["tensor"] = refusal
     shard_bytes = nbytes([layer.parameters() for layer in trunk.layers])
-    return Anatomy(refusals, layers, embedding, other, shard_bytes, fixed, tied)
+    return LayerSizes(refusals, layers, embedding, other, shard_bytes, fixed, tied)
 
 
 def _own_division(load: Load, place: Place) -> int:
@@ -90,7 +90,7 @@ def _try_sharding(module: Any, count: int) -> str | None:
 
 if __name__ == "__main__":
     try:
-        anatomy = survey(msgspec.json.decode(sys.stdin.buffer.read(), type=Load))
+        layer_sizes = survey(msgspec.json.decode(sys.stdin.buffer.read(), type=Load))
     except Exception as error:
-        anatomy = Anatomy(dict.fromkeys(get_args(SplitMode), str(error)))
-    sys.stdout.buffer.write(b"\n" + msgspec.json.encode(anatomy))
+        layer_sizes = LayerSizes(dict.fromkeys(get_args(SplitMode), str(error)))
+    sys.stdout.buffer.write(b"\n" + msgspec.json.encode(layer_sizes))

@@ -19,23 +19,23 @@ from mlxd.daemon.split.messages import RdmaPort, Start, decode_request
 from mlxd.daemon.split.rdma import mesh
 from mlxd.daemon.split.sameness import check_versions, versions
 from mlxd.protocol.codec import encode
-from mlxd.protocol.split import Anatomy, Part, Peer
+from mlxd.protocol.split import LayerSizes, Part, Peer
 from support.nodes import table
 
 NAMES = ["the leader", "the node a", "the node b"]
 
 
 def test_a_pipeline_s_layers_follow_free_memory():
-    anatomy = Anatomy({}, [10] * 40, embedding_bytes=50, other_bytes=50)
-    division = divide(anatomy, "pipeline", NAMES, [300, 400, 250], 500)
+    layer_sizes = LayerSizes({}, [10] * 40, embedding_bytes=50, other_bytes=50)
+    division = divide(layer_sizes, "pipeline", NAMES, [300, 400, 250], 500)
     assert division.layers == (10, 20, 10)
     assert division.weights == (200, 200, 150)
-    assert [division.first_layer(rank) for rank in range(3)] == [30, 10, 0]
+    assert [division.layer_range(rank)[0] for rank in range(3)] == [30, 10, 0]
 
 
 def test_layers_that_share_a_cache_stay_together():
-    anatomy = Anatomy({}, [10] * 8, tied_layers=[2, 3, 4, 5, 7])
-    assert divide(anatomy, "pipeline", NAMES[:2], [100, 100], 80).layers == (2, 6)
+    layer_sizes = LayerSizes({}, [10] * 8, tied_layers=[2, 3, 4, 5, 7])
+    assert divide(layer_sizes, "pipeline", NAMES[:2], [100, 100], 80).layers == (2, 6)
 
 
 @given(st.lists(st.integers(1, 30), min_size=3, max_size=9), st.tuples(*[st.integers(1, 90)] * 3))
@@ -46,17 +46,17 @@ def test_a_pipeline_fits_whenever_any_division_does(layers, free):
         for a, b in itertools.combinations(range(1, len(sizes)), 2)
     )
     if possible:
-        assert sum(divide(Anatomy({}, layers), "pipeline", NAMES, free, 0).layers) == len(layers)
+        assert sum(divide(LayerSizes({}, layers), "pipeline", NAMES, free, 0).layers) == len(layers)
     else:
         with pytest.raises(SplitError, match=r"the (leader|node .) has .* free"):
-            divide(Anatomy({}, layers), "pipeline", NAMES, free, 0)
+            divide(LayerSizes({}, layers), "pipeline", NAMES, free, 0)
 
 
 def test_a_split_that_the_architecture_lacks_is_refused_with_the_other():
-    anatomy = Anatomy({"pipeline": "it has no pipeline"})
-    assert usable_modes(anatomy, None) == ["tensor"]
+    layer_sizes = LayerSizes({"pipeline": "it has no pipeline"})
+    assert usable_modes(layer_sizes, None) == ["tensor"]
     with pytest.raises(SplitError, match=r'no pipeline\. It can have split = "tensor"'):
-        usable_modes(anatomy, "pipeline")
+        usable_modes(layer_sizes, "pipeline")
 
 
 def test_another_version_names_the_mac_and_the_package():

@@ -75,19 +75,21 @@ ARCHITECTURES = USUAL | OTHERS if os.environ.get("MLXD_TEST_SPLITS") == "all" el
 CASES = [(name, split) for name, (*_, splits) in ARCHITECTURES.items() for split in splits]
 
 
-def anatomy_of(folder, ranks):
+def sizes_of(folder, ranks):
     return survey(Load(str(folder), split=Split(("a:1",) * (ranks - 1))))
 
 
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
-    root, cases, anatomies = tmp_path_factory.mktemp("parts"), [], {}
+    root, cases, surveys = tmp_path_factory.mktemp("parts"), [], {}
     for name, (kind, options, splits) in ARCHITECTURES.items():
         folder = tiny.build(kind, root / name, **SHAPE | options)
-        anatomies[name] = anatomy = anatomy_of(folder, 2)
-        assert {*splits, *anatomy.refusals} == set(BOTH) and not anatomy.refusals.keys() & splits, anatomy
-        assert anatomy.tied_layers == ([1, 2] if name == "deepseek_v41" else [])
-        cases += [(str(folder), split, anatomy.fixed_layers or (1, 3)) for split in splits]
+        surveys[name] = layer_sizes = sizes_of(folder, 2)
+        assert {*splits, *layer_sizes.refusals} == set(BOTH) and not layer_sizes.refusals.keys() & splits, (
+            layer_sizes
+        )
+        assert layer_sizes.tied_layers == ([1, 2] if name == "deepseek_v41" else [])
+        cases += [(str(folder), split, layer_sizes.fixed_layers or (1, 3)) for split in splits]
     job, options = json.dumps([[free_port(), free_port()], cases]), {"cwd": Path(tiny.__file__).parents[1]}
     ranks = [
         subprocess.Popen(
@@ -100,20 +102,22 @@ def results(tmp_path_factory):
     finally:
         for rank in ranks:
             rank.kill()
-    return {case: (anatomies[case[0]], *facts) for case, *facts in zip(CASES, *outputs, strict=False)}
+    return {case: (surveys[case[0]], *facts) for case, *facts in zip(CASES, *outputs, strict=False)}
 
 
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("case", CASES, ids="-".join)
 def test_the_parts_give_the_whole_model_s_logits(results, case):
     assert case in results, "a rank crashed"
-    anatomy, leader, follower = results[case]
+    layer_sizes, leader, follower = results[case]
     assert leader["error"] < 2e-3
     assert leader["drafters"][0] == leader["drafters"][1]
     assert (leader["can_batch"] and follower["can_batch"]) == leader["whole"]["can_batch"]
     assert max(leader["weights"], follower["weights"]) < leader["whole"]["weights"]
-    first_layers = sum(anatomy.layers[: (anatomy.fixed_layers or (1, 3))[1]])
-    expected = anatomy.embedding_bytes + (anatomy.shard_bytes if case[1] == "tensor" else first_layers)
+    first_layers = sum(layer_sizes.layers[: (layer_sizes.fixed_layers or (1, 3))[1]])
+    expected = layer_sizes.embedding_bytes + (
+        layer_sizes.shard_bytes if case[1] == "tensor" else first_layers
+    )
     assert follower["weights"] == pytest.approx(expected, rel=0.01)
 
 
@@ -128,4 +132,4 @@ def test_the_parts_give_the_whole_model_s_logits(results, case):
     ],
 )
 def test_what_does_not_divide_is_found_before_a_load(tiny_model, kind, options, ranks, cause):
-    assert cause in anatomy_of(tiny_model(kind, **options), ranks).refusals["tensor"]
+    assert cause in sizes_of(tiny_model(kind, **options), ranks).refusals["tensor"]

@@ -1,0 +1,29 @@
+"""How a worker gets its process going: on this Mac alone, or, in `split.py`, together with nodes."""
+
+from typing import TYPE_CHECKING
+
+from ..config.catalog import ServedModel
+from .records import PartCard
+from .run import Exit
+from .sizes import Sizes
+
+if TYPE_CHECKING:
+    from .worker import Worker
+
+
+class LaunchStrategy:
+    """One serves one worker, and changes it only through the worker's methods."""
+
+    resume_seconds = 10  # for how long a reply that has begun outlasts failures to load, as of a loose cable
+
+    def first_sizes(self, model: ServedModel) -> Sizes:
+        return Sizes.guessed(model)
+
+    async def run(self, worker: "Worker") -> Exit:
+        return await worker.run_process()
+
+    def after_refusal(self, worker: "Worker") -> None:
+        """Forget whatever the next try should find out again."""
+
+    def parts(self, worker: "Worker") -> list[PartCard]:
+        return []
