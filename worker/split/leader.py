@@ -97,7 +97,7 @@ class SplitExecutor(Executor):
         with reserve_port(part) as holder:
             ports = [holder.getsockname()[1], *(each.ring_port for each in loaded)]
         self._broadcast(Join(identity, ports))
-        lockstep.connect(model.network.module, part, open_group(part, ports))
+        self._lockstep = lockstep.Lockstep(model.network.module, part, open_group(part, ports))
         return replace(model, spec=spec, identity=identity)
 
     def _on_every_disk(self) -> dict[EntryKey, int] | None:
@@ -113,6 +113,7 @@ class SplitExecutor(Executor):
     def execute(self, plan: Plan) -> Result:
         if plan or self._stray:
             self._send_step(plan)
+        self._lockstep.before(plan)
         result = super().execute(plan)
         if result.workspace is not None:  # it grows with a pass's shape, and not with a rank's layers
             result.workspace = int(result.workspace / min(1.0, *(rank.scale for rank in self._ranks)))

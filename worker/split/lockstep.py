@@ -1,11 +1,25 @@
-"""Joins a rank's part to the others, and keeps the collectives of all ranks in step."""
+"""Keeps the passes of all ranks in step, and their long waits for each other off the GPU.
 
+Collectives run on the CPU. GPU work that needs one waits for it inside a command buffer, and Metal kills a
+buffer that waits for about 5 s. So where a wait may be long, the host waits before it queues that work.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
 
 from ...protocol.split import Part
 from ..model.cutting import embeddings_name, set_group, trunk_of
+from ..model.hooks.replace import replaced
+from ..plan import ops
+
+# A pass of no more tokens is bound by reading the weights, like one token's, and ends far within 5 s.
+# Waiting on the host would only slow it down.
+_SHORT_PASS_TOKENS = 32
+_PIPELINE_COLLECTIVES = ("recv", "recv_like", "send", "all_gather")
 
 
 def activation_type(module: Any) -> str:
@@ -13,26 +27,60 @@ def activation_type(module: Any) -> str:
     return str(trunk[embeddings_name(trunk)](mx.array([0])).dtype)
 
 
-def connect(module: Any, part: Part, group: mx.distributed.Group) -> None:
-    """From now on, every rank must make the same passes, of the same shapes, in the same order."""
-    trunk = trunk_of(module)
-    if part.mode == "tensor":
-        set_group(module, mx.distributed.Group, group)
-    else:
-        trunk.pipeline_rank, trunk.pipeline_size = group.rank(), group.size()
+class Lockstep:
+    def __init__(self, module: Any, part: Part, group: mx.distributed.Group) -> None:
+        """From now on, every rank must make the same passes, of the same shapes, in the same order."""
+        self._pipeline = part.mode == "pipeline"
+        self._may_be_late = True  # whether some rank may be far from starting the next pass
+        trunk, run_pass = trunk_of(module), self._run_pass
+        if part.mode == "tensor":
+            set_group(module, mx.distributed.Group, group)
+        else:
+            trunk.pipeline_rank, trunk.pipeline_size = group.rank(), group.size()
 
-    class InStep(type(trunk)):
-        def __call__(self, tokens: mx.array, *positional: Any, **named: Any) -> mx.array:
-            # Drafts and the tokens of a pass that runs ahead exist only on the leader's device.
-            hidden = super().__call__(from_leader(tokens.astype(mx.int32)), *positional, **named)
-            mx.async_eval(hidden)  # even if nothing samples it, as the other ranks wait in its collectives
-            return hidden
+        class InStep(type(trunk)):
+            def __call__(self, tokens: mx.array, *positional: Any, **named: Any) -> mx.array:
+                return run_pass(super().__call__, tokens, *positional, **named)
 
-    object.__setattr__(trunk, "__class__", InStep)
+        object.__setattr__(trunk, "__class__", InStep)
+
+    def before(self, plan: ops.Plan) -> None:
+        """A new pass may follow disk reads, images or drafts. One queued behind a decode step does not."""
+        self._may_be_late = any(isinstance(op, ops.Forward) for op in plan)
+
+    def _run_pass(
+        self, decoder: Callable[..., mx.array], tokens: mx.array, *positional: Any, **named: Any
+    ) -> mx.array:
+        # Drafts, and the tokens of a pass queued behind another, exist only on the leader's device.
+        tokens, long = from_leader(tokens.astype(mx.int32)), tokens.size > _SHORT_PASS_TOKENS
+        if long or self._may_be_late:
+            mx.eval(tokens)  # a barrier: the sum ends only when every rank has got here
+        self._may_be_late = False
+        # After the barrier, the ranks of a tensor split are never more than a layer apart.
+        with _waiting_on_host(_PIPELINE_COLLECTIVES if long and self._pipeline else ()):
+            hidden = decoder(tokens, *positional, **named)
+        mx.async_eval(hidden)  # even if nothing samples it, as the other ranks wait in its collectives
+        return hidden
+
+
+@contextmanager
+def _waiting_on_host(collectives: tuple[str, ...]) -> Iterator[None]:
+    """Inside, these return only once they have ended. mlx-lm's models call them in the middle of a pass."""
+    with ExitStack() as stack:
+        for name in collectives:
+            waiting = partial(_evaluated, getattr(mx.distributed, name))
+            stack.enter_context(replaced(mx.distributed, name, waiting))
+        yield
+
+
+def _evaluated(collective: Callable[..., mx.array], *positional: Any, **named: Any) -> mx.array:
+    result = collective(*positional, **named)
+    mx.eval(result)
+    return result
 
 
 def from_leader(array: mx.array) -> mx.array:
-    """The leader's array, on every rank. A follower gives any of the same shape and type."""
+    """The leader's array, on every rank. The other ranks give any array of the same shape and type."""
     group = mx.distributed.init()
     shared = mx.distributed.all_sum(mx.zeros_like(array) if group.rank() else array, group=group)
     mx.async_eval(shared)  # a rank that does not read it must still take part, and in this order
@@ -40,6 +88,6 @@ def from_leader(array: mx.array) -> mx.array:
 
 
 def features_from_leader(features: mx.array | None) -> mx.array:
-    """The same for an image's features, of which a follower knows nothing."""
+    """The same for an image's features, whose shape only the leader knows."""
     shape: Any = from_leader(mx.array((0, 0, 0) if features is None else features.shape)).tolist()
     return from_leader(mx.zeros(shape) if features is None else features.astype(mx.float32))

@@ -35,7 +35,7 @@ _MAX_PLAN_BYTES = 256 << 20  # the largest plan evicts a whole cache, whose keys
 
 
 class RankRunner(Runner):
-    """It has no logits to wait for, so it only queues work, and is ready for the next plan at once."""
+    """It has no logits to wait for, so it only queues a decode step, and is ready for the next plan."""
 
     def __init__(self, model: Model, store: Store, config: dict[str, Any]) -> None:
         super().__init__(model, store)
@@ -80,7 +80,7 @@ class RankService:
                 pass
         join = messages.decode_to_rank(self._socket.recv())
         assert isinstance(join, Join)
-        lockstep.connect(module, part, open_group(part, join.ring_ports))
+        self._lockstep = lockstep.Lockstep(module, part, open_group(part, join.ring_ports))
         disk = None
         if load.disk_cache:
             disk = DiskTier(load.disk_cache, f"{join.identity}-{part.rank}", Path(load.folder))
@@ -128,6 +128,7 @@ class RankService:
             raise ConnectionError(f"plan {self._steps} was lost on its way from the leader")
         self._steps += 1
         self._runner.store.drop(step.stray)
+        self._lockstep.before(step.plan)
         self._report(self._runner.execute(step.plan).disk)
 
     def _report(self, reports: list[ops.DiskReport]) -> None:

@@ -109,16 +109,24 @@ def results(tmp_path_factory):
 @pytest.mark.parametrize("case", CASES, ids="-".join)
 def test_the_parts_give_the_whole_model_s_logits(results, case):
     assert case in results, "a rank crashed"
-    layer_sizes, leader, follower = results[case]
+    layer_sizes, leader, other = results[case]
     assert leader["error"] < 2e-3
     assert leader["drafters"][0] == leader["drafters"][1]
-    assert (leader["can_batch"] and follower["can_batch"]) == leader["whole"]["can_batch"]
-    assert max(leader["weights"], follower["weights"]) < leader["whole"]["weights"]
+    assert (leader["can_batch"] and other["can_batch"]) == leader["whole"]["can_batch"]
+    assert max(leader["weights"], other["weights"]) < leader["whole"]["weights"]
     first_layers = sum(layer_sizes.layers[: (layer_sizes.fixed_layers or (1, 3))[1]])
     expected = layer_sizes.embedding_bytes + (
         layer_sizes.shard_bytes if case[1] == "tensor" else first_layers
     )
-    assert follower["weights"] == pytest.approx(expected, rel=0.01)
+    assert other["weights"] == pytest.approx(expected, rel=0.01)
+
+
+def test_no_rank_queues_work_behind_a_wait_that_may_be_long(results):
+    """Metal kills a command buffer that waits 5 s for a collective."""
+    _, leader, other = results["glm4_moe_lite", "pipeline"]
+    assert (leader["early"], other["early"]) == ([False], [False, False])
+    for name in ("llama", "glm4_moe_lite"):
+        assert results[name, "tensor"][2]["early"] == [False]
 
 
 @pytest.mark.parametrize(
