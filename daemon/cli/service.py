@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from ..config.file import parse_config, read_text
 from ..config.live import PATH_FLAGS, LiveConfig
 from ..home import Home
 from ..node.server import secret_or_refuse
@@ -29,7 +30,9 @@ _WITH_SYSTEMD = {
 _JOB_PARAMETERS = [
     click.Argument(["models"], nargs=-1, metavar="[MODEL]..."),
     click.Option(
-        ["--system/--agent"], help="Run as you from boot, which needs sudo, or from login (default)."
+        ["--system/--agent"],
+        default=None,
+        help="Run as you from boot, which needs sudo, or from login (the default on a lone Mac).",
     ),
     click.Option(["--program"], type=click.Path(exists=True, dir_okay=False), help="The `mlxd` to run."),
     click.Option(["--node"], is_flag=True, help="Run `mlxd node` in place of the server."),
@@ -56,16 +59,19 @@ def service(context: click.Context) -> None:
 
 
 @service.command("print", params=[*_JOB_PARAMETERS])
-def print_job(models: tuple[str, ...], system: bool, program: str | None, node: bool, **options: Any) -> None:
+def print_job(
+    models: tuple[str, ...], system: bool | None, program: str | None, node: bool, **options: Any
+) -> None:
     """Write the property list that `install` would use."""
     path = Path(os.path.abspath(program)) if program else running_program()
-    click.echo(build_plist(_command(path, node, models, options), Home.find(), system), nl=False)
+    command, home = _command(path, node, models, options), Home.find()
+    click.echo(build_plist(command, home, _domain(system, node, home).system), nl=False)
 
 
 @service.command(params=[*_JOB_PARAMETERS])
 @_wait_option
 def install(
-    models: tuple[str, ...], system: bool, program: str | None, node: bool, wait: bool, **options: Any
+    models: tuple[str, ...], system: bool | None, program: str | None, node: bool, wait: bool, **options: Any
 ) -> None:
     """Install and start the job, in place of any earlier one.
 
@@ -76,8 +82,9 @@ def install(
         raise click.ClickException(
             f"{reason}. Install mlxd with `uv tool install`, pipx or Homebrew, or pass --program."
         )
-    home, domain = Home.find(), SYSTEM if system else AGENT
-    plist = build_plist(_command(path, node, models, options), home, system)
+    command, home = _command(path, node, models, options), Home.find()
+    domain = _domain(system, node, home)
+    plist = build_plist(command, home, domain.system)
     # Downloads and mistakes belong here, in a terminal, and not in a job that launchd retries for ever.
     live = LiveConfig(home, {}, {}) if node else LiveConfig(home, *resolve(models, options))
     if node:
@@ -89,7 +96,7 @@ def install(
         if needs_permission(folder):
             warn(f"macOS may hide {folder} from the job. Move it, or give the job's Python Full Disk Access.")
     _refuse_rival(home)
-    (AGENT if system else SYSTEM).remove()
+    (AGENT if domain.system else SYSTEM).remove()
     domain.stop()
     domain.write(plist)
     click.echo(f"Installed {domain.plist}")
@@ -166,6 +173,19 @@ def logs(lines: int, follow: bool) -> None:
     if not paths:
         raise click.ClickException(f"There are no logs in {home.logs} yet.")
     os.execvp("tail", ["tail", "-n", str(lines), *["-F"] * follow, *paths])
+
+
+def _domain(system: bool | None, node: bool, home: Home) -> Domain:
+    """macOS lets a system job connect to other Macs, but an agent only with the Local Network permission."""
+    if system:
+        return SYSTEM
+    config = parse_config(read_text(home), home)
+    if not (node or any(table.nodes for table in (config.defaults, *config.models.values()))):
+        return AGENT
+    if system is None:
+        return SYSTEM
+    warn("An agent reaches other Macs only with the Local Network permission. A --system job needs none.")
+    return AGENT
 
 
 def _command(program: Path, node: bool, models: tuple[str, ...], options: dict[str, Any]) -> list[str]:

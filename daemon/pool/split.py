@@ -19,6 +19,7 @@ from ..config.live import LiveConfig
 from ..split import NodeLost, SplitError
 from ..split.client import NodeClient
 from ..split.division import Division, survey
+from ..split.local_network import with_permission_hint
 from ..split.messages import POLL_SECONDS, PartState
 from ..split.session import Session
 from .records import PartCard, State
@@ -31,6 +32,8 @@ log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 1  # between tries at a lost node. Each is one small message, and wakes no disk
 _JACCL_RESTARTS = 2  # in a row: users report that after many, RDMA works again only after a reboot
+# How a rank fails to open the group: its alarm ends a wait for its neighbour, or MLX gives up on connecting.
+_GAVE_UP_WAITING, _GAVE_UP_CONNECTING = f"signal {signal.SIGALRM:d} ", "Couldn't connect"
 
 
 class SplitLaunch(LaunchStrategy):
@@ -139,18 +142,14 @@ class SplitLaunch(LaunchStrategy):
 
     def _blame(self, worker: Worker, session: Session, exit: Exit) -> Exit:
         """A broken ring may end the leader before any node has been asked, so the nodes' last words count."""
-        exit = replace(exit, unloadable=False)
         if lost := next((node.lost for node in session.nodes if node.lost), None):
             self._lost_at = self._lost_at or time.monotonic()
             exit = Exit(
                 str(lost), blameless=True, until_cured=partial(self._until_nodes_answer, worker.model)
             )
-        elif self._node_failure:
-            exit = Exit(self._node_failure, fatal=True)
-        elif f"signal {signal.SIGALRM:d} " in exit.cause:  # how a rank gives up on opening the group
-            cause = f"MLX could not join the Macs by {session.link}: look for a firewall between them"
-            exit = Exit(cause, fatal=True)
-        elif not exit.fatal:
+        elif self._node_failure or exit.fatal or _GAVE_UP_WAITING in exit.cause:
+            exit = Exit(_explain_ring(self._node_failure or exit.cause, session.link), fatal=True)
+        else:
             for node, part in session.states.items():
                 if part.state == "ended" and part.cause not in exit.cause:
                     cause = f"the part on {node.name} is gone: {part.cause}. On the leader, {exit.cause}"
@@ -201,3 +200,10 @@ class SplitLaunch(LaunchStrategy):
             )
             for rank, (node, state) in enumerate([(None, own), *session.states.items()])
         ]
+
+
+def _explain_ring(cause: str, link: str) -> str:
+    """The daemons have reached each other, so a group that does not open is not down to the cable."""
+    if _GAVE_UP_WAITING not in cause and _GAVE_UP_CONNECTING not in cause:
+        return cause
+    return with_permission_hint(f"MLX could not join the Macs by {link}, and a firewall may be why ({cause})")

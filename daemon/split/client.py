@@ -13,12 +13,14 @@ from zmq.utils.monitor import parse_monitor_message
 from ...protocol.codec import encode
 from ...protocol.curve import prove
 from . import NodeLost, SplitError
+from .local_network import with_permission_hint
 from .messages import MAX_MESSAGE_BYTES, SILENCE_SECONDS, Refusal, Request, decode_reply
 
 T = TypeVar("T")
 
 _EVENTS = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED
 _TICK_SECONDS = 0.5
+_NOT_LISTENING = "does not take connections: start `mlxd node` there, with this address as --host"
 
 
 class NodeClient:
@@ -40,17 +42,15 @@ class NodeClient:
             self._poller.register(each, zmq.POLLIN)
 
     async def connect(self) -> None:
+        """Tries a plain connection first, since ZeroMQ does not say why one has failed."""
         host, _, port = self.node.rpartition(":")
         try:
-            found = await asyncio.get_running_loop().getaddrinfo(host, int(port), family=socket.AF_INET)
-            self.address = str(found[0][4][0])
-            if self.address == "0.0.0.0":
-                raise SplitError(f"{self.name}: in `nodes`, give that Mac's own address, and not 0.0.0.0")
-            with socket.socket(type=socket.SOCK_DGRAM) as probe:  # sends nothing, and only picks a route
-                probe.connect((self.address, int(port)))
-                self.own_address = probe.getsockname()[0]
+            self.address, self.own_address = await asyncio.to_thread(_try_route, host, int(port))
+        except ConnectionRefusedError:
+            raise self._lose(_NOT_LISTENING) from None
         except (OSError, UnicodeError) as error:
-            raise self._lose(f"cannot be reached: {getattr(error, 'strerror', error)}") from None
+            cause = getattr(error, "strerror", None) or error
+            raise self._lose(with_permission_hint(f"cannot be reached: {cause}")) from None
         self._socket.connect(f"tcp://{self.address}:{port}")
 
     async def ask(self, request: Request, kind: type[T], seconds: float = SILENCE_SECONDS) -> T:
@@ -86,9 +86,7 @@ class NodeClient:
         if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
             self._greeted = True
         elif event == zmq.EVENT_CLOSED:
-            raise self._lose(
-                "does not take connections: start `mlxd node` there, with this address as --host"
-            )
+            raise self._lose(_NOT_LISTENING)
         elif self._greeted:
             raise self._lose("has dropped the connection")
         else:
@@ -102,3 +100,12 @@ class NodeClient:
         self._socket.disable_monitor()
         self._monitor.close(0)
         self._socket.close()
+
+
+def _try_route(host: str, port: int) -> tuple[str, str]:
+    """Blocks. Returns the node's IPv4 address, and this Mac's on the way to it."""
+    address = socket.gethostbyname(host)
+    if address == "0.0.0.0":
+        raise SplitError(f"the node {host}:{port}: in `nodes`, give that Mac's own address, and not 0.0.0.0")
+    with socket.create_connection((address, port), SILENCE_SECONDS) as probe:
+        return address, probe.getsockname()[0]

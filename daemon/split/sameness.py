@@ -9,7 +9,7 @@ from pathlib import Path
 import xxhash
 
 from ...protocol import codec
-from ...protocol.checkpoint import read_json, safetensors_header
+from ...protocol.checkpoint import read_json, safetensors_header, shard_paths
 from . import SplitError
 
 _SAMPLES, _SAMPLE_BYTES = 256, 4096  # of each weight file: reading all of a large model would take minutes
@@ -35,7 +35,7 @@ def check_versions(node: str, theirs: dict[str, str]) -> None:
 def digest_files(folder: Path) -> dict[str, str]:
     """Blocks. Unlike the stamps that name a disk cache, these are equal for two copies of a model."""
     config = json.dumps(read_json(folder / "config.json"), sort_keys=True)
-    weights = {path.name: _digest_weights(path) for path in sorted(folder.glob("model*.safetensors"))}
+    weights = {path.name: _digest_weights(path) for path in shard_paths(folder)}
     return {"config.json": xxhash.xxh3_128_hexdigest(config.encode())} | weights
 
 

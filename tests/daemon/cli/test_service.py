@@ -15,6 +15,7 @@ from mlxd.daemon.home import Home
 from mlxd.daemon.service import launchctl
 from mlxd.daemon.service.program import needs_permission, upgrade_proof, why_unfit
 from support import launchctl as stand_in
+from support import nodes
 from support.server import MLXD, wait_until
 
 AGENT = f"gui/{os.getuid()}/local.mlxd"
@@ -112,6 +113,23 @@ def test_a_node_s_job_takes_only_a_node_s_options_and_needs_a_key(mlxd, install,
     assert "A node takes only" in mlxd("service", "print", "--node", "--kv-bits", 4, status=2).stderr
     assert "node_key is not set" in install("--node", status=1).stderr
     assert launchd["jobs"] == {}
+
+
+def test_a_job_that_reaches_other_macs_is_a_system_job(mlxd, install, launchd, echo_folders):
+    """An agent would need the Local Network permission."""
+    home = Home.find()
+    home.create()
+    home.config.write_text(nodes.config())
+    install()
+    assert list(launchd.running) == [AGENT]
+    install("--node")
+    assert list(launchd.running) == [SYSTEM]
+    assert "Local Network" in install("--node", "--agent").stderr
+    assert list(launchd.running) == [AGENT]
+    home.config.write_text(nodes.config(nodes.table("big", echo_folders["qwen3"], nodes=["127.0.0.1"])))
+    assert "UserName" in printed(mlxd)
+    install()
+    assert list(launchd.running) == [SYSTEM]
 
 
 def test_a_name_that_xml_cannot_hold_is_refused(mlxd):
