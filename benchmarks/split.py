@@ -119,7 +119,7 @@ def faults(server: Server, node: Node, expected: str) -> None:
 
     def signal_mac(method: str) -> None:
         if method != "resume":
-            mac[:] = [psutil.Process(node.process.pid), *node.followers()]
+            mac[:] = [psutil.Process(node.process.pid), *node.ranks()]
         for process in mac:
             getattr(process, method)()
 

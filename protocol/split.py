@@ -20,7 +20,7 @@ class Peer(Struct, frozen=True):
 
     name: str  # for people
     address: str  # IPv4
-    port: int = 0  # where a follower takes plans
+    port: int = 0  # where it takes plans, unless it is the leader
     devices: tuple[str | None, ...] = ()  # under JACCL, its RDMA device towards each rank
 
 
@@ -51,7 +51,7 @@ class LayerSizes(Struct, frozen=True):
 
 
 class Traffic(Struct):
-    """What a leader has spent on sending plans, to all of its followers together."""
+    """What a leader has spent on sending plans, to all other ranks together."""
 
     steps: int = 0
     messages: int = 0

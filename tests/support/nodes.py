@@ -57,7 +57,7 @@ class Node(Daemon):
         self.address = f"{host}:{self.port}"
         self.write_config(config)
 
-    def followers(self) -> list[psutil.Process]:
+    def ranks(self) -> list[psutil.Process]:
         return psutil.Process(self.process.pid).children()
 
     def _is_up(self) -> bool:

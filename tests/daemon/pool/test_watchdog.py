@@ -8,6 +8,7 @@ import uvloop
 from mlxd.daemon.config.live import LiveConfig
 from mlxd.daemon.home import Home
 from mlxd.daemon.pool.launcher import Launcher
+from mlxd.daemon.pool.strategy import LaunchStrategy
 from mlxd.daemon.pool.watchdog import ActivityProbe, Watchdog
 from mlxd.daemon.pool.worker import Worker
 from mlxd.protocol.events import Stats, Update
@@ -77,7 +78,9 @@ def test_a_worker_that_can_never_connect_is_hung(tmp_path, echo_folders, monkeyp
     async def first_error():
         live = LiveConfig(Home(tmp_path), {"m": echo_folders["qwen3"]}, {"hang_timeout": 1})
         launcher, restarted = Unreachable(live.home.sockets, print), asyncio.Event()
-        worker = Worker(live.catalog.models["m"], live, launcher, lambda: None, restarted.set)
+        worker = Worker(
+            live.catalog.models["m"], live, launcher, LaunchStrategy(), lambda: None, restarted.set
+        )
         worker.start(10**9, 10**9)
         try:
             await asyncio.wait_for(restarted.wait(), 30)

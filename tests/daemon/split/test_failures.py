@@ -1,7 +1,7 @@
 """What is checked before a load, and what happens when a node is lost. One leader and one node serve all."""
 
+import errno
 import json
-import os
 import shutil
 import signal
 import subprocess
@@ -28,9 +28,6 @@ from support.nodes import CHECKPOINTS, KEY, Node, config, table
 from support.server import Server, free_port, is_gone, scratch_environment, wait_until
 
 pytestmark = pytest.mark.timeout(600)
-every_case = pytest.mark.skipif(
-    os.environ.get("MLXD_TEST_SPLITS") != "all", reason="MLXD_TEST_SPLITS is not all"
-)
 OTHER_KEY = KEY[::-1]
 REQUEST = {
     "prompt": [5, 6, 7],
@@ -53,7 +50,7 @@ def macs(tmp_path_factory):
         tables = table("alone", folder) + table("absent", folder, nodes=[f"127.0.0.1:{free_port()}"])
         for size, name in enumerate(("split", "second", "retrained", "unknown"), 4):  # a worker for each
             tables += table(name, folder, nodes=[node.address], max_batch=size, memory_share="1GB")
-        with Server(root / "leader", config=config(tables, memory_budget="8GB", hang_timeout=10)) as server:
+        with Server(root / "leader", config=config(tables, memory_budget="8GB", hang_timeout=5)) as server:
             text = server.post("/v1/completions", REQUEST | {"model": "alone"}).json()["choices"][0]["text"]
             yield SimpleNamespace(server=server, node=node, on_node=on_node, tables=tables, text=text)
 
@@ -75,7 +72,7 @@ def stream(server, interrupt):
 
 
 def ranks(macs):
-    return [psutil.Process(macs.server.card("split")["pid"]), *macs.node.followers()]
+    return [psutil.Process(macs.server.card("split")["pid"]), *macs.node.ranks()]
 
 
 @pytest.mark.parametrize(
@@ -87,11 +84,11 @@ def ranks(macs):
     ],
 )
 def test_a_mismatch_names_the_mac_and_loads_nothing(macs, model, cause):
-    before = macs.node.followers()
+    before = macs.node.ranks()
     response = macs.server.post("/v1/completions", REQUEST | {"model": model})
     assert response.status == 503
     assert cause in response.text and "the node 127.0.0.1:" in response.text
-    assert macs.node.followers() == before and not macs.server.card(model)["pid"]
+    assert macs.node.ranks() == before and not macs.server.card(model)["pid"]
 
 
 def test_a_wrong_key_is_refused(macs):
@@ -99,6 +96,20 @@ def test_a_wrong_key_is_refused(macs):
     model = build_catalog(stranger, Home(macs.node.home)).models["split"]
     ((passed, message),) = check_splits(Catalog({"split": model}), stranger, 10**9)
     assert not passed and f"{macs.node.address} refused the key" in message
+
+
+@pytest.mark.parametrize("on_mac", [True, False])
+def test_a_denied_connection_names_the_local_network_permission(macs, monkeypatch, on_mac):
+    def denied(*_):
+        raise OSError(errno.EHOSTUNREACH, "No route to host")  # what macOS answers
+
+    settings = parse_config(config(macs.tables, discover=False), Home(macs.node.home))
+    model = build_catalog(settings, Home(macs.node.home)).models["split"]
+    monkeypatch.setattr("socket.create_connection", denied)
+    monkeypatch.setattr("mlxd.daemon.mac.ON_MAC", on_mac)
+    ((passed, message),) = check_splits(Catalog({"split": model}), settings, 10**9)
+    assert not passed and "No route to host" in message and "start `mlxd node`" not in message
+    assert ("Local Network" in message and "--system" in message) == on_mac
 
 
 def test_a_node_needs_a_key_to_start(tmp_path):
@@ -165,7 +176,6 @@ def test_ps_doctor_and_the_metrics_show_each_part(macs):
     assert "is a node" in macs.node.run("ps").output
 
 
-@every_case
 def test_doctor_checks_every_split(macs):
     report = macs.server.run("doctor").output
     assert "split: every Mac is ready for a pipeline split over ring" in report
@@ -173,7 +183,6 @@ def test_doctor_checks_every_split(macs):
     assert f"running at {macs.node.address}" in macs.node.run("doctor").output
 
 
-@every_case
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
 @pytest.mark.parametrize("rank", [0, 1])
 def test_a_reply_outlasts_any_rank(macs, rank, number):
@@ -187,7 +196,6 @@ def test_a_reply_outlasts_any_rank(macs, rank, number):
     assert all(map(is_gone, lost))
 
 
-@every_case
 def test_models_share_a_node_s_budget_and_an_idle_one_gives_way(macs):
     def serve(name):
         response = macs.server.post("/v1/completions", REQUEST | {"model": name, "max_tokens": 4})
@@ -205,6 +213,16 @@ def test_models_share_a_node_s_budget_and_an_idle_one_gives_way(macs):
         assert sum(part["memory_budget"] for part in on_node("split") + on_node("second")) <= budget
         macs.server.post("/admin/unload", {"model": "second"})
     macs.node.write_config(config(macs.on_node))
+
+
+def test_the_failure_of_an_idle_model_clears_when_its_node_returns(macs):
+    assert macs.server.post("/admin/load", {"model": "split"}).status == 200
+    macs.node.stop()
+    wait_until(lambda: macs.server.card("split")["state"] == "failed")
+    assert "start `mlxd node`" in macs.server.card("split")["error"]
+    macs.node.start()
+    wait_until(lambda: not macs.server.card("split")["error"])
+    assert macs.server.card("split")["state"] == "stopped"
 
 
 def test_a_frozen_node_ends_a_reply_with_the_cause_and_no_rank_is_left(macs):
@@ -228,7 +246,6 @@ def test_a_frozen_node_ends_a_reply_with_the_cause_and_no_rank_is_left(macs):
     wait_until(lambda: all(map(is_gone, lost)))
 
 
-@every_case
 def test_no_rank_outlives_its_leader(macs):
     wait_until(lambda: macs.server.post("/admin/load", {"model": "split"}).status == 200)
     lost = ranks(macs)

@@ -81,7 +81,7 @@ def test_jaccl_needs_a_cable_of_its_own_between_every_pair():
 
 
 @pytest.mark.parametrize(("rank", "address"), [(0, "127.0.0.1"), (2, "127.0.0.1"), (1, "0.0.0.0"), (1, "")])
-def test_a_node_takes_only_a_follower_s_rank_at_one_address(rank, address):
+def test_a_node_takes_only_a_later_rank_at_one_address(rank, address):
     peers = Peer("a", "127.0.0.1"), Peer("b", "127.0.0.1")
     start = Start("m", Part("tensor", 1, peers, (1, 1), b""), 1, 1, None, False)
     assert decode_request(encode(start)) == start

@@ -13,6 +13,10 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from mlxd.protocol.commands import Load
+from mlxd.protocol.split import Part, Peer
+from mlxd.worker.plan.footprint import capacity_for
+from mlxd.worker.split.combining import combine_footprints, scale_of
 from support import vision
 from support.nodes import CHECKPOINTS, Node, config, table
 from support.server import Server, wait_until
@@ -58,6 +62,23 @@ def together(server, model, requests):
 def metric(server, name):
     line = next(line for line in server.get("/metrics").text.splitlines() if line.startswith(name))
     return float(line.rpartition(" ")[2])
+
+
+def budgets_that_preempt(folder, cards, request):
+    """Just too little for the request's rows at their full length, on the leader and on the last node."""
+    from mlxd.worker.model import loading
+
+    layers = tuple(card["layers"][1] - card["layers"][0] + 1 for card in cards)
+    peers = (Peer("", "127.0.0.1"),) * len(cards)
+    parts = [Part(card["split"], card["rank"], peers, layers, b"") for card in cards]
+    loads = [Load(str(folder), speculation=not part.rank, part=part) for part in parts]
+    footprints = [loading.load(load).spec.footprint for load in loads]
+    combined, rows, length = combine_footprints(footprints), request["n"], len(request["prompt"])
+    grown = capacity_for(length + request["max_tokens"] - 2)
+    assert grown > capacity_for(length)
+    room = rows * combined.row_bytes(grown) + combined.pass_bytes(rows, 1, length) - 1
+    scale = scale_of(footprints[-1], footprints[0])
+    return combined.weight_bytes + room, footprints[-1].weight_bytes + int(room * scale)
 
 
 @pytest.mark.timeout(900)
@@ -106,41 +127,26 @@ def test_a_split_gives_the_replies_of_one_process(tmp_path, kind, split, ranks):
         assert said(drafted) == said(expected)
         assert metric(server, 'vllm:spec_decode_num_accepted_tokens_total{model_name="split"}') > 0
 
-        def lend(room):
-            """Leave the last node so much room, and return what that leaves the scheduler."""
-            before = server.card("split")["stats"]["memory_budget"]
-            nodes[-1].write_config(config(on_node, memory_budget=parts[-1]["weight_bytes"] + room))
-            wait_until(lambda: server.card("split")["stats"]["memory_budget"] != before)
-            return server.card("split")["stats"]["memory_budget"] - info["weight_bytes"]
-
-        # The tightest Mac is a node, with room for one request of the whole context.
-        info = server.card("split")["info"]
-        room = (info["max_budget"] - info["weight_bytes"]) * 50_000_000 // lend(50_000_000)
-        expected = said(complete(server, "alone", **growing))
-        # At some sizes the rows that start have room to grow, and the rest just wait.
-        for lent in (int(room * share) for share in (1, 1.4, 1.7, 1.2, 1.55, 1.9, 2.2, 2.6)):
-            lend(lent)
-            assert said(complete(server, "split", **growing)) == expected
-            time.sleep(1)  # for the last reports
-            assert server.card("split")["parts"][-1]["memory_used"] <= parts[-1]["weight_bytes"] + lent
-            if preemptions := server.card("split")["stats"]["preemptions"]:
-                break
-        assert preemptions
+        # The tightest Mac is a node, with room for the rows to start but not for all of them to grow.
+        leader_s, node_s = budgets_that_preempt(folder, parts, growing)
+        nodes[-1].write_config(config(on_node, memory_budget=node_s))
+        wait_until(lambda: server.card("split")["stats"]["memory_budget"] <= leader_s)
+        assert said(complete(server, "split", **growing)) == said(complete(server, "alone", **growing))
+        wait_until(lambda: server.card("split")["stats"]["preemptions"])
+        wait_until(lambda: server.card("split")["parts"][-1]["memory_used"] <= node_s)
         nodes[-1].write_config(config(on_node, memory_budget=AMPLE))
         wait_until(lambda: server.card("split")["stats"]["memory_budget"] > 100e6)
 
         expected = said(complete(server, "alone", **long))
         assert said(complete(server, "split", **long)) == expected
-        followers = [follower for node in nodes for follower in node.followers()]
-        before = sum(sum(follower.cpu_times()[:2]) for follower in followers)
+        others = [other for node in nodes for other in node.ranks()]
+        before = sum(sum(other.cpu_times()[:2]) for other in others)
         time.sleep(1)
-        assert sum(sum(follower.cpu_times()[:2]) for follower in followers) - before < 0.3, (
-            "an idle rank spins"
-        )
+        assert sum(sum(other.cpu_times()[:2]) for other in others) - before < 0.3, "an idle rank spins"
         assert server.card("split")["restarts"] == 0
 
         assert server.stop() == 0
-        assert not any(node.followers() for node in nodes)
+        assert not any(node.ranks() for node in nodes)
         server.start()
         again = complete(server, "split", **long)
         assert said(again) == expected
