@@ -1,4 +1,4 @@
-"""The line of models that wait for memory, and the turn that each then gets."""
+"""The line of models that wait for memory, and the time slice in which each then cannot be paused."""
 
 from dataclasses import dataclass
 
@@ -6,14 +6,14 @@ from .job import Job
 from .records import State
 from .worker import Worker
 
-_BRIEF_SECONDS = 1  # a loaded model that gets its memory this soon has not waited, and earns no turn
+_BRIEF_SECONDS = 1  # a loaded model that gets its memory this soon has not waited, and earns no slice
 
 
 @dataclass
-class _Turn:
-    """It begins once the model makes new progress, and lasts at least as long as it took to get there.
+class _TimeSlice:
+    """A slice counts from the model's first new token, and lasts at least as long as it took to get there.
 
-    So however slow loading and re-reading are, they take no more than half of the time.
+    So however slow loading and prefilling again are, they take no more than half of the time.
     """
 
     waiting_since: float
@@ -26,20 +26,26 @@ class _Turn:
 class Line:
     def __init__(self) -> None:
         self._since: dict[Worker, float] = {}
-        self._turns: dict[Worker, _Turn] = {}
+        self._slices: dict[Worker, _TimeSlice] = {}
 
-    def update(self, waiting: list[Worker], now: float, turn_seconds: float) -> None:
-        for worker, turn in list(self._turns.items()):
-            if turn.began is None and worker.state is State.READY and _has_caught_up(worker, turn):
-                turn.began = now
-            over = turn.began is not None and now - turn.began >= max(turn_seconds, turn.began - turn.granted)
+    def update(self, waiting: list[Worker], now: float, slice_seconds: float) -> None:
+        for worker, time_slice in list(self._slices.items()):
+            if (
+                time_slice.began is None
+                and worker.state is State.READY
+                and _has_caught_up(worker, time_slice)
+            ):
+                time_slice.began = now
+            over = time_slice.began is not None and now - time_slice.began >= max(
+                slice_seconds, time_slice.began - time_slice.granted
+            )
             if over or not worker.resident:
-                del self._turns[worker]
+                del self._slices[worker]
         since = {}
         for worker in waiting:
-            # A model may learn only in its turn how much it needs, so it then keeps its old place.
-            turn = self._turns.get(worker)
-            since[worker] = self._since.get(worker, turn.waiting_since if turn else now)
+            # A model may learn its needs only in its slice. If it must then wait again, it keeps its place.
+            time_slice = self._slices.get(worker)
+            since[worker] = self._since.get(worker, time_slice.waiting_since if time_slice else now)
         self._since = since
 
     def in_order(self) -> list[Worker]:
@@ -48,19 +54,21 @@ class Line:
     def waited(self, worker: Worker, now: float) -> float:
         return now - self._since.get(worker, now)
 
-    def has_turn(self, worker: Worker) -> bool:
-        return worker in self._turns
+    def has_slice(self, worker: Worker) -> bool:
+        return worker in self._slices
 
     def leave(self, worker: Worker, now: float) -> None:
-        """Takes a worker that is about to get its memory out of the line, and starts its turn."""
+        """Takes a worker that is about to get its memory out of the line, and starts its time slice."""
         since = self._since.pop(worker)
-        if worker not in self._turns and (not worker.resident or now - since >= _BRIEF_SECONDS):
+        if worker not in self._slices and (not worker.resident or now - since >= _BRIEF_SECONDS):
             job = worker.jobs.oldest()
             resumed = job if job and job.begun else None
             tokens = resumed.usage().completion_tokens if resumed else 0
-            self._turns[worker] = _Turn(since, now, resumed, tokens)
+            self._slices[worker] = _TimeSlice(since, now, resumed, tokens)
 
 
-def _has_caught_up(worker: Worker, turn: _Turn) -> bool:
-    job = turn.resumed
-    return job is None or job not in worker.jobs or job.usage().completion_tokens > turn.resumed_at_token
+def _has_caught_up(worker: Worker, time_slice: _TimeSlice) -> bool:
+    job = time_slice.resumed
+    return (
+        job is None or job not in worker.jobs or job.usage().completion_tokens > time_slice.resumed_at_token
+    )

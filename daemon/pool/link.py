@@ -12,7 +12,7 @@ import zmq
 
 _MAX_PATH_BYTES = 103  # macOS's limit for a socket's path
 _NAME_BYTES = len("/mlxd-12345678/link")
-_MESSAGES_PER_TURN = 32  # so that a fast worker cannot starve the event loop
+_MESSAGES_PER_READ = 32  # so that a fast worker cannot starve the event loop
 
 # A write to a client costs many times what a token does. So when many streams run faster than a screen
 # can show, their tokens gather for up to a frame and leave together.
@@ -66,7 +66,7 @@ class WorkerLink:
         socket = self._socket
         if socket.closed or self._resting:
             return
-        for count in range(_MESSAGES_PER_TURN):
+        for count in range(_MESSAGES_PER_READ):
             if not cast(int, socket.get(zmq.EVENTS)) & zmq.POLLIN:
                 if count and self._rest_seconds >= _SHORTEST_REST_SECONDS:
                     self._loop.remove_reader(self._descriptor)

@@ -25,13 +25,13 @@ class Claim(Generic[Key]):
     occupied: int = 0  # of its present budget, what it could not give up without evicting
     too_little: int = 0  # a budget under which some of its requests have to queue
     loaded: bool = True
-    running: bool = False
+    running: bool = False  # unloading it would pause requests
     evictable: bool = True
     last_used: float = 0.0
     recently_used: bool = False
-    held: bool = False  # by the last plan
-    protected: bool = False  # it waited for its memory, and has yet to have its turn
-    overdue: bool = False  # it has waited for as long as a request should
+    held: bool = False  # the last plan gave it no new requests
+    protected: bool = False  # it waited for its memory, and its time slice has not ended
+    overdue: bool = False  # it has waited in line for `pause_after`
 
 
 @dataclass
@@ -44,7 +44,7 @@ class MemoryPlan(Generic[Key]):
 
 def plan_memory(total: int, others: Sequence[Claim[Key]], line: Sequence[Claim[Key]]) -> MemoryPlan[Key]:
     """`line` holds the models that cannot run for lack of memory, oldest first; `others` the loaded rest."""
-    planner = _Planner(total, others, line)
+    planner = _MemoryPlanner(total, others, line)
     planner.fit_budget()
     planner.serve_line()
     planner.evict_for_queued()
@@ -53,11 +53,11 @@ def plan_memory(total: int, others: Sequence[Claim[Key]], line: Sequence[Claim[K
     return planner.plan
 
 
-class _Planner(Generic[Key]):
+class _MemoryPlanner(Generic[Key]):
     def __init__(self, total: int, others: Sequence[Claim[Key]], line: Sequence[Claim[Key]]) -> None:
         self.plan = MemoryPlan[Key]()
         self._total, self._others, self._line = total, others, line
-        self._kept = {claim: claim.needed for claim in others}  # what each keeps, before the spare is divided
+        self._kept = {claim: claim.needed for claim in others}  # before the spare memory is divided
         self._kept |= {claim: claim.floor for claim in line if claim.loaded}
         self._active = {claim for claim in others if claim.running}  # those that can use more than they keep
 
@@ -109,9 +109,10 @@ class _Planner(Generic[Key]):
             spare, weights = max(0, spare - budget + claim.floor), weights - claim.weight
 
     def lend_unused(self) -> None:
-        """No prefix is evicted for a part that would stand empty. Its owner takes it back as it fills.
+        """Lend the empty part of one model's share to another whose cached prefixes exceed its own share.
 
-        Otherwise a conversation longer than its model's part would be evicted after every turn.
+        The lender takes it back as its cache fills. Without the loan, a chat longer than its model's share
+        would be evicted after every reply, while memory stood empty.
         """
         budgets = self.plan.budgets
         claims = sorted(self._kept, key=lambda claim: claim.last_used)
@@ -155,7 +156,8 @@ class _Planner(Generic[Key]):
             return self._kept[claim] - (0 if claim.evictable or force else claim.floor)
 
         def cost(claim: Claim[Key]) -> tuple[object, ...]:
-            # Keeping to those already held stops two busy models from taking turns to starve a third.
+            # Models that are already held come first. Otherwise two busy ones would be held in alternation,
+            # neither would run dry, and a third would starve.
             paused = claim in self._line
             return force and not claim.evictable, claim.running, paused, claim.protected, not claim.held
 

@@ -14,7 +14,7 @@ from .link import WorkerLink
 
 log = logging.getLogger(__name__)
 
-STOP_SECONDS = 8  # with the longest drain, within launchd's ExitTimeOut
+STOP_SECONDS = 8  # added to the longest drain, this is within launchd's ExitTimeOut
 _LAST_WORDS_SECONDS = 0.05  # a message can arrive just after the news of its sender's exit
 _MAX_LINE = 2000
 
@@ -62,7 +62,7 @@ class Process:
         return not self.killed and self._child.returncode in (0, -signal.SIGTERM, -signal.SIGKILL)
 
     def attach(self, name: str, on_report: Callable[[Report], None]) -> None:
-        """Give it to a model, which also hears what it has said so far."""
+        """Give the process to a model. `on_report` first gets the reports that it sent as the spare."""
         self._name, self._on_report = name, on_report
         while self._early:
             on_report(self._early.pop(0))

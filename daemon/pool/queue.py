@@ -69,7 +69,10 @@ class JobQueue:
         return True
 
     def after_crash(self, cause: str, from_outside: bool) -> None:
-        """A resumed reply repeats its work, so one that causes crashes does not get past the same token."""
+        """Count the crash against every running job, and fail a suspect that made no new token alone.
+
+        A resumed reply repeats its work, so one that causes crashes never gets past the same token.
+        """
         for job in self.active.values():
             job.crashes += 1
         if job := self._on_trial:

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 class LaunchStrategy:
     """One serves one worker, and changes it only through the worker's methods."""
 
-    resume_seconds = 10  # for how long a reply that has begun outlasts failures to load, as of a loose cable
+    resume_seconds = 10  # how long a begun reply outlasts failed loads, as from a disk's loose cable
 
     def first_sizes(self, model: ServedModel) -> Sizes:
         return Sizes.guessed(model)

@@ -133,7 +133,7 @@ class Supervisor:
         for worker in list(self.workers.values()):
             worker.retry_now()
             for job in [job for job in worker.jobs.waiting if not job.begun]:
-                # It has been promised nothing yet, so it goes to what its name stands for now.
+                # A request that has not begun moves to the model that its name now stands for.
                 model = catalog.models.get(job.model.name)
                 if model and model.key != job.model.key and model.load.kind == job.model.load.kind:
                     job.move_to(model)
@@ -205,7 +205,7 @@ class Supervisor:
             evictable=worker not in self._reserved and replaceable,
             recently_used=bool(worker.jobs) or now - worker.last_used < _RECENT_SECONDS,
             held=worker in self._held,
-            protected=self._line.has_turn(worker),
+            protected=self._line.has_slice(worker),
             overdue=bool(worker.jobs) and self._line.waited(worker, now) >= self._live.config.pause_after,
         )
 

@@ -33,7 +33,8 @@ T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
-_UNLOAD_SECONDS = 60  # a chunk of a long prompt and gigabytes of cache. The watchdog ends a hung one sooner
+# Enough to end a long prefill chunk and write gigabytes of cache. The watchdog ends a hung process sooner.
+_UNLOAD_SECONDS = 60
 
 
 class Worker(Borrower):
@@ -172,7 +173,7 @@ class Worker(Borrower):
                 failure = exit if exit.fatal else await self._recover(exit)
         if failure:
             self.unloadable = failure.unloadable
-            await self._live.rescan()  # its files may have moved, and then its requests go after them
+            await self._live.rescan()  # if its files have moved, its requests follow them to a new worker
         self.jobs.pause()  # any that were sent to a process that had already gone
         self.budget, self.unloading = 0, False
         if failure and not self._stop.is_set():
@@ -281,7 +282,7 @@ class Worker(Borrower):
         self.sizes, self.last_used = Sizes.measured(info), time.monotonic()
         self._backoff.forget_failures()
         self.jobs.use_files(ready.files)
-        self.jobs.dispatch(admit_new=True)  # even if held, or two models in demand would only ever load
+        self.jobs.dispatch(admit_new=True)  # even if held, or two models would evict each other unused
         self._changed()
 
     def _job_left(self, job: Job) -> None:

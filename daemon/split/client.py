@@ -60,7 +60,7 @@ class NodeClient:
         # On a connection that has failed, sending never ends.
         sending = asyncio.ensure_future(self._socket.send(encode(request)))
         try:
-            for _ in range(int(seconds / _TICK_SECONDS)):  # ticks: our own stall is not the node's fault
+            for _ in range(int(seconds / _TICK_SECONDS)):  # counts ticks, so our own stall blames no node
                 while ready := dict(await self._poller.poll(int(_TICK_SECONDS * 1000))):
                     if self._socket in ready:
                         self.round_trip = time.perf_counter() - began

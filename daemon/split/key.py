@@ -17,5 +17,5 @@ def shared_secret(config: Config) -> bytes:
 
 @lru_cache(1)
 def _stretch(key: str) -> bytes:
-    """Whoever records a handshake can try keys against it at leisure, so each try is made costly."""
+    """scrypt makes each guess costly, since a recorded handshake lets an attacker guess keys offline."""
     return hashlib.scrypt(key.encode(), salt=b"mlxd node_key", n=2**14, r=8, p=1, dklen=32)

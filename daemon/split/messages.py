@@ -17,17 +17,17 @@ SILENCE_SECONDS = 5
 MAX_MESSAGE_BYTES = 1 << 20
 
 
-class _Message(Struct, tag=True):
+class _NodeMessage(Struct, tag=True):
     pass
 
 
-class Handshake(_Message):
+class Handshake(_NodeMessage):
     """The first request, and its reply. Its shape never changes, so any two versions can be compared."""
 
     versions: dict[str, str]
 
 
-class Describe(_Message):
+class Describe(_NodeMessage):
     names: list[str]  # of one model; the first that the node knows counts
 
 
@@ -36,14 +36,14 @@ class RdmaPort(Struct, frozen=True):
     interface: str  # its IPv4 address and mask, as in 192.168.0.1/30
 
 
-class Offer(_Message):
+class Offer(_NodeMessage):
     name: str
     files: dict[str, str]  # a digest of each
     free: int  # the memory that it could give the model
     rdma: list[RdmaPort]
 
 
-class Start(_Message):
+class Start(_NodeMessage):
     name: str
     part: Part  # the node fills in its own port
     weight_bytes: int  # estimates, for the part
@@ -60,16 +60,16 @@ class Start(_Message):
                 raise ValueError(f"{peer.address} is no Mac's own address")
 
 
-class Poll(_Message):
+class Poll(_NodeMessage):
     busy: bool  # the model has requests
     pinned: bool
 
 
-class End(_Message):
+class End(_NodeMessage):
     """Its reply is the part's state just before, and comes once its memory is free."""
 
 
-class PartState(_Message):
+class PartState(_NodeMessage):
     state: Literal["waiting", "loading", "ready", "failed", "ended"]
     cause: str = ""  # why it waits, failed to load or ended
     port: int = 0
@@ -80,7 +80,7 @@ class PartState(_Message):
     wanted_by: str | None = None  # another model needs the memory, so the leader should unload this one
 
 
-class Refusal(_Message):
+class Refusal(_NodeMessage):
     cause: str
 
 

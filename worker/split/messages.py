@@ -10,11 +10,11 @@ from ..plan.ops import DiskReport, EntryKey, Plan
 from ..plan.spec import ModelSpec, Pressure
 
 
-class _Message(Struct, tag=True, array_like=True):
+class _RankMessage(Struct, tag=True, array_like=True):
     pass
 
 
-class Room(_Message):
+class Room(_RankMessage):
     """What the rank's node lends it, as in `SetBudget`. It is sent again whenever it changes."""
 
     budget: int
@@ -22,7 +22,7 @@ class Room(_Message):
     pressure: Pressure = Pressure.NORMAL
 
 
-class Loaded(_Message):
+class Loaded(_RankMessage):
     spec: ModelSpec  # of its own part
     identity: str
     activation_type: str
@@ -30,22 +30,22 @@ class Loaded(_Message):
     room: Room
 
 
-class Join(_Message):
+class Join(_RankMessage):
     identity: str  # of all parts together: a rank's caches depend on every other's weights
     ring_ports: list[int]
 
 
-class Joined(_Message):
+class Joined(_RankMessage):
     on_disk: list[tuple[EntryKey, int]] | None  # with their sizes; None if it keeps no disk cache
 
 
-class Step(_Message):
+class Step(_RankMessage):
     number: int
     plan: Plan
     stray: list[EntryKey]  # entries to drop first: some ranks read them from their disks, and others failed
 
 
-class Demand(_Message):
+class Demand(_RankMessage):
     """The leader's `Stats` in the rank's bytes, for the node that lends them."""
 
     budget: int  # the latest `Room` that the leader keeps to
@@ -55,15 +55,15 @@ class Demand(_Message):
     cached: int
 
 
-class Reported(_Message):
+class Reported(_RankMessage):
     reports: list[DiskReport]
 
 
-class Stop(_Message):
+class Stop(_RankMessage):
     pass
 
 
-class Stopped(_Message):
+class Stopped(_RankMessage):
     pass
 
 

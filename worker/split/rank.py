@@ -29,8 +29,8 @@ from . import lockstep, messages
 from .group import open_group, reserve_port
 from .messages import Demand, Join, Room, Step
 
-_TURN_SECONDS = 0.25  # the longest it runs plans before it reads its node's commands and reports
-_LULL_MS = 5  # a plan that comes within this time is taken in the same turn
+_STEP_SECONDS = 0.25  # the longest it runs plans before it reads its node's commands and reports
+_LULL_MS = 5  # a plan that comes within this time is taken in the same step
 _MAX_PLAN_BYTES = 256 << 20  # the largest plan evicts a whole cache, whose keys take 4 bytes a token
 
 
@@ -108,7 +108,7 @@ class RankService:
 
     def step(self) -> bool:
         now = time.perf_counter()
-        while time.perf_counter() < now + _TURN_SECONDS and self._socket.poll(_LULL_MS):
+        while time.perf_counter() < now + _STEP_SECONDS and self._socket.poll(_LULL_MS):
             match messages.decode_to_rank(self._socket.recv()):
                 case Step() as step:
                     self._follow(step)
