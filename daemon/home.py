@@ -87,7 +87,7 @@ class Home:
     def running_url(self) -> str | None:
         """The address of the daemon that uses this home, if one does."""
         try:
-            with self.lock.open() as file:
+            with self.lock.open(encoding="utf-8") as file:
                 return None if _try_lock(file, fcntl.LOCK_SH) else file.read() or None
         except FileNotFoundError:
             return None
@@ -100,7 +100,7 @@ class Home:
     @contextmanager
     def claim(self) -> Iterator[TextIO]:
         """Takes the lock that makes this process the home's only daemon. The URL goes in the file."""
-        with self.lock.open("a+") as file:
+        with self.lock.open("a+", encoding="utf-8") as file:
             for _ in range(_LOCK_TRIES):
                 if _try_lock(file, fcntl.LOCK_EX):
                     break
@@ -114,7 +114,7 @@ class Home:
             file.truncate(0)
             self.owner_key.unlink(missing_ok=True)
             self.owner_key.touch(0o600)
-            self.owner_key.write_text(secrets.token_hex())
+            self.owner_key.write_text(secrets.token_hex(), "utf-8")
             yield file
 
 

@@ -52,5 +52,5 @@ def recommended_working_set() -> int | None:
     if not ON_MAC:
         return None
     # Asked of a short-lived process, so that the daemon never loads MLX.
-    answer = subprocess.run([sys.executable, "-P", "-c", _ASK_METAL], capture_output=True, text=True)
+    answer = subprocess.run([sys.executable, "-P", "-c", _ASK_METAL], capture_output=True, encoding="utf-8")
     return int(answer.stdout or 0) or None

@@ -178,18 +178,17 @@ def stamp_checkpoint(folder: Path) -> Stamps:
     return Stamps.of(folder / name for name in model_files(folder).loaded)
 
 
-def stamp_files(folder: Path) -> str:
-    return stamp_checkpoint(folder).version
-
-
 def read_json(path: Path) -> Any:
     """A file that is absent declares nothing."""
     try:
-        return json.loads(path.read_bytes())
+        value = json.loads(path.read_bytes())
     except FileNotFoundError:
         return {}
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(value, list if path.name == "modules.json" else dict):
+        raise ValueError(f"{path} holds the wrong kind of JSON value: {type(value).__name__}")
+    return value
 
 
 def safetensors_header(file: Path) -> bytes:
@@ -203,7 +202,7 @@ def tensor_names(file: Path) -> list[str]:
     """A damaged file has none. Loading it reports the damage."""
     try:
         return list(json.loads(safetensors_header(file)))
-    except ValueError:
+    except (ValueError, TypeError, RecursionError):
         return []
 
 

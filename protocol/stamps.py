@@ -17,7 +17,7 @@ def stamp(path: Path) -> Stamp:
     """Empty if the path cannot be reached. Any write changes a file's ctime, which no program can set."""
     try:
         status = os.stat(path)
-    except OSError:
+    except (OSError, ValueError):
         return ()
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 

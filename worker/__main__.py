@@ -11,7 +11,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from ..protocol.checkpoint import stamp_files
+from ..protocol.checkpoint import stamp_checkpoint
 from ..protocol.codec import VERSION, installed_version
 from ..protocol.commands import Load
 from ..protocol.events import Hello, LoadFailed, Ready
@@ -81,17 +81,16 @@ def main(endpoint: str) -> int:
         link.close()
         return 1
     try:
-        files = stamp_files(Path(load.folder))
-        service = _start(load, link)
-        if stamp_files(Path(load.folder)) != files:
-            raise ValueError(f"the files in {load.folder} changed while they were read")
+        stamps = stamp_checkpoint(Path(load.folder))
+        with stamps.unchanged():
+            service = _start(load, link)
     except Exception as error:
         logging.exception("the model did not load")
         link.send(LoadFailed(_cause(error, load)))
         link.close()
         return 1
     signal.signal(signal.SIGTERM, lambda *_: stop.set())
-    link.send(Ready(service.info, files))
+    link.send(Ready(service.info, stamps.version))
     for command in early:
         service.handle(command)
     serve(service, link, stop.is_set)

@@ -13,6 +13,9 @@ def read_weights(files: Iterable[Path]) -> Weights:
     """Nothing is read until a tensor is evaluated."""
     weights: Weights = {}
     for file in files:
-        tensors: Any = mx.load(file)
+        try:
+            tensors: Any = mx.load(file)
+        except (RuntimeError, ValueError) as error:
+            raise ValueError(f"{file} is damaged or incomplete: {error}") from None
         weights |= tensors
     return weights

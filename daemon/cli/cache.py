@@ -1,5 +1,6 @@
 """`mlxd cache`. It is safe beside a running daemon, as workers treat a deleted file as a cache miss."""
 
+import os
 import time
 from contextlib import suppress
 from dataclasses import asdict, dataclass
@@ -91,7 +92,7 @@ def _model_caches(home: Home) -> list[ModelCache]:
             with suppress(FileNotFoundError):  # a worker has just evicted it
                 files.append(entry.stat())
         with suppress(FileNotFoundError):
-            model_folder = (folder / LABEL_FILE).read_text(errors="replace").removesuffix("\n")
+            model_folder = os.fsdecode((folder / LABEL_FILE).read_bytes()).removesuffix("\n")
         if files:
             size, last_used = sum(file.st_size for file in files), max(file.st_mtime for file in files)
             caches.append(ModelCache(folder, model_folder, len(files), size, last_used))

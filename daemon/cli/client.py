@@ -111,7 +111,7 @@ def find_daemon(url: str | None, api_key: str | None) -> Daemon | None:
         return Daemon(url, api_key) if url else None
     with suppress(ConfigError):
         api_key = api_key or next(iter(read_config(home).api_keys), None)
-    return Daemon(own, api_key, home.owner_key.read_text() if home.owner_key.exists() else None)
+    return Daemon(own, api_key, home.owner_key.read_text("utf-8") if home.owner_key.exists() else None)
 
 
 def own_daemon(api_key: str | None) -> Daemon | None:

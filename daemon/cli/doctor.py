@@ -83,7 +83,7 @@ def _mlx() -> Finding:
         return Finding(
             "mlx", "error", "This Python is for Intel. MLX needs Apple silicon and an arm64 Python."
         )
-    trial = subprocess.run([sys.executable, "-P", "-c", _TRY_MLX], capture_output=True, text=True)
+    trial = subprocess.run([sys.executable, "-P", "-c", _TRY_MLX], capture_output=True, encoding="utf-8")
     if trial.returncode:
         cause = trial.stderr.strip().rpartition("\n")[2] or f"exit status {trial.returncode}"
         return Finding("mlx", "error", f"MLX does not run: {cause}")

@@ -12,7 +12,7 @@ from ..mac import ON_MAC
 def describe_machine() -> str:
     if ON_MAC:
         chip = subprocess.check_output(
-            ["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"], text=True
+            ["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"], encoding="utf-8"
         ).strip()
         system = f"macOS {platform.mac_ver()[0]}"
     else:

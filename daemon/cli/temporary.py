@@ -32,7 +32,7 @@ def own_server(api_key: str | None) -> Iterator[Daemon]:
     home = Home.find()
     refuse_on_node(home)
     home.create()
-    with home.users_lock.open("a") as lock:
+    with home.users_lock.open("ab") as lock:
         fcntl.flock(lock, fcntl.LOCK_SH)  # waits while a temporary server stops
         started = None if home.running_url() else _start(home, api_key)
         daemon = find_daemon(None, api_key)

@@ -185,5 +185,5 @@ def _kind(folder: Path, config: dict[str, Any], has_modules: bool) -> tuple[Mode
 def _json(path: Path) -> Any:
     try:
         return read_json(path)
-    except (ValueError, RecursionError) as error:
+    except ValueError as error:
         raise Unusable(str(error)) from None

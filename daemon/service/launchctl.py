@@ -120,7 +120,7 @@ def _attempts(seconds: float) -> Iterator[None]:
 
 
 def _run(command: list[str]) -> subprocess.CompletedProcess[str]:
-    return subprocess.run(command, capture_output=True, text=True, errors="replace")
+    return subprocess.run(command, capture_output=True, encoding="utf-8", errors="replace")
 
 
 def _check(result: subprocess.CompletedProcess[str]) -> None:

@@ -17,7 +17,9 @@ def own_ports() -> list[RdmaPort]:
     listed = []
     if program := shutil.which("ibv_devices"):
         with suppress(OSError, subprocess.SubprocessError):
-            listed = subprocess.run([program], capture_output=True, text=True, timeout=5).stdout.split()
+            listed = subprocess.run(
+                [program], capture_output=True, encoding="utf-8", timeout=5
+            ).stdout.split()
     return [
         RdmaPort(f"rdma_{name}", f"{address.address}/{address.netmask}")
         for name, addresses in psutil.net_if_addrs().items()

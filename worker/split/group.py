@@ -29,7 +29,7 @@ def reserve_port(part: Part) -> socket.socket:
 
 def open_group(part: Part, ports: list[int]) -> mx.distributed.Group:
     addresses = [f"{peer.address}:{port}" for peer, port in zip(part.peers, ports, strict=True)]
-    with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
+    with tempfile.NamedTemporaryFile("w", encoding="utf-8", suffix=".json") as file:
         os.environ["MLX_RANK"] = str(part.rank)
         if part.backend == "ring":
             json.dump([[address] for address in addresses], file)

@@ -134,7 +134,7 @@ def serving(contender: Contender, home: str) -> Iterator[Daemon]:
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("MLXD_")}
     command = [*contender.command, "--port", str(port)]
     with (
-        tempfile.TemporaryFile("w+", errors="replace") as log,
+        tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace") as log,
         child(command, env=inherited | {"MLXD_HOME": home}, stdout=log, stderr=log) as process,
     ):
         while not server.answers():

@@ -35,7 +35,7 @@ SETTINGS = f'memory_budget = {BUDGET}\ndisk_cache_size = "50MB"\nhang_timeout = 
 KEYS = 'api_keys = ["key"]\n'
 RELOADS = ("max_queue = 100\n", "defaults.top_k = 5\n", "defaults.max_batch = 16\n", "mistake = true\n", "")
 CLEAR_ERRORS = {"when it ran alone": "blamed", "its worker crashed": "crash loops", "missing": "missing"}
-CLEAR_ERRORS |= {"changed while they were read": "missing"}
+CLEAR_ERRORS |= {"while the model was using it": "missing"}
 
 
 class Chaos:

@@ -170,3 +170,26 @@ def test_an_mlx_vlm_adapter_is_applied_once_its_scale_is_stated(tiny_model, tmp_
         assert "saved by mlx-vlm" in answer(worker, raw(PROMPT, 8, adapter=str(bare))).failed.message
         tokens = answer(worker, raw(PROMPT, 8, adapter=str(stated))).tokens
         assert [tokens] == tiny.plain_greedy(folder, [PROMPT], 8, tuned)
+
+
+@pytest.mark.parametrize(
+    ("name", "spoil", "cause"),
+    [
+        ("config.json", lambda data: b"\xef\xbb\xbf" + data, None),
+        ("generation_config.json", lambda data: data.decode().encode("utf-16"), None),
+        (INDEX, lambda data: b"[" * 100_000, None),
+        ("config.json", lambda data: data.replace(b": 64", b': "64"'), "values in .*config.json"),
+        ("generation_config.json", lambda data: b"null", "generation_config.json holds the wrong kind"),
+        ("model.safetensors", lambda data: data[: len(data) // 2], "model.safetensors is damaged"),
+    ],
+)
+def test_an_untidy_file_is_read_or_named(tiny_model, tmp_path, name, spoil, cause):
+    original = tiny_model("full")
+    file = shutil.copytree(original, tmp_path / "model") / name
+    file.write_bytes(spoil(file.read_bytes() if file.exists() else b""))
+    if cause:
+        with pytest.raises(ValueError, match=cause):
+            Worker(file.parent)
+    else:
+        with Worker(file.parent) as worker:
+            assert [answer(worker, raw(PROMPT, 4)).tokens] == tiny.plain_greedy(original, [PROMPT], 4)

@@ -13,6 +13,7 @@ import mlx.core as mx
 
 from ....protocol.adapter import MLX_WEIGHTS, adapter_files
 from ....protocol.checkpoint import read_json
+from ...weights import read_weights
 
 _MLX_TENSOR = re.compile(r"(.+)\.(lora_a|lora_b|m|A|B)")  # A and B are mlx-vlm's names
 _PEFT_TENSOR = re.compile(
@@ -54,8 +55,6 @@ class AdapterWeights:
 def read_adapter(folder: Path) -> AdapterWeights:
     config_file, weights_file = adapter_files(folder)
     config, is_mlx = read_json(config_file), weights_file.name == MLX_WEIGHTS
-    if not isinstance(config, dict):
-        raise ValueError(f"{config_file.name} holds no JSON object")
     scale = _mlx_scale(config) if is_mlx else _peft_scale(config)
     updates = {}
     for path, parts in _by_layer(weights_file, _MLX_TENSOR if is_mlx else _PEFT_TENSOR).items():
@@ -72,11 +71,8 @@ def read_adapter(folder: Path) -> AdapterWeights:
 
 
 def _by_layer(file: Path, pattern: re.Pattern[str]) -> dict[str, dict[str, mx.array]]:
-    try:
-        tensors: Any = mx.load(file)
-        mx.eval(tensors)  # now, while the caller watches the file for changes
-    except (RuntimeError, ValueError) as error:
-        raise ValueError(f"{file.name} is damaged or incomplete: {error}") from None
+    tensors = read_weights([file])
+    mx.eval(tensors)  # now, while the caller watches the file for changes
     layers: dict[str, dict[str, mx.array]] = defaultdict(dict)
     for name, tensor in sorted(tensors.items()):
         if not (match := pattern.fullmatch(name)) or (match[2] in _ROLES and name.endswith(".bias")):
@@ -119,6 +115,6 @@ def _peft_scale(config: dict[str, Any]) -> Callable[[str, int], float]:
 
 
 def _number(value: object, key: str) -> float:
-    if not isinstance(value, int | float):
+    if not isinstance(value, int | float) or not math.isfinite(value):
         raise ValueError(f"its config gives no number for {key}")
     return value

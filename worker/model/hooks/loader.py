@@ -1,7 +1,8 @@
 """mlx-lm's loader, made to read exactly the files that mlxd chose."""
 
+import json
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -9,13 +10,16 @@ from typing import Any
 import mlx.nn as nn
 from mlx_lm import utils
 
+from ....protocol.checkpoint import read_json
+from ...weights import read_weights
 from .replace import replaced
 
 
 def load_model(folder: Path, shards: Sequence[Path], **options: Any) -> tuple[Any, dict[str, Any]]:
     """A model whose weights are not read yet, and its config. `options` are those of mlx-lm's `load_model`.
 
-    mlx-lm takes no list of files, and loads all that match a pattern. So its search is replaced.
+    mlx-lm takes no list of files, and loads all that match a pattern. So its search is replaced. So is
+    its JSON reader, which refuses the byte-order mark that some editors write.
     """
     searches: list[str] = []
 
@@ -23,8 +27,23 @@ def load_model(folder: Path, shards: Sequence[Path], **options: Any) -> tuple[An
         searches.append(pattern)
         return [str(shard) for shard in shards]
 
-    with replaced(utils, "glob", SimpleNamespace(glob=search)) if hasattr(utils, "glob") else nullcontext():
-        loaded = utils.load_model(folder, lazy=True, **options)
+    stand_ins = {
+        "glob": SimpleNamespace(glob=search),
+        "json": SimpleNamespace(**vars(json) | {"load": lambda file: read_json(Path(file.name))}),
+    }
+    with ExitStack() as stack:
+        for name in stand_ins.keys() & vars(utils):
+            stack.enter_context(replaced(utils, name, stand_ins[name]))
+        try:
+            loaded = utils.load_model(folder, lazy=True, **options)
+        except RuntimeError:
+            read_weights(shards)  # names the damaged file, which mlx-lm's error does not
+            raise
+        except (ArithmeticError, AssertionError, KeyError, TypeError) as error:
+            cause = " ".join(repr(error).split())[:300]
+            raise ValueError(
+                f"no model can be built from the values in {folder}/config.json: {cause}"
+            ) from error
     if not searches and set(shards) != set(folder.glob("model*.safetensors")):
         raise ValueError("this version of mlx-lm cannot be told which of the folder's weight files to load")
     return loaded
