@@ -6,10 +6,11 @@ from collections import defaultdict
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from .stamps import Stamps
+from .stamps import Stamp, Stamps, stamp
 
 ENCODER_TYPES = ("bert", "camembert", "modernbert", "mpnet", "nomic_bert", "roberta", "xlm-roberta")
 INDEX = "model.safetensors.index.json"
@@ -25,6 +26,8 @@ _TOWER_SIDECARS = (
     *("optiq/optiq_vision.safetensors", "optiq_vision.safetensors"),
     *("model-vision.safetensors", "model-visual.safetensors", "model_visual.safetensors"),
 )
+_OTHER_WEIGHTS = (".gguf", ".bin", ".pt", ".pth", ".onnx", ".npz", ".h5", ".safetensors")
+_UNFINISHED = "its download is unfinished"
 _TEMPLATES = "additional_chat_templates"
 _METADATA = (".json", ".jsonl", ".jinja", ".model", ".tiktoken", ".txt", ".py")
 # The metadata that a load may read. Notes and logs have the same suffixes, and must not reload a model.
@@ -100,12 +103,10 @@ def _select_shards(names: set[str], indexed: set[str]) -> list[str]:
     if indexed and indexed <= names:
         return sorted(indexed)
     candidates = sorted(name for name in names if re.fullmatch(r"model[^/]*\.safetensors", name))
-    if not candidates and indexed:
-        raise IncompleteCheckpoint("has none of its weight files: its download is unfinished")
     if not candidates:
-        raise IncompleteCheckpoint(
-            "has no model*.safetensors file (GGUF and PyTorch weights cannot be served)"
-        )
+        has_others = any(name.endswith(_OTHER_WEIGHTS) for name in names) and not indexed
+        cause = "GGUF and PyTorch weights cannot be served" if has_others else _UNFINISHED
+        raise IncompleteCheckpoint(f"has no model*.safetensors file: {cause}")
     series: dict[tuple[str, int], list[str]] = defaultdict(list)  # by prefix and number of shards
     for name in candidates:
         if numbered := _NUMBERED_SHARD.fullmatch(name):
@@ -119,7 +120,7 @@ def _select_shards(names: set[str], indexed: set[str]) -> list[str]:
     whole = [files for (_, total), files in series.items() if len(files) >= total]
     if not whole:
         (_, total), files = next(iter(series.items()))
-        raise IncompleteCheckpoint(f"has {len(files)} of its {total} weight files: finish the download")
+        raise IncompleteCheckpoint(f"has {len(files)} of its {total} weight files: {_UNFINISHED}")
     if len(whole) > 1:
         raise IncompleteCheckpoint(
             f"has several sets of weights ({', '.join(files[0] for files in whole)}), "
@@ -151,7 +152,8 @@ def model_files(folder: Path) -> ModelFiles:
     """`select_files` for a folder on disk. A link whose target is missing counts as absent."""
 
     def read(name: str) -> Any:
-        return read_json(folder / name)
+        path = folder / name
+        return _short_index(path, stamp(path)) if path.name == INDEX else read_json(path)
 
     sidecars = (name.rpartition("/")[0] for name in _HEAD_SIDECARS + _TOWER_SIDECARS)
     places = {_TEMPLATES, *sidecars, *_module_folders(["modules.json"], read)}
@@ -160,6 +162,12 @@ def model_files(folder: Path) -> ModelFiles:
         return select_files(names, read)
     except IncompleteCheckpoint as error:
         raise IncompleteCheckpoint(f"{folder} {error}") from None
+
+
+@lru_cache(1024)
+def _short_index(path: Path, version: Stamp) -> Any:
+    """The index with one entry for each shard. Parsing a large one holds the GIL for 30 ms at every scan."""
+    return {"weight_map": {shard: shard for shard in read_json(path)["weight_map"].values()}}
 
 
 def _files_in(folder: Path) -> list[Path]:
@@ -201,8 +209,8 @@ def safetensors_header(file: Path) -> bytes:
 def tensor_names(file: Path) -> list[str]:
     """A damaged file has none. Loading it reports the damage."""
     try:
-        return list(json.loads(safetensors_header(file)))
-    except (ValueError, TypeError, RecursionError):
+        return list(json.loads(safetensors_header(file)).keys())
+    except (ValueError, AttributeError, RecursionError):
         return []
 
 

@@ -36,7 +36,7 @@ class VisionSupport(NamedTuple):
 def tower_files(folder: Path) -> list[Path]:
     """The files that may hold the tower's weights. Where two have a tensor, the later one's is used."""
     files = model_files(folder)
-    return [folder / name for name in files.shards + files.tower]
+    return [folder / name for name in files.tower + files.shards]
 
 
 def vision_support(folder: Path, config: dict[str, Any]) -> VisionSupport:

@@ -19,6 +19,7 @@ from ...protocol.vision import vision_support
 from ..mac import ON_MAC
 from .architectures import why_unsupported
 from .deadline import read_in_time
+from .variants import place_in_cache
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.txt", "vocab.json")
 
@@ -68,6 +69,9 @@ def _read(folder: Path) -> Checkpoint:
     if not (inner / "config.json").exists():
         if any(inner.glob("*.gguf")):
             raise Unusable(f"{inner} holds GGUF weights, which MLX cannot serve: get an MLX conversion")
+        in_cache = folder.name.startswith("models--") or place_in_cache(folder)
+        if in_cache and not any(inner.glob("*.*")):
+            raise Unusable(f"{inner} has no config.json: its download is unfinished")
         raise Unusable(f"{inner} has no config.json")
     # The stamps come before the reads, so that a change in between shows at the next request.
     config_stamp, config = Stamps.of([inner / "config.json"]), _json(inner / "config.json")
@@ -108,12 +112,11 @@ def _read(folder: Path) -> Checkpoint:
 
 def _revisions(folder: Path) -> list[Path]:
     """For a folder in the Hugging Face cache, the paths that change when another revision arrives."""
-    for snapshots in folder.parents[:2]:  # a variant such as `4bit` lies one further down
-        if snapshots.name == "snapshots":
-            variant = folder.relative_to(snapshots).parts[1:]
-            others = (snapshot.joinpath(*variant) for snapshot in snapshots.iterdir())
-            return [snapshots, snapshots.parent / "refs/main", *others]
-    return []
+    if not (place := place_in_cache(folder)):
+        return []
+    repository, variant = place
+    snapshots = repository / "snapshots"
+    return [snapshots, repository / "refs/main", *(snapshot / variant for snapshot in snapshots.iterdir())]
 
 
 def loaded_bytes(size: int, config: dict[str, Any]) -> int:
@@ -168,7 +171,7 @@ def _kind(folder: Path, config: dict[str, Any], has_modules: bool) -> tuple[Mode
     if has_modules:
         return "rerank" if cross_encoder else "embed", encoder or rotary
     # Only its name tells an early Qwen3-Reranker, or a conversion of it, from a chat model.
-    name = folder.parent.parent.name if folder.parent.name == "snapshots" else folder.name
+    name = place[0].name if (place := place_in_cache(folder)) else folder.name
     if config.get("model_type") == "qwen3" and "qwen3-reranker" in name.lower():
         return "rerank", True
     if encoder:

@@ -10,7 +10,7 @@ from ..home import Home
 from .checkpoint import Unusable, read_checkpoint
 from .deadline import read_in_time
 from .schema import Config
-from .variants import variants_in
+from .variants import place_in_cache, variants_in
 
 _DEPTH = 2  # MODEL or PUBLISHER/MODEL
 
@@ -71,14 +71,6 @@ def _repository_models(repository: Path) -> Iterator[tuple[str, Path]]:
     roots = [root for root in snapshots if not variants or (root / "config.json").exists()]
     yield name, _first_whole(roots + folders or [repository])
     yield from ((f"{name}/{folder.name}", folder) for folder in folders)
-
-
-def place_in_cache(folder: Path) -> tuple[Path, str] | None:
-    """For a model's folder in the Hugging Face cache, its repository, and its variant or ""."""
-    for snapshot, variant in ((folder, ""), (folder.parent, folder.name)):
-        if snapshot.parent.name == "snapshots" and snapshot.parent.parent.name.startswith("models--"):
-            return snapshot.parent.parent, variant
-    return None
 
 
 def current_revision(folder: Path) -> Path:

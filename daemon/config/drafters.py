@@ -12,7 +12,7 @@ from pathlib import Path
 from ...protocol.checkpoint import read_json
 from ...protocol.drafters import drafter_kind, why_mismatched
 from .checkpoint import Checkpoint, Unusable, read_checkpoint
-from .discovery import place_in_cache
+from .variants import place_in_cache
 
 # Words at the end of a name that tell how it was converted, and not what it is. `qat` is not one: such a
 # model was trained further, and has drafters of its own.

@@ -25,6 +25,14 @@ def variants_in(folder: Path) -> list[str]:
     ]
 
 
+def place_in_cache(folder: Path) -> tuple[Path, str] | None:
+    """For a model's folder in the Hugging Face cache, its repository, and its variant or ""."""
+    for snapshot, variant in ((folder, ""), (folder.parent, folder.name)):
+        if snapshot.parent.name == "snapshots" and snapshot.parent.parent.name.startswith("models--"):
+            return snapshot.parent.parent, variant
+    return None
+
+
 def _preference(variant: str) -> tuple[bool, int, str]:
     number = re.search(r"(?i)(\d+)[-_]?bit|(?:q|fp?|int)(\d+)", variant)
     bits = int(number[1] or number[2]) if number else 0

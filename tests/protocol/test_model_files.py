@@ -44,9 +44,10 @@ def test_only_one_set_of_shards_is_the_model(names, indexed, shards):
         ([*series(3)[:2], SINGLE], series(3), "2 of its 3 weight files"),
         (series(3)[1:], None, "2 of its 3 weight files"),
         ([], series(3), "unfinished"),
+        (["config.json", "tokenizer.model"], None, "unfinished"),
         ([*series(2), SINGLE], None, "several sets of weights"),
         ([*series(2), SINGLE], series(5), "several sets of weights"),
-        (["pytorch_model.bin", "4bit/model.safetensors"], None, r"no model\*.safetensors"),
+        (["pytorch_model.bin", "4bit/model.safetensors"], None, "PyTorch weights cannot be served"),
     ],
 )
 def test_files_that_are_not_one_model_are_refused_with_the_cause(names, indexed, cause):

@@ -10,9 +10,10 @@ from typing import Any
 from aiohttp import web
 from pydantic import model_validator
 
-from ....protocol.commands import Load
 from ....protocol.events import ModelInfo
+from ...config.catalog import WorkerKey
 from ...config.formats import describe_models
+from ...config.live import LIVE_CONFIG
 from ...pool import POOL
 from ...pool.records import ModelCard, State
 from ..body import Body
@@ -64,8 +65,8 @@ async def show(request: web.Request, body: OllamaModelRequest) -> web.Response:
     card = _card(request, body)
     info = card.info
     if info is None and card.kind == "generate" and card.offered:
-        load = request.app[POOL].load_command(card.name)
-        info = await asyncio.get_running_loop().run_in_executor(_DESCRIBERS, _describe, load, card.modified)
+        key = request.app[LIVE_CONFIG].catalog.find(card.name).key
+        info = await asyncio.get_running_loop().run_in_executor(_DESCRIBERS, _describe, key)
     return json_response(
         {
             "modified_at": datetime.fromtimestamp(card.modified, UTC),
@@ -121,5 +122,6 @@ def _capabilities(card: ModelCard, info: ModelInfo | None) -> list[str]:
 
 
 @lru_cache(256)
-def _describe(load: Load, modified: float) -> ModelInfo:
+def _describe(key: WorkerKey) -> ModelInfo:
+    load, _ = key
     return describe_models([load])[0]
