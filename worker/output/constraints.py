@@ -1,34 +1,31 @@
-"""The grammar of a whole reply: a free thought, then the constrained answer or calls."""
+"""Writes the grammar of a whole reply: a free thought, then the constrained answer or calls.
+
+A small schema can take any time or memory here, so this runs in a child process (see `grammar_cache`).
+"""
 
 import json
-import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
 
-import msgspec
-from llguidance import grammar_from, regex_to_lark
+import psutil
 from msgspec.structs import replace
 
 from ...protocol.errors import RequestError
 from ...protocol.generation import Chat, Constraint, Tool
-from ...protocol.validation import check
+from ...protocol.validation import problem
 from ..formats.calls import Schemas
 from ..formats.format import Format, Opening
-from ..remembered import Remembered
 from ..steering.exactness import rules_are_exact
-from ..steering.grammar import Compiler
 from ..steering.lark import SPACE, Lark
 from ..steering.patterns import with_portable_patterns
 from ..steering.rewrite import Enforced, Strength, enforceable
 from ..steering.schema import Unenforceable
+from ..steering.sources import as_lark, parse_json
+from ..steering.trial import Trial
 
 MAX_SOURCE = 256 << 10
-
-_REMEMBERED_CHARACTERS = 4 << 20
-_LARK_TEXT = re.compile(r'"(?:\\.|[^"\\\n])*"|//.*|#.*|/(?:\\.|[^/\\\n])+/')
 
 
 def allows_parallel_calls(chat: Chat) -> bool:
@@ -60,52 +57,59 @@ class ReplyGrammar:
         return [*([self.answer.source] if self.answer else ()), *(self.calls.sources if self.calls else ())]
 
 
-class ReplyGrammars:
-    """Writes grammars for the replies that start in one way, and remembers them for an agent's next turn."""
+@dataclass(frozen=True, eq=False)
+class ReplyStart:
+    """What a grammar needs to know of the model, and of where the prompt leaves off."""
 
-    def __init__(
-        self,
-        compiler: Compiler,
-        format: Format,
-        marker_tokens: dict[str, int],
-        opening: Opening,
-        has_call_token: bool = False,
-    ) -> None:
-        self._compiler, self._format, self._marker_tokens = compiler, format, marker_tokens
-        self._opening, self._has_call_token = opening, has_call_token
-        self._written: Remembered[bytes, ReplyGrammar] = Remembered(_REMEMBERED_CHARACTERS)
+    format: Format
+    marker_tokens: dict[str, int]
+    opening: Opening
+    has_call_token: bool = False
 
-    def of(self, constraint: Constraint | None, chat: Chat) -> ReplyGrammar:
-        required = chat.tool_choice == "required"
-        tools = chat.tools if chat.tool_choice != "none" else ()
-        if not (constraint or required or any(tool.strict for tool in tools)):
-            return ReplyGrammar()
-        asked = msgspec.msgpack.encode((constraint, replace(chat, messages=(), date=None)))
-        if (grammar := self._written.get(asked)) is None:
-            answer = self._answer(constraint) if constraint and not required else None
-            calls = self._calls(chat, beside_answer=answer is not None) if tools else None
-            grammar = ReplyGrammar(answer, calls, self._thought_calls(chat, calls) if calls else "")
-            self._written.put(asked, grammar, sum(map(len, (asked, *grammar.sources, grammar.thought_calls))))
-        return grammar
+
+def write_grammar(
+    start: ReplyStart, constraint: Constraint | None, chat: Chat, strongest: Strength
+) -> tuple[ReplyGrammar, int]:
+    """Also returns about how many bytes it takes once compiled. `strongest` is the first strength to try."""
+    writer, process = _Writer(start, strongest), psutil.Process()
+    before = process.memory_info().rss
+    grammar = writer.write(constraint, chat)
+    return grammar, process.memory_info().rss - before
+
+
+class _Writer:
+    def __init__(self, start: ReplyStart, strongest: Strength) -> None:
+        self._format, self._marker_tokens, self._opening = start.format, start.marker_tokens, start.opening
+        self._has_call_token = start.has_call_token
+        self._strengths = [strength for strength in Strength if Strength.NONE < strength <= strongest]
+        self._trial = Trial(start.marker_tokens.values())
+
+    def write(self, constraint: Constraint | None, chat: Chat) -> ReplyGrammar:
+        answer = self._answer(constraint) if constraint and chat.tool_choice != "required" else None
+        may_call = chat.tools and chat.tool_choice != "none"
+        calls = self._calls(chat, beside_answer=answer is not None) if may_call else None
+        return ReplyGrammar(answer, calls, self._thought_calls(chat, calls) if calls else "")
 
     def _answer(self, constraint: Constraint) -> AnswerGrammar:
         if len(constraint.source) > MAX_SOURCE:
             raise RequestError(f"the schema or grammar is too large: the limit is {MAX_SOURCE} characters")
         if constraint.kind != "json_schema":
-            source = _as_lark(constraint)
+            source = as_lark(constraint)
             padding = "".join(
-                space for space in SPACE if not self._compiler.can_start_with(_joined(source), space)
+                space for space in SPACE if not self._trial.can_start_with(_joined(source), space)
             )
             main = self._answer_source(lambda lark: f"{lark.space(padding)} @answer")
-            return AnswerGrammar(_joined(main, {"name": "answer", "lark_grammar": source}), padding)
+            whole = _joined(main, {"name": "answer", "lark_grammar": source})
+            self._trial.check(whole)
+            return AnswerGrammar(whole, padding)
 
         def source_of(schema: dict[str, Any]) -> str:
             return _joined(self._answer_source(lambda lark: f"{lark.space()} {lark.json(schema)}"))
 
-        schema = with_portable_patterns(_parse(constraint.source, Any))
+        schema = with_portable_patterns(parse_json(constraint.source, Any))
         enforced = self._strongest(schema, source_of)
         if enforced.loose:
-            _check_schema("the answer", json.dumps(schema))
+            _check_schema("the answer", schema)
         return AnswerGrammar(source_of(enforced.schema), SPACE, schema if enforced.loose else None)
 
     def _calls(self, chat: Chat, beside_answer: bool) -> CallGrammar:
@@ -116,7 +120,7 @@ class ReplyGrammars:
             for tool in tools
             if required or tool.strict
         ]
-        enforced = {tool.name: enforceable(tool.parameters, Strength.ALL) for tool in strict}
+        enforced = {tool.name: enforceable(tool.parameters, self._strengths[0]) for tool in strict}
         if len(json.dumps([each.schema for each in enforced.values()])) > MAX_SOURCE:
             raise RequestError(f"the tools to enforce are too large: the limit is {MAX_SOURCE} characters")
 
@@ -128,7 +132,7 @@ class ReplyGrammars:
                 schemas, allows_parallel_calls(chat), not (required or beside_answer)
             )
             for source in sources:
-                self._compiler.check(source)
+                self._trial.check(source)
             checked = {
                 tool.name: tool.parameters for tool in strict if self._needs_check(enforced[tool.name])
             }
@@ -136,11 +140,11 @@ class ReplyGrammars:
 
         try:
             result = grammar()
-        except Unenforceable:
-            enforced = {tool.name: self._strongest_alone(tool) for tool in strict}  # one loosens no other
+        except Unenforceable:  # each tool is tried alone, so that a hard schema loosens no other
+            enforced = {tool.name: self._strongest_alone(tool) for tool in strict}
             result = grammar()
         for name, schema in result.checked.items():
-            _check_schema(f"the tool {name!r}", json.dumps(schema))
+            _check_schema(f"the tool {name!r}", schema)
         return result
 
     def _thought_calls(self, chat: Chat, calls: CallGrammar) -> str:
@@ -159,10 +163,10 @@ class ReplyGrammars:
         )
 
     def _strongest(self, schema: Any, source_of: Callable[[dict[str, Any]], str]) -> Enforced:
-        for strength in (Strength.ALL, Strength.SIMPLE, Strength.STRUCTURE):
+        for strength in self._strengths:
             enforced = enforceable(schema, strength)
             with suppress(Unenforceable):
-                self._compiler.check(source_of(enforced.schema))
+                self._trial.check(source_of(enforced.schema))
                 return enforced
         return enforceable(schema, Strength.NONE)
 
@@ -183,37 +187,11 @@ class ReplyGrammars:
         return [_joined(lark.source(f"{start} {rule}")) for rule in rules]
 
 
-@lru_cache(256)
-def _check_schema(subject: str, source: str) -> None:
+def _check_schema(subject: str, schema: Any) -> None:
     """A schema that the validator cannot take is refused now, and not when the reply has ended."""
-    check(subject, json.loads(source), None)
+    if found := problem(subject, schema, None):
+        raise RequestError(found)
 
 
 def _joined(main: str, *others: dict[str, str]) -> str:
     return json.dumps({"grammars": [{"lark_grammar": main}, *others]})
-
-
-def _as_lark(constraint: Constraint) -> str:
-    if constraint.kind == "regex":
-        return f"start: /{regex_to_lark(constraint.source, 'dw')}/" if constraint.source else 'start: ""'
-    if constraint.kind == "choice":
-        choices = _parse(constraint.source, list[str])
-        if not choices:
-            raise RequestError("the list of choices is empty")
-        return "start: CHOICE\nCHOICE: " + " | ".join(map(Lark({}).quote, choices))
-    source = constraint.source
-    if "::=" in _LARK_TEXT.sub("", source):
-        try:
-            source = grammar_from("gbnf", source)
-        except ValueError as error:
-            raise RequestError(f"the grammar is not valid: {error}") from error
-    if "<" in _LARK_TEXT.sub("", source):
-        raise RequestError("a grammar cannot name special tokens")
-    return source
-
-
-def _parse(source: str, kind: Any) -> Any:
-    try:
-        return msgspec.json.decode(source, type=kind)
-    except msgspec.DecodeError as error:
-        raise RequestError(f"the schema or list of choices is not valid: {error}") from error

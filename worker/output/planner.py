@@ -17,13 +17,15 @@ from ..steering.grammar import Compiler
 from ..steering.lark import SPACE
 from ..steering.masks import without
 from ..steering.thinking import ThinkingLimit, TokenTables
-from .constraints import ReplyGrammars, allows_parallel_calls
+from .constraints import ReplyStart, allows_parallel_calls
+from .grammar_cache import GrammarCache, needs_grammar
 from .reply import ReplyPlan
 from .router import Expectation
 
 MAX_WRAP_UP = 2000
 
 _PLAIN = Format()
+_RAW_START = ReplyStart(_PLAIN, {}, Opening.ANSWER)
 _USUAL_THOUGHT = ThoughtMarkers("<think>", "</think>")
 
 
@@ -36,7 +38,8 @@ class Planner:
         self._control = re.compile(f"({any_of(controls)})")
         self._marker_tokens = {name: controls[name] for name in self._controls_in(*format.texts)}
         self._markers = Markers([*dict.fromkeys([*self._marker_tokens, *controls])], vocabulary.hidden)
-        # Past the number of symbols, a token stands for what the client would see of it.
+        # The parser reads a control token as one private character. There are only 2,048 of those, so any
+        # further token is read as the text that the client would see.
         self._symbols = {
             token: self._markers.symbols.get(name, "" if name in vocabulary.hidden else name)
             for name, token in controls.items()
@@ -56,13 +59,11 @@ class Planner:
             self._own_token(calls.opener, format.message_texts) if calls and not calls.bare else frozenset()
         )
         table = vocabulary.bytes[: vocabulary.width]
-        self._compiler = Compiler(table, vocabulary.control_ids, self._ends, encoder.exact)
-        self._raw_grammars = ReplyGrammars(self._compiler, _PLAIN, {}, Opening.ANSWER)
-        self._chat_grammars = {
-            opening: ReplyGrammars(
-                self._compiler, format, self._marker_tokens, opening, self.can_forbid_calls
-            )
-            for opening in Opening
+        self._grammars = GrammarCache(
+            Compiler(table, vocabulary.control_ids, self._ends, self._call_openers, encoder.exact)
+        )
+        self._chat_starts = {
+            opening: ReplyStart(format, self._marker_tokens, opening, self.can_forbid_calls) for opening in Opening
         }
         self._tables = TokenTables(table)
 
@@ -75,8 +76,10 @@ class Planner:
     ) -> ReplyPlan:
         """All that follows a raw prompt is content."""
         grammar, expectation = None, Expectation(stops=generation.stop, min_indent=min_indent)
-        if answer := self._raw_grammars.of(generation.constraint, Chat(())).answer:
-            grammar = self._compiler.grammar([answer.source], [])
+        if generation.constraint:
+            written, grammar = self._grammars.get(_RAW_START, generation.constraint, Chat(()))
+            answer = written.answer
+            assert answer
             expectation = replace(
                 expectation, constrained=True, padding=answer.padding, checked_answer=answer.checked
             )
@@ -95,12 +98,11 @@ class Planner:
         """`budget` is the most tokens that a thought may have."""
         tools = {tool.name: tool.parameters for tool in chat.tools if chat.tool_choice != "none"}
         required = chat.tool_choice == "required"
-        written = self._chat_grammars[rendered.opening].of(generation.constraint, chat)
-        answer, calls, grammar = written.answer, written.calls, None
-        if written.sources:
-            grammar = self._compiler.grammar(written.sources, self._encoder.exact(rendered.prefill.encode()))
-        if grammar and written.thought_calls:
-            grammar = self._compiler.with_thought_calls(grammar, written.thought_calls, self._call_openers)
+        answer = calls = grammar = None
+        if needs_grammar(generation):
+            written, grammar = self._grammars.get(self._chat_starts[rendered.opening], generation.constraint, chat)
+            answer, calls = written.answer, written.calls
+            grammar = grammar.after(self._encoder.exact(rendered.prefill.encode()))
 
         constrained = required or answer is not None
         padding = SPACE if required else answer.padding if answer else ""

@@ -13,13 +13,13 @@ _RULES = frozenset(
 
 
 def rules_are_exact(root: dict[str, Any]) -> bool:
-    """For a schema that `rewrite` has left. False also where it cannot be shown."""
+    """Takes a schema from `rewrite`. False when in doubt."""
     return all(_is_exact(root, schema) for schema in _schemas(root))
 
 
 def _is_exact(root: dict[str, Any], schema: dict[str, Any]) -> bool:
     has_rules = not _RULES.isdisjoint(schema)
-    # Schemas are merged key by key, and listed values are taken as they are.
+    # `SchemaRules` merges schemas only key by key, and does not test listed values against other keywords.
     if "allOf" in schema or (has_rules and schema.keys() & {"$ref", "anyOf", "enum", "const"}):
         return False
     # A string with no quotes may be read as a value of another type, which has rules of its own.

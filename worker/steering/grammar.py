@@ -1,22 +1,39 @@
-"""Compiles grammars with llguidance, and follows a reply through them."""
+"""Compiles grammars for a model's vocabulary, and follows a reply through them."""
 
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from typing import Self
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
+from ...protocol.cancellation import raise_if_cancelled
 from ...protocol.errors import RequestError
 from .masks import Mask, only
-from .schema import Unenforceable
+from .trial import Encode, TokenSource, cause_of, compiled
 
-# Each optional property adds to every step, so these are what the most properties that we take need.
-_LIMITS = LLParserLimits(max_items_in_row=20_000, step_max_items=2_000_000, verbose_errors=False)
-_CACHED_GRAMMARS = 64
+# Masks are computed on the engine's loop, so a slow grammar slows every stream. A reply starts with this
+# much CPU time for them, and each token earns some back. The largest real schemas need a few ms a token.
+_CREDIT_SECONDS, _SECONDS_PER_TOKEN = 1.0, 0.025
+# Copies of a matcher share one lexer, which only grows, and fails for all of them at its limit. So a
+# compiled grammar is retired after this much CPU time in masks, or after one failure.
+_LIFETIME_SECONDS = 1.0
+_PAUSE_SECONDS = 0.05  # long enough for the engine to finish a step
 
-Encode = Callable[[bytes], list[int]]
+
+@dataclass
+class Lifetime:
+    """Calls `retire` when later requests should compile the grammar anew."""
+
+    retire: Callable[[], object]
+    seconds_left: float = _LIFETIME_SECONDS
+
+    def spend(self, seconds: float) -> None:
+        if 0 < self.seconds_left <= seconds:
+            self.retire()
+        self.seconds_left -= seconds
 
 
 @dataclass(frozen=True)
@@ -26,12 +43,29 @@ class Grammar:
     alternatives: list[LLMatcher]
     ends: frozenset[int]
     end_mask: Mask
-    # A thought is free text, so these restrict nothing. They let a reply end with calls made inside it.
+    lifetime: Lifetime
+    # Matches calls made inside a thought. It masks nothing, and only lets the reply end after valid ones.
     thought_calls: LLMatcher | None = None
     call_openers: frozenset[int] = frozenset()
 
     def start(self) -> "Matcher":
         return Matcher(self)
+
+    def after(self, prefill: list[int]) -> Self:
+        """The grammar of what may follow the part of the reply that the caller wrote."""
+        alive, began = [matcher.deep_copy() for matcher in self.alternatives], time.thread_time()
+        try:
+            for token in prefill:  # one at a time, since llguidance holds the GIL for this
+                raise_if_cancelled()
+                if time.thread_time() - began > _CREDIT_SECONDS:
+                    raise RequestError("the grammar is too slow for the assistant message to be continued")
+                alive = [matcher for matcher in alive if matcher.consume_token(token)]
+                if not alive:
+                    raise RequestError("the assistant message to be continued does not fit the required format")
+        except RequestError:
+            self.lifetime.spend(_LIFETIME_SECONDS)
+            raise
+        return replace(self, alternatives=alive)
 
 
 class Matcher:
@@ -40,6 +74,7 @@ class Matcher:
         self._alive = [matcher.deep_copy() for matcher in grammar.alternatives]
         self._thought_calls: LLMatcher | None = None
         self._mask: Mask | None = None
+        self._credit = _CREDIT_SECONDS
 
     @property
     def complete(self) -> bool:
@@ -48,7 +83,7 @@ class Matcher:
 
     def mask(self) -> Mask:
         if self._mask is None:
-            ends = self._grammar.end_mask
+            ends, began = self._grammar.end_mask, time.thread_time()
             mask = np.zeros_like(ends)
             for matcher in self._alive:
                 mask |= np.frombuffer(matcher.compute_bitmask(), np.int32, len(ends))
@@ -58,14 +93,18 @@ class Matcher:
             if self._after_thought_calls():
                 mask |= ends
             self._mask = mask if mask.any() else ends
+            self._charge(began)
         return self._mask
 
     def expected_tokens(self) -> list[int]:
-        return self._alive[0].compute_ff_tokens() if len(self._alive) == 1 else []
+        began = time.thread_time()
+        tokens = self._alive[0].compute_ff_tokens() if len(self._alive) == 1 else []
+        self._charge(began)
+        return tokens
 
     def consume(self, token: int, in_thought: bool) -> None:
         self._mask = None
-        tried = self._alive
+        tried, began = self._alive, time.thread_time()
         if token in self._grammar.ends:
             if self._after_thought_calls():
                 return
@@ -73,11 +112,21 @@ class Matcher:
         else:
             self._alive = [matcher for matcher in tried if matcher.consume_token(token)]
             self._follow_thought_calls(token, in_thought)
-        if not self._alive:
-            raise RequestError(f"the grammar cannot be followed any further: {_cause(tried[0].get_error())}")
+        self._charge(began)
+        if not self._alive or self._credit < 0:
+            self._grammar.lifetime.spend(_LIFETIME_SECONDS)
+            too_slow = f"it takes over {_SECONDS_PER_TOKEN * 1000:g} ms for each token"
+            cause = too_slow if self._alive else cause_of(tried[0])
+            raise RequestError(f"the grammar cannot be followed any further: {cause}")
+        self._credit = min(self._credit + _SECONDS_PER_TOKEN, _CREDIT_SECONDS)
+
+    def _charge(self, began: float) -> None:
+        seconds = time.thread_time() - began
+        self._credit -= seconds
+        self._grammar.lifetime.spend(seconds)
 
     def _follow_thought_calls(self, token: int, in_thought: bool) -> None:
-        """From the thought's first opener only: after a later one, unchecked calls would be sent too."""
+        """Matches from the thought's first call on, since every call after that one is sent to the client."""
         grammar = self._grammar
         if not self._thought_calls and in_thought and grammar.thought_calls and token in grammar.call_openers:
             self._thought_calls = grammar.thought_calls.deep_copy()
@@ -93,73 +142,38 @@ class Compiler:
     """`table` has the bytes of each token that the model can write."""
 
     def __init__(
-        self, table: list[bytes], controls: frozenset[int], ends: frozenset[int], encode: Encode
+        self,
+        table: list[bytes],
+        controls: frozenset[int],
+        ends: frozenset[int],
+        call_openers: frozenset[int],
+        encode: Encode,
     ) -> None:
-        self._source = _TokenSource(table, controls | ends, min(ends, default=0), encode)
-        self._ends, self._end_mask = ends, only(ends, len(table))
+        self._source = TokenSource(table, controls | ends, min(ends, default=0), encode)
+        self._ends, self._end_mask, self._call_openers = ends, only(ends, len(table)), call_openers
         self._tokenizer: LLTokenizer | None = None
         self._lock = threading.Lock()
-        self._compiled = lru_cache(_CACHED_GRAMMARS)(self._compile)
 
-    def grammar(self, sources: list[str], written: list[int]) -> Grammar:
-        """`written` is the part of the reply that the caller wrote."""
+    def grammar(self, sources: list[str], thought_calls: str, lifetime: Lifetime) -> Grammar:
+        """The sources must have passed a `Trial`."""
         if not self._ends:
             raise RequestError("this model declares no end token, which a grammar needs")
-        matchers = [self._compiled(source) for source in sources]
-        if written:
-            copies = (matcher.deep_copy() for matcher in matchers)
-            matchers = [matcher for matcher in copies if matcher.consume_tokens(written)]
-            if not matchers:
-                raise RequestError("the assistant message to be continued does not fit the required format")
-        return Grammar(matchers, self._ends, self._end_mask)
+        tokenizer = self._indexed()
+        return Grammar(
+            [compiled(tokenizer, source) for source in sources],
+            self._ends,
+            self._end_mask,
+            lifetime,
+            compiled(tokenizer, thought_calls) if thought_calls else None,
+            self._call_openers,
+        )
 
-    def with_thought_calls(self, grammar: Grammar, source: str, openers: frozenset[int]) -> Grammar:
-        return replace(grammar, thought_calls=self._compiled(source), call_openers=openers)
-
-    def check(self, source: str) -> None:
-        self._compiled(source)
-
-    def can_start_with(self, source: str, text: str) -> bool:
-        tokens = self._source(text.encode())
-        return bool(tokens) and self._compiled(source).deep_copy().validate_tokens(tokens) == len(tokens)
-
-    def _compile(self, source: str) -> LLMatcher:
-        # Indexing takes tens of megabytes and holds the GIL throughout, so only a request starts it.
+    def _indexed(self) -> LLTokenizer:
+        """Indexing takes tens of megabytes, so it waits for the first grammar."""
         with self._lock:
-            self._tokenizer = self._tokenizer or LLTokenizer(TokenizerWrapper(self._source))
-        matcher = LLMatcher(self._tokenizer, source, log_level=0, limits=_LIMITS)
-        matcher.compute_bitmask()  # some faults show only here
-        if matcher.is_error():
-            cause = _cause(matcher.get_error())
-            # A definition that matches nothing may still be optional.
-            error = RequestError if "Unsatisfiable" in cause and "/$defs/" not in cause else Unenforceable
-            raise error(f"the schema or grammar cannot be enforced: {cause}")
-        return matcher
-
-
-class _TokenSource:
-    """The vocabulary as llguidance reads it. A token that starts with 0xFF is never taken for text."""
-
-    bos_token_id = None
-
-    def __init__(self, table: list[bytes], not_text: frozenset[int], end: int, encode: Encode) -> None:
-        self._table, self._not_text, self._encode = table, not_text, encode
-        self.eos_token_id = end
-
-    @property
-    def tokens(self) -> list[bytes]:
-        return [b"\xff" + data if token in self._not_text else data for token, data in enumerate(self._table)]
-
-    def __call__(self, data: bytes) -> list[int]:
-        return self._encode(data)
-
-
-def _cause(error: str) -> str:
-    """llguidance's message, less the lines that quote the whole grammar."""
-    lines = [line.strip() for line in error.splitlines()]
-    kept = [line for line in lines if line.strip("^") and not line.partition(" |")[0].isdigit()]
-    cause = " ".join(kept).rpartition("failed to compile JSON schema: ")[2][:500]
-    if "Failed to generate regex for" in cause:
-        return f"a 'minimum' or 'maximum' is out of range: {cause}"
-    about_pattern = "regex" in cause and "Unknown format" not in cause
-    return f"a regular expression or 'pattern' is not supported: {cause}" if about_pattern else cause
+            if self._tokenizer is None:
+                # Each call holds the GIL. With 262,144 tokens they take 0.4 and 0.6 s, and as one call 1 s.
+                plain = LLTokenizer(TokenizerWrapper(self._source), slices=[])
+                time.sleep(_PAUSE_SECONDS)
+                self._tokenizer = plain.with_slices(LLTokenizer.general_slices())
+            return self._tokenizer

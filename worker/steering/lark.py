@@ -17,7 +17,7 @@ ANY_TEXT = "/(?s:.*)/"
 
 _PIECES = re.compile(r"[^=]*=|[^=]+")
 _MOST_PADDING = 8
-_MOST_WORK = 2 << 20
+_MOST_WORK = 2 << 20  # characters of rules
 # Room for any usual indentation, and too little for a model to get lost in.
 _JSON_OPTIONS = {"whitespace_pattern": r"[ \t]{1,4}|[ \t]?(\r?\n){1,2}[ \t]{0,40}"}
 

@@ -1,4 +1,4 @@
-"""Says `not`, `if`, dependencies, `oneOf` and `uniqueItems` as lists of alternatives, where that is short."""
+"""Rewrites `not`, `if`, dependencies, `oneOf` and `uniqueItems` as alternatives, where few are needed."""
 
 from itertools import permutations
 from typing import Any

@@ -3,12 +3,19 @@
 import re
 from typing import Any
 
+from ...protocol.errors import RequestError
 from .schema import check_limits
 
-_PART = re.compile(r"\\[pPxu]\{\w+(?:=\w+)?\}|\\.|\[(?:\\.|[^\]\\])*\]|\{\d+(?:,\d*)?\}|.", re.DOTALL)
+MAX_OPTIONAL_PARTS = 4000
+
+# A class that is left open runs to the end: if it failed to match, the search would scan the rest of the
+# pattern again from each later bracket.
+CHARACTER_CLASS = r"\[(?:\\.|[^\]\\])*+\]?"
+_PART = re.compile(rf"\\[pPxu]\{{\w+(?:=\w+)?\}}|\\.|{CHARACTER_CLASS}|\{{\d+(?:,\d*)?\}}|.", re.DOTALL)
 _CLASS_PART = re.compile(r"\\.|.", re.DOTALL)
 _CLASS_ESCAPE = re.compile(r"\\[dDsSwW]")
 _SPELLINGS = {"{": r"\{", "}": r"\}", "]": r"\]", r"\A": "^", r"\Z": "$", r"\z": "$", "[^]": r"[\s\S]"}
+_OPTIONAL = ("?", "*", "{0", "{,", "(|", "||", "|)")
 _VALUES = ("const", "enum", "default", "examples")
 _SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
 
@@ -17,6 +24,14 @@ def with_portable_patterns(schema: Any) -> Any:
     if isinstance(schema, dict):
         check_limits(schema)
     return _converted(schema)
+
+
+def check_optional_parts(source: str) -> None:
+    """llguidance's lexer takes time and memory in the square of a run of them, before it checks its fuel."""
+    if sum(map(source.count, _OPTIONAL)) > MAX_OPTIONAL_PARTS:
+        raise RequestError(
+            f"a pattern or grammar is too complex: it has over {MAX_OPTIONAL_PARTS} optional or repeated parts"
+        )
 
 
 def _converted(node: Any) -> Any:
@@ -38,6 +53,7 @@ def _converted(node: Any) -> Any:
 
 
 def _portable(pattern: str) -> str:
+    check_optional_parts(pattern)
     parts = _PART.findall(pattern)
     return "".join(_SPELLINGS.get(part) or (_class(part) if part[0] == "[" else part) for part in parts)
 

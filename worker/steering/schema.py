@@ -13,7 +13,7 @@ TYPES = ("string", "number", "integer", "boolean", "null", "array", "object")
 
 
 class Unenforceable(RequestError):
-    """No grammar says just this. A looser one may do, with a check of the finished value."""
+    """No grammar matches this schema exactly. A looser one may do, with a check of the finished value."""
 
 
 def check_limits(schema: dict[str, Any]) -> None:
@@ -76,7 +76,7 @@ def json_type(value: Any) -> str:
     return names.get(type(value), "null")
 
 
-# The rest read a tool's schema to parse its calls. That schema was never checked, and may be anything.
+# The call parsers use the functions below. A tool that is not enforced has had no check, so they take any JSON.
 
 
 def declared_keys(root: Any) -> set[str]:

@@ -1,6 +1,6 @@
 """A JSON schema as grammar rules, for formats that do not write their arguments as JSON.
 
-It takes what `rewrite` leaves. Numbers, and any part that is JSON after all, go to llguidance.
+It takes a schema from `rewrite`. llguidance compiles the numbers, and any nested part that is written as JSON.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -31,8 +31,9 @@ class SchemaRules:
             names = flat.get("type", untyped if flat.keys() <= _NOTES else TYPES)
             names = [names] if isinstance(names, str) else names
             if "const" in flat or "enum" in flat:
-                values = [flat["const"]] if "const" in flat else flat["enum"]
-                values = [value for value in values if value in flat.get("enum", values)]
+                values = flat.get("enum", [])
+                if "const" in flat:
+                    values = [flat["const"]] if flat["const"] in values or "enum" not in flat else []
                 kinds = {"number" if name == "integer" else name for name in names}
                 options += [_constant(value) for value in values if json_type(value) in kinds]
             else:
@@ -46,7 +47,7 @@ class SchemaRules:
         return options
 
     def json(self, schema: dict[str, Any]) -> str:
-        """A part of the arguments that is written as JSON. Its references still lead into the whole."""
+        """A part of the arguments that is written as JSON. Its references point into the root schema."""
         if MORE_PATTERNS in schema:
             schema = schema | {"allOf": [{"pattern": pattern} for pattern in schema[MORE_PATTERNS]]}
         part = _moved_references(schema)

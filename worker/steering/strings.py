@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from .patterns import CHARACTER_CLASS
 from .schema import Unenforceable
 
 _DATE = (
@@ -28,7 +29,8 @@ _FORMATS = {
 }
 
 _IRI = r"""[^\s<>"{}|\\^`]*"""
-# The other formats that JSON Schema defines, roughly. Any other is a note, as pydantic's "path" is.
+# Loose patterns for the other formats that JSON Schema defines. An unknown one, such as pydantic's "path",
+# restricts nothing.
 _OUTLINES = {
     "idn-email": r"^[^\s@]+@[^\s@]+$",
     "idn-hostname": r"^[^\s/:@]+$",
@@ -50,7 +52,7 @@ _KNOWN_LOOK_AHEADS = {
     ),
 }
 _LOOK_AROUND = ("(?=", "(?!", "(?<=", "(?<!")
-_PATTERN_PART = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]|\(\?<?[=!]|.", re.DOTALL)
+_PATTERN_PART = re.compile(rf"\\.|{CHARACTER_CLASS}|\(\?<?[=!]|.", re.DOTALL)
 _BACK_REFERENCE = re.compile(r"\\[1-9k]")
 
 MORE_PATTERNS = "x-patterns"  # where the parts of an `allOf` each have a pattern

@@ -5,9 +5,13 @@ from typing import Any
 
 from .schema import TYPES, followed, json_type
 
+_MOST_COMPARED = 100  # every pair is compared. A longer list is checked on the finished value instead
+
 
 def are_exclusive(root: dict[str, Any], alternatives: list[Any]) -> bool:
-    """False also where it cannot be shown."""
+    """False when in doubt."""
+    if len(alternatives) > _MOST_COMPARED:
+        return False
     schemas = [followed(root, schema) for schema in alternatives]
     return all(_values_differ(a, b) or _members_differ(root, a, b) for a, b in combinations(schemas, 2))
 
