@@ -28,9 +28,13 @@ def needs_grammar(generation: Generation) -> bool:
 class GrammarCache:
     def __init__(self, compiler: Compiler) -> None:
         self._compiler = compiler
-        self._cache: Remembered[tuple[ReplyStart, bytes], tuple[ReplyGrammar, Grammar]] = Remembered(_CACHE_BYTES)
+        self._cache: Remembered[tuple[ReplyStart, bytes], tuple[ReplyGrammar, Grammar]] = Remembered(
+            _CACHE_BYTES
+        )
 
-    def get(self, start: ReplyStart, constraint: Constraint | None, chat: Chat) -> tuple[ReplyGrammar, Grammar]:
+    def get(
+        self, start: ReplyStart, constraint: Constraint | None, chat: Chat
+    ) -> tuple[ReplyGrammar, Grammar]:
         chat = replace(chat, messages=(), template_kwargs={}, date=None)
         asked = msgspec.msgpack.encode((constraint, chat))
         key = start, asked

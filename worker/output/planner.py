@@ -63,7 +63,8 @@ class Planner:
             Compiler(table, vocabulary.control_ids, self._ends, self._call_openers, encoder.exact)
         )
         self._chat_starts = {
-            opening: ReplyStart(format, self._marker_tokens, opening, self.can_forbid_calls) for opening in Opening
+            opening: ReplyStart(format, self._marker_tokens, opening, self.can_forbid_calls)
+            for opening in Opening
         }
         self._tables = TokenTables(table)
 
@@ -100,7 +101,9 @@ class Planner:
         required = chat.tool_choice == "required"
         answer = calls = grammar = None
         if needs_grammar(generation):
-            written, grammar = self._grammars.get(self._chat_starts[rendered.opening], generation.constraint, chat)
+            written, grammar = self._grammars.get(
+                self._chat_starts[rendered.opening], generation.constraint, chat
+            )
             answer, calls = written.answer, written.calls
             grammar = grammar.after(self._encoder.exact(rendered.prefill.encode()))
 

@@ -1,10 +1,12 @@
 """Runs a chat template as transformers does, in a sandbox."""
 
+import io
 import json
+from concurrent.futures import CancelledError
 from datetime import datetime
 from typing import Any, NoReturn
 
-from jinja2 import TemplateError, meta, nodes
+from jinja2 import TemplateError, meta, nodes, pass_context
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import LoopContext
@@ -13,7 +15,10 @@ from jinja2.utils import Namespace
 
 from ...protocol.errors import RequestError
 from .escape import BREAK
-from .loops import add_breaks
+from .loops import shorten_loops, unsearched
+from .time_limit import check_time, time_limit
+
+RENDER_SECONDS = 1.5
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 # The sandbox allows all of these as they are. It wraps only a string's two ways to format.
@@ -29,7 +34,9 @@ class Template:
         try:
             tree = _SANDBOX.parse(source)
             self.variables = frozenset(meta.find_undeclared_variables(tree))
-            add_breaks(tree)
+            shorten_loops(tree)
+            _add_time_checks(tree)
+            tree.set_environment(_SANDBOX)
             self._template = _SANDBOX.from_string(tree, globals=named_tokens)
         except TemplateError as error:
             raise ValueError(f"the chat template is not valid Jinja: {error}") from error
@@ -42,6 +49,7 @@ class Template:
         *,
         add_generation_prompt: bool = True,
         date: float | None = None,
+        seconds: float = RENDER_SECONDS,
     ) -> str:
         now = datetime.now() if date is None else datetime.fromtimestamp(date)
         context = {
@@ -51,13 +59,29 @@ class Template:
             "tools": tools,
             "add_generation_prompt": add_generation_prompt,
             "strftime_now": now.strftime,
+            "_searched": {},
         }
         try:
-            return self._template.render(context)
+            with time_limit(seconds):
+                return self._template.render(context)
+        except CancelledError:
+            raise
         except Exception as error:  # a template is a program, and can fail in any way
             raise RequestError(
                 f"the model's chat template cannot render this conversation: {error}"
             ) from error
+
+
+def _add_time_checks(tree: nodes.Template) -> None:
+    """Loops and macros are a template's only ways to run long. The innermost loops rely on the one outside."""
+    loops = list(tree.find_all(nodes.For))
+    innermost = {
+        id(inner) for loop in loops for inner in loop.find_all(nodes.For) if not inner.find(nodes.For)
+    }
+    for node in [*loops, *tree.find_all(nodes.Macro)]:
+        if id(node) not in innermost:
+            check = nodes.Filter(nodes.Const(None), "check_time", [], [], None, None)
+            node.body.insert(0, nodes.ExprStmt(check).set_lineno(node.lineno))
 
 
 class _GenerationTag(Extension):
@@ -98,12 +122,23 @@ def _to_json(
     separators: Any = None,
     sort_keys: bool = False,
 ) -> str:
-    text = json.dumps(
-        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    encoder = json.JSONEncoder(
+        ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )
+    if indent is None:
+        text = encoder.encode(value)
+    else:  # time and length then grow with the values' number times their depth
+        written = io.StringIO()
+        for piece in encoder.iterencode(value):
+            check_time()
+            written.write(piece)
+        text = written.getvalue()
     return text.replace(json.dumps(BREAK)[1:-1], BREAK) if ensure_ascii else text
 
 
 _SANDBOX = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
 _SANDBOX.filters["tojson"] = _to_json
+_SANDBOX.filters["unsearched"] = unsearched
+# A filter that takes the context is never folded into a constant.
+_SANDBOX.filters["check_time"] = pass_context(check_time)
 _SANDBOX.globals["raise_exception"] = _raise_exception

@@ -61,7 +61,9 @@ class Grammar:
                     raise RequestError("the grammar is too slow for the assistant message to be continued")
                 alive = [matcher for matcher in alive if matcher.consume_token(token)]
                 if not alive:
-                    raise RequestError("the assistant message to be continued does not fit the required format")
+                    raise RequestError(
+                        "the assistant message to be continued does not fit the required format"
+                    )
         except RequestError:
             self.lifetime.spend(_LIFETIME_SECONDS)
             raise
