@@ -1,10 +1,16 @@
 """The shortcuts that make templates fast change nothing that they write."""
 
+import threading
+from concurrent.futures import CancelledError
+
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from jinja2.sandbox import SandboxedEnvironment
 
+from mlxd.protocol.cancellation import run_cancellable
 from mlxd.protocol.errors import RequestError
-from mlxd.protocol.generation import Tool
+from mlxd.protocol.generation import Message, Tool, ToolCall
 from mlxd.worker.prompt.entries import Entries, Shapes
 from mlxd.worker.prompt.template import Template
 
@@ -62,6 +68,73 @@ def test_a_search_ends_at_its_first_find():
     source = "{% set ns = namespace(found=false) %}" + search + "{{ ns.found }}"
     assert Template(source, {}).render(MESSAGES * 10, variables={"scan": (scan := Scan())}) == "True"
     assert scan.reads == 4
+
+
+SEARCH = "{% for m in items[start:] %}{% if m.done %}{% set ns.found = true %}{% endif %}{% endfor %}"
+
+
+def searches(between=""):
+    start = "{% for start in starts %}{% set ns = namespace(found=false) %}"
+    return start + SEARCH + "{{ ns.found }}" + between + "{% endfor %}"
+
+
+@pytest.mark.parametrize("between", ["", "{{ items[0].update(done=true) }}"])
+@settings(max_examples=60, derandomize=True)
+@given(flags=st.lists(st.booleans(), min_size=1, max_size=6), starts=st.lists(st.integers(-7, 7), max_size=6))
+def test_repeated_searches_find_what_they_do_in_plain_jinja(between, flags, starts):
+    def variables():
+        return {"items": [{"done": flag} for flag in flags], "starts": starts}
+
+    expected = SandboxedEnvironment().from_string(searches(between)).render(variables())
+    assert Template(searches(between), {}).render([], variables=variables()) == expected
+
+
+def test_repeated_searches_read_each_item_once():
+    class Never:
+        reads = 0
+
+        def __bool__(self):
+            self.reads += 1
+            return False
+
+    variables = {"items": [{"done": (never := Never())}] * 100, "starts": range(100)}
+    assert Template(searches(), {}).render([], variables=variables) == "False" * 100
+    assert never.reads == 100
+
+
+ENDLESS = [
+    "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
+    "{% macro f(n) %}{% if n %}{{ f(n - 1) }}{{ f(n - 1) }}{% endif %}{% endmacro %}{{ f(60) }}",
+    "{{ ([[messages] * 99999] * 99999) | tojson(indent=1) }}",
+]
+
+
+@pytest.mark.parametrize("source", ENDLESS)
+def test_rendering_ends_at_its_limit_or_with_its_request(source):
+    template = Template(source, {})
+    with pytest.raises(RequestError, match=r"takes more than 0\.1 s"):
+        template.render([], seconds=0.1)
+    ended = threading.Event()
+    threading.Timer(0.02, ended.set).start()
+    with pytest.raises(CancelledError):
+        run_cancellable(lambda: template.render([], seconds=60), ended)
+
+
+MANY = [0] * 250_000
+CALL = Message("assistant", tool_calls=(ToolCall("a", "f", str({"a": MANY}).replace("'", '"')),))
+
+
+@pytest.mark.parametrize(
+    "chat",
+    [
+        {"tools": (Tool("f", "", {"enum": MANY}),)},
+        {"template_kwargs": {"a": MANY}},
+        {"messages": (Message("user", "Hi"), CALL)},
+    ],
+)
+def test_too_many_values_are_refused_before_rendering(player, chat):
+    with pytest.raises(RequestError, match="250000 values"):
+        player("qwen3").start(**chat)
 
 
 def test_the_sandbox_still_hides_internals():
