@@ -111,7 +111,9 @@ class Lark:
 
     def text_then(self, pattern: str, ending: str) -> str:
         """Text that does not hold the ending's marker, and then the ending."""
-        text = self.text(pattern, [self.containing(ending.strip())])
+        # The exclusion is costly, and an `enum` would pay for it once for each of its strings.
+        is_safe_literal = pattern.startswith('"') and self.quote(ending.strip())[1:-1] not in pattern
+        text = self.text(pattern, [] if is_safe_literal else [self.containing(ending.strip())])
         before, *rest = self._token.split(ending, maxsplit=1)
         through = self.terminal(f"{text} {self.quote(before)}") if before else text
         # Unless it is lazy, the lexer looks for a longer match, and gives up if the text has a length limit.

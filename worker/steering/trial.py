@@ -19,8 +19,8 @@ from .schema import Unenforceable
 _LIMITS = LLParserLimits(
     initial_lexer_fuel=1_000_000,  # to compile: about 100 MB
     max_grammar_size=500_000,  # symbols in all rules
-    step_lexer_fuel=1_000_000,  # for one mask. A choice among 1,000 strings in a tagged call needs this
-    step_max_items=1_000_000,  # for one mask. An object with 1,000 optional properties needs this
+    step_lexer_fuel=1_000_000,  # for one mask
+    step_max_items=2_000_000,  # for one mask. An object with 1,000 optional properties needs this
     max_items_in_row=20_000,  # after one lexeme, for the same object
     max_lexer_states=250_000,  # for all the replies that share a compiled grammar
     verbose_errors=False,
