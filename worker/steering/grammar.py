@@ -15,8 +15,9 @@ from .masks import Mask, only
 from .trial import Encode, TokenSource, cause_of, compiled
 
 # Masks are computed on the engine's loop, so a slow grammar slows every stream. A reply starts with this
-# much CPU time for them, and each token earns some back. The largest real schemas need a few ms a token.
-_CREDIT_SECONDS, _SECONDS_PER_TOKEN = 1.0, 0.025
+# much CPU time for them, and each token earns some back. With a vocabulary of 262,144, a pattern takes
+# 3 ms a token on x86, and a grammar that is written letter by letter takes 17 ms.
+_CREDIT_SECONDS, _SECONDS_PER_TOKEN = 1.0, 0.05
 # Copies of a matcher share one lexer, which only grows, and fails for all of them at its limit. So a
 # compiled grammar is retired after this much CPU time in masks, or after one failure.
 _LIFETIME_SECONDS = 1.0
