@@ -12,7 +12,8 @@ from ..steering.rewrite import Strength
 from ..steering.schema import Unenforceable
 from .constraints import ReplyGrammar, ReplyStart, write_grammar
 
-_CHILD = ChildProcess(cpu_seconds=1.5, max_bytes=250_000_000)
+# 400 required tools take 0.4 s and 60 MB. With the child's start, a refusal comes within 2 s.
+_CHILD = ChildProcess(cpu_seconds=1.4, max_bytes=250_000_000)
 _CACHE_BYTES = 128 << 20
 _LEAST_BYTES = _CACHE_BYTES // 64  # even a small grammar counts as this, since its lexer grows with use
 
@@ -21,8 +22,9 @@ def needs_grammar(generation: Generation) -> bool:
     chat = generation.prompt
     if generation.constraint or not isinstance(chat, Chat):
         return generation.constraint is not None
-    strict = chat.tool_choice != "none" and any(tool.strict for tool in chat.tools)
-    return strict or chat.tool_choice == "required"
+    return chat.tool_choice != "none" and any(
+        tool.strict or chat.tool_choice == "required" for tool in chat.tools
+    )
 
 
 class GrammarCache:

@@ -151,7 +151,7 @@ class ChatRenderer:
         return calls.opener or SLOT.split(calls.open + calls.head)[0]
 
     def _with_remarks(self, prompt: str, remarks: list[str]) -> str:
-        """Puts each remark before the call whose name has its mark. A result that repeats the name gets none."""
+        """Puts each remark before the call whose name has its mark, and not before a result's copy of it."""
         first, *rest = _REMARK.split(prompt)
         parts, placed = [first], set()
         for number, text in zip(map(int, rest[::2]), rest[1::2], strict=True):

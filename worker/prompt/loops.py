@@ -1,8 +1,8 @@
 """Rewrites two kinds of loop that make a template take time in the square of the number of messages.
 
-Gemma 4's template sets a flag in place of `break`, and idles through the remaining messages. gpt-oss's searches
-all later messages from each tool call. With 2,000 messages, the rewrite takes Gemma 4's from 0.8 s to 0.07 s,
-and gpt-oss's from 0.1 s to 0.02 s. With 10,000 they take 0.35 s and 0.14 s.
+Gemma 4's template sets a flag in place of `break`, and idles through the remaining messages. gpt-oss's
+searches all later messages from each tool call. With 2,000 messages, the rewrite takes Gemma 4's from 0.8 s
+to 0.07 s, and gpt-oss's from 0.1 s to 0.02 s. With 10,000 they take 0.35 s and 0.14 s.
 """
 
 from collections.abc import Iterator
@@ -77,7 +77,7 @@ def _break_when_idle(branch: nodes.If, changing: set[str]) -> None:
 
 
 def unsearched(items: list[Any], start: int, number: int, searched: Searched) -> Iterator[Any]:
-    """`items[start:]`, less those that this search has passed before. It stops at a match, so they are none."""
+    """`items[start:]`, less the items that this search has already found not to match."""
     start = slice(start, None).indices(len(items))[0]
     last, begin, end = searched.get(number, (None, 0, 0))
     for at in range(end if last is items and begin <= start <= end else start, len(items)):

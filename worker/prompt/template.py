@@ -73,7 +73,7 @@ class Template:
 
 
 def _add_time_checks(tree: nodes.Template) -> None:
-    """Loops and macros are a template's only ways to run long. The innermost loops rely on the one outside."""
+    """Loops and macros are a template's only ways to run long. An innermost loop needs no check."""
     loops = list(tree.find_all(nodes.For))
     innermost = {
         id(inner) for loop in loops for inner in loop.find_all(nodes.For) if not inner.find(nodes.For)

@@ -17,7 +17,8 @@ from .trial import Encode, TokenSource, cause_of, compiled
 # Masks are computed on the engine's loop, so a slow grammar slows every stream. A reply starts with this
 # much CPU time for them, and each token earns some back. With a vocabulary of 262,144, a pattern takes
 # 3 ms a token on x86, and a grammar that is written letter by letter takes 17 ms.
-_CREDIT_SECONDS, _SECONDS_PER_TOKEN = 1.0, 0.05
+_CREDIT_SECONDS, _SECONDS_PER_TOKEN = 0.5, 0.05
+_PREFILL_SECONDS = 0.25  # enough for 100 kB of JSON
 # Copies of a matcher share one lexer, which only grows, and fails for all of them at its limit. So a
 # compiled grammar is retired after this much CPU time in masks, or after one failure.
 _LIFETIME_SECONDS = 1.0
@@ -54,17 +55,19 @@ class Grammar:
 
     def after(self, prefill: list[int]) -> Self:
         """The grammar of what may follow the part of the reply that the caller wrote."""
-        alive, began = [matcher.deep_copy() for matcher in self.alternatives], time.thread_time()
+        alive, spent = [matcher.deep_copy() for matcher in self.alternatives], 0.0
         try:
             for token in prefill:  # one at a time, since llguidance holds the GIL for this
                 raise_if_cancelled()
-                if time.thread_time() - began > _CREDIT_SECONDS:
-                    raise RequestError("the grammar is too slow for the assistant message to be continued")
+                began = time.thread_time()
                 alive = [matcher for matcher in alive if matcher.consume_token(token)]
                 if not alive:
                     raise RequestError(
                         "the assistant message to be continued does not fit the required format"
                     )
+                spent += time.thread_time() - began
+                if spent > _PREFILL_SECONDS:
+                    raise RequestError("the grammar is too slow for the assistant message to be continued")
         except RequestError:
             self.lifetime.spend(_LIFETIME_SECONDS)
             raise

@@ -29,9 +29,7 @@ def with_portable_patterns(schema: Any) -> Any:
 def check_optional_parts(source: str) -> None:
     """llguidance's lexer takes time and memory in the square of a run of them, before it checks its fuel."""
     if sum(map(source.count, _OPTIONAL)) > MAX_OPTIONAL_PARTS:
-        raise RequestError(
-            f"a pattern or grammar is too complex: it has over {MAX_OPTIONAL_PARTS} optional or repeated parts"
-        )
+        raise RequestError(f"a pattern or grammar has over {MAX_OPTIONAL_PARTS} optional or repeated parts")
 
 
 def _converted(node: Any) -> Any:

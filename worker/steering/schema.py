@@ -76,7 +76,7 @@ def json_type(value: Any) -> str:
     return names.get(type(value), "null")
 
 
-# The call parsers use the functions below. A tool that is not enforced has had no check, so they take any JSON.
+# The call parsers use the functions below. They take any JSON, since only enforced tools are checked.
 
 
 def declared_keys(root: Any) -> set[str]:

@@ -1,6 +1,6 @@
 """A JSON schema as grammar rules, for formats that do not write their arguments as JSON.
 
-It takes a schema from `rewrite`. llguidance compiles the numbers, and any nested part that is written as JSON.
+It takes a schema from `rewrite`. llguidance compiles the numbers, and any part that is written as JSON.
 """
 
 from collections.abc import Callable, Iterator, Sequence

@@ -67,6 +67,7 @@ def test_a_reply_that_breaks_the_lexer_harms_no_later_one(player):
 
 def test_a_grammar_that_slows_down_with_every_token_ends_its_reply(player, monkeypatch):
     monkeypatch.setattr(grammar, "_CREDIT_SECONDS", 0.05)
+    monkeypatch.setattr(grammar, "_PREFILL_SECONDS", 0.05)
     monkeypatch.setattr(grammar, "_SECONDS_PER_TOKEN", 0.001)
     constraint = Constraint("lark", 'start: s "."\ns: s s | /[a-z]/')
     with pytest.raises(RequestError, match="1 ms for each token"):
