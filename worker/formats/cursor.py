@@ -45,6 +45,7 @@ class Cursor:
         self.unread = text or ""
         self.ended = text is not None
         self.cut_off = False  # ended by the token limit, not by the model
+        self.repairs = 0  # how many calls `tagged_repair` has been asked to split
         self._recording: list[str] | None = None
 
     @property

@@ -8,6 +8,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 from ..steering.lark import Lark
@@ -20,6 +21,10 @@ from .tagged_repair import Repair, Tags, key_of
 from .tagged_values import TaggedValue
 
 _ANY_KEY = r"""/[^<>"\s\/][^<>"\n]{0,63}/ & ~/.*\s/"""
+# A repair may search the whole rest of the reply. For a model that repeats a slip in every call, that takes
+# time in the square of the calls (1.6 s for 400), so a reply's later repairs look only a few calls ahead.
+_FULL_REPAIRS = 8
+_LOOKAHEAD_CALLS = 4
 
 
 @dataclass(frozen=True)
@@ -108,7 +113,10 @@ class TaggedArguments(ArgumentLayout):
             cursor.put_back(closer)
 
         text = yield from cursor.rest()
-        first, *others, rest = Repair(tags, call, keys, text).arguments()
+        cursor.repairs += 1
+        end = len(text) if cursor.repairs <= _FULL_REPAIRS else _end_of_lookahead(call, text)
+        cursor.put_back(text[end:])
+        first, *others, rest = Repair(tags, call, keys, text[:end]).arguments()
         value.write(first.value)
         value.end(first.closed)
         for argument in others:
@@ -174,6 +182,11 @@ class TaggedArguments(ArgumentLayout):
             return header.replace(KEY, key) + text + self.closer.replace(KEY, key)
 
         return self.separator.join(argument(key, value) for key, value in arguments.items())
+
+
+def _end_of_lookahead(call: Call, text: str) -> int:
+    starts = call.cursor.markers.pattern(call.calls.next_starts[0]).whole.finditer(text)
+    return next((start.start() for start in islice(starts, _LOOKAHEAD_CALLS, None)), len(text))
 
 
 def _keyed(lark: Lark, text: str, key: str) -> str:

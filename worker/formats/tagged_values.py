@@ -9,7 +9,7 @@ from .calls import Call, parse_json
 from .cursor import Malformed
 from .markers import leading_space, trailing_space
 from .tagged_repair import Tags
-from .values import WORDS, as_json, escaped
+from .values import WORDS, as_json, check_depth, escaped
 
 # What may turn out to be the value's closer, misspelt.
 _MAYBE_CLOSER = re.compile(r"<(/[\w.=-]{0,129}>?\s{0,8})?\Z")
@@ -57,10 +57,10 @@ class TaggedValue:
             return len(text.partition("<")[0]) > len("null" + self._padding + self._gap) or len(text) > 160
         return self._types == {"string"}
 
-    def _decode(self, schema: Any, raw: str) -> str:
+    def _decode(self, schema: Any, raw: str, depth: int = 0) -> str:
         """A value that is not of its type stays a string, for the tool to judge."""
         types, listed = allowed_types(self._call.schema, schema)
-        if self._tags.item_key and (nested := self._decode_nested(schema, types, raw)):
+        if self._tags.item_key and (nested := self._decode_nested(schema, types, raw, depth + 1)):
             return nested
         text = self._call.cursor.markers.plain(raw)
         literal: str | None = WORDS.get(text.strip(), text.strip())
@@ -76,7 +76,8 @@ class TaggedValue:
             return literal
         return json.dumps(text, ensure_ascii=False)
 
-    def _decode_nested(self, schema: Any, types: set[str], raw: str) -> str | None:
+    def _decode_nested(self, schema: Any, types: set[str], raw: str, depth: int) -> str | None:
+        check_depth(depth)
         tags, root, markers = self._tags, self._call.schema, self._call.cursor.markers
         if not raw.strip():
             empty = {"string": None, "array": "[]", "object": "{}"}
@@ -87,13 +88,13 @@ class TaggedValue:
                 raise Malformed
             return None
         if "array" in types or ("object" not in types and {key for key, _ in children} == {tags.item_key}):
-            items = (
-                self._decode(item_schema(root, schema, place), text)
+            items = [
+                self._decode(item_schema(root, schema, place), text, depth)
                 for place, (_, text) in enumerate(children)
-            )
+            ]
             return f"[{', '.join(items)}]"
-        members = (
-            f"{json.dumps(key, ensure_ascii=False)}: {self._decode(member_schema(root, schema, key), text)}"
+        members = [
+            f'"{escaped(key)}": {self._decode(member_schema(root, schema, key), text, depth)}'
             for key, text in children
-        )
+        ]
         return f"{{{', '.join(members)}}}"

@@ -14,12 +14,12 @@ from ...protocol.errors import RequestError
 from .cursor import Cursor, Ended, Malformed, Reading, Sink, finish
 from .markers import Markers
 
-MAX_DEPTH = 256
+MAX_DEPTH = 256  # each level takes up to three of Python's 1,000 stack frames
 
 WORDS = {"True": "true", "False": "false", "None": "null"}
 _SCALAR = re.compile(r"true|false|null|-?(0|[1-9]\d*)(\.\d+)?([eE][+-]?\d+)?", re.ASCII)
 _SCALAR_CHARACTERS = string.ascii_letters + string.digits + "+-."
-_BARE_KEY = re.compile(r"""[^"'{}\[\](),<\n\ud800-\udfff]{1,256}""")
+_BARE_KEY = re.compile(r"""^[^"'{}\[\](),<\n\ud800-\udfff]{1,256}""")
 _BRACKETS = {"{": "}", "[": "]", "(": ")"}
 _HEX_DIGITS = {"u": 4, "x": 2, "U": 8}
 _PYTHON_ESCAPES = {"a": r"\u0007", "v": r"\u000b", "\n": ""}
@@ -36,8 +36,7 @@ class ValueReader:
 
     def value(self, sink: Sink, depth: int = 0) -> Reading[None]:
         cursor = self._cursor
-        if depth > MAX_DEPTH:
-            raise RequestError(f"the arguments of the model's tool call nest over {MAX_DEPTH} levels")
+        check_depth(depth)
         found = yield from cursor.accept(*self._quotes, *_BRACKETS, exact=True)
         if found is None:
             word = yield from cursor.skip(_SCALAR_CHARACTERS)
@@ -91,7 +90,8 @@ class ValueReader:
 
         def collect(text: str) -> None:
             parts.append(text)
-            if not _BARE_KEY.fullmatch("".join(parts)):
+            if excess := _BARE_KEY.sub("", "".join(parts)):
+                cursor.put_back(excess)  # so the failure is at the same place however tokens split the text
                 raise Malformed
 
         yield from cursor.until((":", "="), collect, exact=True)
@@ -140,6 +140,11 @@ class ValueReader:
                 raise Malformed
             return "\\u" + digits if letter == "u" else json.dumps(chr(int(digits, 16)))[1:-1]
         return None
+
+
+def check_depth(depth: int) -> None:
+    if depth > MAX_DEPTH:
+        raise RequestError(f"the arguments of the model's tool call nest over {MAX_DEPTH} levels")
 
 
 def escaped(text: str) -> str:
