@@ -43,11 +43,11 @@ async def pull(request: web.Request, body: PullRequest) -> web.StreamResponse:
         name = hub_name(body.model)
         offered = is_offered(request.app[LIVE_CONFIG].catalog, name)
         if offered and not await _wants_repair(request, name, body.force):
-            # One line is both a whole reply and a whole stream.
+            # One line of JSON is a valid reply whether or not the client asked for a stream.
             return web.Response(body=json_line(_SUCCESS), content_type="application/json")
         require_owner(request, f"{name[:200]} is not on offer, and cannot be pulled")
         async with aclosing(_pull(request, name, body.force)) as updates:
-            first = await anext(updates)  # so a refusal is an ordinary HTTP error
+            first = await anext(updates)  # before the headers, so that a refusal is an HTTP error
             if not body.stream:
                 async for _ in updates:
                     pass

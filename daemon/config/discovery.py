@@ -60,7 +60,10 @@ def _walk(folder: Path, names: tuple[str, ...]) -> Iterator[tuple[str, Path]]:
 
 
 def _is_gguf(folder: Path, names: tuple[str, ...]) -> bool:
-    """Found only so that its owner is told why it is not offered. A stray file must not hide real models."""
+    """A folder of GGUF files is listed so that the user learns why it is not offered.
+
+    One that also has model subfolders is not, since a stray file must not hide those.
+    """
     return bool(names) and any(folder.glob("*.gguf")) and not any(folder.glob("*/config.json"))
 
 

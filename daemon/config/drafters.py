@@ -35,9 +35,9 @@ def _model_name(name: str) -> str:
 
 @dataclass
 class FoundDrafters:
-    best: list[Checkpoint] = field(default_factory=list)  # of each kind
+    best: list[Checkpoint] = field(default_factory=list)  # the best of each kind
     runners_up: list[Checkpoint] = field(default_factory=list)  # tried only if the best does not load
-    warnings: list[str] = field(default_factory=list)  # of those that cannot be read, or do not fit
+    warnings: list[str] = field(default_factory=list)  # about drafters that are unreadable or mismatched
 
 
 class DrafterFinder:
@@ -62,7 +62,7 @@ class DrafterFinder:
                 found.warnings.append(f"the drafter in {folder} is not used: {error}")
                 continue
             other_bits = drafter.quantization_bits != model.quantization_bits
-            if (kind := drafter_kind(config)) != "draft_model":  # a model that kept its head has such a name
+            if (kind := drafter_kind(config)) != "draft_model":  # `-MTP` may also name a whole model
                 ranked.append(((-len(base), other_bits, drafter.size, str(folder)), kind, drafter))
         best: dict[str | None, Checkpoint] = {}
         for _, kind, drafter in sorted(ranked, key=lambda each: each[0]):
@@ -73,7 +73,7 @@ class DrafterFinder:
 
 
 def _drafters_among(folders: Iterable[Path]) -> dict[Path, list[str]]:
-    """Each with the words that its models' names start with."""
+    """The folders that are named like drafters, each with the words that start its target models' names."""
     named = ((folder, _DRAFTER_NAME.fullmatch(_name_of(folder))) for folder in folders)
     return {folder: _words(base_name(found[1])) for folder, found in named if found}
 

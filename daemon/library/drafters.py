@@ -28,7 +28,7 @@ def pull_drafter(name: str, model: Checkpoint, budget: int, report: Report) -> s
         with hub.explained("Hugging Face could not be asked"):
             if own_head_files(model.folder):
                 return ""
-            # If the model has a drafter on disk already, it may be updated, but no other is added.
+            # If the model has a drafter on disk, that one is updated, and no second one is fetched.
             owned = DrafterFinder(find_models([hugging_face_cache()]).values()).find(model).best
             for candidate in _candidates(name, model):
                 found = _look_up(candidate)
@@ -60,7 +60,7 @@ def _candidates(name: str, model: Checkpoint) -> Iterator[str]:
     """The names that drafters are published under, the smallest and likeliest first."""
     owner, base = name.partition("/")[0], base_name(split_name(name)[0])
     precisions = [f"{model.quantization_bits}bit", "4bit", "bf16"] if model.quantization_bits else ["bf16"]
-    # A model that was trained for quantization does best with its own assistant, but can use the original's.
+    # A quantization-aware (`-qat`) model does best with its own assistant, but can use the original's.
     original = re.sub(r"(?i)[-_]qat$", "", base)
     names = {
         "mtp": [f"{each}/{base}-MTP-{bits}" for each in (owner, "mlx-community") for bits in precisions],

@@ -1,4 +1,4 @@
-"""What a model's files suggest about it, for those who ask before a worker has loaded and measured it."""
+"""Estimates from a model's files, which `mlxd show` gives until a worker has loaded and measured it."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""What fits in this machine's memory."""
+"""Whether a model fits in the memory budget, and which models to suggest to a new user."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from ..config.units import format_size
 
 class Suggestion(NamedTuple):
     name: str
-    size: int  # roughly
+    size: int  # of its weights, in bytes, rounded
     note: str
 
 

@@ -11,7 +11,7 @@ from .markers import leading_space, trailing_space
 from .tagged_repair import Tags
 from .values import WORDS, as_json, check_depth, escaped
 
-# What may turn out to be the value's closer, misspelt.
+# Text at the end of a value that may turn out to be a misspelt closing tag, and so is not yet sent.
 _MAYBE_CLOSER = re.compile(r"<(/[\w.=-]{0,129}>?\s{0,8})?\Z")
 
 

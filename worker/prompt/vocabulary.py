@@ -7,7 +7,7 @@ from tokenizers import Tokenizer
 
 from .checkpoint import decoder_steps
 
-# Conversions often leave these undeclared, and the model then runs on into the next turn.
+# Conversions often do not declare these as end tokens, and the model then runs on into the next turn.
 TURN_ENDS = frozenset(
     {
         "</s>",
@@ -34,12 +34,12 @@ _MARKERS = (TURN_ENDS - {"</s>"}) | {"<think>", "</think>", "<tool_call>", "</to
 
 
 class Vocabulary:
-    """An added token counts as a control token if it is in `reserved`: the templates and their format."""
+    """`reserved` is the text of the templates and their format. An added token in it is a control token."""
 
     def __init__(self, tokenizer: Tokenizer, width: int, reserved: str) -> None:
         self.width = width
         added = tokenizer.get_added_tokens_decoder()
-        # These never reach a client. Others, such as <think>, may: a model also writes them as plain text.
+        # Hidden tokens never reach a client. Others, such as <think>, may, as models also write them as text.
         self.hidden = frozenset(
             token.content for token in added.values() if token.special or token.content[:2] in ("<|", "<｜")
         )
@@ -118,7 +118,7 @@ def _byte_table(tokenizer: Tokenizer, width: int) -> list[bytes]:
             is_byte = len(piece) == 6 and piece.startswith("<0x") and piece.endswith(">")
             table[token] = bytes.fromhex(piece[3:5]) if is_byte else piece.replace("▁", " ").encode()
     else:
-        # Any other decoder shows what a token adds when it follows another.
+        # With any other decoder, a token's text is what it adds to the decoding of a token before it.
         anchor = min(pieces.values())
         skip = len(tokenizer.decode([anchor], skip_special_tokens=False))
         pairs = [[anchor, token] for token in pieces.values()]
