@@ -179,15 +179,6 @@ class Frontend:
         )
 
 
-def same_vocabulary(a: Path, b: Path, trust_remote_code: bool = False) -> bool:
-    """Whether an id means the same to both models. Either may have added tokens that the other lacks."""
-    first, second = (read_text_files(folder, trust_remote_code).tokenizer for folder in (a, b))
-    if first.get_vocab(with_added_tokens=False) != second.get_vocab(with_added_tokens=False):
-        return False
-    added, other = first.get_added_tokens_decoder(), second.get_added_tokens_decoder()
-    return all(added[token].content == other[token].content for token in added.keys() & other.keys())
-
-
 def _checked(tokens: "array[int]", size: int) -> "array[int]":
     ids = np.asarray(tokens)
     if len(wrong := ids[(ids < 0) | (ids >= size)]):

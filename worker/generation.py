@@ -133,6 +133,8 @@ class GenerationService:
 
     def _measure_images(self, images: PromptImages) -> None:
         assert self._encoder
+        if cause := self.model.network.image_refusal:
+            raise image_error(None, cause)
         for span in images.spans:
             cost = self._encoder.cost(span.layout)
             if span.layout.two_way:

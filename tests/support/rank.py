@@ -19,7 +19,6 @@ load_fast_blas()
 import mlx.core as mx  # noqa: E402
 
 from mlxd.worker.model import loading  # noqa: E402
-from mlxd.worker.model.cutting import trunk_of  # noqa: E402
 from mlxd.worker.model.hooks.replace import Proxy, replaced  # noqa: E402
 from mlxd.worker.plan import ops  # noqa: E402
 from mlxd.worker.split import group, lockstep  # noqa: E402
@@ -38,7 +37,7 @@ def queued_too_early(model, steps, part, folder):
 
     On Metal such work would wait inside a command buffer. Each rank in turn is slow, and leaves a mark.
     """
-    decoder, rank, pipeline = trunk_of(model.network.module), part.rank, part.mode == "pipeline"
+    decoder, rank, pipeline = model.network.parts.decoder, part.rank, part.mode == "pipeline"
     own = [at for at, layer in enumerate(decoder.layers) if layer is not None]
     early = []
 
@@ -80,7 +79,7 @@ def main(rank, ports, cases):
         part = Part(split, rank, peers, tuple(layers), b"secret")
         model = loading.load(Load(folder, speculation=not rank, part=part))
         ring = ring or group.open_group(part, ports)
-        steps = lockstep.Lockstep(model.network.module, part, ring)
+        steps = lockstep.Lockstep(model.network.parts, part, ring)
         mx.eval(logits := passes(model.network, [0] * len(tokens) if rank else tokens))
         facts = {"weights": model.spec.footprint.weight_bytes, "can_batch": model.spec.can_batch}
         if Path(folder).name in ("llama", "glm4_moe_lite"):

@@ -42,15 +42,15 @@ class _Slots:
     def mask(
         self, window: int | None, as_array: bool, bidirectional: BidirectionalMask | None
     ) -> mx.array | str | None:
-        ahead = bidirectional.tokens if bidirectional and (window or not bidirectional.only_windows) else None
-        if ahead is None and self.level and (not window or self.end - self.start <= window):
+        later = bidirectional.tokens if bidirectional and (window or not bidirectional.only_windows) else None
+        if later is None and self.level and (not window or self.end - self.start <= window):
             if self.width == 1:
                 return None
             if not as_array:
                 return "causal"
         queries = (self.written[0, 0] if self.level else self.written)[..., None]
         keys = mx.arange(self.start, self.end)
-        visible = keys <= (queries if ahead is None else queries + ahead)
+        visible = keys <= (queries if later is None else queries + later)
         return visible & (keys > queries - window) if window else visible
 
 
@@ -89,6 +89,9 @@ class FullAttention(LayerCache):
     def make_mask(
         self, width: int, return_array: bool = False, window_size: int | None = None
     ) -> mx.array | str | None:
+        if self.window and window_size and window_size > self.window:
+            # What a token sees would then depend on where passes end.
+            raise ValueError(f"its mask spans {window_size} tokens, and its cache only {self.window}")
         return self._slots().mask(window_size or self.window, return_array, self._step.bidirectional)
 
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[Any, Any]:

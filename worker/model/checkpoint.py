@@ -4,15 +4,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import mlx.core as mx
-
 from ...protocol.checkpoint import declared_context, shard_paths
 from ...protocol.commands import Load
 from ...protocol.split import Part
 from .. import device
 from ..plan.spec import ModelSpec
-from . import fusion, probe
-from .cutting import cut
+from . import probe
+from .hooks import images
+from .hooks.apply import apply_hooks
 from .hooks.loader import load_model
 from .hooks.text_model import loader_options
 from .network import Network
@@ -40,9 +39,7 @@ def load_network(
     module, config = load_lazily(folder, settings)
     store = ProbeStore(folder, settings)
     on_reading()
-    if part:
-        module = cut(module, part)
-    fusion.join_experts(module)
-    mx.eval(module.parameters())
-    fusion.absorb_attention(module)
-    return probe.build_network(module, config, settings.kv_bits, store)
+    network, spec = probe.build_network(apply_hooks(module, part), config, settings.kv_bits, store)
+    if config.get("vision_config"):
+        network.image_refusal = images.refusal(network.parts, is_qwen="qwen" in config["model_type"])
+    return network, spec

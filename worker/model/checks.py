@@ -1,112 +1,105 @@
-"""Whether a model gives its own results with the engine's caches. Each check runs a few tokens."""
+"""Whether a model gives its own results with the engine's caches. Each check raises the cause if it does not.
+
+All of them run the same three passes, which stand for a prompt, a pass with a draft, and a plain step. On a
+miniature (`hooks/miniature.py`), the first already goes past every window and sparse budget.
+"""
 
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import mlx.core as mx
-from mlx_lm.models.cache import CacheList, make_prompt_cache
 
-from ..cache.layer import Arrays
+from ..cache.batch import BatchCache, Stack
 from ..cache.recurrent import RecurrentState
-from ..plan.footprint import capacity_for
-from .network import Network
+from .hooks.caches import flatten, native_caches
+from .hooks.guard import require_same
+from .network import Abilities, Network
 
-TOKENS = [11, 23, 5, 17]
-_MOST_NORMS = 3
-_HALF_PRECISION, _FULL_PRECISION = 0.2, 1e-3  # relative errors that rounding in other kernels explains
+PASSES = [[11, 23, 5, 17, 8, 29, 14], [3, 20], [26]]
+_CAPACITY = 16  # tokens in a row: the checks take no more memory than they need
 
 
-def flatten(caches: list[Any]) -> list[Any]:
-    return [part for cache in caches for part in (cache.caches if type(cache) is CacheList else [cache])]
+def native_logits(module: Any) -> tuple[mx.array, list[Any]]:
+    """The lazy logits after each pass, `[passes, vocabulary]`, from mlx-lm's own caches, and those caches."""
+    caches = native_caches(module)
+    return mx.stack([module(mx.array([tokens]), cache=caches)[0, -1] for tokens in PASSES]), caches
+
+
+def engine_logits(network: Network) -> mx.array:
+    """The same from the engine's caches."""
+    stack = _new_stack(network)
+    return mx.concatenate([network.prefill([tokens], stack)[0] for tokens in PASSES])
 
 
 def check_alone(network: Network, expected: mx.array) -> None:
-    stack = network.scratch_cache(0).stacks[0]
-    network.prefill([TOKENS[:-2]], stack)
-    logits = network.prefill([TOKENS[-2:]], stack)
-    # A norm that the model never calls, as it reads only its weight, drops no tokens.
-    if logits.shape[1] != 1 or _differs(logits[0, 0], expected, network):
-        raise ValueError("its results change with the engine's caches")
-
-
-def norm_candidates(module: Any) -> list[tuple[Any, str]]:
-    """The norms that stand beside a list of layers, each as its owner and its name there."""
-    return [
-        (owner, name)
-        for owner in module.modules()
-        if any(isinstance(child, list) for child in owner.values())
-        for name, child in reversed(owner.items())
-        if "norm" in type(child).__name__.lower()
-    ]
-
-
-def find_final_norm(network: Network, expected: mx.array) -> int | None:
-    """Keep the candidate that comes before the output layer, and return its place."""
-    for place, norm in enumerate(norm_candidates(network.module)[:_MOST_NORMS]):
-        network.final_norm = norm
-        with suppress(Exception):
-            check_alone(network, expected)
-            return place
-    network.final_norm = None
-    check_alone(network, expected)
-    return None
+    _compare(network, engine_logits(network), expected, "its results change with the engine's caches")
 
 
 def check_fresh_state(network: Network) -> None:
     """A model may treat its first token apart, which the tokens after it soon hide."""
-    native, stack = make_prompt_cache(network.module), network.scratch_cache(0).stacks[0]
-    network.module(first := mx.array([TOKENS[:1]]), cache=native)
-    network.forward(first, stack)  # lazy, so only the layers up to the first recurrent one run
-    for layer, cache in zip(stack.layers, flatten(native), strict=True):
+    native, stack = native_caches(network.module), _new_stack(network)
+    network.module(first := mx.array([PASSES[0][:1]]), cache=native)
+    network.forward(first, stack)
+    for layer, own in zip(stack.layers, flatten(native), strict=True):
         if isinstance(layer, RecurrentState):
-            if _states_differ(network, layer.arrays(), cache.cache):
-                raise ValueError("it does not take zeros for a fresh state")
-            return
+            for state, expected in zip(layer.arrays(), own.cache, strict=True):
+                _compare(network, state, expected, "it does not take zeros for a fresh state")
+
+
+def find_final_norm(network: Network, expected: mx.array) -> str:
+    """The name of the norm after which only the output layer comes."""
+    for name in network.parts.norm_names():
+        with suppress(Exception):
+            # A norm that the model never calls, as it reads only its weight, leaves the logits' shape wrong.
+            logits = replace(network, abilities=Abilities(name)).prefill(PASSES[:1], _new_stack(network))
+            _compare(network, logits[0], expected[:1], "")
+            return name
+    raise ValueError("mlxd cannot find its final norm")
 
 
 def check_batching(
-    network: Network, expected: mx.array, before_pass: Callable[[list[bool]], None] = lambda judged: None
+    network: Network, expected: mx.array, before_pass: Callable[[list[bool]], None] = lambda compared: None
 ) -> None:
     """`before_pass` is told which of the pass's rows is the one that is compared."""
     # Three rows, as a mask that is wrongly broadcast over heads can pass for one of two or four.
-    rows = [TOKENS * 2, TOKENS[:-1], TOKENS[:1]]
-    batches = [network.scratch_cache(0) for _ in rows]
-    for tokens, batch in zip(rows, batches, strict=True):
-        before_pass([tokens is rows[1]])
+    prompts = [PASSES[0] + [4, 9, 6, 7, 10], PASSES[0], PASSES[0][:1]]
+    batches = [_new_batch(network) for _ in prompts]
+    for tokens, batch in zip(prompts, batches, strict=True):
+        before_pass([tokens is PASSES[0]])
         network.prefill([tokens], batch.stacks[0])
-    batches[0].regroup([(batch, 0) for batch in batches], len(rows) + 1, capacity_for(0), by_layer=True)
+    batches[0].regroup([(batch, 0) for batch in batches], len(prompts) + 1, _CAPACITY, by_layer=True)
     before_pass([False, True, False])
-    logits = network.prefill([[1], TOKENS[-1:], [2]], batches[0].stacks[0])[1, -1]
-    if _differs(logits, expected, network):
-        raise ValueError("its results change in a batch")
+    stack = batches[0].stacks[0]
+    logits = [network.prefill([[1] * len(own), own, [2] * len(own)], stack)[1] for own in PASSES[1:]]
+    _compare(network, mx.concatenate(logits), expected[1:], "its results change in a batch")
 
 
-def _differs(result: mx.array, expected: mx.array, network: Network) -> bool:
-    # Judged by the caches, as some models compute in 16 bits and widen only their logits.
+def check_undo(network: Network, expected: mx.array) -> None:
+    """Rejected drafts must leave no trace in a recurrent state. Attention only lowers a length."""
+    stack = _new_stack(network)
+    if recurrent := [layer for layer in stack.layers if isinstance(layer, RecurrentState)]:
+        prompt, accepted, following = PASSES
+        network.prefill([prompt], stack)
+        network.forward(mx.array([[*accepted, 1, 2]]), stack, tentative=True)
+        if not all(layer.replay for layer in recurrent):
+            raise ValueError("its recurrent layers cannot run a pass again")
+        stack.commit([len(accepted)])
+        _compare(
+            network, network.prefill([following], stack)[0], expected[2:], "a rejected draft leaves a trace"
+        )
+
+
+def _new_batch(network: Network) -> BatchCache:
+    return BatchCache.restore([network.cache_template], 0, _CAPACITY)
+
+
+def _new_stack(network: Network) -> Stack:
+    return _new_batch(network).stacks[0]
+
+
+def _compare(network: Network, result: mx.array, expected: mx.array, otherwise: str) -> None:
+    # The caches tell the precision, as some models compute in 16 bits and widen only their logits.
     halves = any(array.itemsize == 2 for layer in network.cache_template for array in layer.arrays())
-    tolerance = _HALF_PRECISION if halves else _FULL_PRECISION
-    expected = expected.astype(mx.float32)
-    return not mx.linalg.norm(result - expected) <= tolerance * mx.linalg.norm(expected)
-
-
-def can_undo(network: Network) -> bool:
-    """Whether a pass with rejected tokens leaves the state that a pass without them does."""
-    indices = [
-        index for index, layer in enumerate(network.cache_template) if isinstance(layer, RecurrentState)
-    ]
-    if not indices:
-        return True
-    plain, undone = (network.scratch_cache(0).stacks[0] for _ in range(2))
-    network.prefill([TOKENS], plain)
-    network.prefill([TOKENS[:2]], undone)
-    network.forward(mx.array([[*TOKENS[2:], 1, 2]]), undone, tentative=True)
-    if not all(layer.replay for layer in undone.layers if isinstance(layer, RecurrentState)):
-        return False
-    undone.commit([2])
-    return not _states_differ(network, undone.layers[indices[0]].arrays(), plain.layers[indices[0]].arrays())
-
-
-def _states_differ(network: Network, state: Arrays, expected: Arrays) -> bool:
-    """Callers pass the first recurrent layer's: the others are alike, and hold more rounding."""
-    return any(_differs(*pair, network) for pair in zip(state, expected, strict=True))
+    require_same(result, expected, otherwise, half_precision=halves)

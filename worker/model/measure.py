@@ -6,14 +6,14 @@ from typing import Any
 
 import mlx.core as mx
 from mlx.utils import tree_flatten
-from mlx_lm.models.base import scaled_dot_product_attention
 
 from ...protocol.checkpoint import UNDECLARED_CONTEXT, declared_context
 from ..cache.attention import FullAttention
 from ..cache.layer import Pass
 from ..plan.footprint import NARROW_WIDTH, Footprint
 from ..plan.spec import ModelSpec
-from .fusion import absorbed_width
+from .hooks.guard import internal, optional
+from .hooks.latent import absorbed_width
 from .network import Network
 
 _MEASURED_WIDTH = 16
@@ -40,7 +40,7 @@ def measure(network: Network, config: dict[str, Any]) -> ModelSpec:
         token_bytes, state_bytes = [growth // len(stack.layers)] * len(stack.layers), first_bytes
 
     heads, expanded = _heads(config), _expanded_width(config)
-    if attention and network.can_batch and not expanded:
+    if attention and network.abilities.can_batch and not expanded:
         layer = max(full or attention, key=lambda layer: layer.key_width)
         wide, narrow = (score_bytes(layer, heads, width) for width in (_KERNEL_WIDTH, NARROW_WIDTH))
     else:  # its attention is its own, or latent, and builds scores whatever the device could fuse
@@ -58,16 +58,16 @@ def measure(network: Network, config: dict[str, Any]) -> ModelSpec:
         score_bytes=wide,
         narrow_score_bytes=narrow,
         expansion_bytes=heads * expanded * logits.itemsize,
-        absorbed_width=absorbed_width(network.module),
+        absorbed_width=absorbed_width(network.parts),
     )
     return ModelSpec(
         footprint,
         declared_context(config) or UNDECLARED_CONTEXT,
         pass_seconds,
         attention_share=4 * heads * sum(layer.key_width for layer in full) / footprint.weight_bytes,
-        can_batch=network.can_batch,
-        can_undo=network.can_undo,
-        can_select=network.final_norm is not None,
+        can_batch=network.abilities.can_batch,
+        can_undo=network.abilities.can_undo,
+        can_select=network.abilities.final_norm is not None,
         can_save=not network.opaque,
     )
 
@@ -82,8 +82,11 @@ def score_bytes(like: FullAttention, heads: int, width: int) -> int:
     queries = mx.zeros((1, max(heads - heads % key_heads, key_heads), width, layer.key_width), dtype)
     mx.eval(queries, keys, values)
     mask: Any = layer.make_mask(width)
-    peak = _peak(lambda: scaled_dot_product_attention(queries, keys, values, layer, 1.0, mask))
-    return int(_MARGIN * max(0, peak - 2 * queries.nbytes)) // (width * context)
+    with optional("a measure of its attention's memory, so with smaller chunks"):
+        attend = internal("models.base:scaled_dot_product_attention")
+        peak = _peak(lambda: attend(queries, keys, values, layer, 1.0, mask))
+        return int(_MARGIN * max(0, peak - 2 * queries.nbytes)) // (width * context)
+    return _SCORE_COPIES * heads * queries.itemsize
 
 
 def _peak(compute: Callable[[], Any]) -> int:

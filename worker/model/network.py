@@ -1,58 +1,73 @@
 """A loaded model, with the kinds of cache that its layers need."""
 
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
-from mlx_lm.models.cache import CacheList
-from mlx_lm.models.switch_layers import SwitchGLU, SwitchMLP
 
 from ..cache.batch import BatchCache, Stack
 from ..cache.layer import BidirectionalMask, LayerCache
 from ..cache.opaque import OpaqueCache
 from ..plan.footprint import capacity_for
-from .taps import PassObserver, tapped
+from .hooks.caches import bundled
+from .hooks.parts import ModelParts
+from .hooks.taps import HiddenStates, tapped
+
+
+class Abilities(NamedTuple):
+    """What the load-time checks allow."""
+
+    final_norm: str | None = None  # its name in the decoder; hidden states are read and dropped there
+    can_batch: bool = False  # rows may share a pass
+    can_undo: bool = False  # a pass may keep only some of its tokens
+
+
+class PassObserver(ABC):
+    """Reads the hidden states of every pass, and keeps what it needs in layer caches after the model's."""
+
+    layers: list[LayerCache]
+    taps: Sequence[int] = ()  # the model's layers whose outputs it reads
+    decoder_layers: Sequence[Any] = ()  # its own that are of the model's kind, and take the same positions
+
+    @abstractmethod
+    def observe(self, tokens: mx.array, hidden: HiddenStates, caches: list[Any]) -> None:
+        """`caches` are its own layers, opened for the pass."""
 
 
 @dataclass
 class Network:
-    module: Any  # one of mlx-lm's model classes
-    cache_template: list[LayerCache]
+    parts: ModelParts
+    cache_template: list[LayerCache]  # empty; every batch's layer caches are made from these
     logits_width: int
-    can_undo: bool  # whether a pass may keep only some of its tokens
-    can_batch: bool = field(default=False, kw_only=True)  # whether rows may share a pass
+    abilities: Abilities
     # For each cache that the model takes: how many layer caches it bundles, or 0 if it is one.
-    bundles: tuple[int, ...] = field(default=(), kw_only=True)
-    # The module that holds the norm before the output layer, and its name there.
-    final_norm: tuple[Any, str] | None = field(default=None, kw_only=True)
-    observers: tuple[PassObserver, ...] = field(
-        default=(), kw_only=True
-    )  # their layers end the cache_template
+    bundles: tuple[int, ...] = ()
+    observers: tuple[PassObserver, ...] = ()
+    image_refusal: str | None = None  # why a model that was made to read images cannot
+
+    @property
+    def module(self) -> Any:
+        return self.parts.module
 
     @property
     def opaque(self) -> bool:
         return isinstance(self.cache_template[0], OpaqueCache)
 
-    @cached_property
-    def _has_experts(self) -> bool:
-        return any(isinstance(each, SwitchGLU | SwitchMLP) for each in self.module.modules())
-
     def with_observer(self, observer: PassObserver) -> "Network":
-        return replace(
-            self,
-            cache_template=[*self.cache_template, *observer.layers],
-            observers=(*self.observers, observer),
-        )
+        template = [*self.cache_template, *observer.layers]
+        return replace(self, cache_template=template, observers=(*self.observers, observer))
 
     def forward(self, tokens: mx.array, stack: Stack, tentative: bool = False) -> mx.array:
         """Lazy logits `[rows, width, vocabulary]`. The caller commits the stack.
 
-        Unless they hold drafts, the tokens come from a pass that still runs, so the device is not idle. With
-        experts it soon would be: Metal's queue is limited in bytes, and a layer counts all of its experts.
+        A plain step is queued behind one that still runs, so the device is busy while the host builds it. A
+        pass with drafts is not, and experts soon fill Metal's queue, which is limited in bytes. So those two
+        start their first layers early.
         """
-        early = tentative or self._has_experts
+        early = tentative or self.parts.has_experts
         return self.run(tokens, stack.open(tokens.shape[1], tentative, launch_early=early), None)
 
     def prefill(
@@ -72,20 +87,18 @@ class Network:
         """Logits after every token, or only after the one that `last` names in each row."""
         flat = iter(caches)
         own = list(islice(flat, len(caches) - sum(len(observer.layers) for observer in self.observers)))
-        if self.final_norm is None or (last is None and not self.observers):
-            logits = self.module(tokens, cache=self._bundled(own))
+        if any(self.bundles):
+            layers = iter(own)
+            own = [bundled(layers, size) for size in self.bundles]
+        if not (norm := self.abilities.final_norm) or (last is None and not self.observers):
+            logits = self.module(tokens, cache=own)
             return logits if last is None else mx.take_along_axis(logits, last, axis=1)
-        with tapped(*self.final_norm, last, self.observers) as hidden:
-            logits = self.module(tokens, cache=self._bundled(own))
+        taps = {index for observer in self.observers for index in observer.taps}
+        with tapped(self.parts, norm, last, taps, observed=bool(self.observers)) as hidden:
+            logits = self.module(tokens, cache=own)
         for observer in self.observers:
             observer.observe(tokens, hidden, list(islice(flat, len(observer.layers))))
         return logits
-
-    def _bundled(self, caches: list[Any]) -> list[Any]:
-        if not any(self.bundles):
-            return caches
-        flat = iter(caches)
-        return [CacheList(*islice(flat, size)) if size else next(flat) for size in self.bundles]
 
     def scratch_cache(self, length: int) -> BatchCache:
         cache = BatchCache.restore([self.cache_template], 0, capacity_for(length))

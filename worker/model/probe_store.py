@@ -14,14 +14,16 @@ from ...protocol.checkpoint import read_json, shard_paths
 from ...protocol.commands import Load
 from ..blas import load_fast_blas
 from ..plan.spec import ModelSpec
+from .hooks.loader import source_folder
+from .network import Abilities
 
 _SAMPLES, _SAMPLE_BYTES = 16, 4096  # of each weight file; hashing all of it would take longer than the checks
 
 
 class ProbeResult(msgspec.Struct):
-    """Of a model that passed every check. A failure may be chance, so is not kept."""
+    """Of a model that passed every check."""
 
-    final_norm: int  # its place among the candidates
+    abilities: Abilities
     spec: ModelSpec
 
 
@@ -57,9 +59,9 @@ def _checksum(record: bytes) -> bytes:
 
 
 def _code_digest() -> str:
+    """Of all the source of the worker and of mlx-lm's models, as a patch need not change a version."""
     digest = hashlib.sha256(f"{version('mlx')} {version('mlx-lm')}".encode())
-    worker = Path(__file__).parents[1]
-    for file in sorted(file for name in ("cache", "model", "plan") for file in worker.glob(f"{name}/*.py")):
+    for file in sorted([*Path(__file__).parents[1].rglob("*.py"), *source_folder().rglob("*.py")]):
         digest.update(file.read_bytes())
     return digest.hexdigest()
 

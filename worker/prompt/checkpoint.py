@@ -106,3 +106,12 @@ def _tokens_in_config(config: dict[str, Any], tokenizer: Tokenizer) -> dict[str,
         for name, token in ids.items()
         if isinstance(token, int) and token >= 0 and (text := tokenizer.id_to_token(token))
     }
+
+
+def same_vocabulary(a: Path, b: Path, trust_remote_code: bool = False) -> bool:
+    """Whether an id means the same to both models. Either may have added tokens that the other lacks."""
+    first, second = (read_text_files(folder, trust_remote_code).tokenizer for folder in (a, b))
+    if first.get_vocab(with_added_tokens=False) != second.get_vocab(with_added_tokens=False):
+        return False
+    added, other = first.get_added_tokens_decoder(), second.get_added_tokens_decoder()
+    return all(added[token].content == other[token].content for token in added.keys() & other.keys())

@@ -1,13 +1,12 @@
 """A language model of mlx-lm's, as the backbone of an embedder or a reranker."""
 
-import importlib
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx_lm.models.cache import make_prompt_cache
-from mlx_lm.utils import MODEL_REMAPPING
 
+from ..model.hooks import loader
+from ..model.hooks.caches import native_caches
 from .backbone import PaddedBatch, Sliced
 from .recipe import Config
 
@@ -22,7 +21,7 @@ def decoder_classes(config: Config) -> tuple[type[nn.Module], type]:
     if config.get("use_bidirectional_attention") or config.get("is_causal") is False:
         raise ValueError(f"a {kind} embedder with bidirectional attention is not supported")
     try:
-        architecture = importlib.import_module(f"mlx_lm.models.{MODEL_REMAPPING.get(kind, kind)}")
+        architecture = loader.architecture(kind)
     except ImportError as error:
         raise ValueError(f"embedders of model type {kind!r} are not supported") from error
 
@@ -62,7 +61,7 @@ class Decoder:
         chunk = min(_CHUNK, slice_tokens)
         if tokens <= chunk:
             return self._model.model(batch.tokens)
-        cache = make_prompt_cache(self._model)
+        cache = native_caches(self._model)
         chunks: list[mx.array] = []
         for start in range(0, tokens, chunk):
             if start and tokens > slice_tokens:

@@ -1,19 +1,20 @@
 """EmbeddingGemma: mlx-lm's Gemma 3 layers, in which a token sees both ways."""
 
 from functools import partial
+from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx_lm.models import gemma3_text
 
+from ..model.hooks.loader import architecture
 from .attention import visible
 from .backbone import PaddedBatch, Sliced, through_layers
 from .recipe import Config
 
 
-class GemmaArgs(gemma3_text.ModelArgs):
+class GemmaArgs:
     @classmethod
-    def from_dict(cls, params: Config) -> gemma3_text.ModelArgs:
+    def from_dict(cls, params: Config) -> Any:
         """mlx-lm reads only the older spellings of the layers' pattern and RoPE."""
         older: Config = {}
         if kinds := params.get("layer_types"):
@@ -25,15 +26,15 @@ class GemmaArgs(gemma3_text.ModelArgs):
             older["rope_scaling"] = rope["full_attention"]
             older["rope_theta"] = rope["full_attention"]["rope_theta"]
             older["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]
-        return gemma3_text.ModelArgs.from_dict(params | older)
+        return architecture("gemma3_text").ModelArgs.from_dict(params | older)
 
 
 class BidirectionalGemma(nn.Module):
-    def __init__(self, args: gemma3_text.ModelArgs) -> None:
+    def __init__(self, args: Any) -> None:
         super().__init__()
         self.args = args
         self.width, self.vocabulary = args.hidden_size, args.vocab_size
-        self.model = gemma3_text.Gemma3Model(args)
+        self.model = architecture("gemma3_text").Gemma3Model(args)
         self.dense: list[nn.Module] = []
 
     def sanitize(self, weights: dict[str, mx.array]) -> dict[str, mx.array]:

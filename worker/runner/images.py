@@ -51,7 +51,7 @@ def prefill_with_features(
     assert span
     inputs = ImagePass(config, span, features, segment.start, segment.tokens)
     heads = [layer for observer in network.observers for layer in observer.decoder_layers]
-    with inputs.applied(network.module, stack.shifts[0], heads):
+    with inputs.applied(network.parts, stack.shifts[0], heads):
         logits = network.prefill([inputs.tokens], stack, inputs.bidirectional)
     if stack.lengths[0] >= span.end:
         stack.shifts = [stack.shifts[0] + span.layout.position_shift]

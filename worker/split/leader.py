@@ -97,7 +97,7 @@ class SplitExecutor(Executor):
         with reserve_port(part) as holder:
             ports = [holder.getsockname()[1], *(each.ring_port for each in loaded)]
         self._broadcast(Join(identity, ports))
-        self._lockstep = lockstep.Lockstep(model.network.module, part, open_group(part, ports))
+        self._lockstep = lockstep.Lockstep(model.network.parts, part, open_group(part, ports))
         return replace(model, spec=spec, identity=identity)
 
     def _on_every_disk(self) -> dict[EntryKey, int] | None:
@@ -193,7 +193,7 @@ class SplitExecutor(Executor):
 
 def _check(rank: _RemoteRank, model: Model, footprint: Footprint) -> None:
     name, loaded = rank.name, rank.loaded
-    if loaded.activation_type != (own := lockstep.activation_type(model.network.module)):
+    if loaded.activation_type != (own := lockstep.activation_type(model.network.parts)):
         raise ValueError(f"{name} computes in {loaded.activation_type}, and the leader in {own}")
     if model.drafters and not loaded.spec.can_undo:
         raise ValueError(f"the layers on {name} cannot undo a rejected draft: set speculation = false")

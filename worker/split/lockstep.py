@@ -12,7 +12,8 @@ from typing import Any
 import mlx.core as mx
 
 from ...protocol.split import Part
-from ..model.cutting import embeddings_name, set_group, trunk_of
+from ..model.hooks import split
+from ..model.hooks.parts import ModelParts
 from ..model.hooks.replace import replaced
 from ..plan import ops
 
@@ -22,34 +23,23 @@ _SHORT_PASS_TOKENS = 32
 _PIPELINE_COLLECTIVES = ("recv", "recv_like", "send", "all_gather")
 
 
-def activation_type(module: Any) -> str:
-    trunk = trunk_of(module)
-    return str(trunk[embeddings_name(trunk)](mx.array([0])).dtype)
+def activation_type(parts: ModelParts) -> str:
+    return str(parts.embeddings(mx.array([0])).dtype)
 
 
 class Lockstep:
-    def __init__(self, module: Any, part: Part, group: mx.distributed.Group) -> None:
+    def __init__(self, parts: ModelParts, part: Part, group: mx.distributed.Group) -> None:
         """From now on, every rank must make the same passes, of the same shapes, in the same order."""
         self._pipeline = part.mode == "pipeline"
         self._may_be_late = True  # whether some rank may be far from starting the next pass
-        trunk, run_pass = trunk_of(module), self._run_pass
-        if part.mode == "tensor":
-            set_group(module, mx.distributed.Group, group)
-        else:
-            trunk.pipeline_rank, trunk.pipeline_size = group.rank(), group.size()
-
-        class InStep(type(trunk)):
-            def __call__(self, tokens: mx.array, *positional: Any, **named: Any) -> mx.array:
-                return run_pass(super().__call__, tokens, *positional, **named)
-
-        object.__setattr__(trunk, "__class__", InStep)
+        split.connect(parts, part, group, self._run_pass)
 
     def before(self, plan: ops.Plan) -> None:
         """A new pass may follow disk reads, images or drafts. One queued behind a decode step does not."""
         self._may_be_late = any(isinstance(op, ops.Forward) for op in plan)
 
     def _run_pass(
-        self, decoder: Callable[..., mx.array], tokens: mx.array, *positional: Any, **named: Any
+        self, forward: Callable[..., mx.array], decoder: Any, tokens: mx.array, *positional: Any, **named: Any
     ) -> mx.array:
         # Drafts, and the tokens of a pass queued behind another, exist only on the leader's device.
         tokens, long = from_leader(tokens.astype(mx.int32)), tokens.size > _SHORT_PASS_TOKENS
@@ -58,7 +48,7 @@ class Lockstep:
         self._may_be_late = False
         # After the barrier, the ranks of a tensor split are never more than a layer apart.
         with _waiting_on_host(_PIPELINE_COLLECTIVES if long and self._pipeline else ()):
-            hidden = decoder(tokens, *positional, **named)
+            hidden = forward(decoder, tokens, *positional, **named)
         mx.async_eval(hidden)  # even if nothing samples it, as the other ranks wait in its collectives
         return hidden
 

@@ -72,15 +72,15 @@ class RankService:
         self._steps = 0
 
         model = loading.load(load)
-        module, weights = model.network.module, model.spec.footprint.weight_bytes
+        parts, weights = model.network.parts, model.spec.footprint.weight_bytes
         with reserve_port(part) as holder:
-            facts = model.identity, lockstep.activation_type(module), holder.getsockname()[1], self._room
+            facts = model.identity, lockstep.activation_type(parts), holder.getsockname()[1], self._room
             self._send(messages.Loaded(model.spec, *facts))
             while not self._socket.poll(_LULL_MS):  # using a little CPU shows that it is not frozen
                 pass
         join = messages.decode_to_rank(self._socket.recv())
         assert isinstance(join, Join)
-        self._lockstep = lockstep.Lockstep(module, part, open_group(part, join.ring_ports))
+        self._lockstep = lockstep.Lockstep(parts, part, open_group(part, join.ring_ports))
         disk = None
         if load.disk_cache:
             disk = DiskTier(load.disk_cache, f"{join.identity}-{part.rank}", Path(load.folder))

@@ -1,11 +1,7 @@
-"""What a pass over image tokens gives the language model, in place of their ids.
+"""What a pass over image tokens gives the language model, in place of their ids."""
 
-mlx-lm's models have no argument for 3-D positions, or for features that are added to deeper layers. So for
-the length of such a pass some of their modules are wrapped. Every other pass runs as in a text model.
-"""
-
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -13,6 +9,8 @@ import mlx.core as mx
 import numpy as np
 
 from ..cache.layer import BidirectionalMask
+from ..model.hooks.images import injected
+from ..model.hooks.parts import ModelParts
 from ..plan.spans import ImageSpan
 
 _DEFAULT_SECTIONS = {"qwen3_5": (11, 11, 10), "qwen3_vl": (24, 20, 20)}
@@ -39,31 +37,20 @@ class ImagePass:
         self.bidirectional = None
         if span.layout.two_way:
             assert start + len(tokens) >= span.end, "a pass must not end inside a two-way span"
-            ahead = np.zeros((len(tokens), 1), np.int32)
-            ahead[places, 0] = places[-1] - places
-            self.bidirectional = BidirectionalMask(mx.array(ahead), only_windows=self._model_type != "gemma3")
+            later = np.zeros((len(tokens), 1), np.int32)
+            later[places, 0] = places[-1] - places
+            self.bidirectional = BidirectionalMask(mx.array(later), only_windows=self._model_type != "gemma3")
 
-    @contextmanager
-    def applied(self, module: Any, shift: int, more_layers: Sequence[Any] = ()) -> Iterator[None]:
+    def applied(
+        self, parts: ModelParts, shift: int, more_layers: Sequence[Any]
+    ) -> AbstractContextManager[None]:
         """Inside, the model takes the image's features, and its layers and `more_layers` its positions."""
-        decoder = getattr(module, "language_model", module).model
-        layers = {index: layer for index, layer in enumerate(decoder.layers) if layer}  # a pipeline has gaps
-        with ExitStack() as wrapped:
-
-            def wrap(owner: Any, key: str | int, wrapper: Any) -> None:
-                wrapped.callback(owner.__setitem__, key, owner[key])
-                owner[key] = wrapper
-
-            wrap(decoder, "embed_tokens", _Embedding(decoder.embed_tokens, self._with_features))
-            for index in layers.keys() & range(len(self._features) - 1):
-                wrap(decoder.layers, index, partial(self._with_deepstack, layers[index], index + 1))
-            if self._span.layout.grid_width:
-                places = mx.array(self._span.positions(self._start, self._start + len(self.tokens)) + shift)
-                for attention in (
-                    each.self_attn for each in (*layers.values(), *more_layers) if "self_attn" in each
-                ):
-                    wrap(attention, "rope", partial(_rotate_3d, attention.rope, places, self._sections()))
-            yield
+        deepstack = [partial(self._with_deepstack, level) for level in range(1, len(self._features))]
+        rotate = None
+        if self._span.layout.grid_width:
+            places = mx.array(self._span.positions(self._start, self._start + len(self.tokens)) + shift)
+            rotate = partial(_rotate_3d, places, self._sections())
+        return injected(parts, self._with_features, deepstack, rotate, more_layers)
 
     def _with_features(self, embeddings: mx.array) -> mx.array:
         features = self._features[0]
@@ -74,8 +61,7 @@ class ImagePass:
         embeddings[0, self._places] = features.astype(embeddings.dtype)
         return embeddings
 
-    def _with_deepstack(self, layer: Any, level: int, *arguments: Any, **options: Any) -> mx.array:
-        hidden = layer(*arguments, **options)
+    def _with_deepstack(self, level: int, hidden: mx.array) -> mx.array:
         return hidden.at[0, self._places].add(self._features[level].astype(hidden.dtype))
 
     def _sections(self) -> Sequence[int]:
@@ -83,26 +69,15 @@ class ImagePass:
         return rope.get("mrope_section") or _DEFAULT_SECTIONS[self._model_type.removesuffix("_moe")]
 
 
-class _Embedding:
-    """Stands in for the embedding table, which may also be the output layer."""
-
-    def __init__(self, table: Any, change: Any) -> None:
-        self._table, self._change = table, change
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._table, name)
-
-    def __call__(self, tokens: mx.array) -> mx.array:
-        return self._change(self._table(tokens))
-
-
-def _rotate_3d(rope: Any, places: mx.array, sections: Sequence[int], x: mx.array, offset: Any) -> mx.array:
+def _rotate_3d(
+    places: mx.array, sections: Sequence[int], x: mx.array, rope: Callable[..., mx.array], dims: int
+) -> mx.array:
     """Qwen's interleaved M-RoPE: frequencies take turns to follow time, the row and the column.
 
     Each token goes through the model's own rope as a row of its own, which keeps any scaling that it has.
     """
     alone = x.swapaxes(0, 2)
-    frequency = np.arange(x.shape[3]) % (rope.dims // 2)
+    frequency = np.arange(x.shape[3]) % (dims // 2)
     rotated = rope(alone, offset=places[0])
     for axis in (1, 2):
         follows = mx.array((frequency % 3 == axis) & (frequency < 3 * sections[axis]))

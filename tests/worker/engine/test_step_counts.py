@@ -66,9 +66,9 @@ def test_an_undo_is_built_only_when_its_layer_is_next_reached():
     stack, masks = Stack([RecurrentState([mx.zeros((1, 4))])], [0]), []
     (layer,) = stack.open(3, tentative=True)
     layer.allow_undo(
-        lambda mask: masks.append((mask.tolist(), layer.lengths.tolist(), layer[0].sum().item()))
+        lambda mask: masks.append((mask.tolist(), layer.lengths.tolist(), layer.cache[0].sum().item()))
     )
-    layer[0] = mx.ones((1, 4))
+    layer.cache[0] = mx.ones((1, 4))
     stack.commit([2])
     stack.open(5, counts=[4])
     assert not masks

@@ -43,7 +43,7 @@ def test_what_the_probe_allows_gives_the_models_own_logits(tmp_path, config, can
     folder, rng = tiny.build("full", tmp_path, **config), random.Random(0)
     model, module = loading.load(Load(str(folder))), load_model(folder)[0]
     network = model.network
-    assert (network.opaque, model.spec.can_batch, network.can_undo) == (False, can_batch, can_undo)
+    assert (network.opaque, model.spec.can_batch, model.spec.can_undo) == (False, can_batch, can_undo)
 
     assert model.spec.can_select
 

@@ -5,11 +5,12 @@ import random
 import mlx.core as mx
 import pytest
 from mlx_lm.models.cache import make_prompt_cache
-from mlx_lm.models.switch_layers import SwitchGLU
 from mlx_lm.utils import load_model
 
 from mlxd.protocol.commands import Load
-from mlxd.worker.model import fusion, loading
+from mlxd.worker.model import loading
+from mlxd.worker.model.hooks import experts, latent
+from mlxd.worker.model.hooks.parts import ModelParts, is_expert_block
 from mlxd.worker.model.measure import nbytes
 from support import tiny
 from support.worker import random_tokens
@@ -17,8 +18,8 @@ from support.worker import random_tokens
 SPARSE = {"model_type": "deepseek_v32", "index_topk": 6, "index_n_heads": 2, "index_head_dim": 32}
 
 
-def kinds_of_experts(module):
-    return {type(block) for block in module.modules() if isinstance(block, SwitchGLU)}
+def are_joined(module):
+    return {"gate_up_proj" in block for block in module.modules() if is_expert_block(block)}
 
 
 @pytest.mark.parametrize(
@@ -28,7 +29,7 @@ def kinds_of_experts(module):
 def test_the_fused_model_gives_mlx_lms_own_logits(tiny_model, kind, options):
     folder = tiny_model(kind, **options)
     model, module = loading.load(Load(str(folder))), load_model(folder)[0]
-    assert kinds_of_experts(model.network.module) == {fusion.JoinedExperts}
+    assert are_joined(model.network.module) == {True}
     assert (model.spec.footprint.absorbed_width > 24) == (kind == "latent")
     assert model.spec.footprint.weight_bytes == nbytes(module.parameters())
     stack, cache, rng = model.network.scratch_cache(0).stacks[0], make_prompt_cache(module), random.Random(0)
@@ -39,11 +40,11 @@ def test_the_fused_model_gives_mlx_lms_own_logits(tiny_model, kind, options):
 
 
 def test_a_saving_that_changes_the_results_is_left_off(tiny_model, monkeypatch):
-    joined, absorbed = fusion._joined, fusion._absorbed
+    joined, absorbed = experts._join, latent._absorbed
 
     def swapped(block):
-        wrong = joined(block)
-        wrong.activation = lambda up, gate: block.activation(gate, up)
+        activation, wrong = block.activation, joined(block)
+        wrong.activation = lambda up, gate: activation(gate, up)
         return wrong
 
     def unscaled(attention):
@@ -51,10 +52,10 @@ def test_a_saving_that_changes_the_results_is_left_off(tiny_model, monkeypatch):
         wrong.scale = 1.0
         return wrong
 
-    monkeypatch.setattr(fusion, "_joined", swapped)
-    monkeypatch.setattr(fusion, "_absorbed", unscaled)
+    monkeypatch.setattr(experts, "_join", swapped)
+    monkeypatch.setattr(latent, "_absorbed", unscaled)
     model = loading.load(Load(str(tiny_model("latent"))))
-    assert (kinds_of_experts(model.network.module), model.spec.footprint.absorbed_width) == ({SwitchGLU}, 1)
+    assert (are_joined(model.network.module), model.spec.footprint.absorbed_width) == ({False}, 1)
 
 
 def test_joining_takes_no_more_memory_than_the_weights(tmp_path):
@@ -62,8 +63,8 @@ def test_joining_takes_no_more_memory_than_the_weights(tmp_path):
     mx.synchronize()
     mx.reset_peak_memory()
     resident, module = mx.get_active_memory(), load_model(folder, lazy=True)[0]
-    fusion.join_experts(module)
-    assert kinds_of_experts(module) == {fusion.JoinedExperts}
+    experts.join(ModelParts(module))
+    assert are_joined(module) == {True}
     assert mx.get_peak_memory() - resident <= nbytes(module.parameters())
 
 

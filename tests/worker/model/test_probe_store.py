@@ -27,7 +27,7 @@ def test_other_weights_a_damaged_record_and_a_failed_check_are_checked_again(tin
     serve(tiny_model("mamba"), tmp_path)  # it cannot undo a draft
     checked = serve(tiny_model("full"), tmp_path)
     (record,) = tmp_path.iterdir()
-    record.write_text(record.read_text().replace('"final_norm":0', '"final_norm":4'))
+    record.write_text(record.read_text().replace('["norm",', '["nors",'))
     assert serve(tiny_model("full"), tmp_path) == checked
     serve(tiny_model("full", seed=1), tmp_path)
     assert len(list(tmp_path.iterdir())) == 2

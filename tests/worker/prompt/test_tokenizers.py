@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from mlxd.protocol.generation import Chat, Constraint, Generation, Message, RawText, Thinking
-from mlxd.worker.frontend import Frontend, same_vocabulary
-from mlxd.worker.prompt.checkpoint import read_text_files
+from mlxd.worker.frontend import Frontend
+from mlxd.worker.prompt.checkpoint import read_text_files, same_vocabulary
 from support.checkpoint import FAMILIES, make_tokenizer
 from support.formats import WIDTH, Outcome, allowed_tokens, write_family, write_tokenizer
 

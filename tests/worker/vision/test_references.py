@@ -106,7 +106,7 @@ def test_two_images_through_chunks_a_batch_and_rejected_drafts(vision_model, kin
     ("kind", "owner", "name", "broken"),
     [
         ("qwen3.5", Layout, "position_shift", 0),
-        ("qwen3-vl", ImagePass, "_with_deepstack", lambda self, layer, level, *inputs: layer(*inputs)),
+        ("qwen3-vl", ImagePass, "_with_deepstack", lambda self, level, hidden: hidden),
         ("gemma3", ImagePass, "bidirectional", property(lambda self: None, lambda self, value: None)),
     ],
 )

@@ -11,21 +11,13 @@ from dataclasses import replace
 from typing import Any
 
 import mlx.core as mx
-from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 
+from ..hooks.parts import is_expert_projection, weight_shape
 from .layouts import AdapterWeights, LayerUpdate
-
-EXPERTS = (SwitchLinear, QuantizedSwitchLinear)
 
 _ONE_EXPERT = re.compile(r"(.+)\.experts\.(\d+)\.(\w+)")
 _ALL_EXPERTS = re.compile(r"(.+)\.experts(?:\.base_layer)*")
 _NAMES = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
-
-
-def weight_shape(layer: Any) -> tuple[int, ...]:
-    """As it would be if it were not quantized."""
-    *outer, inputs = layer.weight.shape
-    return *outer, inputs * 32 // layer.bits if "scales" in layer else inputs
 
 
 def scaled_updates(adapter: AdapterWeights, layer_at: Callable[[str], Any]) -> dict[str, LayerUpdate]:
@@ -33,7 +25,7 @@ def scaled_updates(adapter: AdapterWeights, layer_at: Callable[[str], Any]) -> d
 
     def down_shape(block: str) -> tuple[int, ...] | None:
         layer = layer_at(f"{block}.switch_mlp.down_proj")
-        return weight_shape(layer) if isinstance(layer, EXPERTS) else None
+        return weight_shape(layer) if is_expert_projection(layer) else None
 
     updates: dict[str, LayerUpdate] = {}
     groups: dict[tuple[str, int], dict[int, LayerUpdate]] = defaultdict(dict)  # by path and number of experts
@@ -48,7 +40,7 @@ def scaled_updates(adapter: AdapterWeights, layer_at: Callable[[str], Any]) -> d
             updates[path] = scaled
     updates |= {path: _stack(path, group, count) for (path, count), group in groups.items()}
     for block in sorted({path.rpartition(".")[0] for path in updates}):
-        if isinstance(joined := layer_at(f"{block}.gate_up_proj"), EXPERTS):
+        if is_expert_projection(joined := layer_at(f"{block}.gate_up_proj")):
             halves = [updates.pop(f"{block}.{name}_proj", None) for name in ("gate", "up")]
             if any(halves):
                 updates[f"{block}.gate_up_proj"] = _join(block, halves, weight_shape(joined))

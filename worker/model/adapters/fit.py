@@ -6,12 +6,12 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx_lm.models.switch_layers import SwitchGLU, SwitchMLP
 
-from .experts import EXPERTS, scaled_updates, weight_shape
+from ..hooks.parts import is_expert_block, is_expert_projection, weight_shape
+from .experts import scaled_updates
 from .layouts import AdapterWeights, LayerUpdate
 
-# transformers, mlx-lm and the engine each nest layers under some of these names.
+# transformers and mlx-lm each nest layers under some of these names.
 _WRAPPERS = ("model", "language_model", "text_model", "mixer")
 _LINEAR, _EMBEDDING = (nn.Linear, nn.QuantizedLinear), (nn.Embedding, nn.QuantizedEmbedding)
 
@@ -57,7 +57,8 @@ class Targets:
         layer: Any = self._tied if is_head else self._layers.get(_short(path))
         if layer is None:
             raise ValueError(f"it changes {path}, and the language model has no such layer")
-        is_experts = isinstance(layer, EXPERTS) and self._holds_experts(_short(path).rpartition(".")[0])
+        owner = self._layers.get(_short(path).rpartition(".")[0])
+        is_experts = is_expert_projection(layer) and is_expert_block(owner)
         if not (is_experts or isinstance(layer, _LINEAR + _EMBEDDING)):
             raise ValueError(f"it changes {path}, a {type(layer).__name__}, which cannot take an adapter")
         is_lookup = isinstance(layer, _EMBEDDING) and not is_head
@@ -72,9 +73,6 @@ class Targets:
         use = Use.EXPERTS if is_experts else Use.LOOKUP if is_lookup else Use.LINEAR
         as_head = [Fitted(layer, Use.LINEAR, update.up, update.down)] if is_lookup and ties_embeddings else []
         return [Fitted(layer, use, update.down, update.up), *as_head]
-
-    def _holds_experts(self, path: str) -> bool:
-        return isinstance(self._layers.get(path), SwitchGLU | SwitchMLP)
 
 
 def _short(path: str) -> str:

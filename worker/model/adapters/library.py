@@ -5,23 +5,23 @@ Always true:
 - An adapter that cannot be used is refused alone, with the cause.
 """
 
+import dataclasses
 import logging
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
-import mlx.nn as nn
-from mlx_lm.models.switch_layers import SwitchGLU, SwitchMLP
 
 from ....protocol.adapter import Adapter, stamp_adapter
 from ....protocol.errors import Fault, RequestError
 from ...plan.spec import NO_ADAPTER, AdapterSpec, ModelSpec
-from ..checks import TOKENS, check_batching
+from ..checks import check_batching, engine_logits
+from ..hooks.parts import is_expert_block
+from ..hooks.replace import replace
 from ..network import Network
 from .fit import Fitted, Targets, Use
 from .layers import AdaptedLayer, Bank, Rows, TrackedExperts
@@ -29,17 +29,8 @@ from .layouts import read_adapter
 
 log = logging.getLogger(__name__)
 
-_KEPT_SELECTIONS = 16  # prefill and several batches take turns
+_KEPT_SELECTIONS = 16  # prefill and several decoding batches alternate
 _COPIES = 3  # of a layer's output in float32: the update, DoRA's sum and its product
-
-
-@dataclass(frozen=True)
-class _Slot:
-    """Where a layer lies in the model."""
-
-    owner: Any  # a module or a list
-    key: str | int
-    layer: Any
 
 
 class Adapters:
@@ -57,7 +48,9 @@ class Adapters:
                     updates[id(each.layer), each.use][number] = each
         for layer, use in list(updates):  # each is freed as it is copied
             self._banks.setdefault(layer, {})[use] = Bank(updates.pop((layer, use)))
-        self._slots = list(self._find_slots(network.module)) if self._banks else []
+        self._places = (
+            [place for place in network.parts.places() if self._is_changed(place[2])] if self._banks else []
+        )
         for folder, spec in list(self._specs.items()):
             with self._refusing(folder, "this architecture does not run with it: "):
                 self._try(network, spec.number)
@@ -83,22 +76,19 @@ class Adapters:
             self.refused[folder] = f"the adapter in {folder} cannot be used: {lead}{error}"
             log.error("%s", self.refused[folder])
 
-    def _find_slots(self, model: nn.Module) -> Iterator[_Slot]:
-        """Of the layers that adapters change, and of the blocks of experts that hold such layers."""
-        for module in model.modules():
-            for owner in (module, *(child for child in module.values() if isinstance(child, list))):
-                for key, child in enumerate(owner) if isinstance(owner, list) else owner.items():
-                    layers = child.values() if isinstance(child, SwitchGLU | SwitchMLP) else [child]
-                    if any(id(layer) in self._banks for layer in layers):
-                        yield _Slot(owner, key, child)
+    def _is_changed(self, child: Any) -> bool:
+        """Whether it is a layer that adapters change, or a block of experts that holds one."""
+        return any(
+            id(layer) in self._banks for layer in (child.values() if is_expert_block(child) else [child])
+        )
 
     def _try(self, network: Network, number: int) -> None:
         self.select([number])
-        alone = network.prefill([TOKENS], network.scratch_cache(0).stacks[0])[0, -1]
+        alone = engine_logits(network)
         if not mx.isfinite(alone).any():
             raise ValueError("its results are not numbers")
-        if network.can_batch:
-            check_batching(network, alone, lambda judged: self.select([number * each for each in judged]))
+        if network.abilities.can_batch:
+            check_batching(network, alone, lambda compared: self.select([number * each for each in compared]))
 
     def counted_in(self, spec: ModelSpec) -> ModelSpec:
         """The spec with the adapters' weights, and with the workspace that they add to a pass."""
@@ -106,12 +96,12 @@ class Adapters:
         # Each token runs several experts, which is left to the measured workspace's margin.
         sizes = [size for bank in banks for size in (bank.down.shape[-1], *bank.up.shape[-2:])]
         widest = max((size for size in sizes if size < spec.footprint.vocabulary_size), default=0)
-        footprint = replace(
+        footprint = dataclasses.replace(
             spec.footprint,
             weight_bytes=spec.footprint.weight_bytes + sum(bank.nbytes for bank in banks),
             activation_bytes=spec.footprint.activation_bytes + _COPIES * 4 * widest,
         )
-        return replace(spec, footprint=footprint)
+        return dataclasses.replace(spec, footprint=footprint)
 
     def find(self, folder: str | None, resuming: bool = False) -> AdapterSpec:
         if folder is None:
@@ -123,16 +113,16 @@ class Adapters:
         return self._specs[folder]
 
     def select(self, adapters: Sequence[int]) -> None:
-        """Give each row its adapter, until the next call: also in a pass run ahead, and in a replay."""
+        """Give each row its adapter, until the next call: also in an overlapped pass, and in a replay."""
         selected = tuple(adapters) if len(set(adapters)) > 1 else (max(adapters, default=0),)
         if selected != self._selected:
             self._selected = selected
-            for slot, layer in zip(self._slots, self._stand_ins(selected), strict=True):
-                slot.owner[slot.key] = layer
+            for (owner, key, _), layer in zip(self._places, self._stand_ins(selected), strict=True):
+                replace(owner, key, layer)
 
     def _make_stand_ins(self, selected: tuple[int, ...]) -> list[Any]:
         rows = Rows(selected)
-        return [self._stand_in(slot.layer, rows) for slot in self._slots]
+        return [self._stand_in(layer, rows) for _, _, layer in self._places]
 
     def _stand_in(self, layer: Any, rows: Rows) -> Any:
         if id(layer) not in self._banks:

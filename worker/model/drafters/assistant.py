@@ -10,15 +10,15 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx_lm.models import gemma4_text
 
 from ....protocol.checkpoint import read_json
 from ....protocol.drafters import drafter_weights
 from ...cache.attention import FullAttention, QuantizedAttention
 from ...cache.batch import BatchCache
 from ...weights import read_weights
+from ..hooks.loader import architecture
+from ..hooks.taps import HiddenStates
 from ..network import Network
-from ..taps import HiddenStates
 from .drafter import Pick
 from .head import Head, LastHidden, view
 from .weights import fill
@@ -27,17 +27,18 @@ _UNSCORED = -1e4  # not infinite, so that a grammar which allows no scored token
 
 
 class _Decoder(nn.Module):
-    def __init__(self, args: gemma4_text.ModelArgs) -> None:
+    def __init__(self, args: Any) -> None:
         super().__init__()
         self.embed_tokens = nn.Embedding(args.vocab_size, args.hidden_size)  # only as the output layer
-        self.layers = [gemma4_text.DecoderLayer(args, index) for index in range(args.num_hidden_layers)]
+        layer = architecture("gemma4_text").DecoderLayer
+        self.layers = [layer(args, index) for index in range(args.num_hidden_layers)]
         self.norm = nn.RMSNorm(args.hidden_size, args.rms_norm_eps)
 
 
 class _Clusters(nn.Module):
     """Scores only the tokens of the likeliest clusters. The smallest assistants have it."""
 
-    def __init__(self, args: gemma4_text.ModelArgs, count: int, chosen: int) -> None:
+    def __init__(self, args: Any, count: int, chosen: int) -> None:
         super().__init__()
         self.centroids = nn.Linear(args.hidden_size, count, bias=False)
         self.token_ordering = mx.zeros((args.vocab_size,), mx.int32)
@@ -54,7 +55,7 @@ class _Clusters(nn.Module):
 class AssistantModule(nn.Module):
     def __init__(self, config: dict[str, Any]) -> None:
         super().__init__()
-        args = gemma4_text.ModelArgs.from_dict(config["text_config"])
+        args = architecture("gemma4_text").ModelArgs.from_dict(config["text_config"])
         args = replace(args, num_kv_shared_layers=args.num_hidden_layers, hidden_size_per_layer_input=0)
         self.model = _Decoder(args)
         self.pre_projection = nn.Linear(2 * config["backbone_hidden_size"], args.hidden_size, bias=False)
@@ -94,11 +95,11 @@ class Assistant(Head):
         weights = read_weights(drafter_weights(folder))
         if "lm_head" not in self.module:
             weights = {name: weight for name, weight in weights.items() if not name.startswith("lm_head.")}
-        fill(self.module, weights, self.hidden_like.dtype, self.trunk)
+        fill(self.module, weights, self.hidden_like.dtype, self.parts.decoder)
         self.layers = [LastHidden([self.hidden_like])]
         # By type of layer, the last that has a cache.
         self._sources = {
-            layer.layer_type: index for index, layer in enumerate(self.trunk.layers) if layer.self_attn.has_kv
+            layer.layer_type: index for index, layer in enumerate(self.parts.layers) if layer.self_attn.has_kv
         }
 
     def weights_read(self) -> Any:

@@ -10,7 +10,6 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx_lm.models import qwen3
 
 from ....protocol.checkpoint import read_json
 from ....protocol.drafters import drafter_weights
@@ -18,9 +17,10 @@ from ...cache.attention import FullAttention, QuantizedAttention, SlidingAttenti
 from ...cache.batch import BatchCache
 from ...plan.footprint import NARROW_WIDTH, Footprint
 from ...weights import read_weights
+from ..hooks.loader import architecture
+from ..hooks.taps import HiddenStates
 from ..measure import score_bytes
 from ..network import Network
-from ..taps import HiddenStates
 from .drafter import Pick
 from .head import Head, view
 from .weights import fill
@@ -32,6 +32,7 @@ class DFlashModule(nn.Module):
         rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
         theta = rope.get("rope_theta") or config["rope_theta"]
         fields = {"tie_word_embeddings": False, "rope_theta": theta, "rope_scaling": rope or None}
+        qwen3 = architecture("qwen3")
         self.args = args = qwen3.ModelArgs.from_dict(config | fields)
         self.fc = nn.Linear(len(config["target_layer_ids"]) * args.hidden_size, args.hidden_size, bias=False)
         self.hidden_norm = nn.RMSNorm(args.hidden_size, args.rms_norm_eps)
@@ -54,11 +55,11 @@ class DFlash(Head):
         # Its config decides what its caches hold, so is part of their identity.
         self.module = DFlashModule(config)
         weights = {name.removeprefix("model."): weight for name, weight in read_weights(files).items()}
-        fill(self.module, weights, self.hidden_like.dtype, self.trunk)
+        fill(self.module, weights, self.hidden_like.dtype, self.parts.decoder)
         self.taps = config["target_layer_ids"]
-        if (deepest := max(self.taps)) >= len(self.trunk["layers"]):
+        if (deepest := max(self.taps)) >= len(self.parts.layers):
             raise ValueError(f"it reads layer {deepest}, which the model does not have")
-        if self.trunk["layers"][first := min(self.taps)] is None:
+        if self.parts.layers[first := min(self.taps)] is None:
             raise ValueError(f"it reads layer {first}, which this pipeline runs on another Mac")
         self.max_depth = min(self.max_depth, config["block_size"] - 1)
         self._mask_token, self._softcap = config["mask_token_id"], config.get("final_logit_softcapping")

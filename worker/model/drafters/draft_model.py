@@ -7,8 +7,8 @@ import mlx.core as mx
 
 from ....protocol.commands import Load
 from ...cache.batch import BatchCache
-from ...frontend import same_vocabulary
 from ...plan.footprint import Footprint
+from ...prompt.checkpoint import same_vocabulary
 from ..checkpoint import load_network
 from ..network import Network
 from .drafter import Drafter, Pick
@@ -21,7 +21,7 @@ class DraftModel(Drafter):
         if not same_vocabulary(Path(settings.folder), folder, settings.trust_remote_code):
             raise ValueError(f"it has another vocabulary than {settings.folder}")
         self._network, spec = load_network(folder, settings)
-        if not self._network.can_undo:
+        if not self._network.abilities.can_undo:
             raise ValueError("its cache cannot undo a rejected draft")
         self.network, self.module = self._network, self._network.module
         self._footprint = spec.footprint

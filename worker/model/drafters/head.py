@@ -16,18 +16,16 @@ from ...cache.layer import LayerCache
 from ...cache.recurrent import RecurrentState
 from ...plan.footprint import Footprint
 from ..measure import nbytes
-from ..network import Network
-from ..taps import PassObserver
+from ..network import Network, PassObserver
 from .drafter import Drafter
 
 
 class Head(Drafter, PassObserver):
     def __init__(self, target: Network) -> None:
         """A subclass then sets `module`, `files` and `layers`."""
-        if target.final_norm is None:
+        if target.abilities.final_norm is None:
             raise ValueError("the hidden states of this architecture cannot be read")
-        self.trunk = target.final_norm[0]  # the module with the embeddings, the layers and the final norm
-        self.text = getattr(target.module, "language_model", target.module)
+        self.parts = target.parts
         self.hidden_like = self.embed(mx.array([[0]]))
         self.model_layers = target.cache_template[
             : -sum(len(observer.layers) for observer in target.observers) or None
@@ -59,23 +57,15 @@ class Head(Drafter, PassObserver):
 
     def embed(self, tokens: mx.array) -> mx.array:
         """As the model's first layer gets them."""
-        embeddings = self._embeddings(tokens)
-        return embeddings * self.trunk.embed_scale if hasattr(self.trunk, "embed_scale") else embeddings
-
-    @property
-    def _embeddings(self) -> Any:
-        return self.trunk["embed_tokens" if "embed_tokens" in self.trunk else "embeddings"]
-
-    @property
-    def output_layer(self) -> Any:
-        return self.text.get("lm_head", self._embeddings)
+        embeddings, decoder = self.parts.embeddings(tokens), self.parts.decoder
+        return embeddings * decoder.embed_scale if hasattr(decoder, "embed_scale") else embeddings
 
     def logits(self, hidden: mx.array) -> mx.array:
-        layer = self.output_layer
+        layer = self.parts.output_layer
         return getattr(layer, "as_linear", layer)(hidden)
 
     def weights_read(self) -> Any:
-        return [self.module.parameters(), self.output_layer.parameters()]
+        return [self.module.parameters(), self.parts.output_layer.parameters()]
 
 
 def view(layers: list[LayerCache], cache: BatchCache, back: int = 0) -> Stack:
@@ -98,9 +88,9 @@ class LastHidden(RecurrentState):
 
         def keep(_: object) -> None:
             if layer.lengths is None:
-                layer[0] = states[:, -1:] + 0  # a copy: a slice would pin the whole chunk's states
+                layer.cache[0] = states[:, -1:] + 0  # a copy: a slice would pin the whole chunk's states
             else:
-                layer[0] = mx.take_along_axis(states, layer.lengths[:, None, None], axis=1)
+                layer.cache[0] = mx.take_along_axis(states, layer.lengths[:, None, None], axis=1)
 
         self.allow_undo(keep)
         keep(None)

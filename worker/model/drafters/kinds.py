@@ -23,7 +23,7 @@ from ...cache.layer import LayerCache
 from ...plan.budget import SHORTEST_CONTEXT, context_for
 from ...plan.footprint import Footprint, capacity_for
 from ...plan.spec import DrafterSpec, ModelSpec
-from ..checks import TOKENS
+from ..checks import PASSES
 from ..measure import nbytes
 from ..network import Network
 from .assistant import Assistant
@@ -56,13 +56,13 @@ def cache_templates(network: Network, drafters: list[Drafter]) -> list[list[Laye
 
 def add_drafters(network: Network, spec: ModelSpec, settings: Load) -> Drafted:
     model, folder = Drafted(network, spec), Path(settings.folder)
-    if not settings.speculation or not (network.can_undo or settings.draft_folder):
+    if not settings.speculation or not (network.abilities.can_undo or settings.draft_folder):
         return model
     config = read_json(folder / "config.json")
 
     def add(source: Path, build: Callable[[Network], Drafter | None], named: bool) -> None:
         try:
-            if not network.can_undo:
+            if not network.abilities.can_undo:
                 raise ValueError(f"the cache of {folder} cannot undo a rejected draft")
             stamps = stamp_drafter(source)
             if drafter := build(model.network):
@@ -121,7 +121,7 @@ def _add(model: Drafted, drafter: Drafter, stamps: Stamps, bare: ModelSpec, limi
     _try_out(network, [*model.drafters, drafter])
     share = nbytes(drafter.weights_read()) / bare.footprint.weight_bytes
     added = DrafterSpec(drafter.name, share, bool(drafter.network), drafter.block, drafter.max_depth)
-    can_batch = spec.can_batch and (drafter.network or network).can_batch
+    can_batch = spec.can_batch and (drafter.network or network).abilities.can_batch
     model.spec = replace(spec, footprint=footprint, can_batch=can_batch, drafters=(*spec.drafters, added))
     model.network = network
     model.drafters.append(drafter)
@@ -150,5 +150,5 @@ def _try_out(network: Network, drafters: list[Drafter]) -> None:
         return mx.argmax(logits, axis=-1)
 
     if not drafter.network:
-        network.prefill([TOKENS[:-1]], cache.stacks[0])
-    drafter.draft([TOKENS[-1:]], min(2, drafter.max_depth), cache, pick)
+        network.prefill(PASSES[1:2], cache.stacks[0])
+    drafter.draft(PASSES[2:], min(2, drafter.max_depth), cache, pick)

@@ -10,15 +10,14 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx_lm.models import qwen3_5
-from mlx_lm.models.cache import CacheList, KVCache
 
 from ....protocol.drafters import NEXTN_TYPES, QWEN_TYPES
 from ...cache.attention import QuantizedAttention
 from ...cache.batch import BatchCache
+from ..hooks.caches import bundled, translate
+from ..hooks.guard import internal
+from ..hooks.taps import HiddenStates
 from ..network import Network
-from ..probe import translate_cache
-from ..taps import HiddenStates
 from .drafter import Pick
 from .head import Head, LastHidden, view
 from .mtp_weights import gather, nextn_layout, qwen_layout
@@ -33,15 +32,17 @@ class MtpModule(nn.Module):
         self.pre_fc_norm_embedding = nn.RMSNorm(args.hidden_size, args.rms_norm_eps)
         self.pre_fc_norm_hidden = nn.RMSNorm(args.hidden_size, args.rms_norm_eps)
         self.fc = nn.Linear(2 * args.hidden_size, args.hidden_size, bias=False)
-        if isinstance(args, qwen3_5.TextModelArgs):
-            self.layers = [qwen3_5.DecoderLayer(dataclasses.replace(args, full_attention_interval=1), 0)]
+        layer = type(text.layers[-1])
+        if hasattr(args, "full_attention_interval"):  # Qwen's head has full attention, whatever its place
+            self.layers = [layer(dataclasses.replace(args, full_attention_interval=1), 0)]
         else:
-            self.layers = [type(text.layers[-1])(args, args.num_hidden_layers)]
+            self.layers = [layer(args, args.num_hidden_layers)]
         self.norm = nn.RMSNorm(args.hidden_size, args.rms_norm_eps)
 
     def __call__(self, embeddings: mx.array, hidden: mx.array, mask: Any, caches: list[Any]) -> mx.array:
         pair = mx.concatenate([self.pre_fc_norm_embedding(embeddings), self.pre_fc_norm_hidden(hidden)], -1)
-        return self.norm(self.layers[0](self.fc(pair), mask, CacheList(*caches) if caches[1:] else caches[0]))
+        cache = bundled(iter(caches), len(caches)) if caches[1:] else caches[0]
+        return self.norm(self.layers[0](self.fc(pair), mask, cache))
 
 
 class Mtp(Head):
@@ -54,15 +55,15 @@ class Mtp(Head):
             raise ValueError(f"mlxd runs no MTP head for the architecture {model_type}")
         if not (weights := gather(files, config)):
             raise ValueError("it holds no MTP head")
-        self.module = MtpModule(self.text)
+        self.module = MtpModule(self.parts.text)
         self.decoder_layers = self.module.layers
-        weights = qwen_layout(weights) if model_type in QWEN_TYPES else nextn_layout(weights, self.text)
-        fill(self.module, weights, self.hidden_like.dtype, self.trunk)
+        weights = qwen_layout(weights) if model_type in QWEN_TYPES else nextn_layout(weights, self.parts.text)
+        fill(self.module, weights, self.hidden_like.dtype, self.parts.decoder)
         # Its caches are not always like the model's, which a split may have cut. With an indexer it has two.
-        native = [KVCache() for _ in range(max((1, *target.bundles)))]
+        native = [internal("models.cache:KVCache")() for _ in range(max((1, *target.bundles)))]
         self.module(self.hidden_like, self.hidden_like, None, native)
         bits = next((each.bits for each in self.model_layers if isinstance(each, QuantizedAttention)), None)
-        self.layers = [*(translate_cache(cache, bits) for cache in native), LastHidden([self.hidden_like])]
+        self.layers = [*(translate(cache, bits) for cache in native), LastHidden([self.hidden_like])]
 
     def observe(self, tokens: mx.array, hidden: HiddenStates, caches: list[Any]) -> None:
         *attention, last_hidden = caches

@@ -12,6 +12,7 @@ from mlx_lm import utils
 
 from ....protocol.checkpoint import read_json
 from ...weights import read_weights
+from .guard import internal
 from .replace import replaced
 
 
@@ -47,6 +48,15 @@ def load_model(folder: Path, shards: Sequence[Path], **options: Any) -> tuple[An
     if not searches and set(shards) != set(folder.glob("model*.safetensors")):
         raise ValueError("this version of mlx-lm cannot be told which of the folder's weight files to load")
     return loaded
+
+
+def architecture(model_type: str) -> Any:
+    """mlx-lm's module for a family, whose layers mlxd's drafters and embedders are built from."""
+    return internal(f"models.{getattr(utils, 'MODEL_REMAPPING', {}).get(model_type, model_type)}")
+
+
+def source_folder() -> Path:
+    return Path(utils.__file__).parent
 
 
 def quantize_like(module: nn.Module, weights: dict[str, Any]) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 
@@ -25,7 +26,7 @@ def replaced(owner: Any, key: str | int, value: Any) -> Iterator[None]:
 
 
 class Proxy:
-    """Stands in for a module. A call goes to `call(original, ...)`, and all else to the original."""
+    """Stands in for a module for a while. A call goes to `call(original, ...)`, all else to the original."""
 
     def __init__(self, original: Any, call: Callable[..., Any]) -> None:
         self._original, self._call = original, call
@@ -38,3 +39,19 @@ class Proxy:
 
     def __contains__(self, name: str) -> bool:
         return name in self._original
+
+
+def intercept(module: Any, call: Callable[..., Any]) -> Any:
+    """From now on, `module(...)` runs `call(forward, module, ...)`, where `forward` is its old `__call__`.
+
+    MLX does not see the weights behind a `Proxy`, so a lasting change replaces the module's class instead.
+    """
+    replace(module, "__class__", _intercepting(type(module), call))
+    return module
+
+
+@cache
+def _intercepting(kind: type, call: Callable[..., Any]) -> type:
+    return type(
+        kind.__name__, (kind,), {"__call__": lambda *each, **named: call(kind.__call__, *each, **named)}
+    )

@@ -1,31 +1,33 @@
 """Loads the language model of a vision checkpoint, where mlx-lm's loader needs help with one."""
 
-import importlib
 import re
 from pathlib import Path
 from typing import Any
 
-from mlx_lm.models import llama
-
 from ....protocol.checkpoint import read_json
 from ....protocol.vision import TOWER_WEIGHT
+from .loader import architecture
 
 
-class _SmolVlmText(llama.Model):
+def _smolvlm_classes(config: dict[str, Any]) -> tuple[Any, Any]:
     """mlx-lm has no class for SmolVLM, whose language model is a Llama under other names."""
+    llama = architecture("llama")
 
-    def sanitize(self, weights: dict[str, Any]) -> dict[str, Any]:
-        renamed = {}
-        for name, weight in weights.items():
-            if not TOWER_WEIGHT.match(name):
-                name = re.sub(r"^(model\.text_model|language_model(\.model)?)\.", "", name)
-                renamed[name if name.startswith("lm_head.") else f"model.{name}"] = weight
-        return super().sanitize(renamed)
+    class Model(llama.Model):
+        def sanitize(self, weights: dict[str, Any]) -> dict[str, Any]:
+            renamed = {}
+            for name, weight in weights.items():
+                if not TOWER_WEIGHT.match(name):
+                    name = re.sub(r"^(model\.text_model|language_model(\.model)?)\.", "", name)
+                    renamed[name if name.startswith("lm_head.") else f"model.{name}"] = weight
+            return super().sanitize(renamed)
+
+    return Model, llama.ModelArgs
 
 
 def _qwen_classes(config: dict[str, Any]) -> tuple[Any, Any]:
     """mlx-lm's own, also for fine-tunes saved with `language_model.` before the tower, or repeated."""
-    family = importlib.import_module(f"mlx_lm.models.{config['model_type']}")
+    family = architecture(config["model_type"])
 
     class Model(family.Model):
         def sanitize(self, weights: dict[str, Any]) -> dict[str, Any]:
@@ -55,7 +57,7 @@ def loader_options(folder: Path) -> dict[str, Any]:
             full |= moved | {"rope_theta": full["rope_parameters"]["rope_theta"]}
             return {
                 "model_config": full | {"text_config": full},
-                "get_model_classes": lambda config: (_SmolVlmText, llama.ModelArgs),
+                "get_model_classes": _smolvlm_classes,
             }
         case "qwen3_vl" | "qwen3_vl_moe" if text:
             return {"model_config": {"text_config": moved | text}, "get_model_classes": _qwen_classes}

@@ -1,0 +1,98 @@
+"""Turns a model into a miniature of itself, on which the load-time checks are exact and cheap.
+
+The checks ask whether the model's code works with the engine's caches, which does not depend on its weights.
+So the miniature keeps all of the code, and changes two things:
+
+- Windows and sparse budgets shrink to a few tokens, so that a short prompt passes their edges.
+- Each weight matrix gives way to a fixed random map in float32. 16-bit rounding would hide a small fault, and
+  float32 copies of the real weights would not fit in memory.
+"""
+
+import re
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import is_dataclass
+from functools import cache, partial
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from .parts import ModelParts, is_expert_projection
+from .replace import Proxy, replaced
+
+SMALL_LIMIT = 4  # tokens
+_WINDOW = re.compile(r"\w*window(_size)?")
+# A budget in blocks becomes two blocks of two tokens.
+_BUDGETS = {
+    "index_topk": SMALL_LIMIT,
+    "attention_chunk_size": SMALL_LIMIT,
+    "index_topk_blocks": 2,
+    "index_block_size": 2,
+}
+_SHARDED = ("ShardedLinear", "ShardedToAllLinear")  # the ends of the names of MLX's layers for tensor splits
+
+
+@contextmanager
+def miniature(parts: ModelParts) -> Iterator[None]:
+    with small_limits(parts.module), ExitStack() as hooks:
+        for owner, key, layer in list(parts.places()):
+            if type(layer) in (nn.Embedding, nn.QuantizedEmbedding):
+                stand_in: Any = Proxy(layer, lambda table, tokens: table(tokens).astype(mx.float32))
+                stand_in.as_linear = partial(_project, "output", layer)
+            elif type(layer) in (nn.Linear, nn.QuantizedLinear) or type(layer).__name__.endswith(_SHARDED):
+                stand_in = Proxy(layer, partial(_project, str(key)))
+            elif is_expert_projection(layer):
+                stand_in = Proxy(layer, partial(_project_for_experts, str(key)))
+            else:
+                continue
+            hooks.enter_context(replaced(owner, key, stand_in))
+        hooks.callback(_random_map.cache_clear)
+        yield
+
+
+@contextmanager
+def small_limits(module: Any) -> Iterator[None]:
+    """A model keeps copies of each limit in its modules and its configs, and all of them must shrink."""
+    holders = {id(holder): holder for each in module.modules() for holder in _with_configs(each)}
+    sizes = [
+        (holder, name, size)
+        for holder in holders.values()
+        for name, size in vars(holder).items()
+        if type(size) is int and size > _BUDGETS.get(name, SMALL_LIMIT)
+    ]
+    windows = {size for _, name, size in sizes if _WINDOW.fullmatch(name)}
+    with ExitStack() as hooks:
+        for holder, name, size in sizes:
+            if name in _BUDGETS:
+                hooks.enter_context(replaced(holder, name, _BUDGETS[name]))
+            elif _WINDOW.fullmatch(name):  # two copies that differ by one must still do so
+                hooks.enter_context(replaced(holder, name, SMALL_LIMIT + (size - 1 in windows)))
+        yield
+
+
+def _with_configs(holder: Any) -> Iterator[Any]:
+    yield holder
+    for value in vars(holder).values():
+        if is_dataclass(value):
+            yield from _with_configs(value)
+
+
+def _project(name: str, layer: Any, x: mx.array) -> mx.array:
+    """Each output is one of the inputs times a factor, so no matrix is read or made."""
+    sources, factors = _random_map(name, x.shape[-1], layer.weight.shape[-2])
+    return mx.take(x, sources, axis=-1) * factors
+
+
+def _project_for_experts(name: str, layer: Any, x: mx.array, indices: mx.array, **_: Any) -> mx.array:
+    """All experts are alike, so a near-tie between two of them changes nothing."""
+    return _project(name, layer, x) + mx.zeros((*indices.shape, 1, 1))
+
+
+@cache
+def _random_map(name: str, inputs: int, outputs: int) -> tuple[mx.array, mx.array]:
+    keys = mx.random.split(mx.random.key(zlib.crc32(name.encode())))
+    return mx.random.randint(0, inputs, (outputs,), key=keys[0]), mx.random.uniform(
+        -1, 1, (outputs,), key=keys[1]
+    )
