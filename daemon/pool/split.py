@@ -148,7 +148,7 @@ class SplitLaunch(LaunchStrategy):
                 str(lost), blameless=True, until_cured=partial(self._until_nodes_answer, worker.model)
             )
         elif self._node_failure or exit.fatal or _GAVE_UP_WAITING in exit.cause:
-            exit = Exit(_explain_ring(self._node_failure or exit.cause, session.link), fatal=True)
+            exit = Exit(explain_load_failure(self._node_failure or exit.cause, session.link), fatal=True)
         else:
             for node, part in session.states.items():
                 if part.state == "ended" and part.cause not in exit.cause:
@@ -202,8 +202,8 @@ class SplitLaunch(LaunchStrategy):
         ]
 
 
-def _explain_ring(cause: str, link: str) -> str:
-    """The daemons have reached each other, so a group that does not open is not down to the cable."""
+def explain_load_failure(cause: str, link: str) -> str:
+    """Says why MLX's group may not have opened. The daemons have reached each other, so the cable works."""
     if _GAVE_UP_WAITING not in cause and _GAVE_UP_CONNECTING not in cause:
         return cause
     return with_permission_hint(f"MLX could not join the Macs by {link}, and a firewall may be why ({cause})")

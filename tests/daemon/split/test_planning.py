@@ -3,6 +3,7 @@
 import base64
 import itertools
 import random
+import signal
 
 import msgspec
 import pytest
@@ -13,6 +14,7 @@ from mlxd.daemon.config.builder import build_catalog
 from mlxd.daemon.config.file import ConfigError, parse_config
 from mlxd.daemon.config.schema import Config
 from mlxd.daemon.home import Home
+from mlxd.daemon.pool.split import explain_load_failure
 from mlxd.daemon.split import SplitError
 from mlxd.daemon.split.division import divide, usable_modes
 from mlxd.daemon.split.messages import RdmaPort, Start, decode_request
@@ -88,6 +90,20 @@ def test_a_node_takes_only_a_later_rank_at_one_address(rank, address):
     start.part = Part("tensor", rank, (peers[0], Peer("b", address)), (1, 1), b"")
     with pytest.raises(msgspec.DecodeError):
         decode_request(encode(start))
+
+
+@pytest.mark.parametrize(
+    ("cause", "hinted"),
+    [
+        ("the node b:1: [ring] Couldn't connect (error: 65)", True),  # MLX's words for EHOSTUNREACH on macOS
+        (f"it was ended by signal {signal.SIGALRM:d} (Alarm clock)", True),
+        ("the node b:1: config.json is missing", False),
+    ],
+)
+def test_a_ring_that_does_not_open_names_the_local_network_permission(monkeypatch, cause, hinted):
+    monkeypatch.setattr("mlxd.daemon.mac.ON_MAC", True)
+    message = explain_load_failure(cause, "ring")
+    assert cause in message and ("Local Network" in message) == hinted
 
 
 def test_random_keys_are_strong_enough():
