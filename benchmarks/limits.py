@@ -39,8 +39,8 @@ from timed import models
 REFUSAL_SECONDS = 2
 BOUNDS = {"added": 400, "kept": 100, "pause": 1, "wait": 2}  # what is kept includes caches of a fixed size
 
-_SETTLE_SECONDS = 4
-_DRIFT_MB = 50  # memory that earlier cases left could hide a later one's, so the server then restarts
+_SETTLE_SECONDS = 3
+_DRIFT_MB = 100  # memory that earlier cases left could hide a later one's, so the server then restarts
 
 
 def build_models(root: Path) -> dict[str, Path]:
@@ -147,7 +147,7 @@ def run(server: Server, case: Case) -> bool:
     ):
         outcomes = list(clients.map(lambda body: send(server, case.route, body, case.leave_after), bodies))
     deadline = time.monotonic() + _SETTLE_SECONDS
-    while (kept := megabytes(server) - memory[0]) > 10 and time.monotonic() < deadline:
+    while (kept := megabytes(server) - memory[0]) > 30 and time.monotonic() < deadline:
         time.sleep(0.1)
 
     status, cause, took = max(outcomes)

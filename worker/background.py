@@ -2,6 +2,7 @@
 
 import sys
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from enum import Enum, auto
@@ -9,12 +10,14 @@ from typing import Any, TypeVar
 
 from ..protocol.cancellation import run_cancellable
 from ..protocol.generation import Chat, Prompt
+from ..protocol.heap import release_soon
 from .link import Link
 
 T = TypeVar("T")
 
 # A step lets go of the GIL at each wait for MLX. Beside a template, getting it back takes 5 ms by default.
 _SWITCH_SECONDS = 0.001
+_LARGE_WORK_SECONDS = 0.1  # quicker work cannot have touched much memory
 
 
 class Lane(Enum):
@@ -66,7 +69,7 @@ class Background:
                 self._fail(request, error)
 
         cancelled = threading.Event()
-        future = self._link.offload(self._lanes[lane], lambda: run_cancellable(work, cancelled), finish)
+        future = self._link.offload(self._lanes[lane], lambda: _work(work, cancelled), finish)
         self._pending[request] = future, cancelled
 
     def cancel(self, request: int) -> None:
@@ -81,3 +84,12 @@ class Background:
             self.cancel(request)
         for threads in self._lanes.values():
             threads.shutdown(wait=False, cancel_futures=True)
+
+
+def _work(work: Callable[[], T], cancelled: threading.Event) -> T:
+    began = time.monotonic()
+    try:
+        return run_cancellable(work, cancelled)
+    finally:
+        if time.monotonic() - began > _LARGE_WORK_SECONDS:
+            release_soon()

@@ -6,6 +6,7 @@ from typing import Any
 
 CHAT = "/v1/chat/completions"
 CONTEXT = 131_072  # of the model `text`
+PROMPT = 7_900_000  # bytes that nearly reach the limit on a prompt
 FULL = 31_900_000  # bytes that nearly fill a body
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from timed.models import corpus
 
-from . import CHAT, CONTEXT, FULL, Case, chat
+from . import CHAT, CONTEXT, FULL, PROMPT, Case, chat
 
 _TEXT, _RESPONSES, _MESSAGES = "/v1/completions", "/v1/responses", "/v1/messages"
 _COUNT = "/v1/messages/count_tokens"
@@ -60,21 +60,22 @@ _BODIES = [
     _chat("a body ten times too large", lambda: {"content": "a" * 10 * FULL}),
     _chat("a full body of prose", lambda: {"content": _prose(FULL)}),
     _chat("a full body of prose and one emoji", lambda: {"content": _prose(FULL) + "🙂"}),
-    _chat("a full body of one letter", lambda: {"content": "a" * FULL}),
-    _chat("a full body of blanks", lambda: {"content": " " * FULL}),
+    _chat("the longest prompt, of one letter", lambda: {"content": "a" * PROMPT}),
+    _chat("the longest prompt, of blanks", lambda: {"content": " " * PROMPT}),
+    _chat("the longest prompt, of Chinese", lambda: {"content": "漢字" * (PROMPT // 6)}),
     _chat("a full body of Chinese", lambda: {"content": "漢字" * (FULL // 6)}),
     _chat("a full body of escapes", lambda: {"content": '"\n' * (FULL // 4)}),
     Case("a full body of half surrogates", CHAT, lambda: chat("\ud800" * (FULL // 6))),
     _chat(
-        "a full body of control tokens, in a reply",
-        lambda: {"messages": [{"role": "assistant", "content": "<think>" * (FULL // 7)}, *_turns(1)]},
+        "the longest prompt, of control tokens in a reply",
+        lambda: {"messages": [{"role": "assistant", "content": "<think>" * (PROMPT // 7)}, *_turns(1)]},
     ),
     _chat("100 levels, 5,000 times", lambda: {"chat_template_kwargs": {"a": [_nested(96)] * 5_000}}),
     Case("a million levels", CHAT, lambda: b'{"a":' + b"[" * 400_000 + b'{"a":' * 600_000),
     _chat("100,000 objects", lambda: {"chat_template_kwargs": {"a": [{"a": "b"}] * 99_990}}),
     _chat("ten million objects", lambda: {"chat_template_kwargs": {"a": [{}] * 10_000_000}}),
     _chat("500,000 arrays", lambda: {"chat_template_kwargs": {"a": [["ab"] * 4] * 499_990}}),
-    _chat("2,200,000 strings", lambda: {"chat_template_kwargs": {"a": ["<think>abc"] * 2_199_000}}),
+    _chat("2,200,000 strings", lambda: {"chat_template_kwargs": {"a": ["<t"] * 2_199_000}}),
     _chat("2,200,000 floats", lambda: {"chat_template_kwargs": {"a": [0.123456789] * 2_199_000}}),
     _chat("integers of 100 digits", lambda: {"chat_template_kwargs": {"a": [10**99] * 300_000}}),
     _chat("10,000 keys in logit_bias", lambda: {"logit_bias": dict.fromkeys(range(10_000), 1)}),
@@ -91,7 +92,7 @@ _BODIES = [
 _CONVERSATIONS = [
     _chat("a prompt that fills the context", lambda: {"content": " the" * (CONTEXT - 99)}, must_answer=True),
     _chat("10,000 messages", lambda: {"messages": _turns(10_000)}, must_answer=True),
-    _chat("10,000 messages that fill the body", lambda: {"messages": _turns(10_000, 3_100)}),
+    _chat("10,000 messages in the longest prompt", lambda: {"messages": _turns(10_000, 760)}),
     _chat("90,000 messages", lambda: {"messages": _turns(90_000)}),
     Case("10,000 messages, Anthropic", _MESSAGES, lambda: chat(messages=_turns(10_000))),
     Case(
@@ -103,11 +104,14 @@ _CONVERSATIONS = [
     _chat("99,000 parts of a message", lambda: {"content": [{"type": "text", "text": "a"}] * 99_000}),
     _chat("45,000 calls in a message", lambda: {"messages": _calls(45_000)}),
     _chat(
-        "a call whose arguments fill the body",
-        lambda: {"messages": _calls(1, '{"a":[%s0]}' % ("[]," * 10_000_000))},
+        "a call with 2,600,000 arrays",
+        lambda: {"messages": _calls(1, '{"a":[%s0]}' % ("[]," * 2_600_000))},
+    ),
+    _chat(
+        "a call with 2,190,000 objects", lambda: {"messages": _calls(1, '{"a":[%s0]}' % ("{}," * 2_190_000))}
     ),
     _chat("1,024 tools with the longest names", lambda: {"tools": _tools(1024)}),
-    _chat("1,024 tools that fill the body", lambda: {"tools": _tools(1024, _prose(30_000))}),
+    _chat("1,024 tools in the longest prompt", lambda: {"tools": _tools(1024, _prose(7_000))}),
     _chat("10,240 tools", lambda: {"tools": _tools(10_240)}),
     Case(
         "a stored response with the most metadata",
@@ -142,9 +146,9 @@ _REPLIES = [
     ),
     Case("a prompt of 2,200,000 ids", _TEXT, lambda: {"prompt": [300] * 2_199_000}),
     Case(
-        "a gap in a file that fills the body",
+        "a gap in the longest file",
         "/infill",
-        lambda: {"input_prefix": _prose(FULL), "input_suffix": ""},
+        lambda: {"input_prefix": _prose(PROMPT), "input_suffix": ""},
     ),
     Case(
         "a gap beside 99,000 files",
@@ -163,14 +167,16 @@ _REPLIES = [
     ),
 ]
 _TOKENS = [
-    Case("tokenizing a full body", "/tokenize", lambda: {"prompt": _prose(FULL)}),
-    Case("tokenizing a full body of digits", "/tokenize", lambda: {"prompt": "1 2\x7f" * (FULL // 4)}),
-    Case("counting a full body with one emoji", _COUNT, lambda: _utf8(chat(_prose(FULL) + "🙂"))),
-    Case("counting a full body of one letter", _COUNT, lambda: chat("a" * FULL), leave_after=5),
+    Case("tokenizing the longest prompt", "/tokenize", lambda: {"prompt": _prose(PROMPT)}),
     Case(
-        "four clients who count a full body, and leave",
+        "tokenizing the longest prompt, of digits", "/tokenize", lambda: {"prompt": "1 2\x7f" * (PROMPT // 4)}
+    ),
+    Case("counting the longest prompt, with one emoji", _COUNT, lambda: _utf8(chat(_prose(PROMPT) + "🙂"))),
+    Case("counting the longest prompt, of one letter", _COUNT, lambda: chat("a" * PROMPT), leave_after=5),
+    Case(
+        "four clients who count the longest prompt, and leave",
         _COUNT,
-        lambda: chat(_prose(FULL // 4)),
+        lambda: chat(_prose(PROMPT)),
         clients=4,
         leave_after=1,
     ),

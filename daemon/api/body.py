@@ -4,7 +4,8 @@ import asyncio
 import json
 import math
 import re
-from itertools import count
+from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Annotated, Any, ClassVar, TypeVar
 
 from aiohttp import web
@@ -83,18 +84,14 @@ async def _read(request: web.Request) -> bytes:
 
 
 def _parse(raw: bytes) -> dict[str, Any]:
-    objects = count(1)
-
     def bounded(value: dict[str, Any]) -> dict[str, Any]:
-        if next(objects) > MAX_OBJECTS:
-            raise RequestError(f"the request body has over {MAX_OBJECTS} objects", Fault.TOO_LARGE)
         if len(value) > MAX_KEYS:
             raise RequestError(f"an object in the request body has over {MAX_KEYS} keys", Fault.TOO_LARGE)
         return value
 
     try:
         text = raw.decode(json.detect_encoding(raw), "surrogatepass")
-        _count_values(text)
+        count_values("the request body", [text])
         # The parser holds the GIL except in its hooks, so these also let the streams run.
         data = json.loads(
             text, object_hook=bounded, parse_int=_integer, parse_float=_finite, parse_constant=_finite
@@ -109,12 +106,25 @@ def _parse(raw: bytes) -> dict[str, Any]:
     return data
 
 
-def _count_values(text: str) -> None:
-    """Bounds the number of values before any is allocated: "[]," is 3 bytes here and 64 as an object."""
-    if len(text) <= MAX_ARRAYS:
+def count_values(subject: str, texts: Sequence[str]) -> None:
+    """Bounds the values in JSON texts before any is allocated: "[]," is 3 bytes here and 64 as an object."""
+    if sum(map(len, texts)) <= 2 * MAX_OBJECTS:  # too short to pass any of the limits
         return
-    commas = arrays = quotes = 0
-    escape = ""
+    commas = arrays = objects = 0
+    for piece in chain.from_iterable(map(_outside_strings, texts)):
+        commas += piece.count(",")
+        arrays += piece.count("[")
+        objects += piece.count("{")
+        if objects > MAX_OBJECTS:
+            raise RequestError(f"{subject} has over {MAX_OBJECTS} objects", Fault.TOO_LARGE)
+        if commas > MAX_VALUES:
+            raise RequestError(f"{subject} has over {MAX_VALUES} values", Fault.TOO_LARGE)
+        if arrays > MAX_ARRAYS:
+            raise RequestError(f"{subject} has over {MAX_ARRAYS} arrays", Fault.TOO_LARGE)
+
+
+def _outside_strings(text: str) -> Iterator[str]:
+    quotes, escape = 0, ""
     for at in range(0, len(text), _INLINE_BYTES):  # each of these calls holds the GIL
         piece = escape + text[at : at + _INLINE_BYTES]
         if quotes % 2 and '"' not in piece and "\\" not in piece:
@@ -122,14 +132,8 @@ def _count_values(text: str) -> None:
         piece = piece.replace("\\\\", "").replace('\\"', "")
         escape = "\\" if piece.endswith("\\") else ""
         parts = piece.split('"')
-        outside_strings = "".join(parts[quotes % 2 :: 2])
+        yield "".join(parts[quotes % 2 :: 2])
         quotes += len(parts) - 1
-        commas += outside_strings.count(",")
-        arrays += outside_strings.count("[")
-        if commas > MAX_VALUES:
-            raise RequestError(f"the request body has over {MAX_VALUES} values", Fault.TOO_LARGE)
-        if arrays > MAX_ARRAYS:
-            raise RequestError(f"the request body has over {MAX_ARRAYS} arrays", Fault.TOO_LARGE)
 
 
 def _integer(digits: str) -> int:
@@ -164,8 +168,11 @@ def _clean(container: Any, depth_left: int) -> None:
 
 def _well_formed(text: str) -> str:
     """Replaces lone surrogates, which JavaScript clients send when they cut a string inside an emoji."""
-    step = _INLINE_BYTES  # a substitution holds the GIL
-    return "".join([_SURROGATE.sub("\ufffd", text[at : at + step]) for at in range(0, len(text), step)])
+    step = _INLINE_BYTES  # a search holds the GIL
+    starts = range(0, len(text), step)
+    if not any(_SURROGATE.search(text, at, at + step) for at in starts):
+        return text  # with an emoji in it, each copy takes four bytes a character
+    return "".join([_SURROGATE.sub("\ufffd", text[at : at + step]) for at in starts])
 
 
 def _too_deep() -> RequestError:

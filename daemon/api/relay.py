@@ -14,8 +14,8 @@ from ...protocol.generation import Generation
 from ..pool import POOL, Pool, Stream
 from .checks import checked
 from .errors import as_request_error
-from .images import resolve_images
 from .output import Output, join, without_broken_calls
+from .prompts import admit_prompt
 from .wire import json_response
 
 # Just under the pool's two quiet seconds, so that each of its empty batches becomes a ping.
@@ -59,7 +59,7 @@ async def relay(
     """Several generations run together, and their choices are numbered on from one to the next."""
     pool, choices = request.app[POOL], generations[0].choices
     generations = [
-        replace(generation, prompt=await resolve_images(request, model, generation.prompt))
+        replace(generation, prompt=await admit_prompt(request, model, generation.prompt))
         for generation in generations
     ]
     with ExitStack() as stack:

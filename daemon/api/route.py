@@ -6,9 +6,12 @@ from typing import Literal
 
 from aiohttp import web
 
+from ...protocol.heap import release_soon
 from ..config.live import LIVE_CONFIG
 from .body import Body, read_body
 from .fields import ModelFields
+
+_LARGE_BYTES = 500_000  # parsed, a body can take thirty times its size
 
 
 @dataclass(frozen=True)
@@ -37,4 +40,11 @@ class Route:
                 body.model = live.catalog.find(None, body.kind).name
             return await self.handler(request, body)
 
-        return web.route(self.method, self.path, with_body)
+        async def releasing_memory(request: web.Request) -> web.StreamResponse:
+            try:
+                return await with_body(request)
+            finally:
+                if request.content.total_bytes > _LARGE_BYTES:
+                    release_soon()
+
+        return web.route(self.method, self.path, releasing_memory)

@@ -14,8 +14,8 @@ from ...protocol.generation import Prompt, RawText, Thinking
 from ..pool import POOL
 from .body import Items
 from .fields import MAX_MESSAGES, ModelFields, TokenId
-from .images import resolve_images
 from .openai.chat_request import ChatMessage, ChatPrompt
+from .prompts import admit_prompt
 from .queries import ask
 from .wire import encode, json_response
 
@@ -54,7 +54,7 @@ async def detokenize(request: web.Request, body: DetokenizeRequest) -> web.Respo
 async def encode_prompt(
     request: web.Request, model: str, prompt: Prompt, thinking: Thinking
 ) -> tuple[memoryview, dict[str, str]]:
-    prompt = await resolve_images(request, model, prompt)
+    prompt = await admit_prompt(request, model, prompt)
     answer, headers = await ask(request, model, Tokenize(0, prompt, thinking), Tokenized)
     return memoryview(answer.tokens).cast("i"), headers
 

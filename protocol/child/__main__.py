@@ -10,6 +10,8 @@ import threading
 from contextlib import suppress
 from typing import Any, BinaryIO
 
+from ..heap import release_soon
+
 _IDLE_SECONDS = 300  # then the child exits, and the next call starts another
 
 Call = tuple[Any, tuple[Any, ...], float]  # a function, its arguments, and the CPU seconds that it may take
@@ -49,6 +51,7 @@ def main() -> None:
     with suppress(queue.Empty):
         while True:
             _answer(calls.get(timeout=_IDLE_SECONDS), replies)
+            release_soon()
     os._exit(0)  # an orderly exit would wait for the thread that reads standard input
 
 

@@ -16,6 +16,7 @@ import numpy as np
 from ...protocol.child.process import ChildFailed, ChildProcess
 from ...protocol.errors import context_overflow
 from ...protocol.generation import Image
+from ...protocol.heap import release_soon
 from ...protocol.vision import image_error, image_note
 from ..plan.spans import Layout, PreparedImage
 from ..remembered import Remembered
@@ -40,6 +41,7 @@ class ImageReader:
         self._sizes: Remembered[_Key, Size | str] = Remembered(_REMEMBERED_IMAGES)  # once resized
         self._decoded: Remembered[_Key, tuple[bytes, Layout] | str] = Remembered(_REMEMBERED_IMAGES)
         self._tiles: Remembered[bytes, Tiles] = Remembered(_WAITING_TILE_BYTES)  # by digest
+        self._has_decoded = False  # since the tiles were last dropped
 
     def read(self, images: Sequence[Image], context: int | None = None) -> list[PreparedImage | str]:
         """Each image, or the note for an optional one that cannot be read.
@@ -76,7 +78,9 @@ class ImageReader:
 
     def drop_tiles(self) -> None:
         """Call when no request is left to need them."""
-        self._tiles = Remembered(_WAITING_TILE_BYTES)
+        if self._has_decoded:
+            self._tiles, self._has_decoded = Remembered(_WAITING_TILE_BYTES), False
+            release_soon()
 
     def close(self) -> None:
         self._child.close()
@@ -111,6 +115,7 @@ class ImageReader:
 
     def _pixels(self, source: str, size: Size, **limits: int) -> tuple[Layout, Tiles]:
         upright, data = self._child.run(decode, source, size, int(self.processor.settings.resample), **limits)
+        self._has_decoded = True
         pixels = np.frombuffer(data, np.uint8).reshape(upright[1], upright[0], 3)
         return self.processor.layout(upright), self.processor.tiles(pixels)
 

@@ -1,0 +1,29 @@
+"""The last checks of a prompt before it goes to a worker, whatever its dialect."""
+
+import msgspec
+from aiohttp import web
+
+from ...protocol.errors import Fault, RequestError
+from ...protocol.generation import Chat, Prompt
+from .body import count_values
+from .images import resolve_images
+
+# About two million tokens. A worker makes several copies of a text, at up to four bytes a character.
+MAX_PROMPT_BYTES = 8_000_000
+
+
+async def admit_prompt(request: web.Request, model: str, prompt: Prompt) -> Prompt:
+    messages = prompt.messages if isinstance(prompt, Chat) else ()
+    size = len(msgspec.msgpack.encode(prompt)) - sum(
+        len(image.source) for each in messages for image in each.images
+    )
+    if size > MAX_PROMPT_BYTES:
+        raise RequestError(
+            f"prompt is too long: {size} bytes > {MAX_PROMPT_BYTES} maximum, images aside.",
+            Fault.CONTEXT_OVERFLOW,
+        )
+    # Arguments arrive as strings, which the limits of the body do not look into, and the worker parses them.
+    count_values(
+        "the JSON of the tool calls", [call.arguments for each in messages for call in each.tool_calls]
+    )
+    return await resolve_images(request, model, prompt)
