@@ -17,6 +17,7 @@ from typing import Any, TextIO
 import uvloop
 from aiohttp import web
 
+from ..protocol.heap import limit_thread_heaps
 from .app import build_app
 from .config.live import LiveConfig
 from .config.schema import Config
@@ -88,6 +89,7 @@ class _Server:
             url = await self._listen(runner)
             lock_file.write(url)
             lock_file.flush()
+            limit_thread_heaps()
             gc.freeze()  # what was imported stays, and collections during a stream need not walk it
             tasks += map(asyncio.create_task, (self._live.watch(), self._start(pool, url)))
             await self._stop.wait()

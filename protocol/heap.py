@@ -9,9 +9,20 @@ import gc
 import sys
 import threading
 
-_DELAY_SECONDS = 1  # by then the reply has left, and a burst of requests costs one release
+_DELAY_SECONDS = 0.5  # for the caller to let go of its copies. A burst of requests also costs one release
+_KEPT_BYTES = 16 << 20
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
+_libc = ctypes.CDLL(None)
+_IS_GLIBC = hasattr(_libc, "malloc_trim")
 _due = threading.Lock()  # held from a request for a release until that starts
+
+
+def limit_thread_heaps() -> None:
+    """glibc lets each thread keep up to 64 MB of freed memory, which no release reaches."""
+    if _IS_GLIBC:
+        _libc.mallopt(_M_TRIM_THRESHOLD, _KEPT_BYTES)
+        _libc.mallopt(_M_MMAP_THRESHOLD, _KEPT_BYTES)
 
 
 def release_soon() -> None:
@@ -25,8 +36,7 @@ def release_soon() -> None:
 def _release() -> None:
     _due.release()
     gc.collect()
-    libc = ctypes.CDLL(None)
     if sys.platform == "darwin":
-        libc.malloc_zone_pressure_relief(None, ctypes.c_size_t(0))
-    elif hasattr(libc, "malloc_trim"):  # only glibc has it
-        libc.malloc_trim(0)
+        _libc.malloc_zone_pressure_relief(None, ctypes.c_size_t(0))
+    elif _IS_GLIBC:
+        _libc.malloc_trim(0)

@@ -59,7 +59,7 @@ async def read_body(request: web.Request, model: type[B]) -> B:
     return await asyncio.to_thread(_validate, raw, model)
 
 
-def _validate(raw: bytes, model: type[B]) -> B:
+def _validate(raw: bytearray, model: type[B]) -> B:
     data = _parse(raw)
     try:
         return model.model_validate(data)
@@ -70,20 +70,23 @@ def _validate(raw: bytes, model: type[B]) -> B:
         raise RequestError(_describe(path, problem)) from None
 
 
-async def _read(request: web.Request) -> bytes:
+async def _read(request: web.Request) -> bytearray:
     limit = request.client_max_size
     too_large = RequestError(f"the request body is over the limit of {limit} bytes", Fault.TOO_LARGE)
     if (request.content_length or 0) > limit:
         raise too_large
+    raw = bytearray()  # `request.read` would keep a copy for as long as the reply lasts
     try:
-        return await request.read()
-    except web.HTTPRequestEntityTooLarge:
-        raise too_large from None
+        async for chunk in request.content.iter_any():
+            raw += chunk
+            if len(raw) > limit:
+                raise too_large
     except (web.RequestPayloadError, ConnectionError):
         raise RequestError("the request body is cut off or wrongly encoded") from None
+    return raw
 
 
-def _parse(raw: bytes) -> dict[str, Any]:
+def _parse(raw: bytearray) -> dict[str, Any]:
     def bounded(value: dict[str, Any]) -> dict[str, Any]:
         if len(value) > MAX_KEYS:
             raise RequestError(f"an object in the request body has over {MAX_KEYS} keys", Fault.TOO_LARGE)

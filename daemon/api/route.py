@@ -11,7 +11,7 @@ from ..config.live import LIVE_CONFIG
 from .body import Body, read_body
 from .fields import ModelFields
 
-_LARGE_BYTES = 500_000  # parsed, a body can take thirty times its size
+_LARGE_BYTES = 1_000_000  # parsed, a body can take twenty times its size
 
 
 @dataclass(frozen=True)

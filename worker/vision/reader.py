@@ -114,8 +114,8 @@ class ImageReader:
         return self._pixels(image.source, size, **limits)[1]
 
     def _pixels(self, source: str, size: Size, **limits: int) -> tuple[Layout, Tiles]:
-        upright, data = self._child.run(decode, source, size, int(self.processor.settings.resample), **limits)
         self._has_decoded = True
+        upright, data = self._child.run(decode, source, size, int(self.processor.settings.resample), **limits)
         pixels = np.frombuffer(data, np.uint8).reshape(upright[1], upright[0], 3)
         return self.processor.layout(upright), self.processor.tiles(pixels)
 
