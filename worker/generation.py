@@ -15,6 +15,7 @@ from .engine import Engine
 from .executor import Executor
 from .link import Link, failure
 from .model import loading
+from .output.grammar_cache import needs_grammar
 from .plan.budget import SHORTEST_CONTEXT, budget_for, check_usable, context_for
 from .plan.images import PromptImages
 from .plan.sampling import model_defaults, resolve
@@ -70,7 +71,7 @@ class GenerationService:
                     id,
                     lambda: self._prepare(id, generation, context),
                     lambda prepared: self._enqueue(*prepared, context, bool(accepted_context)),
-                    lane_for(generation.prompt),
+                    lane_for(generation.prompt, needs_grammar(generation)),
                 )
             case Tokenize() | Detokenize():
                 answer_query(command, self._frontend, self._background, self.events.append)
