@@ -114,3 +114,19 @@ def test_the_openapi_document_describes_the_requests(echo_server):
     assert validator.is_valid({"model": "m", "messages": user("Hi"), "tools": CHAT_TOOLS, "max_tokens": 1})
     assert not validator.is_valid({"model": "m", "messages": []})
     assert not validator.is_valid({"model": "m", "messages": user("Hi"), "max_tokens": 0})
+
+
+@pytest.mark.parametrize("route", [CHAT, "/v1/messages/count_tokens", "/api/chat"])
+def test_a_prompt_of_too_many_bytes_is_too_long_for_any_model(echo_server, qwen, route):
+    response = echo_server.post(route, {"model": qwen.name, "messages": user("a" * 8_000_000)})
+    assert response.status == 400
+    assert "prompt is too long" in response.text and "8000000 maximum" in response.text
+
+
+def test_the_arguments_of_calls_are_limited_together_like_a_body(echo_server, qwen):
+    function = {"name": "f", "arguments": json.dumps({"a": [{}] * 1_000})}
+    calls = [{"id": str(number), "type": "function", "function": function} for number in range(101)]
+    messages = [*user("Hi"), {"role": "assistant", "tool_calls": calls}]
+    response = echo_server.post(CHAT, {"model": qwen.name, "messages": messages})
+    assert response.status == 413
+    assert "tool calls has over 100000 objects" in response.text
