@@ -49,21 +49,21 @@ class Request:
         drafts = self.speculate and self.max_length > len(self.prompt) + 2
         self.ngrams = PromptNgrams(self.prompt) if drafts else None
         self.is_prefetch = self.id == PREFETCH_ID
+        self.aborted = False  # cancelled or failed, so all of its sequences count as finished
         self.error: Exception | None = None
         # Written by the queue:
         self.arrival = 0  # its place in the order of arrival
         self.unstarted = deque(range(self.choices))
         self.waiting: deque[Sequence] = deque()  # next in line, preempted or resumed
         self.running: list[Sequence] = []
-        self.cancelled = False
 
     def fail(self, error: Exception) -> None:
-        """Its sequences now count as finished. The scheduler reports the first error when the step ends."""
+        """The scheduler reports the first error when the step ends."""
         self.error = self.error or error
+        self.abort()
 
-    @property
-    def aborted(self) -> bool:
-        return self.cancelled or self.error is not None
+    def abort(self) -> None:
+        self.aborted = True
 
     @property
     def num_waiting(self) -> int:

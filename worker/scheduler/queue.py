@@ -59,7 +59,7 @@ class RequestQueue:
                 self._cache.abandon(sequence)
             request.waiting.clear()
             request.unstarted.clear()
-            request.cancelled = True
+            request.abort()
 
     def update(self, plan: Plan, slots: int, now: float, events: list[RequestEvent]) -> None:
         """Let the finished go, preempt what does not fit, and start what does."""
