@@ -29,7 +29,7 @@ def build_app(live: LiveConfig, pool: Pool) -> web.Application:
 
 @web.middleware
 async def _models_middleware(request: web.Request, handler: Handler) -> web.StreamResponse:
-    """Only a request for the list of models waits for a scan and the start: clients read it as "ready"."""
+    """Starts a scan for new models. Clients take a list of models to mean "ready", so only that one waits."""
     if request.path.startswith(_MODEL_LISTS):
         await request.app[LIVE_CONFIG].look_for_models()
         await request.app[POOL].wait_until_started()

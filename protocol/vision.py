@@ -48,10 +48,31 @@ def vision_support(folder: Path, config: dict[str, Any]) -> VisionSupport:
     names = (name for file in tower_files(folder) for name in tensor_names(file))
     if not any(map(TOWER_WEIGHT.match, names)):
         return VisionSupport(None, "its vision weights were left out when it was converted")
-    separate = (folder / "preprocessor_config.json").exists()
-    if not separate and "image_processor" not in read_json(folder / "processor_config.json"):
+    if not has_image_settings(folder) and released_image_settings(config) is None:
         return VisionSupport(None, "its preprocessor_config.json is missing")
     return VisionSupport(family)
+
+
+def has_image_settings(folder: Path) -> bool:
+    separate = (folder / "preprocessor_config.json").exists()
+    return separate or "image_processor" in read_json(folder / "processor_config.json")
+
+
+def released_image_settings(config: dict[str, Any]) -> dict[str, Any] | None:
+    """For conversions that leave theirs out, as OptiQ's do. None where a family's releases differ in them."""
+    tower = config["vision_config"]
+    match FAMILIES[config["model_type"]]:
+        case "qwen":
+            return {
+                "patch_size": tower.get("patch_size", 16),
+                "merge_size": tower.get("spatial_merge_size", 2),
+                "size": {"shortest_edge": 256**2, "longest_edge": 4096**2},
+                "image_mean": [0.5] * 3,
+                "image_std": [0.5] * 3,
+            }
+        case "gemma4" | "gemma4_unified":  # the rest are transformers' defaults
+            return {key: tower[key] for key in ("patch_size", "pooling_kernel_size") if key in tower}
+    return None
 
 
 def image_note(cause: str) -> str:

@@ -49,7 +49,7 @@ class _Builder:
         if not self._named:
             self._check_model_folders()
         self._add_fallback()
-        # A drafter that a model uses is no problem to report.
+        # A drafter cannot be served by itself, but one that a model uses is not reported as unusable.
         used = {
             each
             for model in models.values()

@@ -35,14 +35,14 @@ class ServedModel:
     checkpoint: Checkpoint
     settings: ModelSettings
     load: Load
-    weight_bytes: int  # an estimate, with a drafter that was named
-    token_bytes: int = 0  # of KV cache, likewise
+    weight_bytes: int  # an estimate, which includes adapters and a drafter that the owner named
+    token_bytes: int = 0  # an estimate of the KV cache per token
     shared_names: tuple[str, ...] = ()  # of a split model: those by which a node may know it
     optional_bytes: int = 0  # of drafters that were found, which it can run without
     adapter: Adapter | None = None
     warnings: tuple[str, ...] = ()  # of drafters that bear its name and cannot be read
     versions: tuple[str, ...] = ()  # of its checkpoint and of its drafters
-    watched: Stamps = field(default=Stamps(), compare=False, repr=False)  # all the files that it stands on
+    watched: Stamps = field(default=Stamps(), compare=False, repr=False)  # checked before each request
 
     @property
     def key(self) -> WorkerKey:
@@ -54,9 +54,10 @@ class ServedModel:
 class Catalog:
     models: dict[str, ServedModel]
     fallback: str | None = None
-    missing: dict[str, str] = field(default_factory=dict)  # names that should be served and cannot be now
-    unusable: dict[str, str] = field(default_factory=dict)  # found on disk, and not offered. Both say why
-    found: dict[str, Path] = field(default_factory=dict)  # where the discovered ones are, or last were
+    # Each of these two gives the cause by name.
+    missing: dict[str, str] = field(default_factory=dict)  # should be served, and cannot be now: a 503
+    unusable: dict[str, str] = field(default_factory=dict)  # found on disk, and not offered: a 404
+    found: dict[str, Path] = field(default_factory=dict)  # the folders of discovered models, present or not
     folder_problems: list[str] = field(default_factory=list)  # of `model_folders`
     kinds: dict[str, ModelKind] = field(default_factory=dict)  # also of missing names, where it is known
     on_disk: dict[str, Path] | None = field(default=None, compare=False)  # the last search, if there was one

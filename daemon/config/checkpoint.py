@@ -41,12 +41,12 @@ class Checkpoint:
     token_bytes: int  # an estimate of its KV cache per token; 0 if the config does not say
     modified: float
     unsupported: str | None  # why it cannot be served, though it may draft for another
-    doubt: str | None  # why it is served only where the owner names it
+    doubt: str | None  # why discovery does not offer it, though the owner may still name it
     has_own_code: bool
     vision: bool  # whether it reads images
     no_vision_reason: str  # why not, if it was made to
     version: str  # differs whenever a file that a worker reads has changed
-    watched: Stamps = field(compare=False, repr=False)  # while these are unchanged, so is all the above
+    watched: Stamps = field(compare=False, repr=False)  # read it again if one of these changes
 
 
 def read_checkpoint(folder: Path) -> Checkpoint:
@@ -65,7 +65,7 @@ def _read(folder: Path) -> Checkpoint:
         raise Unusable(f"{folder} is not a folder" if folder.exists() else f"the folder {folder} is missing")
     listings = Stamps.of([folder, *_revisions(folder)])
     modules = _json(folder / "modules.json")
-    inner = folder / modules[0]["path"] if modules else folder  # older embedders keep the model one down
+    inner = folder / modules[0]["path"] if modules else folder  # older embedders use a subfolder
     if not (inner / "config.json").exists():
         if any(inner.glob("*.gguf")):
             raise Unusable(f"{inner} holds GGUF weights, which MLX cannot serve: get an MLX conversion")

@@ -30,8 +30,8 @@ from .schema import Config, ModelSettings
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.5
-_FRESH_SECONDS = 2  # how long a look at the disk is trusted
-_SCAN_PATIENCE_SECONDS = 0.5  # a sleeping or forbidden disk must not hold up requests
+_FRESH_SECONDS = 2  # the least time between full scans that requests start
+_SCAN_PATIENCE_SECONDS = 0.5  # how long a request waits for a full scan, as a disk may be asleep
 _RESCAN_PATIENCE_SECONDS = 5
 _RAREST_SEARCH_SECONDS = 60
 _UNLOCK_SECONDS = 5  # a file with no keys may be half saved, so it must stay unchanged for this long

@@ -1,4 +1,4 @@
-"""The names that a config gives to models. Checked without the disk, so that a mistake here is always one."""
+"""The names that a config gives to models. They are checked without the disk, whose state may change."""
 
 from collections.abc import Collection
 

@@ -10,7 +10,7 @@ from importlib.metadata import version
 
 from msgspec.structs import replace
 
-from ...protocol.commands import Embed, Load, ModelKind, Query, Rerank, Tokenize
+from ...protocol.commands import Embed, ModelKind, Query, Rerank, Tokenize
 from ...protocol.errors import Fault, RequestError
 from ...protocol.events import Answer
 from ...protocol.generation import Generation
@@ -105,10 +105,6 @@ class Pool:
 
     def card(self, name: str | None) -> ModelCard:
         return self._card(self._find(name))
-
-    def load_command(self, name: str) -> Load:
-        """What a worker for this name is told to load."""
-        return self._find(name).load
 
     def cards(self) -> list[ModelCard]:
         """The models that clients are offered."""

@@ -15,6 +15,7 @@ import transformers
 from PIL import Image
 
 from ...protocol.checkpoint import stamp_checkpoint
+from ...protocol.vision import has_image_settings, released_image_settings
 from ..plan.spans import Layout
 from .decoding import Size
 
@@ -40,8 +41,11 @@ class Processor(ABC):
 
     @cached_property
     def settings(self) -> Any:
+        settings_class = getattr(transformers, self.settings_class)
         with self.stamps.unchanged():
-            return getattr(transformers, self.settings_class).from_pretrained(self.folder)
+            if has_image_settings(self.folder):
+                return settings_class.from_pretrained(self.folder)
+        return settings_class(**released_image_settings(self.config) or {})
 
     @cached_property
     def normalization(self) -> tuple[list[float], list[float]]:

@@ -13,6 +13,7 @@ from mlxd.protocol.errors import Fault
 from mlxd.protocol.generation import Chat, Generation, Image, Message, Sampling
 from mlxd.protocol.vision import TOWER_WEIGHT
 from mlxd.worker.model import loading
+from mlxd.worker.vision.prompt import image_reader
 from support import tiny, vision
 from support.adapters import listed, save, train
 from support.worker import Worker, raw
@@ -45,13 +46,14 @@ def question(seed=None):
     return Generation(chat, Sampling(temperature=0), max_tokens=2, top_logprobs=0)
 
 
-def logprobs(worker, seed):
-    return pytest.approx([each.logprob for each in answer(worker, question(seed)).logprobs], abs=1e-4)
+def first_logprob(worker, seed):
+    first, *_ = answer(worker, question(seed)).logprobs
+    return first.logprob
 
 
 def seen_by(folder, seed=0):
     with Worker(folder) as worker:
-        return logprobs(worker, seed)
+        return pytest.approx(first_logprob(worker, seed), abs=1e-4)
 
 
 @pytest.mark.parametrize("stale_index", [False, True])
@@ -92,11 +94,42 @@ def test_a_tower_is_never_read_from_another_version_than_its_model(
 ):
     folder = shutil.copytree(vision_model("gemma3"), tmp_path / "model")
     with Worker(folder) as worker:
-        text = logprobs(worker, None)
+        text = first_logprob(worker, None)
         change(folder / name)
         failed = answer(worker, question(0)).failed
         assert failed.fault == Fault.UNAVAILABLE and f"{name} {cause}" in failed.message
-        assert logprobs(worker, None).expected == text
+        assert first_logprob(worker, None) == pytest.approx(text, abs=1e-4)
+
+
+def test_a_tower_that_is_half_read_fails_and_one_in_memory_goes_on(vision_model, tmp_path):
+    folder = shutil.copytree(vision_model("gemma3"), tmp_path / "model")
+    expected = seen_by(folder, 1)
+    with Worker(folder) as unread, Worker(folder) as in_memory:
+        answer(in_memory, question(0))
+        queued = unread.submit(question(1))  # its tower is built, and its weights are still on disk
+        overwrite(folder / "model.safetensors")
+        while not queued.ended:
+            unread.step()
+        assert queued.failed.fault == Fault.UNAVAILABLE and "was changed" in queued.failed.message
+        assert first_logprob(in_memory, 1) == expected != first_logprob(in_memory, 2)
+
+
+@pytest.mark.parametrize(
+    ("kind", "released"),
+    [
+        ("qwen3.5", {"size": {"shortest_edge": 65536, "longest_edge": 16777216}}),
+        ("gemma4", {"max_soft_tokens": 280}),
+    ],
+)
+def test_a_conversion_with_no_image_settings_gets_the_released_ones(vision_model, tmp_path, kind, released):
+    folder = shutil.copytree(vision_model(kind), tmp_path / "model")
+    file, sizes = folder / "preprocessor_config.json", [(9, 9), (333, 250), (4000, 3000)]
+    file.write_text(json.dumps(json.loads(file.read_text()) | released))
+    stated = image_reader(folder).processor
+    expected = stated.normalization, [stated.resized(size, False) for size in sizes]
+    file.unlink()
+    assumed = image_reader(folder).processor
+    assert (assumed.normalization, [assumed.resized(size, False) for size in sizes]) == expected
 
 
 def test_a_tower_in_a_sidecar_sees_and_is_part_of_the_caches_identity(vision_model, tmp_path):
