@@ -78,6 +78,13 @@ KINDS = {
         "rope_theta": 10000.0,
     },
 }
+# Overrides of "full".
+NEMOTRON = {"model_type": "nemotron_h", "hybrid_override_pattern": "M*", "n_groups": 1}
+NEMOTRON |= {"mamba_num_heads": 2, "mamba_head_dim": 32, "ssm_state_size": 32, "conv_kernel": 4}
+NEMOTRON |= {"layer_norm_epsilon": 1e-5, "use_conv_bias": True}
+NEMOTRON |= dict.fromkeys(("attention_bias", "mamba_proj_bias", "mlp_bias", "use_bias"), False)
+NEMOTRON |= {"rope_theta": 10000.0, "max_position_embeddings": 512}
+PLAMO3 = {"model_type": "plamo3", **_WINDOW}
 
 
 def _module(config: dict) -> nn.Module:

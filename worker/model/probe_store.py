@@ -59,10 +59,11 @@ def _checksum(record: bytes) -> bytes:
 
 
 def _code_digest() -> str:
-    """Of all the source of the worker and of mlx-lm's models, as a patch need not change a version."""
+    """Of all the source of the worker and of mlx-lm, as a patch need not change a version."""
     digest = hashlib.sha256(f"{version('mlx')} {version('mlx-lm')}".encode())
-    for file in sorted([*Path(__file__).parents[1].rglob("*.py"), *source_folder().rglob("*.py")]):
-        digest.update(file.read_bytes())
+    for folder in (Path(__file__).parents[1], source_folder()):
+        for file in sorted(folder.rglob("*.py")):
+            digest.update(file.read_bytes())
     return digest.hexdigest()
 
 

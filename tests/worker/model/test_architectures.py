@@ -22,10 +22,6 @@ DEEPSEEK |= dict.fromkeys(("kv_lora_rank", "q_lora_rank", "qk_nope_head_dim", "q
 OLMO = ROPE | tiny.KINDS["recurrent"] | {"model_type": "olmo_hybrid", "linear_conv_kernel_dim": 4}
 OLMO |= {"layer_types": ["linear_attention", "full_attention"], "linear_allow_neg_eigval": True}
 OLMO |= {"attention_bias": False}
-NEMOTRON = ROPE | {"model_type": "nemotron_h", "hybrid_override_pattern": ["M", "*"], "n_groups": 1}
-NEMOTRON |= {"mamba_num_heads": 2, "mamba_head_dim": 32, "ssm_state_size": 32, "conv_kernel": 4}
-NEMOTRON |= {"layer_norm_epsilon": 1e-5, "use_conv_bias": True}
-NEMOTRON |= dict.fromkeys(("attention_bias", "mamba_proj_bias", "mlp_bias", "use_bias"), False)
 
 
 @pytest.mark.parametrize(
@@ -35,7 +31,7 @@ NEMOTRON |= dict.fromkeys(("attention_bias", "mamba_proj_bias", "mlp_bias", "use
         (DEEPSEEK, False, True),
         (MAMBA2 | {"model_type": "falcon_h1"}, True, True),
         (OLMO, True, False),
-        (NEMOTRON, True, True),
+        (tiny.NEMOTRON, True, True),
     ],
     ids=lambda value: value["model_type"] if isinstance(value, dict) else "",
 )

@@ -1,7 +1,9 @@
 import shutil
+from pathlib import Path
 
 import pytest
 
+from mlxd.worker.model import probe_store
 from mlxd.worker.model.network import Network
 from support.worker import Worker, raw
 
@@ -40,3 +42,17 @@ def test_a_copy_of_a_checked_model_runs_no_pass_while_it_loads(tiny_model, tmp_p
     monkeypatch.delattr(Network, "run")
     with Worker(copy, checks_folder=str(checks)) as worker:
         assert worker.service.model.spec == spec
+
+
+def test_a_change_to_any_file_of_the_worker_voids_what_is_remembered(tmp_path, monkeypatch):
+    worker = shutil.copytree(
+        Path(probe_store.__file__).parents[1], tmp_path / "worker", ignore=shutil.ignore_patterns("*.pyc")
+    )
+    monkeypatch.setattr(probe_store, "__file__", str(worker / "model" / "probe_store.py"))
+    digests = {probe_store._code_digest()}
+    assert digests == {probe_store._CODE}
+    for name in ("device.py", "text_model.py", "masks.py"):
+        with next(worker.rglob(name)).open("a") as file:
+            file.write("\n")
+        digests.add(probe_store._code_digest())
+    assert len(digests) == 4

@@ -7,6 +7,7 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
+from ..hooks.experts import check_sort_order
 from ..hooks.parts import is_expert_block, is_expert_projection, weight_shape
 from .experts import scaled_updates
 from .layouts import AdapterWeights, LayerUpdate
@@ -61,6 +62,8 @@ class Targets:
         is_experts = is_expert_projection(layer) and is_expert_block(owner)
         if not (is_experts or isinstance(layer, _LINEAR + _EMBEDDING)):
             raise ValueError(f"it changes {path}, a {type(layer).__name__}, which cannot take an adapter")
+        if is_experts:
+            check_sort_order(owner)
         is_lookup = isinstance(layer, _EMBEDDING) and not is_head
         *experts, outputs, inputs = weight_shape(layer)
         shape = (*experts, inputs, outputs) if is_lookup else (*experts, outputs, inputs)

@@ -9,6 +9,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from ..hooks.experts import sort_order
 from .fit import Fitted, Use
 
 _Columns = tuple[tuple[int, int], ...]  # each adapter's number and rank, in order
@@ -125,7 +126,7 @@ class TrackedExperts:
     rows: Rows
 
     def __call__(self, x: mx.array, indices: mx.array) -> mx.array:
-        order = mx.argsort(mx.stop_gradient(indices).flatten())  # computed only if the block does sort
+        order = sort_order(indices)  # computed only if the block does sort
         self.rows.of_sorted_tokens = order // (indices.size // len(self.rows.adapters))
         y = self.base(x, indices)
         self.rows.of_sorted_tokens = None

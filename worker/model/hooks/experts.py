@@ -1,4 +1,4 @@
-"""Joins the gate and up projections of a block of experts into one, which saves a kernel in every layer."""
+"""Blocks of experts: joining their gate and up projections saves a kernel, and adapters follow their sort."""
 
 import copy
 from collections.abc import Callable
@@ -7,9 +7,9 @@ from typing import Any
 import mlx.core as mx
 from mlx.utils import tree_map
 
-from .guard import internal, require_same
+from .guard import internal, require_same, required
 from .parts import ModelParts, is_expert_projection, weight_shape
-from .replace import intercept
+from .replace import Proxy, intercept, replaced
 
 _SORTED_FROM = 64  # pairs of a token and an expert, as in mlx-lm
 _CHECKED_EXPERTS = 2  # the check widens their weights to float32, so it takes few
@@ -72,3 +72,24 @@ def _check(block: Any) -> None:
         x = mx.random.normal((1, tokens, width), key=mx.random.key(0))
         indices = mx.random.randint(0, count, (1, tokens, 2), key=mx.random.key(0))
         require_same(joined(x, indices), plain(x, indices), "their results differ from mlx-lm's")
+
+
+def sort_order(indices: mx.array) -> mx.array:
+    """The order in which a wide pass gives its pairs of a token and an expert to the projections."""
+    return mx.argsort(mx.stop_gradient(indices).flatten())
+
+
+def check_sort_order(block: Any) -> None:
+    """In any other order, a row would get another row's adapter. The block's own work is never computed."""
+    tokens = mx.arange(_SORTED_FROM)
+    indices = (tokens % 2).reshape(1, -1, 1)
+
+    def compare(projection: Any, x: mx.array, experts: mx.array, sorted_indices: bool) -> mx.array:
+        if not mx.array_equal(x[..., 0].flatten(), sort_order(indices) if sorted_indices else tokens):
+            raise ValueError("its experts take their tokens in another order")
+        return projection(x, experts, sorted_indices=sorted_indices)
+
+    with required("an adapter on experts"):
+        name = next(name for name in ("gate_up_proj", "up_proj", "fc1") if name in block)
+        with replaced(block, name, Proxy(block[name], compare)):
+            block(tokens[None, :, None] + mx.zeros(weight_shape(block[name])[2]), indices)
