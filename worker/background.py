@@ -1,4 +1,4 @@
-"""Work that is too slow for a worker's loop, such as tokenizing. Only the main thread calls this module."""
+"""Work that is too slow for a worker's loop, such as tokenizing. Only the main thread calls `Background`."""
 
 import sys
 import threading
@@ -70,7 +70,7 @@ class Background:
                 self._fail(request, error)
 
         cancelled = threading.Event()
-        future = self._link.offload(self._lanes[lane], lambda: _work(work, cancelled), finish)
+        future = self._link.offload(self._lanes[lane], lambda: run_work(work, cancelled), finish)
         self._pending[request] = future, cancelled
 
     def cancel(self, request: int) -> None:
@@ -87,7 +87,8 @@ class Background:
             threads.shutdown(wait=False, cancel_futures=True)
 
 
-def _work(work: Callable[[], T], cancelled: threading.Event) -> T:
+def run_work(work: Callable[[], T], cancelled: threading.Event) -> T:
+    """Call on a background thread. It stops once `cancelled` is set, and its memory is then given back."""
     began = time.monotonic()
     try:
         return run_cancellable(work, cancelled)

@@ -4,12 +4,14 @@ import logging
 import threading
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
+from ...protocol.cancellation import raise_if_cancelled
 from ...protocol.errors import RequestError
 from ...protocol.events import Delta, Failed, Finished, Piece, RequestEvent
 from ...protocol.generation import Chat, Generation, Message
+from ..background import run_work
 from ..link import Link
 from ..scheduler.scheduler import Scheduler
 from ..sequence import PREFETCH_ID, Request
@@ -96,13 +98,12 @@ class NextTurnPrefetcher:
         (turn, reply), called_off = self._current, threading.Event()
 
         def prepare(generation: Generation) -> Request:
-            if called_off.is_set():  # rendering holds the GIL, which the request that has arrived needs
-                raise CancelledError
+            raise_if_cancelled()  # rendering holds the GIL, which the request that has arrived needs
             return self._prepare(PREFETCH_ID, generation, turn.context)[0]
 
         def render() -> Request:
             called_off.wait(_QUIET_SECONDS)
-            return next_prompt(turn.generation, turn.chat, reply, prepare)
+            return run_work(lambda: next_prompt(turn.generation, turn.chat, reply, prepare), called_off)
 
         def submit(rendered: Future[Request]) -> None:
             if called_off.is_set():
