@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 from simulation import scenarios
 from simulation.heuristics import HEURISTICS
-from simulation.models import MODELS, Architecture
+from simulation.models import HELD_OUT, MODELS, Architecture
 
 MACS = (24, 32, 36, 48, 64, 128)
 # Of a first draft, and each later one's over that of the one before.
@@ -34,6 +34,14 @@ def contexts(model: Architecture, gigabytes: int) -> str:
 
 def speed_ups(model: Architecture, acceptance: float, fading: float) -> str:
     return "{:.2f}x ({:.2f}x)".format(*scenarios.draft_speed_ups(model, acceptance, fading=fading))
+
+
+def held_out(name: str) -> list[str]:
+    model = scenarios.on_curve(name)
+    alone = scenarios.prefill_ratio(model, 128, 12_000, full=False)
+    ratio, gap = scenarios.beside_a_stream(model, 12_000)
+    drafts = (speed_ups(model, acceptance, 1.0) for acceptance in (0.5, 0.9))
+    return [name, f"{alone:.2f}", f"{ratio:.2f}", f"{gap:.2f} s", *drafts]
 
 
 def gains(names: Iterable[str]) -> None:
@@ -76,6 +84,11 @@ def figures() -> None:
             [name, *(speed_ups(model, *each) for each in ACCEPTANCES.values())]
             for name, model in (curves | {"latent, absorbed": MODELS["GLM-4.7-Flash"]}).items()
         ),
+    )
+    table(
+        "Held-out curves",
+        ["Curve", "A prompt alone", "Beside a stream", "Its longest gap", "50% accepted", "90% accepted"],
+        map(held_out, HELD_OUT),
     )
 
 

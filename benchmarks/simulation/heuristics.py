@@ -81,17 +81,13 @@ def gap_after_a_stall(seed: int) -> float:
 
 
 def chats_beside_a_long_stream(seed: int) -> float:
-    """15 short chats beside a stream of 13,000 tokens, on `tiny` with 10% noise"""
-    return scenarios.chats_beside_a_long_stream(on_curve("tiny"), 13_000, seed, noise=0.1)
+    """15 short chats beside a first stream of 13,000 tokens, on `tiny` with 25% noise"""
+    return scenarios.chats_beside_a_long_stream(on_curve("tiny"), 13_000, seed, noise=0.25)
 
 
-def streams_after_slow_drafts(seed: int) -> float:
-    """Two streams on `tiny`, after drafts that took ten passes' time"""
-    model = on_curve("tiny")
-    mac = Mac(replace(model, curve=replace(model.curve, expand=1e-4)), drafter=MTP, seed=seed).warm_up()
-    mac.ask(mac.text(100), 400)
-    start_stream(mac, 100)
-    return mac.ask(mac.text(100), 400).seconds
+def streams_past_a_step(seed: int) -> float:
+    """Eight streams on `step`, where two rows cost more than two passes"""
+    return scenarios.streams_after_a_pair(on_curve("step"), seed)
 
 
 def churn(seed: int) -> float:
@@ -106,17 +102,12 @@ def _reply(curve: str, seed: int, tokens: int, **runner: float) -> float:
     mac = Mac(on_curve(curve), drafter=MTP, seed=seed)
     for name, value in runner.items():
         setattr(mac.runner, name, value)
-    return mac.warm_up().ask(mac.text(100), tokens).seconds
+    return mac.warm_up().ask(mac.text(2000), tokens).seconds
 
 
 def drafts_on_a_dip(seed: int) -> float:
-    """1,500 tokens with 80% of drafts accepted, on `dip`"""
+    """1,500 tokens after 2,000 with 80% of drafts accepted, on `dip`"""
     return _reply("dip", seed, 1500, acceptance=0.8)
-
-
-def drafts_that_compile(seed: int) -> float:
-    """1,500 tokens with 80% accepted, on `experts`, where a shape's first pass takes 0.15 s more"""
-    return _reply("experts", seed, 1500, acceptance=0.8, compile_seconds=0.15)
 
 
 def fading_drafts(seed: int) -> float:
@@ -130,15 +121,6 @@ def easy_and_hard_replies(seed: int) -> float:
     for mac.runner.acceptance in (0.95, 0.2) * 3:
         seconds += mac.ask(mac.text(100), 200).seconds
     return seconds
-
-
-def drafter_that_becomes_right(seed: int) -> float:
-    """1,500 tokens with 90% accepted after 600 with none, on `dense`"""
-    mac = Mac(_DENSE, drafter=MTP, seed=seed).warm_up()
-    mac.runner.acceptance = 0.0
-    mac.ask(mac.text(100), 600)
-    mac.runner.acceptance = 0.9
-    return mac.ask(mac.text(100), 1500).seconds
 
 
 def drafts_after_a_stall(seed: int) -> float:
@@ -173,6 +155,10 @@ def drafts_on_a_changed_curve(seed: int) -> float:
     return mac.ask(mac.text(100), 1000).seconds
 
 
+def _no_spare(host: object, sequences: list[object], capacity: int) -> tuple[int, int]:
+    return len(sequences), capacity
+
+
 @dataclass(frozen=True)
 class Heuristic:
     what: str
@@ -187,74 +173,75 @@ class Heuristic:
             return on, mean(map(self.scenario, range(seeds)))
 
 
-H = Heuristic
 HEURISTICS = {
-    "widening": H("Widening a chunk alone", "scheduler.chunk_size._GAIN_ALONE", 1e9, latent_prompt),
-    "latent-widening": H(
+    "widening": Heuristic("Widening a chunk alone", "scheduler.chunk_size._GAIN_ALONE", 1e9, latent_prompt),
+    "latent-widening": Heuristic(
         "Widening beside streams",
         "scheduler.chunk_size._GAIN_BESIDE_STREAMS",
         1e9,
         latent_prompt_beside_a_stream,
     ),
-    "overrun": H(
+    "overrun": Heuristic(
         "The standard error in a chunk beside streams", "scheduler.chunk_size._OVERRUN", math.inf, noisy_gap
     ),
-    "whole-prompt": H(
+    "whole-prompt": Heuristic(
         "Stretching a chunk to a whole prompt",
         "scheduler.chunk_size._WHOLE_PROMPT",
         1.1,
         prompts_beside_a_stream,
     ),
-    "shared-prefill": H(
+    "shared-prefill": Heuristic(
         "Prompts that share a pass",
         "scheduler.prefill.PrefillPlanner._rectangle",
         lambda _, first, *__: ([first], None),
         burst,
     ),
-    "oldest-prompt": H(
+    "oldest-prompt": Heuristic(
         "Chunks for the oldest prompt",
         "scheduler.time_sharing._OLDEST_EVERY",
         math.inf,
         long_prompt_among_short_ones,
     ),
-    "stream-share": H(
+    "stream-share": Heuristic(
         "More than one step between chunks", "scheduler.time_sharing._STREAM_SHARE", 0, reply_beside_a_prompt
     ),
-    "charge-limit": H(
+    "charge-limit": Heuristic(
         "The limit on a step's charge", "scheduler.time_sharing._LONGEST_CHARGE", math.inf, gap_after_a_stall
     ),
-    "spare-slots": H("Spare rows in a batch", "cache_manager.batches._SPARE_SLOTS", 0, churn),
-    "merge-doubt": H(
+    "spare-slots": Heuristic("Spare rows in a batch", "cache_manager.batches._with_spare", _no_spare, churn),
+    "merge-doubt": Heuristic(
         "The standard error in a padded merge",
         "scheduler.costs._MOSTLY_PADDING",
         math.inf,
         chats_beside_a_long_stream,
     ),
-    "merge-floor": H(
-        "A merge's least saving", "scheduler.costs._LEAST_SAVING", -math.inf, streams_after_slow_drafts
+    "merge-floor": Heuristic(
+        "A merge's least saving", "scheduler.costs._LEAST_SAVING", -math.inf, streams_past_a_step
     ),
-    "table": H("The table, for a straight line", "scheduler.costs._TOKENS", (1, 2**32), drafts_on_a_dip),
-    "first-pass": H("Ignoring a slow first pass", "scheduler.costs.SLOW", 99, drafts_that_compile),
-    "clipping": H("Clipping a timing's error", "scheduler.kalman.SLOW", 99, drafts_after_a_stall),
-    "scale-drift": H(
+    "table": Heuristic(
+        "The table, for a straight line", "scheduler.costs._TOKENS", (1, 2**32), drafts_on_a_dip
+    ),
+    "clipping": Heuristic("Clipping a timing's error", "scheduler.kalman._SLOW", 99, drafts_after_a_stall),
+    "scale-drift": Heuristic(
         "Following the machine's load", "scheduler.kalman._SCALE_DRIFT", 0, gap_on_a_busy_machine
     ),
-    "weight-drift": H("Ageing the table", "scheduler.kalman._WEIGHT_DRIFT", 0, drafts_on_a_changed_curve),
-    "exploration": H(
+    "weight-drift": Heuristic(
+        "Ageing the table", "scheduler.kalman._WEIGHT_DRIFT", 0, drafts_on_a_changed_curve
+    ),
+    "exploration": Heuristic(
         "Trying drafts that seem worse",
         "scheduler.speculator.Speculator._due",
         lambda *_: False,
-        drafter_that_becomes_right,
+        drafts_on_a_dip,
     ),
-    "first-try": H("Trying a new width early", "scheduler.speculator._FIRST_TRY", 0, drafts_on_a_dip),
-    "depth-rates": H(
+    "first-try": Heuristic("Trying a new width early", "scheduler.speculator._FIRST_TRY", 0, drafts_on_a_dip),
+    "depth-rates": Heuristic(
         "An acceptance rate for each depth", "scheduler.acceptance._DEEPER_PRIOR", 1e9, fading_drafts
     ),
-    "sequence-rates": H(
+    "sequence-rates": Heuristic(
         "An acceptance factor for each sequence",
         "scheduler.acceptance._SEQUENCE_PRIOR",
         1e9,
         easy_and_hard_replies,
     ),
-    "optimism": H("Optimism about a first draft", "scheduler.acceptance._OPTIMISM", 0, easy_and_hard_replies),
 }

@@ -36,7 +36,8 @@ class Curve:
         count += -count % self.tile if count > self.tile // 2 else 0
         weights = np.interp(count, tokens, ms) + max(0, count - tokens[-1]) * ms[-1] / tokens[-1]
         expansion = (width > 1) * min(1, width / self.absorbed) * self.expand
-        return float(weights) / 1e3 + rows * context * (max(self.read, width * self.pair) + expansion)
+        attention = rows * context * (max(self.read, width * self.pair) + expansion)
+        return float(weights) / 1e3 + attention
 
 
 CURVES = {
@@ -46,8 +47,19 @@ CURVES = {
     "cpu": Curve(((1, 78), (4, 79), (10, 118), (64, 374), (2048, 11000)), 1, 1e-5, 1e-6),
     # A model so small that the host's work is most of a pass.
     "tiny": Curve(((1, 1), (14, 2.2), (2048, 60)), 1, 7e-8, 2e-8),
+    # The matrix kernel takes over at two tokens, and costs more there than two passes of the vector kernel.
+    "step": Curve(((1, 10), (2, 25), (16, 30), (2048, 1500)), 1, 4e-8, 4e-9),
     # A matrix kernel takes over at six tokens, and is cheaper there than the vector kernel is at five.
     "dip": Curve(((1, 20), (5, 60), (6, 36), (16, 48), (32, 70), (2048, 3000)), 1, 1e-7, 2e-8),
+}
+# Invented shapes that the cost model was not designed on. Do not tune it to them.
+HELD_OUT = {
+    # A cliff between 8 and 9 tokens, and tiles of 128.
+    "cliff": Curve(((1, 25), (8, 31), (9, 85), (64, 110), (128, 190), (2048, 2900)), 128, 1e-7, 1.5e-8),
+    # Chunks past 512 tokens outgrow a hardware cache, and each further token costs twice as much.
+    "convex": Curve(((1, 14), (3, 30), (24, 45), (512, 300), (2048, 2000)), 1, 6e-8, 6e-9),
+    # A slow link adds 120 ms to every pass, so 100 tokens cost little more than one. Context is dear to read.
+    "flat": Curve(((1, 120), (100, 135), (400, 330), (2048, 1100)), 1, 4e-6, 1e-8),
 }
 
 

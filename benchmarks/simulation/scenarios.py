@@ -10,7 +10,7 @@ from mlxd.worker.plan.budget import SHORTEST_CONTEXT, context_for
 from mlxd.worker.plan.spec import DrafterSpec
 
 from .mac import Client, Mac
-from .models import CURVES, MODELS, Architecture, working_set
+from .models import CURVES, HELD_OUT, MODELS, Architecture, working_set
 from .runner import HEAD_SHARE
 
 FIXED_CHUNK = 2048  # mlx-lm's
@@ -19,7 +19,7 @@ MTP = DrafterSpec("mtp", weight_share=0.1)
 
 def on_curve(name: str) -> Architecture:
     """A model with plain attention, and the costs of that curve."""
-    model = replace(MODELS["Qwen3-Coder-30B"], curve=CURVES[name])
+    model = replace(MODELS["Qwen3-Coder-30B"], curve=(CURVES | HELD_OUT)[name])
     if name == "tiny":
         return replace(model, weights=0.001, vocabulary=512, heads=2, head_size=32, full=(1, 64))
     return model
@@ -69,9 +69,20 @@ def seconds_for(mac: Mac, prompts: list[list[int]], max_tokens: int) -> float:
 
 def chats_beside_a_long_stream(model: Architecture, tokens: int, seed: int = 0, **settings: Any) -> float:
     """The seconds that 15 short chats take. Sharing the stream's passes would pad them to its context."""
-    mac = Mac(model, seed=seed, **settings).warm_up()
+    mac = Mac(model, seed=seed, **settings)
     start_stream(mac, tokens)
     return seconds_for(mac, [mac.text(40) for _ in range(15)], 60)
+
+
+def streams_after_a_pair(model: Architecture, seed: int = 0) -> float:
+    """The seconds that 200 tokens take beside seven streams, once a pass of two rows has been timed."""
+    mac = Mac(model, seed=seed).warm_up()
+    for _ in range(3):
+        mac.ask(mac.text(100), 60)
+        seconds_for(mac, [mac.text(100), mac.text(100)], 60)
+    for _ in range(7):
+        start_stream(mac, 100)
+    return mac.ask(mac.text(100), 200).seconds
 
 
 def beside_a_stream(

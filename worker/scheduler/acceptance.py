@@ -2,30 +2,32 @@
 
     chance of a miss = the drafter's usual one at that depth * a factor for the sequence
 
-Depth matters because a head reads its own guesses after the first, and many were trained only on the model's.
-The factor follows the text, as code is easier to guess than prose.
+Depth matters because a head's later drafts build on its own earlier ones, and many heads were trained only on
+the model's tokens. The factor follows the text, as code is easier to guess than prose.
 """
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-_FIRST_MISS_RATE = 0.3
-_FIRST_PRIOR, _DEEPER_PRIOR = 12, 40  # trials; a depth is like the one before it until they show otherwise
-_USUAL_MEMORY = 0.998  # from one trial at a depth to the next
-_SEQUENCE_PRIOR = 4  # misses
-_SEQUENCE_MEMORY = 0.97  # from one step to the next
-_OPTIMISM = 0.5  # standard errors
+_FIRST_MISS_RATE = 0.3  # until measured: low enough that a new drafter is tried on any model
+# Priors, as the observations that they count for:
+_FIRST_PRIOR = 12  # trials, so that a few steps overrule the guess above
+_DEEPER_PRIOR = 40  # trials. A depth starts at the rate of the one before it, as few drafts get far
+_SEQUENCE_PRIOR = 4  # misses, so that one unlucky step does not stop a sequence's drafts
+# What each observation leaves of the older ones:
+_USUAL_MEMORY = 0.998  # about 500 trials, which span several replies
+_SEQUENCE_MEMORY = 0.97  # about 30 steps, as a reply moves between prose and code
 
 
 @dataclass
 class Misses:
-    """Recent misses, and how many chances of one there were."""
+    """Recent rejected drafts (`count`), over how many were tried or were expected to miss (`exposure`)."""
 
     count: float = 0.0
     exposure: float = 0.0
 
     def rate(self, prior: float, weight: float) -> float:
+        """The observed rate, blended with a prior that counts as `weight` of exposure."""
         return (self.count + weight * prior) / (self.exposure + weight)
 
     def add(self, count: float, exposure: float, memory: float) -> None:
@@ -41,16 +43,14 @@ class Acceptance:
     def rates(self, sequence: Misses, depth: int) -> Iterator[float]:
         """For each draft, the chance that it is accepted if those before it are."""
         factor = sequence.rate(1, _SEQUENCE_PRIOR)
-        # Too high an estimate soon corrects itself, but too low a one stops the trials that would.
-        hope = 1 - _OPTIMISM / math.sqrt(sequence.count + _SEQUENCE_PRIOR)
-        for ahead in range(depth):
-            yield 1 - self._miss_rates[ahead.bit_length()] * factor * (1 if ahead else hope)
+        for position in range(depth):
+            yield 1 - self._miss_rates[position.bit_length()] * factor
 
     def learn(self, sequence: Misses, drafted: int, accepted: int) -> None:
         factor, expected = sequence.rate(1, _SEQUENCE_PRIOR), 0.0
-        for ahead in range(min(drafted, accepted + 1)):
-            expected += self._miss_rates[ahead.bit_length()]
-            self._usual[ahead.bit_length()].add(ahead == accepted, factor, _USUAL_MEMORY)
+        for position in range(min(drafted, accepted + 1)):
+            expected += self._miss_rates[position.bit_length()]
+            self._usual[position.bit_length()].add(position == accepted, factor, _USUAL_MEMORY)
         sequence.add(accepted < drafted, expected, _SEQUENCE_MEMORY)
         rate = _FIRST_MISS_RATE
         for index, usual in enumerate(self._usual):

@@ -7,7 +7,6 @@ are the rows, the positions that are sampled, the context that is attended to, a
 and weights are in units of a one-token pass. Each starts as a guess with a standard deviation.
 """
 
-import math
 from bisect import bisect_right
 from typing import NamedTuple
 
@@ -15,7 +14,7 @@ import numpy as np
 
 from ..plan.footprint import MAX_PASS_WIDTH
 from ..plan.spec import ModelSpec
-from .kalman import SLOW, KalmanFilter, Vector
+from .kalman import KalmanFilter, Vector
 
 # The table's entries lie close where drafts are priced. The last is so far out that it sets the cost of each
 # token in any chunk.
@@ -53,8 +52,8 @@ class CostModel:
         covariance[: len(table), : len(table)] = table_covariance
         floors = np.repeat([_CHEAPEST, 0], [len(table), len(weights)])
         self._filter = KalmanFilter(spec.pass_seconds, np.concatenate([table, weights]), covariance, floors)
-        self._compiled: set[Shape] = set()  # shapes that have run, without their contexts
-        self._last, self._repeats = Shape(0, 0, 0), 0
+        self._last: Shape | None = None  # of the last pass, without its context
+        self._repeats = 0
 
     def seconds(self, shape: Shape) -> float:
         return self._filter.predict(self._features(shape))
@@ -77,20 +76,16 @@ class CostModel:
         return max(sum(map(self.seconds, parts)) - seconds, _LEAST_SAVING * self._filter.scale - padding)
 
     def observe(self, shape: Shape, seconds: float) -> None:
-        kernels, narrow = shape._replace(context=0), shape.width <= MAX_PASS_WIDTH
-        self._last, self._repeats = kernels, self._repeats + 1 if narrow and kernels == self._last else 0
-        if self._repeats > _REPEATS_PER_UPDATE and self._repeats % _REPEATS_PER_UPDATE:
+        last, self._last = self._last, shape._replace(context=0)
+        self._repeats = self._repeats + 1 if self._last == last and not shape.prefill else 0
+        skipped = self._repeats > _REPEATS_PER_UPDATE and self._repeats % _REPEATS_PER_UPDATE
+        # The very first pass may page the weights in, and the filter has no timing yet by which to doubt it.
+        cold = last is None and seconds > self.seconds(shape)
+        if skipped or cold or seconds <= 0:
             return
-        if kernels not in self._compiled and (narrow or not self._compiled):
-            self._compiled.add(kernels)
-            # The model's first pass pages its weights in, and a narrow shape's first pass compiles kernels.
-            # If that time counted, the shape might never be chosen again.
-            if seconds > math.exp(SLOW) * self.seconds(shape):
-                return
         if not self._repeats:
             self._filter.age()
-        if seconds > 0:
-            self._filter.update(self._features(shape), seconds)
+        self._filter.update(self._features(shape), seconds)
 
     def _features(self, shape: Shape) -> Vector:
         """Each table entry's share in the interpolation, and then the features of `_feature_priors`."""

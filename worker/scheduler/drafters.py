@@ -10,6 +10,8 @@ from ..sequence import Sequence
 from .acceptance import Acceptance, Misses
 
 _WORTHLESS = 0.08  # a draft that is less likely than this never pays for its place in a pass
+_FORCED_RATE = 0.98  # the text is forced, but the model may split it into other tokens
+_BEST_PREDICTION_RATE = 0.97  # however long a prediction has matched, an edit may come next
 
 
 class DraftSource(ABC):
@@ -32,6 +34,7 @@ class DraftSource(ABC):
 
 
 def compound(rates: Iterable[float]) -> list[float]:
+    """Turn each draft's own rate into the chance that it and all before it are accepted."""
     chances, chance = [], 1.0
     for rate in rates:
         if (chance := chance * rate) < _WORTHLESS:
@@ -58,21 +61,22 @@ class PredictionDrafter(DraftSource):
     def chances(self, sequence: Sequence, depth: int) -> list[float]:
         if not (prediction := sequence.prediction):
             return []
+        # The chance that a run of matches goes on grows with its length: the rule of succession.
         runs = range(prediction.run, prediction.run + len(prediction.guess(depth)))
-        return compound(min(0.97, (run + 0.5) / (run + 1.5)) for run in runs)
+        return compound(min(_BEST_PREDICTION_RATE, (run + 0.5) / (run + 1.5)) for run in runs)
 
     def propose(self, sequence: Sequence, depth: int) -> list[int]:
         return sequence.prediction.guess(depth) if sequence.prediction else []
 
 
 class ForcedDrafter(DraftSource):
-    """What a grammar or a thinking budget leaves the model no choice about."""
+    """Drafts the tokens that a grammar or a thinking budget will force."""
 
     name = "forced"
 
     def chances(self, sequence: Sequence, depth: int) -> list[float]:
         expected = sequence.reply.expected_tokens()
-        return compound(repeat(0.98, min(depth, len(expected)))) if expected else []
+        return compound(repeat(_FORCED_RATE, min(depth, len(expected)))) if expected else []
 
     def propose(self, sequence: Sequence, depth: int) -> list[int]:
         return sequence.reply.expected_tokens()[:depth]
@@ -86,7 +90,8 @@ class NetworkDrafter(DraftSource):
 
     def chances(self, sequence: Sequence, depth: int) -> list[float]:
         rates = self._acceptance.rates(self._misses.get(sequence, Misses()), min(depth, self._max_depth))
-        return compound(max(rate, _WORTHLESS) for rate in rates)  # so that it is still tried now and then
+        # A first draft is always on offer, so that exploration can find that a poor drafter has become good.
+        return compound(max(rate, _WORTHLESS) for rate in rates)
 
     def propose(self, sequence: Sequence, depth: int) -> int:
         return depth

@@ -20,7 +20,7 @@ _SCALE_DRIFT = 0.02  # from one timing to the next. It follows a change of load 
 _WEIGHT_DRIFT = 0.01  # at each call of `age`. Without it, an early mistake would never be unlearnt
 # One timing must not undo what many have shown, so its error is clipped. Any other program can hold up a
 # pass, while a quick one more often shows that the estimate was wrong.
-SLOW = 0.25  # the logarithm of a timing over its estimate: the limit where the estimate is well known
+_SLOW = 0.25  # the logarithm of a timing over its estimate: the limit where the estimate is well known
 _SLOW_ERRORS = 2  # the limit elsewhere, in standard errors
 _QUICK_OVER_SLOW = 3  # the limit for a quick timing, over that for a slow one
 
@@ -50,7 +50,7 @@ class KalmanFilter:
         gradient = self._gradient(features)
         spread = self._covariance @ gradient
         variance = gradient @ spread + _NOISE**2
-        limit = max(SLOW, _SLOW_ERRORS * math.sqrt(variance))
+        limit = max(_SLOW, _SLOW_ERRORS * math.sqrt(variance))
         error = min(max(math.log(seconds / self.predict(features)), -_QUICK_OVER_SLOW * limit), limit)
         step = spread * (error / variance)
         # The step is in the prediction's logarithm, but the prediction is linear in the weights.

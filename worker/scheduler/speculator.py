@@ -1,10 +1,10 @@
 """Chooses, for each step, which drafter serves each row and how deep: the most expected tokens per second.
 
-A choice that seems worse is still tried now and then, as only a try can correct its cost or its acceptance.
-Each gets a thousandth of the time to lose.
+Only a step that runs an option can correct the estimates of its cost and acceptance. So an option that seems
+worse is explored now and then, as often as loses a thousandth of the decoding time.
 """
 
-from itertools import accumulate, chain, pairwise
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from ..cache_manager import Batch
@@ -12,11 +12,11 @@ from ..plan.spec import DrafterSpec
 from .costs import CostModel, Shape
 from .drafters import DraftSource
 
-_WIDTHS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 24)
+_WIDTHS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 24)  # few, as each compiles kernels and has to be explored
 _MARGIN = 1.01  # drafts must beat plain decoding by more than the noise in the estimates
-_TRY_SHARE = 0.001
-_FIRST_TRY = 0.1  # of a step: what a choice that was never tried may lose at once
-_PLAIN_RUN = 4  # steps; plain decoding shows its speed only once it runs ahead
+_EXPLORATION_SHARE = 0.001  # for each option, so that all the widths of a drafter lose about 1%
+_FIRST_TRY = 0.1  # of a step: what an option that never ran may lose at once, so that short replies find it
+_PLAIN_RUN = 4  # steps of plain decoding in one try, as its passes overlap only from the third on
 
 Drafts = dict[int, tuple[DraftSource, int]]  # by row: who drafts, and how many tokens
 _Key = tuple[str | None, int, int]  # an option's drafter network, its class of batch size and its width
@@ -26,7 +26,7 @@ _Gains = list[tuple[DraftSource, list[float]]]  # the expected number of accepte
 class _Option(NamedTuple):
     key: _Key
     drafts: Drafts
-    tokens: float
+    tokens: float  # that the step is expected to give, over all rows
     seconds: float
 
 
@@ -35,12 +35,11 @@ class Speculator:
         self.drafters = drafters
         self._costs = costs
         self._elapsed = 0.0  # seconds of decoding in which there was a choice
-        self._tried: dict[_Key, float] = {}
-        self._tried_once: _Key | None = None
-        self._plain_steps = _PLAIN_RUN
+        self._tried: dict[_Key, float] = {}  # the value of `_elapsed` at each option's last try
+        self._plain_steps = _PLAIN_RUN  # left in this try. A model starts with one, as the baseline
 
     def choose(self, batch: Batch, widest: int, only_plain: bool = False) -> Drafts:
-        """With `only_plain`, drafts will not be run, so they do not count as tried."""
+        """Pick a step's drafts and record the try. With `only_plain`, drafts do not run and do not count."""
         self._plain_steps -= 1
         if self._plain_steps >= 0 or not (gains := self._gains(batch, widest)):
             return {}
@@ -48,12 +47,9 @@ class Speculator:
         best = max(others, key=lambda option: option.tokens / option.seconds, default=plain)
         if best.tokens / best.seconds < _MARGIN * plain.tokens / plain.seconds:
             best = plain
-        # The cost model may not count a first pass, so a second follows it.
-        again = (option for option in others if option.key == self._tried_once)
         due = (option for option in options if self._due(option, best, plain))
-        chosen = next(chain(again, due), best)
+        chosen = next(due, best)
         if chosen is plain or not only_plain:
-            self._tried_once = None if chosen.key in self._tried else chosen.key
             self._elapsed += chosen.seconds
             self._tried[chosen.key] = self._elapsed
         if chosen is plain and best is not plain:
@@ -67,7 +63,7 @@ class Speculator:
         loss = (
             abs(option.seconds - option.tokens * best.seconds / best.tokens) + (_MARGIN - 1) * plain.seconds
         )
-        allowed = _TRY_SHARE * (self._elapsed - self._tried.get(option.key, 0.0))
+        allowed = _EXPLORATION_SHARE * (self._elapsed - self._tried.get(option.key, 0.0))
         if option.key not in self._tried and option is not plain:
             allowed += _FIRST_TRY * plain.seconds
         return loss * (_PLAIN_RUN if option is plain else 1) <= allowed
@@ -101,6 +97,7 @@ class Speculator:
 
 
 def _best_drafts(gains: dict[int, _Gains], network: DrafterSpec | None, deepest: int) -> tuple[Drafts, float]:
+    """Each row's best drafter, of this network and those that need none, and the expected accepted drafts."""
     drafts: Drafts = {}
     total = 0.0
     for row, each in gains.items():

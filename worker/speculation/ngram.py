@@ -7,15 +7,16 @@ from array import array
 
 import numpy as np
 
-_ORDERS = (1, 2, 3, 6)
-_PRIME = 0x9E3779B1
-_SLOTS_PER_TOKEN = 8
-_OUTPUT_BITS = 15
-# By how many tokens have matched so far: the first guess at how often the next one matches too.
+_ORDERS = (1, 2, 3, 6)  # n-gram lengths. Each costs a lookup for every token, and a match is then extended
+_PRIME = 0x9E3779B1  # Knuth's multiplicative hash
+_SLOTS_PER_TOKEN = 8  # in the prompt's table: two for each order, so that it is at most half full
+_OUTPUT_BITS = 15  # the reply's table takes 128 KB, and holds about its last 8,000 tokens
+# The chance that a match goes on is learnt for each level of its length. `_PRIORS` has each level's first
+# guess, and `_LEVELS` each length's level. Long matches are rare, so they share levels.
 _PRIORS = (0.0, 0.2, 0.35, 0.5, 0.65, 0.75, 0.85, 0.92)
 _LEVELS = (0, 1, 2, 3, 4, 4, 5, 5, 5, 6, 6, 6, 6, 6, 6, 6, 7)
 _LONGEST = len(_LEVELS) - 1
-_LEARNING_RATE = 0.12
+_LEARNING_RATE = 0.12  # remembers about eight guesses, as a reply moves between quoting and writing
 
 
 class PromptNgrams:
@@ -69,9 +70,9 @@ class NgramLookup:
                 self._source, self._matched = source, length
                 break
 
-    def rate(self, ahead: int) -> float:
-        """The chance that the guess `ahead` tokens on is right, if those before it are."""
-        return self._rates[_LEVELS[min(self._matched + ahead, _LONGEST)]] if self._matched else 0.0
+    def rate(self, offset: int) -> float:
+        """The chance that the guess `offset` tokens on is right, if those before it are."""
+        return self._rates[_LEVELS[min(self._matched + offset, _LONGEST)]] if self._matched else 0.0
 
     def guess(self, count: int) -> list[int]:
         known = self._tokens[self._source : self._source + count].tolist()

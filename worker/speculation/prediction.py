@@ -4,7 +4,9 @@ from bisect import bisect_left
 from collections import defaultdict
 
 _ANCHORS = (4, 2, 1)  # tokens that must match to find the position again; a longer anchor is tried first
-_NEARBY = 16  # how far ahead a single token may move the position
+# A short anchor often matches by chance, so it may move the position only forward: by this many tokens for
+# one token, and eight times as far for two.
+_NEARBY = 16
 
 
 class PredictedText:

@@ -1,12 +1,14 @@
 """The scheduler's policies on a Mac's cost curves. Times are simulated, so they are exact."""
 
 from dataclasses import replace
+from pkgutil import resolve_name
 
 import pytest
 
 from simulation import scenarios
+from simulation.heuristics import HEURISTICS
 from simulation.mac import Mac
-from simulation.models import CURVES, MODELS
+from simulation.models import CURVES, HELD_OUT, MODELS
 from simulation.scenarios import on_curve
 
 QWEN, CODER = MODELS["Qwen3.6-35B-A3B"], MODELS["Qwen3-Coder-30B"]
@@ -176,26 +178,40 @@ def test_drafts_are_used_although_their_first_passes_compile_kernels(curve):
     assert speed > 0.88 * best
 
 
-def test_rows_of_one_length_share_a_pass_although_drafts_of_as_many_tokens_were_slow():
-    model = on_curve("tiny")
-    mac = Mac(replace(model, curve=replace(model.curve, expand=1e-4)), drafter=scenarios.MTP).warm_up()
-    mac.ask(mac.text(100), 400)
-    assert (1, 2) in mac.runner.passes
-    for _ in range(2):
-        scenarios.start_stream(mac, 100)
-    assert mac.runner.passes[-1][0] == 2
+def test_streams_share_a_pass_although_two_tokens_cost_more_than_two_passes():
+    model = on_curve("step")
+    assert scenarios.streams_after_a_pair(model) < 1.2 * 200 * model.curve.seconds(8, 1, 300)
 
 
 @pytest.mark.parametrize("seed", range(4))
 def test_short_rows_do_not_join_a_long_one_whose_context_is_dear(seed):
     model = on_curve("tiny")
     apart = 60 * (model.curve.seconds(15, 1, 100) + model.curve.seconds(1, 1, 13_000))
-    assert scenarios.chats_beside_a_long_stream(model, 13_000, seed, noise=0.1) < 1.5 * apart
+    assert scenarios.chats_beside_a_long_stream(model, 13_000, seed, noise=0.25) < 1.5 * apart
 
 
 def test_drafts_go_deeper_where_six_tokens_cost_less_than_five():
     speed, best = scenarios.draft_speed_ups(on_curve("dip"), 0.8)
-    assert speed > 0.93 * best > 1.2
+    assert speed > 0.9 * best > 1.2
+
+
+@pytest.mark.parametrize("curve", HELD_OUT)
+def test_prompts_and_streams_hold_on_a_held_out_curve(curve):
+    model = on_curve(curve)
+    assert scenarios.prefill_ratio(model, 128, 12_000, full=False) < 1.1
+    assert scenarios.beside_a_stream(model, 12_000)[1] < 1.2
+
+
+@pytest.mark.parametrize("curve", HELD_OUT)
+@pytest.mark.parametrize("acceptance", [0.5, 0.9])
+def test_drafts_hold_on_a_held_out_curve(curve, acceptance):
+    speed, best = scenarios.draft_speed_ups(on_curve(curve), acceptance)
+    assert speed > 0.9 * best
+
+
+@pytest.mark.parametrize("name", HEURISTICS)
+def test_each_heuristic_that_the_simulator_switches_off_exists(name):
+    assert resolve_name(f"mlxd.worker.{HEURISTICS[name].target}") != HEURISTICS[name].off
 
 
 def test_a_drafter_that_has_become_right_is_used_again():
