@@ -4,13 +4,12 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from .checkpoint import check_folder
 from .stamps import Stamps
 
-_CONFIG, MLX_WEIGHTS, _PEFT_WEIGHTS = (
-    "adapter_config.json",
-    "adapters.safetensors",
-    "adapter_model.safetensors",
-)
+_CONFIG = "adapter_config.json"
+MLX_WEIGHTS = "adapters.safetensors"
+_PEFT_WEIGHTS = "adapter_model.safetensors"
 
 
 class Adapter(Struct, frozen=True, order=True):
@@ -21,10 +20,7 @@ class Adapter(Struct, frozen=True, order=True):
 
 def adapter_files(folder: Path) -> tuple[Path, Path]:
     """Its config and its weights."""
-    if not folder.is_dir():
-        raise ValueError(
-            f"{folder} is not a folder" if folder.exists() else f"the folder {folder} is missing"
-        )
+    check_folder(folder)
     if not (folder / _CONFIG).is_file():
         raise ValueError(f"{folder} has no {_CONFIG}")
     found = [folder / name for name in (MLX_WEIGHTS, _PEFT_WEIGHTS) if (folder / name).is_file()]

@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path, PurePosixPath
+from posixpath import basename
 from typing import Any
 
 from .stamps import Stamp, Stamps, stamp
@@ -28,7 +29,7 @@ _TOWER_SIDECARS = (
 )
 _OTHER_WEIGHTS = (".gguf", ".bin", ".pt", ".pth", ".onnx", ".npz", ".h5", ".safetensors")
 _UNFINISHED = "its download is unfinished"
-_TEMPLATES = "additional_chat_templates"
+_TEMPLATES = "additional_chat_templates/"
 _METADATA = (".json", ".jsonl", ".jinja", ".model", ".tiktoken", ".txt", ".py")
 # The metadata that a load may read. Notes and logs have the same suffixes, and must not reload a model.
 _LOADED = re.compile(r"config|token|vocab|merges|tekken|template|modules|\.(index\.json|jinja|model|py)$")
@@ -50,7 +51,6 @@ class IncompleteCheckpoint(ValueError):
 class ModelFiles:
     """The files that make one model, as paths relative to its folder."""
 
-    root: str  # where config.json and the shards are: "", or "0_Transformer" in older embedders
     shards: tuple[str, ...]
     head: tuple[str, ...]  # the sidecar of an MTP head, if there is one
     tower: tuple[str, ...]  # the sidecar of a vision tower, likewise
@@ -78,20 +78,20 @@ def select_files(names: Collection[str], read: Callable[[str], Any]) -> ModelFil
     `names` are relative paths. `read` parses one of them as JSON: only `modules.json` and the index are read.
     """
     root, *stages = _module_folders(names, read)
-    inside = {str(PurePosixPath(name).relative_to(root)) for name in names if _is_under(name, root)}
+    inside = {name.removeprefix(root) for name in names if name.startswith(root)}
     indexed: set[str] = set()
     if INDEX in inside:
         with suppress(ValueError, LookupError, TypeError, AttributeError):  # a broken index is a stale one
-            indexed = {*map(str, read(_join(root, INDEX))["weight_map"].values())}
+            indexed = {*map(str, read(root + INDEX)["weight_map"].values())}
     sidecars = {*_HEAD_SIDECARS, *_TOWER_SIDECARS}
     folders = {"", root, _TEMPLATES, *stages}
+    metadata = (name for name in names if name.endswith(_METADATA) and not basename(name).startswith("."))
     return ModelFiles(
-        root,
-        shards=tuple(_join(root, name) for name in _select_shards(inside - sidecars, indexed - sidecars)),
+        shards=tuple(root + name for name in _select_shards(inside - sidecars, indexed - sidecars)),
         head=tuple(name for name in _HEAD_SIDECARS if name in names)[:1],
         tower=tuple(name for name in _TOWER_SIDECARS if name in names)[:1],
-        modules=tuple(name for stage in stages if (name := f"{stage}/model.safetensors") in names),
-        metadata=tuple(sorted(name for name in names if _is_metadata(name, folders))),
+        modules=tuple(name for stage in stages if (name := f"{stage}model.safetensors") in names),
+        metadata=tuple(sorted(name for name in metadata if name.removesuffix(basename(name)) in folders)),
     )
 
 
@@ -130,22 +130,9 @@ def _select_shards(names: set[str], indexed: set[str]) -> list[str]:
 
 
 def _module_folders(names: Collection[str], read: Callable[[str], Any]) -> list[str]:
-    """The folders of a sentence-transformers model's stages. The first has the network."""
+    """The folders of a sentence-transformers model's stages, as prefixes. The first has the network."""
     modules = read("modules.json") if "modules.json" in names else ()
-    return ["/".join(PurePosixPath(module["path"]).parts) for module in modules] or [""]
-
-
-def _is_metadata(name: str, folders: set[str]) -> bool:
-    folder, _, file = name.rpartition("/")
-    return folder in folders and file.endswith(_METADATA) and not file.startswith(".")
-
-
-def _is_under(name: str, folder: str) -> bool:
-    return not folder or name.startswith(f"{folder}/")
-
-
-def _join(folder: str, name: str) -> str:
-    return f"{folder}/{name}" if folder else name
+    return ["".join(f"{part}/" for part in PurePosixPath(module["path"]).parts) for module in modules] or [""]
 
 
 def model_files(folder: Path) -> ModelFiles:
@@ -155,9 +142,9 @@ def model_files(folder: Path) -> ModelFiles:
         path = folder / name
         return _short_index(path, stamp(path)) if path.name == INDEX else read_json(path)
 
-    sidecars = (name.rpartition("/")[0] for name in _HEAD_SIDECARS + _TOWER_SIDECARS)
+    sidecars = (name.removesuffix(basename(name)) for name in _HEAD_SIDECARS + _TOWER_SIDECARS)
     places = {_TEMPLATES, *sidecars, *_module_folders(["modules.json"], read)}
-    names = {_join(place, file.name) for place in places for file in _files_in(folder / place)}
+    names = {place + file.name for place in places for file in _files_in(folder / place)}
     try:
         return select_files(names, read)
     except IncompleteCheckpoint as error:
@@ -178,12 +165,14 @@ def shard_paths(folder: Path) -> list[Path]:
     return [folder / name for name in model_files(folder).shards]
 
 
-def network_paths(folder: Path) -> list[Path]:
-    return [folder / name for name in model_files(folder).network]
-
-
 def stamp_checkpoint(folder: Path) -> Stamps:
     return Stamps.of(folder / name for name in model_files(folder).loaded)
+
+
+def check_folder(folder: Path) -> None:
+    if not folder.is_dir():
+        cause = f"{folder} is not a folder" if folder.exists() else f"the folder {folder} is missing"
+        raise ValueError(cause)
 
 
 def read_json(path: Path) -> Any:

@@ -41,13 +41,13 @@ class ServedModel:
     optional_bytes: int = 0  # of drafters that were found, which it can run without
     adapter: Adapter | None = None
     warnings: tuple[str, ...] = ()  # of drafters that bear its name and cannot be read
-    versions: tuple[str, ...] = ()  # of its checkpoint and of its drafters
-    watched: Stamps = field(default=Stamps(), compare=False, repr=False)  # checked before each request
+    drafter_versions: tuple[str, ...] = ()
+    also_watched: Stamps = field(default=Stamps(), compare=False)  # its adapter, drafters and template
 
     @property
     def key(self) -> WorkerKey:
         """Equal for the names that share a worker. Changed files in the same folder get a new one."""
-        return self.load, self.versions
+        return self.load, (self.checkpoint.version, *self.drafter_versions)
 
 
 @dataclass(frozen=True)

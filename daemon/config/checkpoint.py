@@ -1,13 +1,15 @@
-"""What a model's folder says about it, read without loading anything."""
+"""What the folder of a model or of an adapter says about it, read without loading anything."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+from ...protocol.adapter import Adapter, adapter_files, stamp_adapter
 from ...protocol.checkpoint import (
     ENCODER_TYPES,
-    IncompleteCheckpoint,
+    check_folder,
     declared_context,
     model_files,
     read_json,
@@ -20,6 +22,8 @@ from ..mac import ON_MAC
 from .architectures import why_unsupported
 from .deadline import read_in_time
 from .variants import place_in_cache
+
+T = TypeVar("T")
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.txt", "vocab.json")
 
@@ -49,22 +53,38 @@ class Checkpoint:
     watched: Stamps = field(compare=False, repr=False)  # read it again if one of these changes
 
 
-def read_checkpoint(folder: Path) -> Checkpoint:
+def read_checkpoint(folder: Path, key: str = "") -> Checkpoint:
+    """Raises Unusable. `key` is the setting that names the folder."""
+    return _read_folder(_read, folder, key)
+
+
+def read_adapter(folder: Path, key: str) -> tuple[Adapter, Stamps]:
+    """Also returns the paths to watch. Only a worker can tell whether the adapter fits its model."""
+    return _read_folder(_read_adapter, folder, key)
+
+
+def _read_folder(read: Callable[[Path], T], folder: Path, key: str) -> T:
     try:
-        return read_in_time(_read, folder)
-    except IncompleteCheckpoint as error:
-        raise Unusable(str(error)) from None
+        return read_in_time(read, folder)
     except OSError as error:
-        raise Unusable(f"{error.filename} cannot be read: {error.strerror}") from None
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise Unusable(f"the JSON files in {folder} have an unexpected shape: {error!r}") from None
+        cause = f"{error.filename} cannot be read: {error.strerror}"
+    except (Unusable, ValueError) as error:
+        cause = str(error)
+    except (AttributeError, KeyError, TypeError) as error:
+        cause = f"the JSON files in {folder} have an unexpected shape: {error!r}"
+    raise Unusable(f"{key}: {cause}" if key else cause)
+
+
+def _read_adapter(folder: Path) -> tuple[Adapter, Stamps]:
+    listing, stamps = Stamps.of([folder]), stamp_adapter(folder)
+    _, weights = adapter_files(folder)
+    return Adapter(str(folder.resolve()), stamps.version, weights.stat().st_size), listing + stamps
 
 
 def _read(folder: Path) -> Checkpoint:
-    if not folder.is_dir():
-        raise Unusable(f"{folder} is not a folder" if folder.exists() else f"the folder {folder} is missing")
+    check_folder(folder)
     listings = Stamps.of([folder, *_revisions(folder)])
-    modules = _json(folder / "modules.json")
+    modules = read_json(folder / "modules.json")
     inner = folder / modules[0]["path"] if modules else folder  # older embedders use a subfolder
     if not (inner / "config.json").exists():
         if any(inner.glob("*.gguf")):
@@ -73,11 +93,8 @@ def _read(folder: Path) -> Checkpoint:
         if in_cache and not any(inner.glob("*.*")):
             raise Unusable(f"{inner} has no config.json: its download is unfinished")
         raise Unusable(f"{inner} has no config.json")
-    # The stamps come before the reads, so that a change in between shows at the next request.
-    config_stamp, config = Stamps.of([inner / "config.json"]), _json(inner / "config.json")
-    if not config:
-        raise Unusable(f"{inner / 'config.json'} is empty")
-    files = model_files(folder)
+    listings += Stamps.of([inner / "config.json"])  # before the read, so that a change in between shows later
+    config, files = read_json(inner / "config.json"), model_files(folder)
     stamps = Stamps.of(folder / name for name in files.loaded)
     subfolders = Stamps.of({(folder / name).parent for name in files.loaded} - {folder})
     weights = {name: (folder / name).stat() for name in files.weights}
@@ -106,7 +123,7 @@ def _read(folder: Path) -> Checkpoint:
         vision=tower.family is not None and kind == "generate",
         no_vision_reason=tower.obstacle,
         version=stamps.version,
-        watched=listings + config_stamp + stamps + subfolders,
+        watched=listings + stamps + subfolders,
     )
 
 
@@ -165,7 +182,9 @@ def _kind(folder: Path, config: dict[str, Any], has_modules: bool) -> tuple[Mode
     head = (config.get("architectures") or [""])[0]
     encoder = config.get("model_type") in ENCODER_TYPES
     rotary = "rope_theta" in config or "rope_parameters" in config
-    cross_encoder = _json(folder / "config_sentence_transformers.json").get("model_type") == "CrossEncoder"
+    cross_encoder = (
+        read_json(folder / "config_sentence_transformers.json").get("model_type") == "CrossEncoder"
+    )
     if head.endswith("ForSequenceClassification"):
         return "rerank", (encoder or (rotary and cross_encoder)) and len(config.get("id2label") or []) <= 1
     if has_modules:
@@ -183,10 +202,3 @@ def _kind(folder: Path, config: dict[str, Any], has_modules: bool) -> tuple[Mode
     multimodal = "text_config" in config or "vision_config" in config
     wraps_causal = head.endswith("ForConditionalGeneration") and multimodal
     return "generate", causal or wraps_causal or (not head and "vocab_size" in config)
-
-
-def _json(path: Path) -> Any:
-    try:
-        return read_json(path)
-    except ValueError as error:
-        raise Unusable(str(error)) from None

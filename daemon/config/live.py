@@ -138,7 +138,8 @@ class LiveConfig:
         """Usually one `stat` of each of the model's files. Only after a change are they read again."""
         try:
             model = self.catalog.models.get(name)
-            if model and not await asyncio.wrap_future(deadline.in_own_thread(model.watched.changed)):
+            watched = model and model.checkpoint.watched + model.also_watched
+            if watched and not await asyncio.wrap_future(deadline.in_own_thread(watched.changed)):
                 return
             config = part = None
             while config is not self.config or part is None:  # a reload may overtake the read

@@ -53,7 +53,7 @@ class Resolver:
             assert table
             key = key_path("models", name, "model") if table.model else key_path("models", name)
             if table.model in (None, name):
-                base = as_found(self._checkpoint(self._locate(name, key), key))
+                base = as_found(read_checkpoint(self._locate(name, key), key))
             else:
                 base = self.follow(table.model, key)
                 # A profile with a worker of its own is not pinned by its base.
@@ -74,7 +74,7 @@ class Resolver:
     def follow(self, reference: str, key: str) -> Resolved:
         if reference in self.config.models or reference in self._aliases or reference in self._named:
             return self.entry(reference)
-        return as_found(self._checkpoint(self._locate(reference, key), key))
+        return as_found(read_checkpoint(self._locate(reference, key), key))
 
     def _locate(self, reference: str, key: str) -> Path:
         if reference.startswith(("/", "~", ".")):
@@ -111,9 +111,3 @@ class Resolver:
 
     def path(self, path: str) -> Path:
         return absolute(path, self.home)
-
-    def _checkpoint(self, folder: Path, key: str) -> Checkpoint:
-        try:
-            return read_checkpoint(folder)
-        except Unusable as error:
-            raise Unusable(f"{key}: {error}") from None

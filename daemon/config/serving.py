@@ -10,9 +10,8 @@ from ...protocol.commands import DiskCache, Load
 from ...protocol.drafters import stamp_drafter
 from ...protocol.split import Split
 from ...protocol.stamps import Stamps
-from .adapters import read_adapter
 from .catalog import ServedModel
-from .checkpoint import Unusable
+from .checkpoint import Unusable, read_adapter
 from .discovery import current_revision
 from .drafters import FoundDrafters
 from .file import key_path
@@ -38,15 +37,7 @@ def served_model(name: str, entry: Resolved, resolver: Resolver) -> ServedModel:
         if entry.stated.get("nodes"):
             raise Unusable(f"{key_path('models', name, 'nodes')}: only a model that generates can be split")
         load = msgspec.structs.replace(common, context=settings.context)
-        return ServedModel(
-            name,
-            checkpoint,
-            settings,
-            load,
-            checkpoint.memory,
-            versions=(checkpoint.version,),
-            watched=checkpoint.watched,
-        )
+        return ServedModel(name, checkpoint, settings, load, checkpoint.memory)
 
     def key(setting: str) -> str:
         if setting in resolver.flags:
@@ -54,10 +45,9 @@ def served_model(name: str, entry: Resolved, resolver: Resolver) -> ServedModel:
         return key_path("models", name, setting) if setting in entry.stated else f"defaults.{setting}"
 
     draft = mtp = template = adapter = None
-    watched, head = checkpoint.watched, Stamps()
+    watched = head = Stamps()
     if settings.adapter:
-        adapter, stamps = read_adapter(resolver.path(settings.adapter), key("adapter"))
-        watched += stamps
+        adapter, watched = read_adapter(resolver.path(settings.adapter), key("adapter"))
     if settings.draft_model:
         reference = settings.draft_model
         if os.path.isabs(reference) and not os.path.exists(reference):
@@ -77,7 +67,7 @@ def served_model(name: str, entry: Resolved, resolver: Resolver) -> ServedModel:
     drafters = [draft] if draft else found.best + found.runners_up
     # A request lowers its own context, so only a name that raises it needs a worker of its own.
     raises_context = not checkpoint.context and (settings.context or 0) > UNDECLARED_CONTEXT
-    caches_on_disk = settings.disk_cache and settings.prefix_cache
+    disk_cache = DiskCache(str(resolver.home.cache), resolver.config.disk_cache_size)
     load = msgspec.structs.replace(
         common,
         context=settings.context if raises_context else None,
@@ -85,9 +75,7 @@ def served_model(name: str, entry: Resolved, resolver: Resolver) -> ServedModel:
         mtp_path=str(mtp) if mtp else None,
         found_drafters=tuple(str(drafter.folder) for drafter in found.best + found.runners_up),
         prefix_cache=settings.prefix_cache,
-        disk_cache=DiskCache(str(resolver.home.cache), resolver.config.disk_cache_size)
-        if caches_on_disk
-        else None,
+        disk_cache=disk_cache if settings.disk_cache and settings.prefix_cache else None,
         kv_bits=settings.kv_bits,
         chat_template=template,
         split=Split(tuple(settings.nodes), settings.split, settings.rdma) if settings.nodes else None,
@@ -106,6 +94,6 @@ def served_model(name: str, entry: Resolved, resolver: Resolver) -> ServedModel:
         sum(each.memory for each in found.best) + checkpoint.head_bytes,
         adapter=adapter,
         warnings=tuple(found.warnings),
-        versions=(checkpoint.version, head.version, *(each.version for each in drafters)),
-        watched=sum((each.watched for each in drafters), watched + head),
+        drafter_versions=(head.version, *(each.version for each in drafters)),
+        also_watched=sum((each.watched for each in drafters), watched + head),
     )

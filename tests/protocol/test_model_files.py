@@ -72,5 +72,5 @@ def test_sidecars_and_an_embedders_stages_are_told_from_shards():
 
     names = ["0_Transformer/model.safetensors", "2_Dense/model.safetensors", "1_Pooling/config.json"]
     files = select(names, modules=[{"path": path} for path in ("0_Transformer", "1_Pooling", "2_Dense")])
-    assert (files.root, files.weights) == ("0_Transformer", tuple(names[:2]))
+    assert (files.shards, files.modules) == ((names[0],), (names[1],))
     assert files.metadata == ("1_Pooling/config.json", "modules.json")

@@ -10,7 +10,7 @@ from pathlib import Path
 import mlx.core as mx
 
 from ...protocol.cache_folder import FORMAT_VERSION
-from ...protocol.checkpoint import network_paths
+from ...protocol.checkpoint import model_files
 from ...protocol.commands import Load
 from ...protocol.stamps import Stamps
 from ..cache.layer import LayerCache
@@ -40,7 +40,7 @@ def load(settings: Load, on_reading: Callable[[], None] = lambda: None) -> Model
     folder = Path(settings.folder)
     drafted = add_drafters(*load_network(folder, settings, settings.part, on_reading), settings)
     network, drafters = drafted.network, drafted.drafters
-    stamps = Stamps.of(network_paths(folder)) + drafted.stamps
+    stamps = Stamps.of(folder / name for name in model_files(folder).network) + drafted.stamps
     adapters = Adapters(network, settings.adapters)
     spec = adapters.counted_in(drafted.spec)
     mx.clear_cache()

@@ -2,9 +2,9 @@
 
 import re
 import time
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator
 from concurrent.futures import Future, wait
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -38,30 +38,21 @@ class ImageEncoder:
     def tower(self) -> Tower:
         if self._tower is None:
             with self._reading():
-                try:
-                    self._tower = self._load()
-                except (OSError, RuntimeError, ValueError) as error:
-                    cause = " ".join(str(error).split())[:300]  # it may list every tensor
-                    raise RequestError(
-                        f"the vision tower does not load: {cause}", Fault.UNAVAILABLE
-                    ) from None
+                self._tower = self._load()
         return self._tower
 
     def unload(self) -> None:
         self._tower, self._in_memory = None, False
 
-    @contextmanager
-    def _reading(self) -> Iterator[None]:
-        try:
-            with nullcontext() if self._in_memory else self._reader.processor.stamps.unchanged():
-                yield
-        except RequestError:
-            self.unload()
-            raise
+    def _reading(self) -> AbstractContextManager[None]:
+        return nullcontext() if self._in_memory else self._reader.processor.stamps.unchanged()
 
     def _load(self) -> Tower:
         tower = _tower_class(FAMILIES[self.config["model_type"]])(self.config)
-        everything = read_weights(tower_files(self._reader.processor.folder))
+        try:
+            everything = read_weights(tower_files(self._reader.processor.folder))
+        except ValueError as error:
+            raise RequestError(f"the vision tower does not load: {error}", Fault.UNAVAILABLE) from None
         stored = {name: weight for name, weight in everything.items() if TOWER_WEIGHT.match(name)}
         weights = tower.adapt({_renamed(name, tower.renames): weight for name, weight in stored.items()})
         quantize_like(tower, weights)
