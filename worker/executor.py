@@ -1,5 +1,6 @@
 """Runs the scheduler's plans on this Mac. `split/leader.py` extends it to several."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import mlx.core as mx
@@ -22,14 +23,21 @@ from .vision.encoder import ImageEncoder
 class Executor:
     """All that the engine knows of the hardware: what fits on it, and what a plan gave."""
 
-    def __init__(self, model: Model, load: Load, link: Link, encoder: ImageEncoder | None) -> None:
+    def __init__(
+        self,
+        model: Model,
+        load: Load,
+        link: Link,
+        encoder: ImageEncoder | None,
+        new_runner: Callable[[Model, Store, ImageRunner | None], Runner] = Runner,
+    ) -> None:
         disk = None
         if load.disk_cache and load.prefix_cache:
             disk = DiskTier(load.disk_cache, model.identity, Path(load.folder))
         self.spec = model.spec
         self.on_disk = disk.scan() if disk else None  # the size of each entry at the start
         images = ImageRunner(encoder, self.share_features) if encoder else None
-        self.runner = Runner(model, Store(disk, lambda: link.call_soon(lambda: None)), images)
+        self.runner = new_runner(model, Store(disk, lambda: link.call_soon(lambda: None)), images)
         self.runner.reset_peak_memory()
         self._gauge, self._wire = device.PressureGauge(), load.wire_memory
 

@@ -42,7 +42,7 @@ def queued_too_early(model, steps, part, folder):
     early = []
 
     def arrive(mark):
-        time.sleep(0.1)
+        time.sleep(0.1 if rank else 0.2)
         Path(folder, mark).touch()
 
     def then(action):

@@ -36,7 +36,7 @@ class Lockstep:
 
     def before(self, plan: ops.Plan) -> None:
         """A new pass may follow disk reads, images or drafts. One queued behind a decode step does not."""
-        self._may_be_late = any(isinstance(op, ops.Forward) for op in plan)
+        self._may_be_late |= any(isinstance(op, ops.Forward) for op in plan)
 
     def _run_pass(
         self, forward: Callable[..., mx.array], decoder: Any, tokens: mx.array, *positional: Any, **named: Any
@@ -45,7 +45,7 @@ class Lockstep:
         tokens, long = from_leader(tokens.astype(mx.int32)), tokens.size > _SHORT_PASS_TOKENS
         if long or self._may_be_late:
             mx.eval(tokens)  # a barrier: the sum ends only when every rank has got here
-        self._may_be_late = False
+        self._may_be_late = long  # the leader's drafters go on to read the same chunk
         # After the barrier, the ranks of a tensor split are never more than a layer apart.
         with _waiting_on_host(_PIPELINE_COLLECTIVES if long and self._pipeline else ()):
             hidden = forward(decoder, tokens, *positional, **named)

@@ -4,6 +4,8 @@ Between plans it sleeps on its socket, and never in a collective, which would sp
 """
 
 import time
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +17,13 @@ from ...protocol.codec import encode
 from ...protocol.commands import Command, Load, SetBudget
 from ...protocol.curve import guard
 from ...protocol.events import ModelInfo, RequestEvent, Stats
-from .. import device
 from ..cache.batch import BatchCache, Stack
+from ..executor import Executor
 from ..link import Link
 from ..model import loading
 from ..model.loading import Model
 from ..plan import ops
-from ..runner.disk import DiskTier
-from ..runner.images import prefill_with_features
+from ..runner.images import ImageRunner, prefill_with_features
 from ..runner.runner import Runner
 from ..runner.store import Store
 from . import lockstep, messages
@@ -37,8 +38,10 @@ _MAX_PLAN_BYTES = 256 << 20  # the largest plan evicts a whole cache, whose keys
 class RankRunner(Runner):
     """It has no logits to wait for, so it only queues a decode step, and is ready for the next plan."""
 
-    def __init__(self, model: Model, store: Store, config: dict[str, Any]) -> None:
-        super().__init__(model, store)
+    def __init__(
+        self, model: Model, store: Store, images: ImageRunner | None, config: dict[str, Any]
+    ) -> None:
+        super().__init__(model, store, images)
         self._config = config
 
     def _prefill_image(self, segment: ops.Segment, stack: Stack) -> mx.array:
@@ -68,11 +71,10 @@ class RankService:
         self._socket.bind(f"tcp://{own.address}:{own.port}")
         self._room = Room(load.memory_budget, load.memory_ceiling or load.memory_budget)
         self._demand = Demand(load.memory_budget, 0, 0, False, 0)
-        self._wire, self._pressure = load.wire_memory, device.PressureGauge()
         self._steps = 0
 
         model = loading.load(load)
-        parts, weights = model.network.parts, model.spec.footprint.weight_bytes
+        parts = model.network.parts
         with reserve_port(part) as holder:
             facts = model.identity, lockstep.activation_type(parts), holder.getsockname()[1], self._room
             self._send(messages.Loaded(model.spec, *facts))
@@ -81,30 +83,23 @@ class RankService:
         join = messages.decode_to_rank(self._socket.recv())
         assert isinstance(join, Join)
         self._lockstep = lockstep.Lockstep(parts, part, open_group(part, join.ring_ports))
-        disk = None
-        if load.disk_cache:
-            disk = DiskTier(load.disk_cache, f"{join.identity}-{part.rank}", Path(load.folder))
-        self._send(messages.Joined(list(disk.scan().items()) if disk else None))
-
-        store = Store(disk, lambda: link.call_soon(lambda: None))
-        self._runner = RankRunner(model, store, read_json(Path(load.folder, "config.json")))
-        self._runner.reset_peak_memory()
-        self.info = ModelInfo("generate", 0, weights)
+        new_runner = partial(RankRunner, config=read_json(Path(load.folder, "config.json")))
+        model = replace(model, identity=f"{join.identity}-{part.rank}")
+        self._executor = executor = Executor(model, load, link, None, new_runner)
+        self._send(messages.Joined(None if executor.on_disk is None else list(executor.on_disk.items())))
+        self.info = ModelInfo("generate", 0, model.spec.footprint.weight_bytes)
         self.events: list[RequestEvent] = []
-        self._set_limits()
+        self._executor.set_limits(self._room.budget)
         link.watch(self._socket)
 
     def _send(self, message: messages.ToLeader) -> None:
         self._socket.send(encode(message))
 
-    def _set_limits(self) -> None:
-        device.set_limits(self._room.budget, max(0, self._room.budget - self.info.weight_bytes), self._wire)
-
     def handle(self, command: Command) -> None:
         assert isinstance(command, SetBudget)
         self._room = Room(command.memory_budget, command.memory_ceiling, self._room.pressure)
         self._send(self._room)
-        self._set_limits()
+        self._executor.set_limits(self._room.budget)
 
     def step(self) -> bool:
         now = time.perf_counter()
@@ -117,8 +112,8 @@ class RankService:
                 case messages.Stop():
                     self.close()
                     self._send(messages.Stopped())
-        self._report(self._runner.store.take_reports())
-        if (pressure := self._pressure.read(now)) != self._room.pressure:
+        self._report(self._executor.runner.store.take_reports())
+        if (pressure := self._executor.pressure(now)) != self._room.pressure:
             self._room.pressure = pressure
             self._send(self._room)
         return False
@@ -127,9 +122,9 @@ class RankService:
         if step.number != self._steps:  # collectives that do not match give garbage, and no error
             raise ConnectionError(f"plan {self._steps} was lost on its way from the leader")
         self._steps += 1
-        self._runner.store.drop(step.stray)
+        self._executor.runner.store.drop(step.stray)
         self._lockstep.before(step.plan)
-        self._report(self._runner.execute(step.plan).disk)
+        self._report(self._executor.execute(step.plan).disk)
 
     def _report(self, reports: list[ops.DiskReport]) -> None:
         if reports:
@@ -141,7 +136,7 @@ class RankService:
             memory_budget=demand.budget,
             context=0,
             memory_used=mx.get_active_memory(),
-            peak_memory=self._runner.peak_memory,
+            peak_memory=self._executor.runner.peak_memory,
             prefix_bytes=demand.cached,
             memory_needed=demand.needed,
             memory_wanted=demand.wanted,
@@ -149,4 +144,4 @@ class RankService:
         )
 
     def close(self) -> None:
-        self._runner.store.close()
+        self._executor.close()
