@@ -10,6 +10,7 @@ import sys
 import threading
 
 _DELAY_SECONDS = 0.5  # for the caller to let go of its copies. A burst of requests also costs one release
+_LARGE_BYTES = 1_000_000  # parsed, an input can take twenty times its size
 _KEPT_BYTES = 16 << 20
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -23,6 +24,11 @@ def limit_thread_heaps() -> None:
     if _IS_GLIBC:
         _libc.mallopt(_M_TRIM_THRESHOLD, _KEPT_BYTES)
         _libc.mallopt(_M_MMAP_THRESHOLD, _KEPT_BYTES)
+
+
+def release_if_large(input_bytes: int) -> None:
+    if input_bytes > _LARGE_BYTES:
+        release_soon()
 
 
 def release_soon() -> None:

@@ -14,6 +14,7 @@ from ..protocol.codec import decode_command, encode
 from ..protocol.commands import Command
 from ..protocol.errors import Fault, RequestError
 from ..protocol.events import Failed, Report
+from ..protocol.heap import release_if_large
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -49,7 +50,8 @@ class Link:
                 self._callbacks.get()()
         commands: list[Command] = []
         while self._socket in ready and self._socket.poll(0):
-            commands.append(decode_command(self._socket.recv()))
+            commands.append(decode_command(message := self._socket.recv()))
+            release_if_large(len(message))
         return commands
 
     def call_soon(self, callback: Callable[[], None]) -> None:

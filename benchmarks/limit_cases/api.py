@@ -70,11 +70,11 @@ _BODIES = [
         "the longest prompt, of control tokens in a reply",
         lambda: {"messages": [{"role": "assistant", "content": "<think>" * (PROMPT // 7)}, *_turns(1)]},
     ),
-    _chat("100 levels, 5,000 times", lambda: {"chat_template_kwargs": {"a": [_nested(96)] * 5_000}}),
+    _chat("100 levels, 1,000 times", lambda: {"chat_template_kwargs": {"a": [_nested(96)] * 1_000}}),
     Case("a million levels", CHAT, lambda: b'{"a":' + b"[" * 400_000 + b'{"a":' * 600_000),
     _chat("100,000 objects", lambda: {"chat_template_kwargs": {"a": [{"a": "b"}] * 99_990}}),
     _chat("ten million objects", lambda: {"chat_template_kwargs": {"a": [{}] * 10_000_000}}),
-    _chat("500,000 arrays", lambda: {"chat_template_kwargs": {"a": [["ab"] * 4] * 499_990}}),
+    _chat("100,000 arrays", lambda: {"chat_template_kwargs": {"a": [["ab"] * 20] * 99_990}}),
     _chat("2,200,000 strings", lambda: {"chat_template_kwargs": {"a": ["<t"] * 2_199_000}}),
     _chat("2,200,000 floats", lambda: {"chat_template_kwargs": {"a": [0.123456789] * 2_199_000}}),
     _chat("integers of 100 digits", lambda: {"chat_template_kwargs": {"a": [10**99] * 300_000}}),
@@ -92,7 +92,7 @@ _BODIES = [
 _CONVERSATIONS = [
     _chat("a prompt that fills the context", lambda: {"content": " the" * (CONTEXT - 99)}, must_answer=True),
     _chat("10,000 messages", lambda: {"messages": _turns(10_000)}, must_answer=True),
-    _chat("10,000 messages in the longest prompt", lambda: {"messages": _turns(10_000, 760)}),
+    _chat("10,000 messages in the longest prompt", lambda: {"messages": _turns(10_000, 700)}),
     _chat("90,000 messages", lambda: {"messages": _turns(90_000)}),
     Case("10,000 messages, Anthropic", _MESSAGES, lambda: chat(messages=_turns(10_000))),
     Case(
@@ -133,9 +133,9 @@ _REPLIES = [
         lambda: {"prediction": {"type": "content", "content": _prose(FULL)}},
     ),
     Case(
-        "128 prompts that fill the body",
+        "128 prompts of the most bytes",
         _TEXT,
-        lambda: {"prompt": [_prose(FULL // 128)] * 128, "max_tokens": 2},
+        lambda: {"prompt": [_prose(PROMPT // 128)] * 128, "max_tokens": 2},
         leave_after=5,
     ),
     Case(
@@ -180,7 +180,7 @@ _TOKENS = [
         clients=4,
         leave_after=1,
     ),
-    Case("detokenizing 2,200,000 ids", "/detokenize", lambda: {"tokens": [9000] * 2_199_000}),
+    Case("detokenizing the most ids", "/detokenize", lambda: {"tokens": [9000] * 2**20}),
 ]
 _RETRIEVAL = [
     Case(
@@ -204,9 +204,7 @@ _RETRIEVAL = [
         lambda: {"input": [[300] * 1024] * 2048},
         "embed",
     ),
-    Case(
-        "an embedder detokenizing 2,200,000 ids", "/detokenize", lambda: {"tokens": [9] * 2_199_000}, "embed"
-    ),
+    Case("an embedder detokenizing the most ids", "/detokenize", lambda: {"tokens": [9] * 2**20}, "embed"),
     Case(
         "2,048 texts to rank that fill the body",
         "/v1/rerank",

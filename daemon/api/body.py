@@ -16,7 +16,7 @@ from ...protocol.errors import Fault, RequestError
 
 MAX_DEPTH = 100
 MAX_VALUES = 2_200_000  # a full batch of inputs, with 1,024 token ids in each
-MAX_ARRAYS = 500_000
+MAX_ARRAYS = 100_000
 MAX_OBJECTS = 100_000
 MAX_KEYS = 10_000
 MAX_DIGITS = 100  # an integer takes time in the square of its digits, to read and to write
@@ -65,7 +65,9 @@ def _validate(raw: bytearray, model: type[B]) -> B:
         return model.model_validate(data)
     except ValidationError as error:
         # Every branch of a union reports; the one that got furthest is the one that the caller meant.
+        # A list that is only too long got furthest of all.
         problems = [(_path(data, problem), problem) for problem in error.errors(include_url=False)]
+        problems = [pair for pair in problems if pair[1]["type"] == "too_long"] or problems
         path, problem = max(problems, key=lambda pair: (len(pair[0]), not pair[1]["type"].endswith("_type")))
         raise RequestError(_describe(path, problem)) from None
 

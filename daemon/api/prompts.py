@@ -12,9 +12,9 @@ from .images import resolve_images
 MAX_PROMPT_BYTES = 8_000_000
 
 
-async def admit_prompt(request: web.Request, model: str, prompt: Prompt) -> Prompt:
-    messages = prompt.messages if isinstance(prompt, Chat) else ()
-    size = len(msgspec.msgpack.encode(prompt)) - sum(
+async def admit_prompts(request: web.Request, model: str, prompts: list[Prompt]) -> list[Prompt]:
+    messages = [each for prompt in prompts if isinstance(prompt, Chat) for each in prompt.messages]
+    size = len(msgspec.msgpack.encode(prompts)) - sum(
         len(image.source) for each in messages for image in each.images
     )
     if size > MAX_PROMPT_BYTES:
@@ -26,4 +26,4 @@ async def admit_prompt(request: web.Request, model: str, prompt: Prompt) -> Prom
     count_values(
         "the JSON of the tool calls", [call.arguments for each in messages for call in each.tool_calls]
     )
-    return await resolve_images(request, model, prompt)
+    return [await resolve_images(request, model, prompt) for prompt in prompts]

@@ -15,7 +15,7 @@ from ..pool import POOL, Pool, Stream
 from .checks import checked
 from .errors import as_request_error
 from .output import Output, join, without_broken_calls
-from .prompts import admit_prompt
+from .prompts import admit_prompts
 from .wire import json_response
 
 # Just under the pool's two quiet seconds, so that each of its empty batches becomes a ping.
@@ -58,10 +58,8 @@ async def relay(
 ) -> web.StreamResponse:
     """Several generations run together, and their choices are numbered on from one to the next."""
     pool, choices = request.app[POOL], generations[0].choices
-    generations = [
-        replace(generation, prompt=await admit_prompt(request, model, generation.prompt))
-        for generation in generations
-    ]
+    prompts = await admit_prompts(request, model, [generation.prompt for generation in generations])
+    generations = [replace(each, prompt=prompt) for each, prompt in zip(generations, prompts, strict=True)]
     with ExitStack() as stack:
         streams = [
             stack.enter_context(pool.generate(model, generation, keep_alive)) for generation in generations

@@ -6,12 +6,10 @@ from typing import Literal
 
 from aiohttp import web
 
-from ...protocol.heap import release_soon
+from ...protocol.heap import release_if_large
 from ..config.live import LIVE_CONFIG
 from .body import Body, read_body
 from .fields import ModelFields
-
-_LARGE_BYTES = 1_000_000  # parsed, a body can take twenty times its size
 
 
 @dataclass(frozen=True)
@@ -44,7 +42,6 @@ class Route:
             try:
                 return await with_body(request)
             finally:
-                if request.content.total_bytes > _LARGE_BYTES:
-                    release_soon()
+                release_if_large(request.content.total_bytes)
 
         return web.route(self.method, self.path, releasing_memory)

@@ -15,10 +15,11 @@ from ..pool import POOL
 from .body import Items
 from .fields import MAX_MESSAGES, ModelFields, TokenId
 from .openai.chat_request import ChatMessage, ChatPrompt
-from .prompts import admit_prompt
+from .prompts import admit_prompts
 from .queries import ask
 from .wire import encode, json_response
 
+MAX_IDS = 1 << 20  # the longest context of a model that a Mac can run
 _IDS_AT_ONCE = 1 << 15  # encoding them holds the GIL
 
 
@@ -33,7 +34,7 @@ class TokenizeRequest(ModelFields, ChatPrompt):
 
 
 class DetokenizeRequest(ModelFields):
-    tokens: Items[TokenId]
+    tokens: Items[TokenId] = Field(max_length=MAX_IDS)
 
 
 async def tokenize(request: web.Request, body: TokenizeRequest) -> web.Response:
@@ -54,7 +55,7 @@ async def detokenize(request: web.Request, body: DetokenizeRequest) -> web.Respo
 async def encode_prompt(
     request: web.Request, model: str, prompt: Prompt, thinking: Thinking
 ) -> tuple[memoryview, dict[str, str]]:
-    prompt = await admit_prompt(request, model, prompt)
+    (prompt,) = await admit_prompts(request, model, [prompt])
     answer, headers = await ask(request, model, Tokenize(0, prompt, thinking), Tokenized)
     return memoryview(answer.tokens).cast("i"), headers
 

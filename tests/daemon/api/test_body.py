@@ -130,3 +130,8 @@ def test_the_arguments_of_calls_are_limited_together_like_a_body(echo_server, qw
     response = echo_server.post(CHAT, {"model": qwen.name, "messages": messages})
     assert response.status == 413
     assert "tool calls has over 100000 objects" in response.text
+
+
+def test_too_many_texts_are_not_blamed_on_their_type(echo_server):
+    response = echo_server.post("/v1/embeddings", {"input": ["a"] * 2_049})
+    assert "input: List should have at most 2048 items" in response.json()["error"]["message"]
