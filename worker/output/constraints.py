@@ -91,8 +91,6 @@ class _Writer:
         return ReplyGrammar(answer, calls, self._thought_calls(chat, calls) if calls else "")
 
     def _answer(self, constraint: Constraint) -> AnswerGrammar:
-        if len(constraint.source) > MAX_SOURCE:
-            raise RequestError(f"the schema or grammar is too large: the limit is {MAX_SOURCE} characters")
         if constraint.kind != "json_schema":
             source = as_lark(constraint)
             padding = "".join(

@@ -10,7 +10,7 @@ from ..remembered import Remembered
 from ..steering.grammar import Compiler, Grammar, Lifetime
 from ..steering.rewrite import Strength
 from ..steering.schema import Unenforceable
-from .constraints import ReplyGrammar, ReplyStart, write_grammar
+from .constraints import MAX_SOURCE, ReplyGrammar, ReplyStart, write_grammar
 
 # 400 required tools take 0.4 s and 60 MB. With the child's start, a refusal comes within 2 s.
 _CHILD = ChildProcess(cpu_seconds=1.4, max_bytes=250_000_000)
@@ -37,6 +37,8 @@ class GrammarCache:
     def get(
         self, start: ReplyStart, constraint: Constraint | None, chat: Chat
     ) -> tuple[ReplyGrammar, Grammar]:
+        if constraint and len(constraint.source) > MAX_SOURCE:
+            raise RequestError(f"the schema or grammar is too large: the limit is {MAX_SOURCE} characters")
         chat = replace(chat, messages=(), template_kwargs={}, date=None)
         asked = msgspec.msgpack.encode((constraint, chat))
         key = start, asked

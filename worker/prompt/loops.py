@@ -5,7 +5,7 @@ searches all later messages from each tool call. With 2,000 messages, the rewrit
 to 0.07 s, and gpt-oss's from 0.1 s to 0.02 s. With 10,000 they take 0.35 s and 0.14 s.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from jinja2 import nodes
@@ -13,19 +13,7 @@ from jinja2 import nodes
 # For each search, by its number: the list that it last went through, and a range of it with no match.
 Searched = dict[int, tuple[list[Any], int, int]]
 
-_MUTATORS = {
-    "append",
-    "clear",
-    "extend",
-    "insert",
-    "pop",
-    "popitem",
-    "remove",
-    "reverse",
-    "setdefault",
-    "sort",
-    "update",
-}
+_MUTATORS = {*dir(list), *dir(dict)} - {*dir(tuple), *dir(Mapping)}  # such as `append` and `update`
 
 
 def shorten_loops(template: nodes.Template) -> None:
