@@ -113,8 +113,9 @@ class Frontend:
 
         chat = self._offered(prompt)
         # Rendering holds the GIL, so what every template keeps is measured before it as well.
-        kept = "".join(message.content for message in chat.messages if message.role != "assistant")
-        self._encoder.refuse_oversized(kept, context)
+        kept = [message.content for message in chat.messages if message.role != "assistant"]
+        kept += [call.arguments for message in chat.messages for call in message.tool_calls]
+        self._encoder.refuse_oversized("".join([*kept, *(tool.description for tool in chat.tools)]), context)
         chat, images = self._read_images(chat, context)
         renderer, rendered = self._renderers.of(chat), self._render(chat, thinking)
         self._encoder.refuse_oversized(rendered.text, context)

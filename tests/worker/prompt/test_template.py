@@ -10,7 +10,7 @@ from jinja2.sandbox import SandboxedEnvironment
 
 from mlxd.protocol.cancellation import run_cancellable
 from mlxd.protocol.errors import RequestError
-from mlxd.protocol.generation import Message, Tool, ToolCall
+from mlxd.protocol.generation import Chat, Message, Thinking, Tool, ToolCall
 from mlxd.worker.prompt.entries import Entries, Shapes
 from mlxd.worker.prompt.template import Template
 
@@ -134,7 +134,7 @@ CALL = Message("assistant", tool_calls=(ToolCall("a", "f", str({"a": MANY}).repl
 )
 def test_too_many_values_are_refused_before_rendering(player, chat):
     with pytest.raises(RequestError, match="250000 values"):
-        player("qwen3").start(**chat)
+        player("qwen3").frontend.tokenize(Chat(**{"messages": (Message("user", "Hi"),)} | chat), Thinking())
 
 
 def test_the_sandbox_still_hides_internals():
