@@ -1,1 +1,1 @@
-"""What the model remembers of the tokens it has read: for running rows, and for later requests."""
+"""The KV cache and recurrent state of running rows, and their copies for the prefix cache."""

@@ -22,7 +22,7 @@ class _Slots:
 
     def __init__(self, filled: Sequence[int], width: int, window: int | None) -> None:
         self.filled, self.width = filled, width
-        self.level = min(filled) == max(filled)
+        self.same_length = min(filled) == max(filled)
         self.start = max(0, min(filled) - window + 1) if window else 0
         self.end = max(filled) + width
 
@@ -33,7 +33,7 @@ class _Slots:
 
     def write(self, buffer: mx.array, new: mx.array) -> mx.array:
         rows, heads = new.shape[:2]
-        if self.level:
+        if self.same_length:
             buffer[:rows, :, self.end - self.width : self.end] = new
         else:
             buffer[*_grid(rows, heads), self.written] = new
@@ -43,12 +43,12 @@ class _Slots:
         self, window: int | None, as_array: bool, bidirectional: BidirectionalMask | None
     ) -> mx.array | str | None:
         later = bidirectional.tokens if bidirectional and (window or not bidirectional.only_windows) else None
-        if later is None and self.level and (not window or self.end - self.start <= window):
+        if later is None and self.same_length and (not window or self.end - self.start <= window):
             if self.width == 1:
                 return None
             if not as_array:
                 return "causal"
-        queries = (self.written[0, 0] if self.level else self.written)[..., None]
+        queries = (self.written[0, 0] if self.same_length else self.written)[..., None]
         keys = mx.arange(self.start, self.end)
         visible = keys <= (queries if later is None else queries + later)
         return visible & (keys > queries - window) if window else visible
@@ -184,7 +184,7 @@ class FullAttention(LayerCache):
 
     def restore(self, spans: list[Arrays], snapshot: Arrays, length: int, capacity: int) -> None:
         if len(spans) == 1 and spans[0][0].shape[2] == capacity:
-            self._buffers = [mx.array(part) for part in spans[0]]  # handles: a write copies only if shared
+            self._buffers = [mx.array(part) for part in spans[0]]  # they share memory until one is written
             return
         filled = []
         for index, like in enumerate(self._buffers):

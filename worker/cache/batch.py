@@ -1,7 +1,7 @@
 """The live caches of rows that run together.
 
-Where memory is short, whatever copies them works a layer at a time, and lets go of the old layer before it
-starts the next, so the old and the new never both take their full size. Otherwise it waits only once.
+Where memory is short, a copy goes one layer at a time and frees each old layer before it starts the next, so
+the old and the new caches never both take their full size. Otherwise all layers are copied in one evaluation.
 """
 
 from collections.abc import Iterator, Sequence
@@ -104,7 +104,7 @@ class BatchCache:
     def regroup(
         self, rows: Sequence[tuple["BatchCache", int]], slots: int, capacity: int, by_layer: bool
     ) -> None:
-        """Hold exactly these rows. This is how rows join, leave and grow. The other batches are spent."""
+        """Hold exactly these rows, which is how rows join, leave and grow. The other batches are emptied."""
         for which, stack in enumerate(self.stacks):
             stacks = [(cache.stacks[which], row) for cache, row in rows]
             others = {other for other, _ in stacks} - {stack}

@@ -14,7 +14,8 @@ from typing import Any, NamedTuple, Self
 import mlx.core as mx
 
 Arrays = list[mx.array]
-# In layers. MLX queues only ten command buffers, so the device soon needs more, but no launch is free.
+# A pass that starts early is launched at its 2nd layer, and then at every 8th. MLX queues only ten command
+# buffers, so the device soon needs more work, but each launch costs the host time.
 _FIRST_LAUNCH, _LAUNCH_STRIDE = 2, 8
 
 
@@ -69,7 +70,7 @@ class Pass:
 
 
 class Source(NamedTuple):
-    """A row that a layer takes over, from itself or another."""
+    """A row that a layer cache takes over when a batch is regrouped. It may be one of its own."""
 
     layer: Any
     row: int

@@ -20,7 +20,7 @@ _MEASURED_WIDTH = 16
 _KERNEL_WIDTH, _KERNEL_CONTEXT = 32, 1024
 _OPAQUE_GROWTH = 256  # mlx-lm's caches grow in steps of this many tokens
 _SCORE_COPIES = 3  # unfused attention holds raw, masked and normalized scores
-_MARGIN = 1.5  # on a probe, as the device may start a layer before it has freed the last
+_MARGIN = 1.5  # on a measured peak, as the device may start a layer before it has freed the last
 
 
 def measure(network: Network, config: dict[str, Any]) -> ModelSpec:
@@ -53,7 +53,7 @@ def measure(network: Network, config: dict[str, Any]) -> ModelSpec:
         state_bytes=state_bytes,
         arrays=len(stack.arrays()),
         vocabulary_size=network.logits_width,
-        # The probe's peak also held new state and logits, which a footprint counts apart.
+        # The measured peak also held new state and logits, which a footprint counts apart.
         activation_bytes=int(2 * max(chunk_bytes - state_bytes, chunk_bytes / 4)) // _MEASURED_WIDTH,
         score_bytes=wide,
         narrow_score_bytes=narrow,

@@ -14,7 +14,7 @@ from ...protocol.checkpoint import read_json, shard_paths
 from ...protocol.commands import Load
 from ..blas import load_fast_blas
 from ..plan.spec import ModelSpec
-from .hooks.loader import source_folder
+from .hooks.guard import internal
 from .network import Abilities
 
 _SAMPLES, _SAMPLE_BYTES = 16, 4096  # of each weight file; hashing all of it would take longer than the checks
@@ -61,7 +61,7 @@ def _checksum(record: bytes) -> bytes:
 def _code_digest() -> str:
     """Of all the source of the worker and of mlx-lm, as a patch need not change a version."""
     digest = hashlib.sha256(f"{version('mlx')} {version('mlx-lm')}".encode())
-    for folder in (Path(__file__).parents[1], source_folder()):
+    for folder in (Path(__file__).parents[1], Path(internal("utils").__file__).parent):
         for file in sorted(folder.rglob("*.py")):
             digest.update(file.read_bytes())
     return digest.hexdigest()

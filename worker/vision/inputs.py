@@ -72,7 +72,7 @@ class ImagePass:
 def _rotate_3d(
     places: mx.array, sections: Sequence[int], x: mx.array, rope: Callable[..., mx.array], dims: int
 ) -> mx.array:
-    """Qwen's interleaved M-RoPE: frequencies take turns to follow time, the row and the column.
+    """Qwen's interleaved M-RoPE: the frequencies alternate between time, the row and the column.
 
     Each token goes through the model's own rope as a row of its own, which keeps any scaling that it has.
     """

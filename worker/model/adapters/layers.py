@@ -91,7 +91,10 @@ def _linear(delta: LowRankPair | None, x: mx.array, y: mx.array, bias: mx.array 
 
 @dataclass(frozen=True)
 class AdaptedLayer:
-    """A linear layer, an embedding or a projection of experts."""
+    """A linear layer, an embedding or a projection of experts.
+
+    It is no `Proxy`: a model that reads the layer's weight, and so would skip the adapter, must fail.
+    """
 
     base: Any
     rows: Rows
@@ -118,16 +121,9 @@ class AdaptedLayer:
         return mx.gather_mm(hidden, delta.up, rhs_indices=indices, sorted_indices=sorted_indices)
 
 
-@dataclass(frozen=True)
-class TrackedExperts:
-    """A block of experts sorts its inputs by expert. The same sort tells which row each came from."""
-
-    base: Any
-    rows: Rows
-
-    def __call__(self, x: mx.array, indices: mx.array) -> mx.array:
-        order = sort_order(indices)  # computed only if the block does sort
-        self.rows.of_sorted_tokens = order // (indices.size // len(self.rows.adapters))
-        y = self.base(x, indices)
-        self.rows.of_sorted_tokens = None
-        return y
+def track_rows(rows: Rows, block: Any, x: mx.array, indices: mx.array) -> mx.array:
+    """Runs a block of experts, which sorts its inputs by expert, and notes which row each input came from."""
+    rows.of_sorted_tokens = sort_order(indices) // (indices.size // len(rows.adapters))
+    y = block(x, indices)
+    rows.of_sorted_tokens = None
+    return y

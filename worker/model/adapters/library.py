@@ -10,7 +10,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -21,10 +21,10 @@ from ....protocol.errors import Fault, RequestError
 from ...plan.spec import NO_ADAPTER, AdapterSpec, ModelSpec
 from ..checks import check_batching, engine_logits
 from ..hooks.parts import is_expert_block
-from ..hooks.replace import replace
+from ..hooks.replace import Proxy, replace
 from ..network import Network
 from .fit import Fitted, Targets, Use
-from .layers import AdaptedLayer, Bank, Rows, TrackedExperts
+from .layers import AdaptedLayer, Bank, Rows, track_rows
 from .layouts import read_adapter
 
 log = logging.getLogger(__name__)
@@ -126,6 +126,6 @@ class Adapters:
 
     def _stand_in(self, layer: Any, rows: Rows) -> Any:
         if id(layer) not in self._banks:
-            return TrackedExperts(layer, rows) if len(rows.adapters) > 1 else layer
+            return Proxy(layer, partial(track_rows, rows)) if len(rows.adapters) > 1 else layer
         deltas = {use: delta for use, bank in self._banks[id(layer)].items() if (delta := bank.select(rows))}
         return AdaptedLayer(layer, rows, deltas, hasattr(layer, "as_linear")) if deltas else layer

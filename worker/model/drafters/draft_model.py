@@ -1,4 +1,4 @@
-"""A smaller model with the same vocabulary. It has a cache of its own, and reads every token itself."""
+"""A smaller model with the same vocabulary. It has a cache of its own, and prefills every token itself."""
 
 from pathlib import Path
 from typing import Any

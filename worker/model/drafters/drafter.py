@@ -31,7 +31,7 @@ class Drafter(ABC):
 
     @abstractmethod
     def draft(self, tokens: list[list[int]], depth: int, cache: BatchCache, pick: Pick) -> None:
-        """Pick `depth` drafts. `tokens` are those of each row that it has not read yet."""
+        """Pick `depth` drafts. `tokens` are those of each row that are not yet in its cache."""
 
     def skip(self, cache: BatchCache) -> None:
         """The model's last pass will not be sampled, so no drafts will follow it."""

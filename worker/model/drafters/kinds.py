@@ -35,7 +35,8 @@ from .mtp import Mtp
 
 log = logging.getLogger(__name__)
 
-# A found drafter takes nothing from a short context, and at most a share of one that is not ample.
+# The memory of a drafter that was only found may not cut the context below 32k tokens, and below 128k it must
+# leave three quarters of the context.
 _SHORT_CONTEXT, _AMPLE_CONTEXT, _SHARE_KEPT = 32768, 131072, 0.75
 
 

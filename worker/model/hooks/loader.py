@@ -55,10 +55,6 @@ def architecture(model_type: str) -> Any:
     return internal(f"models.{getattr(utils, 'MODEL_REMAPPING', {}).get(model_type, model_type)}")
 
 
-def source_folder() -> Path:
-    return Path(utils.__file__).parent
-
-
 def quantize_like(module: nn.Module, weights: dict[str, Any]) -> None:
     """Takes each layer's quantization from the shapes of its tensors."""
     nn.quantize(
