@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import msgspec
 import xxhash
@@ -11,7 +11,6 @@ import xxhash
 from ...protocol.errors import RequestError
 from ...protocol.generation import Image, Message, Tool, ToolCall
 from ..remembered import Remembered
-from ..vision.processors import Processor
 from .escape import Escaper
 from .plain_schema import plain_schema
 from .template import Template
@@ -152,7 +151,16 @@ class Entries:
         return {"name": tool.name, **described, "parameters": tool.parameters}
 
 
-def find_shapes(template: Template, vision: Processor | None = None) -> Shapes:
+class ImageMarkup:
+    """How a vision family writes an image in a prompt."""
+
+    placeholder: ClassVar[str]  # what a chat template writes for an image
+    image_token: ClassVar[str]
+    markers: ClassVar[tuple[str, ...]] = ()  # the other control tokens around an image
+    frame: ClassVar[str] = "{}"  # what a template puts around the placeholder
+
+
+def find_shapes(template: Template, vision: ImageMarkup | None = None) -> Shapes:
     """Changes one thing at a time, and keeps the first shape in which the template shows a sample."""
     shapes = Shapes()
     user = Message("user", "zquser")

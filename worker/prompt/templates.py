@@ -6,10 +6,9 @@ from ...protocol.errors import RequestError
 from ...protocol.generation import Chat, Message, Tool
 from ..formats.derive import Samples, derive
 from ..formats.format import Format
-from ..vision.processors import Processor
 from .chat import ChatRenderer
 from .checkpoint import TextFiles
-from .entries import Entries, find_shapes
+from .entries import Entries, ImageMarkup, find_shapes
 from .escape import Escaper
 from .template import Template
 from .thinking import usual_switches
@@ -20,7 +19,7 @@ class ChatTemplates:
     """Most models have one template. Some have a second, for conversations with tools."""
 
     def __init__(
-        self, files: TextFiles, own_template: str | None = None, vision: Processor | None = None
+        self, files: TextFiles, own_template: str | None = None, vision: ImageMarkup | None = None
     ) -> None:
         sources = {"default": own_template} if own_template else files.templates
         self.source = sources.get("default", "")

@@ -17,6 +17,7 @@ from PIL import Image
 from ...protocol.checkpoint import stamp_checkpoint
 from ...protocol.vision import has_image_settings, released_image_settings
 from ..plan.spans import Layout
+from ..prompt.entries import ImageMarkup
 from .decoding import Size
 
 # Qwen's own limit is 16,384 tokens, and its tower's time grows with their square.
@@ -28,12 +29,8 @@ _LOW_DETAIL_GEMMA_TOKENS = 70  # the least that Gemma 4 was trained on
 Tiles = np.ndarray  # uint8 [tiles, height, width, 3]
 
 
-class Processor(ABC):
+class Processor(ImageMarkup, ABC):
     settings_class: ClassVar[str]  # in transformers, which imports it on first use
-    placeholder: ClassVar[str]  # what a chat template writes for an image
-    image_token: ClassVar[str]
-    markers: ClassVar[tuple[str, ...]] = ()  # the other control tokens around an image
-    frame: ClassVar[str] = "{}"  # what a template puts around the placeholder
 
     def __init__(self, folder: Path, config: dict[str, Any]) -> None:
         self.folder, self.config = folder, config
