@@ -1,6 +1,7 @@
 """One part of a model on this node: its rank's process, from the wait for memory to its exit.
 
-Unlike a server's worker, a part is never restarted. The leader starts all ranks afresh.
+Unlike a server's worker, a part is never restarted. The leader starts all ranks afresh, and its watchdog
+judges the progress of all.
 """
 
 import asyncio
@@ -9,15 +10,14 @@ import time
 from contextlib import suppress
 
 import psutil
-import zmq
 from msgspec.structs import replace
 
 from ...protocol.commands import Load
-from ...protocol.events import Ready, Update
+from ...protocol.events import Ready
 from ..config.live import LiveConfig
 from ..pool.launcher import Launcher
 from ..pool.lending import Borrower
-from ..pool.run import Run
+from ..pool.process import Process
 from ..pool.sizes import Sizes
 from ..split.messages import SILENCE_SECONDS, PartState, Poll
 
@@ -27,12 +27,10 @@ log = logging.getLogger(__name__)
 class HostedPart(Borrower):
     def __init__(self, name: str, load: Load, sizes: Sizes, live: LiveConfig, launcher: Launcher) -> None:
         assert load.part
-        super().__init__(sizes, load.memory_budget)
-        self.name = name
+        super().__init__(name, load, sizes, live, launcher)
         self.busy, self.pinned = True, False  # as its leader last said
         self.silent_seconds = 0.0  # since its leader was last heard
         self._state = PartState("waiting", port=load.part.peers[load.part.rank].port)
-        self._load, self._live, self._launcher = load, live, launcher
         self._task: asyncio.Task[None] | None = None
         self._suspended_seconds = 0.0
 
@@ -78,8 +76,8 @@ class HostedPart(Borrower):
     def kill(self, cause: str) -> None:
         """A rank may be deep in a collective, where only SIGKILL reaches it."""
         self._end("ended", cause)
-        if self._run:
-            self._run.process.kill(cause)
+        if self.process:
+            self.process.kill(cause)
 
     async def exited(self) -> None:
         if self._task:
@@ -96,33 +94,19 @@ class HostedPart(Borrower):
         elif self._suspended_seconds >= SILENCE_SECONDS:
             self.kill(f"it has been suspended for {SILENCE_SECONDS} s")
 
-    def load_command(self) -> Load:
-        return replace(self._load, memory_budget=self.budget, memory_ceiling=self.ceiling)
+    def _on_launch(self, process: Process) -> None:
+        if not self.running:
+            process.kill(self._state.cause)
 
-    def on_ready(self, ready: Ready) -> None:
+    def _on_ready(self, ready: Ready) -> None:
         if self.running:
             log.info("%s: its part is ready", self.name)
             self.note(state="ready", weight_bytes=ready.model.weight_bytes)
 
-    def on_update(self, update: Update) -> None:
-        self.stats = update.stats or self.stats
-
-    def expects_progress(self) -> bool:
-        return False  # the leader's watchdog judges the progress of all ranks
-
     async def _run_process(self) -> None:
-        try:
-            process = await self._launcher.launch()
-        except (OSError, zmq.ZMQError) as error:
-            self._end("failed", f"its worker could not be started: {error}")
-        else:
-            log.info("%s: loading its part (process %d)", self.name, process.pid)
-            self._run = Run(process, self, self._launcher)
-            if not self.running:
-                process.kill(self._state.cause)
-            exit = await self._run.until_exit(self.name, self._live)
-            self._end("failed" if exit.unloadable else "ended", exit.cause)
-        self._run, self.stats, self.budget = None, None, 0
+        exit = await self.run_process()
+        self._end("failed" if exit.unloadable else "ended", exit.cause)
+        self.budget = 0
 
     def _end(self, state: str, cause: str) -> None:
         if self.waiting or self.running:

@@ -4,26 +4,24 @@ A server lends to its workers in this way, and a node to its parts.
 """
 
 import time
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Self, TypeVar
 
-from ...protocol.events import Stats
+from ...protocol.commands import Load
 from ..config.catalog import ServedModel
+from ..config.live import LiveConfig
+from .launcher import Launcher
 from .memory import Claim, MemoryPlan
-from .run import Run
+from .run import ProcessOwner
 from .sizes import Sizes
 
 
-class Borrower(ABC):
-    """What has been lent to one model's process, and what it has reported of its use."""
-
-    def __init__(self, sizes: Sizes, fixed_share: int | None) -> None:
-        self.sizes, self.fixed_share = sizes, fixed_share
-        self.budget = self.ceiling = 0
-        self.stats: Stats | None = None
+class Borrower(ProcessOwner):
+    def __init__(self, name: str, load: Load, sizes: Sizes, live: LiveConfig, launcher: Launcher) -> None:
+        super().__init__(name, load, live, launcher)
+        self.sizes, self.fixed_share = sizes, load.memory_budget
         self.last_used = time.monotonic()
-        self._run: Run | None = None
 
     @property
     @abstractmethod
@@ -37,10 +35,6 @@ class Borrower(ABC):
 
     @abstractmethod
     def start(self, budget: int, ceiling: int) -> None: ...
-
-    @property
-    def pid(self) -> int | None:
-        return self._run.process.pid if self._run else None
 
     @property
     def stalled(self) -> bool:
@@ -86,12 +80,6 @@ class Borrower(ABC):
             loaded=self.resident,
             last_used=self.last_used,
         )
-
-    def set_budget(self, budget: int, ceiling: int) -> None:
-        if (budget, ceiling) != (self.budget, self.ceiling):
-            self.budget, self.ceiling = budget, ceiling
-            if self._run:
-                self._run.set_budget(budget, ceiling)
 
 
 B = TypeVar("B", bound=Borrower)

@@ -1,21 +1,26 @@
-"""One worker process while it holds a model: the handshake, its reports, and the watch for a hang.
+"""Runs one model's process: its launch, the handshake, its reports, and the watch for a hang.
 
-A server's workers and a node's parts both use it. It never writes its owner's state, and only passes on the
-reports that may change it.
+A server's workers and a node's parts both build on this.
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable
+import logging
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Protocol
+from functools import partial
+
+import zmq
+from msgspec.structs import replace
 
 from ...protocol.codec import VERSION, encode
 from ...protocol.commands import Load, SetBudget
-from ...protocol.events import Hello, LoadFailed, Ready, Report, Update
+from ...protocol.events import Hello, LoadFailed, Ready, Report, Stats, Update
 from ..config.live import LiveConfig
 from .launcher import Launcher
 from .process import Process
 from .watchdog import ActivityProbe, Watchdog
+
+log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.5
 
@@ -28,69 +33,89 @@ class Exit:
     fatal: bool = False  # another process would fail too, so the model is refused for a while
     unloadable: bool = False  # the checkpoint itself is at fault
     from_outside: bool = False  # a user or the system killed the process
-    blameless: bool = False  # no request can have caused it
-    until_cured: Callable[[], Awaitable[None]] | None = None  # returns once the cause has gone
+    killed: bool = False  # the daemon did
 
 
-class RunOwner(Protocol):
-    def load_command(self) -> Load: ...
+class ProcessOwner(ABC):
+    def __init__(self, name: str, load: Load, live: LiveConfig, launcher: Launcher) -> None:
+        self.name, self.load = name, load
+        self.process: Process | None = None
+        self.stats: Stats | None = None  # the last that the process has sent
+        self.budget = self.ceiling = 0
+        self._live, self._launcher = live, launcher
+        self._begin_run()
 
-    def on_ready(self, ready: Ready) -> None: ...
+    @abstractmethod
+    def _on_launch(self, process: Process) -> None:
+        """End the process if it is no longer wanted: its launch took a while."""
 
-    def on_update(self, update: Update) -> None: ...
+    @abstractmethod
+    def _on_ready(self, ready: Ready) -> None: ...
 
-    def expects_progress(self) -> bool:
+    def _on_update(self, update: Update) -> None:
+        self.stats = update.stats or self.stats
+
+    def _expects_progress(self) -> bool:
         """Whether a process that reports but computes nothing is hung."""
-        ...
+        return False
 
+    @property
+    def pid(self) -> int | None:
+        return self.process.pid if self.process else None
 
-class Run:
-    def __init__(self, process: Process, owner: RunOwner, launcher: Launcher) -> None:
-        self.process = process
-        self._owner, self._launcher = owner, launcher
-        self._watchdog, self._probe = Watchdog(), ActivityProbe(process.pid)
+    async def run_process(self) -> Exit:
+        try:
+            process = self.process = await self._launcher.launch()
+        except (OSError, zmq.ZMQError) as error:
+            return Exit(f"it could not be started: {error}")
+        log.info("%s: loading (process %d)", self.name, process.pid)
+        self._begin_run()
+        process.attach(self.name, partial(self._receive, process))
+        self._on_launch(process)
+        watching = asyncio.create_task(self._watch(process))
+        cause = await process.wait()
+        watching.cancel()
+        self.process = self.stats = None
+        return self._failure or Exit(cause, from_outside=process.killed_from_outside, killed=process.killed)
+
+    def set_budget(self, budget: int, ceiling: int) -> None:
+        if (budget, ceiling) != (self.budget, self.ceiling):
+            self.budget, self.ceiling = budget, ceiling
+            if self.process and self._load_sent:  # otherwise the load will carry it
+                self.process.link.send(encode(SetBudget(budget, ceiling)))
+
+    def _begin_run(self) -> None:
+        self._watchdog = Watchdog()
         self._load_sent = self._ready = False
         self._failure: Exit | None = None
 
-    async def until_exit(self, name: str, live: LiveConfig) -> Exit:
-        self.process.attach(name, self._receive)
-        watching = asyncio.create_task(self._watch(live))
-        try:
-            cause = await self.process.wait()
-        finally:
-            watching.cancel()
-        return self._failure or Exit(cause, from_outside=self.process.killed_from_outside)
-
-    def set_budget(self, budget: int, ceiling: int) -> None:
-        if self._load_sent:  # otherwise the load will carry it
-            self.process.link.send(encode(SetBudget(budget, ceiling)))
-
-    async def _watch(self, live: LiveConfig) -> None:
-        watchdog = self._watchdog
+    async def _watch(self, process: Process) -> None:
+        watchdog, probe = self._watchdog, ActivityProbe(process.pid)
         while True:
             await asyncio.sleep(_TICK_SECONDS)
-            computing = not watchdog.heard and self._probe.active()
+            computing = not watchdog.heard and probe.active()
             if not self._ready:  # a load sends no reports, so it is judged by its activity
                 watchdog.heard = computing
                 watchdog.advanced = computing and self._load_sent  # connecting is no progress
-            if verdict := watchdog.tick(_TICK_SECONDS, computing, live.config.hang_timeout):
-                self.process.kill(verdict)
+            if verdict := watchdog.tick(_TICK_SECONDS, computing, self._live.config.hang_timeout):
+                process.kill(verdict)
 
-    def _receive(self, report: Report) -> None:
+    def _receive(self, process: Process, report: Report) -> None:
         self._watchdog.heard = True
         match report:
             case Update():
-                self._owner.on_update(report)
-                self._watchdog.observe(report, idle=not self._owner.expects_progress())
+                self._on_update(report)
+                self._watchdog.observe(report, idle=not self._expects_progress())
             case Hello(version) if version != VERSION:
                 self._failure = Exit("mlxd was upgraded and is restarting", fatal=True)
-                self.process.kill(self._failure.cause)
+                process.kill(self._failure.cause)
                 self._launcher.on_outdated(f"the daemon is {VERSION} and a new worker is {version}")
             case Hello():
-                self.process.link.send(encode(self._owner.load_command()))
+                load = replace(self.load, memory_budget=self.budget, memory_ceiling=self.ceiling)
+                process.link.send(encode(load))
                 self._load_sent = True
             case Ready():
                 self._ready = True
-                self._owner.on_ready(report)
+                self._on_ready(report)
             case LoadFailed(message):
                 self._failure = Exit(message, fatal=True, unloadable=True)

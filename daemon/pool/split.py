@@ -11,7 +11,8 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+
+import msgspec
 
 from ...protocol.split import LayerSizes, Part
 from ..config.catalog import ServedModel
@@ -45,16 +46,23 @@ class SplitLaunch(LaunchStrategy):
         self._session: Session | None = None
         self._division: Division | None = None
         self._lost_at: float | None = None  # since when a node has been missed
+        self._watching: asyncio.Task[None] | None = None  # for a lost node, after a refusal
         self._node_failure: str | None = None  # why a node's part did not load in this run
 
     def first_sizes(self, model: ServedModel) -> Sizes:
         """Until the nodes have been asked, nothing is known of this Mac's part."""
         return Sizes.of_part(model, 0, 0)
 
-    def after_refusal(self, worker: Worker) -> None:
+    def after_refusal(self, worker: Worker, changed: Callable[[], None]) -> None:
         """What is wrong may be mended on another Mac, so the next try divides the model afresh."""
+        if self._lost_at:
+            self._watching = asyncio.create_task(self._clear_when_nodes_return(worker, changed))
         self._division = self._lost_at = None
-        worker.expect(self.first_sizes(worker.model))
+        worker.sizes = self.first_sizes(worker.model)
+
+    def stop_watching(self) -> None:
+        if self._watching:
+            self._watching.cancel()
 
     async def run(self, worker: Worker) -> Exit:
         self._node_failure = None
@@ -62,8 +70,8 @@ class SplitLaunch(LaunchStrategy):
             part = await worker.unless_stopped(self._assemble(worker))
             exit = await self._run_leader(worker, part) if part else Exit("it was stopped")
         except SplitError as error:
-            cure = partial(self._until_nodes_answer, worker.model) if isinstance(error, NodeLost) else None
-            return Exit(str(error), fatal=True, until_cured=cure)
+            self._lost_at = self._lost_at if isinstance(error, NodeLost) else None
+            return Exit(str(error), fatal=True)
         finally:
             session = await self._close_session()
         return self._blame(worker, session, exit) if session and worker.state is not State.STOPPING else exit
@@ -77,7 +85,7 @@ class SplitLaunch(LaunchStrategy):
                 return await self._start_parts(worker)
             except NodeLost as error:
                 self._lost_at = self._lost_at or time.monotonic()
-                worker.note_error(str(error))
+                worker.error = str(error)
                 if time.monotonic() + _RETRY_SECONDS >= self._lost_at + patience or not worker.jobs:
                     waited = f". It has been gone for node_timeout, {patience:.0f} s" if patience else ""
                     raise NodeLost(f"{error}{waited}") from None
@@ -95,7 +103,7 @@ class SplitLaunch(LaunchStrategy):
         if division != self._division:
             self._division = division
             token_bytes = int(model.token_bytes * division.cache_shares[0])
-            worker.expect(Sizes.of_part(model, division.weights[0], token_bytes))
+            worker.sizes = Sizes.of_part(model, division.weights[0], token_bytes)
         if worker.budget < worker.sizes.floor(worker.ceiling):
             worker.stop(
                 "its part must wait for memory"
@@ -111,7 +119,8 @@ class SplitLaunch(LaunchStrategy):
         assert session
         watchers = [asyncio.create_task(self._watch(worker, session, node, over)) for node in session.nodes]
         try:
-            return await worker.run_process(part)
+            worker.load = msgspec.structs.replace(worker.load, part=part)
+            return await worker.run_process()
         finally:
             over.set()
             await asyncio.wait(watchers)  # each ends between two requests, so its node can still be told
@@ -120,8 +129,8 @@ class SplitLaunch(LaunchStrategy):
         deadline, verdict = time.monotonic() + self._live.config.node_timeout, None
         while not over.is_set():
             verdict = verdict or await self._poll(worker, session, node, time.monotonic() > deadline)
-            if verdict:
-                worker.kill_process(verdict)  # again and again, as the process may still be starting
+            if verdict and worker.process:
+                worker.process.kill(verdict)
             elif worker.state is State.READY:
                 self._lost_at = None
             with suppress(TimeoutError):
@@ -144,28 +153,29 @@ class SplitLaunch(LaunchStrategy):
         """A broken ring may end the leader before any node has been asked, so the nodes' last words count."""
         if lost := next((node.lost for node in session.nodes if node.lost), None):
             self._lost_at = self._lost_at or time.monotonic()
-            exit = Exit(
-                str(lost), blameless=True, until_cured=partial(self._until_nodes_answer, worker.model)
-            )
+            worker.jobs.pause()  # no request is to blame
+            exit = Exit(str(lost))
         elif self._node_failure or exit.fatal or _GAVE_UP_WAITING in exit.cause:
+            self._lost_at = None
             exit = Exit(explain_load_failure(self._node_failure or exit.cause, session.link), fatal=True)
         else:
             for node, part in session.states.items():
                 if part.state == "ended" and part.cause not in exit.cause:
                     cause = f"the part on {node.name} is gone: {part.cause}. On the leader, {exit.cause}"
                     exit = replace(exit, cause=cause)
-        if session.devices and worker.crashes >= _JACCL_RESTARTS and not exit.fatal:
-            cause = (
-                f"it was lost {worker.crashes + 1} times in a row under JACCL. The last time, {exit.cause}"
-            )
+        crashes = worker.backoff.crashes
+        if session.devices and crashes >= _JACCL_RESTARTS and not exit.fatal:
+            cause = f"it was lost {crashes + 1} times in a row under JACCL. The last time, {exit.cause}"
             return replace(exit, cause=cause, fatal=True)
         return exit
 
-    async def _until_nodes_answer(self, model: ServedModel) -> None:
+    async def _clear_when_nodes_return(self, worker: Worker, changed: Callable[[], None]) -> None:
         while True:
             await asyncio.sleep(_RETRY_SECONDS)
-            if await Session.nodes_answer(model, self._live.config):
-                return
+            if await Session.nodes_answer(worker.model, self._live.config):
+                break
+        worker.clear_failure()
+        changed()
 
     async def _close_session(self) -> Session | None:
         session, self._session = self._session, None

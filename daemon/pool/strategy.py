@@ -1,5 +1,6 @@
 """How a worker gets its process going: on this Mac alone, or, in `split.py`, together with nodes."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from ..config.catalog import ServedModel
@@ -12,7 +13,7 @@ if TYPE_CHECKING:
 
 
 class LaunchStrategy:
-    """One serves one worker, and changes it only through the worker's methods."""
+    """One serves one worker. Of its state, it may set only `load`, the guessed `sizes` and `error`."""
 
     resume_seconds = 10  # how long a begun reply outlasts failed loads, as from a disk's loose cable
 
@@ -22,8 +23,10 @@ class LaunchStrategy:
     async def run(self, worker: "Worker") -> Exit:
         return await worker.run_process()
 
-    def after_refusal(self, worker: "Worker") -> None:
-        """Forget whatever the next try should find out again."""
+    def after_refusal(self, worker: "Worker", changed: Callable[[], None]) -> None:
+        """It may watch for the cause to go, then clear the failure and call `changed`."""
+
+    def stop_watching(self) -> None: ...
 
     def parts(self, worker: "Worker") -> list[PartCard]:
         return []

@@ -1,31 +1,28 @@
 """One model's worker through its life: stopped, starting, ready, stopping, failed.
 
-Only a worker writes its own state. The supervisor tells it when to start and stop, and how much memory it
-has. In between, one task keeps a process running. It keeps its memory across a crash, so other models never
-notice one.
+The supervisor tells a worker when to start and stop, and how much memory it has. In between, one task keeps a
+process running. The worker keeps its memory across a crash, so other models never notice one.
 """
 
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
-import zmq
 from msgspec.structs import replace
 
-from ...protocol.commands import Load
 from ...protocol.events import ModelInfo, Ready, Update
-from ...protocol.split import Part
 from ..config.catalog import ServedModel
 from ..config.live import LiveConfig
 from .backoff import STABLE_SECONDS, Backoff
 from .job import Job
 from .launcher import Launcher
 from .lending import Borrower
+from .process import Process
 from .queue import JobQueue
 from .records import SUCCESSES, State
-from .run import Exit, Run
+from .run import Exit
 from .sizes import Sizes
 from .strategy import LaunchStrategy
 
@@ -48,7 +45,8 @@ class Worker(Borrower):
         restarted: Callable[[], None],
     ) -> None:
         """`changed` asks the supervisor for a new plan, and `restarted` counts a restart."""
-        super().__init__(strategy.first_sizes(model), model.load.memory_budget)
+        load = replace(model.load, checks_folder=str(live.home.checks))
+        super().__init__(model.name, load, strategy.first_sizes(model), live, launcher)
         self.model, self.strategy = model, strategy
         self.state = State.STOPPED
         self.jobs = JobQueue(self._send, self._job_left)
@@ -60,13 +58,11 @@ class Worker(Borrower):
         self.last_name = model.name  # the latest request's name and `keep_alive` say how long it may idle
         self.keep_alive: float | None = None
         self.unloading = False
-        self._live, self._launcher, self._changed, self._restarted = live, launcher, changed, restarted
+        self._changed, self._restarted = changed, restarted
         self._task: asyncio.Task[None] | None = None
-        self._awaiting_cure: asyncio.Task[None] | None = None
-        self._part: Part | None = None  # of a split
         self._context: int | None = None  # as last reported
         self._stop = asyncio.Event()
-        self._backoff = Backoff()
+        self.backoff = Backoff()
 
     @property
     def resident(self) -> bool:
@@ -88,13 +84,8 @@ class Worker(Borrower):
         return super().holds
 
     @property
-    def crashes(self) -> int:
-        """In a row."""
-        return self._backoff.crashes
-
-    @property
     def refusal(self) -> str:
-        return f"{self.model.name} cannot be loaded: {self.error}"
+        return f"{self.name} cannot be loaded: {self.error}"
 
     def context(self, ceiling: int) -> int | None:
         """As a process measured it under this ceiling, or else the checkpoint's own."""
@@ -118,20 +109,20 @@ class Worker(Borrower):
             self._context = None
         self.state, self.budget, self.ceiling = State.STARTING, budget, ceiling
         self._stop.clear()
-        self._stop_awaiting_cure()
+        self.strategy.stop_watching()
         self._task = asyncio.create_task(self._supervise())
 
     def stop(self, why: str, seconds: float = _UNLOAD_SECONDS) -> None:
         """Requests that are running are paused, and resume when it starts again."""
-        self._stop_awaiting_cure()
+        self.strategy.stop_watching()
         if self.state in (State.STARTING, State.READY):
             paused = f", and pausing {len(self.jobs.active)} of its requests" if self.jobs.active else ""
-            log.info("%s: unloading%s (%s)", self.model.name, paused, why)
+            log.info("%s: unloading%s (%s)", self.name, paused, why)
             self.state = State.STOPPING
             self.jobs.pause()
             self._stop.set()
-        if self.state is State.STOPPING and self._run:
-            self._run.process.stop(seconds)
+        if self.state is State.STOPPING and self.process:
+            self.process.stop(seconds)
 
     def unload(self) -> None:
         """Take no new requests, so that it can be stopped when the running ones end."""
@@ -146,30 +137,30 @@ class Worker(Borrower):
         """Fail those who wait, and all who come for a while, with the cause."""
         now = time.monotonic()
         self.state, self.error = State.FAILED, cause
-        self.retry_at = now + self._backoff.after_failure(now)
+        self.retry_at = now + self.backoff.after_failure(now)
         log.error("%s", self.refusal)
-        spare_begun = self._backoff.failing_for(now) < self.strategy.resume_seconds
+        spare_begun = self.backoff.failing_for(now) < self.strategy.resume_seconds
         self.jobs.refuse(self.refusal, spare_begun)
-        self.strategy.after_refusal(self)
+        self.strategy.after_refusal(self, self._changed)
 
     def retry_now(self) -> None:
         """Something has changed that may let it load. The failure shows until it does."""
         self.retry_at = 0.0
 
     def clear_failure(self) -> None:
-        self._stop_awaiting_cure()
+        self.strategy.stop_watching()
         if self.state is State.FAILED:
             self.state, self.error, self.unloadable, self.retry_at = State.STOPPED, None, False, 0.0
 
     async def _supervise(self) -> None:
-        self._backoff.forget_crashes()
+        self.backoff.forget_crashes()
         failure: Exit | None = None
         while not self._stop.is_set() and not failure:
             began, self.unloadable = time.monotonic(), False
             exit = await self.strategy.run(self)
             if not self._stop.is_set():
                 if time.monotonic() - began > STABLE_SECONDS:
-                    self._backoff.forget_crashes()
+                    self.backoff.forget_crashes()
                 failure = exit if exit.fatal else await self._recover(exit)
         if failure:
             self.unloadable = failure.unloadable
@@ -177,22 +168,18 @@ class Worker(Borrower):
         self.jobs.pause()  # any that were sent to a process that had already gone
         self.budget, self.unloading = 0, False
         if failure and not self._stop.is_set():
-            self.refuse(self._live.catalog.missing.get(self.model.name, failure.cause))
-            if failure.until_cured:
-                self._awaiting_cure = asyncio.create_task(self._clear_failure_after(failure.until_cured))
+            self.refuse(self._live.catalog.missing.get(self.name, failure.cause))
         else:
             self.state, self.error, self.unloadable = State.STOPPED, None, False
         self._changed()
 
     async def _recover(self, exit: Exit) -> Exit | None:
         """Wait until it is time for another process. Or, to give up, return why."""
-        if exit.blameless:
-            self.jobs.pause()
-        cause, delay = exit.cause, self._backoff.after_crash(idle=not self.jobs.active)
+        cause, delay = exit.cause, self.backoff.after_crash(idle=not self.jobs.active)
         if delay is None:
-            count = self._backoff.idle_crashes
+            count = self.backoff.idle_crashes
             return Exit(f"its worker crashed {count} times in a row. The last time, {cause}", fatal=True)
-        log.warning("%s: the worker is lost (%s); starting another in %.1f s", self.model.name, cause, delay)
+        log.warning("%s: the worker is lost (%s); starting another in %.1f s", self.name, cause, delay)
         self.state, self.error = State.STARTING, cause
         self.restarts += 1
         self._restarted()
@@ -201,36 +188,12 @@ class Worker(Borrower):
         await self.unless_stopped(asyncio.sleep(delay))
         return None
 
-    async def _clear_failure_after(self, cure: Callable[[], Awaitable[None]]) -> None:
-        await cure()
-        log.info("%s: it can be loaded again", self.model.name)
-        self.clear_failure()
-        self._changed()
-
-    def _stop_awaiting_cure(self) -> None:
-        if self._awaiting_cure:
-            self._awaiting_cure.cancel()
-
-    # What its launch strategy calls.
-
-    async def run_process(self, part: Part | None = None) -> Exit:
-        try:
-            process = await self._launcher.launch()
-        except (OSError, zmq.ZMQError) as error:
-            return Exit(f"it could not be started: {error}")
-        log.info("%s: loading (process %d)", self.model.name, process.pid)
-        self._run, self._part = Run(process, self, self._launcher), part
-        if self._stop.is_set():
-            process.stop()
-        exit = await self._run.until_exit(self.model.name, self._live)
-        if self.state is State.STOPPING and process.killed:
-            log.warning("%s: part of its cache may not have been written (%s)", self.model.name, exit.cause)
-        self._run = self.info = self.stats = None
+    async def run_process(self) -> Exit:
+        exit = await super().run_process()
+        if self.state is State.STOPPING and exit.killed:
+            log.warning("%s: part of its cache may not have been written (%s)", self.name, exit.cause)
+        self.info = None
         return exit
-
-    def kill_process(self, cause: str) -> None:
-        if self._run:
-            self._run.process.kill(cause)
 
     async def unless_stopped(self, work: Coroutine[Any, Any, T]) -> T | None:
         """The work's result, or None if it was cancelled because the worker was told to stop."""
@@ -241,46 +204,36 @@ class Worker(Borrower):
         await asyncio.wait([task])
         return None if task.cancelled() else task.result()
 
-    def expect(self, sizes: Sizes) -> None:
-        """Take a new guess at its memory, which lasts until a process has measured it."""
-        self.sizes = sizes
+    def _on_launch(self, process: Process) -> None:
+        if self._stop.is_set():
+            process.stop()
 
-    def note_error(self, cause: str) -> None:
-        """Show why it has not started yet."""
-        self.error = cause
-
-    # What its `Run` calls.
-
-    def load_command(self) -> Load:
-        load = replace(self.model.load, memory_budget=self.budget, memory_ceiling=self.ceiling)
-        return replace(load, checks_folder=str(self._live.home.checks), part=self._part)
-
-    def expects_progress(self) -> bool:
+    def _expects_progress(self) -> bool:
         return bool(self.jobs.active)
 
-    def on_update(self, update: Update) -> None:
+    def _on_update(self, update: Update) -> None:
         active = self.jobs.active
         for event in update.events:
             if job := active.get(event.id):
                 job.deliver(event)
-        if self._run and self.model.load.kind == "generate":
-            self._run.process.link.pace(len(active))
+        if self.process and self.model.load.kind == "generate":
+            self.process.link.pace(len(active))
         if stats := update.stats:
             held, self.stats, self._context = self.holds, stats, stats.context
             wants_more = active and stats.memory_wanted > self.budget
             if self.jobs.review_trial() or self.holds < held or wants_more:
                 self._changed()
 
-    def on_ready(self, ready: Ready) -> None:
+    def _on_ready(self, ready: Ready) -> None:
         if self.state is not State.STARTING:
             return
         info = replace(ready.model, warnings=ready.model.warnings + self.model.warnings)
         for warning in self.model.warnings:
-            log.warning("%s: %s", self.model.name, warning)
-        log.info("%s: ready, with a context of %d tokens", self.model.name, info.context)
+            log.warning("%s: %s", self.name, warning)
+        log.info("%s: ready, with a context of %d tokens", self.name, info.context)
         self.state, self.info, self._context, self.error = State.READY, info, info.context, None
         self.sizes, self.last_used = Sizes.measured(info), time.monotonic()
-        self._backoff.forget_failures()
+        self.backoff.forget_failures()
         self.jobs.use_files(ready.files)
         self.jobs.dispatch(admit_new=True)  # even if held, or two models would evict each other unused
         self._changed()
@@ -288,10 +241,10 @@ class Worker(Borrower):
     def _job_left(self, job: Job) -> None:
         self.last_used = time.monotonic()
         if job.outcome in SUCCESSES and job.operation != "load":
-            self._backoff.forget_crashes()
+            self.backoff.forget_crashes()
         if not self.jobs.active:
             self._changed()
 
     def _send(self, message: bytes) -> None:
-        if self._run:
-            self._run.process.link.send(message)
+        if self.process:
+            self.process.link.send(message)

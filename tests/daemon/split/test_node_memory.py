@@ -7,7 +7,7 @@ from mlxd.daemon.home import Home
 from mlxd.daemon.node.node import Node
 from mlxd.daemon.node.part import HostedPart
 from mlxd.daemon.split.messages import Poll, Start
-from mlxd.protocol.events import Stats, Update
+from mlxd.protocol.events import Stats
 from mlxd.protocol.split import Part, Peer
 from support.nodes import config, table
 
@@ -29,7 +29,7 @@ def test_a_part_keeps_the_prefixes_that_another_has_no_use_for(tmp_path, echo_fo
                     budget = (await node.answer(name.encode(), Poll(False, False))).memory_budget
                     cached = min(size * MB, max(0, budget - 10 * MB))
                     stats = Stats(budget, 0, memory_used=10 * MB + cached, prefix_bytes=cached)
-                    node._parts[name.encode()].on_update(Update([], stats if budget else None))
+                    node._parts[name.encode()].stats = stats if budget else None
                 node.tick(0)
             return [(await node.answer(name.encode(), Poll(False, False))).memory_budget for name in used]
 
