@@ -1,7 +1,9 @@
 """`/api/chat` and `/api/generate`."""
 
 import time
+from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
+from itertools import count
 from typing import Any
 
 from aiohttp import web
@@ -9,13 +11,14 @@ from aiohttp import web
 from ....protocol.errors import RequestError
 from ....protocol.events import Channel, Finished
 from ...pool import POOL
-from ..blocks import Block, BlockWriter
 from ..errors import ollama_error
 from ..logprobs import describe_logprobs
 from ..output import Output, arguments_object
 from ..relay import relay
 from ..wire import JSON_LINES, json_line, json_response, new_id
 from .request import OllamaChatRequest, OllamaGenerateRequest
+
+_NOTHING = Output(0, [], [])
 
 
 async def chat(request: web.Request, body: OllamaChatRequest) -> web.StreamResponse:
@@ -41,29 +44,27 @@ async def _answer(
     return json_response(writer.line() | {"done": True, "done_reason": "unload" if unload else "load"})
 
 
-class LineWriter(BlockWriter):
-    """Blocks have no events here. Their text gathers in the next line, and a call waits until it is whole."""
-
+class LineWriter:
     content_type = JSON_LINES
 
     def __init__(self, body: OllamaChatRequest | OllamaGenerateRequest) -> None:
-        super().__init__()
         self._body = body
         self._received_at = self._accepted_at = time.monotonic_ns()
-        self._call_count = 0
-        self._content = self._thinking = ""
-        self._calls: list[dict[str, Any]] = []
-        self._texts: list[str] = []  # of the content blocks that have ended
+        self._content: list[str] = []  # of every line so far
+        self._call: list[str] = []  # the latest call's name, and then the parts of its arguments
+        self._call_indexes = count()
 
     def start(self, request_id: str, prompt_tokens: int) -> bytes:
         self._accepted_at = time.monotonic_ns()
         return b""
 
     def write(self, output: Output) -> bytes:
-        self._take(output)
-        has_news = self._content or self._thinking or self._calls or output.logprobs
-        data = json_line(self.line() | self._logprobs(output)) if has_news else b""
-        return data + json_line(self.line() | self._summary(output.finished)) if output.finished else data
+        calls = list(self._ended_calls(output))
+        has_news = calls or output.logprobs or output.text(Channel.CONTENT) or output.text(Channel.REASONING)
+        data = json_line(self.line(output, calls)) if has_news else b""
+        if output.finished:
+            data += json_line(self.line() | self._summary(output.finished))
+        return data
 
     def ping(self) -> bytes:
         return json_line(self.line())
@@ -77,58 +78,43 @@ class LineWriter(BlockWriter):
     def whole(self, outputs: list[Output]) -> dict[str, Any]:
         (output,) = outputs
         assert output.finished
-        self._take(output)
-        return self.line() | self._logprobs(output) | self._summary(output.finished)
+        return self.line(output, list(self._ended_calls(output))) | self._summary(output.finished)
 
-    def line(self) -> dict[str, Any]:
-        """All that has gathered since the last line."""
-        said: dict[str, Any] = {"thinking": self._thinking} if self._thinking else {}
+    def line(self, output: Output = _NOTHING, calls: Sequence[dict[str, Any]] = ()) -> dict[str, Any]:
+        content, thinking = output.text(Channel.CONTENT), output.text(Channel.REASONING)
+        self._content.append(content)
+        said: dict[str, Any] = {"thinking": thinking} if thinking else {}
         if isinstance(self._body, OllamaChatRequest):
-            calls = {"tool_calls": self._calls} if self._calls else {}
-            said = {"message": {"role": "assistant", "content": self._content} | said | calls}
+            said |= {"tool_calls": calls} if calls else {}
+            said = {"message": {"role": "assistant", "content": content} | said}
         else:
-            said["response"] = self._content
-        self._content, self._thinking, self._calls = "", "", []
-        return {"model": self._body.model, "created_at": datetime.now(UTC), **said, "done": False}
+            said["response"] = content
+        line = {"model": self._body.model, "created_at": datetime.now(UTC), **said, "done": False}
+        if logprobs := describe_logprobs(output.logprobs, Channel.REASONING, Channel.CONTENT):
+            line["logprobs"] = logprobs
+        return line
 
-    def block_started(self, block: Block) -> bytes:
-        return b""
+    def _ended_calls(self, output: Output) -> Iterator[dict[str, Any]]:
+        """This dialect cannot mark a call as unfinished, so a call waits until it is whole.
 
-    def block_grew(self, block: Block, text: str) -> bytes:
-        if block.channel is Channel.CONTENT:
-            self._content += text
-        elif block.channel is Channel.REASONING:
-            self._thinking += text
-        return b""
-
-    def block_ended(self, block: Block) -> bytes:
-        if block.channel is Channel.CONTENT:
-            self._texts.append(block.text)
-        # This dialect cannot mark a call as unfinished. `length` or the call's own text shows what happened.
-        if block.channel is Channel.CALL_ARGUMENTS and block.whole:
-            function = {
-                "index": self._call_count,
-                "name": block.name,
-                "arguments": arguments_object(block.text),
-            }
-            self._calls.append({"id": new_id("call"), "function": function})
-            self._call_count += 1
-        return b""
-
-    def _take(self, output: Output) -> None:
-        self.write_pieces(output.pieces)
-        if output.finished:
-            self.end_block()
-
-    def _logprobs(self, output: Output) -> dict[str, Any]:
-        logprobs = describe_logprobs(output.logprobs, Channel.REASONING, Channel.CONTENT)
-        return {"logprobs": logprobs} if logprobs else {}
+        If it never is, `length` or the call's own text shows what happened.
+        """
+        for piece in output.pieces:
+            match piece.channel:
+                case Channel.CALL_NAME:
+                    self._call = [piece.text]
+                case Channel.CALL_ARGUMENTS:
+                    self._call.append(piece.text)
+                case Channel.CALL_END:
+                    name, arguments = self._call[0], arguments_object("".join(self._call[1:]))
+                    function = {"index": next(self._call_indexes), "name": name, "arguments": arguments}
+                    yield {"id": new_id("call"), "function": function}
 
     def _summary(self, finished: Finished) -> dict[str, Any]:
         usage, body = finished.usage, self._body
         context = {}
         if isinstance(body, OllamaGenerateRequest) and not (body.raw or body.suffix):
-            context["context"] = body.context_after("".join(self._texts))
+            context["context"] = body.context_after("".join(self._content))
         return context | {
             "done": True,
             "done_reason": "length" if finished.reason == "length" else "stop",

@@ -62,7 +62,7 @@ async def running(request: web.Request) -> web.Response:
 
 
 async def show(request: web.Request, body: OllamaModelRequest) -> web.Response:
-    card = _card(request, body)
+    card = request.app[POOL].card(body.model)
     info = card.info
     if info is None and card.kind == "generate" and card.offered:
         key = request.app[LIVE_CONFIG].catalog.find(card.name).key
@@ -80,10 +80,6 @@ async def show(request: web.Request, body: OllamaModelRequest) -> web.Response:
             },
         }
     )
-
-
-def _card(request: web.Request, body: OllamaModelRequest) -> ModelCard:
-    return request.app[POOL].card(body.model)
 
 
 def _entry(card: ModelCard) -> dict[str, Any]:

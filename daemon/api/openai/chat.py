@@ -35,7 +35,7 @@ class ChatWriter(ChunkWriter):
         self._in_raw_thought: set[int] = set()
 
     def start(self, request_id: str, prompt_tokens: int) -> bytes:
-        self.open(request_id)
+        super().start(request_id, prompt_tokens)
         role = {"role": "assistant", "content": ""}
         return b"".join(self.chunk(_choice(index, role)) for index in range(self._options.n))
 
@@ -53,17 +53,17 @@ class ChatWriter(ChunkWriter):
         return self.chunk(_choice(0, {}))
 
     def whole(self, outputs: list[Output]) -> dict[str, Any]:
-        finished = [output.finished for output in outputs if output.finished]
         choices = [
             {
                 "index": output.choice,
                 "message": _message(self._deltas(output)),
                 "logprobs": self._logprobs(output) if self._wants_logprobs else None,
-                "finish_reason": end.reason,
+                "finish_reason": output.finished.reason,
             }
-            for output, end in zip(outputs, finished, strict=True)
+            for output in outputs
+            if output.finished
         ]
-        return self.completion(choices, finished)
+        return self.completion(choices, outputs)
 
     def _deltas(self, output: Output) -> list[dict[str, Any]]:
         deltas = []

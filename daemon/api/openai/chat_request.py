@@ -13,10 +13,13 @@ from ..fields import MAX_MESSAGES, MAX_TOOLS, EffortOrNone, JsonObject, Thinking
 from ..wire import encode
 from .options import CompletionOptions, TextPart
 
+# By a part's type, in chat completions or in Responses.
 _ATTACHMENTS = {
     "input_audio": Attachment("audio"),
     "video_url": Attachment("video"),
+    "input_video": Attachment("video"),
     "file": Attachment("file"),
+    "input_file": Attachment("file"),
 }
 
 
@@ -52,11 +55,18 @@ class ImagePart(Body):
 class MediaPart(Body):
     type: Literal["input_audio", "video_url", "file"]
 
-    def part(self) -> Part:
-        return _ATTACHMENTS[self.type]
-
 
 ContentPart = Annotated[TextPart | RefusalPart | ImagePart | MediaPart, Field(discriminator="type")]
+
+
+def parts_of(content: str | list[Any]) -> list[Part]:
+    """What the model is given of a message's content, in chat completions or in Responses."""
+    if isinstance(content, str):
+        return [content]
+    return [
+        part.part() if isinstance(part, ImagePart) else _ATTACHMENTS.get(part.type) or part.text
+        for part in content
+    ]
 
 
 class CalledFunction(Body):
@@ -90,11 +100,7 @@ class ChatMessage(Body):
 
     def parts(self) -> list[Part]:
         images = [Image(image) if isinstance(image, str) else image.part() for image in self.images]
-        if isinstance(self.content, str):
-            return [*images, self.content]
-        return images + [
-            part.part() if isinstance(part, ImagePart | MediaPart) else part.text for part in self.content
-        ]
+        return [*images, *parts_of(self.content)]
 
 
 class Function(Body):

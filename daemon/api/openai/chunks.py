@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 from ....protocol.errors import RequestError
 from ....protocol.events import Finished, Usage
 from ..errors import openai_error
+from ..output import Output
 from ..wire import EVENT_STREAM, data_event, encode
 from .options import CompletionOptions
 
@@ -23,7 +24,7 @@ class ChunkWriter:
         self._envelope: dict[str, Any] = {}
         self._head = b""
 
-    def open(self, request_id: str) -> None:
+    def start(self, request_id: str, prompt_tokens: int) -> bytes:
         self._envelope = {
             "id": f"{self.id_prefix}-{request_id}",
             "object": self.chunk_object,
@@ -33,6 +34,7 @@ class ChunkWriter:
         no_usage = {"usage": None} if self._options.stream_options.include_usage else {}
         # Every chunk starts alike, so that part is encoded once.
         self._head = b'data: %b,"choices":[' % encode(self._envelope | no_usage)[:-1]
+        return b""
 
     def chunk(self, choice: dict[str, Any]) -> bytes:
         return b"%b%b]}\n\n" % (self._head, encode(choice))
@@ -52,8 +54,8 @@ class ChunkWriter:
     def fail(self, error: RequestError) -> bytes:
         return data_event(openai_error(error))
 
-    def completion(self, choices: list[dict[str, Any]], finished: list[Finished]) -> dict[str, Any]:
-        self._usages = {index: event.usage for index, event in enumerate(finished)}
+    def completion(self, choices: list[dict[str, Any]], outputs: list[Output]) -> dict[str, Any]:
+        self._usages = {output.choice: output.finished.usage for output in outputs if output.finished}
         return self._envelope | {"object": self.whole_object, "choices": choices} | self._totals()
 
     def _totals(self) -> dict[str, Any]:

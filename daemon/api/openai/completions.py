@@ -78,10 +78,6 @@ class CompletionWriter(ChunkWriter):
         self._unsent_echoes = dict(enumerate(echo for echo in echoes for _ in range(body.n)))
         self._offsets = [0] * len(self._unsent_echoes)
 
-    def start(self, request_id: str, prompt_tokens: int) -> bytes:
-        self.open(request_id)
-        return b""
-
     def write(self, output: Output) -> bytes:
         if output.finished:
             return self.last_chunk(self._choice(output), output.finished)
@@ -91,8 +87,7 @@ class CompletionWriter(ChunkWriter):
         return self.chunk({"index": 0, "text": "", "logprobs": None, "finish_reason": None})
 
     def whole(self, outputs: list[Output]) -> dict[str, Any]:
-        finished = [output.finished for output in outputs if output.finished]
-        return self.completion([self._choice(output) for output in outputs], finished)
+        return self.completion([self._choice(output) for output in outputs], outputs)
 
     def _choice(self, output: Output) -> dict[str, Any]:
         return {

@@ -8,20 +8,14 @@ from pydantic import BeforeValidator, Field
 
 from ....protocol.generation import ToolCall
 from ..body import Body, Items
-from ..conversation import Attachment, Conversation, Part
+from ..conversation import Conversation, Part
 from ..fields import MAX_MESSAGES, MAX_TOOLS, ToolName
-from ..openai.chat_request import ImagePart, RefusalPart
+from ..openai.chat_request import ImagePart, RefusalPart, parts_of
 from ..sealed import unseal
 from ..wire import encode
 from .tools import Toolbox, ToolSpec
 
 MAX_ITEMS = 2 * MAX_MESSAGES  # a thought, a text and each call are items of one message
-
-_ATTACHMENTS = {
-    "input_audio": Attachment("audio"),
-    "input_video": Attachment("video"),
-    "input_file": Attachment("file"),
-}
 
 
 class ItemText(Body):
@@ -31,9 +25,6 @@ class ItemText(Body):
 
 class ItemMedia(Body):
     type: Literal["input_audio", "input_video", "input_file"]
-
-    def part(self) -> Part:
-        return _ATTACHMENTS[self.type]
 
 
 Content = str | Items[Annotated[ItemText | RefusalPart | ImagePart | ItemMedia, Field(discriminator="type")]]
@@ -136,22 +127,16 @@ def add_items(conversation: Conversation, items: Iterable[Item], toolbox: Toolbo
             case ReasoningItem():
                 turn.thoughts.append(item.thought())
             case MessageItem(role="assistant"):
-                turn.parts += _parts(item.content)
+                turn.parts += parts_of(item.content)
             case CallItem():
                 turn.calls.append(item.call(toolbox))
             case MessageItem(role="user"):
                 turn.move_to(conversation)
-                conversation.user(_parts(item.content))
+                conversation.user(parts_of(item.content))
             case MessageItem():
                 turn.move_to(conversation)
-                conversation.system(_parts(item.content))
+                conversation.system(parts_of(item.content))
             case CallOutputItem():
                 turn.move_to(conversation)
-                conversation.tool_result(_parts(item.output), item.call_id)
+                conversation.tool_result(parts_of(item.output), item.call_id)
     turn.move_to(conversation)
-
-
-def _parts(content: Content) -> list[Part]:
-    if isinstance(content, str):
-        return [content]
-    return [part.part() if isinstance(part, ImagePart | ItemMedia) else part.text for part in content]

@@ -76,11 +76,9 @@ class ResponseWriter(BlockWriter):
         self._item = self._new_item(block)
         data = self._event("output_item.added", output_index=block.index, item=self._item)
         if block.channel is not Channel.CALL_ARGUMENTS:
-            data += self._item_event(block, "content_part.added", content_index=0, part=self._part(block))
+            data += self._item_event("content_part.added", content_index=0, part=self._part(block))
         if block.channel is Channel.REASONING and self._body.summary:
-            data += self._item_event(
-                block, "reasoning_summary_part.added", summary_index=0, part=_summary("")
-            )
+            data += self._item_event("reasoning_summary_part.added", summary_index=0, part=_summary(""))
         return data
 
     def block_grew(self, block: Block, text: str) -> bytes:
@@ -88,26 +86,20 @@ class ResponseWriter(BlockWriter):
             case "message":
                 logprobs, self._unsent_logprobs = self._unsent_logprobs, []
                 self._item_logprobs += logprobs
-                return self._item_event(
-                    block, "output_text.delta", content_index=0, delta=text, logprobs=logprobs
-                )
+                return self._item_event("output_text.delta", content_index=0, delta=text, logprobs=logprobs)
             case "reasoning":
-                data = self._item_event(block, "reasoning_text.delta", content_index=0, delta=text)
+                data = self._item_event("reasoning_text.delta", content_index=0, delta=text)
                 if self._body.summary:
-                    data += self._item_event(
-                        block, "reasoning_summary_text.delta", summary_index=0, delta=text
-                    )
+                    data += self._item_event("reasoning_summary_text.delta", summary_index=0, delta=text)
                 return data
             case "function_call":
-                return self._item_event(block, "function_call_arguments.delta", delta=text)
+                return self._item_event("function_call_arguments.delta", delta=text)
             case _:
                 return b""  # a custom tool's input is sent once it is out of its JSON string
 
     def block_ended(self, block: Block) -> bytes:
-        end = {"message": self._end_text, "reasoning": self._end_thought}.get(
-            self._item["type"], self._end_call
-        )
-        data = end(block)
+        ends = {Channel.CONTENT: self._end_text, Channel.REASONING: self._end_thought}
+        data = ends.get(block.channel, self._end_call)(block)
         self._item["status"] = "completed" if block.whole else "incomplete"
         self._items.append(self._item)
         return data + self._event("output_item.done", output_index=block.index, item=self._item)
@@ -120,11 +112,10 @@ class ResponseWriter(BlockWriter):
             prefix, item = "msg", {"type": "message", "role": "assistant", "content": []}
         else:
             callee = self._toolbox.callee(block.name)
-            custom, function = (
-                {"type": "custom_tool_call", "input": ""},
-                {"type": "function_call", "arguments": ""},
-            )
-            prefix, item = ("ctc", custom) if callee.custom else ("fc", function)
+            if callee.custom:
+                prefix, item = "ctc", {"type": "custom_tool_call", "input": ""}
+            else:
+                prefix, item = "fc", {"type": "function_call", "arguments": ""}
             item |= {"call_id": new_id("call"), "name": callee.name}
             if callee.namespace:
                 item["namespace"] = callee.namespace
@@ -138,7 +129,7 @@ class ResponseWriter(BlockWriter):
     def _end_text(self, block: Block) -> bytes:
         self._item_logprobs += self._unsent_logprobs
         data = self._item_event(
-            block, "output_text.done", content_index=0, text=block.text, logprobs=self._item_logprobs
+            "output_text.done", content_index=0, text=block.text, logprobs=self._item_logprobs
         )
         data += self._end_part(block)
         self._item_logprobs, self._unsent_logprobs = [], []
@@ -146,15 +137,11 @@ class ResponseWriter(BlockWriter):
 
     def _end_thought(self, block: Block) -> bytes:
         text = block.text
-        data = self._item_event(block, "reasoning_text.done", content_index=0, text=text) + self._end_part(
-            block
-        )
+        data = self._item_event("reasoning_text.done", content_index=0, text=text) + self._end_part(block)
         if self._body.summary:
             self._item["summary"] = [_summary(text)]
-            data += self._item_event(block, "reasoning_summary_text.done", summary_index=0, text=text)
-            data += self._item_event(
-                block, "reasoning_summary_part.done", summary_index=0, part=_summary(text)
-            )
+            data += self._item_event("reasoning_summary_text.done", summary_index=0, text=text)
+            data += self._item_event("reasoning_summary_part.done", summary_index=0, part=_summary(text))
         if "reasoning.encrypted_content" in self._body.include:
             self._item["encrypted_content"] = seal(text)
         return data
@@ -162,21 +149,19 @@ class ResponseWriter(BlockWriter):
     def _end_part(self, block: Block) -> bytes:
         part = self._part(block)
         self._item["content"] = [part]
-        return self._item_event(block, "content_part.done", content_index=0, part=part)
+        return self._item_event("content_part.done", content_index=0, part=part)
 
     def _end_call(self, block: Block) -> bytes:
         text = block.text
         if self._item["type"] == "function_call":
             self._item["arguments"] = text
-            return self._item_event(
-                block, "function_call_arguments.done", name=self._item["name"], arguments=text
-            )
+            return self._item_event("function_call_arguments.done", name=self._item["name"], arguments=text)
         if not block.whole:
             return b""  # a client would take the start of the input for all of it
         given = json.loads(text).get("input")
         self._item["input"] = text = given if isinstance(given, str) else text
-        data = self._item_event(block, "custom_tool_call_input.delta", delta=text)
-        return data + self._item_event(block, "custom_tool_call_input.done", input=text)
+        data = self._item_event("custom_tool_call_input.delta", delta=text)
+        return data + self._item_event("custom_tool_call_input.done", input=text)
 
     def _finish(self, finished: Finished) -> None:
         usage = finished.usage
@@ -194,8 +179,9 @@ class ResponseWriter(BlockWriter):
         if self._body.store:
             self._keep(self._response)
 
-    def _item_event(self, block: Block, kind: str, **fields: Any) -> bytes:
-        return self._event(kind, item_id=self._item["id"], output_index=block.index, **fields)
+    def _item_event(self, kind: str, **fields: Any) -> bytes:
+        """An event of the open item, which comes after all that have ended."""
+        return self._event(kind, item_id=self._item["id"], output_index=len(self._items), **fields)
 
     def _event(self, kind: str, **fields: Any) -> bytes:
         return named_event(f"response.{kind}", sequence_number=next(self._sequence), **fields)
