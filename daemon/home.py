@@ -7,7 +7,6 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TextIO
 
@@ -25,9 +24,20 @@ class StartError(Exception):
     """The daemon cannot start, or cannot go on. The message is for its owner."""
 
 
-@dataclass(frozen=True)
 class Home:
-    root: Path
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.config = root / "config.toml"
+        self.cache = root / "cache"
+        self.checks = root / "checks"
+        self.logs = root / "logs"
+        self.log = self.logs / "mlxd.log"
+        self.sockets = root / "sockets"
+        self.history = root / "history"
+        self.lock = root / "daemon.lock"  # locked while a daemon runs, and holds its URL
+        self.users_lock = root / "users.lock"  # held by each command that needs a temporary daemon to stay
+        # New for each daemon. A caller that can read it is the user who runs that daemon.
+        self.owner_key = root / "owner.key"
 
     @classmethod
     def find(cls) -> "Home":
@@ -36,49 +46,6 @@ class Home:
         if sys.platform == "darwin":
             return cls(Path.home() / "Library/Application Support/mlxd")
         return cls(Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "mlxd")
-
-    @property
-    def config(self) -> Path:
-        return self.root / "config.toml"
-
-    @property
-    def cache(self) -> Path:
-        return self.root / "cache"
-
-    @property
-    def checks(self) -> Path:
-        return self.root / "checks"
-
-    @property
-    def logs(self) -> Path:
-        return self.root / "logs"
-
-    @property
-    def log(self) -> Path:
-        return self.logs / "mlxd.log"
-
-    @property
-    def sockets(self) -> Path:
-        return self.root / "sockets"
-
-    @property
-    def lock(self) -> Path:
-        """Locked while a daemon runs, and holds its URL."""
-        return self.root / "daemon.lock"
-
-    @property
-    def users_lock(self) -> Path:
-        """Held by each command that needs a temporary daemon to stay."""
-        return self.root / "users.lock"
-
-    @property
-    def history(self) -> Path:
-        return self.root / "history"
-
-    @property
-    def owner_key(self) -> Path:
-        """New for each daemon. A caller that can read it is the user who runs that daemon."""
-        return self.root / "owner.key"
 
     def create(self) -> None:
         for folder in (self.root, self.cache, self.logs, self.sockets):

@@ -5,6 +5,7 @@ Every label value is a name that the owner offers or one of a fixed set, so no r
 
 from collections import Counter as Tally
 from collections.abc import Iterator
+from functools import partial
 
 from aiohttp import web
 from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics
@@ -58,28 +59,16 @@ class Metrics:
         self._pool = pool
         self._written: Tally[str] = Tally()  # tokens of ended requests, by model
         self._registry = registry = CollectorRegistry()
-        self._counters = {
-            name: Counter(f"vllm:{name}", text, _MODEL, registry=registry) for name, text in _COUNTERS.items()
-        }
+        counter, histogram = partial(Counter, registry=registry), partial(Histogram, registry=registry)
+        self._counters = {name: counter(f"vllm:{name}", text, _MODEL) for name, text in _COUNTERS.items()}
         self._histograms = {
-            name: Histogram(
-                f"vllm:{name}",
-                text,
-                _MODEL,
-                registry=registry,
-                buckets=_SECONDS if "seconds" in name else _TOKENS,
-            )
+            name: histogram(f"vllm:{name}", text, _MODEL, buckets=_SECONDS if "seconds" in name else _TOKENS)
             for name, text in _HISTOGRAMS.items()
         }
-        self._successes = Counter(
-            "vllm:request_success",
-            "Requests that did not fail.",
-            [*_MODEL, "finished_reason"],
-            registry=registry,
+        self._successes = counter(
+            "vllm:request_success", "Requests that did not fail.", [*_MODEL, "finished_reason"]
         )
-        self._requests = Counter(
-            "mlxd_requests", "Ended requests.", [*_MODEL, "operation", "outcome"], registry=registry
-        )
+        self._requests = counter("mlxd_requests", "Ended requests.", [*_MODEL, "operation", "outcome"])
         registry.register(self)
         pool.observers.append(self._observe)
 
@@ -127,21 +116,23 @@ class Metrics:
         for request in status.requests:
             written[request.model] += request.completion_tokens
             (running if request.phase in ("prefill", "decode") else waiting)[request.model] += 1
-        names = {card.name for card in status.models}.union(written)
-        for family, tally in (
-            (CounterMetricFamily("vllm:generation_tokens", "Tokens written so far.", labels=_MODEL), written),
-            (
-                GaugeMetricFamily("vllm:num_requests_running", "Requests being computed.", labels=_MODEL),
-                running,
-            ),
-            (
-                GaugeMetricFamily("vllm:num_requests_waiting", "Requests queued or paused.", labels=_MODEL),
-                waiting,
-            ),
-        ):
-            for name in sorted(names):
-                family.add_metric([name], tally[name])
-            yield family
+        tokens = _counter("vllm:generation_tokens", "Tokens written so far.")
+        computed = _gauge("vllm:num_requests_running", "Requests being computed.")
+        queued = _gauge("vllm:num_requests_waiting", "Requests queued or paused.")
+        for name in sorted({card.name for card in status.models}.union(written)):
+            tokens.add_metric([name], written[name])
+            computed.add_metric([name], running[name])
+            queued.add_metric([name], waiting[name])
+        yield from (tokens, computed, queued)
+
+
+def _gauge(name: str, text: str, *labels: str) -> GaugeMetricFamily:
+    """A family with a series for each model, and for each value of the further labels."""
+    return GaugeMetricFamily(name, text, labels=[*_MODEL, *labels])
+
+
+def _counter(name: str, text: str) -> CounterMetricFamily:
+    return CounterMetricFamily(name, text, labels=_MODEL)
 
 
 def _measure(record: RequestRecord) -> dict[str, float]:
@@ -170,26 +161,17 @@ def _measure(record: RequestRecord) -> dict[str, float]:
 
 
 def _worker_metrics(status: Status) -> Iterator[Metric]:
-    loaded = GaugeMetricFamily("mlxd_model_loaded", "1 if the model is ready.", labels=_MODEL)
-    memory = GaugeMetricFamily("mlxd_model_memory_bytes", "Memory of a worker.", labels=[*_MODEL, "use"])
-    cache = GaugeMetricFamily(
-        "vllm:kv_cache_usage_perc",
-        "Share of a worker's room that running requests hold, 0 to 1.",
-        labels=_MODEL,
-    )
-    preemptions = CounterMetricFamily(
-        "vllm:num_preemptions", "Requests paused to free memory.", labels=_MODEL
-    )
+    loaded = _gauge("mlxd_model_loaded", "1 if the model is ready.")
+    memory = _gauge("mlxd_model_memory_bytes", "Memory of a worker.", "use")
+    cache = _gauge("vllm:kv_cache_usage_perc", "Share of a worker's room that running requests hold, 0 to 1.")
+    preemptions = _counter("vllm:num_preemptions", "Requests paused to free memory.")
     for card in status.models:
         loaded.add_metric([card.name], card.state is State.READY)
     for name, card in {card.worker: card for card in status.models}.items():  # names can share a worker
         if card.info and (stats := card.stats):
             weights = card.info.weight_bytes
-            for use, size in (
-                ("weights", weights),
-                ("requests", stats.live_bytes),
-                ("prefixes", stats.prefix_bytes),
-            ):
+            sizes = {"weights": weights, "requests": stats.live_bytes, "prefixes": stats.prefix_bytes}
+            for use, size in sizes.items():
                 memory.add_metric([name, use], size)
             cache.add_metric([name], stats.live_bytes / max(1, stats.memory_budget - weights))
             preemptions.add_metric([name], stats.preemptions)
@@ -197,15 +179,10 @@ def _worker_metrics(status: Status) -> Iterator[Metric]:
 
 
 def _split_metrics(status: Status) -> Iterator[Metric]:
-    labels = [*_MODEL, "node"]
-    ready = GaugeMetricFamily(
-        "mlxd_part_ready", "1 if a Mac's part is ready.", labels=[*labels, "split", "link", "layers"]
-    )
-    memory = GaugeMetricFamily("mlxd_part_memory_bytes", "Memory of a Mac's part.", labels=[*labels, "use"])
-    delay = GaugeMetricFamily("mlxd_node_round_trip_seconds", "Of the last heartbeat.", labels=labels)
-    traffic = {
-        name: CounterMetricFamily(f"mlxd_plan_{name}", text, labels=_MODEL) for name, text in _TRAFFIC.items()
-    }
+    ready = _gauge("mlxd_part_ready", "1 if a Mac's part is ready.", "node", "split", "link", "layers")
+    memory = _gauge("mlxd_part_memory_bytes", "Memory of a Mac's part.", "node", "use")
+    delay = _gauge("mlxd_node_round_trip_seconds", "Of the last heartbeat.", "node")
+    traffic = {name: _counter(f"mlxd_plan_{name}", text) for name, text in _TRAFFIC.items()}
     for name, card in {card.worker: card for card in status.models}.items():
         for part in card.parts:
             own = [name, part.node or "leader"]

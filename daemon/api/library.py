@@ -32,9 +32,8 @@ _SUCCESS = {"status": "success"}
 
 class PullRequest(OllamaModelRequest):
     stream: bool = True
-    force: bool = (
-        False  # download it even if it cannot fit or load, and check its files even if it is on offer
-    )
+    # Download it even if it cannot fit or load, and check its files even if it is on offer.
+    force: bool = False
 
 
 async def pull(request: web.Request, body: PullRequest) -> web.StreamResponse:

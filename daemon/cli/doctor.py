@@ -15,7 +15,7 @@ from typing import Literal
 import click
 
 from ...protocol.cache_folder import keep_free
-from ..config.budget import guess_floor, machine_budget
+from ..config.budget import guess_floor
 from ..config.builder import build_catalog
 from ..config.catalog import Catalog
 from ..config.file import ConfigError, read_config
@@ -24,6 +24,7 @@ from ..config.network import check_exposure
 from ..config.schema import Config
 from ..config.units import format_size
 from ..home import Home
+from ..library.fit import memory_budget
 from ..mac import ON_MAC
 from ..service import ServiceError, launchctl
 from ..service.job import read_plist
@@ -122,7 +123,7 @@ def _config(config: Config, home: Home) -> Finding:
 
 def _models(config: Config, home: Home) -> Iterator[Finding]:
     catalog = build_catalog(config, home)
-    budget = config.memory_budget or machine_budget()
+    budget = memory_budget(config)
     if count := len(catalog.models):
         yield Finding(
             "models", "ok", f"{count} on this machine, and {format_size(budget)} of memory for them"

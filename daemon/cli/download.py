@@ -5,15 +5,8 @@ import sys
 from contextlib import ExitStack
 
 import click
+from rich import progress
 from rich.console import Console
-from rich.progress import (
-    BarColumn,
-    DownloadColumn,
-    Progress,
-    TextColumn,
-    TimeRemainingColumn,
-    TransferSpeedColumn,
-)
 
 from ..config.file import read_config
 from ..config.units import format_size
@@ -49,15 +42,19 @@ def no_models_yet() -> str:
 
 def _download(name: str, budget: int, force: bool, drafter: bool) -> Done:
     console = Console(stderr=True)
-    columns = BarColumn(), DownloadColumn(), TransferSpeedColumn(), TimeRemainingColumn()
-    title = TextColumn("{task.description}", markup=False)
+    bar = progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.DownloadColumn(),
+        progress.TransferSpeedColumn(),
+        progress.TimeRemainingColumn(),
+        console=console,
+        transient=True,
+        disable=not console.is_terminal,
+    )
     cleanup = ExitStack()
     cleanup.callback(sweep_partial_files)  # after the child has ended, however it did
-    with (
-        cleanup,
-        Progress(title, *columns, console=console, transient=True, disable=not console.is_terminal) as bar,
-        child(pull_command(name, budget, force, drafter), stdout=subprocess.PIPE) as process,
-    ):
+    with cleanup, bar, child(pull_command(name, budget, force, drafter), stdout=subprocess.PIPE) as process:
         assert process.stdout
         task = bar.add_task(printable(name), total=None)
         while not isinstance(report := read_report(process.stdout.readline()), Done):

@@ -35,8 +35,9 @@ def _run(action: str, name: str, budget: str = "0", drafter: str = "") -> Done:
             raise NotFound(f"{name} has been deleted already")
         return Done(str(stored.repository), remove(stored, Home.find()))
     pulled = pull(name, int(budget), action == "force", _report)
-    model, note = pulled.checkpoint, drafter and pull_drafter(name, pulled.checkpoint, int(budget), _report)
-    return Done(str(model.folder), model.size, pulled.name, pulled.notes + ([note] if note else []))
+    if drafter and (note := pull_drafter(name, pulled.checkpoint, int(budget), _report)):
+        pulled.notes.append(note)
+    return Done(str(pulled.checkpoint.folder), pulled.checkpoint.size, pulled.name, pulled.notes)
 
 
 signal.signal(signal.SIGINT, signal.SIG_DFL)

@@ -31,7 +31,7 @@ class ErrorReport(msgspec.Struct, tag=True):
 
 
 def pull_command(name: str, budget: int, force: bool, drafter: bool = True) -> list[str]:
-    return _command("force" if force else "pull", name, str(budget), *["drafter"] * drafter)
+    return _command("force" if force else "pull", name, str(budget), "drafter" if drafter else "")
 
 
 def remove_command(name: str) -> list[str]:

@@ -130,9 +130,8 @@ def find_model(name: str, budget: int) -> RemoteModel:
     except GatedRepoError:
         raise
     except RepositoryNotFoundError:
-        advice = (". If it is private, set HF_TOKEN" if "/" in name else "") + _alternatives(
-            repository, budget
-        )
+        advice = ". If it is private, set HF_TOKEN" if "/" in name else ""
+        advice += _alternatives(repository, budget)
         raise NotFound(f"Hugging Face has no model {repository}{advice}") from None
     try:
         return _select(name, commit, partial(read_remote_json, repository, commit))

@@ -62,7 +62,10 @@ def stored_variants(repository: str) -> set[str]:
 
 
 def find_stored(name: str) -> StoredModel | None:
-    """The name is looked up, and never made into a path. A repository's last variant stands for all of it."""
+    """The name is looked up, so that it cannot point outside the cache.
+
+    A variant with nothing else beside it stands for its whole repository.
+    """
     repository, variant = split_name(name)
     if not (folder := downloaded().get(repository)):
         return None
