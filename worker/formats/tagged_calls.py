@@ -5,9 +5,6 @@ decides what was meant.
 """
 
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from functools import cached_property
 from itertools import islice
 from typing import Any
 
@@ -16,7 +13,7 @@ from ..steering.schema import TYPES, allowed_types, declared_keys, json_type, me
 from ..steering.schema_rules import SchemaRules
 from .calls import ArgumentLayout, Call
 from .cursor import Found, Reading
-from .markers import KEY, SLOT, SYMBOL, trailing_space, without_one_tag
+from .markers import KEY, SLOT, SYMBOL, trailing_space
 from .tagged_repair import Repair, Tags, key_of
 from .tagged_values import TaggedValue
 
@@ -27,48 +24,21 @@ _FULL_REPAIRS = 8
 _LOOKAHEAD_CALLS = 4
 
 
-@dataclass(frozen=True)
-class TaggedArguments(ArgumentLayout):
-    header: str  # from the start of an argument to its value
-    closer: str
-    separator: str = ""
-    typed_headers: Mapping[str, str] = field(default_factory=dict)  # for other types, where they differ
-    wrapper: tuple[str, str] | None = None  # around a string that holds tags, such as CDATA
-    item_key: str = ""  # arrays and objects are nested tags, and this is an array item's key
-    quoted: bool = False  # strings are JSON too
+class TaggedArguments(Tags, ArgumentLayout):
     name = "tagged arguments"
 
     @property
     def texts(self) -> tuple[str, ...]:
         return self.header, self.closer, self.separator, *self.typed_headers.values()
 
-    @cached_property
-    def tags(self) -> Tags:
-        headers = tuple(dict.fromkeys((self.header, *self.typed_headers.values())))
-        key_open = self.header.partition(KEY)[0]
-        slips = [slip for header in headers for slip in without_one_tag(header) if slip.startswith(key_open)]
-        if len(headers) > 1:
-            slips.append(key_open + KEY + '">')  # the attribute that gives the type was left out
-        keyless = tuple(header.removeprefix(key_open) for header in headers)
-        return Tags(
-            (*headers, *slips),
-            keyless,
-            key_open,
-            self.closer,
-            self.separator,
-            self.wrapper,
-            self.item_key,
-            self.quoted,
-        )
-
     # Reading
 
     def read(self, call: Call) -> Reading[None]:
-        cursor, tags = call.cursor, self.tags
+        cursor = call.cursor
         yield from cursor.skip()
-        found = yield from cursor.accept(*tags.headers)
+        found = yield from cursor.accept(*self.headers)
         if found is None and (yield from cursor.sees_one_of(declared_keys(call.schema))):
-            found = yield from cursor.accept(*tags.keyless_headers)
+            found = yield from cursor.accept(*self.keyless_headers)
         if found is None and not (
             call.name in call.tools.schemas or (yield from cursor.peek(call.calls.tail))
         ):
@@ -89,22 +59,22 @@ class TaggedArguments(ArgumentLayout):
         elif header.text in self.typed_headers.values() and types != {"string"}:
             kinds = [kind for kind, typed in self.typed_headers.items() if typed == header.text]
             schema, types = (schema if self.item_key else {"type": kinds}), set(kinds)
-        return TaggedValue(self.tags, call, key, schema, types)
+        return TaggedValue(self, call, key, schema, types)
 
     def _read_value(
         self, call: Call, value: TaggedValue, header: Found, keys: list[str]
     ) -> Reading[Found | None]:
         """Returns the header of the next argument, if there is one."""
-        cursor, tags, calls = call.cursor, self.tags, call.calls
+        cursor, calls = call.cursor, call.calls
         yield from cursor.accept(trailing_space(header.text), exact=True)
         if self.wrapper and (yield from cursor.accept(self.wrapper[0], exact=True)):
             yield from cursor.seek((self.wrapper[1] + self.closer,), value.write)
             cursor.take(len(self.wrapper[1]))
-        doubtful = (tags.closer, tags.key_open, *self._closer_tokens(call), *filter(str.strip, calls.tails))
+        doubtful = (self.closer, self.key_open, *self._closer_tokens(call), *filter(str.strip, calls.tails))
         found = yield from cursor.seek(doubtful, value.write)
-        if found.text == tags.closer:
+        if found.text == self.closer:
             closer = cursor.take(len(found.raw)) + (yield from cursor.skip())
-            if following := (yield from cursor.accept(*(self.separator + text for text in tags.headers))):
+            if following := (yield from cursor.accept(*(self.separator + text for text in self.headers))):
                 value.end()
                 return Found(following.text.removeprefix(self.separator), following.match)
             if (yield from cursor.peek(*(calls.tail + start for start in calls.next_starts))):
@@ -116,7 +86,7 @@ class TaggedArguments(ArgumentLayout):
         cursor.repairs += 1
         end = len(text) if cursor.repairs <= _FULL_REPAIRS else _end_of_lookahead(call, text)
         cursor.put_back(text[end:])
-        first, *others, rest = Repair(tags, call, keys, text[:end]).arguments()
+        first, *others, rest = Repair(self, call, keys, text[:end]).arguments()
         value.write(first.value)
         value.end(first.closed)
         for argument in others:

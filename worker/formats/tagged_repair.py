@@ -6,27 +6,48 @@ refused if a value seems to have swallowed an argument or a call.
 """
 
 import re
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
 
 from ..steering.schema import declared_keys, required_keys
 from .calls import Call
 from .cursor import Found
-from .markers import SYMBOL, Markers, trailing_space
+from .markers import KEY, SYMBOL, Markers, trailing_space, without_one_tag
 
 _LAST_CLOSING_TAG = re.compile(r"</([\w.-]{1,64})(=[\w.-]{0,64})?>?\s{0,8}\Z")
 
 
 @dataclass(frozen=True)
 class Tags:
-    headers: tuple[str, ...]  # those with a tag forgotten come last
-    keyless_headers: tuple[str, ...]  # with the tag before the key forgotten
-    key_open: str
+    header: str  # from the start of an argument to its value
     closer: str
-    separator: str
-    wrapper: tuple[str, str] | None
-    item_key: str
-    quoted: bool
+    separator: str = ""
+    typed_headers: Mapping[str, str] = field(default_factory=dict)  # for other types, where they differ
+    wrapper: tuple[str, str] | None = None  # around a string that holds tags, such as CDATA
+    item_key: str = ""  # arrays and objects are nested tags, and this is an array item's key
+    quoted: bool = False  # strings are JSON too
+
+    @cached_property
+    def key_open(self) -> str:
+        return self.header.partition(KEY)[0]
+
+    @cached_property
+    def headers(self) -> tuple[str, ...]:
+        """The ways to write a header. Those with a part forgotten come last."""
+        whole = self._whole_headers()
+        slips = [slip for each in whole for slip in without_one_tag(each) if slip.startswith(self.key_open)]
+        if len(whole) > 1:
+            slips.append(self.key_open + KEY + '">')  # the attribute that gives the type was left out
+        return *whole, *slips
+
+    @cached_property
+    def keyless_headers(self) -> tuple[str, ...]:
+        """The headers with the tag before the key forgotten."""
+        return tuple(header.removeprefix(self.key_open) for header in self._whole_headers())
+
+    def _whole_headers(self) -> list[str]:
+        return list(dict.fromkeys((self.header, *self.typed_headers.values())))
 
     def children(self, markers: Markers, text: str) -> list[tuple[str, str]] | None:
         """The keys and texts of nested tags, or None if the text is not made of them."""
