@@ -1,23 +1,21 @@
-"""Work that is too slow for a worker's loop, such as tokenizing. Only the main thread calls `Background`."""
+"""Work that is too slow for a worker's loop, such as tokenizing. Only the main thread calls this module."""
 
 import sys
 import threading
-import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from enum import Enum, auto
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from ..protocol.cancellation import run_cancellable
 from ..protocol.generation import Chat, Prompt
-from ..protocol.heap import limit_thread_heaps, release_soon
+from ..protocol.heap import limit_thread_heaps
 from .link import Link
 
 T = TypeVar("T")
 
 # A step lets go of the GIL at each wait for MLX. Beside a template, getting it back takes 5 ms by default.
 _SWITCH_SECONDS = 0.001
-_LARGE_WORK_SECONDS = 0.1  # quicker work cannot have touched much memory
 
 
 class Lane(Enum):
@@ -48,7 +46,7 @@ class Background:
         limit_thread_heaps()
         self._link, self._fail = link, fail
         self._lanes = {lane: ThreadPoolExecutor(count, lane.name.lower()) for lane, count in _THREADS.items()}
-        self._pending: dict[int, tuple[Future[Any], threading.Event]] = {}
+        self._pending: dict[int, threading.Event] = {}  # set to cancel the work
 
     def __len__(self) -> int:
         return len(self._pending)
@@ -69,29 +67,14 @@ class Background:
             except Exception as error:
                 self._fail(request, error)
 
-        cancelled = threading.Event()
-        future = self._link.offload(self._lanes[lane], lambda: run_work(work, cancelled), finish)
-        self._pending[request] = future, cancelled
+        cancelled = self._pending[request] = threading.Event()
+        self._link.offload(self._lanes[lane], lambda: run_cancellable(work, cancelled), finish)
 
     def cancel(self, request: int) -> None:
         """Work that has started stops at its next `raise_if_cancelled`."""
-        if request in self._pending:
-            future, cancelled = self._pending.pop(request)
-            future.cancel()
+        if cancelled := self._pending.pop(request, None):
             cancelled.set()
 
     def close(self) -> None:
-        for request in list(self._pending):
-            self.cancel(request)
         for threads in self._lanes.values():
             threads.shutdown(wait=False, cancel_futures=True)
-
-
-def run_work(work: Callable[[], T], cancelled: threading.Event) -> T:
-    """Call on a background thread. It stops once `cancelled` is set, and its memory is then given back."""
-    began = time.monotonic()
-    try:
-        return run_cancellable(work, cancelled)
-    finally:
-        if time.monotonic() - began > _LARGE_WORK_SECONDS:
-            release_soon()

@@ -7,11 +7,10 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
-from ...protocol.cancellation import raise_if_cancelled
+from ...protocol.cancellation import raise_if_cancelled, run_cancellable
 from ...protocol.errors import RequestError
 from ...protocol.events import Delta, Failed, Finished, Piece, RequestEvent
 from ...protocol.generation import Chat, Generation, Message
-from ..background import run_work
 from ..link import Link
 from ..scheduler.scheduler import Scheduler
 from ..sequence import PREFETCH_ID, Request
@@ -103,7 +102,9 @@ class NextTurnPrefetcher:
 
         def render() -> Request:
             called_off.wait(_QUIET_SECONDS)
-            return run_work(lambda: next_prompt(turn.generation, turn.chat, reply, prepare), called_off)
+            return run_cancellable(
+                lambda: next_prompt(turn.generation, turn.chat, reply, prepare), called_off
+            )
 
         def submit(rendered: Future[Request]) -> None:
             if called_off.is_set():
