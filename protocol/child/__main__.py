@@ -7,6 +7,7 @@ import resource
 import signal
 import sys
 import threading
+import traceback
 from contextlib import suppress
 from typing import Any, BinaryIO
 
@@ -25,7 +26,7 @@ def _receive(calls: "queue.SimpleQueue[Call]") -> None:
     except EOFError:
         pass
     except Exception:
-        sys.excepthook(*sys.exc_info())
+        traceback.print_exc()
     os._exit(1)
 
 

@@ -22,21 +22,22 @@ REMARK = BREAK + "\ufdd3{}" + BREAK
 class Escaper:
     def __init__(self, controls: Collection[str]) -> None:
         by_first = groupby(sorted(controls), key=lambda text: text[0])
-        openers = [f"{re.escape(first)}(?={any_of(text[1:] for text in group)})" for first, group in by_first]
-        self._opener = re.compile("|".join(openers) or "(?!)")
+        self._openers = {  # for each first character, the places where it opens a control token
+            first: re.compile(f"{re.escape(first)}(?={any_of(text[1:] for text in group)})")
+            for first, group in by_first
+        }
         # A template may put its own brackets, or a neighbouring string, against either end of a string.
         self._insides = {
             inside for text in controls for inside in (text[1:-1], text[1:-1].lstrip("/")) if inside
         }
         self._beginnings = {text[:end] for text in controls for end in range(1, len(text))}
-        self._firsts = {text[0] for text in controls}
         self._longest = max(map(len, controls), default=0)
 
     def text(self, text: str) -> str:
         text = keep_breaks(text)
-        firsts = [first for first in self._firsts if first in text]  # far quicker than the pattern
-        if firsts:
-            text = self._opener.sub(_with_break, text)
+        firsts = [first for first in self._openers if first in text]  # far quicker than the pattern
+        for first in firsts:
+            text = self._openers[first].sub(first.replace("\\", r"\\") + BREAK, text)
         inside = text[: self._longest].partition(">")[0]
         if inside in self._insides:
             text = inside + BREAK + text[len(inside) :]
@@ -56,10 +57,6 @@ class Escaper:
         if isinstance(value, list | tuple):
             return [self.data(item) for item in value]
         return value
-
-
-def _with_break(opener: re.Match[str]) -> str:
-    return opener[0] + BREAK
 
 
 def keep_breaks(text: str) -> str:
