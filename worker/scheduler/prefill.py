@@ -16,7 +16,8 @@ from .passes import ScheduledPass
 _PREFETCH_WIDTHS = (512, 256, 128, 64, 32, 16, 8)
 # A request that arrives during a prefetch waits for the end of its chunk. So that nobody notices, a chunk
 # lasts as long as a few decoding steps, within these bounds in seconds.
-_PREFETCH_STEPS, _SHORTEST_PREFETCH, _LONGEST_PREFETCH = 4, 0.1, 0.5
+# With four steps, a slow Mac got chunks of 8 tokens, which prefill half as fast as chunks of 32.
+_PREFETCH_STEPS, _SHORTEST_PREFETCH, _LONGEST_PREFETCH = 8, 0.1, 0.5
 
 
 class PrefillPlanner:
