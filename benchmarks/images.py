@@ -27,7 +27,7 @@ from PIL import Image, ImageDraw
 
 from mlxd.daemon.cli.bench.workloads import Target
 from mlxd.daemon.cli.client import Daemon
-from mlxd.worker.blas import load_fast_blas
+from mlxd.worker.runtime.blas import load_fast_blas
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support.server import Server, free_port, wait_until

@@ -31,7 +31,6 @@ sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 
 import limit_cases
 from limit_cases import CHAT, CONTEXT, Case, chat
-
 from support import vision
 from support.server import Server, model_tables
 from timed import models

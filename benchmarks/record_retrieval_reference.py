@@ -28,7 +28,7 @@ def main() -> None:
             else:
                 outputs = CrossEncoder(folder).predict([(QUERY, text) for text in TEXTS], batch_size=1)
             lines.append(f'  "{name}": {json.dumps(outputs.astype(float).round(6).tolist())}')
-    (TESTS / "worker/retrieval/reference.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    (TESTS / "worker/services/retrieval/reference.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 if __name__ == "__main__":

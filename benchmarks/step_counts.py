@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-from mlxd.worker.blas import load_fast_blas
+from mlxd.worker.runtime.blas import load_fast_blas
 
 load_fast_blas()
 sys.path.append(str(Path(__file__).parent.parent / "tests"))

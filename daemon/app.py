@@ -6,7 +6,7 @@ from aiohttp.typedefs import Handler
 from .api import admin, routes
 from .api.errors import error_middleware
 from .api.guards import add_cors_headers, guard_middleware
-from .config.live import LIVE_CONFIG, LiveConfig
+from .catalog.live import LIVE_CONFIG, LiveConfig
 from .pool import POOL, Pool
 from .web import add_routes as add_page_routes
 

@@ -19,7 +19,7 @@ from aiohttp import web
 
 from ..protocol.heap import limit_thread_heaps
 from .app import build_app
-from .config.live import LiveConfig
+from .catalog.live import LiveConfig
 from .config.schema import Config
 from .home import Home, StartError, under_launchd
 from .logs import start_logging

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from mlxd.worker.blas import load_fast_blas
+from mlxd.worker.runtime.blas import load_fast_blas
 from support import echo
 from support.checkpoint import FAMILIES
 from support.server import Server

@@ -15,9 +15,9 @@ from ..protocol.checkpoint import stamp_checkpoint
 from ..protocol.codec import VERSION, installed_version
 from ..protocol.commands import Load
 from ..protocol.events import Hello, LoadFailed, Ready
-from .blas import load_fast_blas
-from .link import Link
-from .service import Service, serve
+from .runtime.blas import load_fast_blas
+from .runtime.link import Link
+from .runtime.loop import Service, serve
 
 _ORPHAN_GRACE_SECONDS = 3  # time to finish writing the disk cache
 
@@ -36,21 +36,21 @@ def _import_ahead() -> None:
     load_fast_blas()  # before anything imports MLX
     gc.disable()  # imports make no garbage, and each collection would walk all that they have made
     with suppress(Exception):  # the load meets the same error, and reports it
-        importlib.import_module(".generation", __package__)
+        importlib.import_module(".services.generation", __package__)
     gc.freeze()
     gc.enable()
 
 
 def _start(load: Load, link: Link) -> Service:
     if load.part and load.part.rank:
-        from .split.rank import RankService
+        from .distributed.rank import RankService
 
         return RankService(load, link)
     if load.kind == "generate":
-        from .generation import GenerationService
+        from .services.generation import GenerationService
 
         return GenerationService(load, link)
-    from .retrieval.service import RetrievalService
+    from .services.retrieval.service import RetrievalService
 
     return RetrievalService(load, link)
 

@@ -162,14 +162,14 @@ def _no_spare(host: object, sequences: list[object], capacity: int) -> tuple[int
 @dataclass(frozen=True)
 class Heuristic:
     what: str
-    target: str  # a constant or a method, under mlxd.worker
+    target: str  # a constant or a method, under mlxd.worker.engine
     off: object  # what takes its place
     scenario: Callable[[int], float]
 
     def compare(self, seeds: int = _SEEDS) -> tuple[float, float]:
         """The scenario's mean seconds with the heuristic, and without it."""
         on = mean(map(self.scenario, range(seeds)))
-        with patch(f"mlxd.worker.{self.target}", self.off):
+        with patch(f"mlxd.worker.engine.{self.target}", self.off):
             return on, mean(map(self.scenario, range(seeds)))
 
 

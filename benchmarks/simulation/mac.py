@@ -9,13 +9,13 @@ from typing import Any
 
 from mlxd.protocol.commands import Load
 from mlxd.protocol.events import Channel, Delta, Failed, Finished, Piece, RequestEvent, Usage
+from mlxd.worker.engine.scheduler.scheduler import Scheduler
+from mlxd.worker.engine.sequence import Request
 from mlxd.worker.plan.budget import context_for
 from mlxd.worker.plan.images import PromptImages
 from mlxd.worker.plan.sampling import SamplingParams
 from mlxd.worker.plan.spans import cache_keys
 from mlxd.worker.plan.spec import DrafterSpec, Pressure
-from mlxd.worker.scheduler.scheduler import Scheduler
-from mlxd.worker.sequence import Request
 
 from .models import Architecture, working_set
 from .runner import SimulatedRunner, extend, next_token

@@ -7,9 +7,9 @@ from aiohttp import web
 from pydantic import Field
 
 from ...protocol.errors import RequestError
-from ..config.checkpoint import Unusable
+from ..catalog.checkpoint import Unusable
+from ..catalog.live import LIVE_CONFIG
 from ..config.file import ConfigError
-from ..config.live import LIVE_CONFIG
 from ..library.names import is_offered
 from ..pool import POOL
 from ..pool.records import State

@@ -9,7 +9,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from ...protocol.errors import Fault, RequestError
-from ..config.live import LIVE_CONFIG
+from ..catalog.live import LIVE_CONFIG
 from ..config.network import as_address, is_loopback
 from ..config.schema import Config
 

@@ -13,7 +13,7 @@ from yarl import URL
 from ...protocol.errors import RequestError
 from ...protocol.generation import Chat, Image, Prompt
 from ...protocol.vision import MAX_IMAGES, image_error, image_note
-from ..config.live import LIVE_CONFIG
+from ..catalog.live import LIVE_CONFIG
 from ..pool import POOL
 from .fetch import Fetcher, NotFetched
 

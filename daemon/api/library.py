@@ -10,8 +10,8 @@ from typing import Any
 from aiohttp import web
 
 from ...protocol.errors import Fault, RequestError
-from ..config.checkpoint import Unusable
-from ..config.live import LIVE_CONFIG
+from ..catalog.checkpoint import Unusable
+from ..catalog.live import LIVE_CONFIG
 from ..library import LibraryError, NotFound, Unsuitable
 from ..library.child import Done, DownloadProgress, pull_command, read_report, remove_command
 from ..library.names import hub_name, is_offered, split_name

@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 from aiohttp import HttpVersion11, web
 
 from ...protocol.errors import Fault, RequestError
-from ..config.live import LIVE_CONFIG
+from ..catalog.live import LIVE_CONFIG
 from ..config.network import is_loopback
 from ..home import OWNER_KEY_HEADER
 

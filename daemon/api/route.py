@@ -7,7 +7,7 @@ from typing import Literal
 from aiohttp import web
 
 from ...protocol.heap import release_if_large
-from ..config.live import LIVE_CONFIG
+from ..catalog.live import LIVE_CONFIG
 from .body import Body, read_body
 from .fields import ModelFields
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from aiohttp import web
 
 from ..pool import POOL
-from ..pool.watched import Trace
+from ..pool.requests.watched import Trace
 from .owner import require_owner_key
 from .wire import JSON_LINES, json_line
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import click
 
 from ...protocol.cache_folder import ENTRY_SUFFIX, LABEL_FILE
-from ..config.discovery import find_models, search_folders
+from ..catalog.discovery import find_models, search_folders
 from ..config.file import read_config
 from ..config.units import format_size
 from ..home import Home

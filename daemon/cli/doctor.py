@@ -15,11 +15,11 @@ from typing import Literal
 import click
 
 from ...protocol.cache_folder import keep_free
-from ..config.budget import guess_floor
-from ..config.builder import build_catalog
-from ..config.catalog import Catalog
+from ..catalog.budget import guess_floor
+from ..catalog.builder import build_catalog
+from ..catalog.catalog import Catalog
+from ..catalog.formats import describe_models
 from ..config.file import ConfigError, read_config
-from ..config.formats import describe_models
 from ..config.network import check_exposure
 from ..config.schema import Config
 from ..config.units import format_size
@@ -36,7 +36,7 @@ from .splits import check_splits, describe_part
 
 _COLOURS = {"ok": "green", "warning": "yellow", "error": "red"}
 _TRY_MLX = """
-from mlxd.worker.blas import load_fast_blas
+from mlxd.worker.runtime.blas import load_fast_blas
 blas = load_fast_blas()
 import json, mlx.core as mx
 mx.eval(mx.ones((8, 8)) @ mx.ones((8, 8)))

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 import click
 
-from ..config.builder import build_catalog
-from ..config.catalog import Catalog
+from ..catalog.builder import build_catalog
+from ..catalog.catalog import Catalog
 from ..config.file import read_config
 from ..config.units import format_size
 from ..home import Home

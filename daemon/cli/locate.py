@@ -6,10 +6,10 @@ from pathlib import Path
 
 import click
 
-from ..config.builder import build_catalog
-from ..config.catalog import ServedModel
-from ..config.checkpoint import Unusable, read_checkpoint
-from ..config.discovery import find_models, search_folders
+from ..catalog.builder import build_catalog
+from ..catalog.catalog import ServedModel
+from ..catalog.checkpoint import Unusable, read_checkpoint
+from ..catalog.discovery import find_models, search_folders
 from ..config.file import read_config, suggestion
 from ..home import Home
 from ..library import LibraryError

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from ..config.builder import build_catalog
+from ..catalog.builder import build_catalog
 from ..config.file import read_config
 from ..config.units import format_size, parse_duration
 from ..home import Home

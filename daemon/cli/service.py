@@ -8,8 +8,8 @@ from typing import Any
 
 import click
 
+from ..catalog.live import PATH_FLAGS, LiveConfig
 from ..config.file import parse_config, read_text
-from ..config.live import PATH_FLAGS, LiveConfig
 from ..home import Home
 from ..node.server import secret_or_refuse
 from ..service import launchctl

@@ -7,10 +7,10 @@ import click
 import msgspec
 
 from ...protocol.errors import RequestError
-from ..config.builder import build_catalog
-from ..config.catalog import CommandLine
+from ..catalog.builder import build_catalog
+from ..catalog.catalog import CommandLine
+from ..catalog.formats import describe_models
 from ..config.file import read_config
-from ..config.formats import describe_models
 from ..config.units import format_size
 from ..home import Home
 from ..library.facts import guess_context, guess_drafters

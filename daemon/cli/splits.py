@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Iterator
 from typing import Any
 
-from ..config.catalog import Catalog, ServedModel
+from ..catalog.catalog import Catalog, ServedModel
 from ..config.schema import Config
 from ..config.units import format_size
 from ..split import SplitError

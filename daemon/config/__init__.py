@@ -1,1 +1,1 @@
-"""What the owner asked for: `config.toml`, the command line, and the models that they offer."""
+"""`config.toml`: its keys, how it is read, and what a profile does to a request."""

@@ -8,9 +8,9 @@ from huggingface_hub.errors import HfHubHTTPError, HFValidationError, Repository
 
 from ...protocol.checkpoint import read_json
 from ...protocol.drafters import drafter_kind, own_head_files, possible_kinds, why_mismatched
-from ..config.checkpoint import Checkpoint
-from ..config.discovery import find_models, hugging_face_cache
-from ..config.drafters import DrafterFinder, base_name
+from ..catalog.checkpoint import Checkpoint
+from ..catalog.discovery import find_models, hugging_face_cache
+from ..catalog.drafters import DrafterFinder, base_name
 from ..config.units import format_size
 from . import LibraryError, Unsuitable, hub
 from .fit import why_too_large

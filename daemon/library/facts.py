@@ -5,8 +5,8 @@ from pathlib import Path
 from ...protocol.checkpoint import read_json
 from ...protocol.commands import Load
 from ...protocol.drafters import drafter_kind, own_head_files
-from ..config.budget import guess_tokens
-from ..config.catalog import ServedModel
+from ..catalog.budget import guess_tokens
+from ..catalog.catalog import ServedModel
 
 
 def guess_context(model: ServedModel, budget: int) -> int | None:

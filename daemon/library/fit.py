@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ..config.budget import guess_floor, machine_budget
+from ..catalog.budget import guess_floor, machine_budget
 from ..config.schema import Config
 from ..config.units import format_size
 

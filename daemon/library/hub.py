@@ -22,10 +22,10 @@ from huggingface_hub.errors import GatedRepoError, HFValidationError, Repository
 from huggingface_hub.utils import httpx
 
 from ...protocol.checkpoint import IncompleteCheckpoint, read_json, select_files
-from ..config.architectures import why_unsupported
-from ..config.checkpoint import loaded_bytes
+from ..catalog.architectures import why_unsupported
+from ..catalog.checkpoint import loaded_bytes
+from ..catalog.variants import variants_among
 from ..config.units import format_size
-from ..config.variants import variants_among
 from . import LibraryError, NotFound
 from .fit import why_too_large
 from .names import has_word, is_ollama_name, search_words, spellings, split_name

@@ -3,7 +3,7 @@
 import re
 from urllib.parse import unquote
 
-from ..config.catalog import Catalog
+from ..catalog.catalog import Catalog
 from . import LibraryError
 
 _ADDRESS = re.compile(r"(?:https?://)?(?:www\.)?(?:hf|huggingface)\.co/([^?#]*).*|hf://(.*)", re.IGNORECASE)

@@ -15,9 +15,9 @@ from huggingface_hub.errors import GatedRepoError
 from tqdm.auto import tqdm
 
 from ...protocol.drafters import drafter_kind
-from ..config.architectures import why_unsupported
-from ..config.checkpoint import Checkpoint, Unusable, loaded_bytes, read_checkpoint
-from ..config.discovery import hugging_face_cache
+from ..catalog.architectures import why_unsupported
+from ..catalog.checkpoint import Checkpoint, Unusable, loaded_bytes, read_checkpoint
+from ..catalog.discovery import hugging_face_cache
 from ..config.units import format_size
 from . import LibraryError, Unsuitable, hub
 from .fit import why_too_large

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ...protocol.checkpoint import model_files
-from ..config.discovery import find_models, hugging_face_cache, search_folders
+from ..catalog.discovery import find_models, hugging_face_cache, search_folders
 from ..config.file import suggestion
 from ..config.schema import Config
 from ..home import Home

@@ -8,14 +8,14 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from ...protocol.commands import DiskCache, Load
-from ..config.budget import machine_budget
-from ..config.catalog import ServedModel
-from ..config.live import LiveConfig
+from ..catalog.budget import machine_budget
+from ..catalog.catalog import ServedModel
+from ..catalog.live import LiveConfig
 from ..config.units import format_size
-from ..pool.launcher import Launcher
-from ..pool.lending import grant
-from ..pool.memory import Claim, plan_memory
-from ..pool.sizes import Sizes
+from ..pool.memory.lending import grant
+from ..pool.memory.planner import Claim, plan_memory
+from ..pool.memory.sizes import Sizes
+from ..pool.processes.launcher import Launcher
 from ..split import SplitError, messages, rdma
 from ..split.messages import SILENCE_SECONDS, Offer, PartState, Reply, Request, Start
 from ..split.sameness import digest_files, versions

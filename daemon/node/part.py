@@ -14,11 +14,11 @@ from msgspec.structs import replace
 
 from ...protocol.commands import Load
 from ...protocol.events import Ready
-from ..config.live import LiveConfig
-from ..pool.launcher import Launcher
-from ..pool.lending import Borrower
-from ..pool.process import Process
-from ..pool.sizes import Sizes
+from ..catalog.live import LiveConfig
+from ..pool.memory.lending import Borrower
+from ..pool.memory.sizes import Sizes
+from ..pool.processes.launcher import Launcher
+from ..pool.processes.process import Process
 from ..split.messages import SILENCE_SECONDS, PartState, Poll
 
 log = logging.getLogger(__name__)

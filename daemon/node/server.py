@@ -14,7 +14,7 @@ import zmq.asyncio
 
 from ...protocol.codec import encode
 from ...protocol.curve import guard
-from ..config.live import LiveConfig
+from ..catalog.live import LiveConfig
 from ..home import NODE_SCHEME, StartError
 from ..server import claimed_home
 from ..split import SplitError

@@ -4,7 +4,7 @@ from aiohttp import web
 
 from .pool import Pool
 from .records import ModelCard, RequestRecord
-from .stream import Stream
+from .requests.stream import Stream
 
 POOL = web.AppKey("pool", Pool)
 

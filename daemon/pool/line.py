@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from .job import Job
 from .records import State
+from .requests.job import Job
 from .worker import Worker
 
 _BRIEF_SECONDS = 1  # a loaded model that gets its memory this soon has not waited, and earns no slice

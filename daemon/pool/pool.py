@@ -14,15 +14,15 @@ from ...protocol.commands import Embed, ModelKind, Query, Rerank, Tokenize
 from ...protocol.errors import Fault, RequestError
 from ...protocol.events import Answer
 from ...protocol.generation import Generation
-from ..config.catalog import ServedModel
-from ..config.live import LiveConfig
+from ..catalog.catalog import ServedModel
+from ..catalog.live import LiveConfig
 from ..config.profile import prompt_defaults, with_defaults
 from ..mac import StayAwake
-from .job import Job, LoadJob, QueryJob
 from .records import Counters, Health, ModelCard, RequestRecord, State, Status
-from .stream import Stream
+from .requests.job import Job, LoadJob, QueryJob
+from .requests.stream import Stream
+from .requests.watched import Trace, WatchedStream
 from .supervisor import Supervisor
-from .watched import Trace, WatchedStream
 
 log = logging.getLogger(__name__)
 

@@ -15,17 +15,17 @@ from dataclasses import replace
 import msgspec
 
 from ...protocol.split import LayerSizes, Part
-from ..config.catalog import ServedModel
-from ..config.live import LiveConfig
+from ..catalog.catalog import ServedModel
+from ..catalog.live import LiveConfig
 from ..split import NodeLost, SplitError
 from ..split.client import NodeClient
 from ..split.division import Division, survey
 from ..split.local_network import with_permission_hint
 from ..split.messages import POLL_SECONDS, PartState
 from ..split.session import Session
+from .memory.sizes import Sizes
+from .processes.run import Exit
 from .records import PartCard, State
-from .run import Exit
-from .sizes import Sizes
 from .strategy import LaunchStrategy
 from .worker import Worker
 

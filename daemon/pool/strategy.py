@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from ..config.catalog import ServedModel
+from ..catalog.catalog import ServedModel
+from .memory.sizes import Sizes
+from .processes.run import Exit
 from .records import PartCard
-from .run import Exit
-from .sizes import Sizes
 
 if TYPE_CHECKING:
     from .worker import Worker

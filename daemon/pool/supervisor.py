@@ -14,17 +14,17 @@ from dataclasses import replace
 from functools import partial
 
 from ...protocol.errors import Fault, RequestError
-from ..config.budget import machine_budget
-from ..config.catalog import ServedModel, WorkerKey
-from ..config.live import LiveConfig
+from ..catalog.budget import machine_budget
+from ..catalog.catalog import ServedModel, WorkerKey
+from ..catalog.live import LiveConfig
 from ..config.units import format_size
-from .job import Job
-from .launcher import Launcher
-from .lending import grant
 from .line import Line
-from .memory import Claim, MemoryPlan, plan_memory
-from .process import STOP_SECONDS
+from .memory.lending import grant
+from .memory.planner import Claim, MemoryPlan, plan_memory
+from .processes.launcher import Launcher
+from .processes.process import STOP_SECONDS
 from .records import State
+from .requests.job import Job
 from .split import SplitLaunch
 from .strategy import LaunchStrategy
 from .waits import WaitReasons

@@ -3,9 +3,9 @@
 import logging
 from collections.abc import Callable, Iterable
 
-from .job import Job
-from .memory import MemoryPlan
+from .memory.planner import MemoryPlan
 from .records import State
+from .requests.job import Job
 from .worker import Worker
 
 log = logging.getLogger(__name__)

@@ -13,17 +13,17 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from ...protocol.events import ModelInfo, Ready, Update
-from ..config.catalog import ServedModel
-from ..config.live import LiveConfig
+from ..catalog.catalog import ServedModel
+from ..catalog.live import LiveConfig
 from .backoff import STABLE_SECONDS, Backoff
-from .job import Job
-from .launcher import Launcher
-from .lending import Borrower
-from .process import Process
-from .queue import JobQueue
+from .memory.lending import Borrower
+from .memory.sizes import Sizes
+from .processes.launcher import Launcher
+from .processes.process import Process
+from .processes.run import Exit
 from .records import SUCCESSES, State
-from .run import Exit
-from .sizes import Sizes
+from .requests.job import Job
+from .requests.queue import JobQueue
 from .strategy import LaunchStrategy
 
 T = TypeVar("T")

@@ -34,7 +34,7 @@ class Division:
 def survey(load: Load) -> LayerSizes:
     """Blocks. It needs mlx-lm, so a process of its own does the work."""
     try:
-        return run_module("mlxd.worker.split.survey", load, LayerSizes, _SURVEY_SECONDS)
+        return run_module("mlxd.worker.distributed.survey", load, LayerSizes, _SURVEY_SECONDS)
     except (OSError, subprocess.SubprocessError) as error:
         raise SplitError(f"its architecture could not be examined: {error}") from None
 

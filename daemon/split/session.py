@@ -9,7 +9,7 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from ...protocol.split import LayerSizes, Part, Peer
-from ..config.catalog import ServedModel
+from ..catalog.catalog import ServedModel
 from ..config.schema import Config
 from . import NodeLost, SplitError, rdma
 from .client import NodeClient

@@ -10,7 +10,7 @@ import sys
 import psutil
 import pytest
 
-from mlxd.daemon.config.live import LiveConfig
+from mlxd.daemon.catalog.live import LiveConfig
 from mlxd.daemon.config.schema import Config
 from mlxd.daemon.home import Home, StartError
 from mlxd.daemon.server import drain_seconds

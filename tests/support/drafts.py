@@ -1,6 +1,6 @@
 """Drafts whose choice depends on no timing."""
 
-from mlxd.worker.scheduler.drafters import DraftSource
+from mlxd.worker.engine.scheduler.drafters import DraftSource
 
 
 class Informed(DraftSource):

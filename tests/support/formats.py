@@ -10,7 +10,7 @@ import numpy as np
 from mlxd.protocol.events import Channel
 from mlxd.protocol.generation import Chat, Generation, Message, Thinking
 from mlxd.protocol.validation import check
-from mlxd.worker.frontend import Frontend
+from mlxd.worker.text.frontend import Frontend
 
 from .checkpoint import Family, make_tokenizer
 from .styles import Style

@@ -12,16 +12,16 @@ from pathlib import Path
 
 from mlxd.protocol.commands import Load
 from mlxd.protocol.split import Part, Peer
-from mlxd.worker.blas import load_fast_blas
+from mlxd.worker.runtime.blas import load_fast_blas
 
 load_fast_blas()
 
 import mlx.core as mx  # noqa: E402
 
+from mlxd.worker.distributed import group, lockstep  # noqa: E402
 from mlxd.worker.model import loading  # noqa: E402
 from mlxd.worker.model.hooks.replace import Proxy, replaced  # noqa: E402
 from mlxd.worker.plan import ops  # noqa: E402
-from mlxd.worker.split import group, lockstep  # noqa: E402
 
 
 def passes(network, tokens):

@@ -10,11 +10,11 @@ from pathlib import Path
 from mlxd.protocol.commands import Cancel, Generate, Load, SetBudget
 from mlxd.protocol.events import Channel, Delta, Failed, Finished, Logprob, Progress, Usage
 from mlxd.protocol.generation import Generation, RawTokens, Sampling
-from mlxd.worker.device import ON_GPU
-from mlxd.worker.generation import GenerationService
-from mlxd.worker.link import Link
+from mlxd.worker.engine.runner.entry_file import entry_bytes
+from mlxd.worker.model.device import ON_GPU
 from mlxd.worker.plan.ops import TOWER_KEY, features_key
-from mlxd.worker.runner.entry_file import entry_bytes
+from mlxd.worker.runtime.link import Link
+from mlxd.worker.services.generation import GenerationService
 
 from .tiny import FIRST_MARKER, VOCABULARY
 

@@ -7,9 +7,8 @@ from typing import Any
 from ...protocol.checkpoint import declared_context, shard_paths
 from ...protocol.commands import Load
 from ...protocol.split import Part
-from .. import device
 from ..plan.spec import ModelSpec
-from . import probe
+from . import device, probe
 from .hooks import images
 from .hooks.apply import apply_hooks
 from .hooks.loader import load_model

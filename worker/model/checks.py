@@ -11,10 +11,10 @@ from typing import Any
 
 import mlx.core as mx
 
-from ..cache.batch import BatchCache, Stack
-from ..cache.recurrent import RecurrentState
 from .hooks.caches import flatten, native_caches
 from .hooks.guard import require_same
+from .kv.batch import BatchCache, Stack
+from .kv.recurrent import RecurrentState
 from .network import Abilities, Network
 
 PASSES = [[11, 23, 5, 17, 8, 29, 14], [3, 20], [26]]

@@ -13,12 +13,12 @@ from ...protocol.cache_folder import FORMAT_VERSION
 from ...protocol.checkpoint import model_files
 from ...protocol.commands import Load
 from ...protocol.stamps import Stamps
-from ..cache.layer import LayerCache
 from ..plan.spec import ModelSpec
-from .adapters.library import Adapters
 from .checkpoint import load_network
 from .drafters.drafter import Drafter
 from .drafters.kinds import add_drafters, cache_templates
+from .kv.layer import LayerCache
+from .lora.library import Adapters
 from .network import Network
 
 

@@ -8,12 +8,12 @@ import mlx.core as mx
 from mlx.utils import tree_flatten
 
 from ...protocol.checkpoint import UNDECLARED_CONTEXT, declared_context
-from ..cache.attention import FullAttention
-from ..cache.layer import Pass
 from ..plan.footprint import NARROW_WIDTH, Footprint
 from ..plan.spec import ModelSpec
 from .hooks.guard import internal, optional
 from .hooks.latent import absorbed_width
+from .kv.attention import FullAttention
+from .kv.layer import Pass
 from .network import Network
 
 _MEASURED_WIDTH = 16

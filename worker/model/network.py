@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from ..cache.batch import BatchCache, Stack
-from ..cache.layer import BidirectionalMask, LayerCache
-from ..cache.opaque import OpaqueCache
 from ..plan.footprint import capacity_for
 from .hooks.caches import bundled
 from .hooks.parts import ModelParts
 from .hooks.taps import HiddenStates, tapped
+from .kv.batch import BatchCache, Stack
+from .kv.layer import BidirectionalMask, LayerCache
+from .kv.opaque import OpaqueCache
 
 
 class Abilities(NamedTuple):

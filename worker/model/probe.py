@@ -5,14 +5,14 @@ from typing import Any
 
 import mlx.core as mx
 
-from ..cache.layer import LayerCache
-from ..cache.opaque import OpaqueCache
 from ..plan.spec import ModelSpec
 from . import checks
 from .hooks import caches
 from .hooks.guard import optional
 from .hooks.miniature import miniature
 from .hooks.parts import ModelParts
+from .kv.layer import LayerCache
+from .kv.opaque import OpaqueCache
 from .measure import measure
 from .network import Abilities, Network
 from .probe_store import ProbeResult, ProbeStore

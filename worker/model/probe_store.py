@@ -12,8 +12,8 @@ import msgspec
 from ...protocol.cache_folder import probe_prefix
 from ...protocol.checkpoint import read_json, shard_paths
 from ...protocol.commands import Load
-from ..blas import load_fast_blas
 from ..plan.spec import ModelSpec
+from ..runtime.blas import load_fast_blas
 from .hooks.guard import internal
 from .network import Abilities
 

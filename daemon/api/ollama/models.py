@@ -11,9 +11,9 @@ from aiohttp import web
 from pydantic import model_validator
 
 from ....protocol.events import ModelInfo
-from ...config.catalog import WorkerKey
-from ...config.formats import describe_models
-from ...config.live import LIVE_CONFIG
+from ...catalog.catalog import WorkerKey
+from ...catalog.formats import describe_models
+from ...catalog.live import LIVE_CONFIG
 from ...pool import POOL
 from ...pool.records import ModelCard, State
 from ..body import Body

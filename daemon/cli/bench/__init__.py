@@ -5,7 +5,7 @@ from importlib.metadata import version
 
 import click
 
-from ...config.discovery import absolute
+from ...catalog.discovery import absolute
 from ...config.file import read_config
 from ...home import Home
 from ..display import json_option, print_json

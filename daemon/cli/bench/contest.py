@@ -58,7 +58,7 @@ class Plan:
             self.draft_folder and drafter_kind(read_json(self.draft_folder / "config.json")) == "draft_model"
         )
         serve = [*MLXD, "serve", str(self.folder)]
-        peer = worker_command("mlxd.worker.peer", "--model", str(self.folder))
+        peer = worker_command("mlxd.worker.runtime.peer", "--model", str(self.folder))
         return [
             Contender("mlxd", serve + draft),
             Contender("mlxd, no speculation", [*serve, "--no-speculation"]),

@@ -5,8 +5,8 @@ import pytest
 from click.testing import CliRunner
 from huggingface_hub import constants
 
+from mlxd.daemon.catalog.discovery import hugging_face_cache
 from mlxd.daemon.cli import main
-from mlxd.daemon.config.discovery import hugging_face_cache
 from support.hub import Hub
 from support.server import scratch_environment
 

@@ -9,9 +9,9 @@ import psutil
 import pytest
 from huggingface_hub import constants
 
+from mlxd.daemon.catalog.discovery import current_revision, hugging_face_cache
+from mlxd.daemon.catalog.variants import variants_among
 from mlxd.daemon.cli.locate import locate, models_on_disk
-from mlxd.daemon.config.discovery import current_revision, hugging_face_cache
-from mlxd.daemon.config.variants import variants_among
 from mlxd.daemon.library import LibraryError, NotFound
 from mlxd.daemon.library.drafters import pull_drafter
 from mlxd.daemon.library.facts import guess_drafters

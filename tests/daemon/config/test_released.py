@@ -3,7 +3,7 @@
 import json
 import math
 
-from mlxd.daemon.config.live import LiveConfig
+from mlxd.daemon.catalog.live import LiveConfig
 from mlxd.daemon.home import Home
 
 CONFIG = """

@@ -5,12 +5,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mlxd.daemon.config.builder import build_catalog
-from mlxd.daemon.config.catalog import CommandLine
+from mlxd.daemon.catalog.builder import build_catalog
+from mlxd.daemon.catalog.catalog import CommandLine
 from mlxd.daemon.config.schema import Config
 from mlxd.daemon.home import Home
-from mlxd.daemon.pool.memory import Claim, plan_memory
-from mlxd.daemon.pool.sizes import Sizes
+from mlxd.daemon.pool.memory.planner import Claim, plan_memory
+from mlxd.daemon.pool.memory.sizes import Sizes
 
 
 def claim(key, floor, needed=0, wanted=0, ceiling=100, **facts):

@@ -5,7 +5,7 @@ import signal
 import pytest
 import uvloop
 
-from mlxd.daemon.pool.process import Process
+from mlxd.daemon.pool.processes.process import Process
 
 
 def test_a_stopping_process_has_the_shortest_time_that_it_was_given(tmp_path):

@@ -5,10 +5,10 @@ import functools
 
 import pytest
 
-from mlxd.daemon.config.catalog import ServedModel
-from mlxd.daemon.pool import queue as queue_module
-from mlxd.daemon.pool.queue import JobQueue
-from mlxd.daemon.pool.stream import Stream
+from mlxd.daemon.catalog.catalog import ServedModel
+from mlxd.daemon.pool.requests import queue as queue_module
+from mlxd.daemon.pool.requests.queue import JobQueue
+from mlxd.daemon.pool.requests.stream import Stream
 from mlxd.protocol.codec import decode_command
 from mlxd.protocol.commands import Cancel
 from mlxd.protocol.errors import Fault, RequestError

@@ -5,11 +5,11 @@ from subprocess import PIPE, Popen
 import pytest
 import uvloop
 
-from mlxd.daemon.config.live import LiveConfig
+from mlxd.daemon.catalog.live import LiveConfig
 from mlxd.daemon.home import Home
-from mlxd.daemon.pool.launcher import Launcher
+from mlxd.daemon.pool.processes.launcher import Launcher
+from mlxd.daemon.pool.processes.watchdog import ActivityProbe, Watchdog
 from mlxd.daemon.pool.strategy import LaunchStrategy
-from mlxd.daemon.pool.watchdog import ActivityProbe, Watchdog
 from mlxd.daemon.pool.worker import Worker
 from mlxd.protocol.events import Stats, Update
 from support.server import wait_until

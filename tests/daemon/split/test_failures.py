@@ -13,10 +13,10 @@ import psutil
 import pytest
 import zmq
 
+from mlxd.daemon.catalog.builder import build_catalog
+from mlxd.daemon.catalog.catalog import Catalog
 from mlxd.daemon.cli.children import MLXD
 from mlxd.daemon.cli.splits import check_splits
-from mlxd.daemon.config.builder import build_catalog
-from mlxd.daemon.config.catalog import Catalog
 from mlxd.daemon.config.file import parse_config
 from mlxd.daemon.config.schema import Config
 from mlxd.daemon.home import Home

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from mlxd.daemon.config.live import LiveConfig
+from mlxd.daemon.catalog.live import LiveConfig
 from mlxd.daemon.home import Home
 from mlxd.daemon.node.node import Node
 from mlxd.daemon.node.part import HostedPart

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mlxd.daemon.config.builder import build_catalog
+from mlxd.daemon.catalog.builder import build_catalog
 from mlxd.daemon.config.file import ConfigError, parse_config
 from mlxd.daemon.config.schema import Config
 from mlxd.daemon.home import Home

@@ -15,8 +15,8 @@ from safetensors.numpy import load_file, save_file
 
 from mlxd.protocol.commands import Load
 from mlxd.protocol.split import Part, Peer
+from mlxd.worker.distributed.combining import combine_footprints, scale_of
 from mlxd.worker.plan.footprint import capacity_for
-from mlxd.worker.split.combining import combine_footprints, scale_of
 from support import vision
 from support.nodes import CHECKPOINTS, Node, config, table
 from support.server import Server, wait_until

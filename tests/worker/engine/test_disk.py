@@ -10,10 +10,10 @@ import mlx.core as mx
 import pytest
 
 from mlxd.protocol.commands import DiskCache
+from mlxd.worker.engine.runner import entry_file
+from mlxd.worker.engine.runner.disk import DiskTier
+from mlxd.worker.engine.runner.store import Store
 from mlxd.worker.plan.ops import EntryKey, EntryKind
-from mlxd.worker.runner import entry_file
-from mlxd.worker.runner.disk import DiskTier
-from mlxd.worker.runner.store import Store
 from support import tiny
 from support.worker import Worker, endless, random_tokens, raw
 

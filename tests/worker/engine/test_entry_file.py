@@ -4,8 +4,8 @@ from random import Random
 
 import mlx.core as mx
 
+from mlxd.worker.engine.runner import entry_file
 from mlxd.worker.plan.ops import EntryKey, EntryKind
-from mlxd.worker.runner import entry_file
 from support import mutations
 
 

@@ -2,7 +2,7 @@
 
 import mlx.core as mx
 
-from mlxd.worker import device
+from mlxd.worker.model import device
 from support.worker import Worker, raw
 
 

@@ -6,8 +6,8 @@ import mlx.core as mx
 import pytest
 import step_counts
 
-from mlxd.worker.cache.batch import Stack
-from mlxd.worker.cache.recurrent import RecurrentState
+from mlxd.worker.model.kv.batch import Stack
+from mlxd.worker.model.kv.recurrent import RecurrentState
 from mlxd.worker.plan.ops import Regroup, Restore
 from support.worker import IN_FLIGHT, Worker
 

@@ -13,7 +13,7 @@ from mlxd.protocol.errors import Fault
 from mlxd.protocol.generation import Chat, Generation, Image, Message, Sampling
 from mlxd.protocol.vision import TOWER_WEIGHT
 from mlxd.worker.model import loading
-from mlxd.worker.vision.prompt import image_reader
+from mlxd.worker.text.images.prompt import image_reader
 from support import tiny, vision
 from support.adapters import listed, save, train
 from support.worker import Worker, raw

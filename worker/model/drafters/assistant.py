@@ -13,12 +13,12 @@ import mlx.nn as nn
 
 from ....protocol.checkpoint import read_json
 from ....protocol.drafters import drafter_weights
-from ...cache.attention import FullAttention, QuantizedAttention
-from ...cache.batch import BatchCache
-from ...weights import read_weights
 from ..hooks.loader import architecture
 from ..hooks.taps import HiddenStates
+from ..kv.attention import FullAttention, QuantizedAttention
+from ..kv.batch import BatchCache
 from ..network import Network
+from ..weights import read_weights
 from .drafter import Pick
 from .head import Head, LastHidden, view
 from .weights import fill

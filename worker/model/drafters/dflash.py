@@ -13,14 +13,14 @@ import mlx.nn as nn
 
 from ....protocol.checkpoint import read_json
 from ....protocol.drafters import drafter_weights
-from ...cache.attention import FullAttention, QuantizedAttention, SlidingAttention
-from ...cache.batch import BatchCache
 from ...plan.footprint import NARROW_WIDTH, Footprint
-from ...weights import read_weights
 from ..hooks.loader import architecture
 from ..hooks.taps import HiddenStates
+from ..kv.attention import FullAttention, QuantizedAttention, SlidingAttention
+from ..kv.batch import BatchCache
 from ..measure import score_bytes
 from ..network import Network
+from ..weights import read_weights
 from .drafter import Pick
 from .head import Head, view
 from .weights import fill

@@ -6,10 +6,10 @@ from typing import Any
 import mlx.core as mx
 
 from ....protocol.commands import Load
-from ...cache.batch import BatchCache
 from ...plan.footprint import Footprint
-from ...prompt.checkpoint import same_vocabulary
+from ...text.prompt.checkpoint import same_vocabulary
 from ..checkpoint import load_network
+from ..kv.batch import BatchCache
 from ..network import Network
 from .drafter import Drafter, Pick
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import mlx.core as mx
 
-from ...cache.batch import BatchCache
 from ...plan.footprint import MAX_PASS_WIDTH, Footprint
+from ..kv.batch import BatchCache
 from ..network import Network
 
 # From logits `[rows, count, vocabulary]` to each row's next `count` drafts, which it also keeps.

@@ -10,11 +10,11 @@ from typing import Any
 
 import mlx.core as mx
 
-from ...cache.attention import FullAttention
-from ...cache.batch import BatchCache, Stack
-from ...cache.layer import LayerCache
-from ...cache.recurrent import RecurrentState
 from ...plan.footprint import Footprint
+from ..kv.attention import FullAttention
+from ..kv.batch import BatchCache, Stack
+from ..kv.layer import LayerCache
+from ..kv.recurrent import RecurrentState
 from ..measure import nbytes
 from ..network import Network, PassObserver
 from .drafter import Drafter

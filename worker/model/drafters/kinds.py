@@ -18,12 +18,12 @@ from ....protocol.checkpoint import read_json
 from ....protocol.commands import Load
 from ....protocol.drafters import drafter_kind, drafter_weights, own_head_files, stamp_drafter, why_mismatched
 from ....protocol.stamps import Stamps
-from ...cache.batch import BatchCache
-from ...cache.layer import LayerCache
 from ...plan.budget import SHORTEST_CONTEXT, context_for
 from ...plan.footprint import Footprint, capacity_for
 from ...plan.spec import DrafterSpec, ModelSpec
 from ..checks import PASSES
+from ..kv.batch import BatchCache
+from ..kv.layer import LayerCache
 from ..measure import nbytes
 from ..network import Network
 from .assistant import Assistant

@@ -12,11 +12,11 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from ....protocol.drafters import NEXTN_TYPES, QWEN_TYPES
-from ...cache.attention import QuantizedAttention
-from ...cache.batch import BatchCache
 from ..hooks.caches import bundled, translate
 from ..hooks.guard import internal
 from ..hooks.taps import HiddenStates
+from ..kv.attention import QuantizedAttention
+from ..kv.batch import BatchCache
 from ..network import Network
 from .drafter import Pick
 from .head import Head, LastHidden, view

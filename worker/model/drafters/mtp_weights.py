@@ -7,7 +7,7 @@ from typing import Any
 import mlx.core as mx
 
 from ....protocol.drafters import head_prefix
-from ...weights import Weights, read_weights
+from ..weights import Weights, read_weights
 
 _EXPERTS = "layers.0.mlp.experts"
 _STACKED_EXPERTS = "layers.0.mlp.switch_mlp"

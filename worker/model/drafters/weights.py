@@ -3,8 +3,8 @@
 import mlx.core as mx
 import mlx.nn as nn
 
-from ...weights import Weights
 from ..hooks.loader import quantize_like
+from ..weights import Weights
 
 _GROUP_SIZE, _FEWEST_BITS = 64, 4
 _ROUTERS = ("gate", "centroids")  # small, and a rounded choice there changes all that follows

@@ -8,9 +8,9 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm.models.cache import make_prompt_cache
 
-from ...cache.attention import ChunkedAttention, FullAttention, QuantizedAttention, SlidingAttention
-from ...cache.layer import Arrays, LayerCache
-from ...cache.recurrent import RecurrentState
+from ..kv.attention import ChunkedAttention, FullAttention, QuantizedAttention, SlidingAttention
+from ..kv.layer import Arrays, LayerCache
+from ..kv.recurrent import RecurrentState
 from .guard import internal
 
 

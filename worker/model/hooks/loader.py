@@ -11,7 +11,7 @@ import mlx.nn as nn
 from mlx_lm import utils
 
 from ....protocol.checkpoint import read_json
-from ...weights import read_weights
+from ..weights import read_weights
 from .guard import internal
 from .replace import replaced
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from ...cache.recurrent import RecurrentState
+from ..kv.recurrent import RecurrentState
 from .guard import internal
 from .parts import ModelParts
 from .replace import Proxy, intercept, replace

@@ -1,0 +1,163 @@
+"""A format is read from what its template renders, whatever its markers are called."""
+
+import re
+from dataclasses import replace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from mlxd.protocol.errors import RequestError
+from mlxd.protocol.generation import Chat, Message, Thinking, Tool, ToolCall
+from mlxd.worker.text.frontend import Frontend
+from support.checkpoint import FAMILIES, Family
+from support.formats import WIDTH, Player, write_family
+from support.grammars import closed, obeys
+from support.styles import STYLES
+
+USER = Message("user", "Hi")
+CALL = ("weather", {"city": "Oslo", "days": 2})
+TOOLS = (Tool("weather", "", closed(city={"type": "string"}, days={"type": "integer"})),)
+LOOP = (
+    USER,
+    Message("assistant", "@remark", tool_calls=(ToolCall("1", "weather", '{"city": "@city"}'),)),
+    Message("tool", "@result", tool_call_id="1"),
+)
+# The words in the markers of the styles.
+WORDS = re.compile(
+    r"(?<=[<|/\[｜])(think|THINK|tool_call|TOOL_CALLS|ARGS|function|parameter|param|arg_key|arg_value|arg|channel"
+    r"|message|im_start|im_end|calls|call|args|invoke|plan|say|act|body|eom|start|end|turn|ns)(?=[>|\]= ])"
+)
+
+
+def prompt(frontend, *messages, thinking=Thinking(), **chat):  # noqa: B008
+    return frontend.detokenize(frontend.tokenize(Chat(messages, **chat), thinking))
+
+
+def frontend_for(folder, template):
+    return Frontend(write_family(folder, FAMILIES["qwen3"], template), WIDTH)
+
+
+@pytest.mark.parametrize("name", STYLES)
+@settings(max_examples=2)
+@given(random=st.randoms(use_true_random=True))
+def test_renamed_markers_are_found_again(tmp_path_factory, name, random):
+    names = {}
+
+    def renamed(text):
+        def new_name(word):
+            letters = "".join(random.choices("bcdfghjklmnpqrstvwxz", k=random.randint(4, 9)))
+            return names.setdefault(word[0], letters.upper() if word[0].isupper() else letters)
+
+        return WORDS.sub(new_name, text)
+
+    style = STYLES[name]
+    family = style.family
+    groups = (tuple(map(renamed, group)) for group in (family.special, family.plain, family.eos))
+    player = Player(
+        replace(style, family=Family(*groups, family.bos), template=renamed(style.template)),
+        tmp_path_factory.mktemp("renamed"),
+    )
+    thought, reasoning = style.thought.format("Hm."), "Hm." * bool(style.thought)
+    outcome = player.play(renamed(thought + style.answer.format("Yes.") + style.end), tools=TOOLS)
+    assert (outcome.reasoning, outcome.content, outcome.finish) == (reasoning, "Yes.", "stop")
+    script = renamed(thought + style.calls(CALL).replace(" <|constrain|>", " ") + style.end)
+    outcome = obeys(player, script, tools=TOOLS, tool_choice="required")
+    assert (outcome.reasoning, outcome.content, outcome.calls) == (reasoning, "", [CALL])
+
+
+@pytest.mark.parametrize("brackets", ["«»", "[]", ("<<", ">>"), ("[[", "]]")])
+def test_tags_may_have_other_brackets(tmp_path, brackets):
+    def rebracketed(text):
+        return re.sub(r"<(/?\w[^<>]*)>", lambda tag: tag[1].join(brackets), text)
+
+    style = STYLES["qwen3.6-spelt"]
+    player = Player(replace(style, template=rebracketed(style.template)), tmp_path)
+    outcome = player.play(
+        rebracketed(style.thought.format("Hm.") + style.calls(CALL)) + "Ok" + style.end, tools=TOOLS
+    )
+    assert (outcome.reasoning, outcome.calls, outcome.content) == ("Hm.", [CALL], "Ok")
+
+
+@pytest.mark.parametrize("name", STYLES)
+def test_a_tool_loop_reaches_the_model(player, name):
+    text = prompt(player(name).frontend, *LOOP, tools=TOOLS)
+    assert re.search("(?s)@remark.*weather.*@city.*@result", text), text
+
+
+def test_a_dropped_call_is_written_as_the_model_wrote_it(player):
+    written = STYLES["instructed"].call("weather", {"city": "@city"})
+    assert f"@remark\n{written}<|im_end|>" in prompt(player("instructed").frontend, *LOOP, tools=TOOLS)
+
+
+@pytest.mark.parametrize(
+    ("calls", "cause"),
+    [
+        ("{{ c.name }} takes {{ c.arguments.values() | join(' and ') }}", "unknown layout"),
+        ("<go>{{ c.name }}<with>{{ c.arguments | tojson | replace('true', 'yes') }}</go>", "read back"),
+    ],
+)
+def test_calls_that_cannot_be_read_back_are_refused(tmp_path, calls, cause):
+    template = (
+        "{{ tools | tojson }}{% for m in messages %}<|im_start|>{{ m.role }} {{ m.content }}"
+        "{% for c in m.tool_calls | map(attribute='function') %}"
+        + calls
+        + "{% endfor %}<|im_end|>{% endfor %}"
+        "{{ '<|im_start|>assistant ' if add_generation_prompt }}"
+    )
+    frontend = frontend_for(tmp_path, template)
+    assert cause in frontend.format["no_tools"]
+    with pytest.raises(RequestError, match=f"cannot use tools: .*{cause}"):
+        prompt(frontend, USER, tools=TOOLS)
+
+
+@pytest.mark.parametrize(
+    ("lines", "levels"),
+    [
+        (
+            "{% if reasoning_effort | default('low') not in ('low', 'medium', 'xhigh') %}"
+            "{{ raise_exception('no') }}{% endif %}[{{ reasoning_effort }}]",
+            "low low medium xhigh xhigh xhigh",
+        ),
+        ("[{{ 'high' if thinking_level == 'high' else 'max' }}]", "high high high high max max"),
+        ("[{{ reasoning_strength }}]", "low low medium high high high"),
+    ],
+)
+def test_an_effort_becomes_the_nearest_level_of_the_template(tmp_path, lines, levels):
+    frontend = frontend_for(tmp_path, lines + STYLES["qwen3"].template)
+    for effort, level in zip(
+        ("minimal", "low", "medium", "high", "xhigh", "max"), levels.split(), strict=True
+    ):
+        assert f"[{level}]" in prompt(frontend, USER, thinking=Thinking(True, effort))
+
+
+def test_a_switch_of_another_name_is_found(tmp_path):
+    template = STYLES["qwen3"].template.replace("enable_thinking is false", "think_mode == 'disabled'")
+    assert prompt(frontend_for(tmp_path, template), USER, thinking=Thinking(False)).endswith("</think>\n\n")
+
+
+@pytest.mark.parametrize(
+    ("name", "start"),
+    [
+        ("qwen3", "<|im_start|>user"),
+        ("harmony", "<|end|><|start|>user"),
+        ("messages", "<|eom|><|start|>user"),
+    ],
+)
+def test_a_token_that_starts_another_turn_ends_the_reply(player, name, start):
+    style = STYLES[name]
+    outcome = player(name).play(style.thought.format("Hm.") + style.answer.format("Yes.") + start + " Again?")
+    assert (outcome.content, outcome.finish) == ("Yes.", "stop")
+
+
+def test_a_thought_that_only_the_vocabulary_shows_is_no_content(tmp_path):
+    template = "{% for m in messages %}<|im_start|>{{ m.role }} {{ m.content }}<|im_end|>{% endfor %}"
+    player = Player(replace(STYLES["qwen3"], template=template), tmp_path)
+    outcome = player.play("<think>\nHm.\n</think>\n\nUse <think>.<|im_end|>")
+    assert (outcome.reasoning, outcome.content) == ("Hm.", "Use <think>.")
+    assert not player.frontend.supports_thinking
+
+
+def test_no_other_control_token_reaches_the_client(player):
+    outcome = player("gemma4").play('<|channel>thought\na<|tool>b<channel|>c<|"|>d<tool_call|><turn|>')
+    assert (outcome.reasoning, outcome.content) == ("ab", "cd")

@@ -1,0 +1,1 @@
+"""Generation, from token ids to token ids: a scheduler plans each step, and a runner carries it out."""

@@ -1,0 +1,60 @@
+"""The memory that a pass takes while it runs: how wide a pass may be, and making room for it.
+
+Workspace is not counted in the ledger. It is the memory left free, and one pass uses it at a time.
+"""
+
+from ...plan.budget import least_workspace
+from ...plan.footprint import Footprint, capacity_for
+from ...plan.ops import Plan
+from .batches import Batch, Batches
+from .ledger import Ledger, Tier
+
+_MARGIN = 1.15  # over a measured peak, which varies with how far the host runs ahead of the device
+_DECAY = 0.9  # the correction's exponent at each chunk, so that one outlier fades within a long prompt
+
+
+class Workspace:
+    def __init__(self, footprint: Footprint, ledger: Ledger, batches: Batches) -> None:
+        self._footprint, self._ledger, self._batches = footprint, ledger, batches
+        self._correction = 1.0
+
+    def chunk_bytes(self, rows: int, width: int, end: int) -> int:
+        return int(self._correction * self._footprint.pass_bytes(rows, width, end))
+
+    def for_prompt(self, length: int, width: int) -> int:
+        """What a prompt needs beside its row, to be prefilled in chunks of this width."""
+        least = least_workspace(self._footprint, 1, capacity_for(length))
+        return max(least, self.chunk_bytes(1, min(length, width), length))
+
+    def chunk_fits(self, rows: int, width: int, end: int) -> bool:
+        """Pinned prefixes are evicted for a chunk only where no batch could go on otherwise."""
+        room, nbytes = self._ledger.room, self.chunk_bytes(rows, width, end)
+        return nbytes <= room - self._ledger.pinned or nbytes <= min(room, self._batches.least_workspace)
+
+    def shared_chunk_fits(self, rows: int, width: int, end: int) -> bool:
+        """Half of the room is left for the padded rows that sharing a pass needs."""
+        return self.chunk_bytes(rows, width, end) <= self._ledger.room / 2
+
+    def widest_step(self, batch: Batch, wanted: int) -> int:
+        """How many tokens a row may have in a decoding pass, with no pinned prefix evicted for it."""
+        available, rows = self._ledger.room - self._ledger.pinned, len(batch.sequences)
+        while wanted > 1 and self._footprint.pass_bytes(rows, wanted, batch.capacity, True) > available:
+            wanted = wanted * 2 // 3
+        return wanted
+
+    def reserve_chunk(self, plan: Plan, rows: int, width: int, end: int) -> None:
+        self._ledger.make_room(plan, self.chunk_bytes(rows, width, end), Tier.PINNED)
+
+    def reserve_step(self, plan: Plan, batch: Batch, width: int) -> None:
+        nbytes = self._footprint.pass_bytes(len(batch.sequences), width, batch.capacity, width > 1)
+        self._ledger.make_room(plan, nbytes, Tier.PINNED)
+
+    def reserve_overlap(self, plan: Plan, batch: Batch) -> bool:
+        """Make room for two plain steps at once, if that costs only clean entries."""
+        nbytes = self._footprint.pass_bytes(2 * len(batch.sequences), 1, batch.capacity)
+        return self._ledger.make_room(plan, nbytes)
+
+    def record(self, rows: int, width: int, end: int, nbytes: int) -> None:
+        """The estimate comes from small probes at load. A real chunk that took more raises it."""
+        ratio = _MARGIN * nbytes / self._footprint.pass_bytes(rows, width, end)
+        self._correction = max(1.0, ratio, self._correction**_DECAY)

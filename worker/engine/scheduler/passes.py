@@ -1,0 +1,221 @@
+"""One pass, from its operations to its tokens. Prefill, decoding and drafts all take this path.
+
+Each row computes its known tokens, then any drafts. The model samples after each draft as if it were right,
+and a row emits tokens up to its first wrong one.
+
+The mask for a position after a draft is known only once the tokens before it are emitted. Such a position is
+sampled with a guess at the mask, and again with the real one if that could change the token. So no grammar or
+router is ever rolled back.
+
+Only this module advances a running sequence: its tokens, `num_computed` and `num_draft_computed`.
+"""
+
+from collections.abc import Iterator
+from typing import Self
+
+from ....protocol.events import RequestEvent
+from ...plan.footprint import MAX_PASS_WIDTH
+from ...plan.ops import Commit, Draft, Forward, OverlappedForward, Plan, Result, Sample, Segment
+from ...plan.sampling import SampleRequest
+from ..cache_manager import Batch, CacheManager
+from ..sequence import Sequence
+from .costs import Shape
+from .speculator import Drafts
+
+
+class ScheduledPass:
+    def __init__(self, batch: Batch, shape: Shape) -> None:
+        self.batch, self.shape = batch, shape
+        self.segments: list[Segment] = []
+        self._drafters: Drafts = {}
+        self._drafts: dict[int, list[int] | int] = {}  # by row; a count until the runner has made them
+        self._masks: dict[int, bytes | None] = {}  # by row, for its next token
+        self._guessed_masks: dict[int, bytes | None] = {}  # by row, for the positions after its drafts
+        self._first: dict[int, int] = {}  # by sampled row, the index of its first sample
+        self._kept = [1] * len(batch.sequences)  # by row, how many of its inputs were right
+        self._samples = Result()
+        self._resampling: list[int] = []  # the rows that wait to be sampled with their real masks
+
+    @property
+    def has_drafts(self) -> bool:
+        return bool(self._drafts)
+
+    @property
+    def resampling(self) -> bool:
+        return bool(self._resampling)
+
+    def forward(self, plan: Plan, counts: list[int], drafters: Drafts, cached_drafter: str | None) -> Self:
+        """Compute so many tokens of each row. `cached_drafter` keeps up with a prefill as it goes."""
+        sequences, self._drafters = self.batch.sequences, drafters
+        for row, (drafter, depth) in drafters.items():
+            try:
+                if drafts := drafter.propose(sequences[row], depth):
+                    self._drafts[row] = drafts
+            except Exception as error:
+                sequences[row].request.fail(error)
+        ends = [sequence.num_computed + count for sequence, count in zip(sequences, counts, strict=True)]
+        if name := self.shape.drafter:
+            tokens = [sequence.tokens[-1:].tolist() for sequence in sequences]
+            requests = [each.sample_request(self._mask(row)) for row, each in enumerate(sequences)]
+            depth = max(each for each in self._drafts.values() if isinstance(each, int))
+            unseen = _advance_drafter(self.batch, ends) if name == cached_drafter else tokens
+            plan.append(Draft(self.batch.id, name, unseen, depth, requests))
+        elif cached_drafter and max(counts) > 1:
+            plan.append(Draft(self.batch.id, cached_drafter, _advance_drafter(self.batch, ends), 0, []))
+        for row, (sequence, end) in enumerate(zip(sequences, ends, strict=True)):
+            start, images = sequence.num_computed, sequence.remaining_images if self.shape.prefill else ()
+            image = images[0] if images and any(images[0].overlaps(start, end)) else None
+            sequence.num_computed = end
+            tokens, sample = sequence.tokens[start:end].tolist(), end == len(sequence.tokens)
+            drafts, adapter = self._drafts.get(row, 0), sequence.request.adapter.number
+            self.segments.append(Segment(sequence.id, start, tokens, sample, drafts, image, adapter))
+        plan.append(Forward(self.batch.id, self.segments))
+        return self
+
+    def forward_overlapped(self, plan: Plan) -> Self:
+        """Compute the tokens that the plan has just sampled, which only the device knows as yet."""
+        for sequence in self.batch.sequences:
+            sequence.num_computed += 1
+        plan.append(OverlappedForward(self.batch.id))
+        return self
+
+    def sample(self) -> Sample:
+        cells, requests = [], []
+        width = self._logits_width
+        for row, sequence in enumerate(self.batch.sequences):
+            if sequence.num_computed < len(sequence.tokens) or sequence.finished:
+                continue
+            self._first[row], cell = len(cells), row * width
+            cells.append(cell)
+            requests.append(sequence.sample_request(self._mask(row)))
+            if row in self._drafts:
+                cells += range(cell + 1, cell + 1 + self.segments[row].num_drafts)
+                requests += self._after_drafts(row, cell + 1)
+        return Sample(self.batch.id, cells, requests)
+
+    def _after_drafts(self, row: int, start: int) -> Iterator[SampleRequest]:
+        """Top-k, top-p and min-p act after the mask, so even a mask that allows a token can change it.
+
+        In prose, and inside a string, the mask stays the same, so it is assumed to. Where it keeps changing,
+        the sampler says which tokens no mask would change.
+        """
+        sequence = self.batch.sequences[row]
+        truncates, steady = sequence.request.params.truncates, sequence.mask_is_steady
+        self._guessed_masks[row] = guess = self._masks[row] if truncates and steady else None
+        for count in range(1, 1 + self.segments[row].num_drafts):
+            request = sequence.sample_request(guess, (start, start + count))
+            request.check_certain = truncates and not steady
+            yield request
+
+    def resample(self) -> Sample:
+        width, sequences = self._logits_width, self.batch.sequences
+        cells = [row * width + self._kept[row] - 1 for row in self._resampling]
+        requests = [sequences[row].sample_request(self._masks[row]) for row in self._resampling]
+        return Sample(self.batch.id, cells, requests)
+
+    @property
+    def _logits_width(self) -> int:
+        return 1 + max((self.segments[row].num_drafts for row in self._drafts), default=0)
+
+    def _mask(self, row: int) -> bytes | None:
+        """The row's next mask, computed once. A fault in its grammar ends only its own request."""
+        if row not in self._masks:
+            sequence = self.batch.sequences[row]
+            try:
+                self._masks[row] = None if sequence.finished else sequence.advance_mask()
+            except Exception as error:
+                self._masks[row] = None
+                sequence.request.fail(error)
+        return self._masks[row]
+
+    def record(self, result: Result, now: float, events: list[RequestEvent]) -> None:
+        """Emit what was sampled. Afterwards, either the pass is `resampling` or it can be committed."""
+        rows, self._resampling = self._resampling, []
+        for index, row in enumerate(rows):
+            at = self._first[row] + self._kept[row] - 1
+            self._samples.tokens[at] = result.tokens[index]
+            if index in result.logprobs:
+                self._samples.logprobs[at] = result.logprobs[index]
+        if not rows:
+            self._samples = result
+            for row, drafts in self._drafts.items():
+                self._drafts[row] = result.drafts[row][:drafts] if isinstance(drafts, int) else drafts
+        for row in rows or self._first:
+            sequence = self.batch.sequences[row]
+            if sequence.finished:
+                continue
+            try:
+                self._emit(row, sequence, now, events)
+            except Exception as error:
+                sequence.request.fail(error)
+
+    def _emit(self, row: int, sequence: Sequence, now: float, events: list[RequestEvent]) -> None:
+        """Emit a row's tokens up to its first wrong draft, or to one that must be sampled with its mask."""
+        tokens, logprobs, first = self._samples.tokens, self._samples.logprobs, self._first[row]
+        drafts, accepted = self._drafts.get(row) or [], self._kept[row] - 1
+        assert isinstance(drafts, list)
+        delta = sequence.new_delta()
+        while True:
+            sequence.emit(token := tokens[first + accepted], logprobs.get(first + accepted), delta)
+            if accepted == len(drafts) or token != drafts[accepted]:
+                break
+            accepted += 1
+            if sequence.finished:
+                break
+            self._kept[row] += 1
+            sequence.num_computed += 1
+            del self._masks[row]
+            mask = self._mask(row)
+            if sequence.finished:
+                return  # its grammar failed
+            certain = not sequence.request.params.truncates or first + accepted in self._samples.certain
+            if mask != self._guessed_masks[row] and not _survives_mask(
+                tokens[first + accepted], mask, certain
+            ):
+                self._resampling.append(row)
+                break
+        sequence.first_token_at = sequence.first_token_at or now
+        if drafts and row not in self._resampling[-1:]:
+            drafted = min(len(drafts), self._kept[row]) if sequence.finished else len(drafts)
+            sequence.usage.drafted_tokens += drafted
+            sequence.usage.accepted_drafts += accepted
+            self._drafters[row][0].learn(sequence, drafted, accepted)
+        events.append(delta)
+        if sequence.finished:
+            events.append(sequence.finish_event(now))
+
+    def commit(self) -> Commit:
+        return Commit(self.batch.id, self._kept)
+
+
+def draft_lag(batch: Batch) -> int:
+    """The most tokens that a row has in the model's cache and not in the drafter's."""
+    return max([each.num_computed - each.num_draft_computed for each in batch.sequences])
+
+
+def catch_up_drafter(plan: Plan, cache: CacheManager, batch: Batch, cached_drafter: str | None) -> None:
+    """Run the drafter over the tokens that its cache lacks."""
+    while cached_drafter and (lag := draft_lag(batch)):
+        width = cache.workspace.widest_step(batch, min(lag, MAX_PASS_WIDTH))
+        cache.workspace.reserve_step(plan, batch, width)
+        ends = [min(each.num_computed, each.num_draft_computed + width) for each in batch.sequences]
+        plan.append(Draft(batch.id, cached_drafter, _advance_drafter(batch, ends), 0, []))
+
+
+def _advance_drafter(batch: Batch, ends: list[int]) -> list[list[int]]:
+    """Count each row's tokens up to its end as in the drafter's cache, and return those that were not."""
+    tokens = []
+    for sequence, end in zip(batch.sequences, ends, strict=True):
+        tokens.append(sequence.tokens[sequence.num_draft_computed : end].tolist())
+        sequence.num_draft_computed = end
+    return tokens
+
+
+def _survives_mask(token: int, mask: bytes | None, certain: bool) -> bool:
+    """Whether this mask would give the same token. Any mask that allows a `certain` one does."""
+    if mask is None:
+        return certain
+    byte, bit = mask[token >> 3], 1 << (token & 7)
+    if certain:
+        return bool(byte & bit)
+    return byte == bit and mask.count(0) == len(mask) - 1  # it is the only one

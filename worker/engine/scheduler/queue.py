@@ -1,0 +1,169 @@
+"""Holds every request, and alone moves sequences between waiting and running.
+
+Always true:
+- The request with the fewest running sequences starts first, and of those the oldest. Nothing overtakes one
+  that waits for memory, or a large one would wait for ever.
+- A preempted sequence waits again and resumes from its tokens, so its reply is the same.
+- A prefetch has the lowest priority: it runs only alone, and is dropped where another request would wait.
+"""
+
+import heapq
+from collections import Counter
+from itertools import count, islice
+
+from ....protocol.events import Progress, RequestEvent
+from ...plan.ops import Plan
+from ..cache_manager import WORTH_SHARING, Allocation, CacheManager
+from ..sequence import PREFETCH_ID, Request, Sequence
+from .passes import catch_up_drafter
+
+
+def _priority(request: Request) -> tuple[int, int]:
+    return len(request.running), request.arrival
+
+
+class RequestQueue:
+    def __init__(self, cache: CacheManager, cached_drafter: str | None) -> None:
+        self.requests: dict[int, Request] = {}  # every one that has not ended
+        self.blocked: Request | None = None  # the one that last found no slot or no memory
+        self.preemptions = 0
+        self._cache, self._cached_drafter = cache, cached_drafter
+        self._arrivals = count()
+        self._sources: dict[Sequence, Sequence] = {}  # by waiter, the sequence that is computing its prefix
+
+    @property
+    def running(self) -> list[Sequence]:
+        """Clients' sequences that hold a row and are not finished."""
+        return [each for each in self._cache.sequences if not each.finished and not each.request.is_prefetch]
+
+    @property
+    def num_waiting(self) -> int:
+        return sum(request.num_waiting for request in self.requests.values() if not request.is_prefetch)
+
+    def demand(self, slots: int) -> tuple[int, int]:
+        requests = sorted((each for each in self.requests.values() if not each.is_prefetch), key=_priority)
+        waiting = ((request, length) for request in requests for length in request.waiting_lengths())
+        running = self.running
+        return self._cache.demand(running, list(islice(waiting, max(0, slots - len(running)))))
+
+    def add(self, request: Request) -> None:
+        request.arrival = next(self._arrivals)
+        if request.num_waiting:
+            self.requests[request.id] = request
+
+    def cancel(self, request_id: int) -> None:
+        """Its running sequences now count as finished, and leave with the next `update`."""
+        if request := self.requests.pop(request_id, None):
+            for sequence in request.waiting:
+                self._stop_waiting(sequence)
+                self._cache.abandon(sequence)
+            request.waiting.clear()
+            request.unstarted.clear()
+            request.abort()
+
+    def update(self, plan: Plan, slots: int, now: float, events: list[RequestEvent]) -> None:
+        """Let the finished go, preempt what does not fit, and start what does."""
+        if len(self.requests) > 1:
+            self.cancel(PREFETCH_ID)
+        leaving = {sequence for sequence in self._cache.sequences if sequence.finished}
+        staying = [sequence for sequence in self._cache.sequences if sequence not in leaving]
+        while staying and (len(staying) > slots or not self._cache.fits(without=leaving)):
+            staying.remove(victim := _victim(staying))
+            leaving.add(victim)
+        self.release(plan, leaving)
+        self._admit(plan, slots, now, events)
+        # A request with many running choices gives up a slot to one with few, until they are within one.
+        while self.blocked and (running := self._cache.sequences):
+            if len((victim := _victim(running)).request.running) < len(self.blocked.running) + 2:
+                break
+            self.release(plan, {victim})
+            self._admit(plan, slots, now, events)
+
+    def release(self, plan: Plan, leaving: set[Sequence]) -> None:
+        """Free these sequences' rows. Those that are not finished go back to the front of the queue."""
+        for batch in self._cache.batches:
+            if self._cache.caches_prefixes and not leaving.isdisjoint(batch.sequences):
+                # A saved prefix includes the drafter's layers.
+                catch_up_drafter(plan, self._cache, batch, self._cached_drafter)
+        self._cache.free(plan, leaving)
+        for sequence in sorted(leaving, key=lambda each: -each.choice):
+            request = sequence.request
+            request.running.remove(sequence)
+            sequence.stop()
+            if not sequence.finished and not request.is_prefetch:
+                request.waiting.appendleft(sequence)
+                self.preemptions += 1
+            if not (request.running or request.num_waiting or request.aborted):
+                del self.requests[request.id]
+
+    def _admit(self, plan: Plan, slots: int, now: float, events: list[RequestEvent]) -> None:
+        self.blocked = None
+        free = slots - len(self._cache.sequences)
+        waiting = (each for each in self.requests.values() if each.num_waiting and not each.error)
+        heap = [(_priority(request), request) for request in waiting]
+        heapq.heapify(heap)
+        while heap:
+            _, request = heapq.heappop(heap)
+            allocation = self._allocate(plan, request) if free > 0 else Allocation.NO_ROOM
+            if allocation is Allocation.DONE:
+                free -= 1
+                self._start(request, now, events)
+                if request.num_waiting:
+                    heapq.heappush(heap, (_priority(request), request))
+            elif request.is_prefetch:
+                self.cancel(request.id)
+            elif allocation in (Allocation.NO_ROOM, Allocation.AWAITS_WRITES):
+                self.blocked = request if allocation is Allocation.NO_ROOM else None
+                return
+
+    def _allocate(self, plan: Plan, request: Request) -> Allocation | None:
+        """None if the request's next sequence waits for another's prefill, or could not be made."""
+        try:
+            sequence = request.ensure_sequence()
+        except Exception as error:
+            request.fail(error)
+            return None
+        source = self._sources.get(sequence)
+        if source and source in source.request.running and source.num_computed < source.waiters[sequence]:
+            return None
+        self._stop_waiting(sequence)
+        match = self._cache.match(sequence)
+        if self._cache.caches_prefixes and self._wait_for_prefix(sequence, match.length):
+            return None
+        return self._cache.allocate(plan, sequence, match)
+
+    def _start(self, request: Request, now: float, events: list[RequestEvent]) -> None:
+        request.running.append(sequence := request.waiting.popleft())
+        first = sequence.started_at is None and not sequence.num_generated
+        sequence.start(now)
+        if first and not sequence.choice and not request.is_prefetch:  # later choices find the first's work
+            events.append(Progress(request.id, sequence.num_computed, sequence.usage.cached_tokens))
+
+    def _wait_for_prefix(self, waiter: Sequence, cached: int) -> bool:
+        """If a running sequence is about to compute a prefix of this one, have it saved there, and wait."""
+        best, source = cached + WORTH_SHARING, None
+        uncached = waiter.blocks.packed(cached, best + 1)
+        for other in self._cache.sequences:
+            if other.num_uncomputed > 1 and other.blocks.packed(cached, best + 1).startswith(uncached):
+                common = waiter.blocks.common_length(other.blocks)
+                common = min(common, len(waiter.tokens) - 1, len(other.tokens) - 1)
+                if common > max(best, other.num_computed):
+                    best, source = common, other
+        if not source:
+            return False
+        # A stop that is planned just before that point will do, and saves a pass.
+        earliest = max(best - WORTH_SHARING, source.num_computed)
+        length = max((at for at in source.checkpoints if earliest < at <= best), default=best)
+        self._cache.save_at(source, length)
+        self._sources[waiter], source.waiters[waiter] = source, length
+        return True
+
+    def _stop_waiting(self, waiter: Sequence) -> None:
+        if source := self._sources.pop(waiter, None):
+            del source.waiters[waiter]
+
+
+def _victim(running: list[Sequence]) -> Sequence:
+    """The sequence to preempt: the last choice of the request that has the most running, or of the newest."""
+    counts = Counter(sequence.request for sequence in running)
+    return max(running, key=lambda each: (counts[each.request], each.request.arrival, each.choice))

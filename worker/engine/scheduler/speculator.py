@@ -1,0 +1,119 @@
+"""Chooses, for each step, which drafter serves each row and how deep: the most expected tokens per second.
+
+Only a step that runs an option can correct the estimates of its cost and acceptance. So an option that seems
+worse is explored now and then, as often as loses a thousandth of the decoding time.
+"""
+
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+from ...plan.spec import DrafterSpec
+from ..cache_manager import Batch
+from .costs import CostModel, Shape
+from .drafters import DraftSource
+
+_WIDTHS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 24)  # few, as each compiles kernels and has to be explored
+_MARGIN = 1.01  # drafts must beat plain decoding by more than the noise in the estimates
+_EXPLORATION_SHARE = 0.001  # for each option, so that all the widths of a drafter lose about 1%
+_FIRST_TRY = 0.1  # of a step: what an option that never ran may lose at once, so that short replies find it
+_PLAIN_RUN = 4  # steps of plain decoding in one try, as its passes overlap only from the third on
+
+Drafts = dict[int, tuple[DraftSource, int]]  # by row: who drafts, and how many tokens
+_Key = tuple[str | None, int, int]  # an option's drafter network, its class of batch size and its width
+_Gains = list[tuple[DraftSource, list[float]]]  # the expected number of accepted drafts at each depth
+
+
+class _Option(NamedTuple):
+    key: _Key
+    drafts: Drafts
+    tokens: float  # that the step is expected to give, over all rows
+    seconds: float
+
+
+class Speculator:
+    def __init__(self, drafters: list[DraftSource], costs: CostModel) -> None:
+        self.drafters = drafters
+        self._costs = costs
+        self._elapsed = 0.0  # seconds of decoding in which there was a choice
+        self._tried: dict[_Key, float] = {}  # the value of `_elapsed` at each option's last try
+        self._plain_steps = _PLAIN_RUN  # left in this try. A model starts with one, as the baseline
+
+    def choose(self, batch: Batch, widest: int, only_plain: bool = False) -> Drafts:
+        """Pick a step's drafts and record the try. With `only_plain`, drafts do not run and do not count."""
+        self._plain_steps -= 1
+        if self._plain_steps >= 0 or not (gains := self._gains(batch, widest)):
+            return {}
+        plain, *others = options = self._options(batch, gains, widest)
+        best = max(others, key=lambda option: option.tokens / option.seconds, default=plain)
+        if best.tokens / best.seconds < _MARGIN * plain.tokens / plain.seconds:
+            best = plain
+        due = (option for option in options if self._due(option, best, plain))
+        chosen = next(due, best)
+        if chosen is plain or not only_plain:
+            self._elapsed += chosen.seconds
+            self._tried[chosen.key] = self._elapsed
+        if chosen is plain and best is not plain:
+            self._plain_steps = _PLAIN_RUN - 1
+        return chosen.drafts
+
+    def _due(self, option: _Option, best: _Option, plain: _Option) -> bool:
+        """Whether enough time has passed since the option's last try to pay for what another would lose."""
+        if option is best:
+            return False
+        loss = (
+            abs(option.seconds - option.tokens * best.seconds / best.tokens) + (_MARGIN - 1) * plain.seconds
+        )
+        allowed = _EXPLORATION_SHARE * (self._elapsed - self._tried.get(option.key, 0.0))
+        if option.key not in self._tried and option is not plain:
+            allowed += _FIRST_TRY * plain.seconds
+        return loss * (_PLAIN_RUN if option is plain else 1) <= allowed
+
+    def _gains(self, batch: Batch, widest: int) -> dict[int, _Gains]:
+        gains: dict[int, _Gains] = {}
+        for row, sequence in enumerate(batch.sequences):
+            if sequence.request.speculate and (depth := min(widest, sequence.remaining) - 1) > 0:
+                try:
+                    for drafter in self.drafters:
+                        if not sequence.finished and (chances := drafter.chances(sequence, depth)):
+                            gains.setdefault(row, []).append((drafter, list(accumulate(chances))))
+                except Exception as error:
+                    sequence.request.fail(error)
+        return gains
+
+    def _options(self, batch: Batch, gains: dict[int, _Gains], widest: int) -> list[_Option]:
+        """Plain decoding, and then each width with each network or none."""
+        rows, context = len(batch.sequences), batch.context
+        size = rows.bit_length()
+        options = [_Option((None, size, 1), {}, rows, self._costs.seconds(Shape(rows, 1, context)))]
+        for network in {None, *(drafter.network for drafter in self.drafters)}:
+            for narrower, width in pairwise(_WIDTHS):
+                drafts, expected = _best_drafts(gains, network, min(width, widest) - 1)
+                shape = pass_shape(rows, context, drafts)
+                if shape.width <= narrower or (network and not shape.drafter):
+                    break
+                key = shape.drafter, size, width
+                options.append(_Option(key, drafts, rows + expected, self._costs.seconds(shape)))
+        return options
+
+
+def _best_drafts(gains: dict[int, _Gains], network: DrafterSpec | None, deepest: int) -> tuple[Drafts, float]:
+    """Each row's best drafter, of this network and those that need none, and the expected accepted drafts."""
+    drafts: Drafts = {}
+    total = 0.0
+    for row, each in gains.items():
+        most = 0.0
+        for drafter, expected in each:
+            depth = min(deepest, len(expected))
+            if expected[depth - 1] > most and (drafter.network is None or drafter.network is network):
+                most, drafts[row] = expected[depth - 1], (drafter, depth)
+        total += most
+    return drafts, total
+
+
+def pass_shape(rows: int, context: int, drafts: Drafts) -> Shape:
+    width, name, steps = 1, None, 0
+    for drafter, depth in drafts.values():
+        width = max(width, 1 + depth)
+        if drafter.network:
+            name, steps = drafter.name, 1 if drafter.network.block else max(steps, depth)
+    return Shape(rows, width, context, False, name, steps)

@@ -1,0 +1,1 @@
+"""From an image's pixels to its tokens' embeddings, and what a pass over those tokens needs."""

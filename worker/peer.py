@@ -1,9 +1,0 @@
-"""`python -m mlxd.worker.peer`: mlx_lm.server with the BLAS that a worker has, for a fair comparison."""
-
-from .blas import load_fast_blas
-
-if __name__ == "__main__":
-    load_fast_blas()  # before anything imports MLX
-    from mlx_lm.server import main
-
-    main()

@@ -1,0 +1,161 @@
+"""Texts to the rows of tokens that a model reads. Runs on background threads, and imports no MLX."""
+
+from array import array
+from collections import Counter
+from collections.abc import Iterator
+from itertools import groupby
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from tokenizers import Tokenizer
+
+from ....protocol.errors import Fault, RequestError
+from ....protocol.generation import Chat, Infill, Prompt, RawText, Thinking
+from ...text.prompt.windows import WINDOW, token_runs
+from .recipe import Recipe
+
+_CHARACTERS_PER_TOKEN = 16  # generous, so that tokenizing a huge text's start nearly always fills the context
+
+
+class Row(NamedTuple):
+    tokens: NDArray[np.int32]
+    segments: NDArray[np.int8]  # which text of a pair each token belongs to, as the model counts them
+    unpooled: int = 0  # leading tokens that the pooling leaves out
+
+
+class _FramePiece(NamedTuple):
+    """A stretch of the tokenizer's frame: either fixed tokens, or the place of a text."""
+
+    text: int | None
+    tokens: list[int]
+    segment: int
+
+
+def too_long(what: str, tokens: int, context: int) -> RequestError:
+    count = f"over {2 * context}" if tokens > 2 * context else tokens  # a huge text is not read to its end
+    return RequestError(
+        f"{what} is too long: {count} tokens, and this model's maximum context length is {context} tokens. "
+        "Shorten it, or set truncate to true.",
+        Fault.CONTEXT_OVERFLOW,
+    )
+
+
+def share_room(first: int, second: int, room: int) -> tuple[int, int]:
+    """How many tokens each text of a pair keeps, when the longer one is cut first."""
+    shorter = min(first, second, room // 2)
+    longer = min(max(first, second), room - shorter)
+    return (longer, shorter) if first > second else (shorter, longer)
+
+
+class Inputs:
+    def __init__(self, recipe: Recipe, tokenizer: Tokenizer, vocabulary: int) -> None:
+        self._tokenizer = tokenizer
+        self._special = {id for id, token in tokenizer.get_added_tokens_decoder().items() if token.special}
+        self.prompt = recipe.prompt
+        self._recipe = recipe
+        self._vocabulary = vocabulary
+        self._single, self._pair = self._frame("a"), self._frame("a", "b")
+        self._opening, self._closing = self._single[0].tokens, self._single[-1].tokens
+        self._unpooled = 0
+        if recipe.prompt and not recipe.pool_prompt:
+            self._unpooled = len(self.packed_tokens(RawText(recipe.prompt), Thinking())) - len(self._closing)
+
+    def single(self, item: str | list[int], what: str, context: int, truncate: bool) -> Row:
+        if isinstance(item, list):
+            return self._given(item, what, context, truncate)
+        tokens = self.read(self.prompt + item, context)
+        room = context - _fixed_length(self._single)
+        if len(tokens) > room and not truncate:
+            raise too_long(what, len(tokens) + context - room, context)
+        return self._fill(self._single, [tokens[:room]], what, self._unpooled)
+
+    def pair(self, query: list[int], tokens: list[int], what: str, context: int, truncate: bool) -> Row:
+        room = context - _fixed_length(self._pair)
+        if len(query) + len(tokens) > room and not truncate:
+            raise too_long(f"{what}, with the query,", len(query) + len(tokens) + context - room, context)
+        first, second = share_room(len(query), len(tokens), room)
+        return self._fill(self._pair, [query[:first], tokens[:second]], what)
+
+    def read(self, text: str, context: int) -> list[int]:
+        """The tokens of a text, or of a start of it that is well past the context."""
+        tokens: list[int] = []
+        for run in self._runs(text, min(_CHARACTERS_PER_TOKEN * context, WINDOW)):
+            tokens += run
+            if len(tokens) > 2 * context:
+                break
+        return tokens
+
+    def packed_tokens(self, prompt: Prompt, thinking: Thinking) -> "array[int]":
+        if isinstance(prompt, Chat | Infill):
+            raise RequestError("this model has no chat template: send a text, not messages")
+        if not isinstance(prompt, RawText):
+            return array("i", self._checked(prompt.tokens))
+        tokens = array("i", self._opening if prompt.add_special_tokens else [])
+        for run in self._runs(prompt.text, WINDOW):
+            tokens.extend(run)
+        tokens.extend(self._closing if prompt.add_special_tokens else [])
+        return tokens
+
+    def detokenize(self, tokens: list[int]) -> str:
+        return self._tokenizer.decode_batch([self._checked(tokens)], skip_special_tokens=False)[0]
+
+    def _runs(self, text: str, size: int) -> Iterator[list[int]]:
+        return token_runs(self._tokenizer, text.lower() if self._recipe.lowercase else text, size)
+
+    def _given(self, tokens: list[int], what: str, context: int, truncate: bool) -> Row:
+        if not tokens:
+            raise RequestError(f"{what} is empty")
+        if not self._is_own(tokens, context):
+            raise RequestError(
+                f"{what} is a list of token ids that this model's tokenizer did not make. Send text: in "
+                "LangChain, with OpenAIEmbeddings(check_embedding_ctx_length=False)"
+            )
+        if len(tokens) > context:
+            if not truncate:
+                raise too_long(what, len(tokens), context)
+            tokens = tokens[: context - len(self._closing)] + self._closing
+        return self._fill([_FramePiece(0, [], 0)], [tokens], what)
+
+    def _is_own(self, tokens: list[int], context: int) -> bool:
+        """Whether the ids come from this tokenizer. Another's would silently give a meaningless vector.
+
+        Its own ids have its special tokens around them, and survive being decoded and encoded again.
+        """
+        start, end = len(self._opening), len(tokens) - len(self._closing)
+        if start > end or (tokens[:start], tokens[end:]) != (self._opening, self._closing):
+            return False
+        # With no such tokens, a short list of any ids would pass.
+        if not (self._opening or self._closing) or not 0 <= min(tokens) <= max(tokens) < self._vocabulary:
+            return False
+        inner = tokens[start:end][:context]
+        lost = Counter(inner) - Counter(self.read(self.detokenize(inner), context))
+        # Decoding loses some spacing, above all next to a special token such as the unknown one.
+        return lost.total() <= len(inner) // 20 + 2 * sum(token in self._special for token in inner)
+
+    def _frame(self, first: str, second: str | None = None) -> list[_FramePiece]:
+        """Learn from an example what the tokenizer puts around a text, so a query is tokenized only once."""
+        example = self._tokenizer.encode(first, second)
+        columns = zip(example.sequence_ids, example.type_ids, example.ids, strict=True)
+        return [
+            _FramePiece(text, [token for *_, token in run] if text is None else [], segment)
+            for (text, segment), run in groupby(columns, key=lambda column: column[:2])
+        ]
+
+    def _fill(self, frame: list[_FramePiece], texts: list[list[int]], what: str, unpooled: int = 0) -> Row:
+        runs = [part.tokens if part.text is None else texts[part.text] for part in frame]
+        tokens = self._checked([token for run in runs for token in run])
+        if len(tokens) <= unpooled:
+            raise RequestError(f"{what} is empty")
+        segments = np.repeat(np.array([part.segment for part in frame], np.int8), [len(run) for run in runs])
+        return Row(np.array(tokens, np.int32), segments, unpooled)
+
+    def _checked(self, tokens: list[int]) -> list[int]:
+        for token in (min(tokens, default=0), max(tokens, default=0)):
+            if not 0 <= token < self._vocabulary:
+                raise RequestError(f"token {token} is not in this model's vocabulary of {self._vocabulary}")
+        return tokens
+
+
+def _fixed_length(frame: list[_FramePiece]) -> int:
+    return sum(len(part.tokens) for part in frame)

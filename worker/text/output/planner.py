@@ -1,0 +1,192 @@
+"""Works out, once per request, how its replies are read and steered."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ....protocol.errors import RequestError
+from ....protocol.generation import Chat, Generation, Thinking
+from ..formats.calls import Toolset
+from ..formats.format import Format, Opening, ThoughtMarkers
+from ..formats.markers import Markers
+from ..prompt.chat import Rendered
+from ..prompt.encoder import PromptEncoder
+from ..prompt.escape import any_of
+from ..prompt.vocabulary import TURN_ENDS, Vocabulary
+from ..steering.grammar import Compiler
+from ..steering.lark import SPACE
+from ..steering.masks import without
+from ..steering.thinking import ThinkingLimit, TokenTables
+from .constraints import ReplyStart, allows_parallel_calls
+from .grammar_cache import GrammarCache, needs_grammar
+from .reply import ReplyPlan
+from .router import Expectation
+
+MAX_WRAP_UP = 2000
+
+_PLAIN = Format()
+_RAW_START = ReplyStart(_PLAIN, {}, Opening.ANSWER)
+_USUAL_THOUGHT = ThoughtMarkers("<think>", "</think>")
+
+
+class Planner:
+    def __init__(
+        self, vocabulary: Vocabulary, encoder: PromptEncoder, format: Format, declared_ends: frozenset[int]
+    ) -> None:
+        self._vocabulary, self._encoder, self._format = vocabulary, encoder, format
+        controls = {name: token for name, token in vocabulary.controls.items() if token < vocabulary.width}
+        self._control = re.compile(f"({any_of(controls)})")
+        self._marker_tokens = {name: controls[name] for name in self._controls_in(*format.texts)}
+        self._markers = Markers([*dict.fromkeys([*self._marker_tokens, *controls])], vocabulary.hidden)
+        # The parser reads a control token as one private character. There are only 2,048 of those, so any
+        # further token is read as the text that the client would see.
+        self._symbols = {
+            token: self._markers.symbols.get(name, "" if name in vocabulary.hidden else name)
+            for name, token in controls.items()
+        }
+
+        # Some models think though their template shows no sign of it. Such a thought is read, not steered.
+        may_think = not format.thought and {_USUAL_THOUGHT.open, _USUAL_THOUGHT.close} <= controls.keys()
+        self._free_format = replace(format, thought=_USUAL_THOUGHT) if may_think else format
+
+        ends = vocabulary.ids({*TURN_ENDS, *format.ends}) | declared_ends
+        self._ends = frozenset(end for end in ends if 0 <= end < vocabulary.width) - {
+            *self._marker_tokens.values()
+        }
+        self._chat_ends = self._ends | vocabulary.ids(format.starts)
+        calls = format.calls
+        self._call_openers = (
+            self._own_token(calls.opener, format.message_texts) if calls and not calls.bare else frozenset()
+        )
+        table = vocabulary.bytes[: vocabulary.width]
+        self._grammars = GrammarCache(
+            Compiler(table, vocabulary.control_ids, self._ends, self._call_openers, encoder.exact)
+        )
+        self._chat_starts = {
+            opening: ReplyStart(format, self._marker_tokens, opening, self.can_forbid_calls)
+            for opening in Opening
+        }
+        self._tables = TokenTables(table)
+
+    @property
+    def can_forbid_calls(self) -> bool:
+        return bool(self._call_openers)
+
+    def completion(
+        self, generation: Generation, more_ends: frozenset[int] = frozenset(), min_indent: int = 0
+    ) -> ReplyPlan:
+        """All that follows a raw prompt is content."""
+        grammar, expectation = None, Expectation(stops=generation.stop, min_indent=min_indent)
+        if generation.constraint:
+            written, grammar = self._grammars.get(_RAW_START, generation.constraint, Chat(()))
+            answer = written.answer
+            assert answer
+            expectation = replace(
+                expectation, constrained=True, padding=answer.padding, checked_answer=answer.checked
+            )
+        return ReplyPlan(
+            self._vocabulary,
+            _PLAIN,
+            Markers(),
+            {},
+            self._ends | more_ends,
+            expectation,
+            generation.sampling,
+            grammar=grammar,
+        )
+
+    def chat(self, generation: Generation, chat: Chat, rendered: Rendered, budget: int | None) -> ReplyPlan:
+        """`budget` is the most tokens that a thought may have."""
+        tools = {tool.name: tool.parameters for tool in chat.tools if chat.tool_choice != "none"}
+        required = chat.tool_choice == "required"
+        answer = calls = grammar = None
+        if needs_grammar(generation):
+            written, grammar = self._grammars.get(
+                self._chat_starts[rendered.opening], generation.constraint, chat
+            )
+            answer, calls = written.answer, written.calls
+            grammar = grammar.after(self._encoder.exact(rendered.prefill.encode()))
+
+        constrained = required or answer is not None
+        padding = SPACE if required else answer.padding if answer else ""
+        enforced = {name for name, schema in calls.schemas.items() if schema is not None} if calls else ()
+        forbidden = self._call_openers if chat.tools and not tools else frozenset()
+        starts_text = rendered.opening is not Opening.ANSWER and not constrained
+        return ReplyPlan(
+            self._vocabulary,
+            self._format if grammar else self._free_format,
+            self._markers,
+            self._symbols,
+            self._chat_ends,
+            Expectation(
+                rendered.opening,
+                Toolset(tools, enforced),
+                allows_parallel_calls(chat),
+                constrained,
+                "" if rendered.prefill.strip() else padding,
+                generation.stop,
+                calls.checked if calls else {},
+                answer.checked if answer else None,
+                rendered.prefill,
+            ),
+            generation.sampling,
+            needs_call=required,
+            strips_first_space=self._vocabulary.strips_first_space and starts_text,
+            usual_mask=without(forbidden, self._vocabulary.width),
+            limit=self._limit(generation.thinking, budget, [*tools], bool(grammar), forbidden),
+            opened_thought=self._opened_thought(rendered),
+            grammar=grammar,
+        )
+
+    def _opened_thought(self, rendered: Rendered) -> str | None:
+        thought = self._format.thought
+        if thought is None or rendered.opening is not Opening.THOUGHT:
+            return None
+        return rendered.text[-256:].rpartition(thought.open.strip())[2]
+
+    def _limit(
+        self,
+        thinking: Thinking,
+        budget: int | None,
+        tools: list[str],
+        has_grammar: bool,
+        forbidden: frozenset[int],
+    ) -> ThinkingLimit | None:
+        format, is_off = self._format, thinking.enabled is False
+        graceful, wrap_up = bool(thinking.steering) and not is_off, "" if is_off else thinking.wrap_up or ""
+        if not format.thought or (budget is None and not graceful):
+            return None
+        if len(wrap_up) > MAX_WRAP_UP:
+            raise RequestError(f"the wrap-up phrase is too long: the limit is {MAX_WRAP_UP} characters")
+        width = self._vocabulary.width
+        others = [text for text in format.texts if text != format.thought.open]
+        return ThinkingLimit(
+            budget,
+            graceful,
+            wrap_up.partition(format.thought.close.strip())[0],
+            [self._tokens(closer) for closer in format.closers(tools, has_grammar)],
+            format.close_spacing,
+            lambda text: self._encoder.exact(text.encode()),
+            without(forbidden | self._own_token(format.thought.open, others), width),
+            width,
+            self._tables.character_ends,
+            self._tables.sentence_ends if graceful else b"",
+        )
+
+    def _controls_in(self, *texts: str) -> list[str]:
+        return [name for text in texts for name in self._control.findall(text)]
+
+    def _own_token(self, marker: str, others: Sequence[str]) -> frozenset[int]:
+        """The marker's first token that the other texts lack: a mask on it forbids just this marker."""
+        shared = self._controls_in(*others)
+        return self._vocabulary.ids([name for name in self._controls_in(marker) if name not in shared][:1])
+
+    def _tokens(self, text: str) -> list[int]:
+        tokens: list[int] = []
+        for part in self._control.split(text):
+            tokens += (
+                [self._marker_tokens[part]]
+                if part in self._marker_tokens
+                else self._encoder.exact(part.encode())
+            )
+        return tokens

@@ -1,0 +1,172 @@
+"""The state that a reply's parser writes to: the phase of the reply, and the pieces to send."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ....protocol.events import Channel, Piece
+from ..formats.call_parser import CallList
+from ..formats.calls import Toolset
+from ..formats.cursor import Cursor, Ended, Malformed, Reading, Sink
+from ..formats.format import Opening
+from ..formats.markers import Markers
+from .stops import Stops
+
+# A call is sent once it is whole or has this many characters, so a short one that goes wrong is never seen.
+HELD_ARGUMENTS = 96
+
+
+@dataclass(frozen=True)
+class Expectation:
+    """What a request lets its replies hold."""
+
+    opening: Opening = Opening.ANSWER
+    tools: Toolset = field(default_factory=lambda: Toolset({}))  # with none, calls are plain text
+    parallel_calls: bool = True
+    constrained: bool = False  # a grammar decides the content, so no marker counts inside it
+    padding: str = ""  # white space that the grammar allows before its value
+    stops: tuple[str, ...] = ()
+    # The schemas that a grammar enforces only in part.
+    checked_tools: Mapping[str, Any] = field(default_factory=dict)
+    checked_answer: Any = None
+    prefill: str = ""
+    min_indent: int = 0
+
+
+class EndOfReply(Exception):
+    """The parser ends the reply by itself."""
+
+
+class Passage:
+    """Text between markers, less the newlines that the format writes around them."""
+
+    def __init__(self, sink: Sink, leading: str = "", hold_newlines: bool = False) -> None:
+        self._sink, self._leading, self._hold_newlines = sink, leading, hold_newlines
+        self._newlines = 0
+
+    def write(self, text: str) -> None:
+        if self._leading:
+            text = text.lstrip(self._leading)
+            if not text:
+                return
+            self._leading = ""
+        body = text.rstrip("\n") if self._hold_newlines else text
+        if body:
+            self._sink("\n" * self._newlines + body)
+            self._newlines = 0
+        self._newlines += len(text) - len(body)
+
+    def flush(self) -> None:
+        """No marker followed, so the held newlines are text."""
+        newlines, self._newlines = self._newlines, 0
+        if newlines:
+            self._sink("\n" * newlines)
+
+
+class Router:
+    def __init__(self, markers: Markers, expectation: Expectation) -> None:
+        self.cursor = Cursor(markers)
+        self.expectation = expectation
+        self.phase: Channel | None = None  # None between passages
+        self.pieces: list[Piece] = []
+        self.stops = Stops(expectation.stops, expectation.min_indent)
+        self.close_was_forced = False
+        self.whole_calls = 0
+        self._name = ""  # of the open call
+        self._held: str | None = None  # its arguments, until it is sent
+        self._answer: list[str] | None = None if expectation.checked_answer is None else []
+
+    def reasoning(self, text: str) -> None:
+        if text := self.cursor.markers.visible(text):
+            self.pieces.append(Piece(Channel.REASONING, text))
+
+    def content(self, text: str) -> None:
+        if text := self.stops.feed(self.cursor.markers.visible(text)):
+            self._send_content(text)
+        if self.stops.matched is not None:
+            raise EndOfReply
+
+    def flush_content(self) -> None:
+        if held := self.stops.flush():
+            self._send_content(held)
+
+    def check_answer(self) -> None:
+        if self._answer is not None:
+            self._check(
+                "the answer",
+                self.expectation.checked_answer,
+                self.expectation.prefill + "".join(self._answer),
+            )
+
+    def open_call(self, name: str) -> None:
+        self._name, self._held = name, ""
+        if self.phase is not Channel.REASONING:
+            self.phase = Channel.CALL_ARGUMENTS
+
+    def arguments(self, text: str) -> None:
+        if self._held is None:
+            self._send_arguments(text)
+        else:
+            self._held += text
+            if len(self._held) >= HELD_ARGUMENTS:
+                self._send_held_call()
+
+    def end_call(self, arguments: str) -> None:
+        if (schema := self.expectation.checked_tools.get(self._name)) is not None:
+            self._check(f"the call of {self._name!r}", schema, arguments)
+        self._send_held_call()
+        self._send_arguments("}")
+        self.pieces.append(Piece(Channel.CALL_END, ""))
+        self.whole_calls += 1
+        self._name = ""
+        self.cursor.record()
+        if not self.expectation.parallel_calls:
+            raise EndOfReply
+
+    def replay(self, calls: CallList, escaped_grammar: bool = False) -> None:
+        tools = self.expectation.tools
+        for name, arguments in calls.calls:
+            if escaped_grammar and name in tools.enforced and name not in self.expectation.checked_tools:
+                self._check(f"the call of {name!r}", tools.schemas[name], arguments)
+            self.open_call(name)
+            self.arguments(arguments[:-1])
+            self.end_call(arguments)
+
+    def attempt(self, parser: Reading[None], marked: bool) -> Reading[str | None]:
+        """Runs a parser of calls. Returns the text that turned out to be no call, if there is any."""
+        before, self.phase = self.phase, Channel.CALL_ARGUMENTS if marked else self.phase
+        self.cursor.record()
+        try:
+            yield from parser
+        except (Malformed, Ended) as error:
+            if isinstance(error, Ended) and self.cursor.cut_off and (marked or self._name):
+                self.phase = Channel.CALL_ARGUMENTS
+                if self._name:
+                    self._send_held_call()
+                raise  # the token limit cut the call off, which the finish reason reports
+            self.phase, self._name = before, ""
+            return self.cursor.recorded()
+        self.cursor.recorded()
+        self.phase = None
+        return None
+
+    def _send_content(self, text: str) -> None:
+        self.pieces.append(Piece(Channel.CONTENT, text))
+        if self._answer is not None:
+            self._answer.append(text)
+
+    def _send_held_call(self) -> None:
+        if self._held is not None:
+            self.flush_content()
+            self.pieces += Piece(Channel.CALL_NAME, self._name), Piece(Channel.CALL_ARGUMENTS, self._held)
+            self._held = None
+
+    def _send_arguments(self, text: str) -> None:
+        if self.pieces and self.pieces[-1].channel is Channel.CALL_ARGUMENTS:
+            self.pieces[-1].text += text
+        else:
+            self.pieces.append(Piece(Channel.CALL_ARGUMENTS, text))
+
+    def _check(self, subject: str, schema: Any, value: str) -> None:
+        self.pieces.append(Piece(Channel.CHECK, json.dumps([subject, schema, value])))

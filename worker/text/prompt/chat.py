@@ -1,0 +1,197 @@
+"""Renders a conversation, and says where in a reply the prompt leaves off."""
+
+import re
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from ....protocol.errors import RequestError
+from ....protocol.generation import Chat, Image, Message, Thinking
+from ..formats.format import Format, Opening
+from ..formats.markers import SLOT
+from .abilities import probe
+from .entries import Entries, Entry, Shapes
+from .escape import END_OF_PREFILL, REMARK, Escaper
+from .history import RAW_CLOSE, fit, split_raw_reply
+from .template import RENDER_SECONDS, Template
+from .thinking import ThinkingControls
+
+MAX_MESSAGES = 10_000  # some templates take time in the square of their number
+MAX_VALUES = 250_000  # in tools, calls' arguments and template arguments. Each takes a token or more
+
+# A long conversation gets more time to render. Its prefill takes a hundred times as long in any case.
+_CHARACTERS_PER_SECOND = 250_000
+_RESERVED = ("messages", "tools", "add_generation_prompt")
+_REMARK = re.compile(REMARK.format(r"(\d+)"))
+_QUESTION = Message("user", "Hi")
+
+
+@dataclass(frozen=True)
+class Rendered:
+    text: str
+    opening: Opening
+    prefill: str = ""  # the part of the answer that the caller wrote
+
+
+class ChatRenderer:
+    def __init__(self, template: Template, shapes: Shapes, format: Format, escaper: Escaper) -> None:
+        self._template, self._format, self._escaper = template, format, escaper
+        self._entries = Entries(shapes, escaper)
+        self._sample = partial(self._entries.sample, template)
+        self.abilities = probe(self._sample)
+        self.controls = ThinkingControls(
+            template, format, lambda variables: self._sample([_QUESTION], (), variables)
+        )
+        self._request_to_think = self._find_request_to_think()
+
+    def render(self, chat: Chat, thinking: Thinking) -> Rendered:
+        messages = list(chat.messages)
+        if not 0 < len(messages) <= MAX_MESSAGES:
+            raise RequestError(f"a conversation must have from 1 to {MAX_MESSAGES} messages")
+        _check_values(chat)
+        if self._format.thought:
+            messages = [split_raw_reply(message) for message in messages]
+        if not chat.continue_last:
+            return self._new_turn(chat, thinking, messages)
+
+        last, written = messages[-1], chat.messages[-1].content
+        if last.role != "assistant" or last.tool_calls:
+            raise RequestError("only a last assistant message without tool calls can be continued")
+        raw = last.content != written
+        if last.content or (raw and RAW_CLOSE in written):
+            text, found, _ = self._text(chat, thinking, messages, continued=True).rpartition(END_OF_PREFILL)
+            if not found:
+                raise RequestError("the model's chat template cannot continue an assistant message")
+            return Rendered(text, Opening.ANSWER, last.content)
+        turn = self._new_turn(chat, thinking, messages[:-1])
+        if not (self._format.thought and (last.reasoning or raw)):
+            return turn
+        opener = "" if turn.opening is Opening.THOUGHT else self._format.thought.open
+        return Rendered(turn.text + opener + self._escaper.text(last.reasoning), Opening.THOUGHT)
+
+    def preamble(self, chat: Chat, thinking: Thinking) -> str:
+        """A prompt that starts like every other with this system prompt and these tools."""
+        lead = next((at for at, message in enumerate(chat.messages) if message.role != "system"), None)
+        return self._text(chat, thinking, [*chat.messages[:lead], Message("user", "\ufffd")])
+
+    def images(self, chat: Chat) -> list[Image]:
+        """In the order of the prompt, where tool results follow the order of their calls."""
+        fitted = fit(chat.messages, self.abilities, bool(chat.tools))
+        return [image for message in fitted for image in message.images]
+
+    def _new_turn(self, chat: Chat, thinking: Thinking, messages: list[Message]) -> Rendered:
+        text = self._text(chat, thinking, messages)
+        return Rendered(text, self._format.opening(text))
+
+    def _text(self, chat: Chat, thinking: Thinking, messages: list[Message], continued: bool = False) -> str:
+        has_calls = any(message.tool_calls or message.role == "tool" for message in messages)
+        if has_calls and not (self.abilities.calls or self._format.calls):
+            raise RequestError("the model's chat template cannot hold tool calls or their results")
+        messages = fit(messages, self.abilities, bool(chat.tools))
+        if not messages:
+            raise RequestError("the conversation has no message to reply to")
+        entries, remarks = self._entries_of(messages)
+        if continued:
+            _extend(entries[-1], END_OF_PREFILL)
+        if thinking.enabled and self._request_to_think and messages[0].role == "system":
+            first = entries[0]["content"][0] if isinstance(entries[0]["content"], list) else entries[0]
+            key = "text" if "text" in first else "content"
+            first[key] = f"{self._request_to_think}\n\n{first[key]}"
+        text = self._template.render(
+            entries,
+            self._entries.tools(chat.tools),
+            self._variables(chat, thinking),
+            add_generation_prompt=not continued,
+            date=chat.date,
+            seconds=RENDER_SECONDS
+            + sum(len(message.content) for message in messages) / _CHARACTERS_PER_SECOND,
+        )
+        return self._with_remarks(text, remarks) if remarks else text
+
+    def _entries_of(self, messages: list[Message]) -> tuple[list[Entry], list[str]]:
+        """Also returns the texts before calls that the template would lose or misplace."""
+        if not self.abilities.calls:
+            entries = self._entries.messages(replace(message, tool_calls=()) for message in messages)
+            for message, entry in zip(messages, entries, strict=True):
+                if message.tool_calls:
+                    _extend(entry, self._written_calls(message))
+            return entries, []
+        held: list[Message] = []
+        remarks: dict[int, str] = {}
+        for message in messages:
+            if message.tool_calls and message.content and not self.abilities.text_before_call:
+                if self._call_start:
+                    remarks[len(held)] = self._escaper.text(message.content)
+                else:
+                    held.append(Message("assistant", message.content))
+                message = replace(message, content="")
+            held.append(message)
+        entries = self._entries.messages(held)
+        for number, place in enumerate(remarks):
+            entries[place]["tool_calls"][0]["function"]["name"] += REMARK.format(number)
+        return entries, list(remarks.values())
+
+    def _written_calls(self, message: Message) -> str:
+        """For a template that drops calls: they go into the message's text, as the model writes them."""
+        calls = self._format.calls
+        assert calls
+        named = [
+            (self._escaper.text(call.name), self._entries.arguments(call)) for call in message.tool_calls
+        ]
+        return (calls.lead if message.content else "") + calls.write(named)
+
+    @property
+    def _call_start(self) -> str:
+        calls = self._format.calls
+        if calls is None or (calls.bare and not self._format.bridge):
+            return ""
+        return calls.opener or SLOT.split(calls.open + calls.head)[0]
+
+    def _with_remarks(self, prompt: str, remarks: list[str]) -> str:
+        """Puts each remark before the call whose name has its mark, and not before a result's copy of it."""
+        first, *rest = _REMARK.split(prompt)
+        parts, placed = [first], set()
+        for number, text in zip(map(int, rest[::2]), rest[1::2], strict=True):
+            if number not in placed:
+                placed.add(number)
+                head, start, call = parts[-1].rpartition(self._call_start)
+                parts[-1] = head + self._format.remark(remarks[number]) + start + call
+            parts.append(text)
+        return "".join(parts)
+
+    def _variables(self, chat: Chat, thinking: Thinking) -> dict[str, Any]:
+        for name in _RESERVED:
+            if name in chat.template_kwargs:
+                raise RequestError(f"chat_template_kwargs cannot set {name!r}")
+        return self.controls.variables(thinking) | self._escaper.data(chat.template_kwargs)
+
+    def _find_request_to_think(self) -> str:
+        """A default system prompt that asks for thinking, as Ministral's does. A caller's own replaces it."""
+        thought = self._format.thought
+        if thought is None or self.controls.has_switch:
+            return ""
+        usual = self._sample([_QUESTION]) or ""
+        own = self._sample([Message("system", "\ufffd"), _QUESTION]) or ""
+        start, found, end = own.partition("\ufffd")
+        if not found or not (usual.startswith(start) and usual.endswith(end)):
+            return ""
+        default = usual.removeprefix(start).removesuffix(end)
+        return default if thought.open.strip() in default else ""
+
+
+def _check_values(chat: Chat) -> None:
+    """Counts them by their punctuation, because arguments are JSON text that is yet to be parsed."""
+    texts = [call.arguments for message in chat.messages for call in message.tool_calls]
+    texts.append(msgspec.json.encode((chat.tools, chat.template_kwargs)).decode())
+    if sum(text.count(",") + text.count("[") + text.count("{") for text in texts) > MAX_VALUES:
+        raise RequestError(f"the tools, calls and template arguments have over {MAX_VALUES} values in all")
+
+
+def _extend(entry: Entry, text: str) -> None:
+    if isinstance(entry["content"], list):
+        entry["content"][-1]["text"] += text
+    else:
+        entry["content"] = (entry["content"] or "") + text

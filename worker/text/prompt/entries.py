@@ -1,0 +1,223 @@
+"""Turns messages and tools into the dicts that a template reads, in the shapes that it takes."""
+
+import json
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Literal
+
+import msgspec
+import xxhash
+
+from ....protocol.errors import RequestError
+from ....protocol.generation import Image, Message, Tool, ToolCall
+from ..lru_cache import LruCache
+from .escape import Escaper
+from .plain_schema import plain_schema
+from .template import Template
+from .thinking import usual_switches
+
+Entry = dict[str, Any]
+
+_USUAL_FIELDS = ("reasoning_content", "thinking")
+_NO_ESCAPES = Escaper(())
+_REMEMBERED_TOOL_BYTES = 8 << 20
+
+
+@dataclass(frozen=True)
+class Shapes:
+    """Where templates differ in what they take."""
+
+    reasoning_fields: tuple[str, ...] = _USUAL_FIELDS
+    reasoning_as_part: bool = False
+    empty_content: Literal["text", "part"] = "text"
+    content_beside_calls: Literal["", None] = ""
+    arguments: Literal["object", "text"] = "object"
+    ids: Literal["given", "short", "named"] = "given"
+    plain_schemas: bool = False  # it walks a tool's schema by hand
+    no_tools: tuple[()] | None = None
+    text_as_part: bool = False  # it shows no content that is a plain string
+    # A template that takes images knows best where they go. For other roles, `image_text` is put in the text.
+    image_roles: tuple[str, ...] = ()
+    image_text: str = ""
+
+
+class Entries:
+    def __init__(self, shapes: Shapes, escaper: Escaper = _NO_ESCAPES) -> None:
+        self._shapes, self._escaper = shapes, escaper
+        self._tools: LruCache[bytes, bytes] = LruCache(_REMEMBERED_TOOL_BYTES)
+
+    def messages(self, messages: Iterable[Message]) -> list[Entry]:
+        ids: dict[str, str] = {}
+        entries, count = [], 0
+        for message in messages:
+            for call in message.tool_calls:
+                ids[call.id] = self._id(call, count)
+                count += 1
+            entries.append(self._message(message, ids))
+        return entries
+
+    def tools(self, tools: Sequence[Tool]) -> list[Entry] | None:
+        if not tools:
+            return None if self._shapes.no_tools is None else []
+        # An agent sends the same tools with every turn. They are kept encoded, as a template may change them.
+        given = msgspec.msgpack.encode(tools)
+        if (entries := self._tools.get(given)) is None:
+            functions = (self._escaper.data(self._function(tool)) for tool in tools)
+            entries = msgspec.msgpack.encode([{"type": "function", "function": each} for each in functions])
+            self._tools.put(given, entries, len(given) + len(entries))
+        return msgspec.msgpack.decode(entries)
+
+    def sample(
+        self,
+        template: Template,
+        messages: Sequence[Message],
+        tools: Sequence[Tool] = (),
+        variables: dict[str, Any] | None = None,
+        prompt: bool = True,
+    ) -> str | None:
+        """Renders a conversation to learn what the template does. None if it fails."""
+        try:
+            return template.render(
+                self.messages(messages), self.tools(tools), variables, add_generation_prompt=prompt
+            )
+        except RequestError:
+            return None
+
+    def arguments(self, call: ToolCall) -> dict[str, Any]:
+        try:
+            arguments = msgspec.json.decode(call.arguments.strip() or "{}", type=dict)
+        except msgspec.DecodeError:
+            # Clients send back calls that were cut off. Refusing one would end the conversation for good.
+            arguments = {"invalid_json": call.arguments}
+        return self._escaper.data(arguments)
+
+    def _message(self, message: Message, ids: dict[str, str]) -> Entry:
+        shapes, escape = self._shapes, self._escaper.text
+        entry: Entry = {"role": message.role, "content": self._text(message)}
+        if message.reasoning:
+            entry |= dict.fromkeys(shapes.reasoning_fields, escape(message.reasoning))
+        if message.tool_calls:
+            entry["tool_calls"] = [self._call(call, ids[call.id]) for call in message.tool_calls]
+            entry["content"] = entry["content"] or shapes.content_beside_calls
+        if message.tool_call_id is not None:
+            entry["tool_call_id"] = ids.get(message.tool_call_id) or self._id(
+                ToolCall(message.tool_call_id, "", ""), 0
+            )
+        if message.name:
+            entry["name"] = escape(message.name)
+        parts = [{"type": "text", "text": entry["content"] or ""}]
+        if message.images and message.role in shapes.image_roles:
+            entry["content"] = [
+                {"type": "text", "text": escape(part)} if isinstance(part, str) else {"type": "image"}
+                for part in message.parts()
+            ]
+        elif message.reasoning and shapes.reasoning_as_part:
+            entry["content"] = [{"type": "thinking", "thinking": escape(message.reasoning)}, *parts]
+        elif shapes.text_as_part or (
+            message.role == "assistant" and not message.content and shapes.empty_content == "part"
+        ):
+            entry["content"] = parts
+        return entry
+
+    def _text(self, message: Message) -> str:
+        escape, image = self._escaper.text, self._shapes.image_text
+        if not message.images:
+            return escape(message.content)
+        return "".join(escape(part) if isinstance(part, str) else image for part in message.parts())
+
+    def _call(self, call: ToolCall, call_id: str) -> Entry:
+        arguments: Any = self.arguments(call)
+        if self._shapes.arguments == "text":
+            arguments = json.dumps(arguments, ensure_ascii=False)
+        function = {"name": self._escaper.text(call.name), "arguments": arguments}
+        return {"id": call_id, "type": "function", "function": function}
+
+    def _id(self, call: ToolCall, number: int) -> str:
+        if self._shapes.ids == "named" and call.name:
+            return f"functions.{self._escaper.text(call.name)}:{number}"
+        is_short = len(call.id) == 9 and call.id.isascii() and call.id.isalnum()
+        if self._shapes.ids == "short" and not is_short:
+            return xxhash.xxh64_hexdigest(call.id.encode())[:9]
+        return self._escaper.text(call.id)
+
+    def _function(self, tool: Tool) -> Entry:
+        if self._shapes.plain_schemas:
+            return {
+                "name": tool.name,
+                "description": tool.description,
+                "parameters": plain_schema(tool.parameters),
+            }
+        described = {"description": tool.description} if tool.description else {}
+        return {"name": tool.name, **described, "parameters": tool.parameters}
+
+
+class ImageMarkup:
+    """How a vision family writes an image in a prompt."""
+
+    placeholder: ClassVar[str]  # what a chat template writes for an image
+    image_token: ClassVar[str]
+    markers: ClassVar[tuple[str, ...]] = ()  # the other control tokens around an image
+    frame: ClassVar[str] = "{}"  # what a template puts around the placeholder
+
+
+def find_shapes(template: Template, vision: ImageMarkup | None = None) -> Shapes:
+    """Changes one thing at a time, and keeps the first shape in which the template shows a sample."""
+    shapes = Shapes()
+    user = Message("user", "zquser")
+    field = {"type": "object", "properties": {"zqfield": {"type": "string", "description": "A field."}}}
+    tools = (Tool("zqtool", "A tool.", field | {"required": []}),)
+
+    def render(shapes: Shapes, messages: Sequence[Message], tools: Sequence[Tool] = tools) -> str:
+        return Entries(shapes).sample(template, messages, tools, usual_switches(True), prompt=False) or ""
+
+    def settle(works: Callable[[Shapes], object], *changes: dict[str, Any]) -> None:
+        nonlocal shapes
+        shapes = next(filter(works, (replace(shapes, **change) for change in ({}, *changes))), shapes)
+
+    def loop(call_id: str, reasoning: str = "") -> list[Message]:
+        call = ToolCall(call_id, "zqcalled", '{"zqkey": "zqvalue"}')
+        return [
+            user,
+            Message("assistant", "", reasoning, (call,)),
+            Message("tool", "zqresult", tool_call_id=call_id),
+        ]
+
+    def shows_call(shapes: Shapes) -> bool:
+        text = render(shapes, loop("zqid0000a"))
+        return "zqvalue" in text and "{'zqkey'" not in text
+
+    def shows_thought(shapes: Shapes) -> bool:
+        texts = (
+            render(shapes, [user, Message("assistant", "Yes.", "zqthought")]),
+            render(shapes, loop("zqid0000a", "zqthought")),
+        )
+        return any(
+            "zqthought" in text and not any(f"{mark}zqthought" in text for mark in "'\"") for text in texts
+        )
+
+    def names_call(shapes: Shapes) -> bool:
+        """Kimi's id holds the tool's name. A result must quote that id, and not the client's."""
+        text = render(shapes, loop("call_zq_long_id"))
+        return "zqcalled" in text and (shapes.ids == "named" or "functions.zqcalled:0" not in text)
+
+    settle(lambda shapes: render(shapes, [user], ()), {"no_tools": ()})
+    settle(lambda shapes: "zquser" in render(shapes, [user], ()), {"text_as_part": True})
+    settle(lambda shapes: render(shapes, [user, Message("assistant"), user]), {"empty_content": "part"})
+    as_text, no_content = {"arguments": "text"}, {"content_beside_calls": None}
+    settle(shows_call, as_text, no_content, as_text | no_content)
+    settle(names_call, {"ids": "short"}, {"ids": "named"})
+    others = ({"reasoning_fields": (name,)} for name in ("reasoning", "thought", "tool_plan"))
+    settle(shows_thought, *others, {"reasoning_as_part": True})
+    nested = {"type": "object", "properties": {"x": {"$ref": "#/$defs/x"}}, "$defs": {"x": field}}
+    awkward = (Tool("zqtool", "", nested), Tool("zqbare"))
+    settle(lambda shapes: "zqfield" in render(shapes, [user], awkward), {"plain_schemas": True})
+    if not vision:
+        return shapes
+
+    def shows_image(*earlier: Message, last: Message) -> bool:
+        last = msgspec.structs.replace(last, content="zqbeforezqafter", images=(Image("", at=8),))
+        text = render(replace(shapes, image_roles=(last.role,)), [*earlier, last], ())
+        return all(text.count(part) == 1 for part in ("zqbefore", vision.placeholder, "zqafter"))
+
+    roles = [last.role for *earlier, last in ([user], loop("zqid0000a")) if shows_image(*earlier, last=last)]
+    return replace(shapes, image_roles=tuple(roles), image_text=vision.frame.format(vision.placeholder))

@@ -1,0 +1,144 @@
+"""Runs a chat template as transformers does, in a sandbox."""
+
+import io
+import json
+from concurrent.futures import CancelledError
+from datetime import datetime
+from typing import Any, NoReturn
+
+from jinja2 import TemplateError, meta, nodes, pass_context
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.runtime import LoopContext
+from jinja2.sandbox import SandboxedEnvironment
+from jinja2.utils import Namespace
+
+from ....protocol.errors import RequestError
+from .escape import BREAK
+from .loops import shorten_loops, unsearched
+from .time_limit import check_time, time_limit
+
+RENDER_SECONDS = 1.5
+
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+# The sandbox allows all of these as they are. It wraps only a string's two ways to format.
+_PLAIN_ATTRIBUTES = {
+    kind: {name for name in dir(kind) if not name.startswith(("_", "format"))}
+    for kind in (dict, list, str, LoopContext)
+}
+
+
+class Template:
+    def __init__(self, source: str, named_tokens: dict[str, Any]) -> None:
+        self.source = source
+        try:
+            tree = _SANDBOX.parse(source)
+            self.variables = frozenset(meta.find_undeclared_variables(tree))
+            shorten_loops(tree)
+            _add_time_checks(tree)
+            tree.set_environment(_SANDBOX)
+            self._template = _SANDBOX.from_string(tree, globals=named_tokens)
+        except TemplateError as error:
+            raise ValueError(f"the chat template is not valid Jinja: {error}") from error
+
+    def render(
+        self,
+        messages: list[dict[str, Any]],
+        tools: list[dict[str, Any]] | None = None,
+        variables: dict[str, Any] | None = None,
+        *,
+        add_generation_prompt: bool = True,
+        date: float | None = None,
+        seconds: float = RENDER_SECONDS,
+    ) -> str:
+        now = datetime.now() if date is None else datetime.fromtimestamp(date)
+        context = {
+            "documents": None,
+            **(variables or {}),
+            "messages": messages,
+            "tools": tools,
+            "add_generation_prompt": add_generation_prompt,
+            "strftime_now": now.strftime,
+            "_searched": {},
+        }
+        try:
+            with time_limit(seconds):
+                return self._template.render(context)
+        except CancelledError:
+            raise
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise RequestError(
+                f"the model's chat template cannot render this conversation: {error}"
+            ) from error
+
+
+def _add_time_checks(tree: nodes.Template) -> None:
+    """Loops and macros are a template's only ways to run long. An innermost loop needs no check."""
+    loops = list(tree.find_all(nodes.For))
+    innermost = {
+        id(inner) for loop in loops for inner in loop.find_all(nodes.For) if not inner.find(nodes.For)
+    }
+    for node in [*loops, *tree.find_all(nodes.Macro)]:
+        if id(node) not in innermost:
+            check = nodes.Filter(nodes.Const(None), "check_time", [], [], None, None)
+            node.body.insert(0, nodes.ExprStmt(check).set_lineno(node.lineno))
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks text for training, and renders as its body."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+class _Sandbox(SandboxedEnvironment):
+    """A template may change lists and dicts, as Kimi's does: each render gets its own copies."""
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        # Reading plain data is most of what a template does, and needs none of the slow safety checks.
+        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if attribute in _PLAIN_ATTRIBUTES.get(type(obj), ()):
+            return getattr(obj, attribute)
+        if type(obj) is Namespace and attribute[0] != "_":
+            try:
+                return getattr(obj, attribute)
+            except AttributeError:
+                return self.undefined(obj=obj, name=attribute)
+        return super().getattr(obj, attribute)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+def _to_json(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: Any = None,
+    separators: Any = None,
+    sort_keys: bool = False,
+) -> str:
+    encoder = json.JSONEncoder(
+        ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
+    if indent is None:
+        text = encoder.encode(value)
+    else:  # time and length then grow with the values' number times their depth
+        written = io.StringIO()
+        for piece in encoder.iterencode(value):
+            check_time()
+            written.write(piece)
+        text = written.getvalue()
+    return text.replace(json.dumps(BREAK)[1:-1], BREAK) if ensure_ascii else text
+
+
+_SANDBOX = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
+_SANDBOX.filters["tojson"] = _to_json
+_SANDBOX.filters["unsearched"] = unsearched
+# A filter that takes the context is never folded into a constant.
+_SANDBOX.filters["check_time"] = pass_context(check_time)
+_SANDBOX.globals["raise_exception"] = _raise_exception
