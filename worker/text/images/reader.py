@@ -17,9 +17,9 @@ from ....protocol.child.process import ChildFailed, ChildProcess
 from ....protocol.errors import context_overflow
 from ....protocol.generation import Image
 from ....protocol.heap import release_soon
+from ....protocol.lru_cache import LruCache
 from ....protocol.vision import image_error, image_note
 from ...plan.spans import Layout, PreparedImage
-from ..lru_cache import LruCache
 from .decoding import BadImage, Size, decode, read_size
 from .processors import Processor, Tiles
 

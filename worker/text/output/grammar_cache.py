@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from ....protocol.child.process import ChildFailed, ChildProcess
 from ....protocol.errors import RequestError
 from ....protocol.generation import Chat, Constraint, Generation
-from ..lru_cache import LruCache
+from ....protocol.lru_cache import LruCache
 from ..steering.grammar import Compiler, Grammar, Lifetime
 from ..steering.rewrite import Strength
 from ..steering.schema import Unenforceable

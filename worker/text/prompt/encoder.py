@@ -13,7 +13,7 @@ from tokenizers import AddedToken, Tokenizer, normalizers
 
 from ....protocol.cancellation import raise_if_cancelled
 from ....protocol.errors import context_overflow
-from ..lru_cache import LruCache
+from ....protocol.lru_cache import LruCache
 from .escape import BREAK, Escaper, any_of, keep_breaks, unescaping_normalizers
 from .vocabulary import Vocabulary
 from .windows import WINDOW, token_runs

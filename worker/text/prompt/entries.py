@@ -10,7 +10,7 @@ import xxhash
 
 from ....protocol.errors import RequestError
 from ....protocol.generation import Image, Message, Tool, ToolCall
-from ..lru_cache import LruCache
+from ....protocol.lru_cache import LruCache
 from .escape import Escaper
 from .plain_schema import plain_schema
 from .template import Template

@@ -1,4 +1,4 @@
-from mlxd.worker.text.lru_cache import LruCache
+from mlxd.protocol.lru_cache import LruCache
 
 
 def test_the_least_recently_used_go_first_and_a_huge_value_evicts_nothing():
