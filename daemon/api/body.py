@@ -111,7 +111,7 @@ def _parse(raw: bytearray) -> dict[str, Any]:
     return data
 
 
-def count_values(subject: str, texts: Sequence[str]) -> None:
+def count_values(subject: str, texts: Sequence[str], max_values: int = MAX_VALUES) -> None:
     """Bounds the values in JSON texts before any is allocated: "[]," is 3 bytes here and 64 as an object."""
     if sum(map(len, texts)) <= 2 * MAX_OBJECTS:  # too short to pass any of the limits
         return
@@ -122,8 +122,8 @@ def count_values(subject: str, texts: Sequence[str]) -> None:
         objects += piece.count("{")
         if objects > MAX_OBJECTS:
             raise RequestError(f"{subject} has over {MAX_OBJECTS} objects", Fault.TOO_LARGE)
-        if commas > MAX_VALUES:
-            raise RequestError(f"{subject} has over {MAX_VALUES} values", Fault.TOO_LARGE)
+        if commas > max_values:
+            raise RequestError(f"{subject} has over {max_values} values", Fault.TOO_LARGE)
         if arrays > MAX_ARRAYS:
             raise RequestError(f"{subject} has over {MAX_ARRAYS} arrays", Fault.TOO_LARGE)
 

@@ -10,10 +10,12 @@ from .images import resolve_images
 
 # About two million tokens. A worker makes several copies of a text, at up to four bytes a character.
 MAX_PROMPT_BYTES = 8_000_000
+MAX_RENDERED_VALUES = 250_000  # a chat template visits each of them in Python, and each takes a token or more
 
 
 async def admit_prompts(request: web.Request, model: str, prompts: list[Prompt]) -> list[Prompt]:
-    messages = [each for prompt in prompts if isinstance(prompt, Chat) for each in prompt.messages]
+    chats = [prompt for prompt in prompts if isinstance(prompt, Chat)]
+    messages = [each for chat in chats for each in chat.messages]
     size = len(msgspec.msgpack.encode(prompts)) - sum(
         len(image.source) for each in messages for image in each.images
     )
@@ -23,7 +25,7 @@ async def admit_prompts(request: web.Request, model: str, prompts: list[Prompt])
             Fault.CONTEXT_OVERFLOW,
         )
     # Arguments arrive as strings, which the limits of the body do not look into, and the worker parses them.
-    count_values(
-        "the JSON of the tool calls", [call.arguments for each in messages for call in each.tool_calls]
-    )
+    texts = [call.arguments for each in messages for call in each.tool_calls]
+    texts += [msgspec.json.encode((chat.tools, chat.template_kwargs)).decode() for chat in chats]
+    count_values("the JSON of the tools, calls and template arguments", texts, MAX_RENDERED_VALUES)
     return [await resolve_images(request, model, prompt) for prompt in prompts]

@@ -16,26 +16,29 @@ T = TypeVar("T")
 
 # A step lets go of the GIL at each wait for MLX. Beside a template, getting it back takes 5 ms by default.
 _SWITCH_SECONDS = 0.001
+_BULK_MESSAGES = 1000  # the slowest known template renders these in 0.3 s
 
 
 class Lane(Enum):
     """Each has a queue and threads of its own, so no amount of work in one delays another."""
 
     TEXT = auto()
-    BULK = auto()  # long texts to count or tokenize
+    BULK = auto()  # long texts to count or tokenize, and conversations that may be slow to render
     IMAGES = auto()
     GRAMMARS = auto()
 
 
 # Several threads, so that one long prompt holds up no other. Those for images and grammars mostly wait for a
 # child process, in which their requests take turns.
-_THREADS = {Lane.TEXT: 4, Lane.BULK: 1, Lane.IMAGES: 16, Lane.GRAMMARS: 16}
+_THREADS = {Lane.TEXT: 4, Lane.BULK: 2, Lane.IMAGES: 16, Lane.GRAMMARS: 16}
 
 
 def lane_for(prompt: Prompt, needs_grammar: bool = False) -> Lane:
     if isinstance(prompt, Chat) and any(message.images for message in prompt.messages):
         return Lane.IMAGES
-    return Lane.GRAMMARS if needs_grammar else Lane.TEXT
+    if needs_grammar:
+        return Lane.GRAMMARS
+    return Lane.BULK if isinstance(prompt, Chat) and len(prompt.messages) > _BULK_MESSAGES else Lane.TEXT
 
 
 class Background:

@@ -129,7 +129,28 @@ def test_the_arguments_of_calls_are_limited_together_like_a_body(echo_server, qw
     messages = [*user("Hi"), {"role": "assistant", "tool_calls": calls}]
     response = echo_server.post(CHAT, {"model": qwen.name, "messages": messages})
     assert response.status == 413
-    assert "tool calls has over 100000 objects" in response.text
+    assert "calls and template arguments has over 100000 objects" in response.text
+
+
+def with_values(qwen, place, values):
+    function = {"name": "f", "arguments": json.dumps({"a": values})}
+    call = {"role": "assistant", "tool_calls": [{"id": "a", "type": "function", "function": function}]}
+    fields = {
+        "tools": [{"type": "function", "function": {"name": "f", "parameters": {"enum": values}}}],
+        "chat_template_kwargs": {"a": values},
+        "messages": [*user("Hi"), call, {"role": "tool", "tool_call_id": "a", "content": "Done"}],
+    }
+    return {"model": qwen.name, "messages": user("Hi"), place: fields[place]}
+
+
+@pytest.mark.parametrize("place", ["tools", "chat_template_kwargs", "messages"])
+def test_too_many_values_are_refused_before_rendering(echo_server, qwen, place):
+    response = echo_server.post(CHAT, with_values(qwen, place, [0] * 250_002))
+    assert response.status == 413 and "250000 values" in response.text
+
+
+def test_punctuation_in_a_file_that_an_agent_wrote_is_not_counted_as_values(echo_server, qwen):
+    assert echo_server.post("/tokenize", with_values(qwen, "messages", "{a, [b" * 90_000)).status == 200
 
 
 def test_too_many_texts_are_not_blamed_on_their_type(echo_server):

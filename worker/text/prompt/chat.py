@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import msgspec
 from msgspec.structs import replace
 
 from ....protocol.errors import RequestError
@@ -16,14 +15,11 @@ from .abilities import probe
 from .entries import Entries, Entry, Shapes
 from .escape import END_OF_PREFILL, REMARK, Escaper
 from .history import RAW_CLOSE, fit, split_raw_reply
-from .template import RENDER_SECONDS, Template
+from .template import Template
 from .thinking import ThinkingControls
 
 MAX_MESSAGES = 10_000  # some templates take time in the square of their number
-MAX_VALUES = 250_000  # in tools, calls' arguments and template arguments. Each takes a token or more
 
-# A long conversation gets more time to render. Its prefill takes a hundred times as long in any case.
-_CHARACTERS_PER_SECOND = 250_000
 _RESERVED = ("messages", "tools", "add_generation_prompt")
 _REMARK = re.compile(REMARK.format(r"(\d+)"))
 _QUESTION = Message("user", "Hi")
@@ -51,7 +47,6 @@ class ChatRenderer:
         messages = list(chat.messages)
         if not 0 < len(messages) <= MAX_MESSAGES:
             raise RequestError(f"a conversation must have from 1 to {MAX_MESSAGES} messages")
-        _check_values(chat)
         if self._format.thought:
             messages = [split_raw_reply(message) for message in messages]
         if not chat.continue_last:
@@ -106,8 +101,6 @@ class ChatRenderer:
             self._variables(chat, thinking),
             add_generation_prompt=not continued,
             date=chat.date,
-            seconds=RENDER_SECONDS
-            + sum(len(message.content) for message in messages) / _CHARACTERS_PER_SECOND,
         )
         return self._with_remarks(text, remarks) if remarks else text
 
@@ -180,14 +173,6 @@ class ChatRenderer:
             return ""
         default = usual.removeprefix(start).removesuffix(end)
         return default if thought.open.strip() in default else ""
-
-
-def _check_values(chat: Chat) -> None:
-    """Counts them by their punctuation, because arguments are JSON text that is yet to be parsed."""
-    texts = [call.arguments for message in chat.messages for call in message.tool_calls]
-    texts.append(msgspec.json.encode((chat.tools, chat.template_kwargs)).decode())
-    if sum(text.count(",") + text.count("[") + text.count("{") for text in texts) > MAX_VALUES:
-        raise RequestError(f"the tools, calls and template arguments have over {MAX_VALUES} values in all")
 
 
 def _extend(entry: Entry, text: str) -> None:

@@ -2,6 +2,7 @@
 
 import io
 import json
+import time
 from concurrent.futures import CancelledError
 from datetime import datetime
 from typing import Any, NoReturn
@@ -9,16 +10,18 @@ from typing import Any, NoReturn
 from jinja2 import TemplateError, meta, nodes, pass_context
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.runtime import LoopContext
+from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import SandboxedEnvironment
 from jinja2.utils import Namespace
 
+from ....protocol.cancellation import raise_if_cancelled
 from ....protocol.errors import RequestError
 from .escape import BREAK
 from .loops import shorten_loops, unsearched
-from .time_limit import check_time, time_limit
 
-RENDER_SECONDS = 1.5
+# CPU time, so a busy Mac refuses nothing more. Some templates search all messages for each tool result:
+# Cohere's, the slowest known, takes 0.5 ms a message at 1,600 messages, and 3.4 ms at the limit of 10,000.
+_RENDER_SECONDS, _SECONDS_PER_MESSAGE = 1.5, 0.01
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 # The sandbox allows all of these as they are. It wraps only a string's two ways to format.
@@ -49,9 +52,9 @@ class Template:
         *,
         add_generation_prompt: bool = True,
         date: float | None = None,
-        seconds: float = RENDER_SECONDS,
     ) -> str:
         now = datetime.now() if date is None else datetime.fromtimestamp(date)
+        seconds = _RENDER_SECONDS + _SECONDS_PER_MESSAGE * len(messages)
         context = {
             "documents": None,
             **(variables or {}),
@@ -60,12 +63,14 @@ class Template:
             "add_generation_prompt": add_generation_prompt,
             "strftime_now": now.strftime,
             "_searched": {},
+            "_deadline": time.thread_time() + seconds,
         }
         try:
-            with time_limit(seconds):
-                return self._template.render(context)
+            return self._template.render(context)
         except CancelledError:
             raise
+        except TimeoutError:
+            raise RequestError(f"the model's chat template takes more than {seconds:.1f} s") from None
         except Exception as error:  # a template is a program, and can fail in any way
             raise RequestError(
                 f"the model's chat template cannot render this conversation: {error}"
@@ -82,6 +87,13 @@ def _add_time_checks(tree: nodes.Template) -> None:
         if id(node) not in innermost:
             check = nodes.Filter(nodes.Const(None), "check_time", [], [], None, None)
             node.body.insert(0, nodes.ExprStmt(check).set_lineno(node.lineno))
+
+
+@pass_context
+def _check_time(context: Context, _value: None = None) -> None:
+    raise_if_cancelled()
+    if time.thread_time() > context["_deadline"]:
+        raise TimeoutError
 
 
 class _GenerationTag(Extension):
@@ -115,7 +127,9 @@ def _raise_exception(message: str) -> NoReturn:
     raise TemplateError(message)
 
 
+@pass_context
 def _to_json(
+    context: Context,
     value: Any,
     ensure_ascii: bool = False,
     indent: Any = None,
@@ -130,7 +144,7 @@ def _to_json(
     else:  # time and length then grow with the values' number times their depth
         written = io.StringIO()
         for piece in encoder.iterencode(value):
-            check_time()
+            _check_time(context)
             written.write(piece)
         text = written.getvalue()
     return text.replace(json.dumps(BREAK)[1:-1], BREAK) if ensure_ascii else text
@@ -139,6 +153,5 @@ def _to_json(
 _SANDBOX = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
 _SANDBOX.filters["tojson"] = _to_json
 _SANDBOX.filters["unsearched"] = unsearched
-# A filter that takes the context is never folded into a constant.
-_SANDBOX.filters["check_time"] = pass_context(check_time)
+_SANDBOX.filters["check_time"] = _check_time
 _SANDBOX.globals["raise_exception"] = _raise_exception

@@ -10,7 +10,8 @@ from jinja2.sandbox import SandboxedEnvironment
 
 from mlxd.protocol.cancellation import run_cancellable
 from mlxd.protocol.errors import RequestError
-from mlxd.protocol.generation import Chat, Message, Thinking, Tool, ToolCall
+from mlxd.protocol.generation import Tool
+from mlxd.worker.text.prompt import template as rendering
 from mlxd.worker.text.prompt.entries import Entries, Shapes
 from mlxd.worker.text.prompt.template import Template
 
@@ -110,31 +111,21 @@ ENDLESS = [
 
 
 @pytest.mark.parametrize("source", ENDLESS)
-def test_rendering_ends_at_its_limit_or_with_its_request(source):
+def test_rendering_ends_at_its_limit_or_with_its_request(source, monkeypatch):
+    monkeypatch.setattr(rendering, "_RENDER_SECONDS", 0.1)
     template = Template(source, {})
     with pytest.raises(RequestError, match=r"takes more than 0\.1 s"):
-        template.render([], seconds=0.1)
+        template.render([])
     ended = threading.Event()
     threading.Timer(0.02, ended.set).start()
     with pytest.raises(CancelledError):
-        run_cancellable(lambda: template.render([], seconds=60), ended)
+        run_cancellable(lambda: template.render([{}] * 9000), ended)
 
 
-MANY = [0] * 250_000
-CALL = Message("assistant", tool_calls=(ToolCall("a", "f", str({"a": MANY}).replace("'", '"')),))
-
-
-@pytest.mark.parametrize(
-    "chat",
-    [
-        {"tools": (Tool("f", "", {"enum": MANY}),)},
-        {"template_kwargs": {"a": MANY}},
-        {"messages": (Message("user", "Hi"), CALL)},
-    ],
-)
-def test_too_many_values_are_refused_before_rendering(player, chat):
-    with pytest.raises(RequestError, match="250000 values"):
-        player("qwen3").frontend.tokenize(Chat(**{"messages": (Message("user", "Hi"),)} | chat), Thinking())
+def test_a_long_conversation_has_time_for_a_template_that_searches_it_for_each_message(monkeypatch):
+    monkeypatch.setattr(rendering, "_RENDER_SECONDS", 0)
+    source = "{% for a in messages %}{% for b in messages if b == a %}.{% endfor %}{% endfor %}"
+    assert Template(source, {}).render([{"id": n} for n in range(500)]) == "." * 500
 
 
 def test_the_sandbox_still_hides_internals():
