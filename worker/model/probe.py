@@ -1,6 +1,5 @@
 """Runs a model to learn its caches and what the engine may do with it, so it needs no table of families."""
 
-from dataclasses import replace
 from typing import Any
 
 import mlx.core as mx
@@ -84,9 +83,7 @@ def _check(parts: ModelParts) -> Abilities | None:
 
 def _with_quantized_caches(network: Network, native: list[Any], bits: int) -> Network:
     try:
-        network = replace(
-            network, cache_template=[caches.translate(each, bits) for each in caches.flatten(native)]
-        )
+        network = _network(network.parts, native, network.logits_width, network.abilities, bits)
         mx.eval(network.prefill(checks.PASSES[1:2], network.scratch_cache(0).stacks[0]))
     except Exception as error:
         # mlx-lm refuses with the first, and a device that lacks a kernel with the second.

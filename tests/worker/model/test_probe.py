@@ -10,6 +10,7 @@ from mlx_lm.utils import load_model
 from mlxd.protocol.commands import Load
 from mlxd.worker.model import loading
 from mlxd.worker.model.hooks.miniature import miniature
+from mlxd.worker.model.hooks.parts import is_norm
 from mlxd.worker.model.measure import nbytes
 from support import tiny
 from support.drafts import Informed, always_draft
@@ -124,3 +125,13 @@ def test_the_miniature_makes_no_float32_copy_of_a_weight(tmp_path):
         mx.eval(logits := parts.module(mx.array([[1, 2, 3]])))
     assert logits.dtype == mx.float32
     assert mx.get_peak_memory() - resident < nbytes(parts.module.parameters()) / 20
+
+
+def test_trained_norms_do_not_reach_the_miniature_where_they_would_amplify_rounding(tiny_model):
+    parts, logits = loading.load(Load(str(tiny_model("window")))).network.parts, []
+    for scale in (1, 10):
+        for norm in filter(is_norm, parts.module.modules()):
+            norm.weight = scale * mx.ones_like(norm.weight)
+        with miniature(parts):
+            logits.append(parts.module(mx.array([[1, 2, 3]])))
+    assert mx.array_equal(*logits)

@@ -1,11 +1,12 @@
 """Turns a model into a miniature of itself, on which the load-time checks are exact and cheap.
 
 The checks ask whether the model's code works with the engine's caches, which does not depend on its weights.
-So the miniature keeps all of the code, and changes two things:
+So the miniature keeps all of the code, and changes three things:
 
 - Windows and sparse budgets shrink to a few tokens, so that a short prompt passes their edges.
 - Each weight matrix gives way to a fixed random map in float32. 16-bit rounding would hide a small fault, and
   float32 copies of the real weights would not fit in memory.
+- Norms get weights of one. Large trained ones, as in Gemma, would amplify rounding into a false fault.
 """
 
 import re
@@ -19,7 +20,7 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from .parts import ModelParts, is_expert_projection
+from .parts import ModelParts, is_expert_projection, is_norm
 from .replace import Proxy, replaced
 
 SMALL_LIMIT = 4  # tokens
@@ -45,6 +46,8 @@ def miniature(parts: ModelParts) -> Iterator[None]:
                 stand_in = Proxy(layer, partial(_project, str(key)))
             elif is_expert_projection(layer):
                 stand_in = Proxy(layer, partial(_project_for_experts, str(key)))
+            elif key == "weight" and is_norm(owner):
+                stand_in = mx.ones(layer.shape)
             else:
                 continue
             hooks.enter_context(replaced(owner, key, stand_in))
@@ -92,7 +95,5 @@ def _project_for_experts(name: str, layer: Any, x: mx.array, indices: mx.array, 
 
 @cache
 def _random_map(name: str, inputs: int, outputs: int) -> tuple[mx.array, mx.array]:
-    keys = mx.random.split(mx.random.key(zlib.crc32(name.encode())))
-    return mx.random.randint(0, inputs, (outputs,), key=keys[0]), mx.random.uniform(
-        -1, 1, (outputs,), key=keys[1]
-    )
+    one, other = mx.random.split(mx.random.key(zlib.crc32(name.encode())))
+    return mx.random.randint(0, inputs, (outputs,), key=one), mx.random.uniform(-1, 1, (outputs,), key=other)

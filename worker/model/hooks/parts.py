@@ -43,9 +43,7 @@ class ModelParts:
 
     def norm_names(self) -> list[str]:
         """The decoder's norms, the last one first. A check finds which of them is the final norm."""
-        return [
-            name for name, child in reversed(self.decoder.items()) if "norm" in type(child).__name__.lower()
-        ]
+        return [name for name, child in reversed(self.decoder.items()) if is_norm(child)]
 
     def mixers(self) -> list[Any]:
         children = (child for layer in self.module.layers for child in layer.values())
@@ -62,6 +60,10 @@ class ModelParts:
 
 def _tables(module: Any) -> list[str]:
     return [name for name, child in module.items() if hasattr(child, "as_linear")]
+
+
+def is_norm(module: Any) -> bool:
+    return "norm" in type(module).__name__.lower()
 
 
 def is_expert_projection(layer: Any) -> bool:
