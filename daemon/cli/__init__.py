@@ -2,6 +2,8 @@
 
 import difflib
 import importlib
+import os
+import sys
 from typing import Any
 
 import click
@@ -90,3 +92,6 @@ def main() -> None:
     To begin:
       mlxd run HuggingFaceTB/SmolLM2-135M-Instruct
     """
+    # In an ASCII locale, Python cannot name a folder such as `modèles`, and only a new start changes that.
+    if sys.getfilesystemencoding() != "utf-8" and os.environ.get("PYTHONUTF8") != "1":
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {"PYTHONUTF8": "1"})

@@ -198,19 +198,19 @@ def test_a_flat_vision_config_is_offered_and_an_undeclared_context_can_be_raised
 
 def test_the_first_request_after_a_change_gets_the_new_weights_in_any_locale(tiny_model, tmp_path):
     first, second = tiny_model("full"), tiny_model("full", seed=1)
-    folder = shutil.copytree(first, tmp_path / "models/m")
+    folder = shutil.copytree(first, tmp_path / "modèles/é")
     config = json.loads((folder / "config.json").read_text()) | {"_name_or_path": "modèle"}
     (folder / "config.json").write_bytes(json.dumps(config, ensure_ascii=False).encode())
     ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
 
     def complete():
         bias = dict.fromkeys(range(tiny.FIRST_MARKER, tiny.VOCABULARY), -100)
-        body = {"model": "m", "prompt": [5, 6, 7], "max_tokens": 8, "temperature": 0, "logit_bias": bias}
+        body = {"model": "é", "prompt": [5, 6, 7], "max_tokens": 8, "temperature": 0, "logit_bias": bias}
         return server.post("/v1/completions", body).json()["choices"][0]["text"]
 
     def expected(source):
         (tokens,) = tiny.plain_greedy(source, [[5, 6, 7]], 8)
-        return server.post("/detokenize", {"model": "m", "tokens": tokens}).json()["content"]
+        return server.post("/detokenize", {"model": "é", "tokens": tokens}).json()["content"]
 
     with Server(tmp_path, config=f'# café\nmodel_folders = ["{folder.parent}"]', env=ascii_only) as server:
         old, new = expected(first), expected(second)
