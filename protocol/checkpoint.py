@@ -1,9 +1,11 @@
 """Which files make a model, and which version of them. Both processes, and every load, ask here."""
 
+import hashlib
 import json
+import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
@@ -32,11 +34,15 @@ _UNFINISHED = "its download is unfinished"
 _TEMPLATES = "additional_chat_templates/"
 _METADATA = (".json", ".jsonl", ".jinja", ".model", ".tiktoken", ".txt", ".py")
 # The metadata that a load may read. Notes and logs have the same suffixes, and must not reload a model.
-_LOADED = re.compile(r"config|token|vocab|merges|tekken|template|modules|\.(index\.json|jinja|model|py)$")
+_LOADED = re.compile(
+    r"tokenizer|vocab|merges|config_sentence|\.(jinja|model|tiktoken|py)$"
+    r"|(config|index|modules|tekken|template|tokens|tokens_map)\.json$"
+)
 # The metadata that changes what the network computes from given tokens and images.
 _COMPUTED_WITH = re.compile(r"config\.json|hf_quant_config\.json|\w*processor_config\.json|.*\.py")
-_NUMBERED_SHARD = re.compile(r"(model[^/]*)-\d+-of-(\d+)\.safetensors")
+_SHARD = re.compile(r"(model|(?P<prefix>model[^/]*)-\d+-of-(?P<total>\d+))\.safetensors")
 _LARGEST_HEADER = 100_000_000  # safetensors' own limit
+_SAMPLE_BYTES = 4096
 _CONTEXT_KEYS = (
     *("max_position_embeddings", "max_sequence_length", "max_seq_len", "seq_length"),
     *("n_positions", "n_ctx", "model_max_length"),
@@ -107,26 +113,31 @@ def _select_shards(names: set[str], indexed: set[str]) -> list[str]:
         has_others = any(name.endswith(_OTHER_WEIGHTS) for name in names) and not indexed
         cause = "GGUF and PyTorch weights cannot be served" if has_others else _UNFINISHED
         raise IncompleteCheckpoint(f"has no model*.safetensors file: {cause}")
-    series: dict[tuple[str, int], list[str]] = defaultdict(list)  # by prefix and number of shards
-    for name in candidates:
-        if numbered := _NUMBERED_SHARD.fullmatch(name):
-            series[numbered[1], int(numbered[2])].append(name)
-        elif name == "model.safetensors":
-            series[name, 1].append(name)
-    if not series:
+    if not (found := _by_set(candidates)):
         return candidates
-    # If part of what the index lists has arrived, a stray file must not stand in for the rest.
-    series = {key: files for key, files in series.items() if indexed & {*files}} or series
-    whole = [files for (_, total), files in series.items() if len(files) >= total]
+    # If part of what the index lists has arrived, a stray file must not stand in for the rest. The index also
+    # knows how many there are, as gpt-oss has three shards that are named "of 2".
+    listed = {key: len(files) for key, files in _by_set(indexed).items() if key in found}
+    totals = listed or {key: key[1] for key in found}
+    whole = [found[key] for key, total in totals.items() if len(found[key]) >= total]
     if not whole:
-        (_, total), files = next(iter(series.items()))
-        raise IncompleteCheckpoint(f"has {len(files)} of its {total} weight files: {_UNFINISHED}")
+        key, total = next(iter(totals.items()))
+        raise IncompleteCheckpoint(f"has {len(found[key])} of its {total} weight files: {_UNFINISHED}")
     if len(whole) > 1:
         raise IncompleteCheckpoint(
             f"has several sets of weights ({', '.join(files[0] for files in whole)}), "
             f"and no {INDEX} that lists one of them: remove the others"
         )
     return whole[0]
+
+
+def _by_set(names: Iterable[str]) -> dict[tuple[str, int], list[str]]:
+    """Groups shards by their prefix and by the number that they are "of". Other names are left out."""
+    sets = defaultdict(list)
+    for name in sorted(names):
+        if shard := _SHARD.fullmatch(name):
+            sets[shard["prefix"] or "", int(shard["total"] or 1)].append(name)
+    return sets
 
 
 def _module_folders(names: Collection[str], read: Callable[[str], Any]) -> list[str]:
@@ -162,7 +173,13 @@ def _files_in(folder: Path) -> list[Path]:
 
 
 def shard_paths(folder: Path) -> list[Path]:
-    return [folder / name for name in model_files(folder).shards]
+    """Files with other names than shards have may be rival copies, which only their tensors show."""
+    paths, holders = [folder / name for name in model_files(folder).shards], {}
+    for path in paths:
+        for tensor in () if _SHARD.fullmatch(path.name) else tensor_names(path):
+            if (other := holders.setdefault(tensor, path)) != path:
+                raise IncompleteCheckpoint(f"{other} and {path.name} both hold {tensor}: remove one")
+    return paths
 
 
 def stamp_checkpoint(folder: Path) -> Stamps:
@@ -188,7 +205,7 @@ def read_json(path: Path) -> Any:
     return value
 
 
-def safetensors_header(file: Path) -> bytes:
+def _safetensors_header(file: Path) -> bytes:
     """JSON that lists every tensor."""
     with file.open("rb") as stream:
         size = int.from_bytes(stream.read(8), "little")
@@ -198,14 +215,29 @@ def safetensors_header(file: Path) -> bytes:
 def tensor_names(file: Path) -> list[str]:
     """A damaged file has none. Loading it reports the damage."""
     try:
-        return list(json.loads(safetensors_header(file)).keys())
+        return sorted(json.loads(_safetensors_header(file)).keys() - {"__metadata__"})
     except (ValueError, AttributeError, RecursionError):
         return []
 
 
+def sample_digest(file: Path, samples: int) -> str:
+    """Of the size, the header and evenly spread samples. Unlike a stamp, it is equal for two copies."""
+    with file.open("rb") as stream:
+        size = os.fstat(stream.fileno()).st_size
+        digest = hashlib.sha256(b"%d " % size + _safetensors_header(file))
+        for start in range(size - _SAMPLE_BYTES, -_SAMPLE_BYTES, -max(_SAMPLE_BYTES, size // samples)):
+            digest.update(os.pread(stream.fileno(), _SAMPLE_BYTES, max(0, start)))
+    return digest.hexdigest()
+
+
+def text_config(config: dict[str, Any]) -> dict[str, Any]:
+    """The config, with that of a multimodal checkpoint's language model at its top."""
+    return config | (config.get("text_config") or {})
+
+
 def declared_context(config: dict[str, Any]) -> int | None:
     """The most tokens that the model takes, by its `config.json`."""
-    text = config | (config.get("text_config") or {})
+    text = text_config(config)
     limits = [limit for limit in map(text.get, _CONTEXT_KEYS) if isinstance(limit, int) and limit > 0]
     rope = text.get("rope_scaling") or text.get("rope_parameters") or {}
     if rope.get("rope_type", rope.get("type")) == "yarn":

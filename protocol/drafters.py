@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
-from .checkpoint import model_files, read_json, tensor_names
+from .checkpoint import model_files, read_json, tensor_names, text_config
 from .stamps import Stamps
 
 DrafterKind = Literal["mtp", "assistant", "dflash", "draft_model"]
@@ -38,7 +38,7 @@ def possible_kinds(model: dict[str, Any]) -> list[DrafterKind]:
 
 def why_mismatched(drafter: dict[str, Any], model: dict[str, Any]) -> str | None:
     """Compares two configs. A draft model only has to share the tokenizer, which is not in them."""
-    kind, own, target = drafter_kind(drafter), _text(drafter), _text(model)
+    kind, own, target = drafter_kind(drafter), text_config(drafter), text_config(model)
     if kind is None:
         return "it is a kind of drafter that mlxd cannot run"
     if kind == "draft_model":
@@ -58,7 +58,7 @@ def why_mismatched(drafter: dict[str, Any], model: dict[str, Any]) -> str | None
 
 def head_prefix(model: dict[str, Any]) -> re.Pattern[str]:
     """Matches the start of the names that an MTP head's tensors have in its model's own files."""
-    return re.compile(rf"(.*\.)?mtp\.|model\.layers\.{_text(model).get('num_hidden_layers')}\.")
+    return re.compile(rf"(.*\.)?mtp\.|model\.layers\.{text_config(model).get('num_hidden_layers')}\.")
 
 
 def own_head_files(folder: Path) -> list[Path]:
@@ -86,7 +86,3 @@ def stamp_drafter(source: Path) -> Stamps:
     with suppress(OSError, ValueError):
         return Stamps.of([source / "config.json", *drafter_weights(source)])
     return Stamps.of([source])
-
-
-def _text(config: dict[str, Any]) -> dict[str, Any]:
-    return config | (config.get("text_config") or {})

@@ -14,6 +14,7 @@ from ...protocol.checkpoint import (
     model_files,
     read_json,
     retrieval_context,
+    text_config,
 )
 from ...protocol.commands import ModelKind
 from ...protocol.stamps import Stamps
@@ -102,7 +103,6 @@ def _read(folder: Path) -> Checkpoint:
     def size(names: tuple[str, ...]) -> int:
         return sum(weights[name].st_size for name in names)
 
-    text = config | (config.get("text_config") or {})
     bits = _bits(config)
     kind, certain = _kind(folder, config, bool(modules))
     tower = vision_support(inner, config)
@@ -115,7 +115,8 @@ def _read(folder: Path) -> Checkpoint:
         size=size(files.weights),
         memory=loaded_bytes(size(files.shards + files.modules), config),
         head_bytes=size(files.head),
-        token_bytes=_cached_values(text) * (4 if _is_widened(config) or _is_float32(config) else 2),
+        token_bytes=_cached_values(text_config(config))
+        * (4 if _is_widened(config) or _is_float32(config) else 2),
         modified=max(file.st_mtime for file in weights.values()),
         unsupported=why_unsupported(config),
         doubt=_doubt(inner, certain),
@@ -146,7 +147,7 @@ def _is_widened(config: dict[str, Any]) -> bool:
 
 
 def _is_float32(config: dict[str, Any]) -> bool:
-    text = config | (config.get("text_config") or {})
+    text = text_config(config)
     return (text.get("dtype") or text.get("torch_dtype")) == "float32"
 
 

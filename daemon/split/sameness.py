@@ -1,7 +1,6 @@
 """Whether two Macs have the same code and the same weights."""
 
 import json
-import os
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
@@ -9,10 +8,10 @@ from pathlib import Path
 import xxhash
 
 from ...protocol import codec
-from ...protocol.checkpoint import read_json, safetensors_header, shard_paths
+from ...protocol.checkpoint import read_json, sample_digest, shard_paths
 from . import SplitError
 
-_SAMPLES, _SAMPLE_BYTES = 256, 4096  # of each weight file: reading all of a large model would take minutes
+_SAMPLES = 256  # of each weight file: reading all of a large model would take minutes
 
 
 @cache
@@ -35,18 +34,8 @@ def check_versions(node: str, theirs: dict[str, str]) -> None:
 def digest_files(folder: Path) -> dict[str, str]:
     """Blocks. Unlike the stamps that name a disk cache, these are equal for two copies of a model."""
     config = json.dumps(read_json(folder / "config.json"), sort_keys=True)
-    weights = {path.name: _digest_weights(path) for path in shard_paths(folder)}
+    weights = {path.name: sample_digest(path, _SAMPLES) for path in shard_paths(folder)}
     return {"config.json": xxhash.xxh3_128_hexdigest(config.encode())} | weights
-
-
-def _digest_weights(path: Path) -> str:
-    """Of its size, its header, which lists every tensor, and evenly spread samples."""
-    with path.open("rb") as file:
-        size = os.fstat(file.fileno()).st_size
-        digest = xxhash.xxh3_128(b"%d " % size + safetensors_header(path))
-        for start in range(size - _SAMPLE_BYTES, -_SAMPLE_BYTES, -max(_SAMPLE_BYTES, size // _SAMPLES)):
-            digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, max(0, start)))
-    return digest.hexdigest()
 
 
 def check_files(node: str, name: str, own: dict[str, str], theirs: dict[str, str]) -> None:

@@ -44,6 +44,7 @@ def test_only_one_set_of_shards_is_the_model(names, indexed, shards):
         ([*series(3)[:2], SINGLE], series(3), "2 of its 3 weight files"),
         (series(3)[1:], None, "2 of its 3 weight files"),
         ([], series(3), "unfinished"),
+        (series(2), ["model-00000-of-00002.safetensors", *series(2)], "2 of its 3 weight files"),
         (["config.json", "tokenizer.model"], None, "unfinished"),
         ([*series(2), SINGLE], None, "several sets of weights"),
         ([*series(2), SINGLE], series(5), "several sets of weights"),
@@ -74,3 +75,18 @@ def test_sidecars_and_an_embedders_stages_are_told_from_shards():
     files = select(names, modules=[{"path": path} for path in ("0_Transformer", "1_Pooling", "2_Dense")])
     assert (files.shards, files.modules) == ((names[0],), (names[1],))
     assert files.metadata == ("1_Pooling/config.json", "modules.json")
+
+
+def test_only_files_that_a_load_reads_are_part_of_the_version():
+    read = ["config.json", "generation_config.json", "config_sentence_transformers.json", "tokenizer.jsonl"]
+    read += ["special_tokens_map.json", "added_tokens.json", "vocab.txt", "merges.txt", "qwen.tiktoken"]
+    read += [
+        "chat_template.json",
+        "chat_template.jinja",
+        "spiece.model",
+        "tekken.json",
+        "modeling.py",
+        SINGLE,
+    ]
+    logs = ["tokens_per_second.txt", "config copy.json", "configs_tried.jsonl", "._config.json"]
+    assert {*select(read + logs).loaded} == {*read}

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ...protocol.checkpoint import declared_context, shard_paths
+from ...protocol.checkpoint import declared_context, shard_paths, text_config
 from ...protocol.commands import Load
 from ...protocol.split import Part
 from ..plan.spec import ModelSpec
@@ -18,7 +18,7 @@ from .probe_store import ProbeStore
 
 
 def load_lazily(folder: Path, settings: Load) -> tuple[Any, dict[str, Any]]:
-    """Also returns the config, with that of a multimodal checkpoint's language model at its top."""
+    """Also returns its `text_config`."""
     module, config = load_model(
         folder,
         shard_paths(folder),
@@ -28,7 +28,7 @@ def load_lazily(folder: Path, settings: Load) -> tuple[Any, dict[str, Any]]:
     device.use_fastest_dtype(module)
     if settings.context and not declared_context(config):
         config["model_max_length"] = settings.context
-    return module, config | (config.get("text_config") or {})
+    return module, text_config(config)
 
 
 def load_network(

@@ -1,7 +1,6 @@
 """What the load-time checks found and measured, so that the next load of the same weights runs no pass."""
 
 import hashlib
-import os
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
@@ -10,14 +9,14 @@ import mlx.core as mx
 import msgspec
 
 from ...protocol.cache_folder import probe_prefix
-from ...protocol.checkpoint import read_json, shard_paths
+from ...protocol.checkpoint import read_json, sample_digest, shard_paths
 from ...protocol.commands import Load
 from ..plan.spec import ModelSpec
 from ..runtime.blas import load_fast_blas
 from .hooks.guard import internal
 from .network import Abilities
 
-_SAMPLES, _SAMPLE_BYTES = 16, 4096  # of each weight file; hashing all of it would take longer than the checks
+_SAMPLES = 16  # of each weight file; hashing all of it would take longer than the checks
 
 
 class ProbeResult(msgspec.Struct):
@@ -73,10 +72,5 @@ _CODE = _code_digest()  # as it was imported: an upgrade may replace the files w
 def _digest(folder: Path, settings: Load) -> str:
     """Covers all that the checks depend on: the checkpoint, the device, the libraries and this code."""
     facts = _CODE, mx.device_info().get("architecture"), load_fast_blas(), settings.kv_bits, settings.context
-    digest = hashlib.sha256(repr(facts).encode() + (folder / "config.json").read_bytes())
-    for file in shard_paths(folder):
-        with file.open("rb") as weights:
-            size = file.stat().st_size
-            for sample in range(_SAMPLES):
-                digest.update(os.pread(weights.fileno(), _SAMPLE_BYTES, size * sample // _SAMPLES))
-    return digest.hexdigest()[:32]
+    weights = [sample_digest(file, _SAMPLES) for file in shard_paths(folder)]
+    return hashlib.sha256(repr([facts, read_json(folder / "config.json"), weights]).encode()).hexdigest()[:32]

@@ -4,7 +4,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-from ...protocol.checkpoint import read_json
+from ...protocol.checkpoint import read_json, text_config
 from ...protocol.commands import Load
 from ..text.frontend import Frontend
 
@@ -32,7 +32,7 @@ class EarlyFrontend:
 
     def _build_as_declared(self) -> tuple[int, Frontend]:
         config = read_json(Path(self._load.folder, "config.json"))
-        width = (config | (config.get("text_config") or {}))["vocab_size"]
+        width = text_config(config)["vocab_size"]
         return width, self._build(width)
 
     def _build(self, logits_width: int) -> Frontend:

@@ -74,6 +74,18 @@ def test_only_the_models_own_shards_are_loaded(tiny_model, tmp_path, stale_index
         assert [answer(worker, raw(PROMPT, 8)).tokens] == tiny.plain_greedy(original, [PROMPT], 8)
 
 
+def test_rival_copies_with_unusual_names_are_refused_and_parts_are_loaded(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model("full"), tmp_path / "model")
+    weights = tensors(folder)
+    (folder / "model.safetensors").unlink()
+    for part, names in enumerate((list(weights)[:5], list(weights)[5:])):
+        mx.save_safetensors(str(folder / f"model_{part}"), {k: weights[k] for k in names}, {"format": "mlx"})
+    loading.load(Load(str(folder)))
+    shutil.copy(folder / "model_1.safetensors", folder / "model_1 copy.safetensors")
+    with pytest.raises(ValueError, match=r"model_1 copy\.safetensors and model_1\.safetensors both hold"):
+        loading.load(Load(str(folder)))
+
+
 def overwrite(file):
     weights = {name: weight * 0.5 for name, weight in tensors(file.parent).items()}
     mx.eval(weights)
