@@ -53,4 +53,9 @@ def describe_format(found: dict[str, str]) -> list[str]:
         *([f"takes the efforts {found['efforts']}"] if "efforts" in found else ()),
         *([f"answers in {found['answer']!r}"] if "answer" in found else ()),
         f"calls tools as {found['call']!r}" if "call" in found else f"cannot use tools: {found['no_tools']}",
+        *(
+            [f"gets its tools in the system prompt, as {found['tools_in_system']}"]
+            if "tools_in_system" in found
+            else ()
+        ),
     ]

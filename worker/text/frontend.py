@@ -61,7 +61,7 @@ class Frontend:
         self._infills = InfillPrompts(self._vocabulary, self._encoder, escaper)
         self._planner = Planner(self._vocabulary, self._encoder, format, files.declared_ends)
         self._renderers = templates.renderers(escaper)
-        self.supports_tools = not self._renderers.no_tools
+        self.supports_tools = format.calls is not None
         self.supports_thinking = format.thought is not None
         self.supports_infill = self._infills.supported
         self.format = self._renderers.describe()
@@ -146,9 +146,7 @@ class Frontend:
         return self._expander.expand(text, self._renderers.of(chat).images(chat), images)
 
     def _offered(self, chat: Chat) -> Chat:
-        """Checks the tools, and returns the conversation with those that the model is shown."""
-        if chat.tools and not self.supports_tools:
-            raise RequestError(f"this model cannot use tools: {self._renderers.no_tools}")
+        """The conversation with the tools that the model is shown."""
         # Tools that may not be called stay in the prompt where a mask can hold, so its prefix is kept.
         hidden = chat.tool_choice == "none" and not self._planner.can_forbid_calls
         return replace(chat, tools=()) if hidden else chat

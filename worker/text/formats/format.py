@@ -52,7 +52,7 @@ class Format:
     sign_off: str = ""  # fixed text before the token that ends the turn
     ends: tuple[str, ...] = ()  # tokens that end the turn
     starts: tuple[str, ...] = ()  # tokens that start another
-    no_calls: str = "its chat template shows no way to write a call"  # why, if `calls` is None
+    tools_in_system: str = ""  # if mlxd describes the tools in the system prompt, why the template cannot
 
     @property
     def texts(self) -> tuple[str, ...]:
@@ -95,6 +95,8 @@ class Format:
         if self.calls:
             found["layout"] = self.calls.layout.name
             found["call"] = self.calls.write([("NAME", {"KEY": "VALUE"})])
+        if self.tools_in_system:
+            found["tools_in_system"] = self.tools_in_system
         return found
 
     # The prompt

@@ -14,7 +14,6 @@ class Abilities:
     system_alone: bool
     late_system: bool
     repeated_roles: bool
-    tools: bool
     calls: bool
     results: bool
     parallel_calls: bool
@@ -43,7 +42,6 @@ def probe(render: Render) -> Abilities:
         system_alone=holds("s", system),
         late_system=holds("sualv", system, user, answer, late, again) and holds("ul", user, late),
         repeated_roles=holds("uv", user, again),
-        tools=holds("t", user, tools=offered),
         calls=holds("ufr", user, Message("assistant", tool_calls=(first,)), result, tools=offered),
         results=holds("ur", user, Message("assistant", "@a", tool_calls=(first,)), result, tools=offered),
         parallel_calls=holds(

@@ -1,6 +1,8 @@
 """Renders a conversation, and says where in a reply the prompt leaves off."""
 
+import dataclasses
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -9,6 +11,7 @@ from msgspec.structs import replace
 
 from ....protocol.errors import RequestError
 from ....protocol.generation import Chat, Image, Message, Thinking
+from ..formats.common import COMMON_CALLS, describe_tools
 from ..formats.format import Format, Opening
 from ..formats.markers import SLOT
 from .abilities import probe
@@ -23,6 +26,7 @@ MAX_MESSAGES = 10_000  # some templates take time in the square of their number
 _RESERVED = ("messages", "tools", "add_generation_prompt")
 _REMARK = re.compile(REMARK.format(r"(\d+)"))
 _QUESTION = Message("user", "Hi")
+_DEFAULT_SYSTEM = Message("system", "You are a helpful assistant.")
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,8 @@ class ChatRenderer:
         self._entries = Entries(shapes, escaper)
         self._sample = partial(self._entries.sample, template)
         self.abilities = probe(self._sample)
+        if format.calls is COMMON_CALLS:  # the model must not also see what the template writes for calls
+            self.abilities = dataclasses.replace(self.abilities, calls=False, results=False)
         self.controls = ThinkingControls(
             template, format, lambda variables: self._sample([_QUESTION], (), variables)
         )
@@ -74,30 +80,33 @@ class ChatRenderer:
 
     def images(self, chat: Chat) -> list[Image]:
         """In the order of the prompt, where tool results follow the order of their calls."""
-        fitted = fit(chat.messages, self.abilities, bool(chat.tools))
-        return [image for message in fitted for image in message.images]
+        return [image for message in self._fitted(chat, chat.messages) for image in message.images]
+
+    def _fitted(self, chat: Chat, messages: Sequence[Message]) -> list[Message]:
+        if chat.tools and self._format.tools_in_system and messages and messages[0].role != "system":
+            messages = [_DEFAULT_SYSTEM, *messages]  # the tools are described there
+        return fit(messages, self.abilities, bool(chat.tools))
 
     def _new_turn(self, chat: Chat, thinking: Thinking, messages: list[Message]) -> Rendered:
         text = self._text(chat, thinking, messages)
         return Rendered(text, self._format.opening(text))
 
     def _text(self, chat: Chat, thinking: Thinking, messages: list[Message], continued: bool = False) -> str:
-        has_calls = any(message.tool_calls or message.role == "tool" for message in messages)
-        if has_calls and not (self.abilities.calls or self._format.calls):
-            raise RequestError("the model's chat template cannot hold tool calls or their results")
-        messages = fit(messages, self.abilities, bool(chat.tools))
+        messages = self._fitted(chat, messages)
         if not messages:
             raise RequestError("the conversation has no message to reply to")
         entries, remarks = self._entries_of(messages)
         if continued:
             _extend(entries[-1], END_OF_PREFILL)
+        tools = self._entries.tools(chat.tools)
+        if tools and self._format.calls and self._format.tools_in_system:
+            _prepend(entries[0], describe_tools(tools, self._format.calls))
+            tools = self._entries.tools(())
         if thinking.enabled and self._request_to_think and messages[0].role == "system":
-            first = entries[0]["content"][0] if isinstance(entries[0]["content"], list) else entries[0]
-            key = "text" if "text" in first else "content"
-            first[key] = f"{self._request_to_think}\n\n{first[key]}"
+            _prepend(entries[0], self._request_to_think)
         text = self._template.render(
             entries,
-            self._entries.tools(chat.tools),
+            tools,
             self._variables(chat, thinking),
             add_generation_prompt=not continued,
             date=chat.date,
@@ -173,6 +182,16 @@ class ChatRenderer:
             return ""
         default = usual.removeprefix(start).removesuffix(end)
         return default if thought.open.strip() in default else ""
+
+
+def _prepend(entry: Entry, paragraph: str) -> None:
+    content = entry["content"]
+    if isinstance(content, str):
+        entry["content"] = f"{paragraph}\n\n{content}"
+    elif "text" in content[0]:
+        content[0]["text"] = f"{paragraph}\n\n{content[0]['text']}"
+    else:  # an image comes first
+        content.insert(0, {"type": "text", "text": paragraph})
 
 
 def _extend(entry: Entry, text: str) -> None:

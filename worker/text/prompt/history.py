@@ -10,8 +10,8 @@ from itertools import groupby
 
 from msgspec.structs import replace
 
-from ....protocol.errors import RequestError
 from ....protocol.generation import Message
+from ..formats.common import RESULT_TAGS
 from .abilities import Abilities
 
 RAW_OPEN, RAW_CLOSE = "<think>", "</think>"
@@ -27,10 +27,18 @@ def split_raw_reply(message: Message) -> Message:
 
 def fit(messages: Sequence[Message], abilities: Abilities, has_tools: bool) -> list[Message]:
     paired = list(_pair_results(messages, abilities))
-    if not (abilities.calls or abilities.results):
-        paired = [replace(message, role="user") if message.role == "tool" else message for message in paired]
+    has_tool_role = abilities.calls or abilities.results
+    if not has_tool_role:
+        runs = (list(run) for _, run in groupby(paired, key=lambda message: message.role))
+        paired = [each for run in runs for each in ([_as_user(run)] if run[0].role == "tool" else run)]
     fitted = _place_system_messages(paired, abilities, has_tools)
-    return fitted if abilities.repeated_roles else _alternate(fitted)
+    return fitted if abilities.repeated_roles else _alternate(fitted, has_tool_role)
+
+
+def _as_user(results: list[Message]) -> Message:
+    """Results for which the template has no place, as one message from the user."""
+    start, end = RESULT_TAGS
+    return _joined([Message("user").with_parts([start, *each.parts(), end], "") for each in results])
 
 
 def _place_system_messages(messages: list[Message], abilities: Abilities, has_tools: bool) -> list[Message]:
@@ -61,9 +69,7 @@ def _pair_results(messages: Sequence[Message], abilities: Abilities) -> Iterator
         message = messages[at]
         at += 1
         if message.role == "tool" and abilities.calls and not abilities.result_without_call:
-            raise RequestError(
-                "the model's chat template cannot hold a tool result that follows no tool call"
-            )
+            message = _as_user([message])
         if not message.tool_calls:
             yield message
             continue
@@ -97,8 +103,8 @@ def _exchange(message: Message, results: list[Message], parallel: bool) -> Itera
         yield from answers[place]
 
 
-def _alternate(messages: list[Message]) -> list[Message]:
-    """Makes user and assistant take turns, from the user on. Calls and results are part of a turn."""
+def _alternate(messages: list[Message], has_tool_role: bool) -> list[Message]:
+    """Makes user and assistant take turns, from the user on. A tool's messages are part of a turn."""
     turns: list[Message] = []
     due = "user"
     for role, run in groupby(messages, key=lambda message: message.role):
@@ -109,7 +115,7 @@ def _alternate(messages: list[Message]) -> list[Message]:
         if role != due:
             turns.append(Message("user" if due == "user" else "assistant"))
         turns.append(message)
-        due = "assistant" if role == "user" or message.tool_calls else "user"
+        due = "assistant" if role == "user" or (message.tool_calls and has_tool_role) else "user"
     return turns
 
 

@@ -47,7 +47,8 @@ class ChatTemplates:
 
     def renderers(self, escaper: Escaper) -> "Renderers":
         made = {source: ChatRenderer(*pair, self.format, escaper) for source, pair in self._templates.items()}
-        return Renderers(made.get(self.source), made.get(self._tool_source), self.format)
+        tool_source = (self.format.tools_in_system and self.source) or self._tool_source
+        return Renderers(made.get(self.source), made.get(tool_source), self.format)
 
     def _find_opening(self, files: TextFiles) -> list[int]:
         """BOS, if it starts a conversation. Some tokenizers leave it to the template, as Gemma 4's does."""
@@ -70,20 +71,12 @@ class ChatTemplates:
 class Renderers:
     def __init__(self, plain: ChatRenderer | None, with_tools: ChatRenderer | None, format: Format) -> None:
         self._plain, self._with_tools, self._format = plain, with_tools, format
-        self.no_tools = ""  # why the model cannot use tools, if it cannot
-        if with_tools is None:
-            self.no_tools = "it has no chat template"
-        elif not with_tools.abilities.tools:
-            self.no_tools = "its chat template ignores them"
-        elif format.calls is None:
-            self.no_tools = format.no_calls
 
     def describe(self) -> dict[str, str]:
         """What was found, for people."""
         found = self._format.describe()
-        if self.no_tools:
-            found = {key: text for key, text in found.items() if key not in ("layout", "call")}
-            found["no_tools"] = self.no_tools
+        if self._with_tools is None:
+            found["no_tools"] = "it has no chat template"
         if self._plain and self._plain.controls.levels:
             found["efforts"] = ", ".join(self._plain.controls.levels)
         return found

@@ -7,7 +7,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mlxd.protocol.errors import RequestError
 from mlxd.protocol.generation import Chat, Message, Thinking, Tool, ToolCall
 from mlxd.worker.text.frontend import Frontend
 from support.checkpoint import FAMILIES, Family
@@ -97,7 +96,7 @@ def test_a_dropped_call_is_written_as_the_model_wrote_it(player):
         ("<go>{{ c.name }}<with>{{ c.arguments | tojson | replace('true', 'yes') }}</go>", "read back"),
     ],
 )
-def test_calls_that_cannot_be_read_back_are_refused(tmp_path, calls, cause):
+def test_calls_that_cannot_be_read_back_give_way_to_the_common_format(tmp_path, calls, cause):
     template = (
         "{{ tools | tojson }}{% for m in messages %}<|im_start|>{{ m.role }} {{ m.content }}"
         "{% for c in m.tool_calls | map(attribute='function') %}"
@@ -106,9 +105,35 @@ def test_calls_that_cannot_be_read_back_are_refused(tmp_path, calls, cause):
         "{{ '<|im_start|>assistant ' if add_generation_prompt }}"
     )
     frontend = frontend_for(tmp_path, template)
-    assert cause in frontend.format["no_tools"]
-    with pytest.raises(RequestError, match=f"cannot use tools: .*{cause}"):
-        prompt(frontend, USER, tools=TOOLS)
+    assert cause in frontend.format["tools_in_system"]
+    text = prompt(frontend, *LOOP, tools=TOOLS)
+    assert text.count('"parameters"') == 1 and "<go>" not in text and " takes " not in text
+    assert '@remark\n<tool_call>\n{"name": "weather", "arguments": {"city": "@city"}}\n</tool_call>' in text
+
+
+@pytest.mark.parametrize("style", ["qwen3", "gemma4"])  # `<tool_call>` is a token, or is spelt out
+@pytest.mark.parametrize(
+    "refusal", ["", "{{ raise_exception('no') if m.role not in ('user', 'assistant') }}"]
+)
+def test_a_template_without_tools_takes_them_in_the_common_format(tmp_path, style, refusal):
+    end = STYLES[style].end
+    template = "{% for m in messages %}" + refusal + "{{ m.role }}: {{ m.content }}" + end + "{% endfor %}"
+    player = Player(replace(STYLES[style], template=template), tmp_path)
+    first, second = (prompt(player.frontend, *messages, tools=TOOLS) for messages in (LOOP[:1], LOOP))
+    assert second.startswith(first) and re.search('(?s)"days".*<tool_call>.*Hi', first)
+    assert second.endswith(f"</tool_call>{end}user: <tool_response>\n@result\n</tool_response>{end}")
+    assert prompt(player.frontend, USER) == f"user: Hi{end}"
+
+    script = STYLES["qwen3"].calls(CALL, CALL) + end
+    assert player.play("Look.\n" + script, tools=TOOLS).calls == [CALL, CALL]
+    assert obeys(player, script, tools=TOOLS, tool_choice="required").calls == [CALL, CALL]
+    assert player.babble(1, tools=TOOLS, tool_choice="required").calls[0][0] == "weather"
+    assert player.play("Hello." + end, tools=TOOLS).content == "Hello."
+
+
+@pytest.mark.parametrize("name", STYLES)
+def test_a_result_without_a_call_reaches_the_model(player, name):
+    assert "@result" in prompt(player(name).frontend, USER, Message("assistant", "Yes."), LOOP[2])
 
 
 @pytest.mark.parametrize(

@@ -124,8 +124,7 @@ def test_a_model_without_a_template_only_completes(tmp_path):
         folder, WIDTH, chat_template="{% generation %}Q: {{ messages[0].content }}{% endgeneration %}"
     )
     assert text(own, USER) == "Q: Hi"
-    with pytest.raises(RequestError, match="ignores them"):
-        text(own, USER, tools=(Tool("f"),))
+    assert '{"name": "f"' in text(own, USER, tools=(Tool("f"),))
 
 
 def test_references_cannot_blow_up_a_prompt(player):

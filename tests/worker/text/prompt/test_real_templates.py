@@ -7,7 +7,6 @@ from typing import get_args
 import pytest
 from transformers import PreTrainedTokenizerFast
 
-from mlxd.protocol.errors import RequestError
 from mlxd.protocol.generation import Chat, Effort, Generation, Message, Thinking, Tool, ToolCall
 from mlxd.worker.text.frontend import Frontend
 from support.checkpoint import FAMILIES, Family
@@ -96,7 +95,7 @@ def in_order(text, *words):
 
 @pytest.mark.parametrize("name", ALL)
 def test_the_family_is_told_from_the_template(name, model):
-    assert model.frontend.supports_tools == (name in WITH_TOOLS)
+    assert ("tools_in_system" not in model.frontend.format) == (name in WITH_TOOLS)
     assert model.frontend.supports_thinking == (name not in NO_THINKING)
 
 
@@ -144,14 +143,9 @@ def test_nothing_of_a_tool_loop_is_lost(name, model):
 
 
 @pytest.mark.parametrize("name", ["deepseek-r1-distill-qwen", "gemma3"])
-def test_what_a_template_cannot_hold_is_refused(name, model):
-    with pytest.raises(RequestError, match="ignores them"):
-        model.text(USER, tools=TOOLS)
-    if name == "gemma3":
-        with pytest.raises(RequestError, match="cannot hold tool calls"):
-            model.text(USER, CALLS, *RESULTS)
-    else:
-        assert in_order(model.text(USER, CALLS, *RESULTS), "@remark", "@oslo", "@rome", "@cold", "@warm")
+def test_a_template_that_ignores_tools_holds_a_tool_loop(name, model):
+    text = model.text(SYSTEM, USER, CALLS, *RESULTS, tools=TOOLS)
+    assert in_order(text, "Forecast", "@system", "@user", "@remark", "@oslo", "@rome", "@cold", "@warm")
 
 
 @pytest.mark.parametrize("name", ALL)
@@ -294,7 +288,6 @@ def test_further_families_take_tools_and_every_effort(real_templates, tmp_path):
         frontend = Frontend(write_family(tmp_path, family, path.read_text(encoding="utf-8")), WIDTH)
         for effort in get_args(Effort):
             assert frontend.tokenize(Chat((USER,)), Thinking(True, effort))
-        assert frontend.supports_tools == (path.stem not in TOOLS_IGNORED), path.stem
-        if frontend.supports_tools:
-            text = frontend.detokenize(frontend.tokenize(Chat((USER, CALLS, *RESULTS), TOOLS), Thinking()))
-            assert in_order(text, "@user", "@remark", "@oslo", "@cold", "@warm"), (path.stem, text)
+        assert ("tools_in_system" in frontend.format) == (path.stem in TOOLS_IGNORED), path.stem
+        text = frontend.detokenize(frontend.tokenize(Chat((USER, CALLS, *RESULTS), TOOLS), Thinking()))
+        assert in_order(text, "@user", "@remark", "@oslo", "@cold", "@warm"), (path.stem, text)

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from ..common import COMMON_CALLS
 from ..format import Format
 from ..harmony import ChannelFormat
 from .calls import find_calls, reads_back
@@ -19,13 +20,17 @@ def derive(samples: Samples) -> Format:
     format = replace(
         format, calls=calls, bridge=format.bridge or samples.bridge_in(calls.separator if calls else "")
     )
+    cause = ""  # why the template cannot offer tools
     if calls and not reads_back(samples, format, call_ends):
-        format = replace(
-            format, calls=None, no_calls="the calls that its chat template writes cannot be read back"
-        )
-    elif not calls and not samples.shows_calls:
-        format = replace(format, calls=declared_calls(samples))
-    elif not calls:
-        format = replace(format, no_calls="its chat template writes calls in an unknown layout")
+        calls, cause = None, "the calls that its chat template writes cannot be read back"
+    elif not calls and samples.shows_calls:
+        cause = "its chat template writes calls in an unknown layout"
+    elif not (calls := calls or declared_calls(samples)):
+        cause = "its chat template shows no way to write a call"
+    if not samples.shows_tools:
+        cause = "its chat template ignores them"
+        # A distilled model inherits its teacher's template. Only a token shows that it learnt the format.
+        calls = calls if calls and calls.opener in samples.tokens else None
+    format = replace(format, calls=calls or COMMON_CALLS, tools_in_system=cause)
     format = with_optional_opener(samples, ChannelFormat.of(format))
     return find_turn_tokens(samples, format, call_ends)

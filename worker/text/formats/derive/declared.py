@@ -26,6 +26,9 @@ _BY_TOKENS = (
         close="]<|tool_call_end|>",
         opener="<|tool_call_start|>",
     ),
+    Calls(
+        JsonEnvelope(), open="<|tool_call|>[", separator=", ", close="]<|/tool_call|>", opener="<|tool_call|>"
+    ),
 )
 _OPTIONAL_OPENER = "<|python_tag|>"
 
@@ -45,7 +48,7 @@ def declared_calls(samples: Samples) -> Calls | None:
     if words := _JSON_LIST.search(prompt):
         opener = words["opener"]
         return Calls(JsonEnvelope(), open=opener + "[", separator=", ", close="]", opener=opener)
-    return next((calls for calls in _BY_TOKENS if calls.opener in samples.tokens), None)
+    return next((calls for calls in _BY_TOKENS if calls.last_tag in samples.tokens), None)
 
 
 def with_optional_opener(samples: Samples, format: Format) -> Format:

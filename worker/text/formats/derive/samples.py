@@ -86,6 +86,10 @@ class Samples:
         calls = tuple(call(index, each) for index, each in enumerate(arguments))
         return self.reply(Message("assistant", content, reasoning, calls), tools=tools_for(arguments[0]))
 
+    @property
+    def shows_tools(self) -> bool:
+        return NAMES[0] in (self.render([USER], TOOLS, True, True) or "")
+
     @cached_property
     def shows_calls(self) -> bool:
         return VALUES[0] in self.calls({KEYS[0]: VALUES[0]})
