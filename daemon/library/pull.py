@@ -4,6 +4,7 @@ import glob
 import hashlib
 import os
 import shutil
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
@@ -47,13 +48,12 @@ def pull(name: str, budget: int, force: bool, report: Report, beside: int = 0) -
             download = _Download(model, report)
             if download.missing and not force:
                 _check_suitable(model, budget, beside)
-            damaged = download.run()
+            notes = download.run()
             checkpoint = read_checkpoint(download.snapshot / model.variant)
         except GatedRepoError:
             raise LibraryError(f"{name} is gated: accept its terms on its page, and set HF_TOKEN") from None
         except Unusable as error:
             raise LibraryError(f"{name} cannot be served: {error}") from None
-    notes = [f"Repaired what differed from the published files: {', '.join(damaged)}."] if damaged else []
     if model.name != name:
         notes.append(f"{name} has the variants {', '.join(model.variants)}. {model.name} was chosen.")
     return Pulled(model.name, checkpoint, notes)
@@ -76,10 +76,11 @@ class _Download:
         self._total, self._completed = _size(model.files), 0
 
     def run(self) -> list[str]:
-        """Returns the paths of the files that were damaged."""
+        """Returns a sentence for each file that was repaired."""
         self._check_disk(self.missing)
         damaged = self._find_damaged()
         self._check_disk(self.missing + damaged)
+        notes = [f"Repaired {file.path}, which was not as published.{self._keep(file)}" for file in damaged]
         self._fetch(damaged, force=True)
         # The shards come last, so a folder that has them all is whole.
         absent = [file for file in self._model.files if not (self.snapshot / file.path).exists()]
@@ -92,7 +93,22 @@ class _Download:
         (self._repository / "refs").mkdir(exist_ok=True)
         (self._repository / "refs/main").write_text(self._model.commit, "utf-8")
         self._report(self._model.name, self._total, self._total)
-        return [file.path for file in damaged]
+        return notes
+
+    def _keep(self, file: RepoFile) -> str:
+        """Damage cannot be told from the user's own edit, so a file is set aside before it is replaced.
+
+        Weights are kept only if a file was put in their link's place. Damaged blobs would fill the disk.
+        """
+        local, kept = self._local_copy(file), self.snapshot / f"{file.path}.{time.time_ns()}.bak"
+        if not file.path.endswith(".safetensors"):
+            kept.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(local, kept)
+        elif local.is_relative_to(self.snapshot) and not local.is_symlink():
+            local.rename(kept)
+        else:
+            return ""
+        return f" The old file is kept as {kept}."
 
     def _local_copy(self, file: RepoFile) -> Path:
         """A snapshot links to blobs, which are named by their hash. An earlier revision may have the blob."""
