@@ -23,9 +23,13 @@ def drafter_kind(config: dict[str, Any]) -> DrafterKind | None:
         return "mtp"
     if re.fullmatch(r"gemma4\w*_assistant", model_type):
         return "assistant"
-    if head == "DFlashDraftModel":
+    if head == "DFlashDraftModel" or is_dflash2(config):
         return "dflash"
     return None if _OTHER_TYPE.search(model_type) or _OTHER_CLASS.search(head) else "draft_model"
+
+
+def is_dflash2(config: dict[str, Any]) -> bool:
+    return config.get("architectures") == ["DFlash2DraftModel"]
 
 
 def possible_kinds(model: dict[str, Any]) -> list[DrafterKind]:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ...protocol.checkpoint import read_json
-from ...protocol.drafters import drafter_kind, why_mismatched
+from ...protocol.drafters import drafter_kind, is_dflash2, why_mismatched
 from .checkpoint import Checkpoint, Unusable, read_checkpoint
 from .variants import place_in_cache
 
@@ -20,7 +20,7 @@ _CONVERSION = re.compile(
     r"([-_](mlx|\d+-?bits?|b?fp?16|(mx|nv)?fp[48]|o?q\d\w*+|dwq|awq|optiq|ud|mixed|unquantized|gs\d+))+$",
     re.IGNORECASE,
 )
-_DRAFTER_NAME = re.compile(r"(.+?)[-_](mtp|assistant|dflash)([-_].*)?", re.IGNORECASE)
+_DRAFTER_NAME = re.compile(r"(.+?)[-_](mtp|assistant|dflash2?)([-_].*)?", re.IGNORECASE)
 
 
 def base_name(name: str) -> str:
@@ -63,7 +63,8 @@ class DrafterFinder:
                 continue
             other_bits = drafter.quantization_bits != model.quantization_bits
             if (kind := drafter_kind(config)) != "draft_model":  # `-MTP` may also name a whole model
-                ranked.append(((-len(base), other_bits, drafter.size, str(folder)), kind, drafter))
+                rank = -len(base), not is_dflash2(config), other_bits, drafter.size, str(folder)
+                ranked.append((rank, kind, drafter))
         best: dict[str | None, Checkpoint] = {}
         for _, kind, drafter in sorted(ranked, key=lambda each: each[0]):
             if best.setdefault(kind, drafter) is not drafter:

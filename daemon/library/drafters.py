@@ -24,6 +24,7 @@ def pull_drafter(name: str, model: Checkpoint, budget: int, report: Report) -> s
     config = read_json(model.folder / "config.json")
     if model.kind != "generate" or model.unsupported or why_too_large(model.memory, budget):
         return ""
+    outcome = ""
     try:
         with hub.explained("Hugging Face could not be asked"):
             if own_head_files(model.folder):
@@ -35,14 +36,16 @@ def pull_drafter(name: str, model: Checkpoint, budget: int, report: Report) -> s
                 if not found or (owned and not repository_folder(found.id).exists()):
                     continue
                 own = hub.read_remote_json(found.id, found.sha, "config.json")
-                if drafter_kind(own) != "draft_model" and not why_mismatched(own, config):
+                if drafter_kind(own) == "draft_model" or why_mismatched(own, config):
+                    continue
+                try:
                     drafter = pull(found.id, budget, False, report, beside=model.memory).checkpoint
                     return f"Its drafter {found.id} ({format_size(drafter.size)}) was fetched too."
-    except Unsuitable:
-        return "Its drafter was left out, as the two would not fit in memory together."
+                except Unsuitable:  # a later one may be smaller
+                    outcome = "Its drafter was left out, as the two would not fit in memory together."
     except LibraryError as error:
         return f"No drafter was fetched, and the model works without one. {error}"
-    return ""
+    return outcome
 
 
 def _look_up(name: str) -> ModelInfo | None:
@@ -57,7 +60,7 @@ def _look_up(name: str) -> ModelInfo | None:
 
 
 def _candidates(name: str, model: Checkpoint) -> Iterator[str]:
-    """The names that drafters are published under, the smallest and likeliest first."""
+    """The names that drafters are published under: the fastest kind, then the smallest and likeliest."""
     owner, base = name.partition("/")[0], base_name(split_name(name)[0])
     precisions = [f"{model.quantization_bits}bit", "4bit", "bf16"] if model.quantization_bits else ["bf16"]
     # A quantization-aware (`-qat`) model does best with its own assistant, but can use the original's.
@@ -78,6 +81,7 @@ def _candidates(name: str, model: Checkpoint) -> Iterator[str]:
             for ending in ("", "-b16", "-UltraChat")
         ],
     }
+    yield from (f"{each}/{original}-DFlash2" for each in ("incoai", "z-lab"))
     for kind in possible_kinds(read_json(model.folder / "config.json")):
         yield from dict.fromkeys(names[kind])
 

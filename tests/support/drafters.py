@@ -85,6 +85,18 @@ def dflash(model: Path, folder: Path, bits=None, **overrides) -> Path:
     return _save(folder, config, DFlashModule(config | config["dflash_config"]), bits)
 
 
+def dflash2(model: Path, folder: Path, bits=None, **overrides) -> Path:
+    own = {"mask_token_id": 1, "target_layer_ids": [0, 1], "conv_kernel_size": 2, "conv_group_size": 16}
+    own |= {"selector_rank": 32, "selector_top_k": 16}
+    dflash(model, folder, bits, architectures=["DFlash2DraftModel"], dflash_config=own, **overrides)
+    weights = mx.load(str(folder / "model.safetensors"))
+    mx.eval(weights)
+    if not bits:
+        weights = {name.replace("codebook.weight", "codebook"): each for name, each in weights.items()}
+    mx.save_safetensors(str(folder / "model.safetensors"), weights)
+    return folder
+
+
 def reciter(kind: str, folder: Path, **options) -> Path:
     """A model that always thinks THOUGHT and answers ANSWER.
 
@@ -124,6 +136,22 @@ def reciting_dflash(model: Path, folder: Path) -> Path:
         "v_proj.weight": values,
         "o_proj.weight": mx.tile(mx.eye(64), (1, 4)),
         "q_norm.weight": mx.full(64, 40.0),
+    }
+    return _rewrite(folder, tables)
+
+
+def reciting_dflash2(model: Path, folder: Path) -> Path:
+    """Its layers say next to nothing, so a draft is right only if the selector follows the one before it."""
+    dflash2(model, folder, num_hidden_layers=1, layer_types=["full_attention"])
+    config = json.loads((folder / "config.json").read_text())
+    config["dflash_config"] |= {"selector_rank": 64, "selector_top_k": tiny.VOCABULARY}
+    config["dflash_config"]["output_multiplier"] = 0.01
+    (folder / "config.json").write_text(json.dumps(config))
+    embed, output = _recital_tables(model)
+    tables = {
+        "hidden_projection.weight": mx.tile(mx.eye(64)[:1], (64, 1)),
+        "predecessor_codebook": embed,
+        "successor_codebook": output,
     }
     return _rewrite(folder, tables)
 

@@ -181,12 +181,14 @@ def test_a_hub_that_hangs_is_given_up(hub_in_process, monkeypatch, request_path)
         ("mlx/Llama-3.1-8B-Instruct-4bit", "z-lab/LLaMA3.1-8B-Instruct-DFlash-UltraChat"),
         ("mlx/Meta-Llama-3.1-8B-Instruct-8bit", "z-lab/LLaMA3.1-8B-Instruct-DFlash-UltraChat"),
         ("mlx/gemma-4-12B-it-MLX/4bit", "z-lab/gemma4-12B-it-DFlash"),
+        ("mlx/Qwen3.8-27B-4bit", "incoai/Qwen3.8-27B-DFlash2"),
     ],
 )
 def test_a_drafter_is_found_under_its_publishers_spelling(hub_in_process, name, drafter):
     repositories = hub_in_process.repositories
     repositories[name.removesuffix("/4bit")] = repositories["maker/both"]
-    config = json.loads(repositories["maker/both"]["config.json"]) | {"architectures": ["DFlashDraftModel"]}
+    head = "DFlash2DraftModel" if drafter.endswith("2") else "DFlashDraftModel"
+    config = json.loads(repositories["maker/both"]["config.json"]) | {"architectures": [head]}
     repositories[drafter] = {"config.json": json.dumps(config).encode(), "model.safetensors": b"1"}
     assert drafter in pull_drafter(name, pull_here(name).checkpoint, BUDGET, print)
     assert guess_drafters(models_on_disk()[name].load) == ["ngram", "dflash"]

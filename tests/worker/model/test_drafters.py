@@ -37,6 +37,8 @@ def draft_logits(drafter, tokens, cache):
         ("shared-window", drafters.assistant, CLUSTERS | {"bits": 8}),
         ("full", drafters.dflash, {}),
         ("recurrent", drafters.dflash, {"is_causal": False}),
+        ("full", drafters.dflash2, {"bits": 8}),
+        ("recurrent", drafters.dflash2, {}),
     ],
 )
 def test_a_row_drafts_the_same_after_sharing_undoing_and_resuming(tiny_model, tmp_path, kind, build, options):
@@ -115,7 +117,8 @@ def edit_config(**changes):
         (edit_config(head_dim=16), "shape"),
         (edit_config(dflash_config={"mask_token_id": 1, "target_layer_ids": [0, 7]}), "layer 7"),
         (edit_config(dflash_config={}), "lacks 'target_layer_ids'"),
-        (edit_config(architectures=["DFlash2DraftModel"]), "cannot run"),
+        (edit_config(architectures=["DFlash2DraftModel"]), "lacks 'selector_rank'"),
+        (edit_config(architectures=["DSparkDraftModel"]), "cannot run"),
         (edit_config(architectures=["DFlashLagunaForCausalLM"]), "cannot run"),
         (edit_config(model_type="gemma4_assistant"), "does not work with the architecture llama"),
         (lambda folder: (folder / "model.safetensors").write_bytes(b"cut short"), "safetensors"),
@@ -191,10 +194,12 @@ def test_heads_that_predict_are_found_and_accepted_through_the_api(tmp_path):
     drafters.reciting_assistant(gemma, models / "Gemma-IT-assistant")
     llama = drafters.reciter("full", models / "llama", num_hidden_layers=4)
     drafters.reciting_dflash(llama, models / "llama-DFlash-b16")
+    drafters.reciting_dflash2(shutil.copytree(llama, models / "next"), models / "next-DFlash2")
+    drafters.dflash(llama, models / "next-DFlash")  # smaller, but of the older kind
     (drafters.dflash(gemma, models / "gemma-it-DFlash") / "model.safetensors").write_bytes(b"cut short")
     (models / "llama-MTP").mkdir()
     (models / "llama-MTP" / "config.json").write_text('{"model_ty')
-    kinds = {"GLM-4bit": "mtp", "gemma-it-bf16": "assistant", "llama": "dflash"}
+    kinds = {"GLM-4bit": "mtp", "gemma-it-bf16": "assistant", "llama": "dflash", "next": "dflash"}
 
     def drafts_after_a_reply(name):
         body = {"model": name, "messages": [{"role": "user", "content": "go"}], "n": 2, "temperature": 0.5}

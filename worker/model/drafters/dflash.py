@@ -1,10 +1,12 @@
 """DFlash: a few Qwen3 layers that fill in a block of masked tokens, all in one pass.
 
 Its keys and values for the context come from the outputs of several of the model's layers, and not from its
-own. So keeping up with the model takes only projections.
+own. So keeping up with the model takes only projections. DFlash2 adds the parts in `dflash2.py`.
 """
 
+import re
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from ....protocol.checkpoint import read_json
-from ....protocol.drafters import drafter_weights
+from ....protocol.drafters import drafter_weights, is_dflash2
 from ...plan.footprint import NARROW_WIDTH, Footprint
 from ..hooks.loader import architecture
 from ..hooks.taps import HiddenStates
@@ -21,6 +23,7 @@ from ..kv.batch import BatchCache
 from ..measure import score_bytes
 from ..network import Network
 from ..weights import read_weights
+from .dflash2 import BlockConvolution, CandidateSelector
 from .drafter import Pick
 from .head import Head, view
 from .weights import fill
@@ -42,6 +45,25 @@ class DFlashModule(nn.Module):
             for layer in self.layers:
                 for name in ("q_proj", "k_proj", "v_proj", "o_proj"):
                     layer.self_attn[name].bias = mx.zeros(layer.self_attn[name].weight.shape[0])
+        if is_dflash2(config):
+            self.candidate_selector = CandidateSelector(config)
+            for layer in self.layers:
+                layer.attention_conv, layer.mlp_conv = BlockConvolution(config), BlockConvolution(config)
+        for index in config.get("no_rope_layers") or ():
+            self.layers[index].self_attn.rope = lambda states, offset=0: states
+
+
+def _run_layer(layer: Any, states: mx.array, mask: mx.array | None, cache: Any) -> mx.array:
+    if "attention_conv" not in layer:
+        return layer(states, mask, cache)
+    attend = partial(layer.self_attn, mask=mask, cache=cache)
+    states = states + layer.attention_conv(attend, layer.input_layernorm(states))
+    return states + layer.mlp_conv(layer.mlp, layer.post_attention_layernorm(states))
+
+
+def _parameter_name(name: str) -> str:
+    """DFlash2's codebooks are published as bare tensors, and loaded as embeddings."""
+    return re.sub(r"_codebook$", "_codebook.weight", name.removeprefix("model."))
 
 
 class DFlash(Head):
@@ -54,8 +76,10 @@ class DFlash(Head):
         config |= config["dflash_config"]
         # Its config decides what its caches hold, so is part of their identity.
         self.module = DFlashModule(config)
-        weights = {name.removeprefix("model."): weight for name, weight in read_weights(files).items()}
-        fill(self.module, weights, self.hidden_like.dtype, self.parts.decoder)
+        weights = {_parameter_name(name): weight for name, weight in read_weights(files).items()}
+        # The activations of published drafters overflow float16.
+        self._dtype = mx.bfloat16 if self.hidden_like.dtype == mx.float16 else self.hidden_like.dtype
+        fill(self.module, weights, self._dtype, self.parts.decoder)
         self.taps = config["target_layer_ids"]
         if (deepest := max(self.taps)) >= len(self.parts.layers):
             raise ValueError(f"it reads layer {deepest}, which the model does not have")
@@ -63,16 +87,18 @@ class DFlash(Head):
             raise ValueError(f"it reads layer {first}, which this pipeline runs on another Mac")
         self.max_depth = min(self.max_depth, config["block_size"] - 1)
         self._mask_token, self._softcap = config["mask_token_id"], config.get("final_logit_softcapping")
+        self._input_scale = config.get("input_embedding_scale", 1)
+        self._output_scale = config.get("output_multiplier", 1)
         types = config.get("layer_types") or [""] * len(self.module.layers)
         self._windows = [config["sliding_window"] if each == "sliding_attention" else None for each in types]
-        # Unless the config says otherwise, a block is causal in the layers that have a window.
-        causal = config.get("causal", config.get("is_causal"))
+        # Unless the config says otherwise, a block of the first DFlash is causal in layers with a window.
+        causal = config.get("causal", config.get("is_causal", False if is_dflash2(config) else None))
         self._causal = [bool(window) if causal is None else causal for window in self._windows]
         self.layers = [self._cache_layer(window) for window in self._windows]
 
     def _cache_layer(self, window: int | None) -> FullAttention:
         args = self.module.args
-        like = [mx.zeros((1, args.num_key_value_heads, 1, args.head_dim), self.hidden_like.dtype)] * 2
+        like = [mx.zeros((1, args.num_key_value_heads, 1, args.head_dim), self._dtype)] * 2
         # A window's cache resumes only at snapshots, which a model of full attention must not come to need.
         if window and not all(
             isinstance(each, FullAttention) and not each.window for each in self.model_layers
@@ -90,21 +116,27 @@ class DFlash(Head):
 
     def observe(self, tokens: mx.array, hidden: HiddenStates, caches: list[Any]) -> None:
         features = mx.concatenate([hidden.after_layer[index] for index in self.taps], axis=-1)
-        context = self.module.hidden_norm(self.module.fc(features.astype(self.hidden_like.dtype)))
+        context = self.module.hidden_norm(self.module.fc(features.astype(self._dtype)))
         for layer, cache in zip(self.module.layers, caches, strict=True):
             # The output is dropped, so only the keys and values are ever computed.
             layer.self_attn(context, None, cache)
 
     def draft(self, tokens: list[list[int]], depth: int, cache: BatchCache, pick: Pick) -> None:
-        states = self.embed(mx.array([row + [self._mask_token] * depth for row in tokens]))
+        block = mx.array([row + [self._mask_token] * depth for row in tokens])
+        states = self.embed(block).astype(self._dtype) * self._input_scale
         # The block's keys lie past each row's end, where the model's next pass writes over them.
         caches = view(self.own_layers(cache), cache).open(1 + depth)
         for layer, each, window, causal in zip(
             self.module.layers, caches, self._windows, self._causal, strict=True
         ):
             mask = each.make_mask(1 + depth, window_size=window)
-            if not causal:  # every token also sees what the block's last one does
-                mask = None if isinstance(mask, str) else mask | mask[..., -1:, :]
-            states = layer(states, mask, each)
-        logits = self.logits(self.module.norm(states[:, 1:]))
-        pick(mx.tanh(logits / self._softcap) * self._softcap if self._softcap else logits)
+            if not causal:  # every token sees all that any token of the block does
+                mask = None if isinstance(mask, str) else mask | mask.any(axis=-2, keepdims=True)
+            states = _run_layer(layer, states, mask, each)
+        hidden = self.module.norm(states[:, 1:])
+        logits = self.logits(hidden.astype(self.hidden_like.dtype)) * self._output_scale
+        logits = mx.tanh(logits / self._softcap) * self._softcap if self._softcap else logits
+        if "candidate_selector" in self.module:
+            self.module.candidate_selector(hidden, logits, block[:, :1], pick)
+        else:
+            pick(logits)
