@@ -71,6 +71,7 @@ def _followed(chat: Chat, reply: Message, probe: str) -> Chat:
     return replace(
         chat,
         messages=(*_history(chat), replace(reply, tool_calls=calls), *(results or [Message("user", probe)])),
+        tools=tuple(replace(tool, strict=False) for tool in chat.tools),  # so that no grammar is compiled
         tool_choice="none" if chat.tool_choice == "none" else "auto",
         required_tool=None,
         continue_last=False,

@@ -9,7 +9,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-import psutil
 from msgspec.structs import replace
 
 from ....protocol.errors import RequestError
@@ -69,12 +68,9 @@ class ReplyStart:
 
 def write_grammar(
     start: ReplyStart, constraint: Constraint | None, chat: Chat, strongest: Strength
-) -> tuple[ReplyGrammar, int]:
-    """Also returns about how many bytes it takes once compiled. `strongest` is the first strength to try."""
-    writer, process = _Writer(start, strongest), psutil.Process()
-    before = process.memory_info().rss
-    grammar = writer.write(constraint, chat)
-    return grammar, process.memory_info().rss - before
+) -> ReplyGrammar:
+    """`strongest` is the first strength to try."""
+    return _Writer(start, strongest).write(constraint, chat)
 
 
 class _Writer:

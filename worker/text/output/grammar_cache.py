@@ -1,4 +1,4 @@
-"""Has a request's grammar written and tried in a child process, compiles it, and keeps it for reuse."""
+"""Has a request's grammar written and tried in a child process, keeps its text, and compiles it."""
 
 import msgspec
 from msgspec.structs import replace
@@ -7,15 +7,14 @@ from ....protocol.child.process import ChildFailed, ChildProcess
 from ....protocol.errors import RequestError
 from ....protocol.generation import Chat, Constraint, Generation
 from ....protocol.lru_cache import LruCache
-from ..steering.grammar import Compiler, Grammar, Lifetime
+from ..steering.grammar import Compiler, Grammar
 from ..steering.rewrite import Strength
 from ..steering.schema import Unenforceable
 from .constraints import MAX_SOURCE, ReplyGrammar, ReplyStart, write_grammar
 
 # 400 required tools take 0.4 s and 60 MB. With the child's start, a refusal comes within 2 s.
 _CHILD = ChildProcess(cpu_seconds=1.4, max_bytes=250_000_000)
-_CACHE_BYTES = 128 << 20
-_LEAST_BYTES = _CACHE_BYTES // 64  # even a small grammar counts as this, since its lexer grows with use
+_CACHE_BYTES = 8 << 20  # of text
 
 
 def needs_grammar(generation: Generation) -> bool:
@@ -30,7 +29,7 @@ def needs_grammar(generation: Generation) -> bool:
 class GrammarCache:
     def __init__(self, compiler: Compiler) -> None:
         self._compiler = compiler
-        self._cache: LruCache[tuple[ReplyStart, bytes], tuple[ReplyGrammar, Grammar]] = LruCache(_CACHE_BYTES)
+        self._written: LruCache[tuple[ReplyStart, bytes], ReplyGrammar] = LruCache(_CACHE_BYTES)
 
     def get(
         self, start: ReplyStart, constraint: Constraint | None, chat: Chat
@@ -39,26 +38,17 @@ class GrammarCache:
             raise RequestError(f"the schema or grammar is too large: the limit is {MAX_SOURCE} characters")
         chat = replace(chat, messages=(), template_kwargs={}, date=None)
         asked = msgspec.msgpack.encode((constraint, chat))
-        key = start, asked
-        if found := self._cache.get(key):
-            return found
-
-        def compile_written(written: ReplyGrammar, nbytes: int) -> tuple[ReplyGrammar, Grammar]:
-            lifetime = Lifetime(retire=lambda: self._cache.pop(key))
-            entry = written, self._compiler.grammar(written.sources, written.thought_calls, lifetime)
-            self._cache.put(key, entry, max(nbytes + len(asked), _LEAST_BYTES))
-            return entry
-
-        written = _written(start, constraint, chat, Strength.ALL)
+        written = self._written.get((start, asked)) or _write(start, constraint, chat, Strength.ALL)
         try:
-            return compile_written(*written)
+            grammar = self._compiler.grammar(written.sources, written.thought_calls)
         except Unenforceable:  # the model's long tokens take more of the lexer's fuel than the trial's bytes
-            return compile_written(*_written(start, constraint, chat, Strength.STRUCTURE))
+            written = _write(start, constraint, chat, Strength.STRUCTURE)
+            grammar = self._compiler.grammar(written.sources, written.thought_calls)
+        self._written.put((start, asked), written, len(asked) + sum(map(len, written.sources)))
+        return written, grammar
 
 
-def _written(
-    start: ReplyStart, constraint: Constraint | None, chat: Chat, strongest: Strength
-) -> tuple[ReplyGrammar, int]:
+def _write(start: ReplyStart, constraint: Constraint | None, chat: Chat, strongest: Strength) -> ReplyGrammar:
     try:
         return _CHILD.run(write_grammar, start, constraint, chat, strongest)
     except ChildFailed as error:

@@ -105,7 +105,7 @@ class Planner:
                 self._chat_starts[rendered.opening], generation.constraint, chat
             )
             answer, calls = written.answer, written.calls
-            grammar = grammar.after(self._encoder.exact(rendered.prefill.encode()))
+            grammar.skip(self._encoder.exact(rendered.prefill.encode()))
 
         constrained = required or answer is not None
         padding = SPACE if required else answer.padding if answer else ""

@@ -1,10 +1,11 @@
 """Compiles grammars for a model's vocabulary, and follows a reply through them."""
 
+import math
 import threading
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Self
+import weakref
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
@@ -18,34 +19,30 @@ from .trial import Encode, TokenSource, cause_of, compiled
 # much CPU time for them, and each token earns some back. With a vocabulary of 262,144, a pattern takes
 # 3 ms a token on x86, and a grammar that is written letter by letter takes 17 ms.
 _CREDIT_SECONDS, _SECONDS_PER_TOKEN = 0.5, 0.05
-_PREFILL_SECONDS = 0.25  # enough for 100 kB of JSON
-# Copies of a matcher share one lexer, which only grows, and fails for all of them at its limit. So a
-# compiled grammar is retired after this much CPU time in masks, or after one failure.
-_LIFETIME_SECONDS = 1.0
+_PREFILL_SECONDS = 0.5  # enough for 100 kB of JSON
+_REUSE_SECONDS = 0.1  # of masks. The lexer is then still far from its limit
 _PAUSE_SECONDS = 0.05  # long enough for the engine to finish a step
 
 
 @dataclass
-class Lifetime:
-    """Calls `retire` when later requests should compile the grammar anew."""
+class Lexers:
+    """Copies of a matcher share its lexer, which grows with use, and fails for all of them at its limit.
 
-    retire: Callable[[], object]
-    seconds_left: float = _LIFETIME_SECONDS
+    So only one request at a time uses these, and a later one only if they have had little use.
+    """
 
-    def spend(self, seconds: float) -> None:
-        if 0 < self.seconds_left <= seconds:
-            self.retire()
-        self.seconds_left -= seconds
+    matchers: dict[str, LLMatcher]  # by source
+    used_seconds: float = 0.0
 
 
-@dataclass(frozen=True)
+@dataclass
 class Grammar:
     """Alternatives are separate matchers, since in one grammar the greedy lexer would pick too early."""
 
+    lexers: Lexers
     alternatives: list[LLMatcher]
     ends: frozenset[int]
     end_mask: Mask
-    lifetime: Lifetime
     # Matches calls made inside a thought. It masks nothing, and only lets the reply end after valid ones.
     thought_calls: LLMatcher | None = None
     call_openers: frozenset[int] = frozenset()
@@ -53,25 +50,19 @@ class Grammar:
     def start(self) -> "Matcher":
         return Matcher(self)
 
-    def after(self, prefill: list[int]) -> Self:
-        """The grammar of what may follow the part of the reply that the caller wrote."""
-        alive, spent = [matcher.deep_copy() for matcher in self.alternatives], 0.0
-        try:
-            for token in prefill:  # one at a time, since llguidance holds the GIL for this
-                raise_if_cancelled()
-                began = time.thread_time()
-                alive = [matcher for matcher in alive if matcher.consume_token(token)]
-                if not alive:
-                    raise RequestError(
-                        "the assistant message to be continued does not fit the required format"
-                    )
-                spent += time.thread_time() - began
-                if spent > _PREFILL_SECONDS:
-                    raise RequestError("the grammar is too slow for the assistant message to be continued")
-        except RequestError:
-            self.lifetime.spend(_LIFETIME_SECONDS)
-            raise
-        return replace(self, alternatives=alive)
+    def skip(self, prefill: list[int]) -> None:
+        """Moves past the part of the reply that the caller wrote."""
+        alive = [matcher.deep_copy() for matcher in self.alternatives]
+        deadline = time.thread_time() + _PREFILL_SECONDS
+        for token in prefill:  # one at a time, since llguidance holds the GIL for this
+            self.lexers.used_seconds = math.inf
+            raise_if_cancelled()
+            alive = [matcher for matcher in alive if matcher.consume_token(token)]
+            if not alive:
+                raise RequestError("the assistant message to be continued does not fit the required format")
+            if time.thread_time() > deadline:
+                raise RequestError("the grammar is too slow for the assistant message to be continued")
+        self.alternatives = alive
 
 
 class Matcher:
@@ -120,7 +111,7 @@ class Matcher:
             self._follow_thought_calls(token, in_thought)
         self._charge(began)
         if not self._alive or self._credit < 0:
-            self._grammar.lifetime.spend(_LIFETIME_SECONDS)
+            self._grammar.lexers.used_seconds = math.inf
             too_slow = f"it takes over {_SECONDS_PER_TOKEN * 1000:g} ms for each token"
             cause = too_slow if self._alive else cause_of(tried[0])
             raise RequestError(f"the grammar cannot be followed any further: {cause}")
@@ -129,7 +120,7 @@ class Matcher:
     def _charge(self, began: float) -> None:
         seconds = time.thread_time() - began
         self._credit -= seconds
-        self._grammar.lifetime.spend(seconds)
+        self._grammar.lexers.used_seconds += seconds
 
     def _follow_thought_calls(self, token: int, in_thought: bool) -> None:
         """Matches from the thought's first call on, since every call after that one is sent to the client."""
@@ -157,29 +148,29 @@ class Compiler:
     ) -> None:
         self._source = TokenSource(table, controls | ends, min(ends, default=0), encode)
         self._ends, self._end_mask, self._call_openers = ends, only(ends, len(table)), call_openers
-        self._tokenizer: LLTokenizer | None = None
-        self._lock = threading.Lock()
+        self._compiling = threading.Lock()  # one grammar at a time, since each can take 100 MB meanwhile
+        # Compiling takes a millisecond for each tool, so the last grammar is kept for an agent's next turn.
+        self._last, self._last_user = Lexers({}), lambda: None
 
-    def grammar(self, sources: list[str], thought_calls: str, lifetime: Lifetime) -> Grammar:
+    def grammar(self, sources: list[str], thought_calls: str) -> Grammar:
         """The sources must have passed a `Trial`."""
         if not self._ends:
             raise RequestError("this model declares no end token, which a grammar needs")
-        tokenizer = self._indexed()
-        return Grammar(
-            [compiled(tokenizer, source) for source in sources],
-            self._ends,
-            self._end_mask,
-            lifetime,
-            compiled(tokenizer, thought_calls) if thought_calls else None,
-            self._call_openers,
-        )
+        wanted = [*sources, thought_calls] if thought_calls else sources
+        with self._compiling:
+            raise_if_cancelled()
+            last = self._last
+            if self._last_user() or last.used_seconds > _REUSE_SECONDS or last.matchers.keys() != {*wanted}:
+                last = Lexers({source: compiled(self._tokenizer, source) for source in wanted})
+            alternatives, calls = [last.matchers[each] for each in sources], last.matchers.get(thought_calls)
+            grammar = Grammar(last, alternatives, self._ends, self._end_mask, calls, self._call_openers)
+            self._last, self._last_user = last, weakref.ref(grammar)
+        return grammar
 
-    def _indexed(self) -> LLTokenizer:
+    @cached_property
+    def _tokenizer(self) -> LLTokenizer:
         """Indexing takes tens of megabytes, so it waits for the first grammar."""
-        with self._lock:
-            if self._tokenizer is None:
-                # Each call holds the GIL. With 262,144 tokens they take 0.4 and 0.6 s, and as one call 1 s.
-                plain = LLTokenizer(TokenizerWrapper(self._source), slices=[])
-                time.sleep(_PAUSE_SECONDS)
-                self._tokenizer = plain.with_slices(LLTokenizer.general_slices())
-            return self._tokenizer
+        # Each call holds the GIL. With 262,144 tokens they take 0.4 and 0.6 s, and as one call 1 s.
+        plain = LLTokenizer(TokenizerWrapper(self._source), slices=[])
+        time.sleep(_PAUSE_SECONDS)
+        return plain.with_slices(LLTokenizer.general_slices())

@@ -56,13 +56,26 @@ def test_a_grammar_is_not_compiled_for_a_request_that_has_ended(player):
         run_cancellable(lambda: player("llama").start(constraint=Constraint("regex", "never")), ended)
 
 
-def test_a_reply_that_breaks_the_lexer_harms_no_later_one(player):
-    constraint = Constraint("regex", "secret-word[bc]{60}a{1000000000}|[^s]x")
+def test_a_reply_that_breaks_the_lexer_harms_no_other(player):
+    constraint = Constraint("regex", "secret-word[bc]{60}a{1000000000}|[^s]x|y[bc]{9}")
+    beside = player("llama").start(constraint=constraint)
     with pytest.raises(RequestError, match="cannot be followed any further: it is too complex"):
         outcome = obeys(player("llama"), "secret-word", constraint=constraint)
         while not outcome.finish:
             outcome.push(int(allowed_tokens(outcome.reply)[0]))
     assert obeys(player("llama"), "yx", constraint=constraint).content == "yx"
+    for token in player("llama").ids("y" + "b" * 9):
+        assert token in allowed_tokens(beside.reply)
+        beside.push(token)
+    assert beside.content == "y" + "b" * 9
+
+
+def test_an_agents_next_turn_compiles_nothing(player, monkeypatch):
+    monkeypatch.setattr(grammar, "_REUSE_SECONDS", 60)
+    constraint = Constraint("regex", "again|anew")
+    assert obeys(player("llama"), "again", constraint=constraint).content == "again"
+    monkeypatch.delattr(grammar, "compiled")
+    assert obeys(player("llama"), "anew", constraint=constraint).content == "anew"
 
 
 def test_a_grammar_that_slows_down_with_every_token_ends_its_reply(player, monkeypatch):
