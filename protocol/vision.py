@@ -8,6 +8,7 @@ from .checkpoint import model_files, read_json, tensor_names
 from .errors import RequestError
 
 MAX_IMAGES = 100  # in one request
+TEXT_ONLY = "this model reads only text"
 
 # The names of a tower's weights, at Hugging Face and in mlx-community's conversions. Some trainers save the
 # tower under the language model's prefix.

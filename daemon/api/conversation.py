@@ -13,7 +13,14 @@ from ...protocol.generation import Chat, Image, Message, Tool, ToolCall
 class Attachment:
     """A part of a message that no model is given."""
 
-    kind: Literal["audio", "video", "file", "PDF"]
+    kind: Literal["audio", "video"]
+
+
+class File(Image, frozen=True):
+    """It lies among its message's images until `resolve_files` has read it. No worker sees one."""
+
+    name: str = ""
+    kind: str = "file"  # what errors call it
 
 
 Part = str | Image | Attachment

@@ -1,4 +1,4 @@
-"""Fetches images, from the hosts that the owner has listed and from nowhere else."""
+"""Fetches images and files, from the hosts that the owner has listed and from nowhere else."""
 
 import asyncio
 from collections.abc import Sequence
@@ -31,7 +31,7 @@ class Fetcher:
         if not listed:
             host = str(url.host_port_subcomponent)[:255]  # the host may be listed with another port
             raise NotFetched(
-                f"mlxd does not fetch from {host!r}. Send the image's data, in base64, "
+                f"mlxd does not fetch from {host!r}. Send its data, in base64, "
                 "or list the host under image_hosts in the server's config"
             )
         return url

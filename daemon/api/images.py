@@ -11,15 +11,14 @@ from msgspec.structs import replace
 from yarl import URL
 
 from ...protocol.errors import RequestError
-from ...protocol.generation import Chat, Image, Prompt
-from ...protocol.vision import MAX_IMAGES, image_error, image_note
+from ...protocol.generation import Chat, Image, Message, Prompt
+from ...protocol.vision import MAX_IMAGES, TEXT_ONLY, image_error, image_note
 from ..catalog.live import LIVE_CONFIG
 from ..pool import POOL
 from .fetch import Fetcher, NotFetched
 
 _SCHEME = re.compile(r"\s*([a-z][a-z0-9+.-]{0,31}):", re.IGNORECASE)  # base64 has no colon
 _DATA_HEADER = re.compile(r"\s*data:[^,]{0,255};base64,", re.IGNORECASE)
-_TEXT_ONLY = "this model reads only text"
 _OMITTED_FROM_REPLY = "[image omitted]"
 
 
@@ -31,14 +30,12 @@ async def resolve_images(request: web.Request, model: str, prompt: Prompt) -> Pr
     """
     if not isinstance(prompt, Chat) or not any(message.images for message in prompt.messages):
         return prompt
-    newest = next((each for each in reversed(prompt.messages) if each.role in ("user", "tool")), None)
-    question = newest if newest and newest.role == "user" else None
-    card = request.app[POOL].card(model)
+    question, card = newest_question(prompt), request.app[POOL].card(model)
     if not card.vision:
         if question and question.images:
-            cause = f"{_TEXT_ONLY}, as {card.no_vision_reason}" if card.no_vision_reason else _TEXT_ONLY
+            cause = f"{TEXT_ONLY}, as {card.no_vision_reason}" if card.no_vision_reason else TEXT_ONLY
             raise image_error(None, f"{cause}. Remove it from the last user message")
-        return prompt.with_images(repeat(image_note(_TEXT_ONLY)))
+        return prompt.with_images(repeat(image_note(TEXT_ONLY)))
     # Chat apps keep the images that another model drew, and templates have no place for them.
     messages = tuple(
         message.with_images(repeat(_OMITTED_FROM_REPLY)) if message.role == "assistant" else message
@@ -48,6 +45,12 @@ async def resolve_images(request: web.Request, model: str, prompt: Prompt) -> Pr
     if len(images) > MAX_IMAGES:
         raise RequestError(f"too many images: the request has {len(images)}, and the limit is {MAX_IMAGES}")
     return replace(prompt, messages=messages).with_images(await _with_data(request, images))
+
+
+def newest_question(chat: Chat) -> Message | None:
+    """The last user message, unless a tool's result shows that the model has already acted on it."""
+    newest = next((each for each in reversed(chat.messages) if each.role in ("user", "tool")), None)
+    return newest if newest and newest.role == "user" else None
 
 
 async def _with_data(request: web.Request, images: list[Image]) -> list[str | Image]:
@@ -73,7 +76,7 @@ async def _with_data(request: web.Request, images: list[Image]) -> list[str | Im
 
     for at, image in enumerate(images):
         try:
-            if (data := _inline(image.source)) is None:
+            if (data := inline_data(image.source)) is None:
                 places[fetcher.allowed(image.source)].append(at)
             else:
                 resolved[at] = replace(image, source=data)
@@ -88,7 +91,7 @@ async def _with_data(request: web.Request, images: list[Image]) -> list[str | Im
     return resolved
 
 
-def _inline(source: str) -> str | None:
+def inline_data(source: str) -> str | None:
     """The base64 that the request itself holds, or None for a web address."""
     if not source:
         raise NotFetched("it has no data. Send it in base64: mlxd keeps no uploaded files")
@@ -102,4 +105,4 @@ def _inline(source: str) -> str | None:
         case "data":
             raise NotFetched("a data: URL must be in base64")
         case other:
-            raise NotFetched(f"{other}: addresses are never read. Send the image's data, in base64")
+            raise NotFetched(f"{other}: addresses are never read. Send its data, in base64")

@@ -6,6 +6,7 @@ from aiohttp import web
 from ...protocol.errors import Fault, RequestError
 from ...protocol.generation import Chat, Prompt
 from .body import count_values
+from .files import resolve_files
 from .images import resolve_images
 
 # About two million tokens. A worker makes several copies of a text, at up to four bytes a character.
@@ -14,6 +15,7 @@ MAX_RENDERED_VALUES = 250_000  # a chat template visits each of them in Python, 
 
 
 async def admit_prompts(request: web.Request, model: str, prompts: list[Prompt]) -> list[Prompt]:
+    prompts = [await resolve_files(request, model, prompt) for prompt in prompts]
     chats = [prompt for prompt in prompts if isinstance(prompt, Chat)]
     messages = [each for chat in chats for each in chat.messages]
     size = len(msgspec.msgpack.encode(prompts)) - sum(

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from ....protocol.generation import Image
 from ..body import Body, Items
-from ..conversation import Attachment, Part
+from ..conversation import File, Part
 from ..fields import ToolName
 
 
@@ -34,6 +34,7 @@ class ImageBlock(Body):
 class DocumentSource(Body):
     type: str
     data: str = ""
+    url: str = ""
     content: str | Items[Annotated[Text | ImageBlock, Field(discriminator="type")]] = ""
 
 
@@ -51,7 +52,10 @@ class Document(Body):
             case "content":
                 return heading + parts_of(self.source.content)
             case _:
-                return [*heading, Attachment("PDF")]
+                return [
+                    *filter(None, [self.context]),
+                    File(self.source.data or self.source.url, name=self.title, kind="PDF"),
+                ]
 
 
 class SearchResult(Body):

@@ -8,7 +8,7 @@ from ....protocol.errors import RequestError
 from ....protocol.generation import Chat, Generation, Image, Thinking, Tool, ToolCall
 from ...config.schema import ReasoningFormat
 from ..body import Body, Items
-from ..conversation import Attachment, Conversation, Part, ToolChoice
+from ..conversation import Attachment, Conversation, File, Part, ToolChoice
 from ..fields import MAX_MESSAGES, MAX_TOOLS, EffortOrNone, JsonObject, ThinkingFields, ToolName, TopLogprobs
 from ..wire import encode
 from .options import CompletionOptions, TextPart
@@ -18,8 +18,6 @@ _ATTACHMENTS = {
     "input_audio": Attachment("audio"),
     "video_url": Attachment("video"),
     "input_video": Attachment("video"),
-    "file": Attachment("file"),
-    "input_file": Attachment("file"),
 }
 
 
@@ -52,11 +50,31 @@ class ImagePart(Body):
         return Image(self.image_url.url, "low" in (self.detail, self.image_url.detail))
 
 
+def _file_keys(*names: str) -> AliasChoices:
+    """Chat completions nest a file's fields in `file`, and Responses does not."""
+    return AliasChoices(*names, *(AliasPath("file", name) for name in names))
+
+
+class FilePart(Body):
+    type: Literal["file", "input_file"]
+    file_data: str = Field(
+        default="",
+        validation_alias=_file_keys("file_data", "file_url"),
+        description="Text, a PDF or an image: a `data:` URL, base64, or an address on one of `image_hosts`",
+    )
+    filename: str = Field(default="", validation_alias=_file_keys("filename"))
+
+    def part(self) -> Part:
+        return File(self.file_data, name=self.filename)
+
+
 class MediaPart(Body):
-    type: Literal["input_audio", "video_url", "file"]
+    type: Literal["input_audio", "video_url"]
 
 
-ContentPart = Annotated[TextPart | RefusalPart | ImagePart | MediaPart, Field(discriminator="type")]
+ContentPart = Annotated[
+    TextPart | RefusalPart | ImagePart | FilePart | MediaPart, Field(discriminator="type")
+]
 
 
 def parts_of(content: str | list[Any]) -> list[Part]:
@@ -64,7 +82,7 @@ def parts_of(content: str | list[Any]) -> list[Part]:
     if isinstance(content, str):
         return [content]
     return [
-        part.part() if isinstance(part, ImagePart) else _ATTACHMENTS.get(part.type) or part.text
+        part.part() if isinstance(part, ImagePart | FilePart) else _ATTACHMENTS.get(part.type) or part.text
         for part in content
     ]
 

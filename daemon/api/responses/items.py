@@ -10,7 +10,7 @@ from ....protocol.generation import ToolCall
 from ..body import Body, Items
 from ..conversation import Conversation, Part
 from ..fields import MAX_MESSAGES, MAX_TOOLS, ToolName
-from ..openai.chat_request import ImagePart, RefusalPart, parts_of
+from ..openai.chat_request import FilePart, ImagePart, RefusalPart, parts_of
 from ..sealed import unseal
 from ..wire import encode
 from .tools import Toolbox, ToolSpec
@@ -24,10 +24,13 @@ class ItemText(Body):
 
 
 class ItemMedia(Body):
-    type: Literal["input_audio", "input_video", "input_file"]
+    type: Literal["input_audio", "input_video"]
 
 
-Content = str | Items[Annotated[ItemText | RefusalPart | ImagePart | ItemMedia, Field(discriminator="type")]]
+Content = (
+    str
+    | Items[Annotated[ItemText | RefusalPart | ImagePart | FilePart | ItemMedia, Field(discriminator="type")]]
+)
 
 
 class MessageItem(Body):

@@ -10,8 +10,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from PIL import Image
 
+from mlxd.daemon.extraction.files import extract
 from support import vision
 from support.dialects import ANTHROPIC_TOOLS, anthropic_client, ollama_client, openai_client, user
+from support.documents import SCAN, b64, file_part, lines, pdf
 from support.server import Server, wait_until
 from support.vision import encoded, picture
 
@@ -189,7 +191,7 @@ def test_the_model_lists_say_which_models_see(server):
 @pytest.mark.parametrize(
     ("bad", "cause"),
     [
-        (part(base64.b64encode(b"\0\0\0\x18ftypheic").decode()), "HEIC"),
+        (part(base64.b64encode(b"\0\0\0\x18ftypheic").decode()), "damaged"),
         (part(FIRST[:120]), "damaged"),
         (part("data:image/svg+xml,<svg/>"), "must be in base64"),
         ({"type": "input_image", "file_id": "file-1"}, "no uploaded files"),
@@ -237,10 +239,10 @@ def test_only_listed_hosts_are_fetched_from(server, sites, tmp_path):
         return chat(server, user([part(address) for address in addresses]))
 
     assert "never read" in refusal(ask(f"file://{tmp_path}/secret.png"))
-    assert f"{unlisted.server_port}'. Send the" in refusal(
+    assert f"{unlisted.server_port}'. Send its" in refusal(
         ask(f"{listed.url}/a.png", f"{unlisted.url}/a.png")
     )
-    assert "Send the image's data" in refusal(ask(f"{listed.url}@127.0.0.1:{unlisted.server_port}/a.png"))
+    assert "Send its data" in refusal(ask(f"{listed.url}@127.0.0.1:{unlisted.server_port}/a.png"))
     assert not listed.asked
     assert reply(ask(f"{listed.url}/a.png")) == reply(ask(f"{listed.url}/moved?/a.png")) == reply(ask(FIRST))
     for elsewhere in (other.url, unlisted.url, f"file://{tmp_path}"):
@@ -270,3 +272,16 @@ def test_a_reply_about_an_image_survives_a_crash(server):
                 break
     assert len(said) >= enough
     assert said == completions.create(**request, max_tokens=len(said)).choices[0].message.content
+
+
+def test_a_vision_model_sees_scanned_pages_and_images_sent_as_files(server, sites):
+    def tokens(*parts):
+        return server.post("/tokenize", {"model": MODEL, "messages": user(parts)}).json()["tokens"]
+
+    opening, closing = "[File: a.pdf]", text("[End of file]")
+    shown = tokens(text(opening), part(FIRST), closing)
+    assert tokens(file_part(base64.b64decode(FIRST))) == shown
+    assert tokens({"type": "input_file", "filename": "a.pdf", "file_url": f"{sites[0].url}/a"}) == shown
+    file = pdf(lines("Cover"), SCAN)
+    page = part(extract(b64(file), vision=True)[-1].source)
+    assert tokens(file_part(file)) == tokens(text(f"{opening}\n[Page 1]\nCover\n[Page 2]"), page, closing)

@@ -1,6 +1,5 @@
 """From base64 text to the upright RGB image that a person would see. This runs in a child process."""
 
-import binascii
 import io
 import math
 import re
@@ -9,28 +8,25 @@ import warnings
 from PIL import ExifTags, Image, UnidentifiedImageError
 from PIL.JpegImagePlugin import JpegImageFile
 
+from ....protocol.files import IMAGE_FORMATS, BadFile, from_base64, is_image
+
 MAX_PIXELS = 64_000_000
 MAX_SIDE = 65_535  # as in JPEG and GIF. Resizing a longer line of pixels can take gigabytes.
 
-_MOST_PIXELS = {"PNG": 52_000_000, "WEBP": 16_000_000}  # Pillow takes 4 and 16 bytes for each
-_FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
+# Decoding takes about 4 bytes for each pixel, and 5 in HEIF, 9 in AVIF and 16 in WebP.
+_MOST_PIXELS = {"PNG": 52_000_000, "HEIF": 52_000_000, "AVIF": 26_000_000, "WEBP": 16_000_000}
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "AVIF", "TIFF", "BMP")
 # A larger image is shrunk by whole factors before it is resampled, which takes far less time and memory.
 _HUGE_PIXELS = 16_000_000
 _STRIP_PIXELS = 1 << 18
+_HEIF_ROWS = 32
 # Each scan is a pass over the whole image. Encoders write about ten, and 24 MB of metadata may spell 370.
 _MAX_SCANS = 500
-_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 # Named in the error, because the fix is to convert them.
 _OTHER_FORMATS = {
-    "AVIF": rb"....ftypavi[fs]",
-    "HEIC": rb"....ftyp(hei[cxms]|hev[cx]|m[is]f1)",
-    "TIFF": rb"II\*\0|MM\0\*",
-    "BMP": rb"BM",
-    "PDF": rb"%PDF",
     "SVG": rb"(\xef\xbb\xbf)?\s*<(\?xml|svg)",
     "JPEG XL": rb"\xff\x0a|....JXL ",
 }
-_SIGNATURES = rb"\x89PNG|\xff\xd8\xff|GIF8|RIFF....WEBP"
 _TURNS = {  # by EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -48,10 +44,6 @@ Size = tuple[int, int]  # width and height
 warnings.simplefilter("ignore", Image.DecompressionBombWarning)
 
 
-class BadImage(ValueError):
-    """The message completes "Could not process image 2: "."""
-
-
 def read_size(source: str) -> Size:
     """From the header, as the image is stored. Its EXIF data may turn it later."""
     return _open(source).size
@@ -63,9 +55,11 @@ def decode(source: str, size: Size, resample: int) -> tuple[Size, bytes]:
     if is_huge := image.width * image.height > _HUGE_PIXELS:
         image.draft(None, size)  # a JPEG is then decoded at a half, a quarter or an eighth of its size
     try:
+        if is_huge and image.format == "HEIF":
+            image = _halved_heif(source)
         image.load()
     except Exception as error:
-        raise BadImage(f"the {image.format} file is damaged ({error})") from None
+        raise BadFile(f"the {image.format} file is damaged ({error})") from None
     factors = (max(1, image.width // size[0]), max(1, image.height // size[1])) if is_huge else (1, 1)
     turn, image = _turn(image), _opaque(image, factors)
     image = image.resize(size, Image.Resampling(resample))
@@ -75,25 +69,48 @@ def decode(source: str, size: Size, resample: int) -> tuple[Size, bytes]:
 
 def _open(source: str) -> Image.Image:
     """The file's own bytes decide its format, whatever media type it came with."""
-    data = _file(source)
+    data = from_base64(source)
     try:
-        image = Image.open(io.BytesIO(data), formats=_FORMATS)
+        image = Image.open(io.BytesIO(data), formats=_formats(data))
     except Image.DecompressionBombError:
-        raise BadImage(f"it has more than the limit of {MAX_PIXELS:,} pixels") from None
+        raise BadFile(f"it has more than the limit of {MAX_PIXELS:,} pixels") from None
     except UnidentifiedImageError:
-        raise BadImage(_why_unknown(data)) from None
+        raise BadFile(_why_unknown(data)) from None
     except Exception as error:  # Pillow's parsers fail in many ways
-        raise BadImage(f"the file is damaged ({error})") from None
+        raise BadFile(f"the file is damaged ({error})") from None
     if image.width * image.height > (most := _most_pixels(image)):
         kind = f"{'progressive ' * ('progressive' in image.info)}{image.format}"
-        raise BadImage(
+        raise BadFile(
             f"it is {image.width}x{image.height}, over the limit of {most:,} pixels for this {kind}"
         )
     if max(image.size) > MAX_SIDE:
-        raise BadImage(f"it is {image.width}x{image.height}, over the limit of {MAX_SIDE:,} pixels a side")
+        raise BadFile(f"it is {image.width}x{image.height}, over the limit of {MAX_SIDE:,} pixels a side")
     if image.info.get("progressive") and data.count(b"\xff\xda") > _MAX_SCANS:
-        raise BadImage(f"it is a progressive JPEG with more than the limit of {_MAX_SCANS} scans")
+        raise BadFile(f"it is a progressive JPEG with more than the limit of {_MAX_SCANS} scans")
     return image
+
+
+def _formats(data: bytes) -> tuple[str, ...]:
+    if data[4:8] != b"ftyp":
+        return _FORMATS
+    import pillow_heif  # here, so that only a child that needs it loads libheif
+
+    pillow_heif.register_heif_opener(thumbnails=False)
+    return (*_FORMATS, "HEIF")
+
+
+def _halved_heif(source: str) -> Image.Image:
+    """The plugin would copy libheif's pixels whole, which for a 48 MP photo takes 195 MB more."""
+    import pillow_heif
+
+    heif = pillow_heif.open_heif(from_base64(source), remove_stride=False)
+    pixels, (width, height) = memoryview(heif.data), heif.size
+    halved = Image.new(heif.mode, (math.ceil(width / 2), math.ceil(height / 2)))
+    for top in range(0, height, _HEIF_ROWS):
+        size, rest = (width, min(_HEIF_ROWS, height - top)), pixels[top * heif.stride :]
+        strip = Image.frombytes(heif.mode, size, rest, "raw", heif.mode, heif.stride)
+        halved.paste(strip.reduce(2), (0, top // 2))
+    return halved
 
 
 def _most_pixels(image: Image.Image) -> int:
@@ -150,21 +167,12 @@ def _eight_bits(grey: Image.Image) -> Image.Image:
     return image
 
 
-def _file(source: str) -> bytes:
-    # `base64` wraps its lines, and some clients use the URL-safe alphabet or leave out the padding.
-    text = source.encode().translate(_URL_SAFE, b" \t\r\n").rstrip(b"=")
-    try:
-        return binascii.a2b_base64(text + b"=" * (-len(text) % 4), strict_mode=True)
-    except binascii.Error:
-        raise BadImage("its data is not valid base64. Send a file's contents, not its path") from None
-
-
 def _why_unknown(data: bytes) -> str:
     if not data:
         return "its data is empty"
-    if re.match(_SIGNATURES, data, re.DOTALL):
+    if is_image(data):
         return "the file's header is damaged"
     for name, signature in _OTHER_FORMATS.items():
         if re.match(signature, data[:1024], re.DOTALL):
-            return f"{name} is not supported. Convert it to PNG, JPEG, WebP or GIF"
-    return "it is not a PNG, JPEG, WebP or GIF file"
+            return f"{name} is not supported. Convert it to PNG or JPEG"
+    return f"it is not a {IMAGE_FORMATS} file"

@@ -15,12 +15,13 @@ import numpy as np
 
 from ....protocol.child.process import ChildFailed, ChildProcess
 from ....protocol.errors import context_overflow
+from ....protocol.files import BadFile
 from ....protocol.generation import Image
 from ....protocol.heap import release_soon
 from ....protocol.lru_cache import LruCache
 from ....protocol.vision import image_error, image_note
 from ...plan.spans import Layout, PreparedImage
-from .decoding import BadImage, Size, decode, read_size
+from .decoding import Size, decode, read_size
 from .processors import Processor, Tiles
 
 _DECODING_BYTES = 340_000_000  # above what the limits on pixels allow, for what no header shows
@@ -88,7 +89,7 @@ class ImageReader:
     def _read_header(self, image: Image) -> Size | str:
         try:
             size = self._child.run(read_size, image.source, cpu_seconds=_HEADER_SECONDS)
-        except BadImage as error:
+        except BadFile as error:
             return str(error)
         except ChildFailed as error:
             return f"reading its header {error}"
@@ -97,7 +98,7 @@ class ImageReader:
     def _decode(self, image: Image, size: Size) -> tuple[bytes, Layout] | str:
         try:
             layout, tiles = self._pixels(image.source, size)
-        except BadImage as error:
+        except BadFile as error:
             return str(error)
         except ChildFailed as error:
             return f"decoding it {error}. Scale it down"

@@ -11,6 +11,7 @@ import textwrap
 import zlib
 
 import numpy as np
+import pillow_heif
 import pytest
 from PIL import Image as Pillow
 from PIL import ImageOps
@@ -27,6 +28,8 @@ from mlxd.worker.text.images.processors import (
 )
 from mlxd.worker.text.images.reader import ImageReader
 from support.vision import KINDS, encoded, picture
+
+pillow_heif.register_heif_opener()
 
 CLEAN = picture(5, 32, 16)
 GREY = CLEAN.convert("L")
@@ -58,6 +61,15 @@ def with_a_resolution_in_words(orientation: int) -> bytes:
 
 
 JPEG = {"format": "JPEG", "quality": 100, "subsampling": 0}
+AVIF = {"format": "AVIF", "quality": 100, "subsampling": "4:4:4"}
+HEIC = {"format": "HEIF", "quality": -1, "chroma": 444}
+
+
+def upright_heic() -> dict:
+    options = turned(6, Pillow.Transpose.ROTATE_90)
+    return options | HEIC | {"exif": options["exif"].tobytes()}  # as bytes, the turn is stored too
+
+
 SAVED = {
     "webp": ({"image": CLEAN, "format": "WEBP", "lossless": True}, CLEAN),
     "jpeg": ({"image": CLEAN, **JPEG}, CLEAN),
@@ -76,6 +88,11 @@ SAVED = {
         turned(6, Pillow.Transpose.ROTATE_90) | JPEG | {"exif": with_a_resolution_in_words(6)},
         CLEAN,
     ),
+    "bmp": ({"image": CLEAN, "format": "BMP"}, CLEAN),
+    "tiff": ({"image": CLEAN.convert("CMYK"), "format": "TIFF", "compression": "tiff_lzw"}, CLEAN),
+    "turned tiff": (turned(6, Pillow.Transpose.ROTATE_90) | {"format": "TIFF"}, CLEAN),
+    "turned avif": (turned(6, Pillow.Transpose.ROTATE_90) | AVIF, CLEAN),
+    "iphone held upright": (upright_heic(), CLEAN),
     "palette": ({"image": CLEAN.quantize(256)}, CLEAN),
     "animation": ({"image": CLEAN, "format": "GIF", "save_all": True, "append_images": [GREY]}, CLEAN),
     "opaque alpha": ({"image": CLEAN.convert("RGBA"), "dpi": (144, 144)}, CLEAN),
@@ -90,6 +107,14 @@ SAVED = {
 def test_a_file_shows_what_a_viewer_would(name):
     options, expected = SAVED[name]
     assert abs(seen(encoded(**options)) - np.asarray(expected.convert("RGB"))).max() <= 4
+
+
+@pytest.mark.parametrize("mode", ["RGB", "RGBA", "L"])
+def test_a_huge_heic_is_shrunk_in_strips_to_the_same_image(monkeypatch, mode):
+    monkeypatch.setattr(decoding, "_HUGE_PIXELS", 1000)
+    image = picture(3, 90, 74).convert(mode)
+    expected = np.asarray(image.reduce(2).convert("RGB"))
+    assert abs(seen(encoded(image, **HEIC), (45, 37)) - expected).max() <= 4
 
 
 @pytest.mark.parametrize("format", ["PNG", "GIF", "WEBP"])
@@ -146,10 +171,10 @@ def png_header(width: int, height: int) -> str:
 @pytest.mark.parametrize(
     ("source", "cause"),
     [
-        (b64(b"\0\0\0\x18ftypheic\0\0\0\0mif1heic"), "HEIC is not supported"),
+        (b64(b"\0\0\0\x18ftypheic\0\0\0\0mif1heic"), "damaged"),
         (b64(b'<svg xmlns="http://www.w3.org/2000/svg"/>'), "SVG is not supported"),
-        (encoded(CLEAN, "TIFF"), "TIFF is not supported"),
-        (b64(b"Dear reader"), "not a PNG, JPEG, WebP or GIF"),
+        (encoded(CLEAN, "HEIF")[:-40], "HEIF file is damaged"),
+        (b64(b"Dear reader"), "not a PNG, JPEG, WebP, GIF, HEIC"),
         (b64(b"\x89PNG\r\n\x1a\nnothing more"), "damaged"),
         (encoded(CLEAN)[:200], "PNG file is damaged"),
         (encoded(picture(1, 200, 200), "JPEG")[:2000], "JPEG file is damaged"),

@@ -1,0 +1,35 @@
+"""What a file's first bytes say of it, and how requests carry one. Its name and media type decide nothing."""
+
+import binascii
+import re
+
+IMAGE_FORMATS = "PNG, JPEG, WebP, GIF, HEIC, AVIF, TIFF or BMP"
+_IMAGE = re.compile(
+    rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|RIFF....WEBP|....ftyp(avi[fs]|he[iv][cxms]|m[is]f1)"
+    rb"|II[*+]\0|MM\0[*+]|BM....\0\0\0\0",
+    re.DOTALL,
+)
+# Some web servers put a byte order mark or blank lines before the header, and viewers skip them.
+_PDF = re.compile(rb"(\xef\xbb\xbf)?\s*%PDF-")
+_URL_SAFE = bytes.maketrans(b"-_", b"+/")
+
+
+class BadFile(ValueError):
+    """The message completes "Could not process image 2: ", or the same words about a file."""
+
+
+def is_image(data: bytes) -> bool:
+    return bool(_IMAGE.match(data))
+
+
+def is_pdf(data: bytes) -> bool:
+    return bool(_PDF.match(data))
+
+
+def from_base64(source: str) -> bytes:
+    # `base64` wraps its lines, and some clients use the URL-safe alphabet or leave out the padding.
+    text = source.encode().translate(_URL_SAFE, b" \t\r\n").rstrip(b"=")
+    try:
+        return binascii.a2b_base64(text + b"=" * (-len(text) % 4), strict_mode=True)
+    except binascii.Error:
+        raise BadFile("its data is not valid base64. Send a file's contents, not its path") from None
