@@ -1,42 +1,26 @@
 """A reply's Markdown as a tree for the page, which turns every string in it into a text node.
 
-markdown-it-py does the parsing. Models write code and formulas outside backticks, so the rules here keep
-the characters that CommonMark would take for markup and drop.
+markdown-it-py does the parsing. Models write paths, patterns and formulas outside backticks, so the rules
+here and in `inline.py` keep the characters that CommonMark would take for markup and drop.
 """
 
 import re
-from collections.abc import Mapping
 from itertools import pairwise
 
 from markdown_it import MarkdownIt, rules_block
 from markdown_it.rules_block import StateBlock
 from markdown_it.rules_block.table import escapedSplit, getLine
-from markdown_it.rules_inline import StateInline, emphasis
 from markdown_it.token import Token
 from msgspec import Struct
+
+from . import inline
+from .typeset import Element, coloured, typeset
 
 _MAX_BLOCK_DEPTH = 16  # the parser drops what lies deeper than its own limit
 _MAX_DEPTH = 40
 _OPEN_BLOCKS = 2  # a line that is still arriving can join the last block to the one before it
-_CODE_SPAN = re.compile(r"`[^`\r\n]*`")
-_PIPE = "\ufdd0"  # a noncharacter, which hides a pipe in code from the table rule
-_FORMULA_ENDS = {"\\[": "\\]", "$$": "$$"}
-_LITERAL = re.compile(
-    r"""  \\\( .{1,500}? \\\) | \\\[ .{1,500}? \\\] | \$\$ .{1,500}? \$\$  # formulas
-        | \$ (?=\S) [^$`\n]{1,200} (?<=\S) \$ (?!\d)                        # but not prices
-        | \\ (?![*_`~])                                                     # paths and patterns
-        | __+                                                               # __init__
-        | (?<=[A-Za-z0-9]) \* (?=[A-Za-z0-9])                               # a*b
-    """,
-    re.VERBOSE,
-)
-_OPERAND_END = re.compile(r"[A-Za-z0-9)\]/.]")
-
-
-class Element(Struct, array_like=True):
-    tag: str
-    attributes: Mapping[str, str | int | float]
-    children: list["Element | str"]
+_CODE_OR_FORMULA = re.compile(rf"`[^`]*` | {inline.FORMULA.pattern}", re.VERBOSE)
+_PIPE = "\ufdd0"  # a noncharacter, which hides a pipe in code or a formula from the table rule
 
 
 class Parsed(Struct):
@@ -48,8 +32,9 @@ class Parsed(Struct):
 
 
 def parse(text: str) -> Parsed:
-    hidden = _CODE_SPAN.sub(lambda span: span[0].replace("|", _PIPE), text)
-    tokens = _PARSER.parse(hidden)
+    lines = re.split(r"\r\n?|\n", text)
+    hidden = (_CODE_OR_FORMULA.sub(lambda span: span[0].replace("|", _PIPE), line) for line in lines)
+    tokens = _PARSER.parse("\n".join(hidden))
     root = Element("", {}, [])
     _build(tokens, [root])
     starts = [token.map[0] for token in tokens if token.level == 0 and token.map]
@@ -67,17 +52,20 @@ def _build(tokens: list[Token], parents: list[Element]) -> None:
         elif token.nesting > 0 and len(parents) > _MAX_DEPTH:  # a browser gives up on a very deep tree
             parents.append(parents[-1])
         elif token.nesting > 0:
-            siblings.append(node := _container(token))
+            siblings.append(node := _container(token, siblings))
             parents.append(node)
         elif leaf := _leaf(token):
             siblings.append(leaf)
 
 
-def _container(token: Token) -> Element:
+def _container(token: Token, siblings: list[Element | str]) -> Element:
     if token.type == "heading_open":
         return Element(f"h{min(6, int(token.tag[1]) + 2)}", {}, [])  # below the page's own headings
     if token.type == "list_item_open" and token.info:
-        return Element("li", {"value": token.info}, [])
+        numbered = Element("li", {"value": token.info}, [])
+        # Items that repeat the first one's number count on from it. Any other number is kept.
+        repeats = siblings and isinstance(first := siblings[0], Element) and first.attributes
+        return Element("li", {}, []) if repeats == numbered.attributes else numbered
     if token.type == "link_open":
         return _link(token, "href", [])
     alignment = str(token.attrs.get("style", "")).removeprefix("text-align:")
@@ -88,10 +76,11 @@ def _leaf(token: Token) -> Element | str:
     text = _shown(token.content)
     match token.type:
         case "fence" | "code_block":
-            language = {"data-language": _shown(token.info).strip()} if token.info.strip() else {}
-            return Element("pre", language, [Element("code", {}, [text.removesuffix("\n")])])
+            info = _shown(token.info).strip()
+            code = Element("code", {}, coloured(text.removesuffix("\n"), info.partition(" ")[0]))
+            return Element("pre", {"data-language": info} if info else {}, [code])
         case "formula":
-            return Element("p", {"class": "formula"}, [text])
+            return typeset(text) or text
         case "code_inline":
             return Element("code", {}, [text])
         case "image":  # showing it would tell another site what was said
@@ -111,38 +100,28 @@ def _shown(text: str) -> str:
     return text.replace(_PIPE, "|")
 
 
-def _literal(state: StateInline, silent: bool) -> bool:
-    found = _LITERAL.match(state.src, state.pos, state.posMax)
-    if found:
-        state.pending += "" if silent else found[0]
-        state.pos = found.end()
-    return bool(found)
-
-
-def _emphasis(state: StateInline, silent: bool) -> bool:
-    """A star straight after an operand, as in `x**2` or `src/*.py`, may end emphasis but not begin it."""
-    after_operand = state.pos > 0 and _OPERAND_END.match(state.src, state.pos - 1)
-    known = len(state.delimiters)
-    if not emphasis.tokenize(state, silent):
-        return False
-    for delimiter in state.delimiters[known:] if after_operand else ():
-        delimiter.open = False
+def _formula_lines(state: StateBlock, start: int, end: int, silent: bool) -> bool:
+    """Makes one paragraph of a formula's lines, which may look like list items or quotes."""
+    line = getLine(state, start).strip()
+    opening = inline.DISPLAY_OPENING.search(_CODE_OR_FORMULA.sub("", line))
+    if not opening or silent:
+        return bool(opening)
+    closing, last = opening[0].replace("[", "]").replace("begin", "end"), start
+    for index in range(start + 1, end):
+        text = getLine(state, index)
+        if not text.strip() and line == opening[0]:  # within a sentence, `$$` may be the shell's
+            continue
+        if not text.strip() or state.sCount[index] < state.blkIndent or text.startswith("```"):
+            break
+        last = index
+        if closing in text:
+            break
+    state.line = last + 1
+    state.push("paragraph_open", "p", 1).map = [start, state.line]
+    token = state.push("inline", "", 0)
+    token.content, token.children = state.getLines(start, state.line, state.blkIndent, False).strip(), []
+    state.push("paragraph_close", "p", -1)
     return True
-
-
-def _formula(state: StateBlock, start: int, end: int, silent: bool) -> bool:
-    """A displayed formula, whose lines may look like list items or quotes."""
-    closing = _FORMULA_ENDS.get(getLine(state, start).strip())
-    if closing and not silent:
-        last = start
-        while last + 1 < end and not state.isEmpty(last + 1) and state.sCount[last + 1] >= state.blkIndent:
-            last += 1
-            if closing in getLine(state, last):
-                break
-        state.line = last + 1
-        token = state.push("formula", "", 0)
-        token.content, token.map = state.getLines(start, last + 1, state.blkIndent, False), [start, last + 1]
-    return bool(closing)
 
 
 def _table(state: StateBlock, start: int, end: int, silent: bool) -> bool:
@@ -179,9 +158,10 @@ class _Parser(MarkdownIt):
         self.block.ruler.at("table", _table, {"alt": ["paragraph"]})
         self.block.ruler.after("table", "table_end", _table_end, {"alt": ["blockquote"]})
         self.block.ruler.before("table", "too_deep", _too_deep)
-        self.block.ruler.after("fence", "formula", _formula, {"alt": ["paragraph", "blockquote", "list"]})
-        self.inline.ruler.before("escape", "literal", _literal)
-        self.inline.ruler.at("emphasis", _emphasis)
+        self.block.ruler.before("paragraph", "formula_lines", _formula_lines, {"alt": ["paragraph"]})
+        self.inline.ruler.before("escape", "formula", inline.formula)
+        self.inline.ruler.at("escape", inline.backslash)
+        self.inline.ruler.at("emphasis", inline.emphasis)
         assert self.linkify
         self.linkify.set({"fuzzy_link": False, "fuzzy_email": False})  # main.py is no address
 

@@ -1,5 +1,6 @@
 import random
 import re
+from itertools import pairwise
 
 import pytest
 
@@ -15,6 +16,7 @@ RENDER = """async (texts) => {
             await view.drawn;
         }
         for (const caption of view.node.querySelectorAll("figcaption")) caption.remove();
+        for (const math of view.node.querySelectorAll("math")) math.replaceWith(`⟨${math.textContent}⟩`);
         return view.node.innerHTML.replace(/<\\/?figure>/g, "");
     }));
 }"""
@@ -24,7 +26,8 @@ TABLE = f"<table>{HEAD}<tbody><tr><td>{{}}</td><td>{{}}</td></tr></tbody></table
 AS_WRITTEN = [
     "a*b + c*d, 2*3*4, (a+b)*(c+d)*e, x**2 + y**2, a * b, **open",
     "snake_case_name, __init__.py, src/*/a and lib/*/b, *args, **kwargs",
-    r"\(x^2\), \(a *b* c\), \[a_1 \\ b_2\], $x *y* z$, \{1\}, C:\new\.cache, \d+\.",
+    r"\{1\}, C:\new\.cache, \d+\., del C:\Temp\*.tmp, ^\d+\.\*$, COUNT(*) or COUNT(*), π*r*r",
+    r"$5 or 10$, $PATH:$HOME, \(\unknown{x}\), \(\def\a{b}\a\), $a^b^c$, \(a\|b\|other\)",
     "def f(a, b):\n    return a*b + b*a",
     "x\n=\ny",
     "[1]: https:nowhere",
@@ -39,10 +42,20 @@ CASES = {text: f"<p>{text}</p>" for text in AS_WRITTEN} | {
     ),
     "**注意**：这是**重点**内容": "<p><strong>注意</strong>：这是<strong>重点</strong>内容</p>",
     "`**a**` ``b`c`` \\*d\\* `e": "<p><code>**a**</code> <code>b`c</code> *d* `e</p>",
-    "```py\n<b>\n\n\t# x\n```\ny": '<pre data-language="py"><code>&lt;b&gt;\n\n\t# x</code></pre><p>y</p>',
+    "```py\n<b>\n\n\t# x\n```\ny": '<pre data-language="py"><code>&lt;b&gt;\n\n\t'
+    '<span class="comment"># x</span></code></pre><p>y</p>',
     "```\nstill streaming": "<pre><code>still streaming</code></pre>",
     "So:\n\n    if a:\n        a*b + c*d": "<p>So:</p><pre><code>if a:\n    a*b + c*d</code></pre>",
-    "So\n\\[\na\n- b\n\\]\nc": '<p>So</p><p class="formula">\\[\na\n- b\n\\]</p><p>c</p>',
+    "So\n\\[\na\n- b\n\\]\nc": "<p>So</p><p>⟨a−b⟩</p><p>c</p>",
+    "So: $$a_1\n- b_1\n+ c$$\n\n$$\nd\n\n> e\n$$": "<p>So: ⟨a1−b1+c⟩</p><p>⟨d&gt;e⟩</p>",
+    "\\begin{align}\na_1 &= b \\\\\n- c &= d\n\\end{align}": "<p>⟨a1=b−c=d⟩</p>",
+    r"\(x^2\), \(a *b* c\), \[a_1 \\ b_2\], **$50% y$**": (
+        "<p>⟨x2⟩, ⟨a*b*c⟩, ⟨a1b2⟩, <strong>⟨50%y⟩</strong></p>"
+    ),
+    "|a|b|\n|-|-|\n|\\(P(A\\|B)\\)|$|x|$|": TABLE.format("⟨P(A‖B)⟩", "⟨|x|⟩"),
+    "1. a\n1. b": '<ol><li value="1"><p>a</p></li><li><p>b</p></li></ol>',
+    "**TCP**/**UDP**": "<p><strong>TCP</strong>/<strong>UDP</strong></p>",
+    "**$PATH** and **$HOME**": "<p><strong>$PATH</strong> and <strong>$HOME</strong></p>",
     "3. a\n   - b\n\n7. c": (
         '<ol><li value="3"><p>a</p><ul><li><p>b</p></li></ul></li><li value="7"><p>c</p></li></ol>'
     ),
@@ -78,10 +91,73 @@ def test_a_text_too_long_to_parse_shows_as_it_is(page):
     assert page.evaluate(RENDER, [["*a* " * 30_000]]) == [f"<p>{'*a* ' * 30_000}</p>"]
 
 
+def test_what_was_parsed_stays_when_the_server_is_gone(page):
+    page.evaluate("import('./static/markdown.js').then((m) => { window.view = new m.MarkdownView(); })")
+    page.evaluate("view.append('# A\\n\\n**b**\\n\\n- c'), view.drawn")
+    page.context.set_offline(True)
+    page.evaluate("view.append(' *d*'), view.drawn")
+    assert page.evaluate("view.node.innerHTML") == (
+        "<h3>A</h3><p><strong>b</strong></p><ul><li><p>c</p></li></ul><p> *d*</p>"
+    )
+
+
+def test_a_formula_cannot_link_or_style():
+    tree = repr(parse(r"$\href{javascript:a}{b}$ $\color{red} c \hspace{-99em}$ $\style{top:0}{d}$").blocks)
+    assert "math" in tree and not re.search("'(href|style|mathcolor|width)'", tree)
+
+
+# Text that is no Markdown, and so must show as it is, wherever it stands.
+LITERALS = r"""
+    C:\Temp\*.tmp C:\_old\*_x \\host\share$ ^\d+\.\*$ ^a*b*$ .* (.*) [a-z]* \w*\s* s/\(a\)/\1/ \* \_ \[
+    COUNT(*) π*r*r 2*3 (a+b)*(c+d) x**2 x**y a*-b 长*宽*高 * ** *.py **/*.js src/**/a **/build/** lib*/
+    a*.txt */* '*a*' f(*args) g(**kw) /*c*/ __init__ a_b_c _ $PATH $a:$b ${a}${b} $(a)$(b) $5 $5-$9
+    &amp; <b> a[i](j) ~/x a|b word Word é 10% #1
+"""
+SPANS = ["**{}**", "*{}*", "_{}_", "***{}***", "~~{}~~", "[{}](https://example.com)", "{}", "{}", "{}"]
+BLOCKS = ["{}", "# {}", "- {}", "7. {}", "> {}", "> - {}", "```\n{}\n```", "```python\n{}\n```"]
+
+
+def document(chance):
+    """Well-formed Markdown around such text, and the text without the markers."""
+    written, shown = [], []
+    for block in chance.choices(BLOCKS, k=4):
+        texts = [f"a {' '.join(chance.choices(LITERALS.split(), k=3))} z" for _ in range(3)]
+        spans = ["{}"] * 3 if "```" in block else chance.choices([*SPANS, "`{}`"], k=3)
+        written.append(block.format(" ".join(map(str.format, spans, texts))))
+        shown.append(" ".join(texts))
+    return "\n\n".join(written), "".join(shown)
+
+
+def text_of(nodes, info=False):
+    """With `info`, a code block's language counts too."""
+    return "".join(
+        node
+        if isinstance(node, str)
+        else node.attributes.get("data-language", "") * info + text_of(node.children, info)
+        for node in nodes
+    )
+
+
+def test_rendering_keeps_every_character_but_the_markers():
+    chance = random.Random(0)
+    for written, shown in (document(chance) for _ in range(400)):
+        assert text_of(parse(written).blocks) == shown, written
+
+
+def test_streamed_and_whole_rendering_agree(page):
+    chance = random.Random(1)
+    for written, _ in (document(chance) for _ in range(3)):
+        cuts = [0, *sorted(chance.sample(range(len(written)), 8)), None]
+        whole, streamed = page.evaluate(RENDER, [[written], [written[a:b] for a, b in pairwise(cuts)]])
+        assert streamed == whole
+
+
 def test_any_mix_of_marks_keeps_every_word_in_order():
     extremes = [text for mark in MARKS for text in ((mark + "Ж") * 300, mark * 300 + "Я" + mark * 300)]
     for text in texts(1500, MARKS, 40) + extremes:
-        assert re.findall("[ЖЯ]", repr(parse(text).blocks)) == re.findall("[ЖЯ]", text), text[:200]
+        assert re.findall("[ЖЯ]", text_of(parse(text).blocks, info=True)) == re.findall("[ЖЯ]", text), text[
+            :200
+        ]
 
 
 @pytest.mark.parametrize("cut", [0.5, 0.7, 0.9])
