@@ -48,6 +48,7 @@ class SplitLaunch(LaunchStrategy):
         self._lost_at: float | None = None  # since when a node has been missed
         self._watching: asyncio.Task[None] | None = None  # for a lost node, after a refusal
         self._node_failure: str | None = None  # why a node's part did not load in this run
+        self._parts_at_loss: list[PartCard] = []  # shown until the ranks are together again
 
     def first_sizes(self, model: ServedModel) -> Sizes:
         """Until the nodes have been asked, nothing is known of this Mac's part."""
@@ -117,6 +118,7 @@ class SplitLaunch(LaunchStrategy):
     async def _run_leader(self, worker: Worker, part: Part) -> Exit:
         session, over = self._session, asyncio.Event()
         assert session
+        self._parts_at_loss = []
         watchers = [asyncio.create_task(self._watch(worker, session, node, over)) for node in session.nodes]
         try:
             worker.load = msgspec.structs.replace(worker.load, part=part)
@@ -153,6 +155,12 @@ class SplitLaunch(LaunchStrategy):
         """A broken ring may end the leader before any node has been asked, so the nodes' last words count."""
         if lost := next((node.lost for node in session.nodes if node.lost), None):
             self._lost_at = self._lost_at or time.monotonic()
+            self._parts_at_loss = [
+                msgspec.structs.replace(
+                    part, state="lost" if part.state == "lost" else "ended", pid=None, memory_used=0
+                )
+                for part in self._cards(worker, session)
+            ]
             worker.jobs.pause()  # no request is to blame
             exit = Exit(str(lost))
         elif self._node_failure or exit.fatal or _GAVE_UP_WAITING in exit.cause:
@@ -184,7 +192,10 @@ class SplitLaunch(LaunchStrategy):
         return session
 
     def parts(self, worker: Worker) -> list[PartCard]:
-        session, division = self._session, self._division
+        return self._cards(worker, self._session) or (self._parts_at_loss if worker.error else [])
+
+    def _cards(self, worker: Worker, session: Session | None) -> list[PartCard]:
+        division = self._division
         if not (session and division and len(session.states) == len(session.nodes)):
             return []
         own = PartState(

@@ -159,6 +159,7 @@ def test_a_reply_resumes_when_a_killed_node_returns(macs):
             macs.server.post("/v1/completions", REQUEST | {"model": "alone", "max_tokens": 2}).status == 200
         )
         assert macs.node.address in wait_until(lambda: macs.server.card("split")["error"])
+        assert [part["state"] for part in macs.server.card("split")["parts"]] == ["ended", "lost"]
         macs.node.start()
 
     assert stream(macs.server, kill_node) == (macs.text, None)
