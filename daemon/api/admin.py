@@ -12,7 +12,8 @@ from ..catalog.live import LIVE_CONFIG
 from ..config.file import ConfigError
 from ..library.names import is_offered
 from ..pool import POOL
-from ..pool.records import State
+from ..pool.records import ModelCard, State
+from . import library, profiles, removal
 from .body import Body
 from .fields import ModelName
 from .guards import has_key
@@ -71,11 +72,15 @@ async def load(request: web.Request, body: LoadRequest) -> web.Response:
 
 async def unload(request: web.Request, body: ModelRequest) -> web.Response:
     await request.app[POOL].unload(body.model)
+    if cause := request.app[LIVE_CONFIG].catalog.missing.get(body.model):
+        return json_response(ModelCard.of_missing(body.model, cause))
     return json_response(request.app[POOL].card(body.model))
 
 
 async def pin(request: web.Request, body: PinRequest) -> web.Response:
     request.app[POOL].pin(body.model, body.pinned)
+    if body.pinned:
+        removal.call_off(request, body.model)
     return json_response(request.app[POOL].card(body.model))
 
 
@@ -107,6 +112,9 @@ ROUTES = [
     Route("POST", "/admin/unload", unload, "Unload a model once its running requests end"),
     Route("POST", "/admin/pin", pin, "Keep a model loaded, or stop doing so"),
     Route("POST", "/admin/cancel", cancel, "Cancel a running request"),
+    Route("POST", "/admin/settings", profiles.settings, "Read or change a model's keys, or make a profile"),
+    Route("POST", "/admin/search", library.search, "Find MLX conversions on Hugging Face"),
+    Route("POST", "/admin/remove", removal.remove, "Begin to delete a model or a profile, or call that off"),
     Route("POST", "/admin/reload", reload, "Read config.toml again"),
     Route("POST", "/admin/rescan", rescan, "Look for models on disk now"),
 ]

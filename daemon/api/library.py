@@ -1,4 +1,4 @@
-"""Pulling and deleting models, on Ollama's routes. The page uses them too."""
+"""Searching for models, and pulling them on Ollama's route, which the page uses too."""
 
 import asyncio
 import logging
@@ -8,26 +8,27 @@ from pathlib import Path
 from typing import Any
 
 from aiohttp import web
+from pydantic import Field
 
 from ...protocol.errors import Fault, RequestError
 from ..catalog.checkpoint import Unusable
 from ..catalog.live import LIVE_CONFIG
 from ..library import LibraryError, NotFound, Unsuitable
-from ..library.child import Done, DownloadProgress, pull_command, read_report, remove_command
+from ..library.child import Done, DownloadProgress, pull_command, read_report, search_command
 from ..library.names import hub_name, is_offered, split_name
-from ..library.stored import find_stored, removable, sweep_partial_files, was_altered
+from ..library.stored import find_stored, sweep_partial_files, was_altered
 from ..pool import POOL
+from .body import Body
 from .errors import ollama_error
 from .ollama.models import OllamaModelRequest
 from .owner import require_owner, why_not_owner
-from .wire import JSON_LINES, json_line, json_response
+from .wire import JSON_LINES, json_line, json_response, success
 
 log = logging.getLogger(__name__)
 
 BUSY = web.AppKey("busy_models", set[str])  # the repositories that are being pulled or deleted
 
 _MAX_BUSY = 4
-_SUCCESS = {"status": "success"}
 
 
 class PullRequest(OllamaModelRequest):
@@ -36,21 +37,24 @@ class PullRequest(OllamaModelRequest):
     force: bool = False
 
 
+class SearchRequest(Body):
+    words: str = Field(max_length=200, pattern=r"^[^\x00]*\w[^\x00]*$")
+
+
 async def pull(request: web.Request, body: PullRequest) -> web.StreamResponse:
     """Many apps pull a model before each use, so one that is on offer succeeds at once, for any caller."""
-    with _as_request_errors():
+    with as_request_errors():
         name = hub_name(body.model)
         offered = is_offered(request.app[LIVE_CONFIG].catalog, name)
         if offered and not await _wants_repair(request, name, body.force):
-            # One line of JSON is a valid reply whether or not the client asked for a stream.
-            return web.Response(body=json_line(_SUCCESS), content_type="application/json")
+            return success()
         require_owner(request, f"{name[:200]} is not on offer, and cannot be pulled")
         async with aclosing(_pull(request, name, body.force)) as updates:
             first = await anext(updates)  # before the headers, so that a refusal is an HTTP error
             if not body.stream:
                 async for _ in updates:
                     pass
-                return json_response(_SUCCESS)
+                return success()
             response = web.StreamResponse(headers={"Content-Type": JSON_LINES, "X-Accel-Buffering": "no"})
             with suppress(ConnectionError):  # the client left, which stops the download
                 await response.prepare(request)
@@ -63,17 +67,12 @@ async def pull(request: web.Request, body: PullRequest) -> web.StreamResponse:
             return response
 
 
-async def delete(request: web.Request, body: OllamaModelRequest) -> web.Response:
-    require_owner(request, "models cannot be deleted")
-    live, pool = request.app[LIVE_CONFIG], request.app[POOL]
-    with _as_request_errors(), _busy(request, name := hub_name(body.model)):
-        stored = await asyncio.to_thread(removable, body.model, live.config, live.home)
-        for card in {card.worker: card for card in pool.all_cards()}.values():  # names can share a worker
-            if stored.holds(card.folder):
-                await pool.unload(card.name)
-        await asyncio.shield(_remove(name))  # a client that leaves must not leave half a model
-    await live.rescan()
-    return json_response(_SUCCESS)
+async def search(request: web.Request, body: SearchRequest) -> web.Response:
+    require_owner(request, "Hugging Face cannot be searched")
+    command = search_command(body.words, request.app[POOL].status().memory_budget)
+    with as_request_errors(), busy(request, f"a search for {body.words!r}"):
+        (done,) = [report async for report in run_child(command) if isinstance(report, Done)]
+    return json_response({"models": done.found})
 
 
 async def _wants_repair(request: web.Request, name: str, force: bool) -> bool:
@@ -93,8 +92,8 @@ async def _wants_repair(request: web.Request, name: str, force: bool) -> bool:
 async def _pull(request: web.Request, name: str, force: bool) -> AsyncGenerator[dict[str, Any], None]:
     live, budget = request.app[LIVE_CONFIG], request.app[POOL].status().memory_budget
     names = [name]  # and the variant's, if one is chosen
-    with _busy(request, name):
-        async with aclosing(_run(pull_command(name, budget, force))) as reports:
+    with busy(request, name):
+        async with aclosing(run_child(pull_command(name, budget, force))) as reports:
             async for report in reports:
                 if isinstance(report, DownloadProgress):
                     # Ollama's clients keep a bar for each digest.
@@ -111,16 +110,10 @@ async def _pull(request: web.Request, name: str, force: bool) -> AsyncGenerator[
         if each not in {*live.catalog.models, *live.catalog.unusable}:  # `serve MODEL` discovers no others
             with suppress(Unusable):
                 await live.offer(each)
-    yield _SUCCESS
+    yield {"status": "success"}
 
 
-async def _remove(name: str) -> None:
-    async for _ in _run(remove_command(name)):
-        pass
-    log.info("deleted %s", name)
-
-
-async def _run(command: list[str]) -> AsyncGenerator[DownloadProgress | Done, None]:
+async def run_child(command: list[str]) -> AsyncGenerator[DownloadProgress | Done, None]:
     pipes = asyncio.subprocess
     process = await asyncio.create_subprocess_exec(*command, stdin=pipes.DEVNULL, stdout=pipes.PIPE)
     assert process.stdout
@@ -136,21 +129,21 @@ async def _run(command: list[str]) -> AsyncGenerator[DownloadProgress | Done, No
 
 
 @contextmanager
-def _busy(request: web.Request, name: str) -> Iterator[None]:
-    busy, name = request.app[BUSY], split_name(name)[0]  # variants share files
-    if name in busy:
+def busy(request: web.Request, name: str) -> Iterator[None]:
+    names, name = request.app[BUSY], split_name(name)[0]  # variants share files
+    if name in names:
         raise RequestError(f"{name} is already being pulled or deleted", Fault.QUEUE_FULL)
-    if len(busy) >= _MAX_BUSY:
+    if len(names) >= _MAX_BUSY:
         raise RequestError(f"{_MAX_BUSY} models are already being pulled or deleted", Fault.QUEUE_FULL)
-    busy.add(name)
+    names.add(name)
     try:
         yield
     finally:
-        busy.discard(name)
+        names.discard(name)
 
 
 @contextmanager
-def _as_request_errors() -> Iterator[None]:
+def as_request_errors() -> Iterator[None]:
     try:
         yield
     except Unsuitable as error:

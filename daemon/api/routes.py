@@ -5,7 +5,7 @@ from functools import cache
 
 from aiohttp import web
 
-from . import admin, embeddings, infill, library, openapi, rerank, tokens
+from . import admin, embeddings, infill, library, openapi, profiles, removal, rerank, tokens
 from .anthropic import messages
 from .ollama import generate as ollama
 from .ollama import models as ollama_models
@@ -39,7 +39,9 @@ ROUTES = (
     Route("GET", "/api/ps", ollama_models.running, "List the loaded models"),
     Route("POST", "/api/show", ollama_models.show, "Describe a model"),
     Route("POST", "/api/pull", library.pull, "Download a model that is not on offer", JSON_LINES),
-    Route("DELETE", "/api/delete", library.delete, "Delete a downloaded model"),
+    Route("POST", "/api/create", profiles.create, "Make a profile of a model, or change the model's keys"),
+    Route("POST", "/api/copy", profiles.copy, "Give a model or a profile another name"),
+    Route("DELETE", "/api/delete", removal.delete, "Delete a downloaded model, or a profile"),
     Route("GET", "/api/version", ollama_models.version, "The release of Ollama whose API this is"),
 )
 
@@ -47,6 +49,7 @@ ROUTES = (
 def add_routes(app: web.Application) -> None:
     app[STORE] = ResponseStore()
     app[library.BUSY] = set()
+    app[removal.REMOVALS] = {}
     app.add_routes(route.definition() for route in ROUTES)
     # Base URLs are often given without the version, since llama.cpp's server needs none.
     app.add_routes(

@@ -31,3 +31,8 @@ def json_line(data: Any) -> bytes:
 
 def new_id(prefix: str) -> str:
     return f"{prefix}_{secrets.token_hex(12)}"
+
+
+def success() -> web.Response:
+    """Ollama's last word. One line of JSON is a valid reply whether or not the client asked for a stream."""
+    return web.Response(body=json_line({"status": "success"}), content_type="application/json")

@@ -16,6 +16,7 @@ from aiohttp import web
 from ...protocol.commands import ModelKind
 from ...protocol.errors import Fault, RequestError
 from ...protocol.stamps import stamp
+from ..config.edit import replace_file, with_table
 from ..config.file import ConfigError, parse_config, read_text, validate
 from ..config.names import check_names
 from ..config.network import check_exposure
@@ -60,8 +61,9 @@ class LiveConfig:
         self._reread_during_scan: list[Catalog] = []
         self._patient_until = self._changed_at = 0.0
         self._stamp = stamp(self.home.config)
-        self._text = read_text(home)
-        self.config = self._parse(self._text)
+        self.text = read_text(home)  # of the config in force
+        self.edit_lock = asyncio.Lock()
+        self.config = self._parse(self.text)
         check_exposure(self.config)
         self.catalog = Catalog({})
         self._adopt(build_catalog(self.config, home, self.command_line))
@@ -84,9 +86,29 @@ class LiveConfig:
         log.info("config reloaded" if written == config else "config reloaded; host and port need a restart")
         if self.config.api_keys and not config.api_keys:
             log.warning("the last API key was removed: requests now need no key")
-        self.config, self._text, self.error = config, text, None
+        self.config, self.text, self.error = config, text, None
         self._notify()
         await self.rescan()
+
+    async def catch_up(self) -> None:
+        """Puts the file in force now, if it has changed. Raises ConfigError."""
+        if self.error or self._stamp != stamp(self.home.config):
+            if self._would_drop_keys():
+                raise ConfigError(f"{self.home.config} has just lost its API keys: try again in a moment")
+            await self.reload()
+
+    async def write_table(self, name: str, keys: dict[str, Any] | None) -> None:
+        """Sets or deletes `[models.NAME]`, unless a name would stop working. Raises ConfigError."""
+        before = self.text
+        text = await asyncio.to_thread(with_table, before, name, keys)
+        if text == before:
+            return
+        build = partial(build_catalog, self._parse(text), self.home, self.command_line, self.catalog)
+        catalog = await asyncio.to_thread(build)
+        if each := min(catalog.missing.keys() & {name, *self.catalog.models}, default=None):
+            raise ConfigError(f"nothing was written, as {each} would not work: {catalog.missing[each]}")
+        replace_file(self.home.config, before, text)
+        await self.reload()
 
     async def watch(self) -> None:
         seen, changed_at = self._stamp, 0.0
@@ -205,7 +227,7 @@ class LiveConfig:
 
     def _read(self) -> tuple[str, Config]:
         text = read_text(self.home)
-        if self._text.strip() and not text.strip():
+        if self.text.strip() and not text.strip():
             raise ConfigError(
                 f"{self.home.config} is missing or empty. For the defaults, leave a comment in it"
             )

@@ -62,7 +62,7 @@ class _LazyGroup(click.Group):
     ) -> tuple[str | None, click.Command | None, list[str]]:
         typed = args[0]
         if typed in ("create", "cp") and not ctx.resilient_parsing:  # Ollama's, for a Modelfile and a copy
-            ctx.fail(f"No such command {typed!r}. Give a model names and settings in {Home.find().config}.")
+            ctx.fail(f"No such command {typed!r}. Make a profile on the page, or in {Home.find().config}.")
         if typed not in _MODULES and not typed.startswith("-") and not ctx.resilient_parsing:
             close = difflib.get_close_matches(typed, [*_MODULES, *_SYNONYMS], n=1)
             meant = _SYNONYMS.get(close[0], close[0]) if close else f"run {typed}" * ("/" in typed)

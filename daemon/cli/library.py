@@ -1,7 +1,6 @@
 """`mlxd pull`, `search` and `rm`."""
 
 import dataclasses
-from collections.abc import Iterator
 
 import click
 
@@ -12,7 +11,7 @@ from ..config.units import format_size
 from ..home import Home
 from ..library import hub
 from ..library.fit import memory_budget
-from ..library.names import hub_name, split_name
+from ..library.names import hub_name
 from ..library.remove import remove
 from ..library.stored import StoredModel, downloaded, find_stored, removable, sweep_partial_files
 from .client import own_daemon, own_key_option
@@ -76,8 +75,7 @@ def rm(models: tuple[str, ...], yes: bool, api_key: str | None) -> None:
     targets = {hub_name(model): removable(model, config, home) for model in models}
     before = build_catalog(config, home)
     for name, stored in targets.items():
-        own_names = {each for each in before.models if split_name(each)[0] == split_name(name)[0]}
-        if names := [each for each in _names_that_need(stored, before) if each not in own_names]:
+        if names := stored.dependents(name, before):
             warn(printable(f"These names need {name}, and will stop working: {', '.join(names)}"))
         question = f"Delete {printable(name)} ({format_size(stored.size)}) from {stored.repository.parent}?"
         if not yes:
@@ -98,14 +96,6 @@ def rm(models: tuple[str, ...], yes: bool, api_key: str | None) -> None:
         if any(map((stored := StoredModel(repository)).holds, unused)):
             size = format_size(stored.size)
             click.echo(printable(f"No model uses its drafter now. To free {size} more: mlxd rm {name}"))
-
-
-def _names_that_need(stored: StoredModel, catalog: Catalog) -> Iterator[str]:
-    for name, model in catalog.models.items():
-        load, adapter = model.load, model.adapter
-        folders = load.folder, load.draft_folder, load.mtp_path, adapter and adapter.folder
-        if any(folder and stored.holds(folder) for folder in folders):
-            yield name
 
 
 def _drafters(catalog: Catalog) -> set[str]:

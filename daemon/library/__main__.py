@@ -11,9 +11,12 @@ from ..home import Home
 from . import LibraryError, NotFound
 from .child import Done, DownloadProgress, ErrorReport, sweep_command
 from .drafters import pull_drafter
+from .hub import search
 from .pull import pull
 from .remove import remove
 from .stored import find_stored, sweep_partial_files
+
+_RESULTS = 15
 
 
 def _say(report: DownloadProgress | Done | ErrorReport) -> None:
@@ -34,6 +37,9 @@ def _run(action: str, name: str, budget: str = "0", drafter: str = "") -> Done:
         if not (stored := find_stored(name)):
             raise NotFound(f"{name} has been deleted already")
         return Done(str(stored.repository), remove(stored, Home.find()))
+    if action == "search":
+        found = search(name.replace(":", " ").split(), int(budget), _RESULTS)
+        return Done("", 0, found=[vars(model) | {"verdict": model.verdict} for model in found])
     pulled = pull(name, int(budget), action == "force", _report)
     if drafter and (note := pull_drafter(name, pulled.checkpoint, int(budget), _report)):
         pulled.notes.append(note)

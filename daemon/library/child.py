@@ -1,9 +1,10 @@
-"""The command lines and reports of the child process that downloads or removes a model.
+"""The command lines and reports of the child process that searches for, downloads or removes a model.
 
 A download cannot be stopped within a process, but a child can be killed. It reports in lines of JSON.
 """
 
 import sys
+from typing import Any
 
 import msgspec
 
@@ -23,6 +24,7 @@ class Done(msgspec.Struct, tag=True):
     size: int
     name: str = ""  # with the variant, if one was chosen
     notes: list[str] = []  # sentences for the user, on the variant, repairs and the drafter
+    found: list[dict[str, Any]] = []  # by a search
 
 
 class ErrorReport(msgspec.Struct, tag=True):
@@ -36,6 +38,10 @@ def pull_command(name: str, budget: int, force: bool, drafter: bool = True) -> l
 
 def remove_command(name: str) -> list[str]:
     return _command("remove", name)
+
+
+def search_command(words: str, budget: int) -> list[str]:
+    return _command("search", words, str(budget))
 
 
 def sweep_command() -> list[str]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ...protocol.checkpoint import model_files
+from ..catalog.catalog import Catalog
 from ..catalog.discovery import find_models, hugging_face_cache, search_folders
 from ..config.file import suggestion
 from ..config.schema import Config
@@ -31,6 +32,18 @@ class StoredModel:
     def holds(self, model_folder: str) -> bool:
         path, root = Path(model_folder), self.repository.resolve()
         return path.is_relative_to(root) and self.variant in ("", *path.relative_to(root).parts[2:3])
+
+    def dependents(self, name: str, catalog: Catalog) -> list[str]:
+        """The names, other than its own, that need its files: as weights, a named drafter or an adapter."""
+        names = []
+        for model in catalog.models.values():
+            load, adapter = model.load, model.adapter
+            folders = filter(
+                None, (load.folder, load.draft_folder, load.mtp_path, adapter and adapter.folder)
+            )
+            if split_name(model.name)[0] != split_name(name)[0] and any(map(self.holds, folders)):
+                names.append(model.name)
+        return names
 
     @property
     def own_blobs(self) -> set[Path]:

@@ -41,6 +41,7 @@ class Pool:
         self.stopping = False
         self._supervisor = Supervisor(live, on_outdated)
         self._jobs: dict[str, Job] = {}
+        self._cleared: set[str] = set()  # missing models whose failure the owner has cleared
         self._idle = asyncio.Event()
         self._awake = StayAwake()
         self._began, self._began_at = time.monotonic(), time.time()
@@ -85,6 +86,9 @@ class Pool:
 
     async def unload(self, name: str | None) -> None:
         """Unpin the model, clear its failure, let its running requests end, and wait for its memory."""
+        if name and name in self._live.catalog.missing:
+            self._cleared.add(name)
+            return
         worker = self._supervisor.worker_for(self._find(name))
         worker.clear_failure()
         if self._supervisor.is_pinned(worker):
@@ -112,7 +116,10 @@ class Pool:
 
     def all_cards(self) -> list[ModelCard]:
         catalog = self._live.catalog
-        missing = [ModelCard.of_missing(name, cause) for name, cause in catalog.missing.items()]
+        self._cleared &= catalog.missing.keys()
+        missing = [
+            ModelCard.of_missing(*each) for each in catalog.missing.items() if each[0] not in self._cleared
+        ]
         return [*map(self._card, catalog.models.values()), *missing]
 
     def waiting_for(self, job: Job) -> str | None:
@@ -130,6 +137,7 @@ class Pool:
     def status(self) -> Status:
         jobs = [job for job in self._jobs.values() if job.operation != "load"]
         requests, cards = [job.snapshot(self.waiting_for(job)) for job in jobs], self.all_cards()
+        catalog = self._live.catalog
         tokens = self._counters.completion_tokens + sum(request.completion_tokens for request in requests)
         return Status(
             version=self._version,
@@ -140,7 +148,7 @@ class Pool:
             memory_used=sum(w.stats.memory_used for w in self._supervisor.workers.values() if w.stats),
             models=cards,
             spare_pid=self._supervisor.launcher.spare_pid,
-            unusable=self._live.catalog.unusable,
+            unusable=catalog.unusable | {name: catalog.missing[name] for name in sorted(self._cleared)},
             requests=requests,
             counters=replace(
                 self._counters, completion_tokens=tokens, worker_restarts=self._supervisor.restarts

@@ -9,8 +9,10 @@ from pydantic import Field
 
 from ..api.body import Body
 from ..api.owner import why_not_owner
+from ..api.removal import REMOVALS, removable_names
 from ..api.route import Route
 from ..api.wire import json_response
+from ..catalog.live import LIVE_CONFIG
 from ..library.fit import suggestions
 from ..metrics import Metrics
 from ..pool import POOL
@@ -23,7 +25,7 @@ _POLICY = (
     "default-src 'none'",
     "script-src 'self'",
     "style-src 'self'",
-    "img-src 'self' data:",  # the pictures that the user attaches
+    "img-src 'self' data:",  # the images that the user attaches
     "connect-src 'self'",
     "base-uri 'none'",
     "form-action 'none'",
@@ -58,8 +60,19 @@ async def _parse_markdown(request: web.Request, body: MarkdownRequest) -> web.Re
 
 
 async def _library(request: web.Request) -> web.Response:
+    """What the page shows beside the status. It is asked for as often, since the config may change."""
     fitting = [model._asdict() for model in suggestions(request.app[POOL].status().memory_budget)]
-    return json_response({"allowed": not why_not_owner(request), "suggestions": fitting})
+    removals = request.app[REMOVALS].items()
+    return json_response(
+        {
+            "removals": {
+                name: {"waiting_for": each.waiting_for, "error": each.error} for name, each in removals
+            },
+            "removable": await asyncio.to_thread(removable_names, request.app[LIVE_CONFIG]),
+            "allowed": not why_not_owner(request),
+            "suggestions": fitting,
+        }
+    )
 
 
 def add_routes(app: web.Application) -> None:

@@ -1,0 +1,140 @@
+"""A model's settings, and profiles, written to `config.toml`: for the page, and on Ollama's routes."""
+
+import asyncio
+import re
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any, ClassVar
+
+from aiohttp import web
+from pydantic import Field
+
+from ...protocol.errors import Fault, RequestError
+from ..catalog.discovery import find_models, search_folders
+from ..catalog.live import LIVE_CONFIG, LiveConfig
+from ..config.edit import EDITABLE, own_tables, written_tables
+from ..config.file import ConfigError, validate
+from ..config.names import alias_owners
+from ..config.schema import ModelSettings
+from ..library.names import is_offered
+from .body import Body
+from .fields import FOREIGN_FIELDS, ModelName
+from .ollama.models import OllamaModelRequest
+from .owner import require_owner
+from .wire import json_response, success
+
+_NAME = re.compile(r"\w[\w.-]{0,99}(/\w[\w.-]{0,99}){0,2}(:\w[\w.-]{0,99})?")  # so it is never a path
+_OLLAMA_KEYS = {"num_predict": "max_tokens", "num_ctx": "context", "repeat_penalty": "repetition_penalty"}
+_RUNNER_OPTIONS = {"num_batch", "num_gpu", "num_keep", "num_thread", "main_gpu", "use_mmap", "use_mlock"}
+
+
+class SettingsRequest(Body):
+    model: ModelName
+    settings: dict[str, Any] = Field(default={}, description="The keys to change. `null` removes one")
+    previous: dict[str, Any] = Field(default={}, description="Values that the table must still have")
+    profile: ModelName | None = Field(default=None, description="Make a profile of this name instead")
+
+
+class CreateRequest(OllamaModelRequest):
+    unsupported: ClassVar = dict.fromkeys(
+        ("adapters", "files", "messages", "modelfile", "path", "quantize", "remote_host", "template"),
+        ("", [], {}),
+    )
+
+    source: ModelName = Field(alias="from")
+    system: str = ""
+    parameters: dict[str, Any] = {}
+
+
+class CopyRequest(Body):
+    source: ModelName
+    destination: ModelName
+
+
+async def settings(request: web.Request, body: SettingsRequest) -> web.Response:
+    """Answers with the keys that the model's table states, and with the values that are in force."""
+    async with editing(request) as live:
+        name = _table_name(live, body.model)
+        stated = written_tables(live.text).get(name, {})
+        if stale := [key for key in EDITABLE if body.previous.get(key, stated.get(key)) != stated.get(key)]:
+            raise RequestError(f"{', '.join(stale)} changed in config.toml meanwhile, so nothing was written")
+        if body.profile:
+            name = await _save(live, body.profile, name, body.settings, replace=False)
+        elif body.settings:
+            await _save(live, name, name, body.settings)
+        stated, in_force = written_tables(live.text).get(name, {}), live.catalog.find(name).settings
+        return json_response(
+            {
+                "stated": {key: stated[key] for key in EDITABLE if key in stated},
+                "in_force": {key: getattr(in_force, key) for key in EDITABLE},
+            }
+        )
+
+
+async def create(request: web.Request, body: CreateRequest) -> web.Response:
+    changes: dict[str, Any] = {"system": body.system} if body.system else {}
+    for key, value in body.parameters.items():
+        if key not in _RUNNER_OPTIONS and value not in FOREIGN_FIELDS.get(key, ()):
+            is_unset = key in ("num_predict", "seed", "top_k") and value in (-1, -2)
+            changes[_OLLAMA_KEYS.get(key, key)] = None if is_unset else value
+    async with editing(request) as live:
+        await _save(live, body.model, _table_name(live, body.source), changes)
+    return success()
+
+
+async def copy(request: web.Request, body: CopyRequest) -> web.Response:
+    async with editing(request) as live:
+        await _save(live, body.destination, _table_name(live, body.source), {})
+    return success()
+
+
+@asynccontextmanager
+async def editing(request: web.Request) -> AsyncIterator[LiveConfig]:
+    """One block runs at a time, and starts with the file's own text in force."""
+    require_owner(request, "settings and profiles cannot be changed")
+    live = request.app[LIVE_CONFIG]
+    try:
+        async with live.edit_lock:
+            await live.catch_up()
+            yield live
+    except ConfigError as error:
+        raise RequestError(str(error)) from None
+
+
+def _table_name(live: LiveConfig, model: str) -> str:
+    if not is_offered(live.catalog, model):
+        raise RequestError(f"model {model[:200]!r} not found among those on offer", Fault.UNKNOWN_MODEL)
+    name = live.catalog.find(model).name
+    return alias_owners(live.config).get(name, name)
+
+
+async def _save(
+    live: LiveConfig, name: str, source: str, changes: dict[str, Any], replace: bool = True
+) -> str:
+    """Changes the source's own table if `name` is the source's, and otherwise makes a profile of it."""
+    if refused := [key[:100] for key in changes if key not in EDITABLE]:
+        raise RequestError(f"`{refused[0]}` cannot be set over HTTP. These keys can: {', '.join(EDITABLE)}")
+    given = {key: value for key, value in changes.items() if value is not None}
+    validate(ModelSettings, given, "the settings")
+    keys, own = written_tables(live.text).get(source, {}), own_tables(live.text)
+    if replace and name.removesuffix(":latest") == source.removesuffix(":latest"):
+        name = source
+    else:
+        name = name.removesuffix(":latest")
+        if not (replace and name in own and live.config.models[name].model):
+            await _check_new_name(live, name)
+        # As in Ollama, the copy of a profile does not depend on it, so copying and deleting renames one.
+        keys = keys | {"pinned": None} if source in own and "model" in keys else {"model": source}
+    keys = {key: value for key, value in (keys | changes).items() if value is not None}
+    is_needed = keys or (name in live.config.models and name not in own)
+    await live.write_table(name, keys if is_needed else None)
+    return name
+
+
+async def _check_new_name(live: LiveConfig, name: str) -> None:
+    if not _NAME.fullmatch(name):
+        raise RequestError(f"{name[:200]!r} cannot name a profile: use letters, digits and - _ . : /")
+    catalog = live.catalog
+    on_disk = await asyncio.to_thread(lambda: find_models(search_folders(live.config, live.home)))
+    if {name, f"{name}:latest"} & {*catalog.models, *catalog.missing, *catalog.unusable, *on_disk}:
+        raise RequestError(f"{name} already names a model or a table of config.toml: choose another name")
