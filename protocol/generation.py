@@ -162,6 +162,7 @@ class Generation(Struct, frozen=True):
     context: int | None = None  # a profile's limit, where it is below the worker's
     speculate: bool | None = None
     adapter: str | None = None  # the folder of one of `Load.adapters`. Only a profile sets it
+    thinks: bool = False  # the profile says that the model thinks, whatever its template shows
     traced: bool = False  # report the prompt and the reply as raw text too
     read_ahead: bool = False  # the worker may prepare this chat's next turn
     resume: tuple[Sent, ...] = ()  # one per choice; replayed, and not sent again

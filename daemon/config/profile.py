@@ -35,6 +35,7 @@ def with_defaults(generation: Generation, settings: ModelSettings) -> Generation
             prompt=prompt,
             sampling=sampling,
             thinking=thinking,
+            thinks=bool(settings.thinking or settings.reasoning_effort or settings.thinking_budget),
             read_ahead=settings.read_ahead,
             stop=stop,
         ),

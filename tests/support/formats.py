@@ -115,9 +115,17 @@ class Player:
                     data = data[size:]
         return tokens
 
-    def start(self, thinking=Thinking(True), constraint=None, stop=(), messages=None, **chat) -> Outcome:  # noqa: B008
+    def start(
+        self,
+        thinking=Thinking(True),
+        constraint=None,
+        stop=(),
+        messages=None,
+        thinks=False,
+        **chat,  # noqa: B008
+    ) -> Outcome:
         chat = Chat(messages or (Message("user", "Hi"),), **chat)
-        generation = Generation(chat, thinking=thinking, constraint=constraint, stop=stop)
+        generation = Generation(chat, thinking=thinking, constraint=constraint, stop=stop, thinks=thinks)
         return Outcome(self.frontend.prepare(generation, 100_000).new_reply())
 
     def play(self, script: str, random=None, limit=None, confidence=0.0, **request) -> Outcome:

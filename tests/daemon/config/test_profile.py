@@ -29,6 +29,11 @@ def test_a_profiles_system_stop_and_seed_fill_only_what_a_request_leaves_open():
     assert with_defaults(Generation(RawText("Hi")), settings).prompt == RawText("Hi")
 
 
+def test_only_a_profile_can_say_that_its_model_thinks():
+    assert with_defaults(Generation(chat()), ModelSettings(thinking=True)).thinks
+    assert not with_defaults(Generation(chat(), thinking=Thinking(True)), ModelSettings()).thinks
+
+
 def test_every_request_gets_its_own_seed_and_a_date():
     first, second = (with_defaults(Generation(chat()), ModelSettings()) for _ in range(2))
     assert first.sampling.seed != second.sampling.seed

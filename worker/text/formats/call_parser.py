@@ -6,7 +6,7 @@ brace is kept back, so a call that goes wrong never looks whole.
 
 from .calls import Call, Calls, CallSink, Toolset
 from .cursor import Cursor, Malformed, Reading
-from .markers import ID, NAME, TAG, without_one_tag
+from .markers import ID, NAME, TAG, without_last_bracket, without_one_tag
 
 
 class CallList:
@@ -66,7 +66,7 @@ def read_calls(calls: Calls, cursor: Cursor, tools: Toolset, sink: CallSink) -> 
 def _read_head(call: Call, head: str) -> Reading[None]:
     if not head.strip():
         return
-    heads = [head, *without_one_tag(head)]
+    heads = [head, *without_one_tag(head), *without_last_bracket(head)]
     if ID in head:
         heads += without_one_tag(head.replace(ID, ""))
     found = yield from call.cursor.expect(*heads)

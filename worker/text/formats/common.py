@@ -1,8 +1,8 @@
 """Tool use for a model whose template has none that can be read.
 
-The tools are described in the system prompt. If the model has no way of its own to write calls, they and
-their results are plain text in ordinary turns, between the tags of Hermes and Qwen. Most open training sets
-use those, so many such models have seen them.
+The tools are described in the system prompt. If the model has no way of its own to write calls, they are
+plain text in its turns, between the tags of Hermes and Qwen. Most open training sets use those, so many such
+models have seen them.
 """
 
 import json
@@ -20,7 +20,6 @@ COMMON_CALLS = Calls(
     opener="<tool_call>",
     lead="\n",
 )
-RESULT_TAGS = ("<tool_response>\n", "\n</tool_response>")
 
 
 def describe_tools(tools: Iterable[dict[str, Any]], calls: Calls) -> str:

@@ -85,6 +85,8 @@ def _loose_units(text: str) -> list[str]:
             units.append("[\"']" if character == '"' else re.escape(character))
     if text.endswith((NAME, ID)):
         units.append(f"(?=[{_NAME_ENDS}])")
+    elif text.endswith(KEY):  # no bracket shows where the key ends, so it is one word that ends its line
+        units[-1:] = r"(?P<key>[\w.-]{1,256})", r"(?=\n)"
     return units
 
 
@@ -101,6 +103,12 @@ def without_one_tag(text: str) -> list[str]:
     """The ways to write the text with one of its tags forgotten."""
     tags = (tag for tag in TAG.finditer(text) if not SLOT.search(tag[0]))
     return [text[: tag.start()] + text[tag.end() :] for tag in tags]
+
+
+def without_last_bracket(text: str) -> list[str]:
+    """A tag that ends in a name or a key, such as `<parameter=KEY>`, with a newline for its bracket."""
+    tag = text.rstrip()
+    return [tag[:-1] + "\n"] if tag.endswith((NAME + ">", KEY + ">")) else []
 
 
 def leading_space(text: str) -> str:

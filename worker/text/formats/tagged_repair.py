@@ -13,7 +13,7 @@ from functools import cached_property
 from ..steering.schema import declared_keys, required_keys
 from .calls import Call
 from .cursor import Found
-from .markers import KEY, SYMBOL, Markers, trailing_space, without_one_tag
+from .markers import KEY, SYMBOL, Markers, trailing_space, without_last_bracket, without_one_tag
 
 _LAST_CLOSING_TAG = re.compile(r"</([\w.-]{1,64})(=[\w.-]{0,64})?>?\s{0,8}\Z")
 
@@ -39,7 +39,7 @@ class Tags:
         slips = [slip for each in whole for slip in without_one_tag(each) if slip.startswith(self.key_open)]
         if len(whole) > 1:
             slips.append(self.key_open + KEY + '">')  # the attribute that gives the type was left out
-        return *whole, *slips
+        return *whole, *slips, *without_last_bracket(self.header)
 
     @cached_property
     def keyless_headers(self) -> tuple[str, ...]:

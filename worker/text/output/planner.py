@@ -33,9 +33,13 @@ class Planner:
     def __init__(
         self, vocabulary: Vocabulary, encoder: PromptEncoder, format: Format, declared_ends: frozenset[int]
     ) -> None:
-        self._vocabulary, self._encoder, self._format = vocabulary, encoder, format
+        self._vocabulary, self._encoder = vocabulary, encoder
         controls = {name: token for name, token in vocabulary.controls.items() if token < vocabulary.width}
         self._control = re.compile(f"({any_of(controls)})")
+        # Some models think though their template shows no sign of it. Their vocabulary or profile tells.
+        thinking_format = format if format.thought else replace(format, thought=_USUAL_THOUGHT)
+        has_tokens = {_USUAL_THOUGHT.open, _USUAL_THOUGHT.close} <= controls.keys()
+        self._format = format = thinking_format if has_tokens else format
         self._marker_tokens = {name: controls[name] for name in self._controls_in(*format.texts)}
         self._markers = Markers([*dict.fromkeys([*self._marker_tokens, *controls])], vocabulary.hidden)
         # The parser reads a control token as one private character. There are only 2,048 of those, so any
@@ -44,10 +48,6 @@ class Planner:
             token: self._markers.symbols.get(name, "" if name in vocabulary.hidden else name)
             for name, token in controls.items()
         }
-
-        # Some models think though their template shows no sign of it. Such a thought is read, not steered.
-        may_think = not format.thought and {_USUAL_THOUGHT.open, _USUAL_THOUGHT.close} <= controls.keys()
-        self._free_format = replace(format, thought=_USUAL_THOUGHT) if may_think else format
 
         ends = vocabulary.ids({*TURN_ENDS, *format.ends}) | declared_ends
         self._ends = frozenset(end for end in ends if 0 <= end < vocabulary.width) - {
@@ -63,7 +63,8 @@ class Planner:
             Compiler(table, vocabulary.control_ids, self._ends, self._call_openers, encoder.exact)
         )
         self._chat_starts = {
-            opening: ReplyStart(format, self._marker_tokens, opening, self.can_forbid_calls)
+            (thinks, opening): ReplyStart(each, self._marker_tokens, opening, self.can_forbid_calls)
+            for thinks, each in ((False, format), (True, thinking_format))
             for opening in Opening
         }
         self._tables = TokenTables(table)
@@ -99,11 +100,10 @@ class Planner:
         """`budget` is the most tokens that a thought may have."""
         tools = {tool.name: tool.parameters for tool in chat.tools if chat.tool_choice != "none"}
         required = chat.tool_choice == "required"
+        start = self._chat_starts[generation.thinks, rendered.opening]
         answer = calls = grammar = None
         if needs_grammar(generation):
-            written, grammar = self._grammars.get(
-                self._chat_starts[rendered.opening], generation.constraint, chat
-            )
+            written, grammar = self._grammars.get(start, generation.constraint, chat)
             answer, calls = written.answer, written.calls
             grammar.skip(self._encoder.exact(rendered.prefill.encode()))
 
@@ -114,7 +114,7 @@ class Planner:
         starts_text = rendered.opening is not Opening.ANSWER and not constrained
         return ReplyPlan(
             self._vocabulary,
-            self._format if grammar else self._free_format,
+            start.format,
             self._markers,
             self._symbols,
             self._chat_ends,
@@ -133,7 +133,7 @@ class Planner:
             needs_call=required,
             strips_first_space=self._vocabulary.strips_first_space and starts_text,
             usual_mask=without(forbidden, self._vocabulary.width),
-            limit=self._limit(generation.thinking, budget, [*tools], bool(grammar), forbidden),
+            limit=self._limit(start.format, generation.thinking, budget, [*tools], bool(grammar), forbidden),
             opened_thought=self._opened_thought(rendered),
             grammar=grammar,
         )
@@ -146,13 +146,14 @@ class Planner:
 
     def _limit(
         self,
+        format: Format,
         thinking: Thinking,
         budget: int | None,
         tools: list[str],
         has_grammar: bool,
         forbidden: frozenset[int],
     ) -> ThinkingLimit | None:
-        format, is_off = self._format, thinking.enabled is False
+        is_off = thinking.enabled is False
         graceful, wrap_up = bool(thinking.steering) and not is_off, "" if is_off else thinking.wrap_up or ""
         if not format.thought or (budget is None and not graceful):
             return None

@@ -11,7 +11,6 @@ from itertools import groupby
 from msgspec.structs import replace
 
 from ....protocol.generation import Message
-from ..formats.common import RESULT_TAGS
 from .abilities import Abilities
 
 RAW_OPEN, RAW_CLOSE = "<think>", "</think>"
@@ -36,9 +35,12 @@ def fit(messages: Sequence[Message], abilities: Abilities, has_tools: bool) -> l
 
 
 def _as_user(results: list[Message]) -> Message:
-    """Results for which the template has no place, as one message from the user."""
-    start, end = RESULT_TAGS
-    return _joined([Message("user").with_parts([start, *each.parts(), end], "") for each in results])
+    """Results for which the template has no place, as one message from the user.
+
+    Words introduce each, since a small model copies tags into its answer.
+    """
+    parts = ([f"Result of {result.name or 'a tool'}:\n", *result.parts()] for result in results)
+    return _joined([Message("user").with_parts(each, "") for each in parts])
 
 
 def _place_system_messages(messages: list[Message], abilities: Abilities, has_tools: bool) -> list[Message]:

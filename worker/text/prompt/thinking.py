@@ -12,7 +12,7 @@ from .template import Template
 RenderWith = Callable[[dict[str, Any]], str | None]
 
 _LEVELS: tuple[Effort, ...] = get_args(Effort)
-_ON, _OFF = (True, "enabled", "on"), (0, False, "disabled", "off", "none", "no_think")
+_ON, _OFF = (True, "enabled", "on", "high"), (0, False, "disabled", "off", "none", "no_think")
 _NO_LEVEL = "zqlevel"
 # Tokens of thought for an effort that is lower than any level the template has. Higher ones have no limit.
 _BUDGETS = {"minimal": 512, "low": 2048, "medium": 8192}

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mlxd.protocol.generation import Chat, Message, Thinking, Tool, ToolCall
+from mlxd.protocol.generation import Chat, Constraint, Message, Thinking, Tool, ToolCall
 from mlxd.worker.text.frontend import Frontend
 from support.checkpoint import FAMILIES, Family
 from support.formats import WIDTH, Player, write_family
@@ -121,7 +121,7 @@ def test_a_template_without_tools_takes_them_in_the_common_format(tmp_path, styl
     player = Player(replace(STYLES[style], template=template), tmp_path)
     first, second = (prompt(player.frontend, *messages, tools=TOOLS) for messages in (LOOP[:1], LOOP))
     assert second.startswith(first) and re.search('(?s)"days".*<tool_call>.*Hi', first)
-    assert second.endswith(f"</tool_call>{end}user: <tool_response>\n@result\n</tool_response>{end}")
+    assert second.endswith(f"</tool_call>{end}user: Result of weather:\n@result{end}")
     assert prompt(player.frontend, USER) == f"user: Hi{end}"
 
     script = STYLES["qwen3"].calls(CALL, CALL) + end
@@ -181,6 +181,43 @@ def test_a_thought_that_only_the_vocabulary_shows_is_no_content(tmp_path):
     outcome = player.play("<think>\nHm.\n</think>\n\nUse <think>.<|im_end|>")
     assert (outcome.reasoning, outcome.content) == ("Hm.", "Use <think>.")
     assert not player.frontend.supports_thinking
+
+
+@pytest.mark.parametrize(("style", "declared"), [("qwen3", False), ("gemma4", True)])  # only Qwen has tokens
+def test_a_thought_that_the_template_does_not_show_is_steered(tmp_path, style, declared):
+    end = STYLES[style].end
+    player = Player(
+        replace(STYLES[style], template="{{ messages | map(attribute='content') | join }}"), tmp_path
+    )
+    number = Constraint("json_schema", '{"type": "integer"}')
+    outcome = player.play(f"<think>Hm.</think>12{end}", thinks=declared, constraint=number)
+    assert (outcome.reasoning, outcome.content) == ("Hm.", "12")
+    script = f"<think>Hm.</think>{STYLES['qwen3'].calls(CALL)}{end}"
+    outcome = player.play(script, thinks=declared, tools=TOOLS, tool_choice="required")
+    assert (outcome.reasoning, outcome.calls) == ("Hm.", [CALL])
+    outcome = player.play(f"<think>{'1' * 50}{end}", thinking=Thinking(budget=5), thinks=declared)
+    assert 0 < len(outcome.reasoning) <= 5 and outcome.content.strip("1") == ""
+    if declared:
+        assert player.play(f"<think>Hm.</think>{end}").content == "<think>Hm.</think>"
+
+
+def test_a_template_that_thinks_only_at_an_effort_has_its_thought_split(tmp_path):
+    template = (
+        "{% set effort = reasoning_effort | default('no_think') %}"
+        "{{ raise_exception('no') if effort not in ('no_think', 'low', 'high') }}[{{ effort }}]"
+        "{% set opener, closer = '<think{}>'.format(':x'), '</think{}>'.format(':x') %}"
+        "{% for m in messages %}<|im_start|>{{ m.role }}<|sep|>"
+        "{{ opener ~ m.reasoning_content ~ closer if m.role == 'assistant' }}{{ m.content }}<|im_end|>"
+        "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant<|sep|>{{ opener }}"
+        "{{ closer if effort == 'no_think' }}{% endif %}"
+    )
+    player = Player(replace(STYLES["qwen3"], template=template), tmp_path)
+    for thinking, level in ((Thinking(True), "high"), (Thinking(True, "low"), "low")):
+        assert prompt(player.frontend, USER, thinking=thinking).startswith(f"[{level}]")
+        outcome = player.play("Hm.</think:x>Yes.<|im_end|>", thinking=thinking)
+        assert (outcome.reasoning, outcome.content) == ("Hm.", "Yes.")
+    for thinking in (Thinking(), Thinking(False)):
+        assert player.play("Yes.<|im_end|>", thinking=thinking).content == "Yes."
 
 
 def test_no_other_control_token_reaches_the_client(player):

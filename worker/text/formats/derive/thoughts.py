@@ -51,6 +51,9 @@ def _written_thought(samples: Samples) -> tuple[ThoughtMarkers | None, str]:
             return None, ""
     if not closing.strip():
         return None, ""
+    if prompt.rstrip().endswith(closing.strip()) and not samples.bridge_in(closing):
+        # The prompt holds an empty thought, as its template has a switch of its own that is off by default.
+        prompt = prompt.rstrip().removesuffix(closing.strip())
     opener = _opener(samples, prompt, before(text, THOUGHT))
     if not opener.strip():
         return None, ""
