@@ -212,12 +212,17 @@ def _safetensors_header(file: Path) -> bytes:
         return stream.read(size if size <= _LARGEST_HEADER else 0)
 
 
-def tensor_names(file: Path) -> list[str]:
+def tensor_shapes(file: Path) -> dict[str, list[int]]:
     """A damaged file has none. Loading it reports the damage."""
     try:
-        return sorted(json.loads(_safetensors_header(file)).keys() - {"__metadata__"})
-    except (ValueError, AttributeError, RecursionError):
-        return []
+        tensors = json.loads(_safetensors_header(file))
+        return {name: tensor["shape"] for name, tensor in tensors.items() if name != "__metadata__"}
+    except (ValueError, AttributeError, LookupError, TypeError, RecursionError):
+        return {}
+
+
+def tensor_names(file: Path) -> list[str]:
+    return sorted(tensor_shapes(file))
 
 
 def sample_digest(file: Path, samples: int) -> str:

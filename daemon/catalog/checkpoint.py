@@ -1,5 +1,6 @@
 """What the folder of a model or of an adapter says about it, read without loading anything."""
 
+import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from ...protocol.checkpoint import (
     model_files,
     read_json,
     retrieval_context,
+    tensor_shapes,
     text_config,
 )
 from ...protocol.commands import ModelKind
@@ -40,6 +42,8 @@ class Checkpoint:
     architecture: str
     context: int | None
     quantization_bits: int | None
+    parameters: int
+    embedding_length: int | None  # of an embedder's vectors, or else of the hidden state
     size: int  # of the weights on disk, sidecars included
     memory: int  # an estimate of the weights once loaded, without the sidecars
     head_bytes: int  # of an MTP head in a sidecar
@@ -105,6 +109,13 @@ def _read(folder: Path) -> Checkpoint:
 
     bits = _bits(config)
     kind, certain = _kind(folder, config, bool(modules))
+    # An embedder's Dense modules project its vectors to another length.
+    projections = (
+        read_json(folder / each["path"] / "config.json")
+        for each in modules
+        if "Dense" in each.get("type", "")
+    )
+    widths = [text_config(config).get("hidden_size"), *(each.get("out_features") for each in projections)]
     tower = vision_support(inner, config)
     return Checkpoint(
         folder=folder.resolve(),
@@ -112,6 +123,8 @@ def _read(folder: Path) -> Checkpoint:
         architecture=str(config.get("model_type", "")),
         context=declared_context(config) if kind == "generate" else retrieval_context(inner, config),
         quantization_bits=bits and int(bits),
+        parameters=_count_parameters([folder / name for name in files.shards], config),
+        embedding_length=widths[-1],
         size=size(files.weights),
         memory=loaded_bytes(size(files.shards + files.modules), config),
         head_bytes=size(files.head),
@@ -153,6 +166,17 @@ def _is_float32(config: dict[str, Any]) -> bool:
 
 def _bits(config: dict[str, Any]) -> int | None:
     return (config.get("quantization") or config.get("quantization_config") or {}).get("bits")
+
+
+def _count_parameters(shards: list[Path], config: dict[str, Any]) -> int:
+    """Quantized weights are packed, so their scales count them: each scale stands for a group."""
+    sizes = {name: math.prod(shape) for shard in shards for name, shape in tensor_shapes(shard).items()}
+    usual = config.get("quantization") or {}
+    for module in [name.removesuffix(".scales") for name in sizes if name.endswith(".scales")]:
+        own = usual[module] if isinstance(usual.get(module), dict) else usual
+        sizes[f"{module}.weight"] = sizes.pop(f"{module}.scales") * own.get("group_size", 64)
+        sizes.pop(f"{module}.biases", None)
+    return sum(sizes.values())
 
 
 def _doubt(folder: Path, kind_is_certain: bool) -> str | None:

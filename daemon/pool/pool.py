@@ -241,6 +241,8 @@ class Pool:
             kind=model.load.kind,
             architecture=checkpoint.architecture,
             quantization_bits=checkpoint.quantization_bits,
+            parameters=checkpoint.parameters,
+            embedding_length=checkpoint.embedding_length,
             size=checkpoint.size,
             modified=checkpoint.modified,
             context=min(filter(None, (context, model.settings.context)), default=None),

@@ -62,6 +62,8 @@ class ModelCard(Struct, frozen=True, kw_only=True):
     pid: int | None
     info: ModelInfo | None
     stats: Stats | None
+    parameters: int = 0
+    embedding_length: int | None = None
     vision: bool = False  # whether it reads images
     no_vision_reason: str = ""  # why not, where it was made to
     adapter: str | None = None  # the folder of its LoRA adapter

@@ -117,12 +117,12 @@ class Player:
 
     def start(
         self,
-        thinking=Thinking(True),
+        thinking=Thinking(True),  # noqa: B008
         constraint=None,
         stop=(),
         messages=None,
         thinks=False,
-        **chat,  # noqa: B008
+        **chat,
     ) -> Outcome:
         chat = Chat(messages or (Message("user", "Hi"),), **chat)
         generation = Generation(chat, thinking=thinking, constraint=constraint, stop=stop, thinks=thinks)

@@ -49,13 +49,12 @@ class LineWriter:
 
     def __init__(self, body: OllamaChatRequest | OllamaGenerateRequest) -> None:
         self._body = body
-        self._received_at = self._accepted_at = time.monotonic_ns()
+        self._received_at = time.monotonic_ns()
         self._content: list[str] = []  # of every line so far
         self._call: list[str] = []  # the latest call's name, and then the parts of its arguments
         self._call_indexes = count()
 
     def start(self, request_id: str, prompt_tokens: int) -> bytes:
-        self._accepted_at = time.monotonic_ns()
         return b""
 
     def write(self, output: Output) -> bytes:
@@ -112,18 +111,20 @@ class LineWriter:
 
     def _summary(self, finished: Finished) -> dict[str, Any]:
         usage, body = finished.usage, self._body
+        total = time.monotonic_ns() - self._received_at
+        prefill, decode = _nanoseconds(usage.prompt_seconds), _nanoseconds(usage.decode_seconds)
         context = {}
         if isinstance(body, OllamaGenerateRequest) and not (body.raw or body.suffix):
             context["context"] = body.context_after("".join(self._content))
         return context | {
             "done": True,
             "done_reason": "length" if finished.reason == "length" else "stop",
-            "total_duration": time.monotonic_ns() - self._received_at,
-            "load_duration": self._accepted_at - self._received_at,
+            "total_duration": total,
+            "load_duration": max(1, total - prefill - decode),
             "prompt_eval_count": usage.prompt_tokens,
-            "prompt_eval_duration": _nanoseconds(usage.prompt_seconds),
+            "prompt_eval_duration": prefill,
             "eval_count": usage.completion_tokens,
-            "eval_duration": _nanoseconds(usage.decode_seconds),
+            "eval_duration": decode,
         }
 
 

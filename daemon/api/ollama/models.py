@@ -23,6 +23,8 @@ from ..wire import json_response
 # Apps compare this with Ollama's releases to decide which features to use, so it is not mlxd's own.
 _API_VERSION = "0.13.0"
 _NEVER = datetime(2300, 1, 1, tzinfo=UTC).timestamp()
+# Continue sends `suffix` only if the template has Go's name for it. To Jinja this is a comment.
+_INFILL_MARK = "{# .Suffix #}"
 # Apps ask about every model that is listed, and each answer takes a process with a tokenizer.
 _DESCRIBERS = ThreadPoolExecutor(2, "describe")
 
@@ -71,11 +73,13 @@ async def show(request: web.Request, body: OllamaModelRequest) -> web.Response:
         {
             "modified_at": datetime.fromtimestamp(card.modified, UTC),
             "details": _details(card),
-            "template": info.template if info else "",
+            "template": info.template + _INFILL_MARK * info.infill if info else "",
             "chat_format": info.format if info else {},
             "capabilities": _capabilities(card, info),
             "model_info": {
                 "general.architecture": card.architecture,
+                "general.parameter_count": card.parameters,
+                f"{card.architecture}.embedding_length": card.embedding_length,
                 f"{card.architecture}.context_length": card.context,
             },
         }
@@ -99,9 +103,13 @@ def _details(card: ModelCard) -> dict[str, Any]:
         "format": "safetensors",
         "family": card.architecture,
         "families": [card.architecture],
-        "parameter_size": "",
+        "parameter_size": _parameter_size(card.parameters),
         "quantization_level": f"Q{card.quantization_bits}" if card.quantization_bits else "",
     }
+
+
+def _parameter_size(count: int) -> str:
+    return f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.2f}M"
 
 
 def _capabilities(card: ModelCard, info: ModelInfo | None) -> list[str]:

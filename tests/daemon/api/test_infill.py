@@ -52,6 +52,10 @@ def test_the_middle_ends_where_the_model_starts_another_file(server, coder, path
     assert "".join(parts) == "  return é;"
 
 
+def test_continue_finds_the_suffix_in_the_template(server, coder):
+    assert ".Suffix" in server.post("/api/show", {"name": str(coder.folder)}).json()["template"]
+
+
 @pytest.mark.parametrize("path", PATHS)
 def test_a_model_with_no_markers_is_refused(echo_server, qwen, path):
     response = echo_server.post(path, body(path, "a", "b") | {"model": qwen.name, "stream": False})

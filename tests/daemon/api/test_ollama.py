@@ -2,6 +2,7 @@ import json
 
 import ollama
 import pytest
+from safetensors.numpy import load_file
 
 from mlxd.daemon.api.ollama.request import OllamaChatRequest
 from support.dialects import CHAT_TOOLS, END, VERDICT, call, user
@@ -89,9 +90,22 @@ def test_an_empty_request_loads_or_unloads(ollama_sdk, scripter):
     assert ollama_sdk.show(name).capabilities == capabilities == ["completion", "tools", "thinking"]
 
 
+def test_the_time_of_loading_leaves_out_the_prefill(ollama_sdk, qwen):
+    reply = ollama_sdk.chat(qwen.name, user(qwen.message(f"Timed{END}")))
+    parts = reply.load_duration, reply.prompt_eval_duration, reply.eval_duration
+    assert min(parts) > 0 and sum(parts) == reply.total_duration
+
+
 def test_the_model_list(ollama_sdk, echo_server, qwen):
     assert qwen.name in [model.model for model in ollama_sdk.list().models]
+    weights = load_file(qwen.folder / "model.safetensors")
+    count = sum(tensor.size for tensor in weights.values())
+    listed = next(model for model in ollama_sdk.list().models if model.model == qwen.name)
+    assert listed.details.parameter_size == f"{count / 1e6:.2f}M"
+    assert ".Suffix" not in ollama_sdk.show(qwen.name).template
     assert ollama_sdk.show(qwen.name).modelinfo == {
+        "general.parameter_count": count,
+        "qwen3.embedding_length": weights["model.norm.weight"].size,
         "general.architecture": "qwen3",
         "qwen3.context_length": 32768,
     }
