@@ -25,6 +25,13 @@ class RequestError(Exception):
         self.fault = fault
 
 
+def not_finite(output: str) -> RequestError:
+    advice = 'Remove any dtype = "float16" from its settings, or use a checkpoint in bfloat16'
+    return RequestError(
+        f"{output} is not finite, as happens when float16 overflows. {advice}", Fault.INTERNAL
+    )
+
+
 def context_overflow(prompt_tokens: int, context: int) -> RequestError:
     # Agents compact their history when they see these words: Anthropic's first, then OpenAI's.
     return RequestError(

@@ -28,6 +28,7 @@ def served_model(name: str, entry: Resolved, resolver: Resolver) -> ServedModel:
         entry.kind,
         memory_budget=settings.memory_share,
         max_batch=settings.max_batch,
+        dtype=settings.dtype,
         wire_memory=settings.wire_memory,
         trust_remote_code=settings.trust_remote_code,
     )

@@ -3,6 +3,7 @@
 import json
 import os
 import platform
+import re
 import shutil
 import socket
 import subprocess
@@ -61,11 +62,12 @@ def doctor(as_json: bool, url: str | None, api_key: str | None) -> None:
     """
     home, daemon = Home.find(), find_daemon(url, api_key)
     node = home.running_node()
-    findings = [Finding("machine", "ok", describe_machine()), _mlx(), *_home(home)]
+    machine = describe_machine()
+    findings = [Finding("machine", "ok", machine), _mlx(), *_home(home)]
     try:
         config = read_config(home)
         check_exposure(config)
-        findings += [_config(config, home), *_models(config, home)]
+        findings += [_config(config, home), *_dtype(machine, config), *_models(config, home)]
         findings += [] if daemon else [Finding("node", "ok", f"running at {node}") if node else _port(config)]
     except ConfigError as error:
         findings.append(Finding("config", "error", str(error)))
@@ -119,6 +121,12 @@ def _config(config: Config, home: Home) -> Finding:
     if has_keys and home.config.stat().st_mode & 0o044 and home.root.stat().st_mode & 0o011:
         return Finding("config", "warning", f"Other users can read the keys in {home.config}: chmod 600 it.")
     return Finding("config", "ok", str(home.config))
+
+
+def _dtype(machine: str, config: Config) -> Iterator[Finding]:
+    if re.match(r"Apple M[12]\b", machine) and not config.defaults.dtype:
+        advice = 'This chip emulates bfloat16. Models may run faster with dtype = "float16" under [defaults].'
+        yield Finding("dtype", "ok", advice)
 
 
 def _models(config: Config, home: Home) -> Iterator[Finding]:

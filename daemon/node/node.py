@@ -100,6 +100,7 @@ class Node:
             speculation=False,
             disk_cache=disk if start.disk_cache and settings.disk_cache else None,
             kv_bits=start.kv_bits,
+            dtype=start.dtype,
             wire_memory=settings.wire_memory,
             trust_remote_code=settings.trust_remote_code,
             part=replace(part, peers=tuple(peers)),

@@ -89,7 +89,8 @@ class Session:
         )
         for rank, (node, offer) in enumerate(zip(self.nodes, self._offers, strict=True), 1):
             sizes = division.weights[rank], int(self._model.token_bytes * division.cache_shares[rank])
-            start = Start(offer.name, replace(part, rank=rank), *sizes, load.kv_bits, bool(load.disk_cache))
+            settings = load.kv_bits, bool(load.disk_cache), load.dtype
+            start = Start(offer.name, replace(part, rank=rank), *sizes, *settings)
             self.states[node] = await node.ask(start, PartState)
             peers[rank] = replace(peers[rank], port=self.states[node].port)
         return replace(part, peers=tuple(peers))

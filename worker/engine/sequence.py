@@ -10,6 +10,7 @@ from itertools import count
 
 import numpy as np
 
+from ...protocol.errors import not_finite
 from ...protocol.events import Channel, Delta, Finished, Logprob, Piece, Usage
 from ...protocol.generation import Sent
 from ..plan.blocks import BlockHashes
@@ -110,6 +111,7 @@ class Sequence:
 
         self.num_computed = 0  # tokens in the model's cache
         self.num_draft_computed = 0  # tokens in the cache of a drafter that has its own
+        self.overflowed = False  # then its cache is spoilt, and must not be saved
         self.checkpoints: set[int] = set()  # lengths at which the cache manager will save it
         self.waiters: dict[Sequence, int] = {}  # queued sequences, and the checkpoint that each waits for
         self.started_at: float | None = None
@@ -135,6 +137,12 @@ class Sequence:
 
     def stop(self) -> None:
         self.lookup = None
+
+    def overflow(self) -> None:
+        """Its last pass gave no numbers. A finished sequence may still have a row, whose tokens go unused."""
+        self.overflowed = True
+        if not self.finished:
+            self.request.fail(not_finite("the model's output"))
 
     @property
     def finished(self) -> bool:

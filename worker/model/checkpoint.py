@@ -25,7 +25,7 @@ def load_lazily(folder: Path, settings: Load) -> tuple[Any, dict[str, Any]]:
         trust_remote_code=settings.trust_remote_code,
         **loader_options(folder),
     )
-    device.use_fastest_dtype(module)
+    device.use_fastest_dtype(module, settings.dtype)
     if settings.context and not declared_context(config):
         config["model_max_length"] = settings.context
     return module, text_config(config)

@@ -4,10 +4,12 @@ import ctypes
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any, Literal
 
 import mlx.core as mx
 import mlx.nn as nn
 import psutil
+from mlx.utils import tree_flatten
 
 from ..plan.spec import Pressure
 from ..runtime.blas import load_fast_blas
@@ -80,7 +82,18 @@ def _system_pressure() -> Pressure:
     return Pressure((share < _WARNING_SHARE) + (share < _CRITICAL_SHARE))
 
 
-def use_fastest_dtype(model: nn.Module) -> None:
-    """OpenBLAS has no 16-bit kernels, so with it unquantized weights are widened."""
-    if not ON_GPU and load_fast_blas() and not any("scales" in module for module in model.modules()):
+def weight_dtypes(model: nn.Module) -> set[mx.Dtype]:
+    weights: Any = tree_flatten(model.parameters())
+    return {weight.dtype for _, weight in weights}
+
+
+def use_fastest_dtype(model: nn.Module, asked: Literal["float16"] | None) -> None:
+    """Cast the weights, lazily. Activations and caches take their type from them."""
+    # Gemma 3 always overflows float16, and mlx-lm then clips its activations, so no check would see it.
+    if asked and not any("gemma3" in type(module).__module__ for module in model.modules()):
+        # A 16-bit checkpoint has float32 only where its family needs the precision, as in a router's bias.
+        usual = mx.bfloat16 if weight_dtypes(model) & {mx.bfloat16, mx.float16} else mx.float32
+        model.set_dtype(mx.float16, lambda dtype: dtype == usual)
+    # OpenBLAS has no 16-bit kernels, so with it unquantized weights are widened.
+    elif not ON_GPU and load_fast_blas() and not any("scales" in module for module in model.modules()):
         model.set_dtype(mx.float32)

@@ -49,5 +49,5 @@ def load(settings: Load, on_reading: Callable[[], None] = lambda: None) -> Model
 
 def _identity(stamps: Stamps, network: Network, settings: Load) -> str:
     dtypes = [str(array.dtype) for layer in network.cache_template for array in layer.arrays()]
-    facts = [FORMAT_VERSION, version("mlx-lm"), stamps.version, dtypes, settings.kv_bits]
+    facts = [FORMAT_VERSION, version("mlx-lm"), stamps.version, dtypes, settings.kv_bits, settings.dtype]
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]

@@ -71,6 +71,7 @@ _CODE = _code_digest()  # as it was imported: an upgrade may replace the files w
 
 def _digest(folder: Path, settings: Load) -> str:
     """Covers all that the checks depend on: the checkpoint, the device, the libraries and this code."""
-    facts = _CODE, mx.device_info().get("architecture"), load_fast_blas(), settings.kv_bits, settings.context
+    device = mx.device_info().get("architecture"), load_fast_blas()
+    facts = _CODE, device, settings.kv_bits, settings.dtype, settings.context
     weights = [sample_digest(file, _SAMPLES) for file in shard_paths(folder)]
     return hashlib.sha256(repr([facts, read_json(folder / "config.json"), weights]).encode()).hexdigest()[:32]

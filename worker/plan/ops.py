@@ -202,6 +202,7 @@ class Result(Struct):
     tokens: list[int] = []  # one for each of `Sample`'s requests
     logprobs: dict[int, Logprobs] = {}  # by index in `tokens`
     certain: set[int] = set()  # the indices that passed `check_certain`
+    overflowed: list[int] = []  # the rows of a pass in float16 whose logits are not numbers
     drafts: list[list[int]] = []  # what `Draft` proposed, for each row
     cache_seconds: float = 0.0  # the time that cache operations took
     workspace: int | None = None  # the memory that a wide pass took, if it could be measured

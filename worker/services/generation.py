@@ -33,7 +33,7 @@ class GenerationService:
         self.model = model = loading.load(load, early_frontend.start)
         self._frontend = frontend = early_frontend.result(model.network.logits_width)
         self._defaults = model_defaults(folder)
-        self._encoder = ImageEncoder(frontend.image_reader) if frontend.image_reader else None
+        self._encoder = ImageEncoder(frontend.image_reader, load.dtype) if frontend.image_reader else None
         self._executor = (SplitExecutor if load.part else Executor)(model, load, link, self._encoder)
         self._footprint = footprint = self._executor.spec.footprint
         self._own_context = min(model.spec.context, load.context or model.spec.context)

@@ -99,7 +99,8 @@ class Prefixes:
     def save_leaving(self, plan: Plan, batch: Batch, row: int, last: bool) -> None:
         """Save a sequence that ends or is preempted. The `last` of a batch may move its buffers instead."""
         sequence = batch.sequences[row]
-        if 0 < sequence.num_computed <= len(sequence.tokens):  # a failed one's overlapped pass may be past it
+        # A failed sequence's overlapped pass may have gone past its tokens.
+        if 0 < sequence.num_computed <= len(sequence.tokens) and not sequence.overflowed:
             self._save_whole(plan, batch, row, may_move=last)
         self._unpin(sequence)
 

@@ -6,9 +6,10 @@ from itertools import groupby
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 
 from ....protocol.errors import RequestError
-from ...model.device import reusing_buffers
+from ...model.device import reusing_buffers, weight_dtypes
 from ...model.kv.batch import BatchCache, Stack
 from ...model.loading import Model
 from ...model.network import padded
@@ -33,12 +34,14 @@ class Runner:
         self._cache_ops = CacheOps(self.caches, store, model.cache_templates, images)
         self._model, self._network = model, model.network
         self._drafters = {drafter.name: drafter for drafter in model.drafters}
+        self._may_overflow = mx.float16 in weight_dtypes(self._network.module)
         # Of the open pass:
         self._logits = self._inputs = _NOTHING  # both flat, row by row
         self._tentative = False
         # Of this step:
         self._drafts: mx.array | None = None
         self._sampled: SamplerOutput | None = None
+        self._finite: mx.array | None = None  # by row, whether its logits are numbers
         self._resident: int | None = None  # the memory in use before a chunk whose workspace is measured
         self._until_collected = ExitStack()
         self._earlier_peak = 0
@@ -135,6 +138,11 @@ class Runner:
             for drafter in self._drafters.values():
                 drafter.skip(cache)
         arrays = cache.stacks[0].arrays()
+        if self._may_overflow:
+            # An overflow in any layer, tower or adapter spreads to the logits. They are checked after every
+            # chunk as well, so that no spoilt prefix is cached.
+            self._finite = mx.isfinite(self._logits.reshape(len(cache.stacks[0].lengths), -1).max(axis=1))
+            arrays = [*arrays, self._finite]
         if op.requests:
             self._sampled = SamplerOutput(take_rows(self._logits, op.cells), op.requests, self._inputs)
         if not self._tentative:
@@ -154,6 +162,8 @@ class Runner:
     def _collect(self, result: Result) -> None:
         if self._sampled:
             self._sampled.read_into(result)
+        if self._finite is not None:
+            result.overflowed = np.flatnonzero(~np.asarray(self._finite)).tolist()
         if self._drafts is not None:
             drafts: Any = self._drafts.tolist()
             result.drafts = drafts
@@ -161,5 +171,5 @@ class Runner:
             mx.synchronize()
             result.workspace = max(0, mx.get_peak_memory() - self._resident)
         self._until_collected.close()
-        self._sampled = self._drafts = self._resident = None
+        self._sampled = self._drafts = self._finite = self._resident = None
         result.disk = self.store.take_reports()

@@ -130,6 +130,8 @@ class ScheduledPass:
 
     def record(self, result: Result, now: float, events: list[RequestEvent]) -> None:
         """Emit what was sampled. Afterwards, either the pass is `resampling` or it can be committed."""
+        for row in result.overflowed:
+            self.batch.sequences[row].overflow()
         rows, self._resampling = self._resampling, []
         for index, row in enumerate(rows):
             at = self._first[row] + self._kept[row] - 1

@@ -146,8 +146,10 @@ def _try_out(network: Network, drafters: list[Drafter]) -> None:
     cache, drafter = BatchCache.restore(cache_templates(network, drafters), 0, capacity_for(0)), drafters[-1]
 
     def pick(logits: mx.array) -> Any:
-        if logits.shape[2] != network.logits_width or mx.isnan(logits).any():
+        if logits.shape[2] != network.logits_width:
             raise ValueError("its logits do not suit this model")
+        if mx.isnan(logits).any():
+            raise ValueError("its logits are not numbers, as happens when float16 overflows")
         return mx.argmax(logits, axis=-1)
 
     if not drafter.network:

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
+from itertools import product
 from typing import Any, Self
 
 import mlx.core as mx
@@ -162,6 +163,8 @@ class FullAttention(LayerCache):
                 rows[row] = layer._row(old_row, slice(0, length))
             elif old_row != row:
                 rows[row] = lifted[old_row]
+        for row, buffer in product(rows if in_place else (), self._buffers):
+            buffer[row] = 0  # the last owner may have overflowed, and no mask hides a NaN
         self._fill(self._buffers if in_place else self._zeros(slots, capacity), rows)
 
     def _row(self, row: int, slots: slice) -> Arrays:

@@ -86,7 +86,7 @@ class Adapters:
         self.select([number])
         alone = engine_logits(network)
         if not mx.isfinite(alone).any():
-            raise ValueError("its results are not numbers")
+            raise ValueError("its results are not numbers, as happens when float16 overflows")
         if network.abilities.can_batch:
             check_batching(network, alone, lambda compared: self.select([number * each for each in compared]))
 

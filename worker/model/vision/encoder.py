@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator
 from concurrent.futures import Future, wait
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import mlx.core as mx
 from mlx.utils import tree_flatten
@@ -29,8 +29,8 @@ class ImageEncoder:
     That may be days after the language model was read, so every read checks that the files are the same.
     """
 
-    def __init__(self, reader: ImageReader) -> None:
-        self.config, self._reader = reader.processor.config, reader
+    def __init__(self, reader: ImageReader, dtype: Literal["float16"] | None = None) -> None:
+        self.config, self._reader, self._asked_dtype = reader.processor.config, reader, dtype
         self._tower: Tower | None = None
         self._in_memory = False  # all of the tower's weights have been read
 
@@ -59,7 +59,7 @@ class ImageEncoder:
         # Checkpoints also carry what inference never reads, such as a pooling head or rotary tables.
         wanted = [name for name, _ in tree_flatten(tower.parameters())]
         tower.load_weights([(name, weights[name]) for name in wanted if name in weights])
-        device.use_fastest_dtype(tower)
+        device.use_fastest_dtype(tower, self._asked_dtype)
         return tower
 
     def cost(self, layout: Layout) -> ImageCost:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ....protocol.commands import Embed, Rerank
-from ....protocol.errors import Fault, RequestError
+from ....protocol.errors import not_finite
 from ....protocol.events import Embedded, Ranked
 from .inputs import Row
 from .model import Outputs, RetrievalModel
@@ -35,7 +35,7 @@ class RetrievalJob:
 
     def record(self, position: int, output: Outputs) -> None:
         if not np.isfinite(output).all():
-            raise RequestError(f"the model's output for {self._name(position)} is not finite", Fault.INTERNAL)
+            raise not_finite(f"the model's output for {self._name(position)}")
         self._outputs[position] = output
 
     def answer(self, normalize: bool) -> Embedded | Ranked:

@@ -32,6 +32,7 @@ class RetrievalModel:
         if reranks and (recipe.pooling or any(stage.kind != "LogitScore" for stage in recipe.stages)):
             raise ValueError("a reranker must be a model for sequence classification, or a language model")
         network = _load_network(recipe, reranks)
+        use_fastest_dtype(network, load.dtype)
         backbone = (
             network if isinstance(network, Encoder | BidirectionalGemma) else Decoder(network, recipe.config)
         )
@@ -93,7 +94,6 @@ def _load_network(recipe: Recipe, reranks: bool) -> Any:
         model_config={"labels": labels},
         get_model_classes=classes,
     )
-    use_fastest_dtype(network)
     return network
 
 

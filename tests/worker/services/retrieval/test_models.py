@@ -156,3 +156,14 @@ def test_an_output_that_is_not_finite_fails_its_request_alone(start, tmp_path):
 def test_what_would_give_wrong_numbers_is_refused_at_load(start, tmp_path, build, kind, cause):
     with pytest.raises(ValueError, match=cause):
         start(build(tmp_path), kind)
+
+
+def test_float16_stays_close_or_names_its_overflow(start, tmp_path):
+    folder = encoder(tmp_path)
+    weights = load_file(folder / "model.safetensors")
+    (table,) = (weight for name, weight in weights.items() if "word_embeddings" in name)
+    table[letters("z")] *= 1e7
+    save_file(weights, folder / "model.safetensors")
+    driver = start(folder, dtype="float16")
+    assert_allclose(driver.embed("hello"), [hidden(folder, "hello").mean(0)], atol=0.02)
+    assert "float16 overflows" in driver.ask(Embed, ["z"]).message

@@ -1,0 +1,19 @@
+import pytest
+
+from mlxd.daemon.cli import doctor
+from mlxd.daemon.config.schema import Config, ModelSettings
+
+
+@pytest.mark.parametrize(
+    ("chip", "dtype", "suggested"),
+    [
+        ("Apple M1", None, True),
+        ("Apple M2 Max", None, True),
+        ("Apple M2 Max", "float16", False),
+        ("Apple M3 Pro", None, False),
+        ("Apple M10", None, False),
+    ],
+)
+def test_float16_is_suggested_only_where_bfloat16_is_emulated(chip, dtype, suggested):
+    findings = doctor._dtype(f"{chip}, 8 cores", Config(defaults=ModelSettings(dtype=dtype)))
+    assert ['dtype = "float16"' in each.message for each in findings] == [True] * suggested

@@ -1,0 +1,97 @@
+"""`dtype = "float16"`: the same reply within rounding, or an error that harms no other request."""
+
+import random
+
+import mlx.core as mx
+import pytest
+
+from mlxd.protocol.commands import Load
+from mlxd.protocol.generation import Chat, Generation, Image, Message
+from mlxd.worker.model import device, loading
+from support import drafters, tiny, vision
+from support.worker import Worker, endless, raw
+
+HUGE = 250  # the token whose embedding float16 cannot hold
+
+
+def rewrite(folder, change=lambda name, weight: weight):
+    weights = mx.load(str(folder / "model.safetensors"))
+    weights = {name: change(name, weight) for name, weight in weights.items()}
+    weights = {name: w.astype(mx.bfloat16) if w.dtype == mx.float32 else w for name, w in weights.items()}
+    mx.eval(weights)
+    mx.save_safetensors(str(folder / "model.safetensors"), weights)
+    return folder
+
+
+def with_huge_token(name, weight):
+    if name.endswith("embed_tokens.weight"):
+        weight[HUGE] = 1e6 * weight[HUGE]
+    return weight
+
+
+def ask(tokens, count):
+    sampling = endless(temperature=0)
+    sampling.logit_bias[HUGE] = -100.0
+    return raw(tokens, count, sampling, top_logprobs=3)
+
+
+def prompt(seed, length):
+    return random.Random(seed).choices(range(HUGE), k=length)
+
+
+@pytest.mark.parametrize("kind", ["full", "recurrent"])
+def test_it_gives_the_reply_of_bfloat16_and_shares_no_cache_or_check(tmp_path, kind):
+    folder, checks = rewrite(tiny.build(kind, tmp_path / "model", bits=8)), tmp_path / "checks"
+    drafter, replies, identities = drafters.dflash2(folder, tmp_path / "drafter"), [], set()
+    for dtype, expected in ((None, mx.bfloat16), ("float16", mx.float16)):
+        with Worker(folder, dtype=dtype, checks_folder=str(checks), draft_folder=str(drafter)) as worker:
+            model = worker.service.model
+            assert model.network.cache_template[0].arrays()[0].dtype == expected
+            assert mx.float16 not in device.weight_dtypes(model.drafters[0].module)
+            replies.append(worker.run(ask(prompt(0, 20), 4)))
+            identities.add(model.identity)
+    assert len(identities) == len(list(checks.iterdir())) == 2
+    usual, cast = replies
+    assert cast.tokens[0] == usual.tokens[0]
+    for ours, theirs in zip(cast.logprobs, usual.logprobs, strict=True):
+        assert ours.logprob == pytest.approx(theirs.logprob, abs=0.15)
+        if ours.token != theirs.token:  # a near-tie fell the other way
+            assert dict(theirs.top)[ours.token] == pytest.approx(theirs.logprob, abs=0.15)
+            break
+
+
+@pytest.mark.parametrize(("kind", "after"), [("full", 1), ("recurrent", 1), ("full", 600)])
+def test_an_overflow_is_an_error_and_spoils_no_cached_prefix(tmp_path, kind, after):
+    folder, shared = rewrite(tiny.build(kind, tmp_path), with_huge_token), prompt(1, 100)
+    with Worker(folder, dtype="float16") as worker:
+        bad, beside = worker.submit(ask([*shared, HUGE, *prompt(2, after)], 5)), worker.run(ask([1, 2], 5))
+        assert "float16 overflows" in bad.failed.message and not bad.choices[0].tokens
+        later = worker.run(ask([*shared, 3], 5))
+        assert len(beside.tokens) == len(later.tokens) == 5
+
+
+def test_a_row_that_overflowed_while_decoding_does_not_harm_the_next_in_its_place(tmp_path):
+    folder = rewrite(tiny.build("full", tmp_path), with_huge_token)
+    with Worker(folder, dtype="float16", speculation=False) as worker:
+        others = [worker.submit(ask(prompt(3, 30), 40))]
+        bad = worker.submit(ask(prompt(4, 28), 40))
+        others.append(worker.submit(ask(prompt(5, 5), 40)))
+        worker.step(8)
+        worker.scheduler.queue.requests[bad.id].params.logit_bias[HUGE] = 100.0
+        worker.drain()
+    assert "float16 overflows" in bad.failed.message and bad.choices[0].tokens[-1] == HUGE
+    assert [len(each.tokens) for each in others] == [40, 40]
+
+
+def test_an_overflow_in_a_tower_is_an_error(tmp_path):
+    folder = vision.build("qwen3-vl", tmp_path)
+    rewrite(folder, lambda name, weight: weight * 1e7 if "patch_embed" in name else weight)
+    message = Message("user", "Why?", images=(Image(vision.encoded(vision.picture(0))),))
+    with Worker(folder, dtype="float16") as worker:
+        assert "float16 overflows" in worker.run(Generation(Chat((message,)), max_tokens=2)).failed.message
+        assert worker.run(Generation(Chat((Message("user", "Why?"),)), max_tokens=2)).tokens
+
+
+def test_gemma_3_keeps_its_own_type(tmp_path):
+    model = loading.load(Load(str(rewrite(vision.build("gemma3", tmp_path))), dtype="float16"))
+    assert mx.float16 not in device.weight_dtypes(model.network.module)
