@@ -10,6 +10,9 @@ import re
 from markdown_it.rules_inline import StateInline
 from markdown_it.rules_inline.emphasis import tokenize
 
+from .typeset import typeset
+
+PIPE = "\ufdd0"  # a noncharacter, which hides a pipe in code or a formula from the table rule
 _ENVIRONMENT = r"(?:align|aligned|equation|gather|multline|split|cases|array|[pbvBV]?matrix)\*?"
 DISPLAY_OPENING = re.compile(rf"\$\$|(?<!\\)\\\[|\\begin\{{{_ENVIRONMENT}\}}")
 # No formula holds its own opening, so a search for an end that never comes stops at the next one.
@@ -19,7 +22,7 @@ FORMULA = re.compile(
          | (?<![A-Za-z0-9/\\^'"+]) (?:                                          # not in a pattern or a word
                \\\( (?:(?!\\\().)+? \\\)
              | \\\[ (?:(?!(?<!\\)\\\[).)+? \\\]
-             | \$ (?!\s) [^$`"\n]+ (?<![\s/:\\]) (?<![^^]\*) \$ (?![A-Za-z0-9_({{])  # not prices or variables
+             | \$ (?!\s) (?:(?!\*\*)[^$`"\n])+ (?<![\s/:\\]) (?<![^^]\*) \$ (?![A-Za-z0-9_({{])  # not $5-$9
            ) (?![\\+{{$])
     """,
     re.VERBOSE | re.DOTALL,
@@ -50,11 +53,14 @@ _CLOSES = re.compile(
 
 
 def formula(state: StateInline, silent: bool) -> bool:
-    if found := FORMULA.match(state.src, state.pos, state.posMax):
-        if not silent:
-            state.push("formula", "", 0).content = found[0]
-        state.pos = found.end()
-    return bool(found)
+    """One that cannot be typeset shows as written, but between single dollar signs it was probably none."""
+    found = FORMULA.match(state.src, state.pos, state.posMax)
+    if not found or (re.match(r"\$[^$]", found[0]) and not typeset(found[0].replace(PIPE, "|"))):
+        return False
+    if not silent:
+        state.push("formula", "", 0).content = found[0]
+    state.pos = found.end()
+    return True
 
 
 def backslash(state: StateInline, silent: bool) -> bool:

@@ -20,7 +20,6 @@ _MAX_BLOCK_DEPTH = 16  # the parser drops what lies deeper than its own limit
 _MAX_DEPTH = 40
 _OPEN_BLOCKS = 2  # a line that is still arriving can join the last block to the one before it
 _CODE_OR_FORMULA = re.compile(rf"`[^`]*` | {inline.FORMULA.pattern}", re.VERBOSE)
-_PIPE = "\ufdd0"  # a noncharacter, which hides a pipe in code or a formula from the table rule
 
 
 class Parsed(Struct):
@@ -33,7 +32,7 @@ class Parsed(Struct):
 
 def parse(text: str) -> Parsed:
     lines = re.split(r"\r\n?|\n", text)
-    hidden = (_CODE_OR_FORMULA.sub(lambda span: span[0].replace("|", _PIPE), line) for line in lines)
+    hidden = (_CODE_OR_FORMULA.sub(lambda span: span[0].replace("|", inline.PIPE), line) for line in lines)
     tokens = _PARSER.parse("\n".join(hidden))
     root = Element("", {}, [])
     _build(tokens, [root])
@@ -97,7 +96,7 @@ def _link(token: Token, address: str, children: list[Element | str]) -> Element:
 
 
 def _shown(text: str) -> str:
-    return text.replace(_PIPE, "|")
+    return text.replace(inline.PIPE, "|")
 
 
 def _formula_lines(state: StateBlock, start: int, end: int, silent: bool) -> bool:

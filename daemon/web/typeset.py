@@ -66,6 +66,7 @@ def _colour(kind: tuple[str, ...]) -> str | None:
     return next((name for name, kinds in _COLOURS.items() if any(kind in each for each in kinds)), None)
 
 
+@lru_cache(256)  # a paragraph is parsed again for each part of it that arrives
 def typeset(formula: str) -> Element | None:
     """Takes a formula with its delimiters. None where typesetting would lose or garble a part of it."""
     latex = formula if formula.startswith("\\begin") else re.sub(r"\A(\$\$?|\\.)|(\$\$?|\\.)\Z", "", formula)
