@@ -211,7 +211,7 @@ def test_drafts_hold_on_a_held_out_curve(curve, acceptance):
 
 @pytest.mark.parametrize("name", HEURISTICS)
 def test_each_heuristic_that_the_simulator_switches_off_exists(name):
-    assert resolve_name(f"mlxd.worker.{HEURISTICS[name].target}") != HEURISTICS[name].off
+    assert resolve_name(f"mlxd.worker.engine.{HEURISTICS[name].target}") != HEURISTICS[name].off
 
 
 def test_a_drafter_that_has_become_right_is_used_again():
