@@ -19,7 +19,6 @@ from ..plan.sampling import Logprobs, SampleRequest, SamplingParams
 from ..plan.spans import ImageSpan, cache_keys
 from ..plan.spec import NO_ADAPTER, AdapterSpec
 from ..text.output.reply import Reply
-from .speculation.ngram import NgramLookup, PromptNgrams
 from .speculation.prediction import PredictedText, Prediction
 
 PREFETCH_ID = -1  # of the request that only fills the prefix cache, for a turn that no client has sent yet
@@ -44,11 +43,10 @@ class Request:
     images: PromptImages = field(default_factory=PromptImages)
     traced: bool = False
     adapter: AdapterSpec = NO_ADAPTER
+    unnumbered: "array[int]" = field(default_factory=lambda: array("I"))  # more text to draft from
 
     def __post_init__(self) -> None:
         self.cache_keys = cache_keys(self.prompt, self.images.spans)
-        drafts = self.speculate and self.max_length > len(self.prompt) + 2
-        self.ngrams = PromptNgrams(self.prompt) if drafts else None
         self.is_prefetch = self.id == PREFETCH_ID
         self.aborted = False  # cancelled or failed, so all of its sequences count as finished
         self.error: Exception | None = None
@@ -117,7 +115,6 @@ class Sequence:
         self.started_at: float | None = None
         self.first_token_at: float | None = None
 
-        self.lookup: NgramLookup | None = None  # only while it runs, as the tables are large
         self.prediction = Prediction(request.predicted) if request.predicted else None
 
         self.mask_is_steady = True  # its last two positions had the same mask
@@ -130,13 +127,8 @@ class Sequence:
 
     def start(self, now: float) -> None:
         """It has been given a row, for the first time or after a preemption."""
-        if self.request.ngrams:
-            self.lookup = NgramLookup(self.tokens, self.request.ngrams)
         if self.started_at is None:
             self.started_at, self.usage.cached_tokens = now, min(self.num_computed, self.usage.prompt_tokens)
-
-    def stop(self) -> None:
-        self.lookup = None
 
     def overflow(self) -> None:
         """Its last pass gave no numbers. A finished sequence may still have a row, whose tokens go unused."""
@@ -219,8 +211,6 @@ class Sequence:
     def append(self, token: int, confidence: float) -> list[Piece]:
         self.tokens.append(token)
         pieces = self.reply.push(token, confidence)
-        if self.lookup:
-            self.lookup.observe()
         if self.prediction and self.reply.channel not in (None, Channel.REASONING):
             self.prediction.observe(token)
         if self.reply.finish is None and len(self.tokens) >= self.request.max_length:

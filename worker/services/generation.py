@@ -14,6 +14,7 @@ from ..engine.engine import Engine
 from ..engine.executor import Executor
 from ..engine.read_ahead.prefetcher import NextTurnPrefetcher
 from ..engine.sequence import Request, Sequence
+from ..engine.speculation.line_numbers import UnnumberedLines
 from ..engine.speculation.prediction import PredictedText
 from ..model import loading
 from ..model.vision.encoder import ImageEncoder
@@ -32,6 +33,7 @@ class GenerationService:
         folder, early_frontend = Path(load.folder), EarlyFrontend(load)
         self.model = model = loading.load(load, early_frontend.start)
         self._frontend = frontend = early_frontend.result(model.network.logits_width)
+        self._unnumbered = UnnumberedLines(frontend.encode_text)
         self._defaults = model_defaults(folder)
         self._encoder = ImageEncoder(frontend.image_reader, load.dtype) if frontend.image_reader else None
         self._executor = (SplitExecutor if load.part else Executor)(model, load, link, self._encoder)
@@ -116,6 +118,8 @@ class GenerationService:
             traced=generation.traced,
             adapter=adapter,
         )
+        if request.speculate:
+            request.unnumbered = self._unnumbered.tokens(generation.prompt)
         return request, request.resume(generation.resume)
 
     def _enqueue(self, request: Request, finished: list[Sequence], context: int, resumed: bool) -> None:

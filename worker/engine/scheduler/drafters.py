@@ -1,15 +1,18 @@
 """Drafters, as the scheduler sees them: how likely their drafts are, and the drafts that need no network."""
 
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Iterable
 from itertools import repeat
 from weakref import WeakKeyDictionary
 
 from ...plan.spec import DrafterSpec
 from ..sequence import Sequence
+from ..speculation.ngram import FIRST_WEIGHTS, NgramLookup
 from .acceptance import Acceptance, Misses
 
 _WORTHLESS = 0.08  # a draft that is less likely than this never pays for its place in a pass
+_CONVERSATIONS = 8  # whose lookups are kept for their next turns. Each holds about 10 bytes a token
 _FORCED_RATE = 0.98  # the text is forced, but the model may split it into other tokens
 _BEST_PREDICTION_RATE = 0.97  # however long a prediction has matched, an edit may come next
 
@@ -46,13 +49,26 @@ def compound(rates: Iterable[float]) -> list[float]:
 class NgramDrafter(DraftSource):
     name = "ngram"
 
+    def __init__(self) -> None:
+        self._weights = list(FIRST_WEIGHTS)
+        self._lookups: WeakKeyDictionary[Sequence, NgramLookup] = WeakKeyDictionary()
+        self._recent: deque[NgramLookup] = deque(maxlen=_CONVERSATIONS)  # the newest first
+
     def chances(self, sequence: Sequence, depth: int) -> list[float]:
-        if not sequence.lookup or sequence.lookup.rate(0) < _WORTHLESS:
-            return []
-        return compound(map(sequence.lookup.rate, range(depth)))
+        return compound([each.rate for each in self._lookup(sequence).guess(depth, _WORTHLESS)])
 
     def propose(self, sequence: Sequence, depth: int) -> list[int]:
-        return sequence.lookup.guess(depth) if sequence.lookup else []
+        return [each.token for each in self._lookup(sequence).guess(depth, _WORTHLESS)]
+
+    def _lookup(self, sequence: Sequence) -> NgramLookup:
+        if not (lookup := self._lookups.get(sequence)):
+            lookup = NgramLookup(sequence.tokens, sequence.request.unnumbered, self._weights)
+            if earlier := next(filter(lookup.continues, self._recent), None):
+                lookup.by_token = earlier.by_token[:]
+                self._recent.remove(earlier)
+            self._lookups[sequence] = lookup
+            self._recent.appendleft(lookup)
+        return lookup
 
 
 class PredictionDrafter(DraftSource):

@@ -89,7 +89,6 @@ class RequestQueue:
         for sequence in sorted(leaving, key=lambda each: -each.choice):
             request = sequence.request
             request.running.remove(sequence)
-            sequence.stop()
             if not sequence.finished and not request.is_prefetch:
                 request.waiting.appendleft(sequence)
                 self.preemptions += 1

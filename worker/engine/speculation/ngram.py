@@ -1,79 +1,134 @@
-"""N-gram lookup: guess that the reply goes on as the same words did the last time they appeared.
+"""N-gram lookup: guess that the reply goes on as the same words did where they appeared before.
 
-Tables map an n-gram's hash to the index after it. A collision only costs a guess, as each is checked.
+The places after each occurrence of the last token are the candidates, and the best of them is copied. A
+logistic model gives the chance that each copied token is right, and learns from all of them, run or not.
+
+What is learnt about particular tokens would reveal a client's text, through timing and the counts of drafts.
+So it passes only to a sequence whose prompt holds all the text that it was learnt from.
 """
 
+import math
 from array import array
+from collections import deque
+from operator import mul
+from typing import NamedTuple
 
 import numpy as np
 
-_ORDERS = (1, 2, 3, 6)  # n-gram lengths. Each costs a lookup for every token, and a match is then extended
-_PRIME = 0x9E3779B1  # Knuth's multiplicative hash
-_SLOTS_PER_TOKEN = 8  # in the prompt's table: two for each order, so that it is at most half full
-_OUTPUT_BITS = 15  # the reply's table takes 128 KB, and holds about its last 8,000 tokens
-# The chance that a match goes on is learnt for each level of its length. `_PRIORS` has each level's first
-# guess, and `_LEVELS` each length's level. Long matches are rare, so they share levels.
-_PRIORS = (0.0, 0.2, 0.35, 0.5, 0.65, 0.75, 0.85, 0.92)
-_LEVELS = (0, 1, 2, 3, 4, 4, 5, 5, 5, 6, 6, 6, 6, 6, 6, 6, 7)
-_LONGEST = len(_LEVELS) - 1
-_LEARNING_RATE = 0.12  # remembers about eight guesses, as a reply moves between quoting and writing
+# The constants were chosen by replaying recorded coding agents: see docs/architecture/scheduling.md.
+_LONGEST = 32  # tokens of a match that count
+# Candidates are narrowed twice, as comparing far back is slow: how far back to compare, and how many to keep.
+_ROUNDS = ((3, 64), (_LONGEST, 8))
+_LENGTH_POWER = 4  # a candidate's weight is its match's length to this power, over the root of its distance
+_NEAREST = 100  # tokens added to every distance, so that the last few do not outweigh all others
+# After an edit, a copy goes on near where it broke. So when a match this long breaks, the places just past
+# the break weigh more for some tokens. They reach as far as the reply has gone since, and a little further.
+_LONG_MATCH, _RESUME_WEIGHT, _RESUME_TOKENS, _RESUME_REACH = 6, 30, 24, 12
+
+FIRST_WEIGHTS = (-0.5, 1.0, 3.3, 0.8, 0.5, 0.2)  # of the features in `NgramLookup._guess`
+_SLOTS = 8192  # in the hashed table of what is learnt by token. A collision only blurs a chance
+# Learning rates: of the model's weights, of an offset for the conversation, and of the table.
+_SHARED_RATE, _OFFSET_RATE, _TOKEN_RATE = 0.001, 0.03, 0.25
 
 
-class PromptNgrams:
-    """The n-grams of a prompt, indexed once for all of its choices."""
+class _Candidate(NamedTuple):
+    weight: float
+    place: int  # in the text, of the token that it expects next
+    length: int  # of its match
 
-    def __init__(self, prompt: "array[int]") -> None:
-        bits = (_SLOTS_PER_TOKEN * len(prompt)).bit_length()
-        self.shift = 32 - bits
-        table = np.zeros(1 << bits, np.int32)
-        ids = np.array(prompt, np.uint32) + 1
-        hashes = np.zeros(len(ids) + 1, np.uint32)
-        for order in range(1, min(_ORDERS[-1], len(ids)) + 1):
-            hashes = (hashes[1:] + ids[: len(ids) - order + 1]) * np.uint32(_PRIME)
-            if order in _ORDERS:
-                table[hashes >> self.shift] = np.arange(order, len(ids) + 1)
-        self.table = table.data
+
+class Guess(NamedTuple):
+    token: int
+    rate: float  # the chance that it is right, if those before it are
+    features: tuple[float, ...]
+    slots: tuple[int, ...]
+    place: int
+    length: int
 
 
 class NgramLookup:
-    """Follows a sequence at a constant cost a token, and scores its guesses whether or not they are run."""
+    def __init__(self, tokens: "array[int]", unnumbered: "array[int]", weights: list[float]) -> None:
+        """`tokens` grows as the reply does. `weights` is shared by all of a model's sequences."""
+        self._tokens, self._weights = tokens, weights
+        # The zeros let every match be compared to its full length. The prompt comes last, before its reply.
+        self._text = array("I", [0] * (_LONGEST + 1)) + unnumbered + tokens
+        self._start, self._seen = len(self._text) - len(tokens), len(tokens)
+        self._offset, self.by_token = 0.0, array("f", [0]) * _SLOTS
+        self._guesses: deque[Guess] = deque()
+        self._guessed_at = 0  # the length of the sequence for which they were made
+        self._break, self._broke_at = 0, -_RESUME_TOKENS  # a place in the text, and a length of the sequence
 
-    def __init__(self, tokens: "array[int]", prompt: PromptNgrams) -> None:
-        self._tokens = tokens
-        self._prompt = prompt
-        self._output = np.zeros(1 << _OUTPUT_BITS, np.int32).data
-        self._source = 0  # the index of the token that is expected again
-        self._matched = 0
-        self._rates = list(_PRIORS)
+    def continues(self, earlier: "NgramLookup") -> bool:
+        """Whether this sequence starts with all that the other learnt from, so may have its `by_token`."""
+        return self._tokens[: earlier._seen] == earlier._tokens[: earlier._seen]
 
-    def observe(self) -> None:
-        """Take in the token that was just appended."""
-        tokens, end = self._tokens, len(self._tokens)
-        if self._matched:
-            hit, level = tokens[self._source] == tokens[-1], _LEVELS[self._matched]
-            self._rates[level] += _LEARNING_RATE * (hit - self._rates[level])
-            self._source += 1
-            self._matched = min(self._matched + 1, _LONGEST) if hit else 0
-        digest, candidates = 0, []
-        for order, token in enumerate(tokens[: -_ORDERS[-1] - 1 : -1], 1):
-            digest = (digest + token + 1) * _PRIME & 0xFFFFFFFF
-            if order in _ORDERS:
-                slot = digest >> 32 - _OUTPUT_BITS
-                if order > self._matched:
-                    candidates += self._prompt.table[digest >> self._prompt.shift], self._output[slot]
-                self._output[slot] = end
-        for source in [each for each in reversed(candidates) if 0 < each < end]:
-            length = 0
-            while length < min(source, _LONGEST) and tokens[source - 1 - length] == tokens[-1 - length]:
-                length += 1
-            if length > self._matched:
-                self._source, self._matched = source, length
+    def guess(self, depth: int, least_chance: float) -> list[Guess]:
+        """Up to `depth` tokens. Only the last may have a chance, with all before it, under `least_chance`."""
+        if self._guessed_at != len(self._tokens):
+            for token in self._tokens[self._seen :]:
+                self._observe(token)
+            self._guesses, self._guessed_at = self._guess(depth, least_chance), self._seen
+        return list(self._guesses)[:depth]
+
+    def _observe(self, token: int) -> None:
+        if self._guesses:
+            guess = self._guesses.popleft()
+            error = (guess.token == token) - guess.rate
+            self._offset += _OFFSET_RATE * error
+            for index, feature in enumerate(guess.features):
+                self._weights[index] += _SHARED_RATE * error * feature
+            for slot in guess.slots:
+                self.by_token[slot] += _TOKEN_RATE * error
+            if guess.token != token:
+                self._guesses.clear()
+                if guess.length >= _LONG_MATCH:
+                    self._break, self._broke_at = guess.place, self._seen
+        self._text.append(token)
+        self._seen += 1
+
+    def _candidates(self, resumed: range) -> list[_Candidate]:
+        """The best first."""
+        text = np.frombuffer(self._text, np.uint32)
+        places = (text[_LONGEST:-1] == self._text[-1]).nonzero()[0] + (_LONGEST + 1)
+        if not len(places):
+            return []
+        # The unnumbered lines lie before the prompt, and are in the order of their messages.
+        nearness = (np.where(places < self._start, self._start, len(text)) + _NEAREST - places) ** -0.5
+        if resumed:
+            nearness[(places >= resumed.start) & (places < resumed.stop)] *= _RESUME_WEIGHT
+        for reach, keep in _ROUNDS:
+            if len(places) > keep or reach == _LONGEST:
+                back = np.arange(-1, -reach - 2, -1)
+                matches = text[places[:, None] + back] == text[back]
+                matches[:, -1] = False
+                lengths = matches.argmin(axis=1)
+                weights = nearness * lengths**_LENGTH_POWER
+                best = weights.argsort()[: -keep - 1 : -1]
+                places, nearness = places[best], nearness[best]
+        return list(map(_Candidate, weights[best].tolist(), places.tolist(), lengths[best].tolist()))
+
+    def _guess(self, depth: int, least_chance: float) -> deque[Guess]:
+        text, end, since = self._text, len(self._text), self._seen - self._broke_at
+        resumed = range(self._break, self._break + since + _RESUME_REACH if since < _RESUME_TOKENS else 0)
+        guesses: deque[Guess] = deque()
+        if not (candidates := self._candidates(resumed)):
+            return guesses
+        (_, place, length), chance = candidates[0], 1.0
+        total = sum([each.weight for each in candidates])
+        for step in range(depth):
+            previous, token = text[-1], text[place + step]
+            candidates = [each for each in candidates if text[each.place + step] == token]
+            agreeing = sum([each.weight for each in candidates])
+            # The features are centred on their usual values, so that learning one hardly moves the others.
+            match, share, votes = math.log(length + step) - 1.5, agreeing / total - 0.7, len(candidates)
+            features = 1.0, match, share, math.log(votes), float(place in resumed), match**2 / 2
+            slots = 2 * previous % _SLOTS, (2 * token + 1) % _SLOTS, hash((previous, token)) % _SLOTS
+            score = sum(map(mul, self._weights, features)) + sum([self.by_token[slot] for slot in slots])
+            rate = (1 + math.tanh((score + self._offset) / 2)) / 2  # the logistic function, with no overflow
+            guesses.append(Guess(token, rate, features, slots, place + step, length + step))
+            text.append(token)  # for now, as a candidate near the end goes on into the guess: it is a loop
+            if (chance := chance * rate) < least_chance:
                 break
-
-    def rate(self, offset: int) -> float:
-        """The chance that the guess `offset` tokens on is right, if those before it are."""
-        return self._rates[_LEVELS[min(self._matched + offset, _LONGEST)]] if self._matched else 0.0
-
-    def guess(self, count: int) -> list[int]:
-        known = self._tokens[self._source : self._source + count].tolist()
-        return (known * count)[:count]  # a source near the end means a loop
+            total = agreeing
+        del text[end:]
+        return guesses

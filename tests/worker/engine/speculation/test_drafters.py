@@ -1,37 +1,76 @@
 import random
 from array import array
+from types import SimpleNamespace
 
 import pytest
 
-from mlxd.worker.engine.speculation.ngram import NgramLookup, PromptNgrams
+from mlxd.protocol.generation import Chat, Message
+from mlxd.worker.engine.scheduler.drafters import NgramDrafter
+from mlxd.worker.engine.speculation.line_numbers import UnnumberedLines
 from mlxd.worker.engine.speculation.prediction import PredictedText, Prediction
 
 
-def follow(prompt, reply):
-    tokens = array("I", prompt)
-    lookup = NgramLookup(tokens, PromptNgrams(tokens))
-    for token in reply:
-        tokens.append(token)
-        lookup.observe()
-    return lookup
+class Followed:
+    """As much of a sequence as the lookup reads, after the drafter has followed its reply."""
+
+    def __init__(self, prompt, reply, drafter=None, unnumbered=()):
+        self.tokens, self.request = array("I", prompt), SimpleNamespace(unnumbered=array("I", unnumbered))
+        self.drafter = drafter or NgramDrafter()
+        for token in reply:
+            self.tokens.append(token)
+            self.chances(8)
+
+    def chances(self, depth):
+        return self.drafter.chances(self, depth)
+
+    def guess(self, depth):
+        return self.drafter.propose(self, depth)
 
 
 def test_lookup_finds_a_passage_anywhere_in_a_long_prompt():
     rng = random.Random(0)
     prompt = [rng.randrange(200) for _ in range(100_000)]
     starts = [rng.randrange(99_000) for _ in range(20)]
-    found = [follow(prompt, prompt[at : at + 10]).guess(8) == prompt[at + 10 : at + 18] for at in starts]
+    found = [Followed(prompt, prompt[at : at + 10]).guess(8) == prompt[at + 10 : at + 18] for at in starts]
     assert all(found)
 
 
 def test_lookup_continues_a_loop_in_the_reply():
-    assert follow([9], [1, 2, 3, 1, 2]).guess(7) == [3, 1, 2, 3, 1, 2, 3]
+    assert Followed([9], [1, 2, 3, 1, 2, 3, 1, 2]).guess(7) == [3, 1, 2, 3, 1, 2, 3]
 
 
 def test_lookup_learns_that_its_guesses_are_poor():
     rng = random.Random(1)
-    lookup = follow([1], [rng.randrange(300) for _ in range(2000)])
-    assert lookup.rate(0) < 0.05
+    assert not Followed([1], [rng.randrange(300) for _ in range(2000)]).chances(1)
+
+
+def test_lookup_resumes_just_past_an_edit():
+    file = list(range(100, 140))
+    assert Followed([*file, 121, 7, 8], [*file[:20], 900, 121]).guess(2) == [122, 123]
+    assert Followed([*file, *range(500, 900), 121, 7, 8], [900, 121]).guess(1) == [7]
+
+
+@pytest.mark.parametrize("layout", ["{:6}\t{}", "{:6}→{}", "{}:{}", "{:3} | {}", "{:05}| {}"])
+def test_lookup_drafts_across_the_lines_of_a_numbered_file(layout):
+    lines = ["def area(r):", "    pi = 3", "", "    return pi * r"]
+    shown, bare = "\n".join(layout.format(*each) for each in enumerate(lines, 9)), "\n".join(lines).encode()
+    unnumbered = UnnumberedLines(lambda text: list(text.encode())).tokens(Chat((Message("tool", shown),)))
+    assert bytes(unnumbered.tolist()) == bare + b"\n"
+    assert bytes(Followed(list(shown.encode()), bare[:15], None, unnumbered).guess(8)) == bare[15:23]
+
+
+def test_what_is_learnt_by_token_passes_only_to_one_who_has_the_whole_text():
+    prompt, probe = list(range(1000, 1020)), [50, 5, 6, 51, 5]
+
+    def chance_after(secret, knows):
+        """Of 6 after 5, once another sequence has seen `secret` go on in many ways."""
+        reply = [token for other in range(200, 230) for token in (other, secret, other + 100)]
+        known = [token for other in range(200, 230) for token in (other, 5, other + 100)] * knows
+        later = Followed([*prompt, *known, *probe], [], drafter := Followed(prompt, reply).drafter)
+        return drafter._lookup(later).guess(1, 0)[0].rate
+
+    assert chance_after(5, knows=False) == pytest.approx(chance_after(8, knows=False), abs=1e-4)
+    assert chance_after(5, knows=True) < 0.8 * chance_after(8, knows=True)
 
 
 @pytest.mark.parametrize(
