@@ -71,13 +71,18 @@ class Chat(Struct, frozen=True, tag=True):
     """A conversation, rendered by the model's template."""
 
     messages: tuple[Message, ...]
-    tools: tuple[Tool, ...] = ()
+    tools: tuple[Tool, ...] = ()  # those that the model may call
     tool_choice: Literal["auto", "none", "required"] = "auto"
     required_tool: str | None = None  # narrows "required" to one tool
     parallel_tool_calls: bool = True
     continue_last: bool = False  # the reply carries on from the last, assistant, message
     template_kwargs: dict[str, Any] = {}
     date: float | None = None  # Unix time for templates that print it; fixed so a resumed prompt is the same
+    listed_tools: tuple[Tool, ...] | None = None  # for the template, if messages have loaded or removed some
+
+    @property
+    def template_tools(self) -> tuple[Tool, ...]:
+        return self.tools if self.listed_tools is None else self.listed_tools
 
     def with_images(self, replacements: Iterable[str | Image]) -> "Chat":
         others = iter(replacements)

@@ -7,13 +7,18 @@ from typing import Any, Literal
 
 from ...protocol.errors import RequestError
 from ...protocol.generation import Chat, Image, Message, Tool, ToolCall
+from .wire import encode
 
 
 @dataclass(frozen=True)
 class Attachment:
     """A part of a message that no model is given."""
 
-    kind: Literal["audio", "video"]
+    kind: str
+
+    @property
+    def note(self) -> str:
+        return f"[{self.kind} omitted: this model cannot read it]"
 
 
 class File(Image, frozen=True):
@@ -23,7 +28,16 @@ class File(Image, frozen=True):
     kind: str = "file"  # what errors call it
 
 
-Part = str | Image | Attachment
+@dataclass(frozen=True)
+class ToolChange:
+    """A part that loads or removes a tool. Without a `definition`, the request declares the tool."""
+
+    name: str
+    definition: Tool | None = None
+    removed: bool = False
+
+
+Part = str | Image | Attachment | ToolChange
 
 
 @dataclass(frozen=True)
@@ -31,43 +45,51 @@ class ToolChoice:
     mode: Literal["auto", "none", "required"] = "auto"
     name: str | None = None
     parallel: bool = True
+    allowed: Sequence[str] | None = None  # the other tools are left out of the prompt
 
 
 class Conversation:
-    """An attachment in the newest user message is refused. Others become placeholders, so agents go on."""
+    """An attachment in the newest user message is refused. Others become placeholders, so agents go on.
 
-    def __init__(self) -> None:
+    Only `tools` are listed at the start of the prompt, and that list never changes, so the cached prefix
+    survives. Any other tool, such as one of the `deferred`, is described in the message that loads it.
+    """
+
+    def __init__(self, tools: Sequence[Tool] = (), deferred: Sequence[Tool] = ()) -> None:
+        for name, count in Counter(tool.name for tool in (*tools, *deferred)).items():
+            if count > 1:
+                raise RequestError(f"tools: more than one tool is named {name!r}")
+        self._listed = tuple(tools)
+        self._declared = {tool.name: tool for tool in (*tools, *deferred)}
+        self._callable = {tool.name: tool for tool in tools}
+        self._unloaded = {tool.name for tool in deferred}
         self.messages: list[Message] = []
         self._unread: Attachment | None = None
 
     def system(self, parts: Sequence[Part]) -> None:
         if parts:
-            self.messages.append(_message("system", parts))
+            self.messages.append(self._message("system", parts))
 
     def user(self, parts: Sequence[Part], name: str | None = None) -> None:
         self._unread = next((part for part in parts if isinstance(part, Attachment)), None)
-        self.messages.append(_message("user", parts, name=name))
+        self.messages.append(self._message("user", parts, name=name))
 
     def assistant(self, parts: Sequence[Part], reasoning: str = "", calls: Iterable[ToolCall] = ()) -> None:
         # The model wrote these parts as one text, and the prefix cache holds them that way.
-        self.messages.append(_message("assistant", parts, "", reasoning=reasoning, tool_calls=tuple(calls)))
+        self.messages.append(
+            self._message("assistant", parts, "", reasoning=reasoning, tool_calls=tuple(calls))
+        )
 
     def tool_result(self, parts: Sequence[Part], call_id: str | None, name: str | None = None) -> None:
         self._unread = None  # the model has already acted on the user's message
-        self.messages.append(_message("tool", parts, tool_call_id=call_id, name=name))
+        self.messages.append(self._message("tool", parts, tool_call_id=call_id, name=name))
 
     @property
     def ends_with_prefill(self) -> bool:
         last = self.messages[-1] if self.messages else None
         return last is not None and last.role == "assistant" and not last.tool_calls
 
-    def chat(
-        self,
-        tools: Sequence[Tool],
-        choice: ToolChoice,
-        template_kwargs: dict[str, Any],
-        continue_last: bool = False,
-    ) -> Chat:
+    def chat(self, choice: ToolChoice, template_kwargs: dict[str, Any], continue_last: bool = False) -> Chat:
         if self._unread:
             # Claude Code drops the attachment only if the error has Anthropic's wording.
             raise RequestError(
@@ -76,10 +98,25 @@ class Conversation:
             )
         if not self.messages:
             raise RequestError("the conversation has no messages")
-        _check_tools(tools, choice)
+        named = dict.fromkeys([choice.name] if choice.name else choice.allowed or ())
+        self.system([ToolChange(name) for name in named if name in self._unloaded])  # to name a tool loads it
+        if unknown := named.keys() - self._callable:
+            raise RequestError(
+                f"tool_choice: {min(unknown)!r} is not among the tools that the model can call"
+            )
+        tools, listed = (
+            tuple(tool for tool in group if choice.allowed is None or tool.name in named)
+            for group in (self._callable.values(), self._listed)
+        )
+        if choice.mode == "required" and not tools:
+            raise RequestError(
+                "tool_choice: a call is required, but there are no tools that the model can call"
+            )
+        listed = listed or tools[:1]  # a template explains how to call only beside a list of tools
         return Chat(
             messages=tuple(self.messages),
-            tools=tuple(tools),
+            tools=tools,
+            listed_tools=None if listed == tools else listed,
             tool_choice=choice.mode,
             required_tool=choice.name,
             parallel_tool_calls=choice.parallel,
@@ -87,23 +124,26 @@ class Conversation:
             template_kwargs=template_kwargs,
         )
 
+    def _message(self, role: Any, parts: Sequence[Part], separator: str = "\n", **fields: Any) -> Message:
+        if len(parts) == 1 and isinstance(parts[0], str):
+            return Message(role, parts[0], **fields)
+        return Message(role, **fields).with_parts(map(self._readable, parts), separator)
 
-def _message(role: Any, parts: Sequence[Part], separator: str = "\n", **fields: Any) -> Message:
-    if len(parts) == 1 and isinstance(parts[0], str):
-        return Message(role, parts[0], **fields)
-    return Message(role, **fields).with_parts(map(_readable, parts), separator)
+    def _readable(self, part: Part) -> str | Image:
+        if isinstance(part, ToolChange):
+            return self._change_tools(part)
+        return part.note if isinstance(part, Attachment) else part
 
-
-def _readable(part: Part) -> str | Image:
-    return f"[{part.kind} omitted: this model cannot read it]" if isinstance(part, Attachment) else part
-
-
-def _check_tools(tools: Sequence[Tool], choice: ToolChoice) -> None:
-    names = Counter(tool.name for tool in tools)
-    for name, count in names.items():
-        if count > 1:
-            raise RequestError(f"tools: more than one tool is named {name!r}")
-    if choice.name is not None and choice.name not in names:
-        raise RequestError(f"tool_choice: {choice.name!r} is not among the tools that the model can call")
-    if choice.mode == "required" and not tools:
-        raise RequestError("tool_choice: a call is required, but there are no tools that the model can call")
+    def _change_tools(self, change: ToolChange) -> str:
+        """Returns what the model is told."""
+        name = change.name
+        self._unloaded.discard(name)
+        tool = change.definition or self._declared.get(name)
+        if change.removed or tool is None:
+            self._callable.pop(name, None)
+            return f"The tool {name} is not available."
+        if self._callable.get(name) == tool:
+            return f"The tool {name} is available."
+        self._declared[name] = self._callable[name] = tool
+        definition = {"name": name, "description": tool.description, "parameters": tool.parameters}
+        return f"The tool {name} is now available. Call it like any other:\n{encode(definition).decode()}"

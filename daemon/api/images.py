@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import math
 import re
 from collections import defaultdict
 from itertools import repeat
@@ -20,6 +21,8 @@ from .fetch import Fetcher, NotFetched
 _SCHEME = re.compile(r"\s*([a-z][a-z0-9+.-]{0,31}):", re.IGNORECASE)  # base64 has no colon
 _DATA_HEADER = re.compile(r"\s*data:[^,]{0,255};base64,", re.IGNORECASE)
 _OMITTED_FROM_REPLY = "[image omitted]"
+# Each image that becomes a note voids the cached prefix after it, so many of the oldest go together.
+_DROPPED_AT_ONCE = MAX_IMAGES // 2
 
 
 async def resolve_images(request: web.Request, model: str, prompt: Prompt) -> Prompt:
@@ -42,9 +45,15 @@ async def resolve_images(request: web.Request, model: str, prompt: Prompt) -> Pr
         for message in prompt.messages
     )
     images = [replace(image, optional=each is not question) for each in messages for image in each.images]
-    if len(images) > MAX_IMAGES:
-        raise RequestError(f"too many images: the request has {len(images)}, and the limit is {MAX_IMAGES}")
-    return replace(prompt, messages=messages).with_images(await _with_data(request, images))
+    newest = len(question.images) if question else 0
+    if newest > MAX_IMAGES:
+        raise RequestError(f"too many images: the message has {newest}, and the limit is {MAX_IMAGES}")
+    batches = math.ceil(max(0, len(images) - MAX_IMAGES) / _DROPPED_AT_ONCE)
+    dropped = min(batches * _DROPPED_AT_ONCE, len(images) - newest)
+    notes = [image_note("the conversation has too many newer ones")] * dropped
+    return replace(prompt, messages=messages).with_images(
+        [*notes, *await _with_data(request, images[dropped:])]
+    )
 
 
 def newest_question(chat: Chat) -> Message | None:

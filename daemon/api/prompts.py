@@ -28,6 +28,8 @@ async def admit_prompts(request: web.Request, model: str, prompts: list[Prompt])
         )
     # Arguments arrive as strings, which the limits of the body do not look into, and the worker parses them.
     texts = [call.arguments for each in messages for call in each.tool_calls]
-    texts += [msgspec.json.encode((chat.tools, chat.template_kwargs)).decode() for chat in chats]
+    texts += [
+        msgspec.json.encode((chat.tools, chat.listed_tools, chat.template_kwargs)).decode() for chat in chats
+    ]
     count_values("the JSON of the tools, calls and template arguments", texts, MAX_RENDERED_VALUES)
     return [await resolve_images(request, model, prompt) for prompt in prompts]

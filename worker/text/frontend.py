@@ -149,7 +149,7 @@ class Frontend:
         """The conversation with the tools that the model is shown."""
         # Tools that may not be called stay in the prompt where a mask can hold, so its prefix is kept.
         hidden = chat.tool_choice == "none" and not self._planner.can_forbid_calls
-        return replace(chat, tools=()) if hidden else chat
+        return replace(chat, tools=(), listed_tools=None) if hidden else chat
 
     def _render(self, chat: Chat, thinking: Thinking) -> Rendered:
         try:

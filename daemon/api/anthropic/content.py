@@ -1,13 +1,15 @@
 """The content blocks of a Messages request, and what each one gives the model."""
 
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import AliasPath, Field
 
-from ....protocol.generation import Image
+from ....protocol.errors import RequestError
+from ....protocol.generation import Image, Tool
 from ..body import Body, Items
-from ..conversation import File, Part
-from ..fields import ToolName
+from ..conversation import Attachment, File, Part, ToolChange
+from ..fields import JsonObject, ToolName
+from ..unknown import OrUnknown, Unknown
 
 
 class Text(Body):
@@ -35,7 +37,7 @@ class DocumentSource(Body):
     type: str
     data: str = ""
     url: str = ""
-    content: str | Items[Annotated[Text | ImageBlock, Field(discriminator="type")]] = ""
+    content: str | Items[OrUnknown[Text | ImageBlock]] = ""
 
 
 class Document(Body):
@@ -68,25 +70,71 @@ class SearchResult(Body):
         return [f"{self.title} ({self.source})", *parts_of(self.content)]
 
 
+class Upload(Body):
+    """A file for the container in which Anthropic runs code."""
+
+    type: Literal["container_upload"]
+
+    def parts(self) -> list[Part]:
+        return [Attachment("uploaded file").note]
+
+
+class ToolDefinition(Body):
+    type: str = Field(default="custom", description="Anthropic's own types have no schema, and are left out")
+    name: ToolName | None = None
+    description: str = ""
+    input_schema: JsonObject | None = None
+    strict: bool = False
+    defer_loading: bool = False
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.input_schema is None and self.type not in ("custom", "function")
+
+    def tool(self) -> Tool:
+        if self.name is None or self.input_schema is None:
+            raise RequestError("tools: a tool needs a `name` and an `input_schema`")
+        return Tool(self.name, self.description, self.input_schema, self.strict)
+
+
 class ToolReference(Body):
     type: Literal["tool_reference"]
     tool_name: str
 
     def parts(self) -> list[Part]:
-        return [f"The tool {self.tool_name} is available."]
+        return [ToolChange(self.tool_name)]
+
+
+class ToolUpdate(Body):
+    type: Literal["tool_addition", "tool_removal"]
+    name: str = Field(default="", validation_alias=AliasPath("tool", "name"))
+    definition: ToolDefinition | None = Field(default=None, validation_alias=AliasPath("tool", "definition"))
+
+    def parts(self) -> list[Part]:
+        if self.definition and self.definition.name and self.definition.input_schema is not None:
+            return [ToolChange(self.definition.name, self.definition.tool())]
+        # With no name either, it is one of the tools that only Anthropic's servers run.
+        return [ToolChange(self.name, removed=self.type == "tool_removal")] if self.name else []
+
+
+class Compaction(Body):
+    """A summary of earlier turns, with the changes that they made to the tools."""
+
+    type: Literal["compaction"]
+    content: str = ""
+    tool_changes: Items[ToolUpdate] = []
+
+    def parts(self) -> list[Part]:
+        return [self.content + "\n", *parts_of(self.tool_changes)]
+
+
+Readable = Text | ImageBlock | Document | SearchResult | Upload | ToolReference | ToolUpdate | Compaction
 
 
 class ToolResult(Body):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: (
-        str
-        | Items[
-            Annotated[
-                Text | ImageBlock | Document | SearchResult | ToolReference, Field(discriminator="type")
-            ]
-        ]
-    ) = ""
+    content: str | Items[OrUnknown[Readable]] = ""
     is_error: bool = False
 
     def result(self) -> list[Part]:
@@ -102,31 +150,15 @@ class ToolUse(Body):
 
 
 class Thought(Body):
-    type: Literal["thinking"]
+    type: Literal["thinking", "redacted_thinking"]
     thinking: str = ""
     signature: str = ""
 
 
-class Foreign(Body):
-    """What Anthropic's own servers wrote earlier in the conversation, and only they can read."""
-
-    type: Literal[
-        "redacted_thinking",
-        "server_tool_use",
-        "web_search_tool_result",
-        "web_fetch_tool_result",
-        "code_execution_tool_result",
-        "bash_code_execution_tool_result",
-        "text_editor_code_execution_tool_result",
-        "tool_search_tool_result",
-    ]
-
-
-Readable = Text | ImageBlock | Document | SearchResult | ToolReference
-ContentBlock = Annotated[Readable | ToolResult | ToolUse | Thought | Foreign, Field(discriminator="type")]
+ContentBlock = OrUnknown[Readable | ToolResult | ToolUse | Thought]
 
 
 def parts_of(content: str | list[Any]) -> list[Part]:
     if isinstance(content, str):
         return [content]
-    return [part for block in content if isinstance(block, Readable) for part in block.parts()]
+    return [part for block in content if isinstance(block, Readable | Unknown) for part in block.parts()]

@@ -1,11 +1,11 @@
 """A Messages request, and the generation that it asks for."""
 
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AliasChoices, Field
+from pydantic import AliasChoices, Field, model_validator
 
 from ....protocol.errors import RequestError
-from ....protocol.generation import Chat, Effort, Generation, Thinking, Tool, ToolCall
+from ....protocol.generation import Chat, Effort, Generation, Thinking, ToolCall
 from ..body import B, Body, Items
 from ..conversation import Conversation, Part, ToolChoice
 from ..fields import (
@@ -14,7 +14,6 @@ from ..fields import (
     MAX_TOOLS,
     REPLY_LIMIT_NAMES,
     GenerationFields,
-    JsonObject,
     ReplyLimit,
     SamplingFields,
     Stops,
@@ -24,8 +23,9 @@ from ..fields import (
     stop_strings,
 )
 from ..sealed import unseal
+from ..unknown import READABLE_HISTORY
 from ..wire import encode
-from .content import ContentBlock, Text, Thought, ToolResult, ToolUse, parts_of
+from .content import ContentBlock, Text, Thought, ToolDefinition, ToolResult, ToolUse, parts_of
 
 # Claude Code starts its system prompt with this line, which differs between conversations.
 _BILLING_LINE = "x-anthropic-billing-header:"
@@ -38,22 +38,13 @@ class MessageParam(Body):
     def blocks(self, kind: type[B]) -> list[B]:
         return [] if isinstance(self.content, str) else [b for b in self.content if isinstance(b, kind)]
 
-
-class ToolDefinition(Body):
-    type: str = Field(default="custom", description="Anthropic's own types have no schema, and are left out")
-    name: ToolName | None = None
-    description: str = ""
-    input_schema: JsonObject | None = None
-    strict: bool = False
-
-    @property
-    def is_built_in(self) -> bool:
-        return self.input_schema is None and self.type not in ("custom", "function")
-
-    def tool(self) -> Tool:
-        if self.name is None or self.input_schema is None:
-            raise RequestError("tools: a tool needs a `name` and an `input_schema`")
-        return Tool(self.name, self.description, self.input_schema, self.strict)
+    @model_validator(mode="after")
+    def _check_roles(self) -> Self:
+        if (self.blocks(ToolResult) and self.role != "user") or (
+            self.blocks(ToolUse) and self.role != "assistant"
+        ):
+            raise ValueError("`tool_use` belongs in an assistant message, `tool_result` in a user's")
+        return self
 
 
 class ToolUseChoice(Body):
@@ -91,7 +82,7 @@ class OutputConfig(Body):
 class CountTokensRequest(GenerationFields, ThinkingFields):
     unsupported: ClassVar = CHAT_ONLY_FIELDS | {"mcp_servers": ([],)}
 
-    messages: Items[MessageParam] = Field(min_length=1, max_length=MAX_MESSAGES)
+    messages: Annotated[Items[MessageParam], Field(min_length=1, max_length=MAX_MESSAGES), READABLE_HISTORY]
     system: str | Items[Text] = ""
     tools: Items[ToolDefinition] = Field(default=[], max_length=MAX_TOOLS)
     tool_choice: ToolUseChoice = Field(default_factory=ToolUseChoice)
@@ -99,13 +90,18 @@ class CountTokensRequest(GenerationFields, ThinkingFields):
     output_config: OutputConfig = Field(default_factory=OutputConfig)
 
     def chat(self) -> Chat:
-        conversation = Conversation()
+        own = [tool for tool in self.tools if not tool.is_built_in]
+        # Anthropic's own tool search cannot run here, so the tools that it would find are all listed.
+        defers = not any(tool.type.startswith("tool_search") for tool in self.tools)
+        conversation = Conversation(
+            [tool.tool() for tool in own if not (defers and tool.defer_loading)],
+            [tool.tool() for tool in own if defers and tool.defer_loading],
+        )
         conversation.system(_without_billing_line(parts_of(self.system)))
         for turn in self.messages:
             _add_turn(conversation, turn)
-        tools = [tool.tool() for tool in self.tools if not tool.is_built_in]
         choice = self.tool_choice.choice()
-        return conversation.chat(tools, choice, self.chat_template_kwargs, conversation.ends_with_prefill)
+        return conversation.chat(choice, self.chat_template_kwargs, conversation.ends_with_prefill)
 
     def thinking_settings(self) -> Thinking:
         enabled = None if self.thinking is None else self.thinking.type != "disabled"
@@ -143,8 +139,6 @@ def _without_billing_line(parts: list[Part]) -> list[Part]:
 
 def _add_turn(conversation: Conversation, turn: MessageParam) -> None:
     parts, results, uses = parts_of(turn.content), turn.blocks(ToolResult), turn.blocks(ToolUse)
-    if (results and turn.role != "user") or (uses and turn.role != "assistant"):
-        raise RequestError("messages: `tool_use` belongs in an assistant message, `tool_result` in a user's")
     match turn.role:
         case "system":
             conversation.system(_without_billing_line(parts))

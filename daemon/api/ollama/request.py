@@ -31,6 +31,7 @@ from ..fields import (
     stop_strings,
 )
 from ..openai.chat_request import Function, PastCall
+from ..unknown import READABLE_HISTORY
 from .context import Context, unpack
 
 _SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
@@ -108,7 +109,9 @@ def _lower(role: Any) -> Any:
 
 
 class OllamaMessage(Body):
-    role: Annotated[Literal["system", "developer", "user", "assistant", "tool"], BeforeValidator(_lower)]
+    role: Annotated[
+        Literal["system", "developer", "user", "assistant", "tool", "thinking"], BeforeValidator(_lower)
+    ]
     content: str = ""
     thinking: str = ""
     images: Items[str] = []
@@ -122,15 +125,15 @@ class OllamaTool(Body):
 
 
 class OllamaChatRequest(OllamaFields):
-    messages: Items[OllamaMessage] = Field(default=[], max_length=MAX_MESSAGES)
+    messages: Annotated[Items[OllamaMessage], Field(max_length=MAX_MESSAGES), READABLE_HISTORY] = []
     tools: Items[OllamaTool] = Field(default=[], max_length=MAX_TOOLS)
 
     def prompt(self) -> Chat | None:
         """None where the request only loads or unloads the model."""
         if not self.messages:
             return None
-        conversation = Conversation()
-        unanswered = _OpenCalls([])
+        conversation = Conversation([tool.function.tool() for tool in self.tools])
+        unanswered, thought = _OpenCalls([]), ""
         for turn, message in enumerate(self.messages):
             parts = _parts(message.content, message.images)
             match message.role:
@@ -141,15 +144,14 @@ class OllamaChatRequest(OllamaFields):
                 case "assistant":
                     past = enumerate(message.tool_calls)
                     calls = [call.function.call(call.id or f"call_{turn}_{index}") for index, call in past]
-                    conversation.assistant(parts, message.thinking, calls)
+                    conversation.assistant(parts, message.thinking or thought, calls)
                     unanswered = _OpenCalls(calls)
                 case "tool":
                     call_id = message.tool_call_id or unanswered.answer(message.tool_name)
                     conversation.tool_result(parts, call_id, message.tool_name)
-        tools = [tool.function.tool() for tool in self.tools]
-        return conversation.chat(
-            tools, ToolChoice(), self.chat_template_kwargs, conversation.ends_with_prefill
-        )
+            # Continue sends a thought as a message of its own, before the answer.
+            thought = thought + message.content if message.role == "thinking" else ""
+        return conversation.chat(ToolChoice(), self.chat_template_kwargs, conversation.ends_with_prefill)
 
 
 class OllamaGenerateRequest(OllamaFields):
@@ -183,7 +185,7 @@ class OllamaGenerateRequest(OllamaFields):
             conversation.user([prompt])
             conversation.assistant([response])
         conversation.user(_parts(self.text, self.images))
-        chat = conversation.chat([], ToolChoice(), self.chat_template_kwargs)
+        chat = conversation.chat(ToolChoice(), self.chat_template_kwargs)
         if self.raw and self.images:
             raise RequestError("Could not process image: `raw` uses no template, so it has no place for one")
         if self.raw and (self.system or self.context):

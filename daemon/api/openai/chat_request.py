@@ -8,17 +8,11 @@ from ....protocol.errors import RequestError
 from ....protocol.generation import Chat, Generation, Image, Thinking, Tool, ToolCall
 from ...config.schema import ReasoningFormat
 from ..body import Body, Items
-from ..conversation import Attachment, Conversation, File, Part, ToolChoice
+from ..conversation import Conversation, File, Part, ToolChoice
 from ..fields import MAX_MESSAGES, MAX_TOOLS, EffortOrNone, JsonObject, ThinkingFields, ToolName, TopLogprobs
+from ..unknown import READABLE_HISTORY, OrUnknown, Unknown
 from ..wire import encode
 from .options import CompletionOptions, TextPart
-
-# By a part's type, in chat completions or in Responses.
-_ATTACHMENTS = {
-    "input_audio": Attachment("audio"),
-    "video_url": Attachment("video"),
-    "input_video": Attachment("video"),
-}
 
 
 class RefusalPart(Body):
@@ -68,23 +62,20 @@ class FilePart(Body):
         return File(self.file_data, name=self.filename)
 
 
-class MediaPart(Body):
-    type: Literal["input_audio", "video_url"]
-
-
-ContentPart = Annotated[
-    TextPart | RefusalPart | ImagePart | FilePart | MediaPart, Field(discriminator="type")
-]
+ContentPart = OrUnknown[TextPart | RefusalPart | ImagePart | FilePart]
 
 
 def parts_of(content: str | list[Any]) -> list[Part]:
     """What the model is given of a message's content, in chat completions or in Responses."""
     if isinstance(content, str):
         return [content]
-    return [
-        part.part() if isinstance(part, ImagePart | FilePart) else _ATTACHMENTS.get(part.type) or part.text
-        for part in content
-    ]
+    return [each for part in content for each in _parts(part)]
+
+
+def _parts(part: Any) -> list[Part]:
+    if isinstance(part, Unknown):
+        return part.parts()
+    return [part.part() if isinstance(part, ImagePart | FilePart) else part.text]
 
 
 class CalledFunction(Body):
@@ -167,7 +158,7 @@ class ThinkingSwitch(Body):
 class ChatPrompt(ThinkingFields):
     """The fields that decide the prompt."""
 
-    messages: Items[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES)
+    messages: Annotated[Items[ChatMessage], Field(min_length=1, max_length=MAX_MESSAGES), READABLE_HISTORY]
     tools: Items[FunctionTool] = Field(default=[], max_length=MAX_TOOLS)
     tool_choice: Literal["auto", "none", "required"] | FunctionTool | AllowedToolsChoice = "auto"
     parallel_tool_calls: bool = True
@@ -181,7 +172,7 @@ class ChatPrompt(ThinkingFields):
     think: bool | None = None
 
     def chat(self) -> Chat:
-        conversation = Conversation()
+        conversation = Conversation([tool.function.tool() for tool in self.tools])
         for message in self.messages:
             match message.role:
                 case "system" | "developer":
@@ -201,26 +192,24 @@ class ChatPrompt(ThinkingFields):
             raise RequestError(
                 "`add_generation_prompt: false` is supported only with `continue_final_message`"
             )
-        return conversation.chat(*self._tools(), self.chat_template_kwargs, self.continue_final_message)
+        return conversation.chat(self._choice(), self.chat_template_kwargs, self.continue_final_message)
 
     def thinking_settings(self) -> Thinking:
         switches = (self.thinking.enabled if self.thinking else None, self.think, self.reasoning.enabled)
         enabled = next((switch for switch in switches if switch is not None), None)
         return self._thinking(enabled, self.reasoning_effort or self.reasoning.effort)
 
-    def _tools(self) -> tuple[list[Tool], ToolChoice]:
-        tools, parallel = [tool.function.tool() for tool in self.tools], self.parallel_tool_calls
+    def _choice(self) -> ToolChoice:
+        parallel = self.parallel_tool_calls
         match self.tool_choice:
             case FunctionTool(function=function):
-                return tools, ToolChoice("required", function.name, parallel)
+                return ToolChoice("required", function.name, parallel)
             case AllowedToolsChoice(allowed_tools=allowed):
-                names = {tool.function.name for tool in allowed.tools}
-                if unknown := names - {tool.name for tool in tools}:
-                    raise RequestError(f"tool_choice: {min(unknown)!r} is not among the `tools`")
-                offered = [tool for tool in tools if tool.name in names]
-                return offered, ToolChoice(allowed.mode, None, parallel)
+                return ToolChoice(
+                    allowed.mode, None, parallel, [tool.function.name for tool in allowed.tools]
+                )
             case mode:
-                return tools, ToolChoice(mode, None, parallel)
+                return ToolChoice(mode, None, parallel)
 
 
 class ChatRequest(CompletionOptions, ChatPrompt):

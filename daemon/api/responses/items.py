@@ -8,10 +8,11 @@ from pydantic import BeforeValidator, Field
 
 from ....protocol.generation import ToolCall
 from ..body import Body, Items
-from ..conversation import Conversation, Part
-from ..fields import MAX_MESSAGES, MAX_TOOLS, ToolName
+from ..conversation import Attachment, Conversation, Part, ToolChange
+from ..fields import MAX_MESSAGES, MAX_TOOLS, EffortOrNone, ToolName
 from ..openai.chat_request import FilePart, ImagePart, RefusalPart, parts_of
 from ..sealed import unseal
+from ..unknown import OrUnknown, Unknown
 from ..wire import encode
 from .tools import Toolbox, ToolSpec
 
@@ -23,20 +24,23 @@ class ItemText(Body):
     text: str
 
 
-class ItemMedia(Body):
-    type: Literal["input_audio", "input_video"]
-
-
-Content = (
-    str
-    | Items[Annotated[ItemText | RefusalPart | ImagePart | FilePart | ItemMedia, Field(discriminator="type")]]
-)
+Content = str | Items[OrUnknown[ItemText | RefusalPart | ImagePart | FilePart]]
 
 
 class MessageItem(Body):
     type: Literal["message"] = "message"
     role: Literal["system", "developer", "user", "assistant"]
     content: Content
+
+
+class AgentMessage(Body):
+    type: Literal["agent_message"]
+    author: str = "another agent"
+    content: Content = ""
+
+    def parts(self) -> list[Part]:
+        parts = (part.note if isinstance(part, Attachment) else part for part in parts_of(self.content))
+        return [f"Message from {self.author}:", *parts]
 
 
 class ReasoningItem(Body):
@@ -64,31 +68,32 @@ class CallItem(Body):
         return ToolCall(self.call_id, toolbox.prompt_name(self.name, self.namespace), arguments)
 
 
+class SearchCallItem(Body):
+    type: Literal["tool_search_call"]
+    call_id: str = ""
+    arguments: Any = {}
+
+
 class CallOutputItem(Body):
     type: Literal["function_call_output", "custom_tool_call_output"]
-    call_id: str
+    call_id: str | None = None
+    name: str | None = None
     output: Content
 
 
 class ToolsItem(Body):
     type: Literal["additional_tools", "tool_search_output"]
+    call_id: str | None = None
     tools: Items[ToolSpec] = Field(default=[], max_length=MAX_TOOLS)
 
 
-class HostedCallItem(Body):
-    """A hosted tool's work, earlier in a conversation that began elsewhere."""
+class ReasoningUpdate(Body):
+    effort: EffortOrNone | None = None
 
-    type: Literal[
-        "web_search_call",
-        "file_search_call",
-        "tool_search_call",
-        "code_interpreter_call",
-        "image_generation_call",
-        "mcp_list_tools",
-        "mcp_call",
-        "mcp_approval_request",
-        "mcp_approval_response",
-    ]
+
+class ConfigurationUpdate(Body):
+    type: Literal["configuration_update"]
+    reasoning: ReasoningUpdate = Field(default_factory=ReasoningUpdate)
 
 
 class ItemReference(Body):
@@ -103,8 +108,17 @@ def _with_type(item: Any) -> Any:
 
 
 Item = Annotated[
-    MessageItem | ReasoningItem | CallItem | CallOutputItem | ToolsItem | HostedCallItem | ItemReference,
-    Field(discriminator="type"),
+    OrUnknown[
+        MessageItem
+        | AgentMessage
+        | ReasoningItem
+        | CallItem
+        | SearchCallItem
+        | CallOutputItem
+        | ToolsItem
+        | ConfigurationUpdate
+        | ItemReference
+    ],
     BeforeValidator(_with_type),
 ]
 
@@ -133,13 +147,33 @@ def add_items(conversation: Conversation, items: Iterable[Item], toolbox: Toolbo
                 turn.parts += parts_of(item.content)
             case CallItem():
                 turn.calls.append(item.call(toolbox))
-            case MessageItem(role="user"):
+            case SearchCallItem():
+                turn.calls.append(ToolCall(item.call_id, "tool_search", encode(item.arguments).decode()))
+            case Unknown() if turn.calls or item.kind.endswith("_call"):  # such as a hosted tool's work
+                turn.parts += item.parts()
+            case ConfigurationUpdate():
+                pass
+            case _:
                 turn.move_to(conversation)
-                conversation.user(parts_of(item.content))
-            case MessageItem():
-                turn.move_to(conversation)
-                conversation.system(parts_of(item.content))
-            case CallOutputItem():
-                turn.move_to(conversation)
-                conversation.tool_result(parts_of(item.output), item.call_id)
+                _add_input(conversation, item, toolbox)
     turn.move_to(conversation)
+
+
+def _add_input(conversation: Conversation, item: Item, toolbox: Toolbox) -> None:
+    match item:
+        case MessageItem(role="user"):
+            conversation.user(parts_of(item.content))
+        case MessageItem():
+            conversation.system(parts_of(item.content))
+        case CallOutputItem():
+            conversation.tool_result(parts_of(item.output), item.call_id, item.name)
+        case ToolsItem():
+            loaded = [ToolChange(tool.name, tool) for tool in toolbox.tools(item.tools)]
+            if item.type == "tool_search_output":
+                conversation.tool_result(loaded or ["No tools were found."], item.call_id)
+            else:
+                conversation.system(loaded)
+        case Unknown(text=""):
+            conversation.system(item.parts())
+        case AgentMessage() | Unknown():  # text of unknown origin must not have a system message's weight
+            conversation.user(item.parts())

@@ -1,11 +1,11 @@
 """A Responses request, and the generation that it asks for."""
 
+from itertools import takewhile
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field
 
-from ....protocol.errors import RequestError
-from ....protocol.generation import Generation, Tool
+from ....protocol.generation import Generation
 from ..body import Body, Items
 from ..conversation import Conversation, ToolChoice
 from ..fields import (
@@ -24,7 +24,8 @@ from ..fields import (
     stop_strings,
 )
 from ..openai.options import ResponseFormat
-from .items import MAX_ITEMS, Item, MessageItem, ToolsItem, add_items
+from ..unknown import READABLE_HISTORY
+from .items import MAX_ITEMS, ConfigurationUpdate, Item, MessageItem, ToolsItem, add_items
 from .tools import HostedTool, Toolbox, ToolSpec, without_hosted
 
 # OpenAI's limits.
@@ -68,7 +69,7 @@ class ResponsesRequest(GenerationFields, SamplingFields, ThinkingFields):
         "prompt": (),
     }
 
-    input: str | Annotated[Items[Item], Field(max_length=MAX_ITEMS)] = []
+    input: str | Annotated[Items[Item], Field(max_length=MAX_ITEMS), READABLE_HISTORY] = []
     instructions: str | None = None
     previous_response_id: str | None = None
     store: bool = True
@@ -93,19 +94,26 @@ class ResponsesRequest(GenerationFields, SamplingFields, ThinkingFields):
         return [MessageItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input
 
     def toolbox(self, items: list[Item]) -> Toolbox:
-        return Toolbox(
-            self.tools + [tool for item in items if isinstance(item, ToolsItem) for tool in item.tools]
-        )
+        return Toolbox(self.tools + _specs_in(items))
 
     def generation(self, items: list[Item], toolbox: Toolbox) -> Generation:
-        conversation = Conversation()
+        # Tools that come before any message are as good as those in `tools`.
+        leading = [*takewhile(lambda item: item.type == "additional_tools", items)]
+        specs = self.tools + _specs_in(leading)
+        # A hosted tool search cannot run here, so the tools that it would find are all listed.
+        hosted_search = any(isinstance(spec, HostedTool) and spec.type == "tool_search" for spec in specs)
+        listed = toolbox.tools(specs, deferred_too=hosted_search)
+        names = {tool.name for tool in listed}
+        conversation = Conversation(listed, [tool for tool in toolbox.tools(specs) if tool.name not in names])
         conversation.system([self.instructions] if self.instructions else [])
-        add_items(conversation, items, toolbox)
+        add_items(conversation, items[len(leading) :], toolbox)
+        efforts = [item.reasoning.effort for item in items if isinstance(item, ConfigurationUpdate)]
+        effort = next(filter(None, reversed(efforts)), self.reasoning.effort)
         wants_logprobs = self.top_logprobs or "message.output_text.logprobs" in self.include
         return Generation(
-            prompt=conversation.chat(*self._tools(toolbox), self.chat_template_kwargs),
+            prompt=conversation.chat(self._choice(toolbox), self.chat_template_kwargs),
             sampling=self.sampling(),
-            thinking=self._thinking(effort=self.reasoning.effort),
+            thinking=self._thinking(effort=effort),
             constraint=self.text.format.constraint() if self.text.format else None,
             max_tokens=self.max_output_tokens,
             stop=stop_strings(self.stop),
@@ -130,16 +138,17 @@ class ResponsesRequest(GenerationFields, SamplingFields, ThinkingFields):
     def summary(self) -> str | None:
         return None if self.reasoning.summary == "none" else self.reasoning.summary
 
-    def _tools(self, toolbox: Toolbox) -> tuple[list[Tool], ToolChoice]:
+    def _choice(self, toolbox: Toolbox) -> ToolChoice:
         parallel = self.parallel_tool_calls
         match self.tool_choice:
             case NamedTool(name=name, namespace=namespace):
-                return toolbox.tools, ToolChoice("required", toolbox.prompt_name(name, namespace), parallel)
+                return ToolChoice("required", toolbox.prompt_name(name, namespace), parallel)
             case ToolSubset(mode=mode, tools=allowed):
-                names = {toolbox.prompt_name(tool.name, tool.namespace) for tool in allowed}
-                tools = [tool for tool in toolbox.tools if tool.name in names]
-                if unknown := names - {tool.name for tool in tools}:
-                    raise RequestError(f"tool_choice: {min(unknown)!r} is not among the tools")
-                return tools, ToolChoice(mode, None, parallel)
+                names = [toolbox.prompt_name(tool.name, tool.namespace) for tool in allowed]
+                return ToolChoice(mode, None, parallel, names)
             case mode:
-                return toolbox.tools, ToolChoice(mode, None, parallel)
+                return ToolChoice(mode, None, parallel)
+
+
+def _specs_in(items: list[Item]) -> list[ToolSpec]:
+    return [tool for item in items if isinstance(item, ToolsItem) for tool in item.tools]

@@ -9,6 +9,7 @@ from aiohttp import web
 from pydantic import ConfigDict, TypeAdapter
 
 from ....protocol.errors import Fault, RequestError
+from ..unknown import Unknown
 from ..wire import encode
 from .items import Item, ItemReference
 
@@ -77,7 +78,7 @@ class ResponseStore:
         return _ITEMS.validate_python(inputs + self.response(response_id)["output"])
 
     def resolve(self, items: list[Item]) -> list[Item]:
-        """Replaces references with the output items that they name."""
+        """Replaces references with the output items that they name, or in the history with a note."""
         references = [item.id for item in items if isinstance(item, ItemReference)]
         if len(set(references)) < len(references):
             raise RequestError("input: an item is referred to more than once")
@@ -87,10 +88,10 @@ class ResponseStore:
             for id in response_ids & self._entries.keys()
             for item in self.response(id)["output"]
         }
-        for reference in references:
-            if reference not in known:
-                raise RequestError(f"no stored item has the id {reference[:100]!r}", Fault.NOT_FOUND)
-        named = iter(_ITEMS.validate_python([known[reference] for reference in references]))
+        if items and isinstance(last := items[-1], ItemReference) and last.id not in known:
+            raise RequestError(f"no stored item has the id {last.id[:100]!r}", Fault.NOT_FOUND)
+        forgotten = Unknown(kind="earlier reply")
+        named = iter(_ITEMS.validate_python([known.get(reference, forgotten) for reference in references]))
         return [next(named) if isinstance(item, ItemReference) else item for item in items]
 
     def _entry(self, response_id: str) -> _Entry:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 from pydantic import Discriminator, Field, Tag
@@ -16,6 +16,7 @@ from ..openai.chat_request import Function
 
 class FlatFunction(Function):
     type: Literal["function"]
+    defer_loading: bool | None = None
 
 
 class InputFormat(Body):
@@ -31,6 +32,7 @@ class CustomTool(Body):
     name: ToolName
     description: str = ""
     format: InputFormat | None = None
+    defer_loading: bool | None = None
 
     def tool(self) -> Tool:
         about = "The whole input, as plain text."
@@ -40,6 +42,14 @@ class CustomTool(Body):
         return Tool(
             self.name, self.description, {"type": "object", "properties": argument, "required": ["input"]}
         )
+
+
+class ToolSearch(Function):
+    """Finds deferred tools. The client runs it, and the model sees a function."""
+
+    type: Literal["tool_search"]
+    execution: Literal["client"]
+    name: ToolName = Field(default="tool_search", exclude=True)
 
 
 class Namespace(Body):
@@ -56,8 +66,13 @@ class HostedTool(Body):
 
 
 def _kind(tool: Any) -> str:
-    kind = tool.get("type") if isinstance(tool, dict) else getattr(tool, "type", None)
-    return f"{kind} tool" if kind in ("function", "custom", "namespace") else "hosted tool"
+    fields = tool if isinstance(tool, dict) else getattr(tool, "__dict__", {})
+    kind = fields.get("type")
+    is_own = kind in ("function", "custom", "namespace") or (kind, fields.get("execution")) == (
+        "tool_search",
+        "client",
+    )
+    return f"{kind} tool" if is_own else "hosted tool"
 
 
 def without_hosted(tools: Any) -> Any:
@@ -69,6 +84,7 @@ def without_hosted(tools: Any) -> Any:
 ToolSpec = Annotated[
     Annotated[FlatFunction, Tag("function tool")]
     | Annotated[CustomTool, Tag("custom tool")]
+    | Annotated[ToolSearch, Tag("tool_search tool")]
     | Annotated[Namespace, Tag("namespace tool")]
     | Annotated[HostedTool, Tag("hosted tool")],
     Discriminator(_kind),
@@ -81,7 +97,8 @@ class Callee:
 
     name: str
     namespace: str | None = None
-    custom: bool = False
+    type: str = "function"
+    deferred: bool = field(default=False, compare=False)
 
 
 class Toolbox:
@@ -94,7 +111,7 @@ class Toolbox:
             if len(members) > MAX_TOOLS:
                 raise RequestError(f"tools: there are more than {MAX_TOOLS}")
         uses = Counter(callee.name for callee in members)
-        self.tools: list[Tool] = []
+        self._tools: dict[Callee, Tool] = {}
         self._callees: dict[str, Callee] = {}
         self._prompt_names: dict[tuple[str | None, str], str] = {}
         for callee, tool in members.items():
@@ -103,12 +120,16 @@ class Toolbox:
                 if callee.namespace and uses[callee.name] > 1
                 else callee.name
             )
-            self.tools.append(Tool(name, tool.description, tool.parameters, tool.strict))
+            self._tools[callee] = Tool(name, tool.description, tool.parameters, tool.strict)
             self._prompt_names[callee.namespace, callee.name] = name
             self._callees[name] = callee
             if callee.namespace:  # an agent's instructions may spell the name in full
                 self._callees.setdefault(f"{callee.namespace}__{callee.name}", callee)
                 self._callees.setdefault(f"{callee.namespace}.{callee.name}", callee)
+
+    def tools(self, specs: Iterable[ToolSpec], deferred_too: bool = True) -> list[Tool]:
+        callees = dict.fromkeys(callee for spec in specs for callee, _ in _members(spec))
+        return [self._tools[callee] for callee in callees if deferred_too or not callee.deferred]
 
     def prompt_name(self, name: str, namespace: str | None) -> str:
         return self._prompt_names.get((namespace, name), name)
@@ -117,15 +138,20 @@ class Toolbox:
         return self._callees.get(prompt_name) or Callee(prompt_name)
 
 
+def _callee(spec: FlatFunction | CustomTool | ToolSearch, namespace: str | None = None) -> Callee:
+    deferred = not isinstance(spec, ToolSearch) and bool(spec.defer_loading)
+    return Callee(spec.name, namespace, spec.type, deferred)
+
+
 def _members(spec: ToolSpec) -> list[tuple[Callee, Tool]]:
     if isinstance(spec, HostedTool):
         return []
     if not isinstance(spec, Namespace):
-        return [(Callee(spec.name, None, isinstance(spec, CustomTool)), spec.tool())]
+        return [(_callee(spec), spec.tool())]
     members = []
     for index, member in enumerate(spec.tools):
         label = f"{spec.name}: {spec.description}" if spec.description and index == 0 else spec.name
         tool = member.tool()
         described = Tool(tool.name, f"[{label}] {tool.description}".rstrip(), tool.parameters, tool.strict)
-        members.append((Callee(member.name, spec.name, isinstance(member, CustomTool)), described))
+        members.append((_callee(member, spec.name), described))
     return members

@@ -112,11 +112,13 @@ class ResponseWriter(BlockWriter):
             prefix, item = "msg", {"type": "message", "role": "assistant", "content": []}
         else:
             callee = self._toolbox.callee(block.name)
-            if callee.custom:
-                prefix, item = "ctc", {"type": "custom_tool_call", "input": ""}
+            if callee.type == "tool_search":
+                prefix, item = "tsc", {"type": "tool_search_call", "execution": "client", "arguments": {}}
+            elif callee.type == "custom":
+                prefix, item = "ctc", {"type": "custom_tool_call", "name": callee.name, "input": ""}
             else:
-                prefix, item = "fc", {"type": "function_call", "arguments": ""}
-            item |= {"call_id": new_id("call"), "name": callee.name}
+                prefix, item = "fc", {"type": "function_call", "name": callee.name, "arguments": ""}
+            item["call_id"] = new_id("call")
             if callee.namespace:
                 item["namespace"] = callee.namespace
         return item | {"id": item_id(prefix, self._response["id"], block.index), "status": "in_progress"}
@@ -158,6 +160,9 @@ class ResponseWriter(BlockWriter):
             return self._item_event("function_call_arguments.done", name=self._item["name"], arguments=text)
         if not block.whole:
             return b""  # a client would take the start of the input for all of it
+        if self._item["type"] == "tool_search_call":
+            self._item["arguments"] = json.loads(text)
+            return b""
         given = json.loads(text).get("input")
         self._item["input"] = text = given if isinstance(given, str) else text
         data = self._item_event("custom_tool_call_input.delta", delta=text)

@@ -231,6 +231,19 @@ def test_too_many_images_are_refused(server):
     assert "the limit is 100" in refusal(chat(server, user([part("AAAA")] * 101)))
 
 
+def test_the_oldest_of_too_many_images_become_notes_together(server):
+    def usage(count):
+        turns = [each for _ in range(count) for each in (*user([part(tiny)]), {"role": "assistant"})]
+        response = chat(server, turns[:-1], max_tokens=1)
+        assert response.status == 200, response.text
+        counts = response.json()["usage"]
+        return counts["prompt_tokens"], counts["prompt_tokens_details"]["cached_tokens"]
+
+    tiny = encoded(Image.new("RGB", (16, 16), "red"))
+    (first, _), (second, cached) = usage(101), usage(102)
+    assert first - 30 < cached < second  # all but the request for a reply
+
+
 def test_only_listed_hosts_are_fetched_from(server, sites, tmp_path):
     listed, other, unlisted = sites
     picture(11).save(tmp_path / "secret.png")

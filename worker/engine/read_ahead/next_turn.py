@@ -48,7 +48,7 @@ def likely_echoes(reply: Message) -> list[Message]:
 def fingerprint(generation: Generation, chat: Chat) -> list[int]:
     """Hashes of a chat's setting and messages. Its later turns start with them, in any of those forms."""
     texts = [(each.role, split_raw_reply(each).content.strip(), len(each.images)) for each in _history(chat)]
-    return [hash((generation.adapter, *(tool.name for tool in chat.tools))), *map(hash, texts)]
+    return [hash((generation.adapter, *(tool.name for tool in chat.template_tools))), *map(hash, texts)]
 
 
 def _history(chat: Chat) -> Sequence[Message]:

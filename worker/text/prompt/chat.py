@@ -83,9 +83,9 @@ class ChatRenderer:
         return [image for message in self._fitted(chat, chat.messages) for image in message.images]
 
     def _fitted(self, chat: Chat, messages: Sequence[Message]) -> list[Message]:
-        if chat.tools and self._format.tools_in_system and messages and messages[0].role != "system":
+        if chat.template_tools and self._format.tools_in_system and messages and messages[0].role != "system":
             messages = [_DEFAULT_SYSTEM, *messages]  # the tools are described there
-        return fit(messages, self.abilities, bool(chat.tools))
+        return fit(messages, self.abilities, bool(chat.template_tools))
 
     def _new_turn(self, chat: Chat, thinking: Thinking, messages: list[Message]) -> Rendered:
         text = self._text(chat, thinking, messages)
@@ -98,7 +98,7 @@ class ChatRenderer:
         entries, remarks = self._entries_of(messages)
         if continued:
             _extend(entries[-1], END_OF_PREFILL)
-        tools = self._entries.tools(chat.tools)
+        tools = self._entries.tools(chat.template_tools)
         if tools and self._format.calls and self._format.tools_in_system:
             _prepend(entries[0], describe_tools(tools, self._format.calls))
             tools = self._entries.tools(())

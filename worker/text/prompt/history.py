@@ -66,11 +66,13 @@ def _place_system_messages(messages: list[Message], abilities: Abilities, has_to
 
 def _pair_results(messages: Sequence[Message], abilities: Abilities) -> Iterator[Message]:
     """Puts results in the order of their calls, since most templates match them by position."""
+    # Several templates look for a user's message, and fail if there is none.
+    holds_lone_result = abilities.result_without_call and any(message.role == "user" for message in messages)
     at = 0
     while at < len(messages):
         message = messages[at]
         at += 1
-        if message.role == "tool" and abilities.calls and not abilities.result_without_call:
+        if message.role == "tool" and abilities.calls and not holds_lone_result:
             message = _as_user([message])
         if not message.tool_calls:
             yield message

@@ -85,7 +85,7 @@ class Renderers:
         has_calls = self._with_tools is not self._plain and any(
             message.tool_calls for message in chat.messages
         )
-        renderer = self._with_tools if chat.tools or has_calls else self._plain
+        renderer = self._with_tools if chat.template_tools or has_calls else self._plain
         if renderer is None:
             raise RequestError(
                 "this model has no chat template: use /v1/completions, or set chat_template in the config"
