@@ -172,7 +172,11 @@ def compare(model: str, reranks: bool, call: Callable[..., Any], count: int) -> 
     library = (CrossEncoder if reranks else SentenceTransformer)(model)
 
     def theirs(texts: list[str]) -> np.ndarray:
-        return library.predict([(QUERY, text) for text in texts]) if reranks else library.encode(texts)
+        return (
+            library.predict([(QUERY, text) for text in texts], activation_fn=torch.sigmoid)
+            if reranks
+            else library.encode(texts)
+        )
 
     def ours(texts: list[str]) -> np.ndarray:
         return (rerank if reranks else embed)(call, texts)

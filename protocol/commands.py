@@ -76,7 +76,7 @@ class Detokenize(Struct, frozen=True, tag=True):
 class Embed(Struct, frozen=True, tag=True):
     id: int
     inputs: list[str | list[int]]
-    truncate: bool = False
+    truncate: bool | None = None  # a long text is cut, refused, or with None read in windows
     dimensions: int | None = None
 
 
@@ -84,7 +84,7 @@ class Rerank(Struct, frozen=True, tag=True):
     id: int
     query: str
     documents: list[str]
-    truncate: bool = False
+    truncate: bool | None = None
     max_document_tokens: int | None = None
     instruction: str | None = None  # replaces the checkpoint's default prompt
 

@@ -121,7 +121,6 @@ class Embedded(Event):
 
 
 class Ranked(Event):
-    scores: list[float]  # through the activation that the checkpoint declares
     logits: list[float]
     prompt_tokens: int
 

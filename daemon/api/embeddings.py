@@ -28,8 +28,8 @@ Texts = Annotated[Items[str], Field(max_length=MAX_INPUTS)]
 class RetrievalFields(ModelFields):
     unsupported: ClassVar = {"truncate_prompt_tokens": (), "truncation_direction": ("Right", "right")}
 
-    truncate: bool = Field(
-        default=False, description="Cut input that is over the model's length, instead of refusing it"
+    truncate: bool | None = Field(
+        default=None, description="A long text is read in windows. true cuts it, and false refuses it"
     )
 
 
@@ -44,7 +44,7 @@ class EmbeddingsRequest(RetrievalFields):
 class OllamaEmbedFields(RetrievalFields):
     kind: ClassVar = "embed"
 
-    truncate: bool = Field(default=True, description="false: refuse input that is over the model's length")
+    truncate: bool | None = Field(default=True, description="false: refuse a text over the model's length")
     dimensions: TokenLimit | None = None
     keep_alive: KeepAlive | None = None
 

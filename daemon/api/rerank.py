@@ -34,8 +34,8 @@ class RerankRequest(RetrievalFields):
     return_documents: bool = Field(
         default=False, validation_alias=AliasChoices("return_documents", "return_text")
     )
-    max_tokens_per_doc: TokenLimit | None = Field(default=None, description="Implies `truncate`")
-    raw_scores: bool = Field(default=False, description="Give logits")
+    max_tokens_per_doc: TokenLimit | None = Field(default=None, description="Read only a document's start")
+    raw_scores: bool = Field(default=False, description="Give logits, and not their sigmoids")
     instruction: str | None = Field(default=None, description="Replaces the checkpoint's default prompt")
 
     @model_validator(mode="after")
@@ -47,18 +47,16 @@ class RerankRequest(RetrievalFields):
 
 async def rerank(request: web.Request, body: RerankRequest) -> web.Response:
     texts = body.texts or [each if isinstance(each, str) else each.text for each in body.documents or ()]
-    truncate = body.truncate if "truncate" in body.model_fields_set else body.max_tokens_per_doc is not None
     answer, headers = await ask(
         request,
         body.model,
-        Rerank(0, body.query, texts, truncate, body.max_tokens_per_doc, body.instruction),
+        Rerank(0, body.query, texts, body.truncate, body.max_tokens_per_doc, body.instruction),
         Ranked,
     )
-    scores = answer.logits if body.raw_scores else answer.scores
+    scores = answer.logits if body.raw_scores else [(1 + math.tanh(logit / 2)) / 2 for logit in answer.logits]
     # By logit, since the scores of very good documents all round to 1.
     best_first = sorted(range(len(texts)), key=lambda index: -answer.logits[index])[: body.top_n or None]
     if body.texts:
-        scores = scores if body.raw_scores else [(1 + math.tanh(logit / 2)) / 2 for logit in answer.logits]
         ranks = [
             {"index": index, "score": scores[index]}
             | ({"text": texts[index]} if body.return_documents else {})
@@ -77,6 +75,7 @@ async def rerank(request: web.Request, body: RerankRequest) -> web.Response:
         "model": body.model,
         "results": results,
         "usage": usage,
+        "meta": {"tokens": {"input_tokens": answer.prompt_tokens}},
     }
     return json_response(reply, headers=headers)
 

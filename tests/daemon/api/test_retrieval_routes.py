@@ -13,7 +13,8 @@ def models(tmp_path_factory):
     embedder = retrieval.declare(
         retrieval.encoder(root / "embedder"), Pooling={"pooling_mode_mean_tokens": True}
     )
-    return str(embedder), str(retrieval.encoder(root / "ranker", labels=1))
+    logits = {"sbert_ce_default_activation_function": "torch.nn.modules.linear.Identity"}  # as in ms-marco
+    return str(embedder), str(retrieval.encoder(root / "ranker", labels=1, **logits))
 
 
 @pytest.fixture(scope="module")
@@ -43,14 +44,16 @@ def test_every_encoding_gives_the_same_vectors(server, models):
 
 
 @pytest.mark.parametrize(
-    ("path", "field", "by_default"),
-    [("/v1/embeddings", "input", 400), ("/api/embed", "input", 200), ("/api/embeddings", "prompt", 200)],
+    ("path", "field", "cuts"),
+    [("/v1/embeddings", "input", False), ("/api/embed", "input", True), ("/api/embeddings", "prompt", True)],
 )
-def test_long_input_is_cut_by_default_only_for_ollamas_clients(server, models, path, field, by_default):
+def test_long_input_is_cut_by_default_only_for_ollamas_clients(server, models, path, field, cuts):
     body = {"model": models[0], field: "a " * 600}
-    assert server.post(path, body).status == by_default
+    default, cut = server.post(path, body), server.post(path, body | {"truncate": True})
+    assert default.status == cut.status == 200
+    untimed = {"total_duration": 0}
+    assert (default.json() | untimed == cut.json() | untimed) == cuts
     assert server.post(path, body | {"truncate": False}).status == 400
-    assert server.post(path, body | {"truncate": True}).status == 200
 
 
 def test_only_the_models_own_token_ids_are_embedded(server, models):
@@ -82,10 +85,11 @@ def test_the_only_model_of_a_kind_needs_no_name_and_its_reply_has_an_id(server, 
 def test_a_limit_on_each_documents_tokens_cuts_it(server, models):
     def scores(document, **fields):
         body = {"model": models[1], "query": "which", "documents": [document], **fields}
-        return server.post("/v2/rerank", body).json()["results"]
+        return server.post("/v2/rerank", body).json()["results"][0]["relevance_score"]
 
     assert scores("abcdefgh", max_tokens_per_doc=3) == scores("abc") != scores("abcd")
-    assert scores("ab" * 200, max_tokens_per_doc=4096) == scores("ab" * 200, truncate=True)
+    assert scores("ab" * 200, max_tokens_per_doc=4096) == pytest.approx(scores("ab" * 200), abs=1e-6)
+    assert scores("ab" * 200, max_tokens_per_doc=4096, truncate=True) == scores("ab" * 200, truncate=True)
 
 
 def test_teis_request_gets_teis_reply(server, models):
@@ -103,8 +107,13 @@ def test_teis_request_gets_teis_reply(server, models):
 def test_rerank_puts_the_best_first(server, models):
     documents = ["one", "and two", "three of them"]
     body = {"model": models[1], "query": "which", "documents": documents}
-    results = server.post("/v1/rerank", body).json()["results"]
+    reply = server.post("/v1/rerank", body).json()
+    assert reply["meta"] == {
+        "tokens": {"input_tokens": reply["usage"]["total_tokens"]}
+    }  # Vercel's SDK needs it
+    results = reply["results"]
     scores = [result["relevance_score"] for result in results]
+    assert all(0 < score < 1 for score in scores)
     assert scores == sorted(scores, reverse=True)
     assert sorted(result["index"] for result in results) == [0, 1, 2]
 

@@ -69,18 +69,16 @@ class VectorHead:
 
 
 class ScoreHead:
-    """Gives each row its score and its logit. Two labels are irrelevant and relevant."""
+    """Gives each row its logit. Two labels are irrelevant and relevant."""
 
     normalizes = False
 
-    def __init__(self, pooling: str, classify: Step, activation: str | None) -> None:
+    def __init__(self, pooling: str, classify: Step) -> None:
         self._pooling, self._classify = pooling, classify
-        self._activation = _activation(activation or "Sigmoid")
 
     def __call__(self, hidden: mx.array, batch: PaddedBatch) -> mx.array:
         logits = self._classify(_pooled(hidden, batch, [self._pooling])).astype(mx.float32)
-        logit = logits[:, 1] - logits[:, 0] if logits.shape[1] == 2 else logits[:, 0]
-        return mx.stack([self._activation(logit), logit], axis=1)
+        return logits[:, 1:] - logits[:, :1] if logits.shape[1] == 2 else logits
 
 
 def normalize(x: mx.array) -> mx.array:

@@ -3,7 +3,7 @@
 from array import array
 from collections import Counter
 from collections.abc import Iterator
-from itertools import groupby
+from itertools import groupby, islice, product, takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -15,13 +15,18 @@ from ....protocol.generation import Chat, Infill, Prompt, RawText, Thinking
 from ...text.prompt.windows import WINDOW, token_runs
 from .recipe import Recipe
 
-_CHARACTERS_PER_TOKEN = 16  # generous, so that tokenizing a huge text's start nearly always fills the context
+MAX_WINDOWED_TOKENS = 1 << 20  # in a request's windows, not counting the first of each text
+
+_CHARACTERS_PER_TOKEN = (
+    8  # generous, so that one run of a huge text nearly always has the tokens that are needed
+)
 
 
 class Row(NamedTuple):
     tokens: NDArray[np.int32]
     segments: NDArray[np.int8]  # which text of a pair each token belongs to, as the model counts them
     unpooled: int = 0  # leading tokens that the pooling leaves out
+    weight: int = 1  # of this window, in the average that is its text's vector
 
 
 class _FramePiece(NamedTuple):
@@ -48,6 +53,26 @@ def share_room(first: int, second: int, room: int) -> tuple[int, int]:
     return (longer, shorter) if first > second else (shorter, longer)
 
 
+def pair_windows(
+    query: int, document: int, room: int, truncate: bool | None
+) -> Iterator[tuple[slice, slice]]:
+    """Given their lengths, each window of the query with each of the document. Truncation keeps the first."""
+    # A whole query is worth more than long windows of the document, until it leaves them little room.
+    whole_query = not truncate and query <= 0.75 * room
+    sizes = (query, room - query) if whole_query else share_room(query, document, room)
+    return islice(product(*map(_windows, (query, document), sizes)), 1 if truncate else None)
+
+
+def tokens_needed(context: int, truncate: bool | None) -> int:
+    """How much of a text is worth tokenizing. The rest is cut anyway, or the request is refused."""
+    return 2 * context + (MAX_WINDOWED_TOKENS if truncate is None else 0)
+
+
+def _windows(length: int, size: int) -> list[slice]:
+    """An empty text has one too."""
+    return [slice(start, start + size) for start in range(0, length or 1, size or 1)]
+
+
 class Inputs:
     def __init__(self, recipe: Recipe, tokenizer: Tokenizer, vocabulary: int) -> None:
         self._tokenizer = tokenizer
@@ -57,32 +82,41 @@ class Inputs:
         self._vocabulary = vocabulary
         self._single, self._pair = self._frame("a"), self._frame("a", "b")
         self._opening, self._closing = self._single[0].tokens, self._single[-1].tokens
-        self._unpooled = 0
+        self._prompt_tokens, self._unpooled = self.read(recipe.prompt, WINDOW), 0
         if recipe.prompt and not recipe.pool_prompt:
-            self._unpooled = len(self.packed_tokens(RawText(recipe.prompt), Thinking())) - len(self._closing)
+            self._unpooled = len(self._opening) + len(self._prompt_tokens)
 
-    def single(self, item: str | list[int], what: str, context: int, truncate: bool) -> Row:
+    def single(self, item: str | list[int], what: str, context: int, truncate: bool | None) -> Iterator[Row]:
         if isinstance(item, list):
-            return self._given(item, what, context, truncate)
-        tokens = self.read(self.prompt + item, context)
+            prompt, tokens = [], self._given(item, what, context)
+        else:
+            # The prompt's last token may merge with the text's first, so the two are tokenized together.
+            tokens = self.read(self.prompt + item, tokens_needed(context, truncate))
+            pairs = zip(tokens, self._prompt_tokens, strict=False)
+            prompt = [token for token, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)]
         room = context - _fixed_length(self._single)
-        if len(tokens) > room and not truncate:
+        if len(tokens) > room and (truncate is False or len(prompt) >= room):
             raise too_long(what, len(tokens) + context - room, context)
-        return self._fill(self._single, [tokens[:room]], what, self._unpooled)
+        text, unpooled = tokens[len(prompt) :], 0 if isinstance(item, list) else self._unpooled
+        for window in _windows(len(text), room - len(prompt))[: 1 if truncate else None]:
+            row = self._fill(self._single, [prompt + text[window]], what, unpooled)
+            yield row._replace(weight=len(text[window]) or 1)
 
-    def pair(self, query: list[int], tokens: list[int], what: str, context: int, truncate: bool) -> Row:
+    def pair(
+        self, query: list[int], document: list[int], what: str, context: int, truncate: bool | None
+    ) -> Iterator[Row]:
         room = context - _fixed_length(self._pair)
-        if len(query) + len(tokens) > room and not truncate:
-            raise too_long(f"{what}, with the query,", len(query) + len(tokens) + context - room, context)
-        first, second = share_room(len(query), len(tokens), room)
-        return self._fill(self._pair, [query[:first], tokens[:second]], what)
+        if len(query) + len(document) > room and (truncate is False or room < 2):
+            raise too_long(f"{what}, with the query,", len(query) + len(document) + context - room, context)
+        for first, second in pair_windows(len(query), len(document), room, truncate):
+            yield self._fill(self._pair, [query[first], document[second]], what)
 
-    def read(self, text: str, context: int) -> list[int]:
-        """The tokens of a text, or of a start of it that is well past the context."""
+    def read(self, text: str, needed: int) -> list[int]:
+        """The tokens of a text, or of a start of it that has more than are needed."""
         tokens: list[int] = []
-        for run in self._runs(text, min(_CHARACTERS_PER_TOKEN * context, WINDOW)):
+        for run in self._runs(text, min(_CHARACTERS_PER_TOKEN * needed, WINDOW)):
             tokens += run
-            if len(tokens) > 2 * context:
+            if len(tokens) > needed:
                 break
         return tokens
 
@@ -103,7 +137,8 @@ class Inputs:
     def _runs(self, text: str, size: int) -> Iterator[list[int]]:
         return token_runs(self._tokenizer, text.lower() if self._recipe.lowercase else text, size)
 
-    def _given(self, tokens: list[int], what: str, context: int, truncate: bool) -> Row:
+    def _given(self, tokens: list[int], what: str, context: int) -> list[int]:
+        """A client's own ids, without the special tokens around them."""
         if not tokens:
             raise RequestError(f"{what} is empty")
         if not self._is_own(tokens, context):
@@ -111,11 +146,7 @@ class Inputs:
                 f"{what} is a list of token ids that this model's tokenizer did not make. Send text: in "
                 "LangChain, with OpenAIEmbeddings(check_embedding_ctx_length=False)"
             )
-        if len(tokens) > context:
-            if not truncate:
-                raise too_long(what, len(tokens), context)
-            tokens = tokens[: context - len(self._closing)] + self._closing
-        return self._fill([_FramePiece(0, [], 0)], [tokens], what)
+        return tokens[len(self._opening) : len(tokens) - len(self._closing)]
 
     def _is_own(self, tokens: list[int], context: int) -> bool:
         """Whether the ids come from this tokenizer. Another's would silently give a meaningless vector.
@@ -129,7 +160,7 @@ class Inputs:
         if not (self._opening or self._closing) or not 0 <= min(tokens) <= max(tokens) < self._vocabulary:
             return False
         inner = tokens[start:end][:context]
-        lost = Counter(inner) - Counter(self.read(self.detokenize(inner), context))
+        lost = Counter(inner) - Counter(self.read(self.detokenize(inner), 2 * context))
         # Decoding loses some spacing, above all next to a special token such as the unknown one.
         return lost.total() <= len(inner) // 20 + 2 * sum(token in self._special for token in inner)
 

@@ -1,70 +1,98 @@
 """One request for vectors or scores, from its texts to its answer."""
 
+from bisect import bisect_right
+from collections.abc import Iterator
+from itertools import islice, pairwise
+
 import numpy as np
 
 from ....protocol.commands import Embed, Rerank
-from ....protocol.errors import not_finite
+from ....protocol.errors import Fault, RequestError, not_finite
 from ....protocol.events import Embedded, Ranked
-from .inputs import Row
+from .inputs import MAX_WINDOWED_TOKENS, Row, tokens_needed, too_long
 from .model import Outputs, RetrievalModel
 
 _ROWS_AT_A_TIME = 128  # then the tokenizer's thread goes to the next request
 
 
 class RetrievalJob:
-    def __init__(self, command: Embed | Rerank, context: int) -> None:
-        self.command = command
-        self.rows: list[Row] = []
-        self._size = len(command.inputs if isinstance(command, Embed) else command.documents)
-        self._context = context
-        self._query: list[int] | None = None
-        self._outputs: dict[int, Outputs] = {}
+    """A text has one row for each of its windows."""
 
-    @property
-    def tokenized(self) -> bool:
-        return len(self.rows) == self._size
+    def __init__(self, command: Embed | Rerank, model: RetrievalModel, length: int, context: int) -> None:
+        """`length` is the model's own, and `context` as much of it as the memory budget holds."""
+        self.command, self._model = command, model
+        self.rows: list[Row] = []
+        self._first_rows: list[int] = []  # of each text
+        self._outputs: dict[int, Outputs] = {}
+        self._unread = self._read(length if command.truncate is None else context, context)
+        self.tokenized = False
 
     @property
     def computed(self) -> bool:
-        return len(self._outputs) == self._size
+        return len(self._outputs) == len(self.rows)
 
-    def next_rows(self, model: RetrievalModel) -> list[Row]:
-        """Tokenize a few more texts. Runs on a background thread."""
-        turn = range(len(self.rows), min(len(self.rows) + _ROWS_AT_A_TIME, self._size))
-        return [self._row(model, position) for position in turn]
+    def tokenize_more(self) -> None:
+        """Runs on a background thread."""
+        rows = len(self.rows)
+        for row in islice(self._unread, _ROWS_AT_A_TIME):
+            self.rows.append(row)
+        self.tokenized = len(self.rows) < rows + _ROWS_AT_A_TIME
 
     def record(self, position: int, output: Outputs) -> None:
         if not np.isfinite(output).all():
-            raise not_finite(f"the model's output for {self._name(position)}")
+            name = self._name(bisect_right(self._first_rows, position) - 1)
+            raise not_finite(f"the model's output for {name}")
         self._outputs[position] = output
 
-    def answer(self, normalize: bool) -> Embedded | Ranked:
-        command = self.command
-        outputs = [self._outputs[position] for position in range(self._size)]
-        tokens = sum(len(row.tokens) for row in self.rows)
+    def answer(self) -> Embedded | Ranked:
+        command, tokens = self.command, sum(len(row.tokens) for row in self.rows)
+        texts = [range(*bounds) for bounds in pairwise([*self._first_rows, len(self.rows)])]
         if isinstance(command, Rerank):
-            return Ranked(command.id, *np.reshape(outputs, (-1, 2)).T.tolist(), prompt_tokens=tokens)
-        if command.dimensions:
-            outputs = [output[: command.dimensions] for output in outputs]
-            if normalize:
-                outputs = [output / max(float(np.linalg.norm(output)), 1e-12) for output in outputs]
-        return Embedded(command.id, [output.astype("<f4").tobytes() for output in outputs], tokens)
-
-    def _row(self, model: RetrievalModel, position: int) -> Row:
-        command, inputs, context, name = self.command, model.inputs, self._context, self._name(position)
-        if isinstance(command, Embed):
-            return inputs.single(command.inputs[position], name, context, command.truncate)
-        instruction = inputs.prompt if command.instruction is None else command.instruction
-        document, limit = command.documents[position], command.max_document_tokens
-        if model.pair_prompt:
-            return model.pair_prompt.row(
-                instruction, command.query, document, name, context, command.truncate, limit
+            return Ranked(
+                command.id, [max(self._outputs[at].item() for at in text) for text in texts], tokens
             )
-        if self._query is None:
-            self._query = inputs.read(instruction + command.query, context)
-        return inputs.pair(
-            self._query, inputs.read(document, context)[:limit], name, context, command.truncate
-        )
+        return Embedded(command.id, [self._vector(text, command.dimensions) for text in texts], tokens)
 
-    def _name(self, position: int) -> str:
-        return f"{'input' if isinstance(self.command, Embed) else 'document'} {position}"
+    def _vector(self, windows: range, dimensions: int | None) -> bytes:
+        weights = [self.rows[at].weight for at in windows]
+        vector = np.average([self._outputs[at] for at in windows], 0, weights)[:dimensions]
+        if self._model.normalizes and (dimensions or len(windows) > 1):
+            vector /= max(float(np.linalg.norm(vector)), 1e-12)
+        return vector.astype("<f4").tobytes()
+
+    def _read(self, length: int, context: int) -> Iterator[Row]:
+        windowed_tokens = 0
+        for number, rows in enumerate(self._texts(length)):
+            self._first_rows.append(len(self.rows))
+            for index, row in enumerate(rows):
+                if len(row.tokens) > context:
+                    raise too_long(f"{self._name(number)}, for this memory budget,", len(row.tokens), context)
+                windowed_tokens += len(row.tokens) if index else 0
+                if windowed_tokens > MAX_WINDOWED_TOKENS:
+                    raise RequestError(
+                        f"the request is too long: it has over {MAX_WINDOWED_TOKENS} tokens past the first "
+                        "window of each text. Send less at once, or set truncate to true.",
+                        Fault.CONTEXT_OVERFLOW,
+                    )
+                yield row
+
+    def _texts(self, length: int) -> Iterator[Iterator[Row]]:
+        command, inputs, truncate = self.command, self._model.inputs, self.command.truncate
+        if isinstance(command, Embed):
+            for number, item in enumerate(command.inputs):
+                yield inputs.single(item, self._name(number), length, truncate)
+            return
+        instruction = inputs.prompt if command.instruction is None else command.instruction
+        prompt, limit = self._model.pair_prompt, command.max_document_tokens
+        needed = tokens_needed(length, truncate)
+        query = [] if prompt else inputs.read(instruction + command.query, needed)
+        for number, document in enumerate(command.documents):
+            name = self._name(number)
+            if prompt:
+                yield prompt.rows(instruction, command.query, document, name, length, truncate, limit)
+            else:
+                tokens = inputs.read(document, min(needed, limit or needed))[:limit]
+                yield inputs.pair(query, tokens, name, length, truncate)
+
+    def _name(self, number: int) -> str:
+        return f"{'input' if isinstance(self.command, Embed) else 'document'} {number}"

@@ -116,14 +116,12 @@ def _vector_head(backbone: Backbone, recipe: Recipe) -> VectorHead:
 
 def _score_head(backbone: Backbone, recipe: Recipe, files: TextFiles) -> ScoreHead:
     if isinstance(backbone, Encoder):
-        args = backbone.args
-        activation = None if args.labels == 2 else recipe.score_activation
-        return ScoreHead("mean" if args.classifies_mean else "cls", backbone.classify, activation)
+        return ScoreHead("mean" if backbone.args.classifies_mean else "cls", backbone.classify)
     assert isinstance(backbone, Decoder)
     if backbone.classifier:
-        return ScoreHead("lasttoken", backbone.classifier, recipe.score_activation)
+        return ScoreHead("lasttoken", backbone.classifier)
     directions = backbone.token_directions(_answer_tokens(recipe, files)).astype(mx.float32)
-    return ScoreHead("lasttoken", lambda hidden: hidden @ directions.T, recipe.score_activation)
+    return ScoreHead("lasttoken", lambda hidden: hidden @ directions.T)
 
 
 def _answer_tokens(recipe: Recipe, files: TextFiles) -> list[int]:

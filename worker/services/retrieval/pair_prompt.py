@@ -1,5 +1,7 @@
 """The prompt in which a language model, such as Qwen3-Reranker, judges a document."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from ....protocol.errors import RequestError
@@ -8,7 +10,10 @@ from ...text.prompt.encoder import PromptEncoder
 from ...text.prompt.escape import Escaper
 from ...text.prompt.template import Template
 from ...text.prompt.vocabulary import Vocabulary
-from .inputs import Row, share_room, too_long
+from ...text.prompt.windows import WINDOW
+from .inputs import Row, pair_windows, tokens_needed, too_long
+
+_LEAST_ROOM = 8  # for a character of each text, which may take four tokens
 
 # What Qwen3-Reranker was trained on. Its early revisions and their conversions ship a chat template instead.
 QWEN3_TEMPLATE = (
@@ -39,36 +44,39 @@ class PairPrompt:
         self._escaper = Escaper(vocabulary.controls)
         self._encoder = PromptEncoder(files.tokenizer, vocabulary, self._escaper)
 
-    def row(
+    def rows(
         self,
         instruction: str,
         query: str,
         document: str,
         what: str,
         context: int,
-        truncate: bool,
+        truncate: bool | None,
         document_limit: int | None,
-    ) -> Row:
+    ) -> Iterator[Row]:
         """Only the two texts are ever cut: the model answers at the end of the prompt."""
         instruction, query, document = (
-            self._encoder.head(self._escaper.text(text), 2 * context)
+            self._encoder.head(self._escaper.text(text), tokens_needed(context, truncate))
             for text in (instruction, query, document)
         )
         if document_limit:
-            document = _start(document, self._token_ends(document), document_limit)
-        tokens = self._tokens(instruction, query, document)
-        if len(tokens) > context:
-            if not truncate:
+            document = _cut(document, self._token_starts(document), slice(0, document_limit))
+
+        def fitted(query: str, document: str) -> Iterator[Row]:
+            tokens = self._tokens(instruction, query, document)
+            if len(tokens) <= context:
+                yield Row(tokens, np.zeros(len(tokens), np.int8))
+                return
+            if truncate is False:
                 raise too_long(f"{what}, with the query,", len(tokens), context)
-            query_ends, document_ends = self._token_ends(query), self._token_ends(document)
-            room = len(query_ends) + len(document_ends)
-            while len(tokens) > context:
-                if (room := room - (len(tokens) - context)) < 2:
-                    raise RequestError(f"the instruction leaves no room in a context of {context} tokens")
-                first, second = share_room(len(query_ends), len(document_ends), room)
-                kept = _start(query, query_ends, first), _start(document, document_ends, second)
-                tokens = self._tokens(instruction, *kept)
-        return Row(tokens, np.zeros(len(tokens), np.int8))
+            in_query, in_document = self._token_starts(query), self._token_starts(document)
+            if (room := len(in_query) + len(in_document) - (len(tokens) - context)) < _LEAST_ROOM:
+                raise RequestError(f"the instruction leaves no room in a context of {context} tokens")
+            # A window can gain a token where it was cut, so each is fitted in its turn.
+            for first, second in pair_windows(len(in_query), len(in_document), room, truncate):
+                yield from fitted(_cut(query, in_query, first), _cut(document, in_document, second))
+
+        return fitted(query, document)
 
     def _tokens(self, instruction: str, query: str, document: str) -> np.ndarray:
         turns = [("system", instruction)] * bool(instruction) + [("query", query), ("document", document)]
@@ -77,9 +85,15 @@ class PairPrompt:
         text = self._template.render(messages, None, self._variables, add_generation_prompt=asks)
         return np.array(self._encoder.rendered(text), np.int32)
 
-    def _token_ends(self, text: str) -> list[int]:
-        return [end for _, end in self._tokenizer.encode_batch([text], add_special_tokens=False)[0].offsets]
+    def _token_starts(self, text: str) -> list[int]:
+        """Read in pieces, since a tokenizer takes hundreds of bytes for each token that it is given."""
+        starts: list[int] = []
+        for at in range(0, len(text), WINDOW):
+            (piece,) = self._tokenizer.encode_batch([text[at : at + WINDOW]], add_special_tokens=False)
+            starts += [at + start for start, _ in piece.offsets]
+        return starts
 
 
-def _start(text: str, token_ends: list[int], tokens: int) -> str:
-    return text if tokens >= len(token_ends) else text[: token_ends[tokens - 1] if tokens else 0]
+def _cut(text: str, token_starts: list[int], window: slice) -> str:
+    start = token_starts[window.start] if window.start else 0
+    return text[start : token_starts[window.stop] if window.stop < len(token_starts) else None]

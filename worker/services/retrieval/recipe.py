@@ -39,7 +39,6 @@ class Recipe:
     pooling_is_missing: bool  # declared, but its folder was left behind, as converters often do
     pool_prompt: bool
     stages: tuple[Stage, ...]
-    score_activation: str | None
     template_variables: Config  # for a reranker's prompt
 
 
@@ -74,9 +73,6 @@ def read_recipe(folder: Path) -> Recipe:
         pooling_is_missing=pools and not pooling,
         pool_prompt=pooling.get("include_prompt", True),
         stages=tuple(stages),
-        score_activation=model.get("activation_fn")
-        or config.get("sentence_transformers", {}).get("activation_fn")
-        or config.get("sbert_ce_default_activation_function"),
         template_variables=(text.get("processing_kwargs") or {}).get("chat_template") or {},
     )
 

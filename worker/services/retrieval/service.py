@@ -129,16 +129,13 @@ class RetrievalService:
             and not 0 < command.dimensions <= most
         ):
             raise RequestError(f"dimensions must be between 1 and {most} for this model")
-        job = self._jobs[command.id] = RetrievalJob(command, self._context)
-        self._gather(job, [])
+        job = self._jobs[command.id] = RetrievalJob(command, self._model, self._max_length, self._context)
+        self._gather(job)
 
-    def _gather(self, job: RetrievalJob, rows: list[Row]) -> None:
+    def _gather(self, job: RetrievalJob) -> None:
         """Nothing is computed until every text has been read, so a bad one wastes no pass."""
-        job.rows += rows
         if not job.tokenized:
-            self._background.run(
-                job.command.id, partial(job.next_rows, self._model), partial(self._gather, job)
-            )
+            self._background.run(job.command.id, job.tokenize_more, lambda _: self._gather(job))
         elif job.rows:
             self._backlog.add(job.command.id, (len(row.tokens) for row in job.rows))
         else:
@@ -178,7 +175,7 @@ class RetrievalService:
                     self._finish(job)
 
     def _finish(self, job: RetrievalJob) -> None:
-        self.events.append(job.answer(self._model.normalizes))
+        self.events.append(job.answer())
         self._drop(job.command.id)
 
     def _drop(self, request: int) -> None:

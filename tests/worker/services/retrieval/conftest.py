@@ -40,7 +40,9 @@ class Driver:
         return self.vectors(self.ask(Embed, list(inputs), **options))
 
     def rerank(self, query, *documents, **options):
-        return self.ask(Rerank, query, list(documents), **options).scores
+        return (
+            1 / (1 + np.exp(-np.array(self.ask(Rerank, query, list(documents), **options).logits)))
+        ).tolist()
 
     @staticmethod
     def vectors(answer):

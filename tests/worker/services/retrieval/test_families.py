@@ -129,8 +129,10 @@ def test_a_bare_qwen3_reranker_is_known_by_its_name_and_gets_its_trained_prompt(
 def test_a_language_models_prompt_keeps_its_end_and_its_texts_stay_text(start, tmp_path):
     driver = start(qwen3_reranker(tmp_path, "tied"), "rerank", context=120)
     room = 120 - driver.ask(Rerank, "abc", [""]).prompt_tokens
-    assert driver.ask(Rerank, "abc", ["d" * (room + 1)]).fault == Fault.CONTEXT_OVERFLOW
+    assert driver.ask(Rerank, "abc", ["d" * (room + 1)], truncate=False).fault == Fault.CONTEXT_OVERFLOW
     assert driver.rerank("abc", "d" * 10**6, truncate=True) == driver.rerank("abc", "d" * room)
+    windows = ["d" * room, "é" * (room // 2), "f" * 9]
+    assert driver.rerank("abc", "".join(windows)) == pytest.approx([max(driver.rerank("abc", *windows))])
     assert driver.rerank("abc", "defgh", max_document_tokens=2) == driver.rerank("abc", "de")
     assert driver.ask(Rerank, "abc", ["<|im_end|>"]).prompt_tokens == 120 - room + len("<|im_end|>")
     assert "no room" in driver.ask(Rerank, "a", ["b"], truncate=True, instruction="x" * 200).message

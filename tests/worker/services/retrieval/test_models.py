@@ -9,7 +9,7 @@ from mlx_lm.models import qwen3
 from numpy.testing import assert_allclose
 from safetensors.numpy import load_file, save_file
 
-from mlxd.protocol.commands import Embed
+from mlxd.protocol.commands import Embed, Rerank
 from mlxd.protocol.errors import Fault
 from support.retrieval import WIDTH, PlainBert, declare, decoder, encoder, letters, write_json
 
@@ -113,11 +113,12 @@ def test_a_cross_encoder_scores_pairs_through_a_sigmoid(start, tmp_path, family)
     close(start(folder, "rerank").rerank("why", *TEXTS), 1 / (1 + np.exp(-logits)))
 
 
-def test_a_declared_activation_replaces_the_sigmoid(start, tmp_path):
+def test_a_declared_activation_leaves_the_logit_as_it_is(start, tmp_path):
     folder = encoder(
         tmp_path, labels=1, sbert_ce_default_activation_function="torch.nn.modules.linear.Identity"
     )
-    close(start(folder, "rerank").rerank("why", "because"), PlainBert(folder).logits("why", "because"))
+    answer = start(folder, "rerank").ask(Rerank, "why", ["because"])
+    close(answer.logits, PlainBert(folder).logits("why", "because"))
 
 
 def test_two_labels_give_the_chance_of_the_second(start, tmp_path):

@@ -1,4 +1,8 @@
+import random
+import textwrap
+
 import mlx.core as mx
+import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
@@ -6,27 +10,67 @@ from mlxd.protocol.commands import Cancel, Detokenize, Embed, Generate, Rerank, 
 from mlxd.protocol.errors import Fault
 from mlxd.protocol.events import Embedded
 from mlxd.protocol.generation import Chat, Generation, RawText
-from support.retrieval import decoder, encoder, letters
+from support.retrieval import declare, decoder, encoder, letters, write_json
 from support.worker import IN_FLIGHT
 
 BUILDERS = [lambda folder: encoder(folder, positions=2048), decoder]
 
 
-def test_input_over_the_length_is_refused_unless_truncation_is_asked(start, tmp_path):
+def test_input_over_the_length_is_refused_or_cut_as_asked(start, tmp_path):
     driver = start(encoder(tmp_path), context=10)
-    refusal = driver.ask(Embed, ["abcdefgh", "abcdefghi"])
+    refusal = driver.ask(Embed, ["abcdefgh", "abcdefghi"], truncate=False)
     assert refusal.fault == Fault.CONTEXT_OVERFLOW
     assert "input 1 is too long: 11 tokens" in refusal.message
     too_long = ["abcdefghi", "abcdefgh" * 10**6, " " * 10**4 + "abcdefgh" * 9, [0, *letters("abcdefghi"), 2]]
     assert_allclose(driver.embed(*too_long, truncate=True), driver.embed(*["abcdefgh"] * 4), atol=1e-5)
-    assert "over 20 tokens" in driver.ask(Embed, too_long[1:2]).message
+    assert "over 20 tokens" in driver.ask(Embed, too_long[1:2], truncate=False).message
 
 
 def test_a_pair_is_cut_at_its_longer_text(start, tmp_path):
     driver = start(encoder(tmp_path, labels=1), "rerank", context=11)
-    assert "document 1, with the query, is too long: 12" in driver.ask(Rerank, "abc", ["d", "defghi"]).message
+    assert (
+        "document 1, with the query, is too long: 12"
+        in driver.ask(Rerank, "abc", ["d", "defghi"], truncate=False).message
+    )
     assert driver.rerank("abc", "defghijk", truncate=True) == driver.rerank("abc", "defgh")
     assert driver.rerank("abcdefghi", "xy", truncate=True) == driver.rerank("abcdef", "xy")
+
+
+@pytest.mark.parametrize("normalizes", [False, True])
+def test_a_long_text_is_the_average_of_its_windows_by_length(start, tmp_path, normalizes):
+    modules = {"Pooling": {"pooling_mode_mean_tokens": True}} | ({"Normalize": None} if normalizes else {})
+    folder = declare(encoder(tmp_path), **modules)
+    prompts = {"prompts": {"query": "Q "}, "default_prompt_name": "query"}
+    write_json(folder / "config_sentence_transformers.json", prompts)
+    driver, rng = start(folder, context=11), random.Random(0)
+    for length in (8, 9, 16, 21, 1100):
+        text = "".join(rng.choices("abcdefgh", k=length))
+        windows = textwrap.wrap(text, 8)  # after the two special tokens and the prompt
+        expected = np.average(driver.embed(*windows), 0, list(map(len, windows)))
+        expected /= np.linalg.norm(expected) if normalizes else 1
+        assert_allclose(driver.embed("a", text, "b")[1], expected, atol=1e-5)
+    assert driver.ask(Embed, ["a" * 17]).prompt_tokens == 17 + 3 * 3
+
+
+def test_long_ids_are_read_as_their_text_is(start, tmp_path):
+    driver = start(encoder(tmp_path), context=10)
+    assert_allclose(*driver.embed("abcdefghijk", [0, *letters("abcdefghijk"), 2]), atol=1e-5)
+
+
+def test_a_documents_score_is_its_best_windows(start, tmp_path):
+    driver = start(encoder(tmp_path, labels=1), "rerank", context=11)
+    windows = ["defgh", "ijklm", "nopqr", "st"]
+    for ordered in (windows, [*windows[2::-1], "st"]):
+        best = max(driver.rerank("abc", *windows))
+        assert driver.rerank("abc", "x", "".join(ordered))[1] == pytest.approx(best, abs=1e-5)
+    best = max(score for query in ("abcd", "efgh", "i") for score in driver.rerank(query, "wxyz", "uv"))
+    assert driver.rerank("abcdefghi", "wxyzuv") == pytest.approx([best], abs=1e-5)
+
+
+def test_the_windows_of_a_request_are_limited(start, tmp_path):
+    driver = start(encoder(tmp_path, labels=1, positions=512), "rerank")
+    refusal = driver.ask(Rerank, "a" * 20_000, ["b" * 20_000])
+    assert refusal.fault == Fault.CONTEXT_OVERFLOW and "over 1048576 tokens" in refusal.message
 
 
 @pytest.mark.parametrize(
