@@ -42,6 +42,7 @@ class Checkpoint:
     architecture: str
     context: int | None
     quantization_bits: int | None
+    quantization: str | None  # as users are shown it
     parameters: int
     embedding_length: int | None  # of an embedder's vectors, or else of the hidden state
     size: int  # of the weights on disk, sidecars included
@@ -86,14 +87,25 @@ def _read_adapter(folder: Path) -> tuple[Adapter, Stamps]:
     return Adapter(str(folder.resolve()), stamps.version, weights.stat().st_size), listing + stamps
 
 
+def other_format(path: Path) -> str | None:
+    """Why not, for what is often taken for a model that MLX can serve."""
+    if (path / "config.json").exists():
+        return None
+    if (path.suffix == ".gguf" and path.is_file()) or any(path.glob("*.gguf")):
+        return f"{path} holds GGUF weights, which MLX cannot serve: get an MLX conversion"
+    if (path / "adapter_config.json").exists():
+        return f"{path} is a LoRA adapter, not a model: use `mlxd serve MODEL --adapter FOLDER`"
+    return None
+
+
 def _read(folder: Path) -> Checkpoint:
+    if cause := other_format(folder):
+        raise Unusable(cause)
     check_folder(folder)
     listings = Stamps.of([folder, *_revisions(folder)])
     modules = read_json(folder / "modules.json")
     inner = folder / modules[0]["path"] if modules else folder  # older embedders use a subfolder
     if not (inner / "config.json").exists():
-        if any(inner.glob("*.gguf")):
-            raise Unusable(f"{inner} holds GGUF weights, which MLX cannot serve: get an MLX conversion")
         in_cache = folder.name.startswith("models--") or place_in_cache(folder)
         if in_cache and not any(inner.glob("*.*")):
             raise Unusable(f"{inner} has no config.json: its download is unfinished")
@@ -116,6 +128,7 @@ def _read(folder: Path) -> Checkpoint:
         if "Dense" in each.get("type", "")
     )
     widths = [text_config(config).get("hidden_size"), *(each.get("out_features") for each in projections)]
+    parameters, quantization = _measure_weights([folder / name for name in files.shards], config)
     tower = vision_support(inner, config)
     return Checkpoint(
         folder=folder.resolve(),
@@ -123,7 +136,8 @@ def _read(folder: Path) -> Checkpoint:
         architecture=str(config.get("model_type", "")),
         context=declared_context(config) if kind == "generate" else retrieval_context(inner, config),
         quantization_bits=bits and int(bits),
-        parameters=_count_parameters([folder / name for name in files.shards], config),
+        quantization=quantization,
+        parameters=parameters,
         embedding_length=widths[-1],
         size=size(files.weights),
         memory=loaded_bytes(size(files.shards + files.modules), config),
@@ -168,15 +182,22 @@ def _bits(config: dict[str, Any]) -> int | None:
     return (config.get("quantization") or config.get("quantization_config") or {}).get("bits")
 
 
-def _count_parameters(shards: list[Path], config: dict[str, Any]) -> int:
-    """Quantized weights are packed, so their scales count them: each scale stands for a group."""
+def _measure_weights(shards: list[Path], config: dict[str, Any]) -> tuple[int, str | None]:
+    """The number of parameters, and the format of the quantized ones, such as `mxfp4` or `3.8-bit` for a mix.
+
+    Quantized weights are packed into 32-bit words, so their scales count them: each scale stands for a group.
+    """
     sizes = {name: math.prod(shape) for shard in shards for name, shape in tensor_shapes(shard).items()}
-    usual = config.get("quantization") or {}
+    usual, words, quantized = config.get("quantization") or {}, 0, 0
     for module in [name.removesuffix(".scales") for name in sizes if name.endswith(".scales")]:
         own = usual[module] if isinstance(usual.get(module), dict) else usual
-        sizes[f"{module}.weight"] = sizes.pop(f"{module}.scales") * own.get("group_size", 64)
+        words += sizes.pop(f"{module}.weight", 0)
+        quantized += sizes.pop(f"{module}.scales") * own.get("group_size", 64)
         sizes.pop(f"{module}.biases", None)
-    return sum(sizes.values())
+    bits = 32 * words / quantized if words and quantized else _bits(config)
+    mode = usual.get("mode", "affine")
+    label = f"{bits:.2g}-bit" if bits else None
+    return sum(sizes.values()) + quantized, label if mode == "affine" else str(mode)
 
 
 def _doubt(folder: Path, kind_is_certain: bool) -> str | None:

@@ -6,11 +6,11 @@ from typing import Any, BinaryIO
 
 import click
 
-from ..library.names import hub_name
 from .answer import Answer, ask
 from .client import Daemon, address_options, with_daemon
 from .display import json_option, print_json
-from .question import user_message
+from .locate import served_name
+from .question import attach_named_files, file_part, user_message
 from .ready import ready
 
 _PARAMETERS = [
@@ -22,7 +22,7 @@ _PARAMETERS = [
         type=click.File("rb"),
         multiple=True,
         metavar="FILE",
-        help="A picture for the first message. It may be repeated.",
+        help="An image or a PDF for the first message. It may be repeated.",
     ),
     click.Option(["--think/--no-think"], default=None, help="Default: what the model prefers."),
     click.Option(["--thinking-budget", "thinking_token_budget"], type=click.IntRange(0), metavar="TOKENS"),
@@ -54,13 +54,12 @@ def run(url: str | None, api_key: str | None, model: str | None, **options: Any)
 @with_daemon
 def chat(daemon: Daemon, model: str | None, **options: Any) -> None:
     """Talk to MODEL on the running server. Unlike `mlxd run`, it downloads and starts nothing."""
-    offered = daemon.choose_model(model and hub_name(model))["id"]  # so a wrong name fails at once
-    _talk(daemon, offered, **options)
+    _talk(daemon, model and served_name(model, daemon), **options)
 
 
 def _talk(
     daemon: Daemon,
-    model: str,
+    model: str | None,
     prompt: tuple[str, ...],
     system: str | None,
     image_files: tuple[BinaryIO, ...],
@@ -69,18 +68,20 @@ def _talk(
     **given: Any,
 ) -> None:
     settings = {name: value for name, value in given.items() if value is not None}
-    request = {"model": model, "reasoning_format": "parsed"} | settings
-    images = [file.read() for file in image_files]
+    card = daemon.choose_model(model)  # so a wrong name fails at once
+    request = {"model": card["id"], "reasoning_format": "parsed"} | settings
+    files = [file_part(str(getattr(file, "name", "")), file.read()) for file in image_files]
     if sys.stdin.isatty() and not prompt and not as_json:
         from .conversation import ChatSession  # its line editor takes a tenth of a second to import
 
-        ChatSession(daemon, request, system, images).run(keep_history=not no_history)
+        ChatSession(daemon, request, system, files).run(keep_history=not no_history)
         return
     question = "\n\n".join(part for part in (" ".join(prompt), _piped_text()) if part)
-    if not question and not images:
+    if not question and not files:
         raise click.UsageError("Give a PROMPT, or pipe one in.")
+    files += attach_named_files(" ".join(prompt), card["vision"])
     answer = Answer()
-    ask(daemon, request, system, [user_message(question, images)], answer, show=not as_json)
+    ask(daemon, request, system, [user_message(question, files)], answer, show=not as_json)
     if as_json:
         print_json(asdict(answer))
 

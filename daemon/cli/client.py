@@ -18,6 +18,7 @@ from .display import printable
 from .download import no_models_yet
 
 _PATIENCE_SECONDS = 30  # for a GET. A POST may load a model or read a long prompt, so it has no limit.
+_OTHER_USES = {"embed": "embeds texts, at /v1/embeddings", "rerank": "ranks documents, at /v1/rerank"}
 
 
 @dataclass(frozen=True)
@@ -63,13 +64,16 @@ class Daemon:
 
     def choose_model(self, name: str | None) -> dict[str, Any]:
         """The `/v1/models` entry for `name`. With none, for the only chat model, or the only loaded one."""
+        offered = self.get("/admin/status")["models"]
         if name is None:
-            cards = [card for card in self.get("/admin/status")["models"] if card["kind"] == "generate"]
+            cards = [card for card in offered if card["kind"] == "generate"]
             likely = [card for card in cards if card["state"] == "ready"] or cards
             if len({card["worker"] for card in likely}) != 1:
                 names = printable(", ".join(card["name"] for card in cards))
                 raise click.ClickException(f"Name a model: {names}" if cards else no_models_yet())
             name = str(likely[0]["name"])
+        if use := next((_OTHER_USES.get(card["kind"]) for card in offered if card["name"] == name), None):
+            raise click.ClickException(printable(f"{name} cannot chat: it {use} of `mlxd serve`."))
         return self.get(f"/v1/models/{quote(name, safe='')}")
 
     @contextmanager

@@ -1,7 +1,10 @@
 """A conversation at the terminal."""
 
+import os
+import re
 import sys
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import Any
 
 import click
@@ -16,18 +19,24 @@ from ..home import Home
 from .answer import Answer, aside, ask
 from .client import Daemon
 from .display import printable
-from .question import read_typed_paths, user_message
+from .question import Part, attach_named_files, is_dropped, read_typed_paths, user_message
+from .ready import load_from_disk
 
 _QUOTES = '"""'
 _COMMANDS = {
     "/clear": "Start over",
-    "/image": "With FILE after it, add that picture to your next message",
+    "/image": "With FILE after it, add that image, PDF or text file to your next message",
     "/system": "Show the system prompt, or with TEXT after it, set it",
     "/think": "Think before each answer",
     "/nothink": "Answer at once",
+    "/set": "With `parameter NAME VALUE` after it, set temperature, top_p, seed, stop or the like",
+    "/show": "Show the model and the settings",
+    "/load": "With MODEL after it, start over with that model",
     "/help": "Show this",
     "/bye": "Leave. So does Ctrl-D",
 }
+_PARAMETERS = ("temperature", "top_k", "top_p", "min_p", "seed", "stop", "num_predict")  # as in Ollama
+_PARAMETERS += ("repeat_penalty", "repeat_last_n", "presence_penalty", "frequency_penalty")
 _KEYS = f"""Enter sends, and Ctrl-C stops a reply. Up and Ctrl-R find earlier messages.
 A pasted block is one message. To type several lines, use Alt-Enter or put them between {_QUOTES} marks."""
 
@@ -37,21 +46,23 @@ class ChatSession:
     daemon: Daemon
     request: dict[str, Any]
     system: str | None
-    images: list[bytes]  # for the next message
+    files: list[Part]  # for the next message
     turns: list[dict[str, Any]] = field(default_factory=list)
+    _pasted: list[str] = field(default_factory=list)  # into the message that is being typed
 
     def run(self, keep_history: bool) -> None:
         session = PromptSession[str](
             ">>> ",
             prompt_continuation="... ",
             multiline=True,
-            key_bindings=_key_bindings(),
+            key_bindings=_key_bindings(self._pasted),
             history=_stored_history() if keep_history else InMemoryHistory(),
             output=create_output(sys.stderr),
         )
         aside(f"{printable(self.request['model'])}. /help lists the commands, and Ctrl-D leaves.")
         while True:
             try:
+                self._pasted.clear()
                 self._take(session.prompt())
             except EOFError:
                 return
@@ -64,29 +75,65 @@ class ChatSession:
         match text.split(maxsplit=1):
             case []:
                 pass
-            case ["/bye" | "/exit" | "/quit"]:
+            case ["/bye" | "/exit" | "/quit", *_]:
                 raise EOFError
-            case ["/help" | "/?"]:
+            case ["/help" | "/?", *_]:
                 aside("".join(f"{name:10}{meaning}\n" for name, meaning in _COMMANDS.items()) + _KEYS)
             case ["/clear"]:
-                self.turns, self.images = [], []
+                self.turns, self.files = [], []
             case ["/image", *paths]:
-                self.images += read_typed_paths(paths[0]) if paths else []
-                aside(f"Pictures for your next message: {len(self.images)}. /image FILE adds one.")
+                files = self.files + (read_typed_paths(paths[0]) if paths else [])
+                # To count tokens the server reads the files, so it refuses now what it would refuse later.
+                self.daemon.post(
+                    "/tokenize", {"model": self.request["model"], "messages": [user_message("", files)]}
+                )
+                self.files = files
+                aside(f"Files for your next message: {len(files)}. /image FILE adds one.")
             case ["/system"]:
                 aside(printable(self.system or "There is no system prompt."))
             case ["/system", prompt]:
                 self.system = _unquoted(prompt)
-            case ["/think" | "/nothink" as switch]:
+            case ["/think" | "/nothink" as switch, *_]:
                 self.request["think"] = switch == "/think"
-            case [word] if word.startswith("/") and word[1:].isalpha():
+            case ["/set" | "/show", rest] if rest.split()[0] in ("system", "think", "nothink"):
+                self._take(f"/{rest}")
+            case ["/set", rest] if rest.startswith("parameter "):
+                self._set(*rest.split()[1:])
+            case ["/show", *_]:
+                aside(printable("\n".join(f"{key}: {value}" for key, value in self.request.items())))
+            case ["/load", model]:
+                self._load(model.strip())
+            case [word, *_] if word in _COMMANDS:
+                aside(f"{word}: {_COMMANDS[word]}.")
+            case [word, *_] if re.fullmatch(r"/[\w-]+", word) and not os.path.exists(word):
                 aside(f"There is no command {word}{suggestion(word, _COMMANDS)}. /help lists them.")
             case _:
                 self._ask(_unquoted(text))
 
+    def _set(self, name: str = "", *values: str) -> None:
+        if name not in _PARAMETERS or not values:
+            raise click.ClickException(f"Give a value for one of {', '.join(_PARAMETERS)}.")
+        number = int if values[0].lstrip("-").isdigit() else float
+        try:
+            value = [each.strip('"') for each in values] if name == "stop" else number(values[0])
+        except ValueError:
+            raise click.ClickException(f"{name} takes a number.") from None
+        if name == "num_predict":  # of which -1 means no limit
+            self.request["max_tokens"] = None if value == -1 else value
+        else:
+            self.request[name] = value
+        aside(printable(f"Set {name} to {value}."))
+
+    def _load(self, reference: str) -> None:
+        name = load_from_disk(self.daemon, reference)["name"]
+        self.request["model"], self.turns = self.daemon.choose_model(name)["id"], []
+        aside(printable(f"Starting over with {name}."))
+
     def _ask(self, text: str) -> None:
-        answer, question = Answer(), user_message(text, self.images)
-        self.images = []  # refused images are dropped too, or they would fail every later message
+        typed = reduce(lambda rest, pasted: rest.replace(pasted, " "), self._pasted, text)
+        named = attach_named_files(typed, self.daemon.choose_model(self.request["model"])["vision"])
+        answer, question = Answer(), user_message(text, self.files + named)
+        self.files = []  # refused files are dropped too, or they would fail every later message
         try:
             ask(self.daemon, self.request, self.system, [*self.turns, question], answer, show=True)
             aside("{predicted_n} tokens, {predicted_per_second:.1f} a second".format_map(answer.timings))
@@ -100,7 +147,7 @@ class ChatSession:
         self.turns += [question, said]
 
 
-def _key_bindings() -> KeyBindings:
+def _key_bindings(pasted: list[str]) -> KeyBindings:
     keys = KeyBindings()
 
     @keys.add("enter")
@@ -112,6 +159,12 @@ def _key_bindings() -> KeyBindings:
             event.current_buffer.insert_text("\n")
         else:
             event.current_buffer.validate_and_handle()
+
+    @keys.add(Keys.BracketedPaste)
+    def paste(event: KeyPressEvent) -> None:
+        event.current_buffer.insert_text(text := re.sub(r"\r\n?", "\n", event.data))
+        if not is_dropped(text):
+            pasted.append(text)
 
     @keys.add("escape", "enter")
     def add_line(event: KeyPressEvent) -> None:

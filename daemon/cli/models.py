@@ -14,11 +14,11 @@ from ..home import Home
 from .client import Daemon, address_options, find_daemon, with_daemon
 from .display import json_option, print_json, print_table, printable, spinner, warn
 from .download import no_models_yet
-from .locate import find_on_disk
-from .ready import load_model, served_name
+from .locate import served_name
+from .ready import load_from_disk
 from .splits import PART_HEADERS, part_row
 
-_FACTS = ("folder", "kind", "architecture", "quantization_bits", "size", "context", "vision")
+_FACTS = ("folder", "kind", "architecture", "quantization", "quantization_bits", "size", "context", "vision")
 
 
 @click.command("list")
@@ -43,7 +43,7 @@ def list_models(as_json: bool, url: str | None, api_key: str | None) -> None:
     if as_json:
         print_json([{"name": name, **model} for name, model in models.items()])
     elif models:
-        headers = ("NAME", "KIND", "ARCHITECTURE", ">BITS", ">SIZE", ">CONTEXT", "STATE")
+        headers = ("NAME", "KIND", "ARCHITECTURE", ">FORMAT", ">SIZE", ">CONTEXT", "STATE")
         print_table(headers, starmap(_listing, models.items()))
     else:
         click.echo(no_models_yet())
@@ -60,7 +60,7 @@ def list_models(as_json: bool, url: str | None, api_key: str | None) -> None:
 def ps(daemon: Daemon, as_json: bool) -> None:
     """Show the loaded models, their memory and drafters, and the requests that are running."""
     status = daemon.get("/admin/status")
-    workers = [c for c in status["models"] if c["state"] != "stopped" and c["name"] == c["worker"]]
+    workers = _workers(status)
     if as_json:
         print_json(status | {"models": workers})
         return
@@ -94,38 +94,46 @@ def ps(daemon: Daemon, as_json: bool) -> None:
 @with_daemon
 def load(daemon: Daemon, model: str, pin: bool, keep_alive: float | None, as_json: bool) -> None:
     """Load MODEL in the running server, and wait until it is ready. It may be any model on disk."""
-    name, folder = model, None
-    if not daemon.offers(name):
-        name = served_name(model)
-        folder = find_on_disk(name) if daemon.owner_key else None
-    card = load_model(daemon, name, folder, keep_alive=-1 if keep_alive == math.inf else keep_alive)
+    card = load_from_disk(daemon, model, keep_alive=-1 if keep_alive == math.inf else keep_alive)
     if pin:
-        card = daemon.post("/admin/pin", {"model": name, "pinned": True})
-    _report(card, f"is loaded, with a context of {card['context']} tokens", as_json)
-
-
-@click.command()
-@click.argument("model")
-@json_option
-@with_daemon
-def unload(daemon: Daemon, model: str, as_json: bool) -> None:
-    """Unload MODEL, pinned or not, once its running requests have ended."""
-    name = model if daemon.offers(model) else served_name(model)
-    with spinner(f"Unloading {name}"):
-        card = daemon.post("/admin/unload", {"model": name})
-    _report(card, "is unloaded", as_json)
-
-
-def _report(card: dict[str, Any], news: str, as_json: bool) -> None:
+        card = daemon.post("/admin/pin", {"model": card["name"], "pinned": True})
     if as_json:
         print_json(card)
     else:
-        click.echo(printable(f"{card['name']} {news}."))
+        click.echo(printable(f"{card['name']} is loaded, with a context of {card['context']} tokens."))
+
+
+@click.command()
+@click.argument("model", required=False)
+@click.option("--all", "every", is_flag=True, help="Every model that is loaded.")
+@json_option
+@with_daemon
+def unload(daemon: Daemon, model: str | None, every: bool, as_json: bool) -> None:
+    """Unload MODEL, pinned or not, once its running requests have ended."""
+    if every == bool(model):
+        raise click.UsageError("Give either a MODEL or --all.")
+    names = (
+        [served_name(model, daemon)] if model else [c["name"] for c in _workers(daemon.get("/admin/status"))]
+    )
+    cards = []
+    for name in names:
+        with spinner(f"Unloading {name}"):
+            cards.append(daemon.post("/admin/unload", {"model": name}))
+    if as_json:
+        print_json(cards if every else cards[0])
+    else:
+        click.echo(printable("\n".join(f"{name} is unloaded." for name in names) or "No model is loaded."))
+
+
+def _workers(status: dict[str, Any]) -> list[dict[str, Any]]:
+    return [
+        card for card in status["models"] if card["state"] != "stopped" and card["name"] == card["worker"]
+    ]
 
 
 def _listing(name: str, model: dict[str, Any]) -> tuple[object, ...]:
     kind = f"{model['kind']}, vision" if model["vision"] else model["kind"]
-    facts = kind, model["architecture"], model["quantization_bits"]
+    facts = kind, model["architecture"], model["quantization"]
     return name, *facts, format_size(model["size"]), model["context"], model["state"]
 
 

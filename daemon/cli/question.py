@@ -1,6 +1,8 @@
-"""A user's message, with any images."""
+"""A user's message, with the files that they named."""
 
 import base64
+import os
+import re
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,20 +10,59 @@ from typing import Any
 
 import click
 
+from ...protocol.files import is_image
+from .answer import aside
+from .display import printable, warn
 
-def user_message(text: str, images: Sequence[bytes]) -> dict[str, Any]:
-    if not images:
-        return {"role": "user", "content": text}
-    # The server tells an image's format from its bytes, so the media type can be a generic one.
-    urls = (f"data:application/octet-stream;base64,{base64.b64encode(image).decode()}" for image in images)
-    parts = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
-    return {"role": "user", "content": [*parts, {"type": "text", "text": text}]}
+Part = dict[str, Any]
+
+# A path may hold spaces, so every word is tried as the start of one that ends at the next such suffix.
+_PATH = re.compile(
+    r"""(?<![^\s'"`(])(?=(\S.{0,1023}?\.(?:png|jpe?g|webp|gif|hei[cf]|avif|tiff?|bmp|pdf))(?![\w/]|\.\w))""",
+    re.IGNORECASE,
+)
 
 
-def read_typed_paths(typed: str) -> list[bytes]:
+def user_message(text: str, files: Sequence[Part]) -> dict[str, Any]:
+    return {"role": "user", "content": [*files, {"type": "text", "text": text}] if files else text}
+
+
+def file_part(name: str, data: bytes) -> Part:
+    # The server tells a file's format from its bytes, so the media type can be a generic one.
+    url = f"data:application/octet-stream;base64,{base64.b64encode(data).decode()}"
+    if is_image(data):
+        return {"type": "image_url", "image_url": {"url": url}}
+    return {"type": "file", "file": {"filename": Path(name).name, "file_data": url}}
+
+
+def read_typed_paths(typed: str) -> list[Part]:
     """One path as it is, or several as a terminal writes those that are dropped on it."""
     try:
         names = [typed.strip()] if Path(typed.strip()).expanduser().is_file() else shlex.split(typed)
-        return [Path(name).expanduser().read_bytes() for name in names]
+        return [file_part(name, Path(name).expanduser().read_bytes()) for name in names]
     except (OSError, RuntimeError, ValueError) as error:
-        raise click.ClickException(f"The image cannot be read: {error}") from None
+        raise click.ClickException(f"The file cannot be read: {error}") from None
+
+
+def attach_named_files(typed: str, vision: bool) -> list[Part]:
+    """The images and PDFs that one line names. A longer text comes from elsewhere, and may name anything."""
+    paths: dict[int, str] = {}  # by where they end, so that `my a.png` is not also read as `a.png`
+    for match in _PATH.finditer("" if "\n" in typed.strip() else typed):
+        if os.path.isfile(path := os.path.expanduser(re.sub(r"\\(.)", r"\1", match[1]))):
+            paths.setdefault(match.end(1), path)
+    parts = []
+    for path in dict.fromkeys(paths.values()):
+        if vision or path.lower().endswith(".pdf"):
+            parts += read_typed_paths(path)
+            aside(printable(f"Attached {path}"))
+        else:
+            warn(printable(f"{path} is not attached, as this model reads only text."))
+    return parts
+
+
+def is_dropped(pasted: str) -> bool:
+    """Terminals paste the paths of files that are dropped on them, and nothing else."""
+    try:
+        return os.path.isfile(pasted.strip()) or all(map(os.path.isfile, shlex.split(pasted)))
+    except ValueError:
+        return False

@@ -7,23 +7,21 @@ from typing import Any
 
 import click
 
-from ..library.names import hub_name
 from .client import Daemon, find_daemon
 from .display import spinner
 from .download import no_models_yet
-from .locate import find_on_disk, is_path, locate, models_on_disk
+from .locate import find_on_disk, locate, models_on_disk, served_name
 from .temporary import own_server
 
 
 @contextmanager
 def ready(reference: str | None, url: str | None, api_key: str | None) -> Iterator[tuple[Daemon, str]]:
     """The server, and the name that the model has there."""
-    name, folder = reference, None
     daemon = find_daemon(url, api_key)
+    name, folder = reference and served_name(reference, daemon), None
     with ExitStack() as stack:
         if not url:
-            if reference and not (daemon and daemon.offers(reference)):
-                name = served_name(reference)
+            if reference and name and not (daemon and daemon.offers(name)):
                 folder = find_on_disk(name.removesuffix(":latest")) or locate(reference)
             elif not (
                 reference or daemon or any(m.load.kind == "generate" for m in models_on_disk().values())
@@ -36,9 +34,10 @@ def ready(reference: str | None, url: str | None, api_key: str | None) -> Iterat
         yield daemon, name
 
 
-def served_name(reference: str) -> str:
-    """A path is made absolute, since the next command may run in another working directory."""
-    return str(Path(reference).expanduser().resolve()) if is_path(reference) else hub_name(reference)
+def load_from_disk(daemon: Daemon, reference: str, **options: Any) -> dict[str, Any]:
+    name = served_name(reference, daemon)
+    folder = find_on_disk(name) if daemon.owner_key and not daemon.offers(name) else None
+    return load_model(daemon, name, folder, **options)
 
 
 def load_model(daemon: Daemon, name: str, folder: Path | None, **options: Any) -> dict[str, Any]:

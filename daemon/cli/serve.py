@@ -86,8 +86,11 @@ def trim_service_output() -> None:
     metavar="KEY",
     help="Require this key. Repeatable.",
 )
+@click.option("--model", "-m", "also", multiple=True, hidden=True)  # as mlx-lm and llama.cpp take it
 @click.option("--temporary", is_flag=True, hidden=True)  # for `run` and `launch`
-def serve(models: tuple[str, ...], api_keys: tuple[str, ...], temporary: bool, **options: Any) -> None:
+def serve(
+    models: tuple[str, ...], also: tuple[str, ...], api_keys: tuple[str, ...], temporary: bool, **options: Any
+) -> None:
     """Serve models until Ctrl-C.
 
     MODEL is a folder, a name from `mlxd list`, or a Hugging Face name, which is downloaded once. With none,
@@ -98,4 +101,4 @@ def serve(models: tuple[str, ...], api_keys: tuple[str, ...], temporary: bool, *
     trim_service_output()
     if temporary:
         stop_when_unused()
-    server.run(*resolve(models, options | {"api_keys": list(api_keys) or None}))
+    server.run(*resolve(models + also, options | {"api_keys": list(api_keys) or None}))

@@ -17,8 +17,7 @@ from ..library.facts import guess_context, guess_drafters
 from ..library.fit import memory_budget, why_too_large
 from .client import address_options, find_daemon
 from .display import describe_format, json_option, print_json, printable
-from .locate import find_on_disk
-from .ready import served_name
+from .locate import find_on_disk, served_name
 
 _ON_REQUEST = ("forced", "prediction")  # drafters that every model has, for schemas and predictions
 _KINDS = {"generate": "text", "embed": "embeddings", "rerank": "reranking"}
@@ -33,7 +32,8 @@ def show(model: str, as_json: bool, url: str | None, api_key: str | None) -> Non
 
     It loads nothing. Until a server has loaded the model, the context is an estimate.
     """
-    name, daemon = served_name(model), find_daemon(url, api_key)
+    daemon = find_daemon(url, api_key)
+    name = served_name(model, daemon)
     cards = daemon.get("/admin/status")["models"] if daemon else []
     card = next((card for card in cards if card["name"] == name), None)
     if card and (card["info"] or url):
@@ -49,13 +49,12 @@ def show(model: str, as_json: bool, url: str | None, api_key: str | None) -> Non
     context = f"{about}{facts['context']:,} tokens here" if facts["context"] else "unknown until loaded"
     if facts["model_context"] not in (None, facts["context"]):
         context += f", of its own {facts['model_context']:,}"
-    bits = facts["quantization_bits"]
     lines = {
         "Name": facts["name"],
         "Folder": facts["folder"],
         **({"Adapter": facts["adapter"]} if facts["adapter"] else {}),
         "Size": format_size(facts["size"]),
-        "Format": f"{facts['architecture']}, safetensors, {f'{bits}-bit' if bits else 'not quantized'}",
+        "Format": f"{facts['architecture']}, safetensors, {facts['quantization'] or 'not quantized'}",
         "Context": f"none: {facts['too_large']}" if facts["too_large"] else context,
         "Abilities": ", ".join(facts["abilities"]),
         "Drafters": ", ".join(facts["drafters"]) or "none",
@@ -74,7 +73,7 @@ def _abilities(kind: str, vision: bool, info: dict[str, Any]) -> dict[str, Any]:
 
 def _from_server(card: dict[str, Any]) -> dict[str, Any]:
     info = card["info"] or {}
-    keys = ("name", "folder", "size", "architecture", "quantization_bits", "context")
+    keys = ("name", "folder", "size", "architecture", "quantization", "quantization_bits", "context")
     return {key: card[key] for key in keys} | {
         "adapter": card.get("adapter"),
         "model_context": None,
@@ -103,6 +102,7 @@ def _from_disk(name: str) -> dict[str, Any]:
         "adapter": model.adapter.folder if model.adapter else None,
         "size": checkpoint.size,
         "architecture": checkpoint.architecture,
+        "quantization": checkpoint.quantization,
         "quantization_bits": checkpoint.quantization_bits,
         "context": None if too_large or model.load.split else guess_context(model, budget),
         "model_context": checkpoint.context,

@@ -1,6 +1,7 @@
 """The ways in which people write a model's name."""
 
 import re
+from collections.abc import Iterable
 from urllib.parse import unquote
 
 from ..catalog.catalog import Catalog
@@ -49,6 +50,14 @@ def split_name(name: str) -> tuple[str, str]:
     """The repository, and the variant or ""."""
     parts = name.split("/", 2)
     return "/".join(parts[:2]), "".join(parts[2:])
+
+
+def names_like(typed: str, names: Iterable[str]) -> list[str]:
+    """Those that it spells, in any case and with or without the owner. Failing that, those that it begins."""
+    typed = typed.lower().removesuffix(":latest")
+    forms = {name: (name.lower(), name.lower().partition("/")[2]) for name in names}
+    whole = [name for name, spelled in forms.items() if typed in spelled]
+    return whole or [name for name, (_, model) in forms.items() if model.startswith(f"{typed}-")]
 
 
 def is_ollama_name(name: str) -> bool:

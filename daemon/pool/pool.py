@@ -241,6 +241,7 @@ class Pool:
             kind=model.load.kind,
             architecture=checkpoint.architecture,
             quantization_bits=checkpoint.quantization_bits,
+            quantization=checkpoint.quantization,
             parameters=checkpoint.parameters,
             embedding_length=checkpoint.embedding_length,
             size=checkpoint.size,

@@ -62,6 +62,7 @@ class ModelCard(Struct, frozen=True, kw_only=True):
     pid: int | None
     info: ModelInfo | None
     stats: Stats | None
+    quantization: str | None = None
     parameters: int = 0
     embedding_length: int | None = None
     vision: bool = False  # whether it reads images

@@ -42,7 +42,7 @@ function describe(model) {
     KINDS[model.kind],
     model.vision && "vision",
     model.size && bytes(model.size),
-    model.quantization_bits && `${model.quantization_bits}-bit`,
+    model.quantization,
     model.context && `${count(model.context)} context`,
     ...Object.entries(model.stats?.drafts ?? {}).map(([name, [drafted, accepted]]) =>
       drafted ? `${name} drafts ${percent(accepted / drafted)} kept` : `${name} drafts ready`,

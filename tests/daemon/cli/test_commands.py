@@ -13,10 +13,15 @@ import sys
 import termios
 from pathlib import Path
 
+import mlx.core as mx
 import pytest
 
 from mlxd.daemon.cli import main
 from mlxd.daemon.cli.client import Daemon, find_daemon
+from mlxd.daemon.cli.locate import locate_all
+from mlxd.daemon.cli.question import attach_named_files
+from support.documents import lines, pdf
+from support.retrieval import encoder
 from support.server import MLXD, Server, wait_until
 
 KEY = "open-sesame"
@@ -182,6 +187,103 @@ def test_a_profile_works_as_a_modelfile_does(server, scripter):
     assert first == again != random
 
 
+def test_ollamas_commands_work_and_no_unknown_one_is_sent(served, server):
+    with chat_at_a_terminal("--no-history") as (_, enter):
+        requests = server.status()["counters"]["requests"]
+        for typed, said in (
+            ("/save my chat", "no command /save"),
+            ("/set wordwrap", "parameter NAME VALUE"),
+            ("/set parameter num_ctx 4096", "one of temperature"),
+            ("/set parameter temperature hot", "takes a number"),
+            ("/set parameter temperature 0", "Set temperature to 0"),
+            ("/set parameter num_predict 2", "Set num_predict to 2"),
+            ("/load nobody", "'nobody' not found"),
+            ("/load TERSE", "Starting over with terse"),
+            ("/show info", "model: terse"),
+            ("/set system Be kind.", ""),
+            ("/show system", "Be kind."),
+        ):
+            assert said in enter(f"{typed}\r")
+        assert server.status()["counters"]["requests"] == requests
+        assert "2 tokens" in enter("/usr/bin is what?\r")
+
+
+def test_a_typed_or_dropped_path_is_attached_and_a_pasted_one_is_not(served, tmp_path):
+    (file := tmp_path / "my report.pdf").write_bytes(pdf(lines("Sales rose.")))
+    (bad := tmp_path / "x.bad").write_bytes(b"\x89\xff")
+    dropped = str(file).replace(" ", "\\ ")
+    with chat_at_a_terminal("--no-history", "--max-tokens", "1") as (_, enter):
+        assert "Attached" in enter(f"What's in {file}?\r")
+        assert "Attached" in enter(f"\x1b[200~{dropped} \x1b[201~Why?\r")
+        assert "Attached" not in enter(f"\x1b[200~Send me {dropped}\x1b[201~\r")
+        assert "Attached" not in enter(f"A log:\r{dropped}\r")
+        assert "Could not process file 'x.bad'" in enter(f"/image {bad}\r")
+        assert "next message: 1" in enter(f"/image {dropped}\r")
+
+    def tokens(*prompt, **options):
+        result = served("chat", "echo", "--json", "--max-tokens", 1, *prompt, **options)
+        return json.loads(result.stdout)["usage"]["prompt_tokens"]
+
+    assert tokens(f"Read {file}") > tokens(input=f"Read {file}") + 20
+
+
+@pytest.mark.parametrize(
+    ("typed", "attached"),
+    [
+        ("What is this? ./a.png", ["./a.png"]),
+        ("Isn't 'my a.png' like (a.png), or a.png?", ["my a.png", "a.png"]),
+        ("Shot\\ at\\ 9.41\u202fAM.PNG ", ["Shot at 9.41\u202fAM.PNG"]),
+        ("b.png a.png.bak data.png a.pngs https://example.com/a.png notes.txt", []),
+    ],
+)
+def test_paths_as_people_write_them(tmp_path, monkeypatch, capsys, typed, attached):
+    monkeypatch.chdir(tmp_path)
+    for name in ("a.png", "my a.png", "Shot at 9.41\u202fAM.PNG", "notes.txt"):
+        Path(name).write_bytes(b"\x89PNG")
+    assert [part["type"] for part in attach_named_files(typed, vision=True)] == ["image_url"] * len(attached)
+    assert capsys.readouterr().err == "".join(f"Attached {name}\n" for name in attached)
+    assert attach_named_files(typed, vision=False) == []
+
+
+def test_a_short_or_lower_case_name_finds_the_only_match(mlxd, echo_folders):
+    for name in ("maker/Tiny-1B", "maker/Tiny-1B-4bit", "other/Small-2B"):
+        shutil.copytree(echo_folders["qwen3"], Path.home() / ".lmstudio/models" / name)
+    for typed, meant in (
+        ("Tiny-1B", "maker/Tiny-1B"),
+        ("maker/tiny-1b", "maker/Tiny-1B"),
+        ("small", "other/Small-2B"),
+    ):
+        assert json.loads(mlxd("show", typed, "--json").stdout)["name"] == meant
+        assert list(locate_all((typed,))) == [meant]
+    assert "maker/Tiny-1B, maker/Tiny-1B-4bit" in mlxd("run", "tiny", status=1).stderr
+    assert "Using" not in mlxd("rm", "small", "--yes", status=1).stderr
+
+
+def test_run_says_what_a_thing_is_that_cannot_chat(served, tmp_path):
+    (gguf := Path.home() / ".lmstudio/models/maker/x-GGUF").mkdir(parents=True)
+    (gguf / "x.gguf").touch()
+    (tmp_path / "adapter_config.json").write_text("{}")
+    embedder = encoder(tmp_path / "embedder")
+    for typed, said in (
+        (gguf / "x.gguf", "GGUF weights"),
+        (gguf, "GGUF weights"),
+        ("maker/x-GGUF", "GGUF weights"),
+        (tmp_path, "is a LoRA adapter"),
+        (embedder, "cannot chat: it embeds texts"),
+    ):
+        assert said in served("run", typed, "Hi", status=1).stderr
+    assert str(embedder) in [card["name"] for card in json.loads(served("unload", "--all", "--json").stdout)]
+    assert served("unload", "--all").stdout == "No model is loaded.\n"
+    shutil.rmtree(embedder)
+
+
+def test_other_programs_spellings_work(mlxd):
+    assert mlxd("help").stdout == mlxd("--help").stdout
+    assert mlxd("help", "run").stdout == mlxd("run", "--help").stdout
+    assert mlxd("version").stdout == mlxd("--version").stdout
+    assert "no folder ./absent" in mlxd("serve", "--model", "./absent", status=1).stderr
+
+
 def test_a_mistyped_command_gets_a_suggestion(mlxd):
     for typed, meant in (("pul", "pull"), ("ls", "list"), ("stop", "unload"), ("maker/x", "run maker/x")):
         assert f"Did you mean `mlxd {meant}`?" in mlxd(typed, status=2).stderr
@@ -254,3 +356,24 @@ def test_load_unload_and_the_disk_cache(served, server, scripter):
         first["content"],
         0,
     )
+
+
+@pytest.mark.parametrize(
+    ("usual", "first", "shown"),
+    [
+        ({"bits": 4, "group_size": 64}, {}, "4-bit"),
+        ({"bits": 4, "group_size": 64}, {"bits": 3}, "3.8-bit"),
+        ({"bits": 4, "group_size": 32, "mode": "mxfp4"}, {}, "mxfp4"),
+        ({"bits": 4, "group_size": 16, "mode": "nvfp4"}, {}, "nvfp4"),
+    ],
+)
+def test_list_tells_quantizations_apart(mlxd, echo_folders, usual, first, shown):
+    folder = shutil.copytree(echo_folders["qwen3"], Path.home() / ".lmstudio/models/maker/small")
+    weights = {}
+    for index in range(5):
+        parts = mx.quantize(mx.ones((8, 64)), **(usual if index else usual | first))
+        weights |= zip((f"{index}.{name}" for name in ("weight", "scales", "biases")), parts, strict=False)
+    mx.save_safetensors(str(folder / "model.safetensors"), weights)
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"quantization": usual | {"0": usual | first}}))
+    assert shown in mlxd("list").stdout.split()
