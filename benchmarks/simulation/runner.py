@@ -97,7 +97,7 @@ class SimulatedRunner:
 
     def _copy(self, nbytes: int, result: Result) -> None:
         self.copied_bytes += nbytes
-        result.cache_seconds += nbytes / _COPY_BYTES_PER_SECOND
+        result.other_seconds += nbytes / _COPY_BYTES_PER_SECOND
         self.now += nbytes / _COPY_BYTES_PER_SECOND
 
     def lose_memory(self) -> None:

@@ -60,7 +60,7 @@ class Executor:
 
     def report(self, stats: Stats) -> Stats:
         """Add the executor's figures to the scheduler's, on their way to the pool."""
-        return replace(stats, peak_memory=self.runner.peak_memory)
+        return replace(stats, peak_memory=self.runner.peak_memory, attention=self.runner.timings.report)
 
     def close(self) -> None:
         self.runner.store.close()

@@ -9,8 +9,9 @@ from ...protocol.commands import Load
 from ...protocol.split import Part
 from ..plan.spec import ModelSpec
 from . import device, probe
-from .hooks import images
+from .hooks import attention, images
 from .hooks.apply import apply_hooks
+from .hooks.guard import optional
 from .hooks.loader import load_model
 from .hooks.text_model import loader_options
 from .network import Network
@@ -19,6 +20,8 @@ from .probe_store import ProbeStore
 
 def load_lazily(folder: Path, settings: Load) -> tuple[Any, dict[str, Any]]:
     """Also returns its `text_config`."""
+    with optional("the choice among forms of attention"):
+        attention.take_over()
     module, config = load_model(
         folder,
         shard_paths(folder),

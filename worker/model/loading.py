@@ -14,12 +14,14 @@ from ...protocol.checkpoint import model_files
 from ...protocol.commands import Load
 from ...protocol.stamps import Stamps
 from ..plan.spec import ModelSpec
+from .attention.timings import Timings
 from .checkpoint import load_network
 from .drafters.drafter import Drafter
 from .drafters.kinds import add_drafters, cache_templates
 from .kv.layer import LayerCache
 from .lora.library import Adapters
 from .network import Network
+from .probe_store import ProbeStore
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class Model:
     identity: str  # equal only where cached arrays are interchangeable
     adapters: Adapters
     warnings: list[str]  # of drafters that were found and are not used
+    timings: Timings
 
     @property
     def cache_templates(self) -> list[list[LayerCache]]:
@@ -44,7 +47,8 @@ def load(settings: Load, on_reading: Callable[[], None] = lambda: None) -> Model
     adapters = Adapters(network, settings.adapters)
     spec = adapters.counted_in(drafted.spec)
     mx.clear_cache()
-    return Model(network, drafters, spec, _identity(stamps, network, settings), adapters, drafted.warnings)
+    identity, timings = _identity(stamps, network, settings), ProbeStore(folder, settings).timings()
+    return Model(network, drafters, spec, identity, adapters, drafted.warnings, timings)
 
 
 def _identity(stamps: Stamps, network: Network, settings: Load) -> str:

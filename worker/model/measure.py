@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
@@ -10,7 +11,8 @@ from mlx.utils import tree_flatten
 from ...protocol.checkpoint import UNDECLARED_CONTEXT, declared_context
 from ..plan.footprint import NARROW_WIDTH, Footprint
 from ..plan.spec import ModelSpec
-from .hooks.guard import internal, optional
+from .attention.forms import FORMS, Call, forms_for
+from .hooks.attention import describe
 from .hooks.latent import absorbed_width
 from .kv.attention import FullAttention
 from .kv.layer import Pass
@@ -58,6 +60,7 @@ def measure(network: Network, config: dict[str, Any]) -> ModelSpec:
         score_bytes=wide,
         narrow_score_bytes=narrow,
         expansion_bytes=heads * expanded * logits.itemsize,
+        dequantized_bytes=int(_MARGIN * max((layer.dequantized_bytes for layer in full), default=0)),
         absorbed_width=absorbed_width(network.parts),
     )
     return ModelSpec(
@@ -73,7 +76,7 @@ def measure(network: Network, config: dict[str, Any]) -> ModelSpec:
 
 
 def score_bytes(like: FullAttention, heads: int, width: int) -> int:
-    """Run the device's own attention kernel on this layer's shapes, as only some shapes are fused."""
+    """Run every form that may be chosen on this layer's shapes, as a device fuses only some shapes."""
     layer = like.blank()
     layer.restore([], [], 0, _KERNEL_CONTEXT)
     context = layer.arrays()[0].shape[2]
@@ -81,12 +84,12 @@ def score_bytes(like: FullAttention, heads: int, width: int) -> int:
     key_heads, dtype = layer.arrays()[0].shape[1], layer.arrays()[-1].dtype
     queries = mx.zeros((1, max(heads - heads % key_heads, key_heads), width, layer.key_width), dtype)
     mx.eval(queries, keys, values)
-    mask: Any = layer.make_mask(width)
-    with optional("a measure of its attention's memory, so with smaller chunks"):
-        attend = internal("models.base:scaled_dot_product_attention")
-        peak = _peak(lambda: attend(queries, keys, values, layer, 1.0, mask))
-        return int(_MARGIN * max(0, peak - 2 * queries.nbytes)) // (width * context)
-    return _SCORE_COPIES * heads * queries.itemsize
+    call = describe(Call(queries, keys, values, 1.0, layer.make_mask(width)), layer)
+    peaks = []
+    for name in forms_for(call):
+        apart = 2 * queries.nbytes + (name == "dequantized") * like.dequantized_bytes * context
+        peaks.append(_peak(partial(FORMS[name], call)) - apart)
+    return int(_MARGIN * max(0, *peaks)) // (width * context)
 
 
 def _peak(compute: Callable[[], Any]) -> int:

@@ -2,8 +2,10 @@
 
 import hashlib
 from contextlib import suppress
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import mlx.core as mx
 import msgspec
@@ -13,10 +15,12 @@ from ...protocol.checkpoint import read_json, sample_digest, shard_paths
 from ...protocol.commands import Load
 from ..plan.spec import ModelSpec
 from ..runtime.blas import load_fast_blas
+from .attention.timings import Timed, Timings
 from .hooks.guard import internal
 from .network import Abilities
 
 _SAMPLES = 16  # of each weight file; hashing all of it would take longer than the checks
+_TIMINGS = ".attention"
 
 
 class ProbeResult(msgspec.Struct):
@@ -36,21 +40,30 @@ class ProbeStore:
         self._prefix, self._digest = probe_prefix(folder), self._folder and _digest(folder, settings)
 
     def read(self) -> ProbeResult | None:
-        for file in self._folder.glob(f"*-{self._digest}") if self._folder else ():
+        return self._read("", ProbeResult)
+
+    def write(self, result: ProbeResult) -> None:
+        self._write("", result)
+
+    def timings(self) -> Timings:
+        """Those of attention, which are added to while the model serves."""
+        return Timings(self._read(_TIMINGS, Timed), partial(self._write, _TIMINGS))
+
+    def _read(self, suffix: str, kind: Any) -> Any:
+        for file in self._folder.glob(f"*-{self._digest}{suffix}") if self._folder else ():
             with suppress(OSError, msgspec.DecodeError):
                 checksum, _, record = file.read_bytes().partition(b" ")
                 if checksum == _checksum(record):
-                    return msgspec.json.decode(record, type=ProbeResult)
+                    return msgspec.json.decode(record, type=kind)
         return None
 
-    def write(self, result: ProbeResult) -> None:
+    def _write(self, suffix: str, value: Any) -> None:
         if self._folder:
-            record = msgspec.json.encode(result)
+            record = msgspec.json.encode(value)
             with suppress(OSError):
                 self._folder.mkdir(exist_ok=True)
-                (self._folder / f"{self._prefix}-{self._digest}").write_bytes(
-                    _checksum(record) + b" " + record
-                )
+                file = self._folder / f"{self._prefix}-{self._digest}{suffix}"
+                file.write_bytes(_checksum(record) + b" " + record)
 
 
 def _checksum(record: bytes) -> bytes:
@@ -71,7 +84,7 @@ _CODE = _code_digest()  # as it was imported: an upgrade may replace the files w
 
 def _digest(folder: Path, settings: Load) -> str:
     """Covers all that the checks depend on: the checkpoint, the device, the libraries and this code."""
-    device = mx.device_info().get("architecture"), load_fast_blas()
+    device = [mx.device_info().get(key) for key in ("architecture", "device_name")], load_fast_blas()
     facts = _CODE, device, settings.kv_bits, settings.dtype, settings.context
     weights = [sample_digest(file, _SAMPLES) for file in shard_paths(folder)]
     return hashlib.sha256(repr([facts, read_json(folder / "config.json"), weights]).encode()).hexdigest()[:32]

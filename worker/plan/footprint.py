@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 MAX_PASS_WIDTH = 24  # of a decoding pass: a row's last token and its drafts. Longer runs are seldom right
-NARROW_WIDTH = 8  # up to here, MLX picks other attention kernels than it does for a chunk
+NARROW_WIDTH = 8  # the width at which a decoding pass's attention is measured
 WINDOW_SLACK = 128  # tokens that a sliding window gathers before it is compacted, so that copies are rare
 ENTRY_OVERHEAD = 4096  # a cache entry's tokens, its file's header and its place in the index
 _GROWTH = 128  # capacities are multiples of this, so that rows of like length have buffers of one shape
@@ -27,8 +27,9 @@ class Footprint:
     # A pass's workspace:
     activation_bytes: int  # per token
     score_bytes: int  # per token and token of context; nothing where attention is fused
-    narrow_score_bytes: int  # the same, in a narrow pass
+    narrow_score_bytes: int  # the same, in a pass no wider than one with drafts
     expansion_bytes: int = 0  # per token of context, where latent attention expands its cache
+    dequantized_bytes: int = 0  # per token of context, where a chunk copies quantized keys and values
     absorbed_width: int = 1  # the widest pass in which it does not
     optional_state_bytes: int = 0  # the part of `state_bytes` that a row can resume without
 
@@ -69,12 +70,14 @@ class Footprint:
 
     def pass_bytes(self, rows: int, width: int, context: int, drafts: bool = False) -> int:
         """The workspace of a pass, and of sampling after it."""
-        scores = self.narrow_score_bytes if width <= NARROW_WIDTH else self.score_bytes
+        narrow = width <= MAX_PASS_WIDTH
+        scores = self.narrow_score_bytes if narrow else self.score_bytes
         mask = 2 if rows > 1 else 0  # rows of unlike length need one, and its comparison
         per_token = self.activation_bytes + (scores + mask) * context
         if width > WINDOW_SLACK:  # the windows widen to hold the chunk
             per_token += self.window_token_bytes
         expansion = self.expansion_bytes * context if width > self.absorbed_width else 0
+        expansion += 0 if narrow else self.dequantized_bytes * context
         # The state before a pass lives beside the state after it, and beside its replay if drafts are undone.
         copies = self.state_bytes * (2 if drafts else 1) + 2 * max(self._window_bytes(context), default=0)
         logits = (width if drafts else 1) * _LOGITS_COPIES * 4 * self.vocabulary_size

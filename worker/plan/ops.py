@@ -204,7 +204,7 @@ class Result(Struct):
     certain: set[int] = set()  # the indices that passed `check_certain`
     overflowed: list[int] = []  # the rows of a pass in float16 whose logits are not numbers
     drafts: list[list[int]] = []  # what `Draft` proposed, for each row
-    cache_seconds: float = 0.0  # the time that cache operations took
+    other_seconds: float = 0.0  # the time that went not to the pass, but to cache operations and to timing
     workspace: int | None = None  # the memory that a wide pass took, if it could be measured
     disk: list[DiskReport] = []
     encoded: bool | None = None  # None without an `Encode`

@@ -37,14 +37,15 @@ def bench(model: str, draft_model: str | None, only: tuple[str, ...], as_json: b
     folders = tuple(absolute(each, home) for each in read_config(home).model_folders)
     plan = Plan(folder, draft, workloads, model_folders=folders, **sizes)
     contenders = plan.contenders()
-    figures, texts, drafts = contest.run(plan, contenders)
+    figures, texts, stats = contest.run(plan, contenders)
+    drafts, attention = stats.get("drafts", {}), stats.get("attention", {})
     differences = report.first_differences(texts)
     versions = {package: version(package) for package in ("mlxd", "mlx", "mlx-lm")}
     if as_json:
         results = {key: {"unit": WORKLOADS[key].unit, "figures": row} for key, row in figures.items()}
         setup = {"model": model, "draft_model": draft_model, "machine": describe_machine()}
         found = {"versions": versions, "results": results, "drafts": drafts, "differs_at": differences}
-        print_json(setup | sizes | found)
+        print_json(setup | sizes | found | {"attention": attention})
         return
     click.echo(f"- Model: {model}" + (f", drafted by {draft_model}" if draft_model else ""))
     kept = (f"{name} {accepted:,} of {drafted:,}" for name, (drafted, accepted) in drafts.items())
@@ -57,5 +58,7 @@ def bench(model: str, draft_model: str | None, only: tuple[str, ...], as_json: b
     )
     click.echo(report.table(figures, [contender.name for contender in contenders]))
     click.echo(f"\n{report.agreement(differences)}")
+    if attention:
+        click.echo(f"\n{report.attention(attention)}\n")
     if sys.platform == "linux":
         click.echo("On a CPU, only a float32 or quantized model compares fairly: mlxd widens 16-bit weights.")

@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import click
 
@@ -69,14 +69,14 @@ class Plan:
 class Results(NamedTuple):
     figures: Figures  # medians over the rounds
     texts: dict[str, str]  # each contender's greedy text
-    drafts: dict[str, list[int]]  # the first contender's: by drafter, the tokens drafted and accepted
+    stats: dict[str, Any]  # the first contender's, from its worker
 
 
 def run(plan: Plan, contenders: list[Contender]) -> Results:
     """Runs the workloads on each contender. Each starts afresh, so no cache carries over."""
     samples: dict[str, dict[str, list[float]]] = {name: defaultdict(list) for name in plan.workloads}
     texts: dict[str, str] = {}
-    drafts: dict[str, list[int]] = {}
+    stats: dict[str, Any] = {}
     for round_number in range(1, plan.rounds + 1):
         for contender in contenders:
             stage = f"Round {round_number} of {plan.rounds}, {contender.name}"
@@ -99,13 +99,13 @@ def run(plan: Plan, contenders: list[Contender]) -> Results:
                             samples[name][contender.name].append(figure)
                 if contender is contenders[0]:
                     cards = server.get("/admin/status")["models"]
-                    drafts = next((card["stats"]["drafts"] for card in cards if card["stats"]), {})
+                    stats = next((card["stats"] for card in cards if card["stats"]), {})
     if not any(samples.values()):
         raise click.ClickException("Nothing could be measured.")
     medians = {
         name: {who: statistics.median(runs) for who, runs in row.items()} for name, row in samples.items()
     }
-    return Results(medians, texts, drafts)
+    return Results(medians, texts, stats)
 
 
 @contextlib.contextmanager

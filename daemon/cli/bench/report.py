@@ -28,6 +28,13 @@ def table(figures: Figures, names: list[str]) -> str:
     return "\n".join(lines)
 
 
+def attention(timings: dict[str, dict[str, float]]) -> str:
+    lines = ["Attention, in milliseconds for one layer. The form that mlxd chose is first:", ""]
+    for case, forms in timings.items():
+        lines.append(f"- {case}: " + ", ".join(f"{name} {1e3 * each:.3f}" for name, each in forms.items()))
+    return "\n".join(lines)
+
+
 def first_differences(texts: dict[str, str]) -> dict[str, int | None]:
     """The character at which each other contender's greedy text leaves the first one's, if it does."""
     (_, first), *others = texts.items()

@@ -32,7 +32,7 @@ class Runner:
         self._images = images
         self.caches: dict[int, BatchCache] = {}  # by batch
         self._cache_ops = CacheOps(self.caches, store, model.cache_templates, images)
-        self._model, self._network = model, model.network
+        self._model, self._network, self.timings = model, model.network, model.timings
         self._drafters = {drafter.name: drafter for drafter in model.drafters}
         self._may_overflow = mx.float16 in weight_dtypes(self._network.module)
         # Of the open pass:
@@ -65,10 +65,14 @@ class Runner:
             if on_caches:
                 began = time.perf_counter()
                 self._cache_ops.execute(run)
-                result.cache_seconds += time.perf_counter() - began
+                result.other_seconds += time.perf_counter() - began
             else:
-                for op in run:
-                    self._compute(op, result)
+                with self.timings.in_use():
+                    for op in run:
+                        self._compute(op, result)
+                result.other_seconds += self.timings.spent
+        if any(isinstance(op, ops.Free) or (isinstance(op, ops.Save) and op.move) for op in plan):
+            self.timings.start()  # the first request has ended
         self._collect(result)
         return result
 

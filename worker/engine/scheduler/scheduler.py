@@ -185,7 +185,7 @@ class Scheduler:
         flight = self._in_flight
         self.cache.record(result)
         self._changed |= bool(result.disk and (self.num_waiting or self.cache.shrinking))
-        flight.began += result.cache_seconds
+        flight.began += result.other_seconds
         if result.encoded is not None:
             self._time.charge_prefill(now - flight.began)
             flight.began = now

@@ -26,6 +26,7 @@ class _Slots:
         self.same_length = min(filled) == max(filled)
         self.start = max(0, min(filled) - window + 1) if window else 0
         self.end = max(filled) + width
+        self.causal_masks: list[tuple[mx.array, int | None]] = []  # those made so far, with their windows
 
     @cached_property
     def written(self) -> mx.array:
@@ -52,7 +53,10 @@ class _Slots:
         queries = (self.written[0, 0] if self.same_length else self.written)[..., None]
         keys = mx.arange(self.start, self.end)
         visible = keys <= (queries if later is None else queries + later)
-        return visible & (keys > queries - window) if window else visible
+        mask = visible & (keys > queries - window) if window else visible
+        if later is None:
+            self.causal_masks.append((mask, window))
+        return mask
 
 
 def _buffer(index: int) -> property:
@@ -66,6 +70,7 @@ class FullAttention(LayerCache):
     """Buffers are `[rows, heads, capacity, width]`, perhaps with spare rows. Token `i` lies in slot `i`."""
 
     window: int | None = None
+    dequantized_bytes = 0  # for each token, of the copy that a chunk makes of a quantized layer
 
     def __init__(self, like: Arrays) -> None:
         self._buffers = [mx.zeros((1, part.shape[1], 0, part.shape[3]), part.dtype) for part in like]
@@ -127,6 +132,14 @@ class FullAttention(LayerCache):
         return lengths
 
     # What the engine calls.
+
+    def causal(self, mask: Any) -> tuple[list[int], int | None] | None:
+        """Each row's number of keys and any window, if a model has passed on this mask as it was made."""
+        slots = self._slots()
+        for own, window in slots.causal_masks:
+            if mask is own:
+                return [filled + slots.width - slots.start for filled in slots.filled], window
+        return None
 
     def blank(self) -> Self:
         layer = copy.copy(self)
@@ -208,6 +221,7 @@ class QuantizedAttention(FullAttention):
         self.bits = bits
         self.group_size = 64 if all(part.shape[3] % 64 == 0 for part in like) else 32
         super().__init__(self._quantize(like))
+        self.dequantized_bytes = sum(part.shape[1] * part.shape[3] * part.itemsize for part in like)
 
     @property
     def key_width(self) -> int:

@@ -9,6 +9,7 @@ from tokenizers import Tokenizer
 
 from mlxd.protocol.generation import Chat, Constraint, Generation, Image, Message, Sampling, Thinking, Tool
 from mlxd.worker.engine.scheduler.passes import ScheduledPass
+from mlxd.worker.model.attention.forms import FORMS
 from mlxd.worker.model.kv.batch import Stack
 from mlxd.worker.model.kv.recurrent import RecurrentState
 from support import drafters, vision
@@ -48,7 +49,7 @@ def varied_requests(rng, images=()):
     ]
 
 
-def compare(folder, seed, choose_drafters, images=(), **settings):
+def compare(folder, seed, choose_drafters, images=(), choose_form=None, **settings):
     """Returns the numbers of drafted and accepted tokens."""
     rng = random.Random(seed)
     requests = varied_requests(rng, images)
@@ -56,6 +57,8 @@ def compare(folder, seed, choose_drafters, images=(), **settings):
         expected = plain.run_staggered(requests, rng)
     with Worker(folder, **settings) as worker:
         replies = [outcome.tokens for outcome in expected]
+        if choose_form:
+            worker.service.model.timings.choose = choose_form
         always_draft(worker, choose_drafters(worker.scheduler.speculator.drafters, replies, rng), rng)
         outcomes = worker.run_staggered(requests, rng)
     assert [outcome.reply for outcome in outcomes] == [outcome.reply for outcome in expected]
@@ -79,6 +82,23 @@ def test_any_drafts_on_any_cache(tiny_model, kind):
     assert drafted > accepted > 0
     drafted, accepted = compare(folder, 2, always_wrong)
     assert drafted > accepted == 0
+
+
+@pytest.mark.parametrize(
+    ("kind", "kv_bits", "unused"),
+    [("sinks", None, {"dequantized"}), ("full", 8, {"window", "slices"})],
+    ids=["windows-and-sinks", "quantized"],
+)
+def test_any_form_of_attention_in_any_layer_and_pass(tiny_model, kind, kv_bits, unused):
+    rng, used = random.Random(0), []
+
+    def any_form(call, forms):
+        used.append(rng.choice(forms))
+        return used[-1]
+
+    folder = tiny_model(kind, family="qwen3.6", num_attention_heads=8, num_key_value_heads=1)
+    drafted, accepted = compare(folder, 1, mixed, choose_form=any_form, kv_bits=kv_bits)
+    assert drafted > accepted > 0 and set(used) == set(FORMS) - unused
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,84 @@
+"""Every form of attention gives one result, and the timings choose among them."""
+
+import random
+import time
+
+import mlx.core as mx
+import pytest
+
+from mlxd.worker.model.attention import timings
+from mlxd.worker.model.attention.forms import FORMS, Call, forms_for
+from mlxd.worker.model.hooks.attention import describe
+from mlxd.worker.model.kv.attention import FullAttention, QuantizedAttention, SlidingAttention
+from mlxd.worker.model.kv.layer import Pass, Source
+from support.worker import Worker, raw
+
+
+def random_call(rng):
+    """A call as a model makes it, on a real layer cache of rows that may differ in length."""
+    key_heads, width, kind = rng.choice([1, 2]), rng.choice([1, 2, 5, 11, 30]), rng.randrange(4)
+    lengths = [rng.randrange(40) for _ in range(rng.randint(1, 3))]
+    lengths = lengths[:1] * len(lengths) if rng.random() < 0.3 else lengths
+    like = [mx.zeros((1, key_heads, 1, 32))] * 2
+    layer = [
+        FullAttention(like),
+        FullAttention(like),
+        SlidingAttention(like, 7),
+        QuantizedAttention(like, 8),
+    ][kind]
+    sources = [Source(layer.blank(), 0, length) for length in lengths]
+    for own, _, length in sources:
+        own.restore([], [], 0, 128)
+        own.open(Pass([0], length + 1)).update_and_fetch(*mx.random.normal((2, 1, key_heads, length + 1, 32)))
+    layer.take(sources, len(lengths), 128)
+    mask = layer.open(Pass(lengths, width)).make_mask(width, return_array=kind == 1)
+    if kind == 1 and mask is not None:  # a model's own, as latent attention adds to its scores
+        mask = mx.where(mask, mx.random.normal(mask.shape), -1e9)
+    keys, values = layer.update_and_fetch(*mx.random.normal((2, len(lengths), key_heads, width, 32)))
+    heads = key_heads * rng.choice([1, 3, 8])
+    sinks = mx.random.normal((heads,)) if kind != 3 and rng.random() < 0.5 else None
+    return describe(
+        Call(mx.random.normal((len(lengths), heads, width, 32)), keys, values, 0.2, mask, sinks), layer
+    )
+
+
+def test_every_form_gives_the_result_of_the_fused_kernel_on_any_call():
+    rng, used = random.Random(0), set()
+    for _ in range(150):
+        call = random_call(rng)
+        for each in (call, timings._shortened(call, rng.randint(1, 13))):
+            expected = FORMS["fused"](each)
+            for name in forms_for(each):
+                assert mx.allclose(
+                    FORMS[name](each), expected, atol=1e-2 if mx.default_device() == mx.gpu else 1e-4
+                ), name
+                used.add(name)
+    assert used == set(FORMS)
+
+
+def slowed(form):
+    return lambda call: time.sleep(0.02) or form(call)
+
+
+@pytest.mark.parametrize(("fault", "chosen"), [(None, "product"), ("wrong", "fused"), ("raises", "fused")])
+def test_the_fastest_form_is_chosen_unless_it_is_faulty(monkeypatch, fault, chosen):
+    product = FORMS["product"]
+    faulty = {None: product, "wrong": lambda call: 2 * product(call), "raises": lambda call: 1 / 0}
+    monkeypatch.setitem(FORMS, "product", faulty[fault])
+    monkeypatch.setitem(FORMS, "fused", slowed(FORMS["fused"]))
+    call = Call(mx.random.normal((1, 2, 1, 32)), *mx.random.normal((2, 1, 1, 50, 32)), 0.2, None)
+    table = timings.Timings()
+    assert table.choose(call, forms_for(call)) == "fused" and not table.seconds
+    table.start()
+    assert table.choose(call, forms_for(call)) == chosen
+
+
+def test_a_first_request_times_nothing_and_a_later_load_remembers(tiny_model, tmp_path):
+    with Worker(tiny_model("full"), checks_folder=str(tmp_path)) as worker:
+        first = worker.run(raw([1, 2, 3], 6))
+        assert not worker.service.stats().attention
+        assert worker.run(raw([1, 2, 3], 6)).tokens == first.tokens
+        timed = worker.service.stats().attention
+    assert all({"fused", "product"} <= set(forms) for forms in timed.values()) and timed
+    with Worker(tiny_model("full"), checks_folder=str(tmp_path)) as worker:
+        assert worker.service.stats().attention == timed

@@ -1,0 +1,1 @@
+"""Attention: its exact forms, and the choice among them. Models reach it through `hooks/attention.py`."""
