@@ -93,7 +93,7 @@ def test_any_form_of_attention_in_any_layer_and_pass(tiny_model, kind, kv_bits, 
     rng, used = random.Random(0), []
 
     def any_form(call, forms):
-        used.append(rng.choice(forms))
+        used.append(rng.choice([name for name in forms if name not in used] or forms))
         return used[-1]
 
     folder = tiny_model(kind, family="qwen3.6", num_attention_heads=8, num_key_value_heads=1)
