@@ -29,7 +29,7 @@ _TOWER_SIDECARS = (
     *("optiq/optiq_vision.safetensors", "optiq_vision.safetensors"),
     *("model-vision.safetensors", "model-visual.safetensors", "model_visual.safetensors"),
 )
-_OTHER_WEIGHTS = (".gguf", ".bin", ".pt", ".pth", ".onnx", ".npz", ".h5", ".safetensors")
+_OTHER_WEIGHTS = (".gguf", ".bin", ".pt", ".pth", ".onnx", ".npz", ".h5")
 _UNFINISHED = "its download is unfinished"
 _TEMPLATES = "additional_chat_templates/"
 _METADATA = (".json", ".jsonl", ".jinja", ".model", ".tiktoken", ".txt", ".py")
@@ -88,7 +88,9 @@ def select_files(names: Collection[str], read: Callable[[str], Any]) -> ModelFil
     indexed: set[str] = set()
     if INDEX in inside:
         with suppress(ValueError, LookupError, TypeError, AttributeError):  # a broken index is a stale one
-            indexed = {*map(str, read(root + INDEX)["weight_map"].values())}
+            indexed = {
+                name for name in map(str, read(root + INDEX)["weight_map"].values()) if "/" not in name
+            }
     sidecars = {*_HEAD_SIDECARS, *_TOWER_SIDECARS}
     folders = {"", root, _TEMPLATES, *stages}
     metadata = (name for name in names if name.endswith(_METADATA) and not basename(name).startswith("."))
@@ -110,8 +112,7 @@ def _select_shards(names: set[str], indexed: set[str]) -> list[str]:
         return sorted(indexed)
     candidates = sorted(name for name in names if re.fullmatch(r"model[^/]*\.safetensors", name))
     if not candidates:
-        has_others = any(name.endswith(_OTHER_WEIGHTS) for name in names) and not indexed
-        cause = "GGUF and PyTorch weights cannot be served" if has_others else _UNFINISHED
+        cause = _UNFINISHED if indexed else _why_no_shards(names)
         raise IncompleteCheckpoint(f"has no model*.safetensors file: {cause}")
     if not (found := _by_set(candidates)):
         return candidates
@@ -131,6 +132,14 @@ def _select_shards(names: set[str], indexed: set[str]) -> list[str]:
     return whole[0]
 
 
+def _why_no_shards(names: set[str]) -> str:
+    if any(name.endswith(_OTHER_WEIGHTS) for name in names):
+        return "GGUF and PyTorch weights cannot be served"
+    if other := min((name for name in names if name.endswith(".safetensors") and name[0] != "."), default=""):
+        return f"{other} is not named or placed as a model's weights are"
+    return _UNFINISHED
+
+
 def _by_set(names: Iterable[str]) -> dict[tuple[str, int], list[str]]:
     """Groups shards by their prefix and by the number that they are "of". Other names are left out."""
     sets = defaultdict(list)
@@ -143,6 +152,8 @@ def _by_set(names: Iterable[str]) -> dict[tuple[str, int], list[str]]:
 def _module_folders(names: Collection[str], read: Callable[[str], Any]) -> list[str]:
     """The folders of a sentence-transformers model's stages, as prefixes. The first has the network."""
     modules = read("modules.json") if "modules.json" in names else ()
+    if not all(isinstance(module, dict) and isinstance(module.get("path"), str) for module in modules):
+        raise IncompleteCheckpoint("has a modules.json in which a module has no path")
     return ["".join(f"{part}/" for part in PurePosixPath(module["path"]).parts) for module in modules] or [""]
 
 
@@ -154,9 +165,9 @@ def model_files(folder: Path) -> ModelFiles:
         return _short_index(path, stamp(path)) if path.name == INDEX else read_json(path)
 
     sidecars = (name.removesuffix(basename(name)) for name in _HEAD_SIDECARS + _TOWER_SIDECARS)
-    places = {_TEMPLATES, *sidecars, *_module_folders(["modules.json"], read)}
-    names = {place + file.name for place in places for file in _files_in(folder / place)}
     try:
+        places = {_TEMPLATES, *sidecars, *_module_folders(["modules.json"], read)}
+        names = {place + file.name for place in places for file in _files_in(folder / place)}
         return select_files(names, read)
     except IncompleteCheckpoint as error:
         raise IncompleteCheckpoint(f"{folder} {error}") from None

@@ -163,6 +163,9 @@ def _select(name: str, commit: str, read: Callable[[str], Any]) -> RemoteModel:
         except IncompleteCheckpoint as error:
             failures.append(f"{name} {error}")
             continue
+        if not any(Path(path).name == "config.json" for path in files.metadata):
+            failures.append(f"{name} has no config.json")
+            continue
         return RemoteModel(
             repository,
             commit,

@@ -19,6 +19,7 @@ from mlxd.daemon.library.hub import search
 from mlxd.daemon.library.names import hub_name
 from mlxd.daemon.library.pull import pull
 from mlxd.daemon.library.stored import downloaded, sweep_partial_files, was_altered
+from mlxd.protocol.checkpoint import INDEX
 from support.server import MLXD, wait_until
 
 BUDGET = 10**10
@@ -192,3 +193,24 @@ def test_a_drafter_is_found_under_its_publishers_spelling(hub_in_process, name, 
     repositories[drafter] = {"config.json": json.dumps(config).encode(), "model.safetensors": b"1"}
     assert drafter in pull_drafter(name, pull_here(name).checkpoint, BUDGET, print)
     assert guess_drafters(models_on_disk()[name].load) == ["ngram", "dflash"]
+
+
+@pytest.mark.parametrize(
+    ("files", "cause"),
+    [
+        ({"model.safetensors": b"1"}, "has no config.json"),
+        ({"adapters.safetensors": b"1"}, "adapters.safetensors is not named or placed as"),
+        (
+            {"w/a.safetensors": b"1", INDEX: b'{"weight_map": {"a": "w/a.safetensors"}}'},
+            "w/a.safetensors is not",
+        ),
+        ({"model.safetensors": b"1", "modules.json": b"[{}]"}, "a module has no path"),
+    ],
+)
+def test_a_repository_that_holds_no_model_says_why_before_its_weights_are_fetched(
+    hub_in_process, files, cause
+):
+    hub_in_process.repositories["maker/odd"] = files
+    with pytest.raises(LibraryError, match=cause):
+        pull_here("maker/odd")
+    assert not downloaded()

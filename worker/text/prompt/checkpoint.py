@@ -88,13 +88,13 @@ def _load_tokenizer(folder: Path, trust_remote_code: bool) -> tuple[Any, Tokeniz
 
 def _file_at_fault(folder: Path) -> Path:
     """The first of the tokenizer's files that cannot be parsed by itself, or else the folder."""
-    parsers = {"tokenizer.json": Tokenizer.from_str, "chat_template.jinja": str}
-    for name, parse in (parsers | dict.fromkeys(_JSON_FILES, json.loads)).items():
-        try:
-            if (folder / name).exists():
-                parse((folder / name).read_text("utf-8"))
-        except Exception:
-            return folder / name
+    parsers = {"tokenizer.json": Tokenizer.from_str, "chat_template.jinja": str, "*_templates/*.jinja": str}
+    for pattern, parse in (parsers | dict.fromkeys(_JSON_FILES, json.loads)).items():
+        for file in folder.glob(pattern):
+            try:
+                parse(file.read_text("utf-8"))
+            except Exception:
+                return file
     return folder
 
 

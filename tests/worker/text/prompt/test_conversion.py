@@ -123,11 +123,13 @@ def test_untrusted_code_is_not_replaced_by_a_guess(tmp_path):
         ("tokenizer.json", b"version https://git-lfs.github.com/spec/v1\n"),
         ("tokenizer_config.json", b"{"),
         ("special_tokens_map.json", b"{,}"),
+        ("additional_chat_templates/._tool_use.jinja", b"\x00\x05\x16\x07\xb0"),
         ("chat_template.jinja", b"\xff\xfe{\x00"),
     ],
 )
 def test_a_broken_file_is_named(tmp_path, name, content):
     write_tokenizer(tmp_path, make_tokenizer(FAMILIES["qwen3"]))
+    (tmp_path / name).parent.mkdir(exist_ok=True)
     (tmp_path / name).write_bytes(content)
     with pytest.raises(ValueError, match=re.escape(f"{tmp_path / name} cannot be loaded")):
         read_text_files(tmp_path)
