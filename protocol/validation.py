@@ -18,10 +18,10 @@ _OLDER_DRAFTS = (jsonschema_rs.Draft7Validator, jsonschema_rs.Draft4Validator)
 _child = ChildProcess(cpu_seconds=1.5, max_bytes=300_000_000)  # real schemas take milliseconds
 
 
-def check(subject: str, schema: Any, value: str | None) -> None:
-    """Blocks. `value` is JSON text; with None, only the schema is checked."""
+async def check(subject: str, schema: Any, value: str | None) -> None:
+    """`value` is JSON text; with None, only the schema is checked."""
     try:
-        found = _child.run(problem, subject, schema, value)
+        found = await _child.run_async(problem, subject, schema, value)
     except ChildFailed as error:
         raise RequestError(f"the schema of {subject} is too costly to check: it {error}") from None
     if found:

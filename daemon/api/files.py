@@ -7,14 +7,11 @@ import asyncio
 import base64
 import hashlib
 import sys
-import threading
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from aiohttp import web
 from msgspec.structs import replace
 
-from ...protocol.cancellation import run_cancellable
 from ...protocol.child.process import ChildFailed, ChildProcess
 from ...protocol.errors import Fault, RequestError
 from ...protocol.files import BadFile, from_base64, is_pdf
@@ -33,7 +30,6 @@ _ENTRY_BYTES = 500  # what an entry of the cache takes beside its contents
 Contents = list[str | Image]
 
 _child = ChildProcess(cpu_seconds=30, max_bytes=300_000_000)
-_thread = ThreadPoolExecutor(1, "files")  # waits for the child, which would use up the loop's own threads
 # A client sends a file again with every turn, so its contents are kept, or the cause of its refusal.
 # The key is the file's hash, and whether the model reads images.
 _extracted: LruCache[tuple[bytes, bool], Contents | str] = LruCache(_MAX_EXTRACTED_BYTES)
@@ -91,17 +87,12 @@ async def _data(file: File, fetcher: Fetcher) -> str:
 async def _contents(data: str, vision: bool) -> Contents:
     key = await asyncio.to_thread(lambda: hashlib.sha256(data.encode()).digest()), vision
     if (found := _extracted.get(key)) is None:
-        cancelled = threading.Event()
         try:
-            found = await asyncio.get_running_loop().run_in_executor(
-                _thread, run_cancellable, lambda: _child.run(extract, data, vision), cancelled
-            )
+            found = await _child.run_async(extract, data, vision)
         except BadFile as error:
             found = str(error)
         except ChildFailed as error:
             found = f"reading it {error}. Send fewer pages"
-        finally:
-            cancelled.set()  # if the client has left, this kills the child
         _extracted.put(key, found, _ENTRY_BYTES + (0 if isinstance(found, str) else _size(found)))
     if isinstance(found, str):
         raise BadFile(found)

@@ -4,20 +4,23 @@ The child is a fresh interpreter, because a fork of a process that uses Metal is
 from here, because macOS does not enforce `RLIMIT_AS`.
 """
 
+import asyncio
 import pickle
 import selectors
 import signal
 import subprocess
 import sys
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from contextvars import copy_context
+from functools import partial
 from typing import Any, NamedTuple, TypeVar, TypeVarTuple
 
 import psutil
 
-from ..cancellation import raise_if_cancelled
+from ..cancellation import raise_if_cancelled, run_cancellable
 
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
@@ -65,9 +68,14 @@ class ChildProcess:
             raise_if_cancelled()
         return future.result()
 
-    def close(self) -> None:
-        """The process ends after the calls that are queued. Another call would start a new one."""
-        self._thread.submit(self._kill)
+    async def run_async(self, function: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
+        """Like `run`, for the daemon. Cancelling the task ends the call."""
+        work = partial(self._call, _Call(function, arguments, self._cpu_seconds, self._max_bytes))
+        cancelled = threading.Event()
+        try:
+            return await asyncio.wrap_future(self._thread.submit(run_cancellable, work, cancelled))
+        finally:
+            cancelled.set()
 
     def _call(self, call: _Call) -> Any:
         raise_if_cancelled()

@@ -1,5 +1,6 @@
 """A child process stops for each of its reasons, and the next call still works."""
 
+import asyncio
 import os
 import re
 import subprocess
@@ -19,7 +20,7 @@ from mlxd.protocol.child.process import ChildFailed, ChildProcess
 def child():
     child = ChildProcess(cpu_seconds=30, max_bytes=110_000_000)
     yield child
-    child.close()
+    child._thread.submit(child._kill)
 
 
 def until(condition):
@@ -77,6 +78,17 @@ def test_cancelling_ends_a_running_call_and_a_queued_one(child, tmp_path):
     assert [type(call.exception()) for call in calls] == [CancelledError] * 2
     assert child.run(abs, -1) == 1
     assert (tmp_path / "started").read_text() == "x"
+
+
+def test_cancelling_a_task_ends_its_call(child, tmp_path):
+    async def leave():
+        code = f"import time; open({str(tmp_path / 'started')!r}, 'a'); time.sleep(999)"
+        call = asyncio.create_task(child.run_async(exec, code, {}))
+        await asyncio.to_thread(until, (tmp_path / "started").exists)
+        call.cancel()
+        return await child.run_async(abs, -1)
+
+    assert asyncio.run(leave()) == 1
 
 
 def test_a_busy_child_dies_with_its_parent():

@@ -1,3 +1,4 @@
+import asyncio
 import os
 
 import psutil
@@ -15,14 +16,14 @@ def checkers():
 
 
 def test_checks_share_a_process_and_replace_one_that_has_gone():
-    validation.check("a list", UNIQUE, "[1,\n2]")
+    asyncio.run(validation.check("a list", UNIQUE, "[1,\n2]"))
     (first,) = checkers()
     with pytest.raises(RequestError, match="uniqueItems"):
-        validation.check("a list", UNIQUE, "[1, 1]")
+        asyncio.run(validation.check("a list", UNIQUE, "[1, 1]"))
     assert checkers() == [first]
 
     first.terminate()
     wait_until(lambda: is_gone(first))
-    validation.check("a list", UNIQUE, str(list(range(30_000))))
+    asyncio.run(validation.check("a list", UNIQUE, str(list(range(30_000)))))
     (second,) = checkers()
     assert second != first

@@ -1,5 +1,6 @@
 """A small frontend for each output format, and ways to play a reply through it."""
 
+import asyncio
 import json
 import re
 from dataclasses import dataclass, field
@@ -51,7 +52,7 @@ class Outcome:
         checks = [piece for piece in self.pieces if piece.channel is Channel.CHECK]
         assert checks
         for piece in checks:
-            check(*json.loads(piece.text))
+            asyncio.run(check(*json.loads(piece.text)))
 
     @property
     def content(self):

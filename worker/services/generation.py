@@ -197,7 +197,5 @@ class GenerationService:
 
     def close(self) -> None:
         self._background.close()
-        if self._frontend.image_reader:
-            self._frontend.image_reader.close()
         self.prefetcher.close()
         self.engine.close()

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
-from ....protocol.cancellation import raise_if_cancelled, run_cancellable
+from ....protocol.cancellation import run_cancellable
 from ....protocol.errors import RequestError
 from ....protocol.events import Delta, Failed, Finished, Piece, RequestEvent
 from ....protocol.generation import Chat, Generation, Message
@@ -97,7 +97,6 @@ class NextTurnPrefetcher:
         (turn, reply), called_off = self._current, threading.Event()
 
         def prepare(generation: Generation) -> Request:
-            raise_if_cancelled()  # rendering holds the GIL, which the request that has arrived needs
             return self._prepare(PREFETCH_ID, generation, turn.context)[0]
 
         def render() -> Request:

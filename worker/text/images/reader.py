@@ -26,17 +26,18 @@ from .processors import Processor, Tiles
 
 _DECODING_BYTES = 340_000_000  # above what the limits on pixels allow, for what no header shows
 _DECODING_SECONDS = 10  # several times what the largest ordinary file takes
-_HEADER_SECONDS = 1
+_HEADER_SECONDS = 1.5  # a new child also loads its decoders in this time
 _REMEMBERED_IMAGES = 4096
 _WAITING_TILE_BYTES = 64 << 20
 
 _Key = tuple[bytes, bool]  # a hash of the file, and whether low detail was asked for
 
+_child = ChildProcess(_DECODING_SECONDS, _DECODING_BYTES)
+
 
 class ImageReader:
     def __init__(self, processor: Processor) -> None:
         self.processor = processor
-        self._child = ChildProcess(_DECODING_SECONDS, _DECODING_BYTES)
         self._tower_thread = ThreadPoolExecutor(1, "tiles")
         # Where an image cannot be read, these two hold the cause.
         self._sizes: LruCache[_Key, Size | str] = LruCache(_REMEMBERED_IMAGES)  # once resized
@@ -83,12 +84,9 @@ class ImageReader:
             self._tiles, self._has_decoded = LruCache(_WAITING_TILE_BYTES), False
             release_soon()
 
-    def close(self) -> None:
-        self._child.close()
-
     def _read_header(self, image: Image) -> Size | str:
         try:
-            size = self._child.run(read_size, image.source, cpu_seconds=_HEADER_SECONDS)
+            size = _child.run(read_size, image.source, cpu_seconds=_HEADER_SECONDS)
         except BadFile as error:
             return str(error)
         except ChildFailed as error:
@@ -111,12 +109,12 @@ class ImageReader:
     def _decode_again(self, image: PreparedImage) -> Tiles:
         """The request has been accepted, so an image that just kept within the limits must not fail now."""
         limits = {"cpu_seconds": 10 * _DECODING_SECONDS, "max_bytes": 2 * _DECODING_BYTES}
-        size = self.processor.resized(self._child.run(read_size, image.source, **limits), image.low_detail)
+        size = self.processor.resized(_child.run(read_size, image.source, **limits), image.low_detail)
         return self._pixels(image.source, size, **limits)[1]
 
     def _pixels(self, source: str, size: Size, **limits: int) -> tuple[Layout, Tiles]:
         self._has_decoded = True
-        upright, data = self._child.run(decode, source, size, int(self.processor.settings.resample), **limits)
+        upright, data = _child.run(decode, source, size, int(self.processor.settings.resample), **limits)
         pixels = np.frombuffer(data, np.uint8).reshape(upright[1], upright[0], 3)
         return self.processor.layout(upright), self.processor.tiles(pixels)
 

@@ -19,7 +19,7 @@ from .trial import Encode, TokenSource, cause_of, compiled
 # much CPU time for them, and each token earns some back. With a vocabulary of 262,144, a pattern takes
 # 3 ms a token on x86, and a grammar that is written letter by letter takes 17 ms.
 _CREDIT_SECONDS, _SECONDS_PER_TOKEN = 0.5, 0.05
-_PREFILL_SECONDS = 0.5  # enough for 100 kB of JSON
+_PREFILL_SECONDS = 0.25  # enough for 100 kB of JSON
 _REUSE_SECONDS = 0.1  # of masks. The lexer is then still far from its limit
 _PAUSE_SECONDS = 0.05  # long enough for the engine to finish a step
 

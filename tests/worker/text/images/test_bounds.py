@@ -19,6 +19,7 @@ from mlxd.protocol.generation import Chat, Generation, Image, Message, Thinking
 from mlxd.worker.runtime.background import Lane
 from mlxd.worker.text.images import decoding
 from mlxd.worker.text.images.prompt import image_reader
+from mlxd.worker.text.images.reader import _child
 from support.vision import encoded, picture
 from support.worker import Worker, raw
 
@@ -27,8 +28,7 @@ from support.worker import Worker, raw
 def reader(vision_model):
     reader = image_reader(vision_model("smolvlm"))
     reader.read([Image(encoded(picture(0)))])
-    yield reader
-    reader.close()
+    return reader
 
 
 def image(file: bytes, optional=False) -> Image:
@@ -99,14 +99,14 @@ def test_smolvlm_is_tiled_as_in_transformers(reader, size):
     assert read.layout.tiles == len(expected)
 
 
-def test_text_passes_images_that_wait_and_their_work_ends_when_they_leave(vision_model):
+def test_text_passes_images_that_wait_and_their_work_ends_when_they_leave(vision_model, tmp_path):
     stop = threading.Event()
     with Worker(vision_model("smolvlm")) as worker, ThreadPoolExecutor(1) as thread:
         service, ids = worker.service, range(100, 140)
-        child = service._frontend.image_reader._child
-        slow_image = thread.submit(run_cancellable, lambda: child.run(time.sleep, 999), stop)
+        code = f"import time; open({str(tmp_path / 'started')!r}, 'a'); time.sleep(999)"
+        slow_image = thread.submit(run_cancellable, lambda: _child.run(exec, code, {}), stop)
         try:
-            while child._process is None:
+            while not (tmp_path / "started").exists():
                 time.sleep(0.01)
             for id in ids:
                 chat = Chat((Message("user", "What?", images=(Image(encoded(picture(id))),)),))

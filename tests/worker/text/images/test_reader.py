@@ -26,7 +26,7 @@ from mlxd.worker.text.images.processors import (
     QwenProcessor,
     SmolVlmProcessor,
 )
-from mlxd.worker.text.images.reader import ImageReader
+from mlxd.worker.text.images.reader import ImageReader, _child
 from support.vision import KINDS, encoded, picture
 
 pillow_heif.register_heif_opener()
@@ -220,10 +220,8 @@ def test_the_digest_follows_the_pixels_and_not_the_file(reader):
 
 
 def test_an_image_is_decoded_once_until_its_pixels_are_needed_again(reader, monkeypatch):
-    calls, run = [], reader._child.run
-    monkeypatch.setattr(
-        reader._child, "run", lambda *call, **limits: calls.append(call[0]) or run(*call, **limits)
-    )
+    calls, run = [], _child.run
+    monkeypatch.setattr(_child, "run", lambda *call, **limits: calls.append(call[0]) or run(*call, **limits))
     for _ in range(3):
         (read,) = reader.read([Image(encoded(picture(77)))])
     first = reader.tiles(read).result()

@@ -1,5 +1,6 @@
 """Shapes of schema that pydantic, zod and MCP servers write, in each way of writing arguments."""
 
+import asyncio
 import enum
 import uuid
 from itertools import cycle
@@ -158,7 +159,7 @@ def test_one_tool_loosens_no_other(player):
 def test_a_check_that_takes_too_long_is_an_error():
     twice = {"type": "array", "allOf": [{"items": {"$ref": "#"}}] * 2, "unevaluatedItems": False}
     with pytest.raises(RequestError, match="too costly"):
-        check("the answer", twice, "[" * 60 + "]" * 60)
+        asyncio.run(check("the answer", twice, "[" * 60 + "]" * 60))
 
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen3.6"])
