@@ -44,6 +44,8 @@ CURVES = {
     "experts": Curve(((1, 10), (4, 18), (10, 33), (64, 66), (2048, 532)), 1, 4e-8, 4.1e-9),
     "dense": Curve(((1, 46), (4, 63), (10, 133), (32, 162), (2048, 10368)), 32, 1.9e-7, 4e-8),
     "latent": Curve(((1, 16), (4, 29), (10, 53), (64, 143), (2048, 2127)), 1, 1.5e-7, 1.6e-7, 7.2e-5),
+    # A dense model on a base chip, where each of the first tokens of a pass is dear.
+    "small": Curve(((1, 50), (4, 120), (16, 260), (2048, 11000)), 1, 1.3e-6, 9e-8),
     "cpu": Curve(((1, 78), (4, 79), (10, 118), (64, 374), (2048, 11000)), 1, 1e-5, 1e-6),
     # A model so small that the host's work is most of a pass.
     "tiny": Curve(((1, 1), (14, 2.2), (2048, 60)), 1, 7e-8, 2e-8),

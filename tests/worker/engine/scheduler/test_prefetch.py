@@ -43,6 +43,20 @@ def test_chunks_are_short_and_the_next_turn_is_quick(curve):
     assert waits[1] > 3 * waits[0]
 
 
+def test_a_slow_mac_has_read_a_reply_by_the_time_its_user_answers():
+    mac = Mac(on_curve("small"))  # it has timed only this one turn
+    _, request = ask(mac, prompt := mac.text(120), 200)
+    mac.drain()
+    start_reading(mac, request, rewritten := prompt[:-5] + mac.text(205))
+    began = mac.runner.now
+    while mac.scheduler.busy:
+        before = mac.runner.now
+        mac.step()
+        assert mac.runner.now - before < 0.6  # planned at 0.4 s, from few timings
+    assert mac.runner.now - began < 3
+    assert ask(mac, rewritten + mac.text(10), 1)[0].usages[0].cached_tokens == len(rewritten) - 1
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_interrupted_at_random_in_little_memory(name):
     rng, model = random.Random(name), MODELS[name]
