@@ -10,7 +10,8 @@ from jinja2.sandbox import SandboxedEnvironment
 
 from mlxd.protocol.cancellation import run_cancellable
 from mlxd.protocol.errors import RequestError
-from mlxd.protocol.generation import Tool
+from mlxd.protocol.generation import Chat, Message, Tool
+from mlxd.worker.runtime.background import Lane, lane_for
 from mlxd.worker.text.prompt import template as rendering
 from mlxd.worker.text.prompt.entries import Entries, Shapes
 from mlxd.worker.text.prompt.template import Template
@@ -126,6 +127,12 @@ def test_a_long_conversation_has_time_for_a_template_that_searches_it_for_each_m
     monkeypatch.setattr(rendering, "_RENDER_SECONDS", 0)
     source = "{% for a in messages %}{% for b in messages if b == a %}.{% endfor %}{% endfor %}"
     assert Template(source, {}).render([{"id": n} for n in range(500)]) == "." * 500
+
+
+def test_plain_text_never_queues_behind_a_long_conversation():
+    hi = Message("user", "Hi")
+    assert lane_for(Chat((hi,) * 1000)) is Lane.TEXT
+    assert lane_for(Chat((hi,) * 1001)) is Lane.BULK
 
 
 def test_the_sandbox_still_hides_internals():
