@@ -7,11 +7,12 @@ const NOTICE_MS = 10_000;
 const SETTLE_MS = 700; // longer than it takes to notice a change and hold back a click
 const settling = new WeakMap();
 let noticeTimer;
+export const afterAction = { refresh: null }; // main.js sets it
 
-export function notify(message) {
-  byId("notice").textContent = message;
+function notify(message) {
+  steadily(() => setText(byId("notice"), message));
   clearTimeout(noticeTimer);
-  noticeTimer = setTimeout(() => (byId("notice").textContent = ""), NOTICE_MS);
+  if (message) noticeTimer = setTimeout(() => notify(""), NOTICE_MS);
 }
 
 /** For a moment the pointer passes through the button. The keyboard, whose focus cannot slip, still works. */
@@ -26,11 +27,15 @@ export function relabel(button, text) {
   setText(button, text);
 }
 
-/** Makes a change to the page, and settles the action buttons that it adds or moves. */
+/** Makes a change to the page, and settles the action buttons that it adds or moves. If it takes away the
+ * button that has the keyboard's focus, the heading above that gets the focus. */
 export function steadily(change) {
   const places = () => new Map([...document.querySelectorAll(".action")].map((b) => [b, b.getBoundingClientRect()]));
-  const before = places();
+  const [before, focused] = [places(), document.activeElement];
+  const heading = focused.closest(".card")?.querySelector("h2[tabindex]");
   change();
+  const isGone = !focused.offsetParent || getComputedStyle(focused).visibility === "hidden";
+  if (isGone) heading?.focus({ preventScroll: true });
   for (const [button, { x, y }] of places()) {
     if (!(Math.hypot(x - before.get(button)?.x, y - before.get(button)?.y) < 4)) settle(button);
   }
@@ -38,15 +43,15 @@ export function steadily(change) {
 
 export const isRepeat = (click) => click.detail > 1;
 
-/** `act()` asks the daemon for something, and `refresh()` shows the result. */
-export function actionButton(act, refresh, text = "") {
-  const button = element("button", { className: "action" }, [text]);
+/** `act()` does something to `subject`. The page then asks for the status, to show the result. */
+export function actionButton(text, subject, act, classes = "") {
+  const button = element("button", { className: `action ${classes}`, ariaLabel: `${text} ${subject}` }, [text]);
   button.onclick = async (click) => {
     if (isRepeat(click) || button.getAttribute("aria-disabled")) return;
     button.setAttribute("aria-disabled", "true"); // `disabled` would drop the keyboard's focus
     notify("");
-    await act().catch((error) => notify(error.message));
-    await refresh();
+    await (async () => act())().catch((error) => notify(error.message));
+    await afterAction.refresh();
     button.removeAttribute("aria-disabled");
   };
   return button;

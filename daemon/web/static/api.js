@@ -4,10 +4,19 @@ const KEY = "mlxd-key";
 const TIMEOUT_MS = 10_000; // for what the daemon answers at once
 const LOST = "The connection to mlxd was lost. Check that it is running, with `mlxd doctor`, and try again.";
 
+/** What lasts through a reload of this tab. Where the browser blocks storage, it lasts until then. */
+export const tabStorage = (() => {
+  try {
+    return Object.assign(sessionStorage, { usable: true });
+  } catch {
+    return {};
+  }
+})();
+
 export const apiKey = {
-  get: () => sessionStorage.getItem(KEY),
-  set: (key) => sessionStorage.setItem(KEY, key),
-  forget: () => sessionStorage.removeItem(KEY),
+  get: () => tabStorage[KEY],
+  set: (key) => (tabStorage[KEY] = key),
+  forget: () => delete tabStorage[KEY],
 };
 
 /** Browsers report a broken connection as a TypeError, each in words of its own. */
@@ -15,7 +24,8 @@ function explain(error) {
   throw error instanceof TypeError ? new Error(LOST) : error;
 }
 
-async function call(path, body, signal, method = body ? "POST" : "GET") {
+async function call(path, body, signal) {
+  const method = body ? "POST" : "GET";
   const headers = { "Content-Type": "application/json" };
   if (apiKey.get()) headers.Authorization = `Bearer ${apiKey.get()}`;
   const response = await fetch(path, { method, body: JSON.stringify(body), headers, signal }).catch(explain);
@@ -39,11 +49,13 @@ async function* linesOf(response) {
 
 const ask = async (path, body) => (await call(path, body, AbortSignal.timeout(TIMEOUT_MS))).json();
 
-export const fetchStatus = () => ask("admin/status");
 export const parseMarkdown = (text) => ask("page/markdown", { text });
-export const fetchLibrary = () => ask("page/library");
-export const deleteModel = (model) => call("api/delete", { model }, undefined, "DELETE");
-export const admin = (action, body) => call(`admin/${action}`, body);
+export const admin = async (action, body) => (await call(`admin/${action}`, body)).json();
+
+export async function fetchStatus() {
+  const [status, library] = await Promise.all([ask("admin/status"), ask("page/library")]);
+  return { ...status, library };
+}
 
 /** Yields the chunks of a chat completion. Throws unless the stream reaches its proper end. */
 export async function* streamChat(body, signal) {

@@ -1,51 +1,49 @@
-// A conversation with one of the models. It lives in this tab only, and what it shows is what it sends.
+// A conversation with one of the models: its transcript, asking, and keeping it in the browser.
 
-import { isRepeat, relabel } from "./actions.js";
-import { streamChat } from "./api.js";
-import { acceptImages, hasImages, returnImages, takeImages } from "./attachments.js";
-import { byId, element, keyedList } from "./dom.js";
+import { streamChat, tabStorage } from "./api.js";
+import { fileChip } from "./attachments.js";
+import { createComposer } from "./composer.js";
+import { imagesOf, messagesOf, withFileNames } from "./conversation.js";
+import { byId, element, keyedList, setText } from "./dom.js";
 import { follower } from "./follow.js";
+import { showHistory } from "./history.js";
 import { Reply } from "./reply.js";
+import { CHAT_FIELDS, showSettings } from "./settings.js";
+import * as store from "./store.js";
 
-const [choice, transcript, composer, prompt, send] = ["chat-model", "transcript", "composer", "prompt", "send"].map(byId);
+const [choice, transcript] = ["chat-model", "transcript"].map(byId);
 const follow = follower(transcript);
+const composer = createComposer({ ask, stop: () => running?.abort(), changed: showControls });
 const canThink = new Map(); // by name. Only a loaded model says, so the answer is kept after it unloads
-let models = [];
-let history = [];
+let models = null;
+let conversation = store.newConversation();
 let latest = null; // the newest reply
-let refused = null; // the node of an error whose question went back to the composer
 let running = null; // the AbortController of the reply being written
 
 export function chatPanel() {
-  acceptImages();
-  send.onclick = (click) => {
-    if (isRepeat(click)) click.preventDefault();
-  };
-  composer.onsubmit = (event) => {
-    event.preventDefault();
-    if (running) running.abort();
-    else submit();
-  };
-  prompt.onkeydown = (event) => {
-    // Safari ends a composition before its Enter arrives, and marks that key with code 229.
-    if (event.key !== "Enter" || event.shiftKey || event.isComposing || event.keyCode === 229) return;
-    event.preventDefault();
-    if (!running) submit();
-  };
-  byId("chat").onkeydown = (event) => {
-    if (event.key === "Escape" && !event.isComposing) running?.abort();
-  };
-  byId("new-chat").onclick = () => {
-    running?.abort();
-    history = [];
-    transcript.replaceChildren();
-    prompt.focus();
+  byId("new-chat").onclick = () => (open(null), composer.focus());
+  byId("chats").onclick = () =>
+    showHistory(open, (id) => {
+      if (id !== conversation.id) return;
+      conversation.turns = []; // or a reply that is still running would save it again
+      open(null);
+    });
+  byId("chat-settings").onclick = () => {
+    const save = async (changes) => {
+      conversation.settings = { ...conversation.settings, ...changes };
+      keep(conversation);
+    };
+    showSettings({ title: "This conversation", fields: CHAT_FIELDS, stated: conversation.settings, save });
   };
   choice.onchange = showControls;
+  document.onvisibilitychange = () => running && keep(conversation);
 
   const showOptions = keyedList(choice, (model) => model.name, (name) => ({ node: new Option(name, name), update() {} }));
   return (status) => {
+    // Nothing that was saved shows before the server has accepted the page's key.
+    if (!models && tabStorage.chat) store.load(tabStorage.chat).then(open, () => {});
     latest?.observe(status.requests);
+    if (running) keep(conversation);
     const chosen = choice.value;
     models = status.models.filter((model) => model.kind === "generate");
     for (const { name, info } of models) if (info) canThink.set(name, info.thinking);
@@ -58,58 +56,82 @@ export function chatPanel() {
 
 function showControls() {
   byId("think-switch").hidden = !models.length || canThink.get(choice.value) === false;
-  byId("attach").hidden = !models.find((model) => model.name === choice.value)?.vision;
-  relabel(send, running ? "Stop" : "Send");
-  send.disabled = !running && !models.length;
+  byId("chat-settings").classList.toggle("set", Object.values(conversation.settings).some((value) => value !== null));
+  const model = models.find((model) => model.name === choice.value);
+  composer.update({ model, running, hasImages: imagesOf(conversation.turns).length > 0 });
 }
 
-/** Templates want turns to alternate, so a question whose reply was stopped in time joins the next one. */
-function withQuestion(conversation, content) {
-  const last = conversation.at(-1);
-  if (last?.role !== "user") return [...conversation, { role: "user", content }];
-  const both = [last.content, content];
-  const joined = both.some(Array.isArray) ? both.flatMap(asParts) : both.join("\n\n");
-  return [...conversation.slice(0, -1), { role: "user", content: joined }];
+async function keep(kept) {
+  const failure = await store.save(kept).then(() => null, (error) => (error?.name === "QuotaExceededError" ? "full" : "blocked"));
+  setText(byId("unsaved"), failure ? `The browser's storage is ${failure}, so this conversation is not saved.` : "");
+  if (kept === conversation) tabStorage.chat = kept.id;
 }
 
-const asParts = (content) => (Array.isArray(content) ? content : [{ type: "text", text: content }]);
-
-async function withImages(images, text) {
-  const urls = await Promise.all(images.map((image) => image.url));
-  return [...urls.map((url) => ({ type: "image_url", image_url: { url } })), ...asParts(text)];
-}
-
-async function submit() {
-  if (!(prompt.value.trim() || hasImages()) || !models.length) return;
-  const [text, images, conversation] = [prompt.value, takeImages(), history];
-  const body = { model: choice.value, reasoning_format: "parsed" };
-  if (!byId("think-switch").hidden) body.chat_template_kwargs = { enable_thinking: byId("think").checked };
-
-  const pictures = element("span", { className: "pictures" }, images.map((image) => image.thumbnail));
-  const question = element("p", { className: "question" }, [pictures, text]);
-  const reply = (latest = new Reply());
-  refused?.remove();
-  transcript.append(question, reply.node);
-  follow(reply.node);
-  prompt.value = "";
-  running = new AbortController();
+/** Without a conversation that it can read, it begins one with the same settings. */
+function open(saved) {
+  running?.abort();
+  composer.endEdit();
+  conversation = store.isReadable(saved) ? saved : store.newConversation({ settings: conversation.settings });
+  tabStorage.chat = conversation.id;
+  if (models.some((model) => model.name === conversation.model)) choice.value = conversation.model;
+  transcript.replaceChildren(...conversation.turns.map((turn, at) => createTurn(turn, at, Reply.restored(turn.reply))));
+  follow(...transcript.children);
   showControls();
-  body.messages = withQuestion(conversation, images.length ? await withImages(images, text) : text);
-  let outcome = {};
-  try {
-    for await (const chunk of streamChat(body, running.signal)) reply.add(chunk);
-  } catch (error) {
-    outcome = running.signal.aborted ? { stopped: true } : { error };
+}
+
+function createTurn(turn, at, reply) {
+  const button = (text, onclick) => element("button", { className: "quiet", onclick }, [text]);
+  return element("div", { className: turn.leftOut ? "turn left-out" : "turn" }, [
+    element("p", { className: "question" }, [element("span", { className: "files" }, turn.files.map(fileChip)), turn.text]),
+    element("div", { className: "mend" }, [
+      button("Edit", () => composer.edit(turn, at)),
+      button("Send again", () => running || (composer.endEdit(), ask(turn, at))),
+    ]),
+    reply.node,
+  ]);
+}
+
+/** Asks in place of the turns from `at` on. */
+async function ask({ text, files }, at = conversation.turns.length) {
+  const [mine, reply] = [conversation, (latest = new Reply())];
+  const [before, turn] = [store.newConversation(mine), { text, files, reply: reply.record }];
+  const replaced = before.turns.slice(at);
+  if (replaced.length > 1) keep(before); // the later turns live on, as a conversation of their own
+  mine.turns = [...before.turns.slice(0, at).map((each) => ({ ...each })), turn];
+  mine.model = choice.value;
+  for (const node of [...transcript.children].slice(at)) node.remove();
+  transcript.append(createTurn(turn, at, reply));
+  follow(transcript.lastChild);
+  composer.focus();
+  const { signal } = (running = new AbortController());
+  showControls();
+  keep(mine);
+
+  const sent = mine.turns.filter((each) => !each.leftOut);
+  const unanswered = sent.slice(sent.findLastIndex((each) => each.reply.content) + 1, -1);
+  const isRefused = () => error && !reply.record.content;
+  let error = await stream(mine, sent, reply, signal);
+  // A question that was stopped before the server had judged it must not block all later ones.
+  if (isRefused() && !reply.record.reasoning && unanswered.length) {
+    error = await stream(mine, sent.filter((each) => !unanswered.includes(each)), reply, signal);
+    if (!isRefused()) for (const each of unanswered) each.leftOut = true;
   }
-  reply.end(outcome);
-  if (outcome.error && !reply.content) {
-    question.remove();
-    refused = reply.node;
-    returnImages(images);
-    prompt.value = [text, prompt.value].filter(Boolean).join("\n\n"); // ready to send again
-  } else if (history === conversation) {
-    history = reply.content ? [...body.messages, reply.message()] : body.messages;
-  }
+  turn.leftOut = Boolean(isRefused());
+  reply.end({ stopped: signal.aborted, error });
+  if (replaced.length === 1 && replaced[0].reply.content && !reply.record.content) keep(before);
+  if (mine === conversation) mine.turns.forEach((each, index) => transcript.children[index].classList.toggle("left-out", !!each.leftOut));
+  keep(mine);
   running = null;
   showControls();
+}
+
+/** Resolves to the error's message, if there is one. */
+async function stream({ model, settings: { system, ...sampling } }, turns, reply, signal) {
+  const body = { ...sampling, model, messages: messagesOf(system, turns), reasoning_format: "parsed" };
+  if (!byId("think-switch").hidden) body.chat_template_kwargs = { enable_thinking: byId("think").checked };
+  try {
+    for await (const chunk of streamChat(body, signal)) reply.add(chunk);
+  } catch (error) {
+    if (!signal.aborted) return withFileNames(error.message, turns);
+  }
 }

@@ -8,6 +8,12 @@ export function element(tag, properties = {}, children = []) {
   return node;
 }
 
+/** A row of a list: a name with lines below it, perhaps a badge, and buttons. */
+export function row(name, lines, buttons, ...badge) {
+  const text = element("div", {}, [element("p", { className: "name" }, [name]), ...lines]);
+  return element("li", {}, [text, ...badge, element("div", { className: "actions" }, buttons)]);
+}
+
 /** Leaves an unchanged text alone, so that a selection in it survives and it is not announced again. */
 export function setText(node, text) {
   if (node.textContent !== text) node.textContent = text;
@@ -20,15 +26,15 @@ export function setBadge(node, [text, tone]) {
 
 /**
  * Returns a function that makes `list` show some items. A row lives as long as its key, and so keeps the
- * keyboard's focus. `create(key)` returns the row's `node` and its `update(item)`.
+ * keyboard's focus. `create(key)` returns the row's `node` and its `update(item, context)`.
  */
 export function keyedList(list, keyOf, create) {
   const rows = new Map();
-  return (items) => {
+  return (items, context) => {
     const keys = new Set(items.map(keyOf));
-    for (const [key, row] of rows) {
+    for (const [key, { node }] of rows) {
       if (keys.has(key)) continue;
-      row.node.remove();
+      node.remove();
       rows.delete(key);
     }
     let next = list.firstChild;
@@ -38,7 +44,7 @@ export function keyedList(list, keyOf, create) {
       const { node, update } = rows.get(key);
       if (node === next) next = next.nextSibling;
       else list.insertBefore(node, next);
-      update(item);
+      update(item, context);
     }
   };
 }

@@ -2,7 +2,7 @@
 
 const END_PIXELS = 8;
 
-/** Returns a function that goes to the end, and follows a node there as it grows. */
+/** Returns a function that goes to the end, and follows some nodes there as they grow. */
 export function follower(box) {
   let following = true;
   let lastTop = 0;
@@ -17,10 +17,9 @@ export function follower(box) {
     box.scrollTop = box.scrollHeight;
     lastTop = box.scrollTop;
   });
-  return (node) => {
+  return (...nodes) => {
     following = true;
     sizes.disconnect();
-    sizes.observe(box);
-    sizes.observe(node);
+    for (const node of [box, ...nodes]) sizes.observe(node);
   };
 }

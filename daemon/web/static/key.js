@@ -25,6 +25,7 @@ export function keyForm(retry) {
     },
     accepted() {
       forget.hidden = !apiKey.get();
+      if (form.contains(document.activeElement)) byId("prompt").focus();
       form.hidden = true;
       input.value = "";
     },

@@ -1,79 +1,85 @@
-// Pulling a model from Hugging Face, with progress, and the models to begin with.
+// Finding a model on Hugging Face and pulling it, with progress, and the models to begin with.
 
 import { actionButton, steadily } from "./actions.js";
-import { fetchLibrary, pullModel } from "./api.js";
-import { byId, element, setText } from "./dom.js";
-import { bytes, facts } from "./format.js";
+import { admin, pullModel } from "./api.js";
+import { byId, element, keyedList, row, setText } from "./dom.js";
+import { bytes, counted, facts } from "./format.js";
 
 const FORCE_HINT = /\. To download it anyway.*/;
 
 export function libraryPanel(refresh) {
-  const [form, name] = ["pull-form", "pull-name"].map(byId);
-  const start = (model, force = false) => steadily(() => byId("pulls").append(createRow(model, force, start, refresh)));
-  form.onsubmit = (event) => {
+  const [form, field, found] = ["pull-form", "pull-name", "found"].map(byId);
+  const start = (model, force = false) => steadily(() => byId("pulls").append(createPull(model, force, start, refresh)));
+  const offers = (list) => keyedList(byId(list), (model) => model.name, (name) => createOffer(name, start));
+  const [showSuggestions, showResults] = ["suggestions", "results"].map(offers);
+  const isName = () => field.value.includes("/");
+  const showSearch = (summary, models = []) => steadily(() => (setText(found, summary), showResults(models)));
+  field.oninput = () => {
+    setText(byId("find"), isName() ? "Pull" : "Search");
+    showSearch("");
+  };
+  form.onsubmit = async (event) => {
     event.preventDefault();
-    start(name.value.trim());
-    name.value = "";
+    const words = field.value.trim();
+    if (isName()) return start(words);
+    if (found.textContent === "Searching…") return;
+    showSearch("Searching…");
+    const { models, message } = await admin("search", { words }).catch((error) => error);
+    if (words !== field.value.trim()) return;
+    showSearch(message ?? `${counted(models.length, "MLX conversion")} with all those words in the name`, models);
   };
   // The download stops with the page.
   window.onbeforeunload = (event) => {
     if (byId("pulls").querySelector("progress:not([hidden])")) event.preventDefault();
   };
-  let asked = false;
-  return async () => {
-    if (asked) return;
-    asked = true;
-    const library = await fetchLibrary().catch(() => null);
-    if (!library) return (asked = false);
-    form.hidden = !library.allowed;
+  return ({ library }) => {
     byId("dashboard").classList.toggle("owner", library.allowed);
-    byId("suggestions").replaceChildren(...library.suggestions.map((model) => createSuggestion(model, start)));
+    showSuggestions(library.suggestions);
   };
 }
 
-function createSuggestion({ name, size, note }, start) {
-  const pull = actionButton(async () => start(name), () => {}, "Pull");
-  pull.setAttribute("aria-label", `Pull ${name}`);
-  pull.classList.add("for-owner");
-  return element("li", {}, [
-    element("div", {}, [
-      element("p", { className: "name" }, [name]),
-      element("p", { className: "muted" }, [facts(`about ${bytes(size)}`, note)]),
-    ]),
-    element("div", { className: "actions" }, [pull]),
-  ]);
+function createOffer(name, start) {
+  const details = element("p", { className: "muted" });
+  const node = row(name, [details], [actionButton("Pull", name, () => start(name), "for-owner")]);
+  function update({ size, note, downloads, verdict, unsupported }) {
+    setText(details, facts(`about ${bytes(size)}`, note, verdict, unsupported, downloads && counted(downloads, "download")));
+    details.classList.toggle("error", Boolean(verdict) && verdict !== "fits");
+  }
+  return { node, update };
 }
 
-function createRow(name, force, start, refresh) {
+function createPull(name, force, start, refresh) {
   const stop = new AbortController();
   const details = element("p", { className: "muted" }, ["Asking Hugging Face"]);
-  const progress = element("progress");
-  const error = element("p", { className: "error", role: "alert" });
-  const close = actionButton(async () => stop.abort(), () => node.remove(), "Cancel");
-  const insist = actionButton(async () => start(name, true), () => node.remove(), "Pull anyway");
-  insist.hidden = true;
-  progress.setAttribute("aria-label", `Pulling ${name}`);
-  const node = element("li", {}, [
-    element("div", {}, [element("p", { className: "name" }, [name]), details, progress, error]),
-    element("div", { className: "actions" }, [insist, close]),
-  ]);
+  const progress = element("progress", { ariaLabel: `Pulling ${name}` });
+  const outcome = element("p", { className: "outcome", role: "status" });
+  const dismiss = () => steadily(() => (stop.abort(), node.remove()));
+  const node = row(name, [details, progress, outcome], [actionButton("Cancel", name, dismiss)]);
+  const again = (label, forced) => actionButton(label, name, () => (dismiss(), start(name, forced)));
+
+  function end(message, ...buttons) {
+    steadily(() => {
+      details.hidden = progress.hidden = true;
+      setText(outcome, message);
+      outcome.classList.toggle("error", buttons.length > 0);
+      node.lastChild.replaceChildren(...buttons, actionButton("Close", name, dismiss));
+    });
+  }
 
   async function run() {
-    for await (const { completed, total } of pullModel(name, force, stop.signal)) {
+    let [notes, downloaded] = [[], false];
+    for await (const { status, completed, total } of pullModel(name, force, stop.signal)) {
+      downloaded = true;
+      if (total === undefined) notes.push(status);
       if (!total) continue;
       progress.value = completed / total;
       setText(details, `${bytes(completed)} of ${bytes(total)}`);
     }
-    steadily(() => node.remove());
     await refresh();
+    end([downloaded ? "Pulled." : "Already here: there was nothing to download.", ...notes].join(" "));
   }
   run().catch(({ message }) =>
-    steadily(() => {
-      details.hidden = progress.hidden = true;
-      insist.hidden = !FORCE_HINT.test(message);
-      setText(error, message.replace(FORCE_HINT, "."));
-      setText(close, "Close");
-    }),
+    end(message.replace(FORCE_HINT, "."), FORCE_HINT.test(message) ? again("Pull anyway", true) : again("Retry", force)),
   );
   return node;
 }

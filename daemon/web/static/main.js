@@ -1,6 +1,6 @@
 // Polls the daemon's status, and hands it to each part of the page.
 
-import { steadily } from "./actions.js";
+import { afterAction, steadily } from "./actions.js";
 import { fetchStatus } from "./api.js";
 import { chatPanel } from "./chat.js";
 import { byId, setBadge, setText } from "./dom.js";
@@ -18,6 +18,7 @@ const PANELS = [problemsPanel, plotsPanel, memoryPanel, modelsPanel, libraryPane
 
 const panels = PANELS.map((panel) => panel(refresh));
 const key = keyForm(refresh);
+afterAction.refresh = refresh;
 let timer;
 let newest = 0;
 
@@ -50,4 +51,5 @@ function showLocked() {
   key.ask();
 }
 
+for (const button of document.querySelectorAll("dialog .close")) button.onclick = () => button.closest("dialog").close();
 refresh();

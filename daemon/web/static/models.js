@@ -1,9 +1,11 @@
-// The models on offer, with load, unload, pin and remove.
+// The models on offer, with load, unload, pin, settings and remove.
 
 import { actionButton, relabel } from "./actions.js";
-import { admin, deleteModel } from "./api.js";
-import { byId, element, keyedList, setBadge, setText } from "./dom.js";
+import { admin } from "./api.js";
+import { byId, element, keyedList, row, setBadge, setText } from "./dom.js";
 import { bytes, count, counted, duration, facts, percent } from "./format.js";
+import { removalControls } from "./removal.js";
+import { showModelSettings } from "./settings.js";
 
 const KINDS = { generate: "Chat", embed: "Embeddings", rerank: "Reranker" };
 const STATES = {
@@ -19,9 +21,9 @@ export function modelsPanel(refresh) {
   const show = keyedList(byId("models"), (model) => model.name, (name) => createRow(name, refresh));
   const ranks = new Map();
   const [summary, list] = byId("unusable").children;
-  const showUnusable = keyedList(list, ([name]) => name, (name) => createUnusableRow(name, refresh));
-  return ({ models, unusable }) => {
-    showUnusable(Object.entries(unusable));
+  const showUnusable = keyedList(list, ([name]) => name, createUnusableRow);
+  return ({ models, unusable, library }) => {
+    showUnusable(Object.entries(unusable), library);
     byId("unusable").hidden = !list.children.length;
     setText(summary, `${counted(list.children.length, "model")} on disk cannot be served`);
     // Failed models come first, then those that have been in use. No row moves from under the user's hand.
@@ -30,7 +32,7 @@ export function modelsPanel(refresh) {
         if (state !== "stopped" || ranks.has(name)) ranks.set(name, state === "failed" ? 2 : 1);
       }
     }
-    show(models.toSorted((a, b) => (ranks.get(b.name) ?? 0) - (ranks.get(a.name) ?? 0)));
+    show(models.toSorted((a, b) => (ranks.get(b.name) ?? 0) - (ranks.get(a.name) ?? 0)), library);
     const loaded = models.filter((model) => model.state === "ready").length;
     setText(byId("models-count"), `${loaded} of ${models.length} loaded`);
   };
@@ -68,21 +70,13 @@ function createPartRow() {
   return { node, update: (part) => setText(node, describePart(part)) };
 }
 
-function removeButton(name, refresh) {
-  const remove = async () => confirm(`Delete ${name} from the disk?`) && deleteModel(name);
-  const button = actionButton(remove, refresh, "Remove");
-  button.classList.add("quiet", "for-owner");
-  button.setAttribute("aria-label", `Remove ${name}`);
-  return button;
-}
-
-function createUnusableRow(name, refresh) {
-  const details = element("p", { className: "muted" });
-  const node = element("li", {}, [
-    element("div", {}, [element("p", { className: "name" }, [name]), details]),
-    element("div", { className: "actions" }, [removeButton(name, refresh)]),
-  ]);
-  return { node, update: ([, reason]) => setText(details, reason) };
+function createUnusableRow(name) {
+  const [details, removal] = [element("p", { className: "muted" }), removalControls(name)];
+  function update([, reason], library) {
+    setText(details, reason);
+    removal.update(library);
+  }
+  return { node: row(name, [details, removal.line], removal.buttons), update };
 }
 
 function createRow(name, refresh) {
@@ -93,25 +87,21 @@ function createRow(name, refresh) {
   const showParts = keyedList(parts, (part) => part.rank, createPartRow);
   const error = element("p", { className: "error" });
   const state = element("span", { className: "badge" });
-  const pin = actionButton(() => admin("pin", { model: name, pinned: !model.pinned }), refresh);
-  const toggle = actionButton(() => admin(isUp() ? "unload" : "load", { model: name }), refresh);
-  const clear = actionButton(() => admin("unload", { model: name }), refresh, "Clear");
-  const remove = removeButton(name, refresh);
-  clear.setAttribute("aria-label", `Clear the failure of ${name}`);
-  pin.setAttribute("aria-label", `Pin ${name}`);
+  const pin = actionButton("Pin", name, () => admin("pin", { model: name, pinned: !model.pinned }));
+  const toggle = actionButton("Load", name, () => admin(isUp() ? "unload" : "load", { model: name }));
+  const clear = actionButton("Clear", `the failure of ${name}`, () => admin("unload", { model: name }));
+  const settings = actionButton("Settings", `of ${name}`, () => showModelSettings(model, refresh), "quiet for-owner");
+  const removal = removalControls(name);
   pin.title = "A pinned model stays in memory";
-  const node = element("li", {}, [
-    element("div", {}, [element("p", { className: "name" }, [name]), details, parts, error]),
-    state,
-    element("div", { className: "actions" }, [remove, clear, pin, toggle]),
-  ]);
-  function update(current) {
+  const node = row(name, [details, parts, error, removal.line], [...removal.buttons, settings, clear, pin, toggle], state);
+  function update(current, library) {
     model = current;
     setText(details, describe(model));
     showParts(model.parts);
     setText(error, model.error ?? model.info?.warnings.join(". ") ?? "");
-    clear.hidden = model.state !== "failed" || !model.size; // one whose folder is missing would fail again at once
-    remove.hidden = !model.folder.includes(`/models--${name.replace("/", "--")}/snapshots/`); // the Hub's cache
+    clear.hidden = model.state !== "failed";
+    settings.hidden = !model.folder;
+    removal.update(library);
     setBadge(state, STATES[model.state]);
     setText(pin, model.pinned ? "Pinned" : "Pin");
     pin.setAttribute("aria-pressed", model.pinned);

@@ -6,11 +6,11 @@ import { count, counted, duration, facts, percent, rate } from "./format.js";
 import { MarkdownView } from "./markdown.js";
 
 const MIN_MEASURED_SECONDS = 0.5;
+const RESTORED_AT_ONCE = 50_000; // characters. The daemon parses up to twice as many
 const NO_TOKEN_YET = "Waiting for the first token";
 
 export class Reply {
-  content = "";
-  #reasoning = "";
+  record = { content: "", reasoning: "", note: "Interrupted", error: "" }; // what is saved of it
   #id = "";
   #tokensPerSecond = null;
   #started = performance.now();
@@ -34,6 +34,21 @@ export class Reply {
     this.node.setAttribute("aria-busy", true);
   }
 
+  static restored(record) {
+    const reply = Object.assign(new Reply(), { record });
+    reply.#thought.append(record.reasoning);
+    reply.#thinking.hidden = !record.reasoning;
+    setText(reply.#summary, "Thought");
+    (async () => {
+      for (let start = 0; start < record.content.length; start += RESTORED_AT_ONCE) {
+        reply.#answer.append(record.content.slice(start, start + RESTORED_AT_ONCE));
+        await reply.#answer.drawn;
+      }
+      reply.#finish();
+    })();
+    return reply;
+  }
+
   add({ choices: [choice], timings, id }) {
     this.#id = id;
     const { content, reasoning_content: reasoning } = choice?.delta ?? {};
@@ -43,8 +58,8 @@ export class Reply {
     this.#waitingFor = null;
     this.#firstToken ??= performance.now();
     if (content) this.#thoughtEnded ??= performance.now();
-    this.content += content ?? "";
-    this.#reasoning += reasoning ?? "";
+    this.record.content += content ?? "";
+    this.record.reasoning += reasoning ?? "";
     if (content) this.#answer.append(content);
     if (reasoning) this.#thought.append(reasoning);
     this.#draw();
@@ -60,23 +75,32 @@ export class Reply {
     this.#draw();
   }
 
-  async end({ stopped, error } = {}) {
+  end({ stopped, error = "" }) {
     this.#ended = true;
     this.#thoughtEnded ??= performance.now();
     this.#draw();
-    await this.#answer.drawn;
-    setText(this.#error, error?.message ?? "");
-    setText(this.#speed, facts(stopped && "Stopped", this.#finishReason === "length" && "Cut off", this.#figures()));
-    if (this.content) this.#footer.append(copyButton(() => this.content, "Copy the reply"));
+    this.record.note = facts(stopped && "Stopped", this.#finishReason === "length" && "Cut off", this.#figures());
+    this.record.error = error;
+    this.#answer.drawn.then(() => this.#finish());
+  }
+
+  #finish() {
+    const { content, note, error } = this.record;
+    setText(this.#error, error);
+    setText(this.#speed, note);
+    const source = element("pre", { className: "source" }, [content]);
+    const toggle = element("button", { className: "quiet", title: "Show it exactly as written", ariaPressed: false }, ["Source"]);
+    toggle.onclick = () => {
+      const [shown, wanted] = source.isConnected ? [source, this.#answer.node] : [this.#answer.node, source];
+      shown.replaceWith(wanted);
+      toggle.ariaPressed = source.isConnected;
+    };
+    if (content) this.#footer.append(toggle, copyButton(() => content, "Copy the reply"));
     this.node.removeAttribute("aria-busy");
   }
 
-  message() {
-    return { role: "assistant", content: this.content, reasoning_content: this.#reasoning || undefined };
-  }
-
   #draw() {
-    this.#thinking.hidden = !this.#reasoning;
+    this.#thinking.hidden = !this.record.reasoning;
     const seconds = (this.#thoughtEnded - this.#firstToken) / 1000;
     setText(this.#summary, this.#thoughtEnded ? `Thought for ${duration(seconds)}` : "Thinking…");
     if (this.#ended) return;

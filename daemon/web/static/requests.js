@@ -2,7 +2,7 @@
 
 import { actionButton } from "./actions.js";
 import { admin } from "./api.js";
-import { byId, element, keyedList, setBadge, setText } from "./dom.js";
+import { byId, element, keyedList, row, setBadge, setText } from "./dom.js";
 import { count, counted, duration, facts } from "./format.js";
 
 const PHASES = {
@@ -15,23 +15,21 @@ const PHASES = {
 const LINGER_MS = 2000; // an ended request's row keeps its place this long, since a finger gives no warning
 const AIMING_MS = 30_000; // and for as long as the pointer is over the list, unless it was left there
 
-export function requestsPanel(refresh) {
+export function requestsPanel() {
   const list = byId("requests");
-  const show = keyedList(list, (request) => request.id, (id) => createRow(id, refresh));
+  const show = keyedList(list, (request) => request.id, createRow);
   const rows = new Map();
   let pointed = -Infinity;
   list.onpointermove = () => (pointed = performance.now());
   list.onpointerleave = () => (pointed = -Infinity);
   return ({ requests, counters }) => {
     const now = performance.now();
-    for (const [id, row] of rows) {
-      rows.set(id, { ended: now, ...row, phase: "ended", waiting_for: null });
-      if (now - row.ended > LINGER_MS && now - pointed > AIMING_MS) rows.delete(id);
+    for (const [id, shown] of rows) {
+      rows.set(id, { ended: now, ...shown, phase: "ended", waiting_for: null });
+      if (now - shown.ended > LINGER_MS && now - pointed > AIMING_MS) rows.delete(id);
     }
     for (const request of requests) rows.set(request.id, request);
-    const focused = document.activeElement.closest("#requests li");
     show([...rows.values()]);
-    if (focused?.matches(".ended")) byId("requests-title").focus({ preventScroll: true });
     const failed = counters.errors && `${count(counters.errors)} failed`;
     setText(byId("requests-count"), facts(`${requests.length} running`, `${count(counters.requests)} ended`, failed));
   };
@@ -52,19 +50,12 @@ function describe(request) {
   );
 }
 
-function createRow(id, refresh) {
-  const model = element("p", { className: "name" });
+function createRow(id) {
+  const model = element("span");
   const details = element("p", { className: "muted" });
-  const progress = element("progress");
+  const progress = element("progress", { ariaLabel: "Prefill" });
   const phase = element("span", { className: "badge" });
-  const cancel = actionButton(() => admin("cancel", { id }), refresh, "Cancel");
-  cancel.setAttribute("aria-label", `Cancel ${id}`);
-  progress.setAttribute("aria-label", "Prefill");
-  const node = element("li", {}, [
-    element("div", {}, [model, details, progress]),
-    phase,
-    element("div", { className: "actions" }, [cancel]),
-  ]);
+  const node = row(model, [details, progress], [actionButton("Cancel", id, () => admin("cancel", { id }))], phase);
   function update(request) {
     node.style.minHeight = `${node.offsetHeight}px`; // a row that shrank would move those below it
     node.classList.toggle("ended", request.phase === "ended");

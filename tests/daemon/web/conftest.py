@@ -31,7 +31,7 @@ def tab():
         browser = _launch(playwright)
         if browser is None:
             pytest.skip("neither Chromium nor Chrome is installed and able to start")
-        yield browser.new_page(reduced_motion="reduce")
+        yield browser.new_context(reduced_motion="reduce").new_page()
 
 
 def _launch(playwright):
@@ -69,7 +69,7 @@ def visit(tab):
 
 def _reset(tab):
     if tab.url.startswith("http"):
-        tab.evaluate("sessionStorage.clear()")
+        tab.evaluate("sessionStorage.clear(), void indexedDB.deleteDatabase('mlxd')")
     tab.unroute_all(behavior="ignoreErrors")
     tab.goto("about:blank")
     tab.mouse.move(0, 0)

@@ -20,12 +20,49 @@ def test_a_question_whose_reply_was_stopped_stays_in_the_conversation(page, scri
     expect(page.locator(".question")).to_have_count(2)
 
 
-def test_a_refused_question_leaves_the_screen_for_the_composer(page, scripter):
+def test_a_refused_question_blocks_nothing_and_can_be_edited(page, scripter):
     expect(say(page, "x" * 40_000).locator(".error")).to_contain_text("too long")
-    expect(page.get_by_label("Message")).to_have_value("x" * 40_000)
-    expect(page.locator(".question")).to_have_count(0)
     expect(say(page, scripter().message("Yes<|im_end|>")).locator(".markdown")).to_have_text("Yes")
-    expect(page.locator("#transcript > *")).to_have_count(2)
+    expect(page.locator(".left-out")).to_have_count(1)
+    page.get_by_label("Message").fill("a draft")
+    page.get_by_role("button", name="Edit").first.press("Enter")
+    expect(page.get_by_label("Message")).to_have_value("x" * 40_000)
+    expect(say(page, scripter().message("Short<|im_end|>")).locator(".markdown")).to_have_text("Short")
+    expect(page.locator(".turn")).to_have_count(1)
+    expect(page.get_by_label("Message")).to_have_value("a draft")
+    page.get_by_role("button", name="Chats").press("Enter")
+    page.locator("#history .title", has_text="xxx").press("Enter")  # the turns that the edit replaced
+    expect(page.locator(".markdown").last).to_have_text("Yes")
+
+
+def test_a_question_that_was_stopped_before_its_refusal_blocks_nothing(page, scripter):
+    page.route("**/chat/completions", lambda route: None, times=1)
+    say(page, "x" * 40_000)
+    expect(page.get_by_role("button", name="Stop")).to_be_visible()
+    page.keyboard.press("Escape")
+    expect(page.locator(".reply")).to_contain_text("Stopped")
+    expect(say(page, scripter().message("Yes<|im_end|>")).locator(".markdown")).to_have_text("Yes")
+    expect(page.locator(".turn").first).to_have_class("turn left-out")
+
+
+def test_settings_are_sent_and_a_reply_shows_its_source(page, scripter):
+    reply = say(page, scripter().message("**a** $x^2$<|im_end|>"))
+    expect(reply.locator("math msup")).to_be_visible()
+    reply.get_by_role("button", name="Source").press("Enter")
+    assert reply.locator(".source").text_content() == "**a** $x^2$"
+    page.locator("#chat-settings").press("Enter")
+    page.keyboard.type("Be brief.")
+    page.keyboard.press("Tab")
+    page.keyboard.type("0")
+    page.get_by_label("Longest reply").fill("2")
+    page.keyboard.press("Enter")
+    expect(page.locator("#chat-settings")).to_be_focused()
+    with page.expect_request("**/chat/completions") as sent:
+        page.get_by_role("button", name="Send again").press("Enter")
+    body = sent.value.post_data_json
+    assert (body["temperature"], body["max_tokens"], len(body["messages"])) == (0, 2, 2)
+    assert body["messages"][0] == {"role": "system", "content": "Be brief."}
+    expect(page.locator(".reply")).to_contain_text("Cut off")
 
 
 def test_think_stays_off_when_the_model_is_unloaded(page, server, scripter):

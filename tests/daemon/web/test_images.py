@@ -1,10 +1,12 @@
-"""Pasting and dropping pictures on the page, and `mlxd chat --image`."""
+"""Pasting and attaching files on the page, and `mlxd chat --image`."""
 
 import base64
+import io
 import json
 
 import pytest
 from click.testing import CliRunner
+from PIL import Image
 from playwright.sync_api import expect
 
 from mlxd.daemon.cli import main
@@ -23,21 +25,23 @@ SEND_FILE = """(target, [kind, name, data]) => {
 
 
 @pytest.fixture(scope="module")
-def seeing(tmp_path_factory, vision_model):
+def seeing(tmp_path_factory, vision_model, echo_folders):
     # Greedy, as a sampled reply may end at its first token, and then has no speed to show.
     config = f'[models.seer]\nmodel = "{vision_model("qwen3-vl")}"\nmax_tokens = 4\ntemperature = 0'
+    config += f'\n[models.reader]\nmodel = "{echo_folders["qwen3"]}"'
     with Server(tmp_path_factory.mktemp("seeing"), config=config) as server:
         yield server
 
 
-def test_pasted_and_dropped_pictures_are_sent_and_refused_ones_come_back(visit, seeing):
+def test_pasted_and_dropped_images_are_sent_and_a_refused_one_is_named(visit, seeing):
     page, pasted, dropped = visit(seeing), encoded(picture(1)), encoded(picture(2))
     expect(page.get_by_role("button", name="Attach")).to_be_visible()
     page.get_by_label("Message").evaluate(SEND_FILE, ["paste", "pasted.png", pasted])
     page.locator("#transcript").evaluate(SEND_FILE, ["drop", "dropped.png", dropped])
     page.locator("#transcript").evaluate(SEND_FILE, ["drop", "damaged.png", dropped[:100]])
-    expect(say(page, "Compare.").locator(".error")).to_contain_text("Could not process image 3")
+    expect(say(page, "Compare.").locator(".error")).to_contain_text("Could not process damaged.png")
 
+    page.get_by_role("button", name="Edit").click()
     page.get_by_role("button", name="Remove damaged.png").click()
     with page.expect_request("**/chat/completions") as sent:
         expect(say(page, "Compare.").locator(".speed")).to_contain_text("tokens/s")
@@ -48,7 +52,29 @@ def test_pasted_and_dropped_pictures_are_sent_and_refused_ones_come_back(visit, 
     expect(page.locator("#attachments")).to_be_hidden()
 
 
-def test_the_command_line_sends_pictures(seeing, tmp_path):
+def test_a_photo_is_scaled_down_and_a_text_model_says_what_it_cannot_read(visit, seeing, tmp_path):
+    Image.effect_noise((4000, 3000), 60).save(photo := tmp_path / "photo.jpg", quality=98)
+    (notes := tmp_path / "notes.txt").write_text("Some notes")
+    (broken := tmp_path / "broken.pdf").write_bytes(b"%PDF-1.4")
+    page = visit(seeing)
+    page.get_by_label("Model", exact=True).select_option("reader")
+    page.locator("#picker").set_input_files([photo, notes])
+    expect(page.locator("#composer")).to_contain_text("reader reads only text. Remove the image")
+    expect(page.get_by_role("button", name="Send", exact=True)).to_be_disabled()
+    page.get_by_label("Model", exact=True).select_option("seer")
+    with page.expect_request("**/chat/completions") as sent:
+        expect(say(page, "What?").locator(".speed")).to_contain_text("tokens/s")
+    image, file, _ = sent.value.post_data_json["messages"][0]["content"]
+    data = base64.b64decode(image["image_url"]["url"].partition(",")[2])
+    assert Image.open(io.BytesIO(data)).size == (2048, 1536) and 5 * len(data) < photo.stat().st_size
+    assert file["file"] == {"filename": "notes.txt", "file_data": "data:text/plain;base64,U29tZSBub3Rlcw=="}
+    page.locator("#picker").set_input_files(broken)
+    expect(say(page, "And?").locator(".error")).to_contain_text("broken.pdf")
+    page.get_by_label("Model", exact=True).select_option("reader")
+    expect(page.locator("#composer")).to_contain_text("will not see the earlier images")
+
+
+def test_the_command_line_sends_images(seeing, tmp_path):
     picture(1).save(file := tmp_path / "Screenshot 1.png")
 
     def prompt_tokens(*options):
@@ -58,4 +84,5 @@ def test_the_command_line_sends_pictures(seeing, tmp_path):
 
     assert prompt_tokens("--image", str(file), "--image", str(file)) == prompt_tokens() + 2 * (24 + 2)
     for typed in (str(file), str(file).replace(" ", "\\ ") + " ", f"'{file}'"):
-        assert read_typed_paths(typed) == [base64.b64decode(encoded(picture(1)))]
+        (part,) = read_typed_paths(typed)
+        assert part["image_url"]["url"].partition(",")[2] == encoded(picture(1))

@@ -106,7 +106,15 @@ def test_another_clients_prefill_shows_progress_and_can_be_cancelled(page, serve
 def test_the_page_fits_a_phone_and_follows_the_systems_look(visit, server):
     page = unlock(visit(server, viewport={"width": 320, "height": 640}))
     expect(page.locator("#models")).to_contain_text("echo")
-    assert page.evaluate("document.documentElement.scrollWidth") == 320
+    page.route("**/admin/pin", lambda route: route.fulfill(status=400, json={"error": "No " * 40}))
+    page.get_by_role("button", name="Pin echo").click()
+    page.get_by_label("Model to find or pull").focus()
+    notice, field = (page.locator(name) for name in ("#notice", "#pull-name"))
+    expect(notice).to_be_in_viewport()
+    assert notice.bounding_box()["y"] + notice.bounding_box()["height"] < field.bounding_box()["y"]
+    widest = "(badge) => ((badge.textContent = 'Config not applied'), document.documentElement.scrollWidth)"
+    assert page.locator("#connection").evaluate(widest) == 320
+    assert min(page.locator("button:visible").evaluate_all("(all) => all.map((b) => b.offsetHeight)")) >= 44
     brightness = {}
     for scheme in ("light", "dark"):
         page.emulate_media(color_scheme=scheme)

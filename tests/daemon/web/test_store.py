@@ -1,0 +1,90 @@
+"""Conversations in the browser's storage."""
+
+import pytest
+from playwright.sync_api import expect
+
+from support.page import say, unlock
+
+RECORDS = """(added) => new Promise((resolve) => {
+    indexedDB.open("mlxd").onsuccess = ({ target: { result: database } }) => {
+        const store = database.transaction("conversations", "readwrite").objectStore("conversations");
+        if (added) store.put(added);
+        store.getAll().onsuccess = (event) => resolve(event.target.result);
+        database.close();
+    };
+})"""
+
+
+@pytest.fixture
+def answered(scripter):
+    def answered(page, word):
+        reply = say(page, scripter().message(f"**{word}**<|im_end|>"))
+        expect(reply.get_by_role("button", name="Source")).to_be_visible()
+
+    return answered
+
+
+def saved(page):
+    return sorted([turn["reply"]["content"] for turn in each["turns"]] for each in page.evaluate(RECORDS))
+
+
+def test_a_conversation_survives_a_reload_and_a_second_tab_until_it_is_deleted(page, server, answered):
+    answered(page, "a")
+    assert saved(page) == [["**a**"]]
+    page.reload()
+    expect(page.locator(".reply strong")).to_have_text("a")
+    with page.context.new_page() as other:
+        other.goto(server.url)
+        unlock(other).get_by_role("button", name="Chats").click()
+        other.locator("#history .title").click()
+        expect(other.locator(".reply strong")).to_have_text("a")
+        answered(other, "b")
+        answered(page, "c")
+    assert saved(page) == [["**a**", "**b**"], ["**a**", "**c**"]]
+    page.get_by_role("button", name="Chats").press("Enter")
+    page.once("dialog", lambda dialog: dialog.accept())
+    page.get_by_role("button", name="Delete").first.press("Enter")
+    expect(page.get_by_role("heading", name="Chats in this")).to_be_focused()
+    assert saved(page) == [["**a**", "**b**"]]
+    expect(page.locator("#transcript")).to_be_empty()
+
+
+def test_another_versions_record_is_neither_read_nor_overwritten(page, answered):
+    answered(page, "a")
+    (record,) = page.evaluate(RECORDS)
+    assert record["version"] == 1
+    page.evaluate(RECORDS, later := record | {"version": 2, "turns": "otherwise"})
+    answered(page, "b")
+    page.evaluate("(id) => { sessionStorage.chat = id; }", later["id"])
+    page.reload()
+    page.get_by_role("button", name="Chats").click()
+    expect(page.locator("#history li", has_text="another version").get_by_role("button")).to_be_disabled()
+    expect(page.locator("#transcript")).to_be_empty()
+    assert later in (records := page.evaluate(RECORDS)) and len(records) == 2
+
+
+def test_a_full_store_is_reported_and_the_chat_goes_on(tab, server, answered):
+    origin = (
+        f"http://localhost:{server.port}"  # a fresh one, as Chromium remembers the room that it has found
+    )
+    with tab.context.new_page() as page:
+        tools = page.context.new_cdp_session(page)
+        tools.send("Storage.overrideQuotaForOrigin", {"origin": origin, "quotaSize": 1})
+        page.goto(origin)
+        answered(unlock(page), "a")
+        expect(page.locator("#unsaved")).to_contain_text("is full")
+        tools.send("Storage.overrideQuotaForOrigin", {"origin": origin})
+        answered(page, "b")
+        expect(page.locator("#unsaved")).to_be_hidden()
+        assert saved(page) == [["**a**", "**b**"]]
+
+
+def test_the_page_works_where_storage_is_blocked(tab, server, answered):
+    with tab.context.new_page() as page:
+        page.add_init_script("""for (const name of ["sessionStorage", "indexedDB"]) {
+            Object.defineProperty(window, name, { get() { throw new DOMException("", "SecurityError"); } });
+        }""")
+        page.goto(server.url)
+        expect(unlock(page).get_by_label("Message")).to_be_focused()
+        answered(page, "a")
+        expect(page.locator("#unsaved")).to_contain_text("is blocked")
