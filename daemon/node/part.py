@@ -105,7 +105,7 @@ class HostedPart(Borrower):
 
     async def _run_process(self) -> None:
         exit = await self.run_process()
-        self._end("failed" if exit.unloadable else "ended", exit.cause)
+        self._end("failed" if exit.checkpoint_broken else "ended", exit.cause)
         self.budget = 0
 
     def _end(self, state: str, cause: str) -> None:

@@ -77,11 +77,11 @@ class Pool:
 
     async def load(self, name: str | None, keep_alive: float | None = None) -> None:
         model = self._find(name)
-        self._supervisor.worker_for(model).retry_now()
+        self._supervisor.ensure_worker(model).retry_now()
         job = LoadJob(model, keep_alive)
         with self._running(job):
             await job.result
-        if cause := self._supervisor.worker_for(job.model).misfit(job.model):
+        if cause := self._supervisor.ensure_worker(job.model).misfit(job.model):
             raise RequestError(cause, Fault.UNAVAILABLE)
 
     async def unload(self, name: str | None) -> None:
@@ -89,7 +89,7 @@ class Pool:
         if name and name in self._live.catalog.missing:
             self._cleared.add(name)
             return
-        worker = self._supervisor.worker_for(self._find(name))
+        worker = self._supervisor.ensure_worker(self._find(name))
         worker.clear_failure()
         if self._supervisor.is_pinned(worker):
             self._supervisor.pin(worker, False)
@@ -98,7 +98,7 @@ class Pool:
 
     def pin(self, name: str | None, pinned: bool) -> None:
         """A pinned model is loaded, and stays. This lasts until the daemon stops."""
-        self._supervisor.pin(self._supervisor.worker_for(self._find(name)), pinned)
+        self._supervisor.pin(self._supervisor.ensure_worker(self._find(name)), pinned)
 
     def cancel(self, request_id: str) -> None:
         # A response's id is the request's, after a prefix such as "chatcmpl-" or "msg_".
@@ -162,7 +162,7 @@ class Pool:
         workers = set(filter(supervisor.is_pinned, supervisor.workers.values()))
         chosen = []
         for name in filter(models.__contains__, names):
-            wanted = workers | {supervisor.worker_for(models[name])}
+            wanted = workers | {supervisor.ensure_worker(models[name])}
             if len(names) == 1 or sum(map(supervisor.floor, wanted)) <= supervisor.budget:
                 workers = wanted
                 chosen.append(name)
@@ -219,7 +219,7 @@ class Pool:
                     observer(record)
 
     def _admit(self, job: Job) -> None:
-        worker = self._supervisor.worker_for(job.model)
+        worker = self._supervisor.ensure_worker(job.model)
         limit = job.model.load.max_batch + self._live.config.max_queue
         if self.stopping:
             job.fail(RequestError(_STOPPING, Fault.UNAVAILABLE))
@@ -230,7 +230,7 @@ class Pool:
             self._supervisor.submit(job)
 
     def _card(self, model: ServedModel) -> ModelCard:
-        worker, checkpoint = self._supervisor.worker_for(model), model.checkpoint
+        worker, checkpoint = self._supervisor.ensure_worker(model), model.checkpoint
         expiry, context = self._supervisor.expiry(worker), worker.context(self._supervisor.ceiling(worker))
         unloading = worker.unloading and worker.state is not State.STOPPING
         misfit = worker.misfit(model)
@@ -252,7 +252,7 @@ class Pool:
             pinned=self._supervisor.is_pinned(worker),
             expires=time.time() + expiry - time.monotonic() if expiry < math.inf else None,
             error=misfit or worker.error,
-            offered=not (worker.unloadable or misfit),
+            offered=not (worker.checkpoint_broken or misfit),
             restarts=worker.restarts,
             pid=worker.pid,
             info=worker.info,

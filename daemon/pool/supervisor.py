@@ -58,7 +58,7 @@ class Supervisor:
     def budget(self) -> int:
         return self._live.config.memory_budget or self._machine_budget
 
-    def worker_for(self, model: ServedModel) -> Worker:
+    def ensure_worker(self, model: ServedModel) -> Worker:
         if model.key not in self.workers:
             strategy = SplitLaunch(self._live, self.is_pinned) if model.load.split else LaunchStrategy()
             worker = Worker(model, self._live, self.launcher, strategy, self.replan, self._restarted)
@@ -71,7 +71,7 @@ class Supervisor:
         return models[0].name if models else f"the earlier {worker.model.name}"
 
     def submit(self, job: Job) -> None:
-        worker = self.worker_for(job.model)
+        worker = self.ensure_worker(job.model)
         if not job.begun and worker.state is State.FAILED and time.monotonic() < worker.retry_at:
             job.fail(RequestError(worker.refusal, Fault.UNAVAILABLE))
             return
@@ -123,7 +123,7 @@ class Supervisor:
     def _follow_config(self) -> None:
         catalog, self._models = self._live.catalog, {}
         for model in catalog.models.values():
-            self._models.setdefault(self.worker_for(model), []).append(model)
+            self._models.setdefault(self.ensure_worker(model), []).append(model)
         self._pinned = [
             worker
             for worker, models in self._models.items()
@@ -154,7 +154,10 @@ class Supervisor:
         self._reserve()
         self._dismiss(now)
         workers = self.workers.values()
-        waiting = [worker for worker in workers if self._joins_line(worker, now)]
+        waiting = [worker for worker in workers if self._needs_memory(worker, now)]
+        for worker in [worker for worker in waiting if self._is_too_large(worker)]:
+            waiting.remove(worker)
+            worker.refuse(self._why_too_large(worker))
         self._line.update(waiting, now, self._live.config.pause_after)
         others = [worker for worker in workers if worker.state in (State.STARTING, State.READY)]
         plan = plan_memory(
@@ -186,15 +189,14 @@ class Supervisor:
             elif self.expiry(worker) <= now:
                 worker.stop("idle")
 
-    def _joins_line(self, worker: Worker, now: float) -> bool:
+    def _needs_memory(self, worker: Worker, now: float) -> bool:
         if worker.resident:
             return worker.stalled
-        if not (worker.jobs or worker in self._pinned) or now < worker.retry_at:
-            return False
-        if self.floor(worker) > self.ceiling(worker) and not worker.jobs.interrupted:
-            worker.refuse(self._why_too_large(worker))
-            return False
-        return True
+        return bool(worker.jobs or worker in self._pinned) and now >= worker.retry_at
+
+    def _is_too_large(self, worker: Worker) -> bool:
+        """Whether it cannot start at all. One with interrupted replies waits instead, as none is ever cut."""
+        return not (worker.resident or worker.jobs.interrupted) and self.floor(worker) > self.ceiling(worker)
 
     def _claim(self, worker: Worker, now: float, in_line: bool) -> Claim[Worker]:
         # Without its files, a model that is unloaded could never finish its replies.
@@ -213,7 +215,7 @@ class Supervisor:
         """A load needs the processor, so the next spare waits for its end, unless another load is due."""
         if plan.blocked or not any(worker.state is State.STARTING for worker in self.workers.values()):
             unloaded = [worker for worker in self._models if worker.state is not State.READY]
-            self.launcher.keep_spare(any(not worker.unloadable for worker in unloaded))
+            self.launcher.keep_spare(any(not worker.checkpoint_broken for worker in unloaded))
 
     def _why_too_large(self, worker: Worker) -> str:
         need = worker.fixed_share or worker.sizes.usual

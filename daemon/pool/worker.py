@@ -52,7 +52,7 @@ class Worker(Borrower):
         self.jobs = JobQueue(self._send, self._job_left)
         self.info: ModelInfo | None = None
         self.error: str | None = None  # why its last process ended badly, until another is ready
-        self.unloadable = False  # the error is the checkpoint's own
+        self.checkpoint_broken = False  # the error is the checkpoint's own
         self.restarts = 0
         self.retry_at = 0.0  # while failed, requests are refused until then
         self.last_name = model.name  # the latest request's name and `keep_alive` say how long it may idle
@@ -139,8 +139,8 @@ class Worker(Borrower):
         self.state, self.error = State.FAILED, cause
         self.retry_at = now + self.backoff.after_failure(now)
         log.error("%s", self.refusal)
-        spare_begun = self.backoff.failing_for(now) < self.strategy.resume_seconds
-        self.jobs.refuse(self.refusal, spare_begun)
+        keep_begun = self.backoff.failing_for(now) < self.strategy.resume_seconds
+        self.jobs.refuse(self.refusal, keep_begun)
         self.strategy.after_refusal(self, self._changed)
 
     def retry_now(self) -> None:
@@ -150,27 +150,27 @@ class Worker(Borrower):
     def clear_failure(self) -> None:
         self.strategy.stop_watching()
         if self.state is State.FAILED:
-            self.state, self.error, self.unloadable, self.retry_at = State.STOPPED, None, False, 0.0
+            self.state, self.error, self.checkpoint_broken, self.retry_at = State.STOPPED, None, False, 0.0
 
     async def _supervise(self) -> None:
         self.backoff.forget_crashes()
         failure: Exit | None = None
         while not self._stop.is_set() and not failure:
-            began, self.unloadable = time.monotonic(), False
+            began, self.checkpoint_broken = time.monotonic(), False
             exit = await self.strategy.run(self)
             if not self._stop.is_set():
                 if time.monotonic() - began > STABLE_SECONDS:
                     self.backoff.forget_crashes()
                 failure = exit if exit.fatal else await self._recover(exit)
         if failure:
-            self.unloadable = failure.unloadable
+            self.checkpoint_broken = failure.checkpoint_broken
             await self._live.rescan()  # if its files have moved, its requests follow them to a new worker
         self.jobs.pause()  # any that were sent to a process that had already gone
         self.budget, self.unloading = 0, False
         if failure and not self._stop.is_set():
             self.refuse(self._live.catalog.missing.get(self.name, failure.cause))
         else:
-            self.state, self.error, self.unloadable = State.STOPPED, None, False
+            self.state, self.error, self.checkpoint_broken = State.STOPPED, None, False
         self._changed()
 
     async def _recover(self, exit: Exit) -> Exit | None:

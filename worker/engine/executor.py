@@ -1,4 +1,4 @@
-"""Runs the scheduler's plans on this Mac. `split/leader.py` extends it to several."""
+"""Runs the scheduler's plans on this Mac. `distributed/leader.py` extends it to several."""
 
 from collections.abc import Callable
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Lends memory to processes: each makes a claim, `memory.py` makes a plan, and `grant` carries it out.
+"""Lends memory to processes: each makes a claim, `planner.py` makes a plan, and `grant` carries it out.
 
 A server lends to its workers in this way, and a node to its parts.
 """
@@ -76,7 +76,7 @@ class Borrower(ProcessOwner):
             weight=0 if self.fixed_share else sizes.weight(models),
             cached=stats.prefix_bytes if stats else 0,
             occupied=min(self.budget, filled),
-            too_little=stats.memory_budget if stats and self.memory_full else 0,
+            outgrown_budget=stats.memory_budget if stats and self.memory_full else 0,
             loaded=self.resident,
             last_used=self.last_used,
         )

@@ -23,7 +23,7 @@ class Claim(Generic[Key]):
     weight: int = 1  # its part of the spare memory
     cached: int = 0  # the bytes of its cached prefixes
     occupied: int = 0  # of its present budget, what it could not give up without evicting
-    too_little: int = 0  # a budget under which some of its requests have to queue
+    outgrown_budget: int = 0  # a budget under which some of its requests have to queue
     loaded: bool = True
     running: bool = False  # unloading it would pause requests
     evictable: bool = True
@@ -84,7 +84,7 @@ class _MemoryPlanner(Generic[Key]):
 
         Those in recent use stay, or a model with light traffic would load anew for each request.
         """
-        queueing = [claim for claim, share in self._shares().items() if share <= claim.too_little]
+        queueing = [claim for claim, share in self._shares().items() if share <= claim.outgrown_budget]
         short = sum(map(self._extra, queueing)) - max(0, self._free())
         for claim in sorted(self._others, key=lambda claim: claim.last_used):
             idle = claim in self._kept and not (claim.running or claim.recently_used)

@@ -31,7 +31,7 @@ class Exit:
 
     cause: str
     fatal: bool = False  # another process would fail too, so the model is refused for a while
-    unloadable: bool = False  # the checkpoint itself is at fault
+    checkpoint_broken: bool = False  # the checkpoint itself is at fault
     from_outside: bool = False  # a user or the system killed the process
     killed: bool = False  # the daemon did
 
@@ -118,4 +118,4 @@ class ProcessOwner(ABC):
                 self._ready = True
                 self._on_ready(report)
             case LoadFailed(message):
-                self._failure = Exit(message, fatal=True, unloadable=True)
+                self._failure = Exit(message, fatal=True, checkpoint_broken=True)

@@ -92,9 +92,9 @@ class JobQueue:
             self._recall(job, cancel=False)
         self.waiting, self._on_trial = dict.fromkeys(paused) | self.waiting, None
 
-    def refuse(self, message: str, spare_begun: bool) -> None:
+    def refuse(self, message: str, keep_begun: bool) -> None:
         for job in (*self.active.values(), *self.waiting):
-            if not (spare_begun and job.begun):
+            if not (keep_begun and job.begun):
                 job.fail(RequestError(message, Fault.UNAVAILABLE))
 
     def _advanced(self, on_trial: Job) -> bool:

@@ -77,13 +77,13 @@ def test_a_long_conversation_keeps_the_memory_that_another_model_leaves_empty(ca
 
 
 def test_a_model_idle_for_some_time_leaves_for_queued_requests():
-    plan = plan_memory(100, [claim("a", 10, 20, 500, too_little=70, running=True), claim("b", 30)], [])
+    plan = plan_memory(100, [claim("a", 10, 20, 500, outgrown_budget=70, running=True), claim("b", 30)], [])
     assert (plan.evict, plan.budgets) == ({"b": "a"}, {"a": 100})
 
 
-@pytest.mark.parametrize("too_little", [0, 40], ids=["nothing is queued", "free memory is tried first"])
-def test_an_idle_model_stays_when_its_memory_may_only_widen_a_chunk(too_little):
-    others = [claim("a", 10, 20, 500, too_little=too_little, running=True), claim("b", 30)]
+@pytest.mark.parametrize("outgrown_budget", [0, 40], ids=["nothing is queued", "free memory is tried first"])
+def test_an_idle_model_stays_when_its_memory_may_only_widen_a_chunk(outgrown_budget):
+    others = [claim("a", 10, 20, 500, outgrown_budget=outgrown_budget, running=True), claim("b", 30)]
     assert plan_memory(100, others, []).budgets == {"a": 70, "b": 30}
 
 

@@ -127,6 +127,7 @@ class Ledger:
         if nbytes < self.pinned and most < Tier.PINNED:
             return False
         victims, missing = _take(self._clean(self._resident), self.cached - nbytes)
+        # Dirty and pinned entries that were passed over. If the clean ones do not suffice, these go next.
         older = takewhile(lambda entry: missing or entry is not victims[-1], self._resident)
         spared = sorted((entry for entry in older if self._tier(entry) > Tier.CLEAN), key=self._tier)
         dearer, missing = _take((entry for entry in spared if self._tier(entry) <= most), missing)

@@ -17,7 +17,7 @@ from .ledger import Ledger, Tier
 
 WORTH_SHARING = 24  # tokens; fewer cost less to compute again than a pass that stops at them
 _NEAR_THE_END = 32  # tokens; a regenerate computes so few again in one narrow pass, and needs no snapshot
-_ABOUT_TO_END = 4  # tokens; a reply this short saves its prompt when it ends, so that one copy serves for two
+_ABOUT_TO_END = 4  # tokens; a reply this short is saved together with its prompt, in one copy at its end
 _SNAPSHOT_SHARE = 4  # snapshots along a long prompt add about a quarter to its size
 # Tokens between those snapshots. Each ends a chunk, and a prompt that branches off loses up to an interval.
 _SHORTEST_INTERVAL, _LONGEST_INTERVAL = 1024, 16384

@@ -49,7 +49,7 @@ class WriteBehind:
         self.write(plan, reversed(self._deferred))
 
     def touch(self, plan: Plan, entries: list[Entry]) -> None:
-        """Mark the files of these entries as just used. A `Write` does only that to a file that exists."""
+        """Emit a `Write`, which creates a missing file and only marks an existing one as just used."""
         if keys := [entry.key for entry in entries if entry.on_disk or entry.writing]:
             self._jobs += 1
             plan.append(Write(keys))
