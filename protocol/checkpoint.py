@@ -16,6 +16,8 @@ from typing import Any
 from .stamps import Stamp, Stamps, stamp
 
 ENCODER_TYPES = ("bert", "camembert", "modernbert", "mpnet", "nomic_bert", "roberta", "xlm-roberta")
+# Language models that mlx-vlm has and mlx-lm lacks. Each was checked, and two needed a fix.
+_MLX_VLM_TYPES = ("deepseek_v4", "glm5_next", "inkling2", "qwen4_exp")
 INDEX = "model.safetensors.index.json"
 UNDECLARED_CONTEXT = 32768  # for a model whose config declares none. The `context` setting can raise it
 
@@ -244,6 +246,11 @@ def sample_digest(file: Path, samples: int) -> str:
         for start in range(size - _SAMPLE_BYTES, -_SAMPLE_BYTES, -max(_SAMPLE_BYTES, size // samples)):
             digest.update(os.pread(stream.fileno(), _SAMPLE_BYTES, max(0, start)))
     return digest.hexdigest()
+
+
+def needs_mlx_vlm(config: dict[str, Any]) -> bool:
+    """A checkpoint that brings its own code is mlx-lm's to load, which runs that only if it is trusted."""
+    return config.get("model_type") in _MLX_VLM_TYPES and not config.get("model_file")
 
 
 def text_config(config: dict[str, Any]) -> dict[str, Any]:

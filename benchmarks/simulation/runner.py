@@ -229,6 +229,8 @@ class SimulatedRunner:
                 + (self._drafts[at][:drafts] if type(drafts) is int and drafts else drafts or [])
             )
         self._run(op.batch, inputs, any(segment.drafts for segment in op.segments), result)
+        if op.segments[0].drafts:
+            del self._logits[: len(op.segments[0].tokens) - 1]  # those of carried tokens
 
     def _overlappedforward(self, op: ops.OverlappedForward, result: Result) -> None:
         self._run(op.batch, [[token] for token in result.tokens], False, result)

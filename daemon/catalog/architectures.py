@@ -7,8 +7,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from ...protocol.checkpoint import ENCODER_TYPES
+from ...protocol.checkpoint import ENCODER_TYPES, needs_mlx_vlm
 from ...protocol.drafters import drafter_kind
+from ...protocol.extras import command_for_missing
 from ...protocol.vision import FAMILIES
 
 
@@ -18,6 +19,9 @@ def why_unsupported(config: dict[str, Any]) -> str | None:
         return "it is a drafter for another model, and cannot answer by itself"
     if config.get("model_file") or model_type in ENCODER_TYPES or model_type in {*FAMILIES, *_mlx_lm_types()}:
         return None
+    if needs_mlx_vlm(config):
+        command = command_for_missing("vlm")
+        return command and f"its architecture needs mlx-vlm. Run `{command}`, and restart any running server"
     if not model_type:
         return "its config.json names no model_type"
     return f"the installed mlx-lm does not know its architecture, {model_type!r}"

@@ -15,7 +15,7 @@ from typing import Literal
 
 import click
 
-from ...protocol.cache_folder import keep_free
+from ...protocol.cache_folder import keep_free, read_warnings
 from ..catalog.budget import guess_floor
 from ..catalog.builder import build_catalog
 from ..catalog.catalog import Catalog
@@ -72,6 +72,7 @@ def doctor(as_json: bool, url: str | None, api_key: str | None) -> None:
     except ConfigError as error:
         findings.append(Finding("config", "error", str(error)))
     findings += [*(_server(daemon) if daemon else ()), *_service()]
+    findings = list(dict.fromkeys(findings))  # a model's last load and its server give the same warnings
     if as_json:
         print_json([asdict(finding) for finding in findings])
     else:
@@ -144,6 +145,8 @@ def _models(config: Config, home: Home) -> Iterator[Finding]:
             yield Finding("models", "warning", f"{name} needs {format_size(need)}, which is over the budget.")
         if ON_MAC and needs_permission(model.checkpoint.folder):
             yield Finding("models", "warning", f"macOS may hide {model.checkpoint.folder} from the service.")
+        for warning in read_warnings(home.checks, model.checkpoint.folder):
+            yield Finding("models", "warning", f"{name}: {warning}")
     for ok, message in check_splits(catalog, config, budget):
         yield Finding("split", "ok" if ok else "error", message)
     yield from _formats(catalog)
@@ -190,6 +193,8 @@ def _server(daemon: Daemon) -> Iterator[Finding]:
     for card in status["models"]:
         if card["error"]:
             yield Finding("server", "error", f"{card['name']}: {card['error']}")
+        for warning in (card["info"] or {}).get("warnings", ()):
+            yield Finding("models", "warning", f"{card['name']}: {warning}")
         if card["name"] == card["worker"]:  # other names of the same worker would repeat its parts
             for part in card["parts"]:
                 yield Finding("split", "ok", f"{card['name']} runs {describe_part(part)}")

@@ -6,6 +6,7 @@ from typing import Any
 import click
 import msgspec
 
+from ...protocol.cache_folder import read_warnings
 from ...protocol.errors import RequestError
 from ..catalog.builder import build_catalog
 from ..catalog.catalog import CommandLine
@@ -30,7 +31,8 @@ _KINDS = {"generate": "text", "embed": "embeddings", "rerank": "reranking"}
 def show(model: str, as_json: bool, url: str | None, api_key: str | None) -> None:
     """Describe MODEL: its size, its context on this machine, its format, abilities and drafters.
 
-    It loads nothing. Until a server has loaded the model, the context is an estimate.
+    It loads nothing. Until a server has loaded the model, the context is an estimate, and the speed-ups that
+    it goes without are not known.
     """
     daemon = find_daemon(url, api_key)
     name = served_name(model, daemon)
@@ -61,9 +63,10 @@ def show(model: str, as_json: bool, url: str | None, api_key: str | None) -> Non
     }
     for title, value in lines.items():
         click.echo(f"{title:11}{printable(value)}")
-    if facts["chat_format"]:
-        for line, phrase in enumerate(describe_format(facts["chat_format"])):
-            click.echo(f"{'' if line else 'Template':11}{printable(phrase)}")
+    template = describe_format(facts["chat_format"]) if facts["chat_format"] else []
+    for title, phrases in {"Template": template, "Warnings": facts["warnings"]}.items():
+        for line, phrase in enumerate(phrases):
+            click.echo(f"{'' if line else title:11}{printable(phrase)}")
 
 
 def _abilities(kind: str, vision: bool, info: dict[str, Any]) -> dict[str, Any]:
@@ -80,6 +83,7 @@ def _from_server(card: dict[str, Any]) -> dict[str, Any]:
         "too_large": None,
         **_abilities(card["kind"], card["vision"], info),
         "drafters": [name for name in info.get("drafters", ()) if name not in _ON_REQUEST],
+        "warnings": info.get("warnings", []),
         "measured": bool(info),
     }
 
@@ -109,5 +113,6 @@ def _from_disk(name: str) -> dict[str, Any]:
         "too_large": too_large,
         **_abilities(model.load.kind, checkpoint.vision, info),
         "drafters": guess_drafters(model.load) if generates else [],
+        "warnings": [*read_warnings(home.checks, checkpoint.folder), *model.warnings],
         "measured": False,
     }

@@ -25,6 +25,8 @@ def always_draft(worker, drafters, rng):
     def choose(batch, widest, only_plain=False):
         deepest = min(widest - 1, rng.choice([0, 1, 3, 7]))
         choices = {}
+        if widest < 1 or (len(batch.sequences) > 1 and not worker.service.model.spec.can_undo):
+            return choices
         for place, row in enumerate(batch.sequences):
             drafter = rng.choice(drafters)
             if depth := len(drafter.chances(row, min(rng.randint(0, deepest), row.remaining - 1))):

@@ -189,7 +189,12 @@ class Worker:
         if images := self.engine.executor.runner._images:
             held |= {features_key(digest): done.features.nbytes for digest, done in images.encodings.items()}
             held |= {entry.key: entry.nbytes for entry in entries if entry.key == TOWER_KEY}
-        assert {entry.key: entry.nbytes for entry in entries} == held
-        assert stats.prefix_bytes == sum(held.values())
+        counted = {entry.key: entry.nbytes for entry in entries}
+        if self.footprint.opaque:  # its snapshots are counted by an upper bound
+            assert counted.keys() == held.keys()
+            assert all(0.75 * counted[key] <= held[key] <= counted[key] for key in held), (counted, held)
+        else:
+            assert counted == held
+        assert stats.prefix_bytes == sum(counted.values())
         assert stats.memory_used <= stats.memory_budget
         assert not self.ledger.pinned and not any(entry.pins or entry.writing for entry in entries)

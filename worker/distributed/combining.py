@@ -16,7 +16,7 @@ from ..plan.ops import DiskReport, EntryKey
 from ..plan.spec import ModelSpec
 
 _TYPICAL_ROW = 8192  # tokens
-_ABILITIES = ("can_batch", "can_undo", "can_select", "can_save")
+_ABILITIES = ("can_batch", "can_undo", "can_rewind", "can_select", "can_save")
 
 
 def scale_of(own: Footprint, leader: Footprint) -> float:
@@ -41,7 +41,8 @@ def combine_footprints(parts: Sequence[Footprint]) -> Footprint:
             window: ceil(size / scale) - have[window] for window, size in _by_window(part.windows).items()
         }
         windows += [(window, size) for window, size in more.items() if size > 0]
-    return replace(leader, windows=tuple(windows), arrays=max(part.arrays for part in parts), **sizes)
+    arrays, opaque = max(part.arrays for part in parts), any(part.opaque for part in parts)
+    return replace(leader, windows=tuple(windows), arrays=arrays, opaque=opaque, **sizes)
 
 
 def _by_window(windows: Sequence[tuple[int, int]]) -> Counter[int]:

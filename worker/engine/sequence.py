@@ -108,6 +108,9 @@ class Sequence:
         self._complete = False  # its reply has ended
 
         self.num_computed = 0  # tokens in the model's cache
+        self.num_carried = (
+            0  # tokens that were right in a pass that was undone, and that the next one repeats
+        )
         self.num_draft_computed = 0  # tokens in the cache of a drafter that has its own
         self.overflowed = False  # then its cache is spoilt, and must not be saved
         self.checkpoints: set[int] = set()  # lengths at which the cache manager will save it
@@ -148,7 +151,7 @@ class Sequence:
 
     @property
     def num_uncomputed(self) -> int:
-        return len(self.tokens) - self.num_computed
+        return len(self.tokens) - self.num_computed - self.num_carried
 
     @property
     def shortest_wait(self) -> int:

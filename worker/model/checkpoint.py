@@ -4,12 +4,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ...protocol.checkpoint import declared_context, shard_paths, text_config
+from ...protocol.checkpoint import declared_context, needs_mlx_vlm, read_json, shard_paths, text_config
 from ...protocol.commands import Load
 from ...protocol.split import Part
 from ..plan.spec import ModelSpec
 from . import device, probe
-from .hooks import attention, images
+from .hooks import attention, images, vlm
 from .hooks.apply import apply_hooks
 from .hooks.guard import optional
 from .hooks.loader import load_model
@@ -20,14 +20,15 @@ from .probe_store import ProbeStore
 
 def load_lazily(folder: Path, settings: Load) -> tuple[Any, dict[str, Any]]:
     """Also returns its `text_config`."""
-    with optional("the choice among forms of attention"):
-        attention.take_over()
-    module, config = load_model(
-        folder,
-        shard_paths(folder),
-        trust_remote_code=settings.trust_remote_code,
-        **loader_options(folder),
-    )
+    if needs_mlx_vlm(read_json(folder / "config.json")):
+        module, config = vlm.load_model(folder, shard_paths(folder))
+    else:
+        with optional("the choice among forms of attention"):
+            attention.take_over()
+        trust = settings.trust_remote_code
+        module, config = load_model(
+            folder, shard_paths(folder), trust_remote_code=trust, **loader_options(folder)
+        )
     device.use_fastest_dtype(module, settings.dtype)
     if settings.context and not declared_context(config):
         config["model_max_length"] = settings.context
@@ -42,6 +43,6 @@ def load_network(
     store = ProbeStore(folder, settings)
     on_reading()
     network, spec = probe.build_network(apply_hooks(module, part), config, settings.kv_bits, store)
-    if config.get("vision_config"):
+    if config.get("vision_config") and not network.parts.from_mlx_vlm:
         network.image_refusal = images.refusal(network.parts, is_qwen="qwen" in config["model_type"])
     return network, spec

@@ -29,8 +29,7 @@ def native_logits(module: Any) -> tuple[mx.array, list[Any]]:
 
 def engine_logits(network: Network) -> mx.array:
     """The same from the engine's caches."""
-    stack = _new_stack(network)
-    return mx.concatenate([network.prefill([tokens], stack)[0] for tokens in PASSES])
+    return _logits(network, _new_stack(network), PASSES)
 
 
 def check_alone(network: Network, expected: mx.array) -> None:
@@ -91,6 +90,29 @@ def check_undo(network: Network, expected: mx.array) -> None:
         )
 
 
+def check_rewind(network: Network, expected: mx.array) -> None:
+    """Where no replay can keep part of a pass, all of it is undone."""
+    network.prefill(PASSES[:1], stack := _new_stack(network))
+    network.forward(mx.array([[1, 2, 4, 6, 7]]), stack, tentative=True)
+    stack.commit([0])
+    _compare(network, _logits(network, stack, PASSES[1:]), expected[1:], "a rejected pass leaves a trace")
+
+
+def check_snapshot(network: Network, expected: mx.array) -> None:
+    """An opaque cache must come back from its snapshot, whatever the rows that share it do afterwards."""
+    network.prefill(PASSES[:1], (batch := _new_batch(network)).stacks[0])
+    (snapshot,) = batch.export(0, [], snapshot=True, move=False)
+    for _ in range(2):
+        network.prefill([[1]], batch.stacks[0])
+        batch = BatchCache.restore([network.cache_template], len(PASSES[0]), _CAPACITY, snapshot=snapshot)
+        logits = _logits(network, batch.stacks[0], PASSES[1:])
+        _compare(network, logits, expected[1:], "its results change after a snapshot is restored")
+
+
+def _logits(network: Network, stack: Stack, passes: list[list[int]]) -> mx.array:
+    return mx.concatenate([network.prefill([tokens], stack)[0] for tokens in passes])
+
+
 def _new_batch(network: Network) -> BatchCache:
     return BatchCache.restore([network.cache_template], 0, _CAPACITY)
 
@@ -101,5 +123,6 @@ def _new_stack(network: Network) -> Stack:
 
 def _compare(network: Network, result: mx.array, expected: mx.array, otherwise: str) -> None:
     # The caches tell the precision, as some models compute in 16 bits and widen only their logits.
-    halves = any(array.itemsize == 2 for layer in network.cache_template for array in layer.arrays())
+    arrays = [expected, *(array for layer in network.cache_template for array in layer.arrays())]
+    halves = any(array.itemsize == 2 for array in arrays)
     require_same(result, expected, otherwise, half_precision=halves)

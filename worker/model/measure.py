@@ -1,5 +1,6 @@
 """What a network's caches and passes take, measured by running a few tokens."""
 
+import math
 import time
 from collections.abc import Callable
 from functools import partial
@@ -9,18 +10,23 @@ import mlx.core as mx
 from mlx.utils import tree_flatten
 
 from ...protocol.checkpoint import UNDECLARED_CONTEXT, declared_context
-from ..plan.footprint import NARROW_WIDTH, Footprint
+from ..plan.footprint import NARROW_WIDTH, OPAQUE_STEP, Footprint
 from ..plan.spec import ModelSpec
 from .attention.forms import FORMS, Call, forms_for
 from .hooks.attention import describe
 from .hooks.latent import absorbed_width
+from .hooks.miniature import SMALL_LIMIT, indexer_heads, small_limits, widest_window
 from .kv.attention import FullAttention
+from .kv.batch import Stack
 from .kv.layer import Pass
-from .network import Network
+from .network import Network, opaque_network
 
 _MEASURED_WIDTH = 16
 _KERNEL_WIDTH, _KERNEL_CONTEXT = 32, 1024
-_OPAQUE_GROWTH = 256  # mlx-lm's caches grow in steps of this many tokens
+# An opaque cache is measured on each side of the lengths at which it may pool its tokens or grow its buffers.
+# The first and the last are one step of growth apart.
+_OPAQUE_LENGTHS = (1 + _MEASURED_WIDTH, 127, 128, OPAQUE_STEP + 1, 1 + _MEASURED_WIDTH + OPAQUE_STEP)
+_DIGITS = 64  # bytes by which a layer's description may grow, as the numbers in it get longer
 _SCORE_COPIES = 3  # unfused attention holds raw, masked and normalized scores
 _MARGIN = 1.5  # on a measured peak, as the device may start a layer before it has freed the last
 
@@ -29,17 +35,16 @@ def measure(network: Network, config: dict[str, Any]) -> ModelSpec:
     stack = network.scratch_cache(_MEASURED_WIDTH).stacks[0]
     began = time.perf_counter()
     mx.eval(logits := network.prefill([[1]], stack), stack.arrays())
-    pass_seconds, first_bytes = time.perf_counter() - began, nbytes(stack.arrays())
+    pass_seconds = time.perf_counter() - began
     chunk_bytes = _peak(lambda: (network.prefill([[1] * _MEASURED_WIDTH], stack), stack.arrays()))
 
     attention = [layer for layer in network.cache_template if isinstance(layer, FullAttention)]
     full = [layer for layer in attention if not layer.window]
     token_bytes = [layer.token_bytes for layer in full]
     state_bytes = nbytes([layer.arrays() for layer in network.cache_template])
+    windows = tuple((layer.window, layer.token_bytes) for layer in attention if layer.window)
     if network.opaque:
-        network.prefill([[1] * (_OPAQUE_GROWTH - _MEASURED_WIDTH)], stack)
-        growth = (nbytes(stack.arrays()) - first_bytes) // _OPAQUE_GROWTH
-        token_bytes, state_bytes = [growth // len(stack.layers)] * len(stack.layers), first_bytes
+        token_bytes, windows, state_bytes = _opaque_sizes(network, stack)
 
     heads, expanded = _heads(config), _expanded_width(config)
     if attention and network.abilities.can_batch and not expanded:
@@ -47,11 +52,14 @@ def measure(network: Network, config: dict[str, Any]) -> ModelSpec:
         wide, narrow = (score_bytes(layer, heads, width) for width in (_KERNEL_WIDTH, NARROW_WIDTH))
     else:  # its attention is its own, or latent, and builds scores whatever the device could fuse
         wide = narrow = _SCORE_COPIES * heads * logits.itemsize if token_bytes else 0
+    # An indexer scores every key in float32, and the mask that it makes may differ for each head.
+    if index_heads := indexer_heads(network.module):
+        wide, narrow = (each + _SCORE_COPIES * 4 * index_heads + heads for each in (wide, narrow))
     footprint = Footprint(
         weight_bytes=nbytes(network.module.parameters()),
         token_bytes=sum(token_bytes),
         largest_layer_token_bytes=max(token_bytes, default=0),
-        windows=tuple((layer.window, layer.token_bytes) for layer in attention if layer.window),
+        windows=windows,
         state_bytes=state_bytes,
         arrays=len(stack.arrays()),
         vocabulary_size=network.logits_width,
@@ -62,6 +70,7 @@ def measure(network: Network, config: dict[str, Any]) -> ModelSpec:
         expansion_bytes=heads * expanded * logits.itemsize,
         dequantized_bytes=int(_MARGIN * max((layer.dequantized_bytes for layer in full), default=0)),
         absorbed_width=absorbed_width(network.parts),
+        opaque=network.opaque,
     )
     return ModelSpec(
         footprint,
@@ -71,8 +80,39 @@ def measure(network: Network, config: dict[str, Any]) -> ModelSpec:
         can_batch=network.abilities.can_batch,
         can_undo=network.abilities.can_undo,
         can_select=network.abilities.final_norm is not None,
-        can_save=not network.opaque,
+        can_rewind=network.abilities.can_rewind,
+        can_save=network.abilities.can_save,
     )
+
+
+def _opaque_sizes(network: Network, stack: Stack) -> tuple[list[int], tuple[tuple[int, int], ...], int]:
+    """Each layer's bytes per token, its window, and all the rest: an upper bound on the size of a snapshot.
+
+    With small windows, all growth is growth that never ends. `stack`, which has real windows and the first of
+    the lengths, is then larger by what a window takes.
+    """
+    sizes: list[list[int]] = []
+    with small_limits(network.module):
+        small = opaque_network(network.parts, network.logits_width, network.abilities)
+        growing = small.scratch_cache(0).stacks[0]
+        for length in _OPAQUE_LENGTHS:
+            small.prefill([[1] * (length - growing.lengths[0])], growing)
+            sizes.append(_snapshot_sizes(small, growing))
+    token_bytes = [
+        math.ceil((last - first) / OPAQUE_STEP) for first, last in zip(sizes[0], sizes[-1], strict=True)
+    ]
+    rest = max(sum(each) - at * sum(token_bytes) for each, at in zip(sizes, _OPAQUE_LENGTHS, strict=True))
+    window = widest_window(network.module)
+    held = max(1, min(window, _OPAQUE_LENGTHS[0]) - SMALL_LIMIT)
+    wider = (real - shrunk for real, shrunk in zip(_snapshot_sizes(network, stack), sizes[0], strict=True))
+    windows = tuple((window + 1, math.ceil(more / held)) for more in wider if more > _DIGITS)
+    return token_bytes, windows, rest + _DIGITS * len(stack.layers)
+
+
+def _snapshot_sizes(network: Network, stack: Stack) -> list[int]:
+    return [
+        nbytes(each.snapshot(0, 0) if network.abilities.can_save else each.arrays()) for each in stack.layers
+    ]
 
 
 def score_bytes(like: FullAttention, heads: int, width: int) -> int:

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from ..plan.footprint import capacity_for
-from .hooks.caches import bundled
+from .hooks.buffers import LibraryCache
+from .hooks.caches import bundled, native_caches
 from .hooks.parts import ModelParts
 from .hooks.taps import HiddenStates, tapped
 from .kv.batch import BatchCache, Stack
@@ -23,6 +24,8 @@ class Abilities(NamedTuple):
     final_norm: str | None = None  # its name in the decoder; hidden states are read and dropped there
     can_batch: bool = False  # rows may share a pass
     can_undo: bool = False  # a pass may keep only some of its tokens
+    can_rewind: bool = False  # a pass may keep none of its tokens
+    can_save: bool = False  # a row can be restored from its spans and its snapshot
 
 
 class PassObserver(ABC):
@@ -104,6 +107,13 @@ class Network:
         cache = BatchCache.restore([self.cache_template], 0, capacity_for(length))
         mx.eval(cache.arrays())
         return cache
+
+
+def opaque_network(parts: ModelParts, logits_width: int, abilities: Abilities) -> Network:
+    """One that runs on the model's own caches."""
+    return Network(
+        parts, [LibraryCache(each) for each in native_caches(parts.module)], logits_width, abilities
+    )
 
 
 def padded(tokens: list[list[int]]) -> mx.array:

@@ -1,6 +1,8 @@
 """Runs a model to learn its caches and what the engine may do with it, so it needs no table of families."""
 
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
 
 import mlx.core as mx
 
@@ -10,11 +12,12 @@ from .hooks import caches
 from .hooks.guard import optional
 from .hooks.miniature import miniature
 from .hooks.parts import ModelParts
-from .kv.layer import LayerCache
-from .kv.opaque import OpaqueCache
 from .measure import measure
-from .network import Abilities, Network
+from .network import Abilities, Network, opaque_network
 from .probe_store import ProbeResult, ProbeStore
+
+_Found = TypeVar("_Found")
+_NEED_ENGINE_CACHES = "shared passes, and drafts from a network"
 
 
 def build_network(
@@ -31,8 +34,7 @@ def build_network(
     elif kv_bits:
         raise ValueError("kv_bits cannot be used: this architecture keeps a cache of its own kind")
     else:
-        template: list[LayerCache] = [OpaqueCache(each) for each in caches.native_caches(parts.module)]
-        network = Network(parts, template, width, Abilities())
+        network = opaque_network(parts, width, _on_miniature(parts, _check_opaque))
     spec = measure(network, config)
     # A failure may be chance, and its cause belongs in the log of every load, so it is not remembered.
     if abilities and all(abilities):
@@ -48,36 +50,60 @@ def _network(
 
 
 def _probe(parts: ModelParts, native: list[Any], width: int) -> Abilities | None:
-    """`None` if the model needs mlx-lm's own caches."""
-    with optional("shared passes, drafts and cached prefixes"):
+    """`None` if the model needs its own caches."""
+    with optional(_NEED_ENGINE_CACHES):
         # At their real sizes, the caches refuse a model whose masks do not fit them.
         real = _network(parts, native, width, Abilities())
         real.run(mx.array([[1]]), real.scratch_cache(0).stacks[0].open(1), None)
-        with optional("an exact check of its caches"), miniature(parts):
-            return _check(parts)
-        return _check(parts)
+        return _on_miniature(parts, _check)
     return None
+
+
+def _on_miniature(parts: ModelParts, check: Callable[[ModelParts], _Found]) -> _Found:
+    with optional("an exact check of its caches"), miniature(parts):
+        return check(parts)
+    return check(parts)
 
 
 def _check(parts: ModelParts) -> Abilities | None:
     expected, native = checks.native_logits(parts.module)
     mx.eval(expected)
-    with optional("shared passes, drafts and cached prefixes"):
+    with optional(_NEED_ENGINE_CACHES):
         network = _network(parts, native, expected.shape[-1], Abilities())
         checks.check_alone(network, expected)
         checks.check_fresh_state(network)
-        final_norm, can_batch, can_undo = None, False, False
-        with optional("skipping a prompt's logits, and drafters that read hidden states"):
-            final_norm = checks.find_final_norm(network, expected)
-        with optional("shared passes"):
-            checks.check_batching(network, expected)
-            if any(map(caches.has_indexer, native)):
-                raise ValueError("the memory that its sparse attention takes in a batch is not counted")
-            can_batch = True
-        with optional("drafts, and shared passes over prompts of unlike length"):
-            checks.check_undo(network, expected)
-            can_undo = True
-        return Abilities(final_norm, can_batch, can_undo)
+        passes = partial(_passes, network, expected)
+        can_undo = passes(checks.check_undo, "drafts in a batch or from a network, and padded prompts")
+        return Abilities(
+            _final_norm(network, expected),
+            passes(checks.check_batching, "shared passes"),
+            can_undo,
+            can_undo or passes(checks.check_rewind, "drafts"),
+            can_save=True,
+        )
+    return None
+
+
+def _check_opaque(parts: ModelParts) -> Abilities:
+    mx.eval(expected := checks.native_logits(parts.module)[0])
+    network = opaque_network(parts, expected.shape[-1], Abilities())
+    return Abilities(
+        _final_norm(network, expected),
+        can_rewind=_passes(network, expected, checks.check_rewind, "drafts"),
+        can_save=_passes(network, expected, checks.check_snapshot, "cached prefixes"),
+    )
+
+
+def _passes(network: Network, expected: mx.array, check: Callable[..., None], speed_up: str) -> bool:
+    with optional(speed_up):
+        check(network, expected)
+        return True
+    return False
+
+
+def _final_norm(network: Network, expected: mx.array) -> str | None:
+    with optional("skipping a prompt's logits, and drafters that read hidden states"):
+        return checks.find_final_norm(network, expected)
     return None
 
 

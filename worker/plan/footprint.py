@@ -6,6 +6,7 @@ MAX_PASS_WIDTH = 24  # of a decoding pass: a row's last token and its drafts. Lo
 NARROW_WIDTH = 8  # the width at which a decoding pass's attention is measured
 WINDOW_SLACK = 128  # tokens that a sliding window gathers before it is compacted, so that copies are rare
 ENTRY_OVERHEAD = 4096  # a cache entry's tokens, its file's header and its place in the index
+OPAQUE_STEP = 256  # tokens by which the buffers of a model's own caches grow
 _GROWTH = 128  # capacities are multiples of this, so that rows of like length have buffers of one shape
 _LOGITS_COPIES = 8  # the logits chain's intermediate arrays, in float32
 
@@ -32,6 +33,7 @@ class Footprint:
     dequantized_bytes: int = 0  # per token of context, where a chunk copies quantized keys and values
     absorbed_width: int = 1  # the widest pass in which it does not
     optional_state_bytes: int = 0  # the part of `state_bytes` that a row can resume without
+    opaque: bool = False  # the caches are the model's own. Spans are empty, and a snapshot holds everything
 
     def __add__(self, other: "Footprint") -> "Footprint":
         """Two networks that hold the same rows and run one after the other."""
@@ -48,13 +50,14 @@ class Footprint:
         return sum(size for _, size in self.windows)
 
     def span_bytes(self, tokens: int) -> int:
-        return ENTRY_OVERHEAD + tokens * self.token_bytes
+        return ENTRY_OVERHEAD + (0 if self.opaque else tokens * self.token_bytes)
 
     def snapshot_bytes(self, length: int) -> int:
         windows = sum(min(length, window - 1) * size for window, size in self.windows)
-        return ENTRY_OVERHEAD + self.state_bytes + windows
+        return ENTRY_OVERHEAD + self.state_bytes + windows + (length * self.token_bytes if self.opaque else 0)
 
     def row_bytes(self, capacity: int) -> int:
+        capacity += OPAQUE_STEP if self.opaque else 0
         return capacity * self.token_bytes + self.bounded_bytes(capacity)
 
     def bounded_bytes(self, capacity: int) -> int:
@@ -80,5 +83,7 @@ class Footprint:
         expansion += 0 if narrow else self.dequantized_bytes * context
         # The state before a pass lives beside the state after it, and beside its replay if drafts are undone.
         copies = self.state_bytes * (2 if drafts else 1) + 2 * max(self._window_bytes(context), default=0)
+        if self.opaque:  # it may grow by copying, and a pass with drafts keeps all that it has copied
+            copies += self.row_bytes(context) if drafts else 2 * self.layer_bytes(context + OPAQUE_STEP)
         logits = (width if drafts else 1) * _LOGITS_COPIES * 4 * self.vocabulary_size
         return rows * (width * per_token + expansion + copies + logits)

@@ -43,6 +43,7 @@ class ModelSpec:
     attention_share: float  # what a token of context adds to a token's arithmetic, as a fraction
     can_batch: bool = True  # rows may share a pass
     can_undo: bool = True  # a row may keep fewer tokens than a pass is wide: drafts and padding
+    can_rewind: bool = True  # a row that is alone may keep none of a pass, which also allows drafts
     can_select: bool = True  # a wide pass can compute the logits of its last tokens alone
     can_save: bool = True  # its caches can be copied into the prefix cache
     drafters: tuple[DrafterSpec, ...] = ()

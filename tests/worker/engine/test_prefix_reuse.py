@@ -26,6 +26,7 @@ def computed(outcome):
         ("full", {}, {}),
         ("window", {}, {}),
         ("mamba", {}, {}),
+        ("opaque", {}, {}),
         ("recurrent", {"mtp": True}, {}),
         ("full", {}, {"kv_bits": 8}),
     ],

@@ -28,7 +28,7 @@ OLMO |= {"attention_bias": False}
     ("config", "can_batch", "can_undo"),
     [
         (GEMMA2, False, True),
-        (DEEPSEEK, False, True),
+        (DEEPSEEK, True, True),
         (MAMBA2 | {"model_type": "falcon_h1"}, True, True),
         (OLMO, True, False),
         (tiny.NEMOTRON, True, True),

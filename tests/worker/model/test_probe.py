@@ -103,7 +103,7 @@ def test_a_fault_is_found_in_16_bits_and_logged_at_every_load(
 
 def test_rounding_does_not_hide_that_recurrent_gemma_treats_its_first_token_apart(tmp_path, caplog):
     assert loading.load(in_16_bits("opaque", tmp_path)).network.opaque
-    assert "without shared passes, drafts and cached prefixes" in caplog.text
+    assert "without shared passes, and drafts from a network" in caplog.text
 
 
 @pytest.mark.parametrize("kind", ["shared-window", "sinks", "recurrent-experts", "latent"])

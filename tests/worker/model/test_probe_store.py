@@ -28,6 +28,8 @@ def test_other_weights_a_damaged_record_and_a_failed_check_are_checked_again(tin
     serve(tiny_model("opaque"), tmp_path)
     serve(tiny_model("mamba"), tmp_path)  # it cannot undo a draft
     checked = serve(tiny_model("full"), tmp_path)
+    for warnings in tmp_path.glob("*-warnings.json"):
+        warnings.unlink()
     (record,) = tmp_path.iterdir()
     record.write_text(record.read_text().replace('["norm",', '["nors",'))
     assert serve(tiny_model("full"), tmp_path) == checked

@@ -39,6 +39,11 @@ class Batch:
         return any(sequence.num_uncomputed > 1 for sequence in self.sequences)
 
     @property
+    def carried(self) -> int:
+        """Only a sequence that is alone carries tokens."""
+        return self.sequences[0].num_carried
+
+    @property
     def outgrown(self) -> bool:
         return needed_capacity(self.sequences) > self.capacity
 
@@ -94,6 +99,7 @@ class Batches:
         self._ledger.release(match.spans if move else [])
         self._ledger.charge(self._nbytes(batch))
         sequence.num_computed = sequence.num_draft_computed = match.length
+        sequence.num_carried = 0
         self.all.append(batch)
 
     def free(self, plan: Plan, batch: Batch) -> None:

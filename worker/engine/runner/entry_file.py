@@ -19,6 +19,7 @@ from ...plan.ops import EntryKey, EntryKind
 _MAGIC = b"mlxd-kv\0"
 _PREAMBLE = struct.Struct("<8sIIQ")  # magic, format version, header size, header checksum
 _MAX_HEADER = 1 << 20  # bytes; far more than any real header, so a damaged size allocates little
+_DTYPE_NAMES = {dtype: name for name, dtype in vars(mx).items() if isinstance(dtype, mx.Dtype)}
 
 
 class BadEntryError(OSError):
@@ -62,7 +63,7 @@ def write(path: Path, identity: str, key: EntryKey, stored: Stored) -> None:
     for layer in stored:
         for array in layer:
             checksum.update(_raw(array))
-    layers = [[_Part(str(a.dtype).rpartition(".")[2], list(a.shape)) for a in layer] for layer in stored]
+    layers = [[_Part(_DTYPE_NAMES[a.dtype], list(a.shape)) for a in layer] for layer in stored]
     header = msgspec.msgpack.encode(
         _Header(identity, key.kind, key.parent, key.tokens, entry_bytes(stored), layers, checksum.intdigest())
     )

@@ -105,6 +105,8 @@ class Runner:
         if self._tentative:
             inputs = self._with_drafts(segments)
             logits = self._network.forward(inputs, stack, tentative=True)
+            if carried := len(segments[0].tokens) - 1:  # nothing is sampled after these again
+                inputs, logits = inputs[:, carried:], logits[:, carried:]
             self._inputs = inputs.reshape(-1)
         else:
             tokens = [segment.tokens for segment in segments]

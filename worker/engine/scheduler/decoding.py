@@ -37,7 +37,7 @@ class DecodePlanner:
             return decoding
         runs: list[list[Batch]] = []
         so_far = Shape(0, 1, 0)
-        for batch in decoding:
+        for batch in (each for each in decoding if not each.carried):
             own = Shape(len(batch.sequences), 1, batch.context)
             merged = own._replace(rows=so_far.rows + own.rows)
             # Count the padding that the batch already has, or short rows would join it one at a time.
@@ -63,11 +63,11 @@ class DecodePlanner:
         self._widest = workspace.widest_step(batch, MAX_PASS_WIDTH)
         if self._lag(batch) >= min(self._widest, _MOST_DRAFT_LAG):
             catch_up_drafter(plan, self._cache, batch, self._drafter)
-        drafts = self._speculator.choose(batch, self._widest)
+        drafts = self._speculator.choose(batch, self._widest - batch.carried)
         self._plain_steps[batch.id] = 0 if drafts else self._plain_steps[batch.id] + 1
-        shape = pass_shape(rows, batch.context, drafts)
+        shape = pass_shape(rows, batch.context, drafts, batch.carried)
         workspace.reserve_step(plan, batch, max(shape.width, self._lag(batch) + 1 if shape.drafter else 1))
-        return ScheduledPass(batch, shape).forward(plan, [1] * rows, drafts, self._drafter)
+        return ScheduledPass(batch, shape).forward(plan, [1 + batch.carried] * rows, drafts, self._drafter)
 
     def overlap(self, plan: Plan, batch: Batch, continuing: bool) -> ScheduledPass | None:
         """Start the batch's next pass behind the `Sample` that was just planned, if it would be plain."""

@@ -7,7 +7,10 @@ The mask for a position after a draft is known only once the tokens before it ar
 sampled with a guess at the mask, and again with the real one if that could change the token. So no grammar or
 router is ever rolled back.
 
-Only this module advances a running sequence: its tokens, `num_computed` and `num_draft_computed`.
+A cache that cannot keep part of a pass is rewound to the start of it. The sequence then carries the tokens
+that were right into its next pass.
+
+Only this module advances a running sequence: its tokens, and its counts of computed and carried ones.
 """
 
 from collections.abc import Iterator
@@ -65,7 +68,7 @@ class ScheduledPass:
         for row, (sequence, end) in enumerate(zip(sequences, ends, strict=True)):
             start, images = sequence.num_computed, sequence.remaining_images if self.shape.prefill else ()
             image = images[0] if images and any(images[0].overlaps(start, end)) else None
-            sequence.num_computed = end
+            sequence.num_computed, sequence.num_carried = end, 0
             tokens, sample = sequence.tokens[start:end].tolist(), end == len(sequence.tokens)
             drafts, adapter = self._drafts.get(row, 0), sequence.request.adapter.number
             self.segments.append(Segment(sequence.id, start, tokens, sample, drafts, image, adapter))
@@ -186,8 +189,13 @@ class ScheduledPass:
         if sequence.finished:
             events.append(sequence.finish_event(now))
 
-    def commit(self) -> Commit:
-        return Commit(self.batch.id, self._kept)
+    def commit(self, can_undo: bool) -> Commit:
+        if can_undo:
+            return Commit(self.batch.id, self._kept)
+        (sequence,), (segment,) = self.batch.sequences, self.segments
+        if self._kept[0] <= segment.num_drafts:
+            sequence.num_computed, sequence.num_carried = segment.start, sequence.num_computed - segment.start
+        return Commit(self.batch.id, [sequence.num_computed - segment.start])
 
 
 def draft_lag(batch: Batch) -> int:

@@ -48,14 +48,15 @@ class Scheduler:
         self.cache = cache = CacheManager(spec, settings.memory_budget, settings.prefix_cache, on_disk)
         self.costs = CostModel(spec)
         drafters: list[DraftSource] = [ForcedDrafter(), PredictionDrafter(), NgramDrafter()]
-        drafters += map(NetworkDrafter, spec.drafters)
-        self.speculator = Speculator(drafters if settings.speculation and spec.can_undo else [], self.costs)
+        drafters += map(NetworkDrafter, spec.drafters if spec.can_undo else ())
+        speculates = settings.speculation and (spec.can_undo or spec.can_rewind)
+        self.speculator = Speculator(drafters if speculates else [], self.costs, spec.can_undo)
         self.queue = RequestQueue(cache, spec.cached_drafter)
         self.computed_tokens = 0
         self._prefill = PrefillPlanner(spec, cache, self.costs)
         self._decoding = DecodePlanner(spec, cache, self.costs, self.speculator)
         self._time, self._in_flight = TimeSharing(), InFlight()
-        self._max_batch = settings.max_batch
+        self._max_batch, self._can_undo = settings.max_batch, spec.can_undo
         self._events: list[RequestEvent] = []
         self._pressure, self._relief_at = Pressure.NORMAL, 0.0
         self._changed = False  # something has happened that may let sequences start or leave
@@ -122,7 +123,7 @@ class Scheduler:
     def _close_pass(self, plan: Plan) -> None:
         ended, self._in_flight.ended = self._in_flight.ended, None
         if ended and ended.has_drafts:
-            plan.append(ended.commit())
+            plan.append(ended.commit(self._can_undo))
         elif ended and ended.shape.prefill:
             self.cache.save(plan, ended.batch, [each.start for each in ended.segments], ended.shape.width)
 
@@ -173,7 +174,8 @@ class Scheduler:
         self, plan: Plan, decoding: list[Batch], prompts_wait: bool, now: float
     ) -> ScheduledPass:
         if self._may_merge:
-            self._may_merge, decoding = False, self._decoding.merge(plan, decoding)
+            decoding = self._decoding.merge(plan, decoding)
+            self._may_merge = any(batch.carried for batch in decoding)  # such a batch joins later
         batch = self._time.next_decode(decoding)
         seconds = self.costs.seconds(Shape(len(batch.sequences), 1, batch.context))
         deadline = self._time.overlap_deadline(prompts_wait, len(decoding) > 1, now, seconds)

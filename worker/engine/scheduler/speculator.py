@@ -31,9 +31,10 @@ class _Option(NamedTuple):
 
 
 class Speculator:
-    def __init__(self, drafters: list[DraftSource], costs: CostModel) -> None:
+    def __init__(self, drafters: list[DraftSource], costs: CostModel, can_undo: bool) -> None:
+        """Unless the model `can_undo` part of a pass, only a row that is alone drafts, and it may carry."""
         self.drafters = drafters
-        self._costs = costs
+        self._costs, self._can_undo = costs, can_undo
         self._elapsed = 0.0  # seconds of decoding in which there was a choice
         self._tried: dict[_Key, float] = {}  # the value of `_elapsed` at each option's last try
         self._plain_steps = _PLAIN_RUN  # left in this try. A model starts with one, as the baseline
@@ -41,7 +42,8 @@ class Speculator:
     def choose(self, batch: Batch, widest: int, only_plain: bool = False) -> Drafts:
         """Pick a step's drafts and record the try. With `only_plain`, drafts do not run and do not count."""
         self._plain_steps -= 1
-        if self._plain_steps >= 0 or not (gains := self._gains(batch, widest)):
+        may_draft = self._can_undo or len(batch.sequences) == 1
+        if self._plain_steps >= 0 or not may_draft or not (gains := self._gains(batch, widest)):
             return {}
         plain, *others = options = self._options(batch, gains, widest)
         best = max(others, key=lambda option: option.tokens / option.seconds, default=plain)
@@ -91,9 +93,25 @@ class Speculator:
                 shape = pass_shape(rows, context, drafts)
                 if shape.width <= narrower or (network and not shape.drafter):
                     break
-                key = shape.drafter, size, width
-                options.append(_Option(key, drafts, rows + expected, self._costs.seconds(shape)))
+                seconds = (
+                    self._costs.seconds(shape) if self._can_undo else self._with_carry(batch, drafts, gains)
+                )
+                options.append(_Option((shape.drafter, size, width), drafts, rows + expected, seconds))
         return options
+
+    def _with_carry(self, batch: Batch, drafts: Drafts, gains: dict[int, _Gains]) -> float:
+        """A lone row's pass, with what its carry will add to the next one, less what it already owed."""
+
+        def seconds(more: int) -> float:
+            return self._costs.seconds(Shape(1, 1 + more, batch.context))
+
+        (drafter, depth), carried = drafts[0], batch.carried
+        expected = [0.0, *dict(gains[0])[drafter]]
+        all_right = expected[depth] - expected[depth - 1]
+        accepted_if_not = (expected[depth] - depth * all_right) / max(1 - all_right, 1e-9)
+        owed_later = (1 - all_right) * (seconds(carried + 1 + round(accepted_if_not)) - seconds(0))
+        # The table need not rise, but no pass is taken to cost less than a plain one.
+        return seconds(0) + max(0, seconds(carried + depth) - seconds(carried) + owed_later)
 
 
 def _best_drafts(gains: dict[int, _Gains], network: DrafterSpec | None, deepest: int) -> tuple[Drafts, float]:
@@ -110,10 +128,10 @@ def _best_drafts(gains: dict[int, _Gains], network: DrafterSpec | None, deepest:
     return drafts, total
 
 
-def pass_shape(rows: int, context: int, drafts: Drafts) -> Shape:
+def pass_shape(rows: int, context: int, drafts: Drafts, carried: int = 0) -> Shape:
     width, name, steps = 1, None, 0
     for drafter, depth in drafts.values():
         width = max(width, 1 + depth)
         if drafter.network:
             name, steps = drafter.name, 1 if drafter.network.block else max(steps, depth)
-    return Shape(rows, width, context, False, name, steps)
+    return Shape(rows, carried + width, context, False, name, steps)

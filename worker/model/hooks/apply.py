@@ -5,7 +5,7 @@ from typing import Any
 import mlx.core as mx
 
 from ....protocol.split import Part
-from . import experts, latent, mixers, split
+from . import blocks, experts, latent, mixers, split
 from .guard import optional, required
 from .parts import ModelParts
 from .replace import replace
@@ -14,6 +14,11 @@ from .replace import replace
 def apply_hooks(module: Any, part: Part | None) -> ModelParts:
     """Takes a model whose weights are not read yet, and reads them."""
     parts = ModelParts(module)
+    if parts.from_mlx_vlm:  # the hooks below are written for mlx-lm's layers
+        if part:
+            raise ValueError("a model that needs mlx-vlm cannot be split")
+        mx.eval(module.parameters())
+        return parts
     if getattr(module, "model_type", None) == "plamo3":
         with required("the fix to PLaMo 3's window"):
             # Its mask shows a token `window_size` earlier ones, and mlx-lm's cache would keep one fewer.
@@ -26,6 +31,8 @@ def apply_hooks(module: Any, part: Part | None) -> ModelParts:
     mx.eval(parts.module.parameters())
     with optional("absorbed attention"):
         latent.absorb(parts)
+    with optional("a choice of key blocks for each row"):
+        blocks.choose_by_row(parts)
     with optional("replays of its recurrent layers"):
         mixers.make_replayable(parts)
     return parts

@@ -46,12 +46,7 @@ def translate(native: Any, kv_bits: int | None) -> LayerCache:
             return ChunkedAttention(like)
         if not native.keep:
             return SlidingAttention(like, native.max_size)
-    raise TypeError(f"it uses a {type(native).__name__}")
-
-
-def has_indexer(native: Any) -> bool:
-    """Whether a layer has a second attention cache, from which sparse attention chooses its keys."""
-    return sum(_kind(part) == "KVCache" for part in flatten([native])) > 1
+    raise TypeError(f"it keeps caches of its own, such as {type(native).__module__}.{type(native).__name__}")
 
 
 def _kind(native: Any) -> str | None:

@@ -7,12 +7,14 @@ import logging
 import pkgutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
 import mlx.core as mx
 
 log = logging.getLogger(__name__)
+_losses: ContextVar[dict[str, str] | None] = ContextVar("losses", default=None)
 
 # Relative errors that rounding explains, once it has added up over all of a model's layers.
 _FULL_PRECISION, _HALF_PRECISION = 1e-3, 0.2
@@ -30,7 +32,19 @@ def optional(speed_up: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        log.warning("this model runs without %s: %s", speed_up, _cause(error))
+        log.warning("this model runs without %s: %s", speed_up, cause := _cause(error))
+        if (losses := _losses.get()) is not None:
+            losses[speed_up] = cause
+
+
+@contextmanager
+def recording_losses() -> Iterator[dict[str, str]]:
+    """Collects the speed-ups that `optional` leaves off, each with its cause."""
+    token = _losses.set(losses := {})
+    try:
+        yield losses
+    finally:
+        _losses.reset(token)
 
 
 @contextmanager

@@ -5,6 +5,7 @@ mlx-lm does so for one token. For more, it expands every cached token into keys 
 
 import copy
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import mlx.core as mx
@@ -59,12 +60,25 @@ def _absorbed(attention: Any) -> Any:
         replace(twin, name, lambda latent, transpose=True: latent)
     twin.qk_nope_head_dim = rank
     twin.q_head_dim = twin.qk_head_dim = rank + attention.qk_rope_head_dim  # families differ in its name
+    if _is_mistral4(attention):
+        # It copies the keys for each of `num_heads`. So it is told of one, and the queries keep theirs.
+        replace(twin, "num_heads", 1)
+        replace(twin, query, lambda x: SimpleNamespace(reshape=lambda *_: queries(x)))
     return twin
+
+
+def _is_mistral4(attention: Any) -> bool:
+    return type(attention).__name__ == "Mistral4Attention"
 
 
 def _check(attention: Any) -> None:
     """Compare the two forms in float32, on more tokens than a sparse indexer keeps."""
     tokens, width = 2 * SMALL_LIMIT, weight_shape(attention.kv_a_proj_with_mqa)[1]
     x, mask = mx.random.normal((1, tokens, width), key=mx.random.key(0)), mx.tri(tokens, tokens, 0, mx.bool_)
+    named: dict[str, Any] = {"mask": mask}
+    if _is_mistral4(attention):  # it also takes a scale for each position's query
+        named["attn_scale"] = mx.linspace(1, 2, tokens)[:, None]
     with small_limits(attention):
-        require_same(_absorbed(attention)(x, mask), attention(x, mask), "its results differ from mlx-lm's")
+        require_same(
+            _absorbed(attention)(x, **named), attention(x, **named), "its results differ from mlx-lm's"
+        )

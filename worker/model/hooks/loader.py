@@ -1,8 +1,8 @@
 """mlx-lm's loader, made to read exactly the files that mlxd chose."""
 
 import json
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -10,17 +10,24 @@ from typing import Any
 import mlx.nn as nn
 from mlx_lm import utils
 
-from ....protocol.checkpoint import read_json
+from ....protocol.checkpoint import INDEX, read_json
 from ..weights import read_weights
 from .guard import internal
 from .replace import replaced
 
 
 def load_model(folder: Path, shards: Sequence[Path], **options: Any) -> tuple[Any, dict[str, Any]]:
-    """A model whose weights are not read yet, and its config. `options` are those of mlx-lm's `load_model`.
+    """A model whose weights are not read yet, and its config. `options` are for mlx-lm's `load_model`."""
+    with reading_only(utils, folder, shards):
+        return utils.load_model(folder, lazy=True, **options)
 
-    mlx-lm takes no list of files, and loads all that match a pattern. So its search is replaced. So is
-    its JSON reader, which refuses the byte-order mark that some editors write.
+
+@contextmanager
+def reading_only(loader: Any, folder: Path, shards: Sequence[Path]) -> Iterator[None]:
+    """`loader` is the module of mlx-lm or of mlx-vlm that loads a model. Its failures get their causes.
+
+    Neither takes a list of files: with no index, they load all that match a pattern. So the index is hidden
+    and the search is replaced. So is the JSON reader, which refuses the byte-order mark of some editors.
     """
     searches: list[str] = []
 
@@ -28,17 +35,17 @@ def load_model(folder: Path, shards: Sequence[Path], **options: Any) -> tuple[An
         searches.append(pattern)
         return [str(shard) for shard in shards]
 
-    stand_ins = {
-        "glob": SimpleNamespace(glob=search),
-        "json": SimpleNamespace(**vars(json) | {"load": lambda file: read_json(Path(file.name))}),
-    }
+    def read(file: Any) -> Any:
+        return {} if Path(file.name).name == INDEX else read_json(Path(file.name))
+
+    stand_ins = {"glob": SimpleNamespace(glob=search), "json": SimpleNamespace(**vars(json) | {"load": read})}
     with ExitStack() as stack:
-        for name in stand_ins.keys() & vars(utils):
-            stack.enter_context(replaced(utils, name, stand_ins[name]))
+        for name in stand_ins.keys() & vars(loader):
+            stack.enter_context(replaced(loader, name, stand_ins[name]))
         try:
-            loaded = utils.load_model(folder, lazy=True, **options)
+            yield
         except RuntimeError:
-            read_weights(shards)  # names the damaged file, which mlx-lm's error does not
+            read_weights(shards)  # names the damaged file, which the loader's error does not
             raise
         except (ArithmeticError, AssertionError, KeyError, TypeError) as error:
             cause = " ".join(repr(error).split())[:300]
@@ -47,7 +54,6 @@ def load_model(folder: Path, shards: Sequence[Path], **options: Any) -> tuple[An
             ) from error
     if not searches and set(shards) != set(folder.glob("model*.safetensors")):
         raise ValueError("this version of mlx-lm cannot be told which of the folder's weight files to load")
-    return loaded
 
 
 def architecture(model_type: str) -> Any:

@@ -31,7 +31,9 @@ _BUDGETS = {
     "attention_chunk_size": SMALL_LIMIT,
     "index_topk_blocks": 2,
     "index_block_size": 2,
+    "block_topk": 2,
 }
+_INDEXER_HEADS = ("index_n_heads", "indexer_n_heads")
 _SHARDED = ("ShardedLinear", "ShardedToAllLinear")  # the ends of the names of MLX's layers for tensor splits
 
 
@@ -58,12 +60,10 @@ def miniature(parts: ModelParts) -> Iterator[None]:
 @contextmanager
 def small_limits(module: Any) -> Iterator[None]:
     """A model keeps copies of each limit in its modules and its configs, and all of them must shrink."""
-    holders = {id(holder): holder for each in module.modules() for holder in _with_configs(each)}
     sizes = [
         (holder, name, size)
-        for holder in holders.values()
-        for name, size in vars(holder).items()
-        if type(size) is int and size > _BUDGETS.get(name, SMALL_LIMIT)
+        for holder, name, size in _sizes(module)
+        if size > _BUDGETS.get(name, SMALL_LIMIT)
     ]
     windows = {size for _, name, size in sizes if _WINDOW.fullmatch(name)}
     with ExitStack() as hooks:
@@ -73,6 +73,21 @@ def small_limits(module: Any) -> Iterator[None]:
             elif _WINDOW.fullmatch(name):  # two copies that differ by one must still do so
                 hooks.enter_context(replaced(holder, name, SMALL_LIMIT + (size - 1 in windows)))
         yield
+
+
+def widest_window(module: Any) -> int:
+    return max((size for _, name, size in _sizes(module) if _WINDOW.fullmatch(name)), default=0)
+
+
+def indexer_heads(module: Any) -> int:
+    """Of the indexer that chooses the keys for sparse attention, if there is one."""
+    return max((size for _, name, size in _sizes(module) if name in _INDEXER_HEADS), default=0)
+
+
+def _sizes(module: Any) -> list[tuple[Any, str, int]]:
+    holders = {id(holder): holder for each in module.modules() for holder in _with_configs(each)}
+    fields = ((holder, *field) for holder in holders.values() for field in vars(holder).items())
+    return [(holder, name, size) for holder, name, size in fields if type(size) is int]
 
 
 def _with_configs(holder: Any) -> Iterator[Any]:

@@ -13,6 +13,7 @@ class ModelParts:
         self.module = module
         self.text = getattr(module, "language_model", module)  # without a multimodal wrapper
         self.has_experts = any(map(is_expert_projection, module.modules()))
+        self.from_mlx_vlm = any(kind.__module__.startswith("mlx_vlm.") for kind in type(module).__mro__)
 
     @cached_property
     def decoder(self) -> Any:

@@ -1,11 +1,15 @@
-"""A cache that only its architecture understands. It holds one row, and cannot undo or share tokens."""
+"""A cache that only its architecture understands. It holds one row, and is saved and undone as a whole.
+
+A snapshot is every array that can be reached from the cache object's fields, and one more that holds the rest
+as JSON. The object's own `state` would not do, as some leave fields out of it and some cannot set it.
+"""
 
 import copy
+import json
 from collections.abc import Sequence
 from typing import Any, Self
 
 import mlx.core as mx
-from mlx.utils import tree_flatten
 
 from .layer import Arrays, LayerCache, Pass, Source
 
@@ -14,23 +18,75 @@ class OpaqueCache(LayerCache):
     def __init__(self, empty: Any) -> None:
         self._empty = empty
         self._native = copy.deepcopy(empty)
+        self._step, self._before = Pass([0], 0), None
 
     def blank(self) -> Self:
         return type(self)(self._empty)
 
     def arrays(self) -> Arrays:
-        state = getattr(self._native, "state", [])
-        return [value for _, value in tree_flatten(state) if isinstance(value, mx.array)]
+        _describe(self._native, arrays := [])
+        return arrays
 
     def open(self, step: Pass) -> Any:
+        self._step, self._before = step, self.bookmark() if step.tentative else None
         return self._native
 
     def commit(self, keep: Sequence[int]) -> None:
-        return None
+        if not any(keep):
+            self.rewind(self._before)
+        self._before = None
+
+    def bookmark(self) -> Any:
+        return copy.deepcopy(self._native)  # which shares each array until it is written
+
+    def rewind(self, bookmark: Any) -> None:
+        self._native = bookmark
 
     def take(self, sources: Sequence[Source], slots: int, capacity: int) -> None:
         (source,) = sources
         self._native = source.layer._native
 
+    def _trimmed(self) -> Any:
+        """The cache without what no later pass reads."""
+        return self._native
+
+    def snapshot(self, row: int, length: int) -> Arrays:
+        description = json.dumps(_describe(self._trimmed(), arrays := [])).encode()
+        return [*map(copied, arrays), mx.array(memoryview(description))]
+
     def restore(self, spans: list[Arrays], snapshot: Arrays, length: int, capacity: int) -> None:
-        assert length == 0
+        if snapshot:
+            self._native = _rebuild(json.loads(bytes(snapshot[-1])), snapshot, self._empty)
+
+
+def copied(array: mx.array) -> mx.array:
+    """Adding copies. A slice would pin all of the array that it was cut from."""
+    return array + mx.array(0, array.dtype)
+
+
+def _describe(value: Any, arrays: Arrays) -> tuple[str, Any]:
+    """A value as plain data, in which each of its arrays is an index into `arrays`."""
+    if isinstance(value, mx.array):
+        arrays.append(value)
+        return "array", len(arrays) - 1
+    if isinstance(value, list | tuple):
+        return type(value).__name__, [_describe(each, arrays) for each in value]
+    if hasattr(value, "__dict__"):
+        return "object", {name: _describe(each, arrays) for name, each in vars(value).items()}
+    return "plain", value
+
+
+def _rebuild(description: Any, arrays: Arrays, empty: Any) -> Any:
+    """Classes come from the same place in the model's `empty` cache, so a file names no code."""
+    kind, content = description
+    if kind == "array":
+        return mx.array(arrays[content])  # a handle of its own, so that a write leaves the snapshot as it is
+    if kind in ("list", "tuple"):
+        items = [_rebuild(each, arrays, empty[at] if empty else None) for at, each in enumerate(content)]
+        return items if kind == "list" else tuple(items)
+    if kind == "object":
+        filled = copy.copy(empty)
+        for name, each in content.items():
+            vars(filled)[name] = _rebuild(each, arrays, vars(empty).get(name))
+        return filled
+    return content

@@ -24,6 +24,7 @@ class RecurrentState(LayerCache):
         self.cache = [mx.zeros((1, *part.shape[1:]), part.dtype) for part in like]
         self.step = Pass([0], 0)
         self.replay: tuple[Replay, Arrays] | None = None  # of the open pass, with the state before it
+        self._before: Arrays | None = None  # the state before a tentative pass, which may be rejected whole
 
     @property
     def cache(self) -> Any:
@@ -44,6 +45,8 @@ class RecurrentState(LayerCache):
 
     def open(self, step: Pass) -> Self:
         self.step = step
+        # Reading the state would build a waiting undo too soon, and a model that can undo never rewinds.
+        self._before = self.bookmark() if step.tentative and not self._undo else None
         if step.counts:
             self.lengths = mx.array(step.counts)
         return self
@@ -53,11 +56,13 @@ class RecurrentState(LayerCache):
         self.replay = replay, self.bookmark()
 
     def commit(self, keep: Sequence[int]) -> None:
-        if self.step.tentative and min(keep) < self.step.width:
+        if self._before and not any(keep):
+            self.rewind(self._before)
+        elif self.step.tentative and min(keep) < self.step.width:
             assert self.replay, "this layer cannot undo a token"
             replay, self._state = self.replay
             self._undo = replay, *self.step.kept(keep)
-        self.lengths = self.replay = None
+        self.lengths = self.replay = self._before = None
 
     def _run(self, replay: Replay, lengths: mx.array, mask: mx.array) -> None:
         # Another pass may be open by now. A mixer counts its lengths down, so each layer gets its own handle.

@@ -83,6 +83,8 @@ class Adapters:
         )
 
     def _try(self, network: Network, number: int) -> None:
+        if network.parts.from_mlx_vlm:
+            raise ValueError("mlx-vlm's kernels read weights directly, and would pass the adapter by")
         self.select([number])
         alone = engine_logits(network)
         if not mx.isfinite(alone).any():

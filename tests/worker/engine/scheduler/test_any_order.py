@@ -65,7 +65,11 @@ def run_at_random(seed):
         drafter=rng.choice(DRAFTERS),
         noise=rng.choice([0.02, 0.3]),
         seed=seed,
-        lacks=[name for name in ("can_batch", "can_undo", "can_select", "can_save") if rng.random() < 0.08],
+        lacks=[
+            name
+            for name in ("can_batch", "can_undo", "can_rewind", "can_select", "can_save")
+            if rng.random() < 0.08
+        ],
         max_batch=rng.choice([1, 3, 8, 32]),
     )
     mac.runner.disk_bytes_per_second = rng.choice([2e9, 2e7])

@@ -75,7 +75,7 @@ def always_wrong(own, replies, rng):
     return [Informed(replies, 1, rng)]
 
 
-@pytest.mark.parametrize("kind", ["full", "window", "shared-window", "sinks", "recurrent"])
+@pytest.mark.parametrize("kind", ["full", "window", "shared-window", "sinks", "recurrent", "mamba", "opaque"])
 def test_any_drafts_on_any_cache(tiny_model, kind):
     folder = tiny_model(kind, family="qwen3.6")
     drafted, accepted = compare(folder, 1, mixed)
