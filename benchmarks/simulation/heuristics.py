@@ -5,14 +5,20 @@ takes a seed and gives seconds. Its docstring is its cell in the report.
 """
 
 import math
+import random
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from statistics import mean
 from unittest.mock import patch
 
+from mlxd.worker.engine.scheduler.costs import Shape
+from mlxd.worker.engine.scheduler.drafters import DraftSource, compound
+from mlxd.worker.engine.sequence import Sequence
+
 from . import scenarios
 from .mac import Mac
 from .models import CURVES, MODELS
+from .runner import extend, next_token
 from .scenarios import MTP, on_curve, seconds_for, start_stream
 
 _SEEDS = 4
@@ -108,6 +114,33 @@ def _reply(curve: str, seed: int, tokens: int, **runner: float) -> float:
 def drafts_on_a_dip(seed: int) -> float:
     """1,500 tokens after 2,000 with 80% of drafts accepted, on `dip`"""
     return _reply("dip", seed, 1500, acceptance=0.8)
+
+
+class _Guesser(DraftSource):
+    """A drafter that needs no network, and knows how often it is right."""
+
+    name = "guesser"
+
+    def __init__(self, rate: float, seed: int) -> None:
+        self._rate, self._random = rate, random.Random(seed)
+
+    def chances(self, sequence: Sequence, depth: int) -> list[float]:
+        return compound([self._rate] * depth)
+
+    def propose(self, sequence: Sequence, depth: int) -> list[int]:
+        digest, drafts = extend(0, sequence.tokens.tolist())[-1], []
+        for _ in range(depth):
+            right = next_token(digest, sequence.sample_request(None).noise_stream)
+            drafts.append(right + (self._random.random() >= self._rate))
+            (digest,) = extend(digest, drafts[-1:])
+        return drafts
+
+
+def carried_drafts(seed: int, rate: float = 0.6, speculation: bool = True) -> float:
+    """600 tokens with 60% accepted by a model that cannot replay, on `experts`"""
+    mac = Mac(_EXPERTS, seed=seed, lacks=["can_undo"]).warm_up()
+    mac.scheduler.speculator.drafters[:] = [_Guesser(rate, seed)] * speculation
+    return mac.ask(mac.text(100), 600).seconds
 
 
 def fading_drafts(seed: int) -> float:
@@ -235,6 +268,12 @@ HEURISTICS = {
         drafts_on_a_dip,
     ),
     "first-try": Heuristic("Trying a new width early", "scheduler.speculator._FIRST_TRY", 0, drafts_on_a_dip),
+    "carry-price": Heuristic(
+        "The price of carried tokens",
+        "scheduler.speculator.Speculator._with_carry",
+        lambda self, batch, drafts, gains: self._costs.seconds(Shape(1, 1 + drafts[0][1], batch.context)),
+        carried_drafts,
+    ),
     "depth-rates": Heuristic(
         "An acceptance rate for each depth", "scheduler.acceptance._DEEPER_PRIOR", 1e9, fading_drafts
     ),

@@ -53,7 +53,7 @@ def with_images(rng, prompt):
     return prompt, PromptImages(tuple(spans), pictures, dict.fromkeys(pictures, IMAGE_COST))
 
 
-def run_at_random(seed):
+def run_at_random(seed, lacks=()):
     rng = random.Random(seed)
     model = rng.choice(list(MODELS.values()))
     footprint, has_images = model.spec().footprint, rng.random() < 0.3
@@ -68,7 +68,7 @@ def run_at_random(seed):
         lacks=[
             name
             for name in ("can_batch", "can_undo", "can_rewind", "can_select", "can_save")
-            if rng.random() < 0.08
+            if rng.random() < 0.08 or name in lacks
         ],
         max_batch=rng.choice([1, 3, 8, 32]),
     )
@@ -122,3 +122,8 @@ def run_at_random(seed):
 @pytest.mark.parametrize("seed", range(24))
 def test_any_load_gets_the_right_replies_within_the_budget(seed):
     run_at_random(seed)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_so_does_any_load_on_a_model_that_carries_its_drafts(seed):
+    run_at_random(seed, lacks=["can_undo"])

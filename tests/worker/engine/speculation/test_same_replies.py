@@ -75,13 +75,20 @@ def always_wrong(own, replies, rng):
     return [Informed(replies, 1, rng)]
 
 
-@pytest.mark.parametrize("kind", ["full", "window", "shared-window", "sinks", "recurrent", "mamba", "opaque"])
+@pytest.mark.parametrize("kind", ["full", "window", "shared-window", "sinks", "recurrent"])
 def test_any_drafts_on_any_cache(tiny_model, kind):
     folder = tiny_model(kind, family="qwen3.6")
     drafted, accepted = compare(folder, 1, mixed)
     assert drafted > accepted > 0
     drafted, accepted = compare(folder, 2, always_wrong)
     assert drafted > accepted == 0
+
+
+@pytest.mark.parametrize("kind", ["mamba", "opaque"])
+def test_drafts_on_a_cache_that_can_only_be_rewound(tiny_model, kind):
+    """Only a row that is alone drafts, so few run at once."""
+    drafted, accepted = compare(tiny_model(kind), 0, mixed, max_batch=2)
+    assert drafted > accepted > 0
 
 
 @pytest.mark.parametrize(
