@@ -33,6 +33,7 @@ class Home:
         self.logs = root / "logs"
         self.log = self.logs / "mlxd.log"
         self.sockets = root / "sockets"
+        self.uploads = root / "uploads"  # recordings, while they are transcribed
         self.history = root / "history"
         self.lock = root / "daemon.lock"  # locked while a daemon runs, and holds its URL
         self.users_lock = root / "users.lock"  # held by each command that needs a temporary daemon to stay

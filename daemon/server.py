@@ -57,6 +57,7 @@ def claimed_home() -> Iterator[tuple[Home, TextIO]]:
         start_logging(home.log)
         for leftover in home.sockets.iterdir():  # of a daemon that was killed while a worker started
             shutil.rmtree(leftover, ignore_errors=True)
+        shutil.rmtree(home.uploads, ignore_errors=True)  # likewise
         exclude_from_backups(home.cache)
         yield home, lock_file
 

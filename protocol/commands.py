@@ -6,9 +6,10 @@ from msgspec import Struct
 
 from .adapter import Adapter
 from .generation import Generation, Prompt, Thinking
+from .speech import Position
 from .split import Part, Split
 
-ModelKind = Literal["generate", "embed", "rerank"]
+ModelKind = Literal["generate", "embed", "rerank", "transcribe"]
 
 
 class DiskCache(Struct, frozen=True):
@@ -89,6 +90,17 @@ class Rerank(Struct, frozen=True, tag=True):
     instruction: str | None = None  # replaces the checkpoint's default prompt
 
 
+class Transcribe(Struct, frozen=True, tag=True):
+    id: int
+    path: str  # of the daemon's copy of the upload, which may be gigabytes
+    translate: bool = False  # into English
+    language: str | None = None
+    prompt: str = ""
+    temperature: float = 0.0
+    words: bool = False  # whether to time each word
+    position: Position = Position()
+
+
 class Cancel(Struct, frozen=True, tag=True):
     """Gets no answer. Events of the request that are already on their way may still arrive."""
 
@@ -96,4 +108,4 @@ class Cancel(Struct, frozen=True, tag=True):
 
 
 Query = Tokenize | Detokenize | Embed | Rerank
-Command = Load | SetBudget | Generate | Query | Cancel
+Command = Load | SetBudget | Generate | Query | Transcribe | Cancel

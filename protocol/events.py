@@ -2,6 +2,7 @@
 
 A generation gets `Failed` alone, or `Accepted`, any number of `Progress` and `Delta`, and then one
 `Finished` per choice or one `Failed`. A query gets one answer or one `Failed`.
+A transcription gets a `Transcribed` for each window, until the last one or a `Failed`.
 """
 
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ from msgspec import Struct
 
 from .commands import ModelKind
 from .errors import Fault
+from .speech import Position, Segment
 from .split import Traffic
 
 FinishReason = Literal["stop", "length", "tool_calls"]
@@ -125,8 +127,19 @@ class Ranked(Event):
     prompt_tokens: int
 
 
+class Transcribed(Event):
+    """One window of a recording."""
+
+    segments: list[Segment]
+    position: Position
+    language: str  # its English name
+    seconds: float  # how much of the recording is done
+    duration: float | None  # of all of it, if the file says
+    last: bool
+
+
 Answer = Tokenized | Detokenized | Embedded | Ranked
-RequestEvent = Accepted | Progress | Delta | Finished | Failed | Answer
+RequestEvent = Accepted | Progress | Delta | Finished | Failed | Answer | Transcribed
 
 
 class ModelInfo(Struct, frozen=True):

@@ -50,6 +50,10 @@ def _start(load: Load, link: Link) -> Service:
         from .services.generation import GenerationService
 
         return GenerationService(load, link)
+    if load.kind == "transcribe":
+        from .services.transcription.service import TranscriptionService
+
+        return TranscriptionService(load)
     from .services.retrieval.service import RetrievalService
 
     return RetrievalService(load, link)

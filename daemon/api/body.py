@@ -54,13 +54,12 @@ B = TypeVar("B", bound=Body)
 async def read_body(request: web.Request, model: type[B]) -> B:
     raw = await _read(request)
     if len(raw) <= _INLINE_BYTES:
-        return _validate(raw, model)
+        return validate(_parse(raw), model)
     model.model_rebuild()  # models are built on first use, which two threads must not do at once
-    return await asyncio.to_thread(_validate, raw, model)
+    return await asyncio.to_thread(lambda: validate(_parse(raw), model))
 
 
-def _validate(raw: bytearray, model: type[B]) -> B:
-    data = _parse(raw)
+def validate(data: dict[str, Any], model: type[B]) -> B:
     try:
         return model.model_validate(data)
     except ValidationError as error:

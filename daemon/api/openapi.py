@@ -15,14 +15,15 @@ _JSON_OBJECT = {"application/json": {"schema": {"type": "object"}}}
 
 def document(routes: Sequence[Route]) -> dict[str, Any]:
     references, definitions = models_json_schema(
-        [(route.body, "validation") for route in routes if route.body],
+        [(model, "validation") for route in routes if (model := route.body or route.form)],
         ref_template="#/components/schemas/{model}",
     )
     paths: dict[str, dict[str, Any]] = {}
     for route in routes:
         operation = _operation(route)
-        if route.body:
-            content = {"application/json": {"schema": references[route.body, "validation"]}}
+        if model := route.body or route.form:
+            media_type = "multipart/form-data" if route.form else "application/json"
+            content = {media_type: {"schema": references[model, "validation"]}}
             operation["requestBody"] = {"required": True, "content": content}
         paths.setdefault(_PARAMETER.sub(r"{\1}", route.path), {})[route.method.lower()] = operation
     return {

@@ -16,7 +16,7 @@ from .checks import checked
 from .errors import as_request_error
 from .output import Output, join, without_broken_calls
 from .prompts import admit_prompts
-from .wire import json_response
+from .wire import json_response, stream_response
 
 # Just under the pool's two quiet seconds, so that each of its empty batches becomes a ping.
 PING_SECONDS = 1.9
@@ -66,19 +66,13 @@ async def relay(
         ]
         accepted = await _await_acceptance(pool, streams, streamed)
         opening = writer.start(streams[0].id, sum(stream.prompt_tokens for stream in streams))
-        headers = {"X-Request-Id": streams[0].id}
         if not streamed:
             outputs = await _collect(streams, choices)
             slow = any(output.logprobs for output in outputs)  # encoding them would hold up other streams
             whole = await asyncio.to_thread(writer.whole, outputs) if slow else writer.whole(outputs)
-            return json_response(whole, headers=headers)
+            return json_response(whole, headers={"X-Request-Id": streams[0].id})
 
-        headers |= {
-            "Content-Type": writer.content_type,
-            "Cache-Control": "no-cache",
-            "X-Accel-Buffering": "no",
-        }
-        response = web.StreamResponse(headers=headers)
+        response = stream_response(writer.content_type, streams[0].id)
         with suppress(ConnectionError):  # the client left; leaving the stack cancels its work
             await response.prepare(request)
             await response.write(opening if accepted else opening + writer.ping())

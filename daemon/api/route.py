@@ -19,6 +19,7 @@ class Route:
     handler: Callable[..., Awaitable[web.StreamResponse]]  # takes the request, and `body` if it has one
     summary: str
     stream_type: str | None = None  # the content type of its streamed reply
+    form: type[Body] | None = None  # a multipart form that the handler reads itself, in place of `body`
 
     @property
     def body(self) -> type[Body] | None:

@@ -9,7 +9,7 @@ from . import admin, embeddings, infill, library, openapi, profiles, removal, re
 from .anthropic import messages
 from .ollama import generate as ollama
 from .ollama import models as ollama_models
-from .openai import chat, completions, models
+from .openai import audio, chat, completions, models
 from .responses import handlers as responses
 from .responses.store import STORE, ResponseStore
 from .route import Route
@@ -28,6 +28,8 @@ ROUTES = (
     Route("POST", "/v1/embeddings", embeddings.embeddings, "Embed texts"),
     Route("POST", "/v1/rerank", rerank.rerank, "Rank documents by their relevance to a query"),
     Route("POST", "/v2/rerank", rerank.rerank, "The same, where Cohere's clients look for it"),
+    Route("POST", "/v1/audio/transcriptions", audio.transcribe, "Transcribe", EVENT_STREAM, audio.Form),
+    Route("POST", "/v1/audio/translations", audio.translate, "Transcribe in English", form=audio.Form),
     Route("POST", "/infill", infill.infill, "Fill a gap in a file", EVENT_STREAM),
     Route("POST", "/tokenize", tokens.tokenize, "Turn a text or a conversation into token ids"),
     Route("POST", "/detokenize", tokens.detokenize, "Turn token ids into text"),

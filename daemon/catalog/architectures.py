@@ -10,11 +10,14 @@ from typing import Any
 from ...protocol.checkpoint import ENCODER_TYPES, needs_mlx_vlm
 from ...protocol.drafters import drafter_kind
 from ...protocol.extras import command_for_missing
+from ...protocol.speech import speech_family
 from ...protocol.vision import FAMILIES
 
 
 def why_unsupported(config: dict[str, Any]) -> str | None:
     model_type = str(config.get("model_type") or "")
+    if speech_family(config):
+        return why_no_speech()
     if drafter_kind(config) != "draft_model":
         return "it is a drafter for another model, and cannot answer by itself"
     if config.get("model_file") or model_type in ENCODER_TYPES or model_type in {*FAMILIES, *_mlx_lm_types()}:
@@ -25,6 +28,11 @@ def why_unsupported(config: dict[str, Any]) -> str | None:
     if not model_type:
         return "its config.json names no model_type"
     return f"the installed mlx-lm does not know its architecture, {model_type!r}"
+
+
+def why_no_speech() -> str | None:
+    command = command_for_missing("audio")
+    return command and f"transcribing needs the audio extra. Run `{command}`"
 
 
 @functools.cache

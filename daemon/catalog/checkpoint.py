@@ -19,6 +19,7 @@ from ...protocol.checkpoint import (
     text_config,
 )
 from ...protocol.commands import ModelKind
+from ...protocol.speech import speech_family
 from ...protocol.stamps import Stamps
 from ...protocol.vision import vision_support
 from ..mac import ON_MAC
@@ -129,12 +130,13 @@ def _read(folder: Path) -> Checkpoint:
     )
     widths = [text_config(config).get("hidden_size"), *(each.get("out_features") for each in projections)]
     parameters, quantization = _measure_weights([folder / name for name in files.shards], config)
+    context = declared_context(config) if kind == "generate" else retrieval_context(inner, config)
     tower = vision_support(inner, config)
     return Checkpoint(
         folder=folder.resolve(),
         kind=kind,
-        architecture=str(config.get("model_type", "")),
-        context=declared_context(config) if kind == "generate" else retrieval_context(inner, config),
+        architecture=speech_family(config) or str(config.get("model_type", "")),
+        context=None if kind == "transcribe" else context,
         quantization_bits=bits and int(bits),
         quantization=quantization,
         parameters=parameters,
@@ -146,7 +148,7 @@ def _read(folder: Path) -> Checkpoint:
         * (4 if _is_widened(config) or _is_float32(config) else 2),
         modified=max(file.st_mtime for file in weights.values()),
         unsupported=why_unsupported(config),
-        doubt=_doubt(inner, certain),
+        doubt=None if speech_family(config) == "parakeet" else _doubt(inner, certain),
         has_own_code=bool(config.get("model_file")),
         vision=tower.family is not None and kind == "generate",
         no_vision_reason=tower.obstacle,
@@ -225,6 +227,8 @@ def _cached_values(config: dict[str, Any]) -> int:
 
 def _kind(folder: Path, config: dict[str, Any], has_modules: bool) -> tuple[ModelKind, bool]:
     """What the model does, and whether that is more than a guess."""
+    if speech_family(config):
+        return "transcribe", True
     head = (config.get("architectures") or [""])[0]
     encoder = config.get("model_type") in ENCODER_TYPES
     rotary = "rope_theta" in config or "rope_parameters" in config
@@ -244,7 +248,7 @@ def _kind(folder: Path, config: dict[str, Any], has_modules: bool) -> tuple[Mode
     causal = head.endswith(("ForCausalLM", "LMHeadModel"))
     if head.endswith("Model") and not causal:
         return "embed", False  # a decoder with no head to generate with
-    # T5 and Whisper have such a head too, and neither of these keys.
+    # T5 has such a head too, and neither of these keys.
     multimodal = "text_config" in config or "vision_config" in config
     wraps_causal = head.endswith("ForConditionalGeneration") and multimodal
     return "generate", causal or wraps_causal or (not head and "vocab_size" in config)

@@ -12,6 +12,7 @@ from .display import json_option, print_json
 from .locate import served_name
 from .question import attach_named_files, file_part, user_message
 from .ready import ready
+from .transcribe import transcribe
 
 _PARAMETERS = [
     click.Argument(["model"], required=False),
@@ -44,9 +45,13 @@ def run(url: str | None, api_key: str | None, model: str | None, **options: Any)
     """Talk to MODEL: a name from `mlxd list`, a folder, or a Hugging Face name or address.
 
     It is downloaded if it is not on this machine. If no server is running, one runs while it is needed.
+    For a model that transcribes speech, give recordings in place of PROMPT.
     """
     with ready(model, url, api_key) as (daemon, name):
-        _talk(daemon, name, **options)
+        if daemon.kind_of(name) == "transcribe":
+            transcribe(daemon, name, **options)
+        else:
+            _talk(daemon, name, **options)
 
 
 @click.command(params=[*_PARAMETERS], epilog=_ONE_ANSWER)

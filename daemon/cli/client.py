@@ -16,9 +16,14 @@ from ..config.file import ConfigError, read_config
 from ..home import OWNER_KEY_HEADER, Home
 from .display import printable
 from .download import no_models_yet
+from .form import Form
 
 _PATIENCE_SECONDS = 30  # for a GET. A POST may load a model or read a long prompt, so it has no limit.
-_OTHER_USES = {"embed": "embeds texts, at /v1/embeddings", "rerank": "ranks documents, at /v1/rerank"}
+_OTHER_USES = {
+    "embed": "embeds texts, at /v1/embeddings",
+    "rerank": "ranks documents, at /v1/rerank",
+    "transcribe": "transcribes speech, with `mlxd run MODEL FILE` or at /v1/audio/transcriptions",
+}
 
 
 @dataclass(frozen=True)
@@ -37,14 +42,17 @@ class Daemon:
         with self._exchange(path) as response:
             return json.load(self._accepted(response))
 
-    def post(self, path: str, body: dict[str, Any]) -> Any:
+    def post(self, path: str, body: dict[str, Any] | Form) -> Any:
         with self._exchange(path, body) as response:
             return json.load(self._accepted(response))
 
     def chat(self, request: dict[str, Any]) -> Iterator[dict[str, Any]]:
         """The chunks of a streamed chat completion."""
         streamed = {"stream": True, "stream_options": {"include_usage": True}}
-        with self._exchange("/v1/chat/completions", request | streamed) as response:
+        return self.events("/v1/chat/completions", request | streamed)
+
+    def events(self, path: str, body: dict[str, Any] | Form) -> Iterator[dict[str, Any]]:
+        with self._exchange(path, body) as response:
             for line in self._accepted(response):
                 if line.strip() == b"data: [DONE]":
                     return
@@ -53,6 +61,8 @@ class Daemon:
                     if "error" in chunk:
                         raise click.ClickException(printable(chunk["error"]["message"]))
                     yield chunk
+                    if chunk.get("type") == "transcript.text.done":
+                        return
         raise click.ClickException(f"The server at {self.url} went away in the middle of a reply.")
 
     def lines(self, path: str) -> Iterator[bytes]:
@@ -62,28 +72,36 @@ class Daemon:
     def offers(self, name: str) -> bool:
         return any(card["name"] == name and card["size"] for card in self.get("/admin/status")["models"])
 
+    def kind_of(self, name: str) -> str | None:
+        return next(
+            (card["kind"] for card in self.get("/admin/status")["models"] if card["name"] == name), None
+        )
+
     def choose_model(self, name: str | None) -> dict[str, Any]:
         """The `/v1/models` entry for `name`. With none, for the only chat model, or the only loaded one."""
-        offered = self.get("/admin/status")["models"]
         if name is None:
-            cards = [card for card in offered if card["kind"] == "generate"]
+            cards = [card for card in self.get("/admin/status")["models"] if card["kind"] == "generate"]
             likely = [card for card in cards if card["state"] == "ready"] or cards
             if len({card["worker"] for card in likely}) != 1:
                 names = printable(", ".join(card["name"] for card in cards))
                 raise click.ClickException(f"Name a model: {names}" if cards else no_models_yet())
             name = str(likely[0]["name"])
-        if use := next((_OTHER_USES.get(card["kind"]) for card in offered if card["name"] == name), None):
+        if use := _OTHER_USES.get(self.kind_of(name) or ""):
             raise click.ClickException(printable(f"{name} cannot chat: it {use} of `mlxd serve`."))
         return self.get(f"/v1/models/{quote(name, safe='')}")
 
     @contextmanager
-    def _exchange(self, path: str, body: dict[str, Any] | None = None) -> Iterator[http.client.HTTPResponse]:
-        headers = {"Content-Type": "application/json"}
+    def _exchange(
+        self, path: str, body: dict[str, Any] | Form | None = None
+    ) -> Iterator[http.client.HTTPResponse]:
+        headers = {"Content-Type": body.content_type if isinstance(body, Form) else "application/json"}
         if self.owner_key:
             headers[OWNER_KEY_HEADER] = self.owner_key
         if self.api_key:
             headers["Authorization"] = f"Bearer {self.api_key}"
-        method, data = ("GET", None) if body is None else ("POST", json.dumps(body))
+        method, data = (
+            ("GET", None) if body is None else ("POST", body if isinstance(body, Form) else json.dumps(body))
+        )
         try:
             address = urlsplit(self.url)
             kind = http.client.HTTPSConnection if address.scheme == "https" else http.client.HTTPConnection

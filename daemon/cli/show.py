@@ -21,7 +21,7 @@ from .display import describe_format, json_option, print_json, printable
 from .locate import find_on_disk, served_name
 
 _ON_REQUEST = ("forced", "prediction")  # drafters that every model has, for schemas and predictions
-_KINDS = {"generate": "text", "embed": "embeddings", "rerank": "reranking"}
+_KINDS = {"generate": "text", "embed": "embeddings", "rerank": "reranking", "transcribe": "transcription"}
 
 
 @click.command()

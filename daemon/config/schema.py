@@ -160,6 +160,7 @@ class Config(_Table):
     manage_models: Literal["local", "anyone", "nobody"] = "local"
     image_hosts: list[Annotated[str, AfterValidator(_image_host)]] = []
     max_body: Size = 32_000_000
+    max_upload: Size = 2_500_000_000  # two hours of 24-bit stereo wav at 48 kHz take 2.1 GB
     max_queue: Count = 256
 
     memory_budget: Size | None = None

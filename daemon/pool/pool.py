@@ -10,7 +10,7 @@ from importlib.metadata import version
 
 from msgspec.structs import replace
 
-from ...protocol.commands import Embed, ModelKind, Query, Rerank, Tokenize
+from ...protocol.commands import Embed, ModelKind, Query, Rerank, Tokenize, Transcribe
 from ...protocol.errors import Fault, RequestError
 from ...protocol.events import Answer
 from ...protocol.generation import Generation
@@ -21,12 +21,18 @@ from ..mac import StayAwake
 from .records import Counters, Health, ModelCard, RequestRecord, State, Status
 from .requests.job import Job, LoadJob, QueryJob
 from .requests.stream import Stream
+from .requests.transcript import Transcript
 from .requests.watched import Trace, WatchedStream
 from .supervisor import Supervisor
 
 log = logging.getLogger(__name__)
 
-_KINDS = {"generate": "a text generation model", "embed": "an embedding model", "rerank": "a reranking model"}
+_KINDS = {
+    "generate": "a text generation model",
+    "embed": "an embedding model",
+    "rerank": "a reranking model",
+    "transcribe": "a transcription model",
+}
 _STOPPING = "mlxd is stopping"
 
 
@@ -74,6 +80,12 @@ class Pool:
         job.id = request_id
         with self._running(job):
             return await job.result
+
+    @contextmanager
+    def transcribe(self, name: str, command: Transcribe) -> Iterator[Transcript]:
+        """Leaving the block cancels the request if it has not ended."""
+        with self._running(transcript := Transcript(self._find(name, "transcribe"), command)):
+            yield transcript
 
     async def load(self, name: str | None, keep_alive: float | None = None) -> None:
         model = self._find(name)
@@ -138,7 +150,9 @@ class Pool:
         jobs = [job for job in self._jobs.values() if job.operation != "load"]
         requests, cards = [job.snapshot(self.waiting_for(job)) for job in jobs], self.all_cards()
         catalog = self._live.catalog
-        tokens = self._counters.completion_tokens + sum(request.completion_tokens for request in requests)
+        tokens = self._counters.completion_tokens + sum(
+            each.completion_tokens for each in requests if each.operation == "generate"
+        )
         return Status(
             version=self._version,
             health=self.health(cards),

@@ -114,7 +114,7 @@ class RequestRecord(Struct, frozen=True, kw_only=True):
 
     id: str
     model: str
-    operation: str  # generate, tokenize, detokenize, embed or rerank
+    operation: str  # generate, tokenize, detokenize, embed, rerank or transcribe
     outcome: str  # a finish reason, "ok" for a query, "cancelled", or the value of a `Fault`
     choices: int
     usage: Usage  # the prompt once, and the choices summed

@@ -1,0 +1,205 @@
+"""Speech to text, through OpenAI's SDK and the command line."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import socket
+from pathlib import Path
+
+import numpy as np
+import openai
+import pytest
+
+pytest.importorskip("mlx_audio", reason="the audio extra is not installed")
+
+import mlx.core as mx
+from huggingface_hub import snapshot_download
+
+from mlxd.protocol.errors import RequestError
+from mlxd.worker.model.hooks.speech import load_transcriber
+from mlxd.worker.services.transcription.recording import Recording
+from support import speech
+from support.server import Server, wait_until
+from support.speech import RATE, noise, recorded, spoken
+
+SHORT = recorded(noise(2))
+QUESTION = "What is the capital of France?"
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory) -> Path:
+    root = tmp_path_factory.mktemp("speech")
+    speech.parakeet(root / "parakeet")
+    speech.qwen3_asr(root / "qwen")
+    return root
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory, folder):
+    config = f'model_folders = ["{folder}"]\nmax_body = "100kB"\nmax_upload = "40MB"\nfallback = "parakeet"'
+    with Server(tmp_path_factory.mktemp("server"), config=config) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def audio(server):
+    return openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0).audio
+
+
+@pytest.fixture(scope="module")
+def long() -> bytes:
+    return recorded(noise(200), rate=RATE)
+
+
+@pytest.fixture(scope="module")
+def whisper(folder) -> str:
+    if not shutil.which("espeak-ng"):
+        pytest.skip("espeak-ng is not installed")
+    try:
+        path = snapshot_download("openai/whisper-tiny", allow_patterns=["*.json", "*.txt", "*.safetensors"])
+    except Exception as error:
+        pytest.skip(f"openai/whisper-tiny cannot be downloaded: {error}")
+    shutil.copytree(path, folder / "whisper", copy_function=lambda old, new: os.symlink(old, new))
+    return "whisper"
+
+
+def transcribe(audio, file: bytes = SHORT, model: str = "whisper-1", **options):
+    return audio.transcriptions.create(file=("a", file), model=model, **options)
+
+
+def is_clean(server: Server) -> bool:
+    return not server.status()["requests"] and not any((server.home / "uploads").iterdir())
+
+
+@pytest.mark.parametrize("suffix", speech.FORMATS)
+def test_each_container_gives_its_sound_from_any_position(suffix, tmp_path):
+    tone = (8000 * np.sin(np.arange(3 * RATE) * 2 * np.pi * 440 / RATE)).astype(np.int16)
+    (path := tmp_path / "upload").write_bytes(recorded(tone, suffix))
+    whole = Recording(str(path)).read(0, 4 * RATE)
+    assert len(whole) == pytest.approx(len(tone), abs=RATE / 10)
+    assert np.abs(np.fft.rfft(whole[RATE : 2 * RATE])).argmax() == 440
+    resumed = Recording(str(path))
+    for start in (RATE + 7, RATE + 900, 2 * RATE + 5, len(whole)):
+        assert np.array_equal(resumed.read(start, RATE), whole[start : start + RATE])
+
+
+def test_joined_and_cut_off_files_give_what_they_hold(tmp_path):
+    joined = recorded(noise(2), "mp3") + recorded(noise(2), "mp3", 22_050)
+    for data, seconds in [(joined, 4), (SHORT[: len(SHORT) // 2], 1)]:
+        (path := tmp_path / "upload").write_bytes(data)
+        assert len(Recording(str(path)).read(0, 9 * RATE)) / RATE == pytest.approx(seconds, abs=0.3)
+
+
+def test_an_upload_cannot_name_another_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("private.wav").write_bytes(SHORT)
+    Path("upload").write_text("ffconcat version 1.0\nfile private.wav\n")
+    with pytest.raises(RequestError, match="not a recording"):
+        Recording("upload").read(0, RATE)
+
+
+@pytest.mark.parametrize("model", ["parakeet", "qwen"])
+def test_every_format_has_the_same_words(server, audio, model):
+    verbose = transcribe(audio, model=model, response_format="verbose_json")
+    assert verbose.text and verbose.duration == pytest.approx(2, abs=0.01)
+    assert "".join(segment.text for segment in verbose.segments).lstrip() == verbose.text
+    assert transcribe(audio, model=model).text == verbose.text
+    assert server.card(model)["kind"] == "transcribe"
+    if model == "parakeet":
+        assert transcribe(audio, response_format="text") == verbose.text + "\n"
+        cue = r"00:00:0\d{0}\d{{3}} --> 00:00:0\d{0}\d{{3}}\n.+\n\n"
+        assert re.fullmatch(rf"(\d+\n{cue.format(',')})+", transcribe(audio, response_format="srt"))
+        assert re.fullmatch(rf"WEBVTT\n\n({cue.format('[.]')})+", transcribe(audio, response_format="vtt"))
+        timed = transcribe(audio, response_format="verbose_json", timestamp_granularities=["word"])
+        assert "".join(word.word for word in timed.words) == verbose.text.replace(" ", "")
+
+
+@pytest.mark.parametrize(
+    ("options", "status", "cause"),
+    [
+        ({"file": b"junk" * 999}, 400, "not a recording"),
+        ({"file": b"junk" * 999, "stream": True}, 400, "not a recording"),
+        ({"file": b""}, 400, "empty"),
+        ({"file": recorded(None, "mp4")}, 400, "no sound"),
+        ({"file": bytes(41_000_000)}, 413, "limit of 40000000"),
+        ({"prompt": "x" * 20_000}, 413, "prompt is over"),
+        ({"prompt": "names"}, 400, "does not support a prompt"),
+        ({"language": "Klingon"}, 400, "not known"),
+        ({"response_format": "diarized_json"}, 400, "response_format"),
+        ({"response_format": "srt", "stream": True}, 400, "only text"),
+        ({"include": ["logprobs"]}, 400, "not supported"),
+    ],
+)
+def test_bad_requests_are_told_the_cause(server, audio, options, status, cause):
+    with pytest.raises(openai.APIStatusError, match=cause) as refusal:
+        transcribe(audio, **options)
+    assert refusal.value.status_code == status
+    wait_until(lambda: is_clean(server))
+
+
+def test_silence_is_an_empty_transcript(audio):
+    reply = transcribe(audio, recorded(np.zeros(40 * RATE, np.int16), "flac", RATE))
+    assert (reply.text, reply.usage.seconds) == ("", 40)
+
+
+def test_a_killed_worker_changes_no_word(server, audio, long):
+    expected, deltas = transcribe(audio, long).text, []
+    pid = server.card("parakeet")["pid"]
+    for event in transcribe(audio, long, stream=True):
+        if not deltas:
+            os.kill(pid, signal.SIGKILL)
+        deltas.append(getattr(event, "delta", ""))
+    assert "".join(deltas) == event.text == expected
+    wait_until(lambda: re.search("transcribe .* resumes=1", server.output()))
+
+
+def test_a_short_recording_overtakes_a_long_one_which_stops_with_its_client(server, audio):
+    with transcribe(audio, recorded(noise(600), rate=8000), stream=True):
+        assert transcribe(audio).text
+        assert [request["operation"] for request in server.status()["requests"]] == ["transcribe"]
+    wait_until(lambda: is_clean(server) and not server.card("parakeet")["stats"]["running"])
+    wait_until(lambda: re.search("transcribe .* outcome=cancelled", server.output()))
+
+
+def test_an_abandoned_upload_is_removed(server):
+    with socket.create_connection(("127.0.0.1", server.port)) as client:
+        client.sendall(
+            b"POST /v1/audio/transcriptions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 999999\r\n"
+            b"Content-Type: multipart/form-data; boundary=b\r\n\r\n--b\r\n"
+        )
+        wait_until(lambda: any(server.home.glob("uploads/*")))
+    wait_until(lambda: is_clean(server))
+
+
+def test_run_prints_the_transcript(server, audio, tmp_path):
+    (path := tmp_path / "a memo.wav").write_bytes(SHORT)
+    expected = transcribe(audio).text
+    assert server.run("run", "parakeet", str(path)).stdout == expected + "\n"
+    assert json.loads(server.run("run", "parakeet", str(path), "--json").stdout)["text"] == expected
+    assert "No such file" in server.run("run", "parakeet", "absent.wav").stderr
+
+
+def test_a_checkpoint_runs_no_code_and_needs_all_its_weights(folder, tmp_path):
+    copy = shutil.copytree(folder / "qwen", tmp_path / "copy")
+    (copy / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    settings = json.loads((copy / "tokenizer_config.json").read_text())
+    settings["auto_map"] = {"AutoTokenizer": ["own.Tokenizer", "own.Tokenizer"]}
+    (copy / "tokenizer_config.json").write_text(json.dumps(settings))
+    load_transcriber(copy)
+    assert not (tmp_path / "ran").exists()
+    weights = mx.load(str(folder / "qwen/model.safetensors"))
+    del weights["model.norm.weight"]
+    mx.save_safetensors(str(copy / "model.safetensors"), weights)
+    with pytest.raises(ValueError, match=r"lacks 1 of its weights, such as model\.norm"):
+        load_transcriber(copy)
+
+
+def test_whisper_times_the_words_of_real_speech(audio, whisper):
+    samples = np.concatenate([np.zeros(31 * RATE, np.int16), spoken(QUESTION)])
+    options = {"response_format": "verbose_json", "timestamp_granularities": ["word"]}
+    reply = transcribe(audio, recorded(samples, "webm"), whisper, language="en-US", **options)
+    assert "capital of" in reply.text and reply.language == "english"
+    capital = next(word for word in reply.words if word.word == "capital")
+    assert 31 < capital.start < capital.end < 33
