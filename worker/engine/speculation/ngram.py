@@ -24,6 +24,9 @@ _NEAREST = 100  # tokens added to every distance, so that the last few do not ou
 # After an edit, a copy goes on near where it broke. So when a match this long breaks, the places just past
 # the break weigh more for some tokens. They reach as far as the reply has gone since, and a little further.
 _LONG_MATCH, _RESUME_WEIGHT, _RESUME_TOKENS, _RESUME_REACH = 6, 30, 24, 12
+# Where nothing repeats, searching only takes the host's time. So it pauses for one more token after every so
+# many guesses, up to a limit, until a guess from a match of some length is right.
+_GUESSES_PER_PAUSE, _LONGEST_PAUSE, _PROMISING_MATCH = 32, 15, 3
 
 FIRST_WEIGHTS = (-0.5, 1.0, 3.3, 0.8, 0.5, 0.2)  # of the features in `NgramLookup._guess`
 _SLOTS = 8192  # in the hashed table of what is learnt by token. A collision only blurs a chance
@@ -56,6 +59,7 @@ class NgramLookup:
         self._offset, self.by_token = 0.0, array("f", [0]) * _SLOTS
         self._guesses: deque[Guess] = deque()
         self._guessed_at = 0  # the length of the sequence for which they were made
+        self._fruitless = 0  # searches in a row
         self._break, self._broke_at = 0, -_RESUME_TOKENS  # a place in the text, and a length of the sequence
 
     def continues(self, earlier: "NgramLookup") -> bool:
@@ -64,10 +68,13 @@ class NgramLookup:
 
     def guess(self, depth: int, least_chance: float) -> list[Guess]:
         """Up to `depth` tokens. Only the last may have a chance, with all before it, under `least_chance`."""
-        if self._guessed_at != len(self._tokens):
+        if self._seen != len(self._tokens) or not self._guessed_at:
             for token in self._tokens[self._seen :]:
                 self._observe(token)
-            self._guesses, self._guessed_at = self._guess(depth, least_chance), self._seen
+            self._guesses.clear()
+            if self._seen - self._guessed_at > min(self._fruitless // _GUESSES_PER_PAUSE, _LONGEST_PAUSE):
+                self._guesses, self._guessed_at = self._guess(depth, least_chance), self._seen
+                self._fruitless += 1
         return list(self._guesses)[:depth]
 
     def _observe(self, token: int) -> None:
@@ -83,6 +90,8 @@ class NgramLookup:
                 self._guesses.clear()
                 if guess.length >= _LONG_MATCH:
                     self._break, self._broke_at = guess.place, self._seen
+            elif guess.length >= _PROMISING_MATCH:
+                self._fruitless = 0
         self._text.append(token)
         self._seen += 1
 

@@ -44,6 +44,11 @@ def test_lookup_learns_that_its_guesses_are_poor():
     assert not Followed([1], [rng.randrange(300) for _ in range(2000)]).chances(1)
 
 
+def test_lookup_finds_a_copy_after_a_long_stretch_with_no_repeats():
+    file = list(range(100, 160))
+    assert Followed(file, [*range(1000, 9000), *file[:25]]).guess(4) == file[25:29]
+
+
 def test_lookup_resumes_just_past_an_edit():
     file = list(range(100, 140))
     assert Followed([*file, 121, 7, 8], [*file[:20], 900, 121]).guess(2) == [122, 123]
