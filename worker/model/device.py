@@ -4,7 +4,7 @@ import ctypes
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, Literal
+from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -87,8 +87,8 @@ def weight_dtypes(model: nn.Module) -> set[mx.Dtype]:
     return {weight.dtype for _, weight in weights}
 
 
-def use_fastest_dtype(model: nn.Module, asked: Literal["float16"] | None) -> None:
-    """Cast the weights, lazily. Activations and caches take their type from them."""
+def use_fastest_dtype(model: nn.Module, asked: str | None) -> None:
+    """Cast the weights, lazily. `asked` is the `dtype` setting. Activations take the weights' type."""
     # Gemma 3 always overflows float16, and mlx-lm then clips its activations, so no check would see it.
     if asked and not any("gemma3" in type(module).__module__ for module in model.modules()):
         # A 16-bit checkpoint has float32 only where its family needs the precision, as in a router's bias.

@@ -17,8 +17,8 @@ import numpy as np
 
 # The constants were chosen by replaying recorded coding agents: see docs/architecture/scheduling.md.
 _LONGEST = 32  # tokens of a match that count
-# Candidates are narrowed twice, as comparing far back is slow: how far back to compare, and how many to keep.
-_ROUNDS = ((3, 64), (_LONGEST, 8))
+_GLANCE, _SHORTLIST = 3, 64  # comparing far back is slow, so this many tokens first pick this many places
+_CANDIDATES = 8
 _LENGTH_POWER = 4  # a candidate's weight is its match's length to this power, over the root of its distance
 _NEAREST = 100  # tokens added to every distance, so that the last few do not outweigh all others
 # After an edit, a copy goes on near where it broke. So when a match this long breaks, the places just past
@@ -105,16 +105,13 @@ class NgramLookup:
         nearness = (np.where(places < self._start, self._start, len(text)) + _NEAREST - places) ** -0.5
         if resumed:
             nearness[(places >= resumed.start) & (places < resumed.stop)] *= _RESUME_WEIGHT
-        for reach, keep in _ROUNDS:
-            if len(places) > keep or reach == _LONGEST:
-                back = np.arange(-1, -reach - 2, -1)
-                matches = text[places[:, None] + back] == text[back]
-                matches[:, -1] = False
-                lengths = matches.argmin(axis=1)
-                weights = nearness * lengths**_LENGTH_POWER
-                best = weights.argsort()[: -keep - 1 : -1]
-                places, nearness = places[best], nearness[best]
-        return list(map(_Candidate, weights[best].tolist(), places.tolist(), lengths[best].tolist()))
+        if len(places) > _SHORTLIST:
+            best = (nearness * _match_lengths(text, places, _GLANCE) ** _LENGTH_POWER).argsort()[-_SHORTLIST:]
+            places, nearness = places[best], nearness[best]
+        lengths = _match_lengths(text, places, _LONGEST)
+        weights = nearness * lengths**_LENGTH_POWER
+        best = weights.argsort()[: -_CANDIDATES - 1 : -1]
+        return list(map(_Candidate, weights[best].tolist(), places[best].tolist(), lengths[best].tolist()))
 
     def _guess(self, depth: int, least_chance: float) -> deque[Guess]:
         text, end, since = self._text, len(self._text), self._seen - self._broke_at
@@ -141,3 +138,11 @@ class NgramLookup:
             total = agreeing
         del text[end:]
         return guesses
+
+
+def _match_lengths(text: np.ndarray, places: np.ndarray, longest: int) -> np.ndarray:
+    """How many of the tokens before each place equal those at the end of the text."""
+    back = np.arange(-1, -longest - 2, -1)
+    matches = text[places[:, None] + back] == text[back]
+    matches[:, -1] = False
+    return matches.argmin(axis=1)

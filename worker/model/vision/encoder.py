@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator
 from concurrent.futures import Future, wait
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any
 
 import mlx.core as mx
 from mlx.utils import tree_flatten
@@ -29,7 +29,7 @@ class ImageEncoder:
     That may be days after the language model was read, so every read checks that the files are the same.
     """
 
-    def __init__(self, reader: ImageReader, dtype: Literal["float16"] | None = None) -> None:
+    def __init__(self, reader: ImageReader, dtype: str | None = None) -> None:
         self.config, self._reader, self._asked_dtype = reader.processor.config, reader, dtype
         self._tower: Tower | None = None
         self._in_memory = False  # all of the tower's weights have been read

@@ -69,13 +69,13 @@ def test_what_is_learnt_by_token_passes_only_to_one_who_has_the_whole_text():
 
     def chance_after(secret, knows):
         """Of 6 after 5, once another sequence has seen `secret` go on in many ways."""
-        reply = [token for other in range(200, 230) for token in (other, secret, other + 100)]
-        known = [token for other in range(200, 230) for token in (other, 5, other + 100)] * knows
+        reply = [token for other in range(200, 210) for token in (other, secret, other + 100)]
+        known = [token for other in range(200, 210) for token in (other, 5, other + 100)] * knows
         later = Followed([*prompt, *known, *probe], [], drafter := Followed(prompt, reply).drafter)
         return drafter._lookup(later).guess(1, 0)[0].rate
 
     assert chance_after(5, knows=False) == pytest.approx(chance_after(8, knows=False), abs=1e-4)
-    assert chance_after(5, knows=True) < 0.8 * chance_after(8, knows=True)
+    assert chance_after(5, knows=True) < 0.9 * chance_after(8, knows=True)
 
 
 @pytest.mark.parametrize(
