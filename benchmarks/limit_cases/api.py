@@ -196,6 +196,20 @@ _RETRIEVAL = [
         lambda: {"input": [_prose(FULL // 2048)] * 2048},
         "embed",
     ),
+    Case(
+        "a text of 400 kB to embed",
+        "/v1/embeddings",
+        lambda: {"input": _prose(400_000)},
+        "embed",
+        must_answer=True,
+    ),
+    Case("a text to embed that fills the body", "/v1/embeddings", lambda: {"input": _prose(FULL)}, "embed"),
+    Case(
+        "a long query and a long text to rank",
+        "/v1/rerank",
+        lambda: {"query": _prose(FULL // 2), "documents": [_prose(FULL // 2)]},
+        "rerank",
+    ),
     Case("20,480 texts to embed", "/v1/embeddings", lambda: {"input": ["a"] * 20_480}, "embed"),
     Case("a full body of blanks to embed", "/api/embed", lambda: {"input": " " * FULL + "a"}, "embed"),
     Case(

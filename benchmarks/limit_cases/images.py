@@ -10,6 +10,7 @@ from functools import cache
 from typing import Any
 
 import numpy as np
+import pillow_heif
 from PIL import Image
 
 from . import CHAT, Case, chat
@@ -44,6 +45,17 @@ def _photo(size: tuple[int, int]) -> Image.Image:
 
 def _flat(mode: str, format: str, size: tuple[int, int] = _LARGEST, **options: Any) -> Callable[[], bytes]:
     return lambda: _saved(Image.new(mode, size), format, **options)
+
+
+def _heic(bits: int) -> bytes:
+    """As an iPhone saves it: in tiles, and turned by the container."""
+    pillow_heif.options.GRID_TILE_SIZE = 512
+    exif, file, pixels = Image.Exif(), io.BytesIO(), np.asarray(_photo(_PHONE))
+    exif[0x0112] = 6
+    mode, pixels = ("RGB", pixels) if bits == 8 else ("RGB;16", pixels.astype(np.uint16) * 257)
+    settings = {"quality": 30, "exif": exif.tobytes(), "enc_params": {"preset": "ultrafast"}}
+    pillow_heif.encode(mode, _PHONE, pixels.tobytes(), file, **settings)
+    return file.getvalue()
 
 
 def gif_that_disposes() -> bytes:
@@ -84,6 +96,10 @@ CASES = [
         lambda: _saved(_photo(_PHONE), "JPEG", True, progressive=True),
         must_answer=True,
     ),
+    _case("a 48 MP HEIC, turned", lambda: _heic(8), must_answer=True),
+    _case("a 48 MP HEIC of 10 bits, turned", lambda: _heic(10), must_answer=True),
+    _case("a 24 MP AVIF", lambda: _saved(_photo((5712, 4284)), "AVIF", speed=10), must_answer=True),
+    _case("the largest TIFF, transparent", _flat("RGBA", "TIFF", compression="tiff_lzw")),
     _case("a 48 MP PNG, turned", _flat("RGB", "PNG", _PHONE, turned=True), must_answer=True),
     _case("a 12 MP WebP photo", lambda: _saved(_photo((4032, 3024)), "WEBP", method=0), must_answer=True),
     _case("ten 12 MP photos", lambda: _saved(_photo((4032, 3024)), "JPEG", quality=40), 10, must_answer=True),
