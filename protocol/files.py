@@ -22,8 +22,18 @@ def is_image(data: bytes) -> bool:
     return bool(_IMAGE.match(data))
 
 
+def is_heif(data: bytes) -> bool:
+    """The container of HEIC and AVIF."""
+    return data[4:8] == b"ftyp"
+
+
 def is_pdf(data: bytes) -> bool:
     return bool(_PDF.match(data))
+
+
+def start_of(source: str) -> bytes:
+    """Enough of a file in base64 to tell its kind."""
+    return from_base64("".join(source[:128].split())[:32])
 
 
 def from_base64(source: str) -> bytes:

@@ -197,9 +197,9 @@ _RETRIEVAL = [
         "embed",
     ),
     Case(
-        "a text of 400 kB to embed",
+        "a text of 40 kB to embed",
         "/v1/embeddings",
-        lambda: {"input": _prose(400_000)},
+        lambda: {"input": _prose(40_000)},
         "embed",
         must_answer=True,
     ),

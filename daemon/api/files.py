@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from ...protocol.child.process import ChildFailed, ChildProcess
 from ...protocol.errors import Fault, RequestError
-from ...protocol.files import BadFile, from_base64, is_pdf
+from ...protocol.files import BadFile, is_pdf, start_of
 from ...protocol.generation import Chat, Image, Prompt
 from ...protocol.lru_cache import LruCache
 from ..catalog.live import LIVE_CONFIG
@@ -72,7 +72,7 @@ def _as_file(part: str | Image) -> File | None:
     if isinstance(part, File):
         return part
     with suppress(BadFile, NotFetched):
-        if isinstance(part, Image) and is_pdf(from_base64((inline_data(part.source[:512]) or "")[:32])):
+        if isinstance(part, Image) and is_pdf(start_of(inline_data(part.source[:512]) or "")):
             return File(part.source, kind="PDF")
     return None
 

@@ -11,6 +11,7 @@ from ...protocol.files import BadFile
 from ...protocol.generation import Image
 from ...protocol.vision import MAX_IMAGES, TEXT_ONLY, image_note
 
+_MAX_PAGES = 1000  # full pages then come to about a million tokens
 _PAGE_SIDE = 1540  # pixels. A letter page then has 140 to the inch, at which small print is legible
 _STAMP_CHARACTERS = 60  # scanner apps add a line of real text to a page, such as their name or its number
 _LOCKED = (raw.FPDF_ERR_PASSWORD, raw.FPDF_ERR_SECURITY)
@@ -29,6 +30,8 @@ def read_pdf(data: bytes, vision: bool) -> list[str | Image]:
 
 def _pages(document: pdfium.PdfDocument, vision: bool) -> list[str | Image]:
     """Each page's text under its number, and the image of each page that has to be seen."""
+    if len(document) > _MAX_PAGES:
+        raise BadFile(f"it has {len(document)} pages, and the limit is {_MAX_PAGES}. Send fewer of them")
     pages = [_read_page(document, index) for index in range(len(document))]
     scans = sum(is_scan for _, is_scan in pages)
     if scans and not vision and not any(text for text, is_scan in pages if not is_scan):

@@ -45,6 +45,7 @@ def test_only_scanned_pages_are_shown():
         (pdf(SCAN + b" " + lines("Scanned by an app")), "it is a scan"),
         (pdf(lines("Secret"), encrypted=True), "encrypted"),
         (pdf(lines("Cut short"))[:100], "damaged"),
+        (pdf(*[b""] * 1001), "1001 pages, and the limit is 1000"),
         ("café au lait".encode("cp1252"), "text in UTF-8 or UTF-16"),
         (b"PK\3\4\x14\0\0\0", "not a PDF, an image, or text"),
     ],

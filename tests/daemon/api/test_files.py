@@ -1,7 +1,10 @@
 """Files through every dialect. What each kind of file gives is in `test_extraction.py`."""
 
+import asyncio
+
 import pytest
 
+from mlxd.daemon.api import files
 from support.dialects import END, user
 from support.documents import SCAN, b64, file_part, lines, pdf
 
@@ -63,6 +66,12 @@ def test_an_unreadable_file_is_refused_only_in_the_newest_message(echo_server, q
     later = [{"role": "assistant", "content": "No."}, *user("Hi")]
     note = f"[file 'a.pdf' omitted: {message.partition(': ')[2][:-1]}]"
     assert tokens(echo_server, qwen, user([part]) + later) == tokens(echo_server, qwen, user(note) + later)
+
+
+def test_a_file_is_extracted_once():
+    first, again = (asyncio.run(files._contents(b64(REPORT), vision=False)) for _ in range(2))
+    assert again is first and first[1] == "[Page 2]\nCosts fell."
+    files._child.close()
 
 
 def test_a_files_text_counts_towards_the_limit_on_a_prompt(echo_server, qwen):

@@ -8,7 +8,7 @@ import warnings
 from PIL import ExifTags, Image, UnidentifiedImageError
 from PIL.JpegImagePlugin import JpegImageFile
 
-from ....protocol.files import IMAGE_FORMATS, BadFile, from_base64, is_image
+from ....protocol.files import IMAGE_FORMATS, BadFile, from_base64, is_heif, is_image
 
 MAX_PIXELS = 64_000_000
 MAX_SIDE = 65_535  # as in JPEG and GIF. Resizing a longer line of pixels can take gigabytes.
@@ -91,7 +91,7 @@ def _open(source: str) -> Image.Image:
 
 
 def _formats(data: bytes) -> tuple[str, ...]:
-    if data[4:8] != b"ftyp":
+    if not is_heif(data):
         return _FORMATS
     import pillow_heif  # here, so that only a child that needs it loads libheif
 

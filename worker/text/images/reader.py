@@ -15,7 +15,7 @@ import numpy as np
 
 from ....protocol.child.process import ChildFailed, ChildProcess
 from ....protocol.errors import context_overflow
-from ....protocol.files import BadFile
+from ....protocol.files import BadFile, is_heif, start_of
 from ....protocol.generation import Image
 from ....protocol.heap import release_soon
 from ....protocol.lru_cache import LruCache
@@ -25,6 +25,7 @@ from .decoding import Size, decode, read_size
 from .processors import Processor, Tiles
 
 _DECODING_BYTES = 340_000_000  # above what the limits on pixels allow, for what no header shows
+_HEIF_BYTES = 450_000_000  # libheif takes 390 MB for a 48 MP photo with 10 bits a sample
 _DECODING_SECONDS = 10  # several times what the largest ordinary file takes
 _HEADER_SECONDS = 1.5  # a new child also loads its decoders in this time
 _REMEMBERED_IMAGES = 4096
@@ -95,7 +96,8 @@ class ImageReader:
 
     def _decode(self, image: Image, size: Size) -> tuple[bytes, Layout] | str:
         try:
-            layout, tiles = self._pixels(image.source, size)
+            max_bytes = _HEIF_BYTES if is_heif(start_of(image.source)) else _DECODING_BYTES
+            layout, tiles = self._pixels(image.source, size, max_bytes=max_bytes)
         except BadFile as error:
             return str(error)
         except ChildFailed as error:
