@@ -71,7 +71,6 @@ def test_an_unreadable_file_is_refused_only_in_the_newest_message(echo_server, q
 def test_a_file_is_extracted_once():
     first, again = (asyncio.run(files._contents(b64(REPORT), vision=False)) for _ in range(2))
     assert again is first and first[1] == "[Page 2]\nCosts fell."
-    files._child.close()
 
 
 def test_a_files_text_counts_towards_the_limit_on_a_prompt(echo_server, qwen):

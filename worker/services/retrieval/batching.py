@@ -71,8 +71,8 @@ def group(rows: Iterable[QueuedRow], max_rows: Callable[[int], int]) -> list[lis
     width = padding = 0
     for row in sorted(rows, reverse=True):
         padding += width - row.length
-        rows = len(passes[-1]) + 1 if passes else 0
-        if passes and rows <= max_rows(width) and padding <= max(_PASS_TOKENS, _PADDING_SHARE * rows * width):
+        size = len(passes[-1]) + 1 if passes else 0
+        if passes and size <= max_rows(width) and padding <= max(_PASS_TOKENS, _PADDING_SHARE * size * width):
             passes[-1].append(row)
         else:
             passes.append([row])

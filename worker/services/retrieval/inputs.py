@@ -60,7 +60,8 @@ def pair_windows(
     # A whole query is worth more than long windows of the document, until it leaves them little room.
     whole_query = not truncate and query <= 0.75 * room
     sizes = (query, room - query) if whole_query else share_room(query, document, room)
-    return islice(product(*map(_windows, (query, document), sizes)), 1 if truncate else None)
+    pairs = product(_windows(query, sizes[0]), _windows(document, sizes[1]))
+    return islice(pairs, 1 if truncate else None)
 
 
 def tokens_needed(context: int, truncate: bool | None) -> int:

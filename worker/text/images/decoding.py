@@ -104,7 +104,7 @@ def _halved_heif(source: str) -> Image.Image:
     import pillow_heif
 
     heif = pillow_heif.open_heif(from_base64(source), remove_stride=False)
-    pixels, (width, height) = memoryview(heif.data), heif.size
+    pixels, (width, height) = memoryview(heif.data or b""), heif.size
     halved = Image.new(heif.mode, (math.ceil(width / 2), math.ceil(height / 2)))
     for top in range(0, height, _HEIF_ROWS):
         size, rest = (width, min(_HEIF_ROWS, height - top)), pixels[top * heif.stride :]
