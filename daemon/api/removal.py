@@ -8,12 +8,13 @@ from dataclasses import dataclass, field
 from aiohttp import web
 
 from ...protocol.errors import Fault, RequestError
+from ..catalog.discovery import hugging_face_cache
 from ..catalog.live import LIVE_CONFIG, LiveConfig
 from ..config.edit import own_tables
 from ..config.file import ConfigError
 from ..library.child import remove_command
-from ..library.names import hub_name, split_name
-from ..library.stored import StoredModel, downloaded, removable
+from ..library.names import hub_name
+from ..library.stored import StoredModel, removable
 from ..pool import POOL
 from .errors import as_request_error
 from .library import as_request_errors, busy, run_child
@@ -81,15 +82,9 @@ def call_off(request: web.Request, model: str) -> None:
 
 
 def removable_names(live: LiveConfig) -> list[str]:
-    """Those of mlxd's own tables, and those that are served from the Hugging Face cache or lie in it."""
-    catalog, repositories = live.catalog, downloaded()
-    folders = {name: str(folder.resolve()) for name, folder in (catalog.on_disk or {}).items()}
-    folders |= {name: model.load.folder for name, model in catalog.models.items()}
-    stored = (
-        name
-        for name, folder in folders.items()
-        if (repository := repositories.get(split_name(name)[0])) and StoredModel(repository).holds(folder)
-    )
+    """Profiles of mlxd's own, and models in the Hugging Face cache. It touches no disk, as the page polls."""
+    folders = (live.catalog.on_disk or {}).items()
+    stored = (name for name, folder in folders if folder.is_relative_to(hugging_face_cache()))
     return [*stored, *(name for name in own_tables(live.text) if _is_only_a_table(live, name))]
 
 

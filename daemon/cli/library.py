@@ -6,7 +6,8 @@ import click
 
 from ..catalog.builder import build_catalog
 from ..catalog.catalog import Catalog
-from ..config.file import read_config
+from ..config.edit import own_tables, replace_file, with_table
+from ..config.file import read_config, read_text
 from ..config.units import format_size
 from ..home import Home
 from ..library import hub
@@ -87,6 +88,8 @@ def rm(models: tuple[str, ...], yes: bool, api_key: str | None) -> None:
                     daemon.post("/admin/unload", {"model": card["name"]})
         # Once its other variants are deleted, this name stands for the whole repository.
         size = remove(find_stored(name) or stored, home)
+        if name in own_tables(text := read_text(home)):  # it would show as a missing model
+            replace_file(home.config, text, with_table(text, name, None))
         if daemon:
             daemon.post("/admin/rescan", {})
         click.echo(f"Deleted {printable(name)}, {format_size(size)}.")

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import tomlkit
+from tomlkit.exceptions import TOMLKitError
 from tomlkit.items import Table
 
 from .file import ConfigError, key_path
@@ -33,7 +34,10 @@ def written_tables(text: str) -> dict[str, dict[str, Any]]:
 @lru_cache(1)
 def own_tables(text: str) -> frozenset[str]:
     """The tables that mlxd made, less those to which the user has added a key that only the file can set."""
-    tables = tomlkit.parse(text).get("models", {}) if _MARK in text else {}
+    try:
+        tables = tomlkit.parse(text).get("models", {}) if _MARK in text else {}
+    except TOMLKitError:  # it refuses a few layouts that the server's parser reads
+        return frozenset()
     marked = (name for name in tables if isinstance(tables[name], Table))
     marked = (name for name in marked if tables[name].trivia.comment.strip() == _MARK)
     return frozenset(name for name in marked if tables[name].keys() <= {"model", *EDITABLE})
@@ -49,8 +53,8 @@ def with_table(text: str, name: str, keys: dict[str, Any] | None) -> str:
         edited = _appended(text, name, keys or {}) if before is None else _changed(text, name, before, keys)
         # The server's own parser checks the result, as tomlkit can misplace keys in rare layouts.
         if {"models": {}} | tomllib.loads(edited) == wanted:
-            return edited
-    except ValueError:
+            return edited if edited.strip() else _FIRST_LINE
+    except (ValueError, TOMLKitError):
         pass
     raise ConfigError(f"{key_path('models', name)} cannot be written in this file's layout: edit the file")
 

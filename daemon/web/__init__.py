@@ -68,7 +68,7 @@ async def _library(request: web.Request) -> web.Response:
             "removals": {
                 name: {"waiting_for": each.waiting_for, "error": each.error} for name, each in removals
             },
-            "removable": await asyncio.to_thread(removable_names, request.app[LIVE_CONFIG]),
+            "removable": removable_names(request.app[LIVE_CONFIG]),
             "allowed": not why_not_owner(request),
             "suggestions": fitting,
         }

@@ -31,7 +31,7 @@ _ESCAPES = re.compile(r"(?<!\S) (?: \\([*_]) \w[\w ]* \\\1 (?![\w.]\w) | \\\$\d 
 _BACKSLASH = re.compile(r"\\(?:[\\$`\[\]_~]|\*(?!\*))?")  # with the marker that it may be meant to escape
 
 _UNSPACED = "\u0e00-\u0eff\u2e80-\ud7af\uff00-\uffef"  # scripts that put no space around an emphasized word
-_GLOB = re.compile(r"\*\*/(?:[^*\s]*/)?\*+")  # **/*.py, **/build/**
+_GLOB = re.compile(r"""(?<![^\s/"'(=])\*\*/(?:[^*\s]*/)?\*+""")  # **/*.py, **/build/**
 _OPENS = re.compile(
     rf"""  (?<!\w\() (?<!\\\*) (?:                                                       # not f(*args)
                (?<![^\s(\[“‘«—*_~]) [*_] (?=[^\W_]|[^\s!-~]|["(`$]|\[\w+[ \]]|(?<=_)\*)  # not *.py, __init__

@@ -7,7 +7,7 @@ const LOST = "The connection to mlxd was lost. Check that it is running, with `m
 /** What lasts through a reload of this tab. Where the browser blocks storage, it lasts until then. */
 export const tabStorage = (() => {
   try {
-    return Object.assign(sessionStorage, { usable: true });
+    return sessionStorage ?? {};
   } catch {
     return {};
   }

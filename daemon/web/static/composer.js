@@ -1,6 +1,7 @@
 // The box in which a question is written, or an earlier one is edited.
 
 import { isRepeat, relabel } from "./actions.js";
+import { tabStorage } from "./api.js";
 import { attachmentTray } from "./attachments.js";
 import { byId, setText } from "./dom.js";
 
@@ -14,6 +15,7 @@ export function createComposer({ ask, stop, changed }) {
 
   function fill({ text, files }) {
     prompt.value = text;
+    tabStorage.draft = "";
     tray.show(files);
   }
 
@@ -38,6 +40,8 @@ export function createComposer({ ask, stop, changed }) {
     ask(question, at);
   }
 
+  prompt.value = tabStorage.draft ?? "";
+  prompt.oninput = () => (tabStorage.draft = prompt.value);
   cancel.onclick = () => (endEdit(), prompt.focus());
   send.onclick = (click) => {
     if (isRepeat(click)) click.preventDefault();

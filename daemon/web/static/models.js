@@ -86,6 +86,7 @@ function createRow(name, refresh) {
   const parts = element("div");
   const showParts = keyedList(parts, (part) => part.rank, createPartRow);
   const error = element("p", { className: "error" });
+  const notes = element("p", { className: "muted notes" });
   const state = element("span", { className: "badge" });
   const pin = actionButton("Pin", name, () => admin("pin", { model: name, pinned: !model.pinned }));
   const toggle = actionButton("Load", name, () => admin(isUp() ? "unload" : "load", { model: name }));
@@ -93,12 +94,13 @@ function createRow(name, refresh) {
   const settings = actionButton("Settings", `of ${name}`, () => showModelSettings(model, refresh), "quiet for-owner");
   const removal = removalControls(name);
   pin.title = "A pinned model stays in memory";
-  const node = row(name, [details, parts, error, removal.line], [...removal.buttons, settings, clear, pin, toggle], state);
+  const node = row(name, [details, parts, notes, error, removal.line], [...removal.buttons, settings, clear, pin, toggle], state);
   function update(current, library) {
     model = current;
     setText(details, describe(model));
     showParts(model.parts);
-    setText(error, model.error ?? model.info?.warnings.join(". ") ?? "");
+    setText(notes, model.info?.warnings.join("\n") ?? "");
+    setText(error, model.error ?? "");
     clear.hidden = model.state !== "failed";
     settings.hidden = !model.folder;
     removal.update(library);

@@ -50,7 +50,9 @@ def test_ollamas_client_pulls_uses_and_deletes_a_model(server, hub, scripter):
     workers = len(server.workers())
 
     assert "deleted whole" in delete(server, "hf.co/maker/echo:Q4_K_M").text
+    client.create("maker/echo", from_="maker/echo", system="Be brief.")  # its table must go with it
     assert client.delete("maker/echo").status == "success"
+    assert server.get("/health").json()["status"] == "ok"
     assert "maker/echo" not in offered(server)
     assert len(server.workers()) == workers - 1
     assert not list(server.home.parent.rglob("*maker--echo*")) + list(server.home.rglob("*.kv"))

@@ -31,8 +31,10 @@ def saved(page):
 def test_a_conversation_survives_a_reload_and_a_second_tab_until_it_is_deleted(page, server, answered):
     answered(page, "a")
     assert saved(page) == [["**a**"]]
+    page.get_by_label("Message").fill("a draft")
     page.reload()
     expect(page.locator(".reply strong")).to_have_text("a")
+    expect(page.get_by_label("Message")).to_have_value("a draft")
     with page.context.new_page() as other:
         other.goto(server.url)
         unlock(other).get_by_role("button", name="Chats").click()
