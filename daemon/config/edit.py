@@ -10,7 +10,7 @@ from typing import Any
 
 import tomlkit
 from tomlkit.exceptions import TOMLKitError
-from tomlkit.items import Table
+from tomlkit.items import Item, Table
 
 from .file import ConfigError, key_path
 
@@ -60,7 +60,8 @@ def with_table(text: str, name: str, keys: dict[str, Any] | None) -> str:
 
 
 def _appended(text: str, name: str, keys: dict[str, Any]) -> str:
-    table = tomlkit.table().comment(_MARK)
+    table = tomlkit.table()
+    table.comment(_MARK)
     table.update(keys)
     start = (text if text.strip() else _FIRST_LINE).removesuffix("\n") + "\n"
     return start + "\n" * (not start.endswith("\n\n")) + tomlkit.dumps({"models": {name: table}})
@@ -71,8 +72,8 @@ def _changed(text: str, name: str, before: dict[str, Any], keys: dict[str, Any] 
     table, kept = document["models"][name], keys or {}  # pyright: ignore[reportIndexIssue]
     assert isinstance(table, dict)
     for key in before.keys() - kept.keys():
-        if isinstance(table, Table) and (comment := table.item(key).trivia.comment):
-            table.add(tomlkit.comment(comment.removeprefix("#").strip()))
+        if isinstance(table, Table) and isinstance(item := table.item(key), Item) and item.trivia.comment:
+            table.add(tomlkit.comment(item.trivia.comment.removeprefix("#").strip()))
         del table[key]
     table.update({key: value for key, value in kept.items() if before.get(key) != value})
     if keys is None and isinstance(table, Table):

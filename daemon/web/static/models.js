@@ -7,7 +7,7 @@ import { bytes, count, counted, duration, facts, percent } from "./format.js";
 import { removalControls } from "./removal.js";
 import { showModelSettings } from "./settings.js";
 
-const KINDS = { generate: "Chat", embed: "Embeddings", rerank: "Reranker" };
+const KINDS = { generate: "Chat", embed: "Embeddings", rerank: "Reranker", transcribe: "Transcription" };
 const STATES = {
   stopped: ["On disk", "idle"],
   starting: ["Loading", "busy"],

@@ -32,14 +32,16 @@ def configure(server, text):
 
 
 def press(page, name):
+    expect(page.locator("[aria-disabled]")).to_have_count(0)  # a button ignores keys while it is at work
     page.get_by_role("button", name=name, exact=True).press("Enter")
 
 
 def remove(page, name, accept=True):
     """Returns the question that was asked."""
+    # A handler answers, as the key press may not return while the dialog is open.
+    page.once("dialog", lambda dialog: dialog.accept() if accept else dialog.dismiss())
     with page.expect_event("dialog") as asked:
         press(page, f"Remove {name}")
-    (asked.value.accept if accept else asked.value.dismiss)()
     return asked.value.message
 
 
@@ -101,7 +103,6 @@ def test_settings_are_changed_and_a_profile_is_made_and_removed(visit, server, p
     expect(page.get_by_role("button", name="Settings of maker/echo")).to_be_focused()
     assert config.read_text() == written.replace("5", "7")
 
-    expect(page.locator("[aria-disabled]")).to_have_count(0)
     press(page, "Settings of maker/echo")
     page.get_by_label("Thinking").select_option("Off")
     page.get_by_label("new profile").fill("quick")

@@ -4,6 +4,7 @@ import pytest
 from playwright.sync_api import expect
 
 from support.page import say, unlock
+from support.server import wait_until
 
 RECORDS = """(added) => new Promise((resolve) => {
     indexedDB.open("mlxd").onsuccess = ({ target: { result: database } }) => {
@@ -49,6 +50,13 @@ def test_a_conversation_survives_a_reload_and_a_second_tab_until_it_is_deleted(p
     expect(page.get_by_role("heading", name="Chats in this")).to_be_focused()
     assert saved(page) == [["**a**", "**b**"]]
     expect(page.locator("#transcript")).to_be_empty()
+
+
+def test_a_reload_keeps_what_a_running_reply_has_written(page, scripter, slow_model):
+    expect(say(page, scripter().message("on and on"))).to_contain_text("on and on")
+    wait_until(lambda: saved(page) != [[""]])
+    page.reload()
+    expect(page.locator(".reply .markdown")).to_contain_text("on")
 
 
 def test_another_versions_record_is_neither_read_nor_overwritten(page, answered):
