@@ -363,7 +363,7 @@ def names() -> list[str]:
     return sorted({*architectures(), *SPECIAL, *MLX_VLM} - SKIPPED.keys())
 
 
-def build(name: str, folder: Path, family: str = "qwen3", **overrides) -> Path:
+def build(name: str, folder: Path, family="qwen3", template=None, **overrides) -> Path:
     """`overrides` go to the config of the language model."""
     if name in MLX_VLM:
         pytest.importorskip("mlx_vlm", reason="the vlm extra is not installed")
@@ -381,7 +381,7 @@ def build(name: str, folder: Path, family: str = "qwen3", **overrides) -> Path:
         if mx.issubdtype(weight.dtype, mx.floating) and weight.ndim > 1 and "A_log" not in key:
             scale = 0.4 if "conv" in key.rpartition(".")[0][-8:] else 0.1
             weights[key] = mx.random.normal(weight.shape) * scale
-    write_metadata(folder, config, family, VOCABULARY)
+    write_metadata(folder, config, family, VOCABULARY, template)
     mx.save_safetensors(str(folder / "model.safetensors"), weights, {"format": "mlx"})
     return folder
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ...protocol.checkpoint import read_json, text_config
 from ...protocol.commands import Load
+from ..model.hooks.deepseek_template import missing_template
 from ..text.frontend import Frontend
 
 
@@ -41,5 +42,5 @@ class EarlyFrontend:
             Path(load.folder),
             logits_width,
             trust_remote_code=load.trust_remote_code,
-            chat_template=load.chat_template,
+            chat_template=load.chat_template or missing_template(Path(load.folder)),
         )

@@ -5,6 +5,7 @@ import json
 import shutil
 
 import pytest
+from transformers.utils.chat_template_utils import render_jinja_template
 
 from mlxd.daemon.catalog.architectures import why_unsupported
 from mlxd.protocol import extras
@@ -12,7 +13,10 @@ from mlxd.protocol.commands import Load
 from mlxd.protocol.events import Channel
 from mlxd.protocol.generation import Chat, Constraint, Generation, Message, Sampling, Thinking
 from mlxd.worker.model import loading
+from mlxd.worker.model.hooks.deepseek_template import missing_template
+from mlxd.worker.services.describe import describe
 from support import zoo
+from support.checkpoint import Family
 from support.worker import Worker
 
 
@@ -44,3 +48,49 @@ def test_an_untidy_folder_is_served_with_a_budget_and_a_schema_and_its_code_neve
     with pytest.raises(ValueError, match="trust_remote_code"):
         loading.load(Load(str(folder)))
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.fixture(scope="module")
+def deepseek_with_no_template(tmp_path_factory):
+    markers = ("<｜User｜>", "<｜Assistant｜>", "<think>", "</think>", "｜DSML｜")
+    bos, eos = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"
+    folder = zoo.build(
+        "deepseek_v4", tmp_path_factory.mktemp("v4"), Family((bos, eos), markers, (eos,), bos), "x"
+    )
+    settings = json.loads((file := folder / "tokenizer_config.json").read_bytes())
+    file.write_text(json.dumps(settings | {"chat_template": None}), encoding="utf-8")
+    return folder
+
+
+def test_deepseek_v4_with_no_template_thinks_and_calls_tools(deepseek_with_no_template):
+    info = describe(Load(str(deepseek_with_no_template)))
+    assert info.thinking and "DSML" in info.format["call"] and "max" in info.format["efforts"]
+
+
+@pytest.mark.parametrize("thinking", [False, True])
+@pytest.mark.parametrize("with_tools", [False, True])
+def test_deepseek_v4s_template_writes_what_its_own_code_does(deepseek_with_no_template, thinking, with_tools):
+    from mlx_vlm.models.deepseek_v4.encoding_dsv4 import encode_messages
+
+    tools = [
+        {"type": "function", "function": {"name": name, "description": "é<"}} for name in "fg"
+    ] * with_tools
+
+    def conversation(spell):
+        calls = [{"function": {"name": "f", "arguments": spell(each)}} for each in ({"a": "x", "b": [1]}, {})]
+        return [
+            {"role": "system", "content": "Be brief.", "tools": tools},
+            {"role": "user", "content": "Hi"},
+            {"role": "assistant", "content": "So.", "reasoning_content": "Hm", "tool_calls": calls},
+            *({"role": role, "content": "Yes"} for role in ("tool", "tool", "user")),
+        ]
+
+    expected = encode_messages(
+        conversation(json.dumps), "thinking" if thinking else "chat", reasoning_effort="max"
+    )
+    variables = {"tools": tools, "enable_thinking": thinking, "reasoning_effort": "max"}
+    template = missing_template(deepseek_with_no_template)
+    (text,), _ = render_jinja_template(
+        [conversation(dict)], chat_template=template, add_generation_prompt=True, **variables
+    )
+    assert text == expected
