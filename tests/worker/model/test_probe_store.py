@@ -8,6 +8,11 @@ from mlxd.worker.model.network import Network
 from support.worker import Worker, raw
 
 
+def records(checks):
+    """Warnings and timings lie beside them, in files with a suffix."""
+    return [file for file in checks.iterdir() if not file.suffix]
+
+
 def serve(folder, checks, **settings):
     with Worker(folder, checks_folder=str(checks), **settings) as worker:
         spec, outcomes = worker.service.model.spec, [worker.submit(raw([5] * size, 6)) for size in (3, 20)]
@@ -18,7 +23,7 @@ def serve(folder, checks, **settings):
 @pytest.mark.parametrize(("kind", "settings"), [("full", {"kv_bits": 8}), ("window", {}), ("recurrent", {})])
 def test_a_load_that_skips_the_checks_gives_the_same_model(tiny_model, tmp_path, kind, settings):
     checked = serve(tiny_model(kind), tmp_path, **settings)
-    (record,) = tmp_path.iterdir()
+    (record,) = records(tmp_path)
     written = record.stat().st_mtime_ns
     assert serve(tiny_model(kind), tmp_path, **settings) == checked
     assert record.stat().st_mtime_ns == written
@@ -28,13 +33,11 @@ def test_other_weights_a_damaged_record_and_a_failed_check_are_checked_again(tin
     serve(tiny_model("opaque"), tmp_path)
     serve(tiny_model("mamba"), tmp_path)  # it cannot undo a draft
     checked = serve(tiny_model("full"), tmp_path)
-    for warnings in tmp_path.glob("*-warnings.json"):
-        warnings.unlink()
-    (record,) = tmp_path.iterdir()
+    (record,) = records(tmp_path)
     record.write_text(record.read_text().replace('["norm",', '["nors",'))
     assert serve(tiny_model("full"), tmp_path) == checked
     serve(tiny_model("full", seed=1), tmp_path)
-    assert len(list(tmp_path.iterdir())) == 2
+    assert len(records(tmp_path)) == 2
 
 
 def test_a_copy_of_a_checked_model_runs_no_pass_while_it_loads(tiny_model, tmp_path, monkeypatch):
