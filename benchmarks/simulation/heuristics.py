@@ -74,31 +74,25 @@ def reply_beside_a_prompt(seed: int) -> float:
     return seconds_for(mac, [mac.text(20) for _ in range(8)], 20)
 
 
-def gap_after_a_stall(seed: int) -> float:
-    """The longest gap of two streams that cannot share a pass, after a step stalled for 5 s"""
-    mac = Mac(_EXPERTS, seed=seed, lacks=["can_batch"]).warm_up()
-    streams = [start_stream(mac, 50) for _ in range(2)]
-    mac.runner.stall = 5
-    mac.run_until(lambda: not mac.runner.stall)
-    for stream in streams:
-        stream.times = [mac.runner.now]
-    mac.run_until(lambda: all(len(stream.times) > 9 for stream in streams))
-    return max(stream.longest_gap for stream in streams)
-
-
 def chats_beside_a_long_stream(seed: int) -> float:
-    """15 short chats beside a first stream of 13,000 tokens, on `tiny` with 25% noise"""
-    return scenarios.chats_beside_a_long_stream(on_curve("tiny"), 13_000, seed, noise=0.25)
+    """15 short chats beside a stream of 30,000 tokens, on `experts`"""
+    return scenarios.chats_beside_a_long_stream(_EXPERTS, 30_000, seed)
+
+
+def padded_chats(seed: int) -> float:
+    """15 short chats beside a first padded stream of 13,000 tokens, on `tiny` with 25% noise"""
+    settings = {"noise": 0.25, "lacks": ["can_group"]}
+    return scenarios.chats_beside_a_long_stream(on_curve("tiny"), 13_000, seed, **settings)
 
 
 def streams_past_a_step(seed: int) -> float:
-    """Eight streams on `step`, where two rows cost more than two passes"""
-    return scenarios.streams_after_a_pair(on_curve("step"), seed)
+    """Eight padded streams on `step`, where two rows cost more than two passes"""
+    return scenarios.streams_after_a_pair(on_curve("step"), seed, lacks=["can_group"])
 
 
 def churn(seed: int) -> float:
-    """20 short requests, one by one beside three streams of 6,000 tokens, on `experts`"""
-    mac = Mac(_EXPERTS, seed=seed).warm_up()
+    """20 short requests, one by one beside three padded streams of 6,000 tokens, on `experts`"""
+    mac = Mac(_EXPERTS, seed=seed, lacks=["can_group"]).warm_up()
     for _ in range(3):
         start_stream(mac, 6000)
     return sum(mac.ask(mac.text(50), 8).seconds for _ in range(20))
@@ -188,8 +182,8 @@ def drafts_on_a_changed_curve(seed: int) -> float:
     return mac.ask(mac.text(100), 1000).seconds
 
 
-def _no_spare(host: object, sequences: list[object], capacity: int) -> tuple[int, int]:
-    return len(sequences), capacity
+def _no_spare(host: object, group: tuple[object, int, int]) -> tuple[int, int]:
+    return group[1:]
 
 
 @dataclass(frozen=True)
@@ -238,15 +232,12 @@ HEURISTICS = {
     "stream-share": Heuristic(
         "More than one step between chunks", "scheduler.time_sharing._STREAM_SHARE", 0, reply_beside_a_prompt
     ),
-    "charge-limit": Heuristic(
-        "The limit on a step's charge", "scheduler.time_sharing._LONGEST_CHARGE", math.inf, gap_after_a_stall
+    "spare-slots": Heuristic("Spare rows in a group", "cache_manager.groups._with_spare", _no_spare, churn),
+    "groups": Heuristic(
+        "Groups of like length", "cache_manager.groups._MOST_PADDING", math.inf, chats_beside_a_long_stream
     ),
-    "spare-slots": Heuristic("Spare rows in a batch", "cache_manager.batches._with_spare", _no_spare, churn),
     "merge-doubt": Heuristic(
-        "The standard error in a padded merge",
-        "scheduler.costs._MOSTLY_PADDING",
-        math.inf,
-        chats_beside_a_long_stream,
+        "The standard error in a padded merge", "scheduler.costs._MOSTLY_PADDING", math.inf, padded_chats
     ),
     "merge-floor": Heuristic(
         "A merge's least saving", "scheduler.costs._LEAST_SAVING", -math.inf, streams_past_a_step

@@ -107,7 +107,9 @@ class Architecture:
         )
         share = 4 * self.heads * self.head_size * layers / footprint.weight_bytes
         cold_pass = 3 * self.curve.seconds(1, 1, 0)
-        return ModelSpec(footprint, self.context, cold_pass, share, drafters=drafters)
+        return ModelSpec(
+            footprint, self.context, cold_pass, share, can_group=not self.expanded, drafters=drafters
+        )
 
     def workspace(self, rows: int, width: int, context: int, sampled: int) -> int:
         """What a pass really takes."""

@@ -44,8 +44,11 @@ def next_token(digest: int, noise_stream: int, mask: bytes | None = None) -> int
 @dataclass
 class _Batch:
     rows: list[list[int]]  # the digest after each token
-    slots: int
-    capacity: int
+    groups: list[tuple[int, int, int]]  # each one's rows, slots and capacity
+
+    def locate(self, row: int) -> tuple[int, int]:
+        """The row's group, and its place there."""
+        return [(index, at) for index, (count, _, _) in enumerate(self.groups) for at in range(count)][row]
 
 
 class SimulatedRunner:
@@ -90,7 +93,7 @@ class SimulatedRunner:
         self.now = max(self.now, self._jobs[0][0])
 
     def _bytes(self, batch: _Batch) -> int:
-        return batch.slots * self._footprint.row_bytes(batch.capacity)
+        return sum(slots * self._footprint.row_bytes(capacity) for _, slots, capacity in batch.groups)
 
     def _allocate(self, transient: int) -> None:
         assert self.used + transient <= self.budget, f"{self.used + transient - self.budget} bytes over"
@@ -129,7 +132,7 @@ class SimulatedRunner:
         assert len(row) == op.length and bool(op.snapshot) == bool(row and self._footprint.needs_snapshots)
         assert not op.snapshot or self.entries[op.snapshot] == [op.length, row[-1]]
         self._evict(ops.Evict(op.spans if op.move else []), result)
-        self.batches[op.batch] = _Batch([row], 1, op.capacity)
+        self.batches[op.batch] = _Batch([row], [(1, 1, op.capacity)])
         self._allocate(op.move * op.capacity * self._footprint.largest_layer_token_bytes)
         self._copy(self._footprint.row_bytes(op.capacity), result)
 
@@ -148,18 +151,31 @@ class SimulatedRunner:
         self._copy(self._entry_bytes - before, result)
 
     def _regroup(self, op: ops.Regroup, result: Result) -> None:
-        host, footprint = self.batches[op.batch], self._footprint
-        in_place = (host.slots, host.capacity) == (op.slots, op.capacity)
-        rows = [self.batches[batch].rows[row] for batch, row in op.rows]
-        moved = [row for at, row in enumerate(rows) if not in_place or op.rows[at] != (op.batch, at)]
-        new = _Batch(rows, op.slots, op.capacity)
-        assert len(rows) <= op.slots and max(map(len, rows)) <= op.capacity
-        self._allocate(0 if op.by_layer or in_place else len(rows) * footprint.row_bytes(op.capacity))
-        for batch, _ in op.rows:
-            self.batches.pop(batch, None)
+        footprint, new, fresh = self._footprint, _Batch([], []), []
+        places = [
+            [(batch, *self.batches[batch].locate(row)) for batch, row in each.rows] for each in op.groups
+        ]
+        for group, own in zip(op.groups, places, strict=True):
+            rows, kept = [self.batches[batch].rows[row] for batch, row in group.rows], ()
+            assert len(rows) <= group.slots and max(map(len, rows)) <= group.capacity
+            if group.host is None:
+                fresh.append(group)
+            else:
+                batch, index = kept = own[group.host][:2]
+                assert self.batches[batch].groups[index][1:] == (group.slots, group.capacity)
+                assert all(place[:2] != kept for others in places if others is not own for place in others)
+            moved = [row for at, row in enumerate(rows) if own[at] != (*kept, at)]
+            self._copy(sum(map(len, moved)) * footprint.token_bytes, result)
+            new.rows += rows
+            new.groups.append((len(rows), group.slots, group.capacity))
+        whole = sum(len(group.rows) * footprint.row_bytes(group.capacity) for group in fresh)
+        self._allocate(0 if op.by_layer else whole)
+        for batch in op.batches:
+            del self.batches[batch]
         self.batches[op.batch] = new
-        self._allocate(op.slots * op.capacity * footprint.largest_layer_token_bytes * (not in_place))
-        self._copy(sum(map(len, moved)) * footprint.token_bytes, result)
+        self._allocate(
+            sum(each.slots * each.capacity for each in fresh) * footprint.largest_layer_token_bytes
+        )
 
     def _free(self, op: ops.Free, _: Result) -> None:
         del self.batches[op.batch]
@@ -237,8 +253,12 @@ class SimulatedRunner:
 
     def _run(self, batch: int, inputs: list[list[int]], tentative: bool, result: Result) -> None:
         rows, width = self.batches[batch].rows, max(map(len, inputs))
-        self._starts, context = list(map(len, rows)), max(map(len, rows)) + width
-        assert len(inputs) == len(rows) and context <= self.batches[batch].capacity
+        self._starts, padded = list(map(len, rows)), []
+        for count, _, capacity in self.batches[batch].groups:
+            padded += [max(self._starts[len(padded) :][:count]) + width] * count
+            assert padded[-1] <= capacity
+        assert len(inputs) == len(rows) == len(padded)
+        context = sum(padded) // len(rows)
         self._logits = []
         for row, tokens in zip(rows, inputs, strict=True):
             row += (digests := extend(row[-1] if row else 0, tokens))

@@ -68,15 +68,15 @@ def seconds_for(mac: Mac, prompts: list[list[int]], max_tokens: int) -> float:
 
 
 def chats_beside_a_long_stream(model: Architecture, tokens: int, seed: int = 0, **settings: Any) -> float:
-    """The seconds that 15 short chats take. Sharing the stream's passes would pad them to its context."""
+    """The seconds that 15 short chats take."""
     mac = Mac(model, seed=seed, **settings)
     start_stream(mac, tokens)
     return seconds_for(mac, [mac.text(40) for _ in range(15)], 60)
 
 
-def streams_after_a_pair(model: Architecture, seed: int = 0) -> float:
+def streams_after_a_pair(model: Architecture, seed: int = 0, **settings: Any) -> float:
     """The seconds that 200 tokens take beside seven streams, once a pass of two rows has been timed."""
-    mac = Mac(model, seed=seed).warm_up()
+    mac = Mac(model, seed=seed, **settings).warm_up()
     for _ in range(3):
         mac.ask(mac.text(100), 60)
         seconds_for(mac, [mac.text(100), mac.text(100)], 60)

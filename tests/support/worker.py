@@ -12,7 +12,7 @@ from mlxd.protocol.events import Channel, Delta, Failed, Finished, Logprob, Prog
 from mlxd.protocol.generation import Generation, RawTokens, Sampling
 from mlxd.worker.engine.runner.entry_file import entry_bytes
 from mlxd.worker.model.device import ON_GPU
-from mlxd.worker.plan.ops import TOWER_KEY, features_key
+from mlxd.worker.plan.ops import TOWER_KEY, RowGroup, features_key
 from mlxd.worker.runtime.link import Link
 from mlxd.worker.services.generation import GenerationService
 
@@ -21,6 +21,12 @@ from .tiny import FIRST_MARKER, VOCABULARY
 # A GPU frees what a command buffer used only when it ends, and that is more than a tiny model's budget.
 IN_FLIGHT = 40 << 20 if ON_GPU else 0
 _STUCK_SECONDS = 120
+
+
+def join(batches):
+    """Move each of these caches' one row into the first, as one padded group."""
+    group = RowGroup([(batch, 0) for batch in range(len(batches))], len(batches), 128)
+    batches[0].regroup(dict(enumerate(batches)), [group], by_layer=False)
 
 
 def random_tokens(rng: random.Random, count: int) -> list[int]:

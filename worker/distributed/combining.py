@@ -16,7 +16,7 @@ from ..plan.ops import DiskReport, EntryKey
 from ..plan.spec import ModelSpec
 
 _TYPICAL_ROW = 8192  # tokens
-_ABILITIES = ("can_batch", "can_undo", "can_rewind", "can_select", "can_save")
+_ABILITIES = ("can_batch", "can_group", "can_undo", "can_rewind", "can_select", "can_save")
 
 
 def scale_of(own: Footprint, leader: Footprint) -> float:

@@ -11,6 +11,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from ..plan.ops import RowGroup
 from .hooks.caches import flatten, native_caches
 from .hooks.guard import require_same
 from .kv.batch import BatchCache, Stack
@@ -59,7 +60,10 @@ def find_final_norm(network: Network, expected: mx.array) -> str:
 
 
 def check_batching(
-    network: Network, expected: mx.array, before_pass: Callable[[list[bool]], None] = lambda compared: None
+    network: Network,
+    expected: mx.array,
+    before_pass: Callable[[list[bool]], None] = lambda compared: None,
+    grouped: bool = False,
 ) -> None:
     """`before_pass` is told which of the pass's rows is the one that is compared."""
     # Three rows, as a mask that is wrongly broadcast over heads can pass for one of two or four.
@@ -68,11 +72,23 @@ def check_batching(
     for tokens, batch in zip(prompts, batches, strict=True):
         before_pass([tokens is PASSES[0]])
         network.prefill([tokens], batch.stacks[0])
-    batches[0].regroup([(batch, 0) for batch in batches], len(prompts) + 1, _CAPACITY, by_layer=True)
+    rows = [(batch, 0) for batch in range(len(batches))]
+    groups = [
+        RowGroup(each, len(each) + 1, _CAPACITY) for each in ([rows[:1], rows[1:]] if grouped else [rows])
+    ]
+    batches[0].regroup(dict(enumerate(batches)), groups, by_layer=True)
     before_pass([False, True, False])
     stack = batches[0].stacks[0]
     logits = [network.prefill([[1] * len(own), own, [2] * len(own)], stack)[1] for own in PASSES[1:]]
     _compare(network, mx.concatenate(logits), expected[1:], "its results change in a batch")
+
+
+def can_group(network: Network, expected: mx.array) -> bool:
+    """It is no fault if not: latent and sparse attention read their keys, as a model's own code may."""
+    with suppress(Exception):
+        check_batching(network, expected, grouped=True)
+        return True
+    return False
 
 
 def check_undo(network: Network, expected: mx.array) -> None:

@@ -78,6 +78,7 @@ def measure(network: Network, config: dict[str, Any]) -> ModelSpec:
         pass_seconds,
         attention_share=4 * heads * sum(layer.key_width for layer in full) / footprint.weight_bytes,
         can_batch=network.abilities.can_batch,
+        can_group=network.abilities.can_group,
         can_undo=network.abilities.can_undo,
         can_select=network.abilities.final_norm is not None,
         can_rewind=network.abilities.can_rewind,

@@ -26,6 +26,7 @@ class Abilities(NamedTuple):
     can_undo: bool = False  # a pass may keep only some of its tokens
     can_rewind: bool = False  # a pass may keep none of its tokens
     can_save: bool = False  # a row can be restored from its spans and its snapshot
+    can_group: bool = False  # rows that share a pass may keep their keys in groups (`kv/grouped.py`)
 
 
 class PassObserver(ABC):

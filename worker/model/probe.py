@@ -37,7 +37,7 @@ def build_network(
         network = opaque_network(parts, width, _on_miniature(parts, _check_opaque))
     spec = measure(network, config)
     # A failure may be chance, and its cause belongs in the log of every load, so it is not remembered.
-    if abilities and all(abilities):
+    if abilities and all(abilities._replace(can_group=True)):
         store.write(ProbeResult(abilities, spec))
     return network, spec
 
@@ -74,12 +74,14 @@ def _check(parts: ModelParts) -> Abilities | None:
         checks.check_fresh_state(network)
         passes = partial(_passes, network, expected)
         can_undo = passes(checks.check_undo, "drafts in a batch or from a network, and padded prompts")
+        can_batch = passes(checks.check_batching, "shared passes")
         return Abilities(
             _final_norm(network, expected),
-            passes(checks.check_batching, "shared passes"),
+            can_batch,
             can_undo,
             can_undo or passes(checks.check_rewind, "drafts"),
             can_save=True,
+            can_group=can_batch and checks.can_group(network, expected),
         )
     return None
 

@@ -78,14 +78,25 @@ class Save(_Op):
     move: bool  # free the batch as it is copied
 
 
+class RowGroup(Struct, array_like=True):
+    """Rows whose keys and values share buffers, each a rectangle of slots by capacity."""
+
+    rows: list[tuple[int, int]]  # a batch, and a row of it
+    slots: int
+    capacity: int
+    host: int | None = None  # one of `rows`, whose group's buffers this one takes over
+
+
 class Regroup(_Op):
     """Have a batch hold exactly these rows. Any other batch that one comes from is freed."""
 
     batch: int
-    rows: list[tuple[int, int]]  # a batch, and a row of it
-    slots: int
-    capacity: int
+    groups: list[RowGroup]
     by_layer: bool  # memory allows a second copy of one layer only
+
+    @property
+    def batches(self) -> set[int]:
+        return {batch for group in self.groups for batch, _ in group.rows}
 
 
 class Free(_Op):

@@ -42,6 +42,7 @@ class ModelSpec:
     pass_seconds: float  # of the smallest pass
     attention_share: float  # what a token of context adds to a token's arithmetic, as a fraction
     can_batch: bool = True  # rows may share a pass
+    can_group: bool = True  # and keep their keys in groups of like length, so none is padded to the longest
     can_undo: bool = True  # a row may keep fewer tokens than a pass is wide: drafts and padding
     can_rewind: bool = True  # a row that is alone may keep none of a pass, which also allows drafts
     can_select: bool = True  # a wide pass can compute the logits of its last tokens alone

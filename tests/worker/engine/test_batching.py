@@ -20,6 +20,7 @@ def test_greedy_replies_equal_the_plain_loop_alone_and_in_a_staggered_batch(tiny
     limits = [20, 5, 17, 9, 20, 13]
     with Worker(folder, prefix_cache=False) as worker:
         assert worker.service.model.network.opaque == (kind == "opaque")
+        assert worker.service.model.spec.can_group == (kind not in ("opaque", "latent"))
         alone = worker.run(raw(prompts[3], 20))
         batched = worker.run_staggered([raw(*each) for each in zip(prompts, limits, strict=True)], rng)
     for outcome, reply, limit in [(alone, expected[3], 20), *zip(batched, expected, limits, strict=True)]:
@@ -59,6 +60,25 @@ def test_a_window_stays_right_through_compactions_and_wide_chunks(tiny_model):
     with Worker(folder) as worker:
         outcomes = worker.run_staggered([raw(prompt, 150) for prompt in prompts], rng)
     assert [outcome.tokens for outcome in outcomes] == tiny.plain_greedy(folder, prompts, 150)
+
+
+@pytest.mark.parametrize("kind", ["full", "shared-window", "recurrent"])
+def test_rows_of_unlike_length_share_passes_and_take_only_their_own_memory(tiny_model, kind):
+    folder, rng = tiny_model(kind), random.Random(7)
+    prompts = [random_tokens(rng, length) for length in (900, 5, 30, 9)]
+    with Worker(folder, prefix_cache=False) as worker:
+        outcomes = [worker.submit(raw(prompt, 30)) for prompt in prompts]
+        while min(len(outcome.tokens) for outcome in outcomes) < 4:
+            worker.step()
+        (cache,) = worker.engine.executor.runner.caches.values()
+        held = sum(array.nbytes for array in cache.arrays())
+        assert (
+            held
+            <= worker.ledger.live
+            == worker.footprint.row_bytes(1024) + 4 * worker.footprint.row_bytes(128)
+        )
+        worker.drain()
+    assert [outcome.tokens for outcome in outcomes] == tiny.plain_greedy(folder, prompts, 30)
 
 
 def test_each_request_keeps_its_own_settings_and_seed_in_any_batch(tiny_model):

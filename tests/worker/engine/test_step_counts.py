@@ -8,7 +8,7 @@ import step_counts
 
 from mlxd.worker.model.kv.batch import Stack
 from mlxd.worker.model.kv.recurrent import RecurrentState
-from mlxd.worker.plan.ops import Regroup, Restore
+from mlxd.worker.plan.ops import Regroup, Restore, RowGroup
 from support.worker import IN_FLIGHT, Worker
 
 
@@ -40,7 +40,9 @@ def test_rows_that_are_restored_and_joined_at_once_do_not_take_their_memory_twic
         runner = worker.service.engine.executor.runner
         plan = [Restore(batch, 0, 768, [], None, move=False) for batch in range(4)]
         with step_counts.counting() as counts:
-            runner.execute([*plan, Regroup(0, [(batch, 0) for batch in range(4)], 4, 768, by_layer=False)])
+            runner.execute(
+                [*plan, Regroup(0, [RowGroup([(batch, 0) for batch in range(4)], 4, 768)], by_layer=False)]
+            )
         assert counts.waits == 1
         assert counts.allocated < 1.4 * 4 * 768 * worker.footprint.token_bytes + IN_FLIGHT
 

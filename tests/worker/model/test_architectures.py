@@ -11,7 +11,7 @@ from mlxd.protocol.commands import Load
 from mlxd.worker.model import loading
 from mlxd.worker.model.network import padded
 from support import tiny
-from support.worker import Worker, random_tokens, raw
+from support.worker import Worker, join, random_tokens, raw
 
 ROPE = {"rope_theta": 10000.0, "max_position_embeddings": 512}
 MAMBA2 = {"mamba_d_ssm": 64, "mamba_n_heads": 2, "mamba_d_head": 32, "mamba_d_state": 32}
@@ -47,7 +47,7 @@ def test_what_the_probe_allows_gives_the_models_own_logits(tmp_path, config, can
     batches = [network.scratch_cache(0) for _ in rows]
     for row, batch in zip(rows, batches, strict=True):
         network.prefill([row], batch.stacks[0])
-    batches[0].regroup([(batch, 0) for batch in batches], len(rows), 128, by_layer=False)
+    join(batches)
     (stack,) = batches[0].stacks
     if can_undo:
         network.forward(padded([[1, 2, 3]] * len(rows)), stack, tentative=True)

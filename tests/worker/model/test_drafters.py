@@ -18,7 +18,7 @@ from mlxd.worker.model.measure import nbytes
 from mlxd.worker.plan.budget import budget_for
 from support import drafters, tiny
 from support.server import MLXD, Server, wait_until
-from support.worker import Worker, random_tokens, raw
+from support.worker import Worker, join, random_tokens, raw
 
 CLUSTERS = {"use_ordered_embeddings": True, "num_centroids": 16, "centroid_intermediate_top_k": 4}
 
@@ -51,7 +51,7 @@ def test_a_row_drafts_the_same_after_sharing_undoing_and_resuming(tiny_model, tm
         network.prefill([row[:-1]], whole.stacks[0])
         network.prefill([row[:4]], part.stacks[0])
     batch = shared[0]
-    batch.regroup([(each, 0) for each in shared], 2, 128, by_layer=False)
+    join(shared)
     network.prefill([rows[0][4:-3], rows[1][4:-2]], batch.stacks[0])
     draft_logits(drafter, [[5], [6]], batch)
     network.forward(mx.array([[*rows[0][-3:-1], 1], [rows[1][-2], 2, 3]]), batch.stacks[0], tentative=True)

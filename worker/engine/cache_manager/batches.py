@@ -1,24 +1,19 @@
-"""The caches of running sequences, which are allocated by batch.
-
-A batch's caches are a rectangle of slots by capacity. Where memory is ample it has spare slots and capacity,
-so that sequences join, leave and grow without a copy of the others. It gives them up when memory is short.
-"""
+"""The caches of running sequences, which are allocated by batch."""
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from itertools import count
+from operator import is_not
 
 from ...plan.budget import least_workspace
-from ...plan.footprint import MAX_PASS_WIDTH, Footprint, capacity_for
-from ...plan.ops import Free, Plan, Regroup, Restore
+from ...plan.footprint import capacity_for
+from ...plan.ops import Free, Plan, Regroup, Restore, RowGroup
 from ...plan.spans import position_shift
+from ...plan.spec import ModelSpec
 from ..sequence import Sequence
+from .groups import Group, lay_out, needed_capacity, tight_groups
 from .index import Match
 from .ledger import Ledger, Tier
-
-_SPARE_SLOTS = 0.25  # of the rows. Without spare slots, requests that come and go take 17% longer
-_SPARE_CAPACITY = 0.125  # of the length. Growing by a share keeps the copying linear in a reply's length
-_MOST_WASTE = 3  # a rectangle this many times too large shrinks. At 2, halving and doubling would alternate
 
 
 @dataclass(eq=False)
@@ -27,12 +22,17 @@ class Batch:
 
     id: int
     sequences: list[Sequence]
-    slots: int
-    capacity: int  # tokens in each slot
+    groups: list[Group]  # the same sequences, in the same order
+
+    @property
+    def capacity(self) -> int:
+        return max(group.capacity for group in self.groups)
 
     @property
     def context(self) -> int:
-        return max([sequence.num_computed for sequence in self.sequences])
+        """The mean of the rows, each padded to the longest in its group."""
+        padded = (len(rows) * max([each.num_computed for each in rows]) for rows, _, _ in self.groups)
+        return sum(padded) // len(self.sequences)
 
     @property
     def prefilling(self) -> bool:
@@ -45,16 +45,7 @@ class Batch:
 
     @property
     def outgrown(self) -> bool:
-        return needed_capacity(self.sequences) > self.capacity
-
-
-def needed_capacity(sequences: list[Sequence]) -> int:
-    return capacity_for(max([len(sequence.tokens) for sequence in sequences]))
-
-
-def roomy_capacity(sequences: list[Sequence]) -> int:
-    needed, longest = needed_capacity(sequences), max(each.request.max_length for each in sequences)
-    return max(needed, capacity_for(min(longest, int(needed * (1 + _SPARE_CAPACITY)) - MAX_PASS_WIDTH - 1)))
+        return any(needed_capacity(group.sequences) > group.capacity for group in self.groups)
 
 
 def image_bytes(sequences: Iterable[Sequence]) -> int:
@@ -64,9 +55,11 @@ def image_bytes(sequences: Iterable[Sequence]) -> int:
 
 
 class Batches:
-    def __init__(self, footprint: Footprint, ledger: Ledger) -> None:
+    def __init__(self, spec: ModelSpec, ledger: Ledger) -> None:
         self.all: list[Batch] = []
-        self._footprint, self._ledger = footprint, ledger
+        self._footprint, self._ledger = spec.footprint, ledger
+        # Windows and recurrent state stop growing, so a model with only those has little padding to avoid.
+        self._can_group = spec.can_group and spec.footprint.token_bytes > 0
         self._ids = count()
 
     @property
@@ -76,28 +69,30 @@ class Batches:
     @property
     def least_workspace(self) -> int:
         """The workspace without which some batch could not go on."""
-        shapes = {(batch.slots, batch.capacity) for batch in self.all}
-        return max((least_workspace(self._footprint, *shape) for shape in shapes), default=0)
+        return max((self._workspace(batch.groups) for batch in self.all), default=0)
 
     def least_bytes(self, without: Collection[Sequence]) -> int:
         """What the other sequences need for their next step, with nothing spare."""
         staying = ([s for s in batch.sequences if s not in without] for batch in self.all)
-        shapes = [(len(sequences), needed_capacity(sequences)) for sequences in staying if sequences]
-        workspace = max((least_workspace(self._footprint, *shape) for shape in shapes), default=0)
+        layouts = [tight_groups(sequences, self._can_group) for sequences in staying]
+        workspace = max(map(self._workspace, layouts), default=0)
         workspace += image_bytes(sequence for sequence in self.sequences if sequence not in without)
-        return workspace + sum(rows * self._footprint.row_bytes(capacity) for rows, capacity in shapes)
+        return workspace + sum(map(self._nbytes, layouts))
 
-    def _nbytes(self, batch: Batch) -> int:
-        return batch.slots * self._footprint.row_bytes(batch.capacity)
+    def _nbytes(self, groups: list[Group]) -> int:
+        return sum(slots * self._footprint.row_bytes(capacity) for _, slots, capacity in groups)
+
+    def _workspace(self, groups: list[Group]) -> int:
+        return sum(least_workspace(self._footprint, slots, capacity) for _, slots, capacity in groups)
 
     def restore(self, plan: Plan, sequence: Sequence, match: Match, capacity: int, move: bool) -> None:
         """Start a sequence in a batch of its own. The caller has made room."""
-        batch = Batch(next(self._ids), [sequence], 1, capacity)
+        batch = Batch(next(self._ids), [sequence], [Group([sequence], 1, capacity)])
         spans, snapshot = [entry.key for entry in match.spans], match.snapshot and match.snapshot.key
         shift = position_shift(sequence.request.images.spans, match.length)
         plan.append(Restore(batch.id, match.length, capacity, spans, snapshot, move, shift))
         self._ledger.release(match.spans if move else [])
-        self._ledger.charge(self._nbytes(batch))
+        self._ledger.charge(self._nbytes(batch.groups))
         sequence.num_computed = sequence.num_draft_computed = match.length
         sequence.num_carried = 0
         self.all.append(batch)
@@ -109,7 +104,7 @@ class Batches:
 
     def forget(self, batch: Batch) -> None:
         """Stop counting a batch that the plan takes apart."""
-        self._ledger.charge(-self._nbytes(batch))
+        self._ledger.charge(-self._nbytes(batch.groups))
         self.all.remove(batch)
 
     def resize(self, plan: Plan, leaving: Collection[Sequence]) -> None:
@@ -117,8 +112,8 @@ class Batches:
         resizing = []
         for batch in self.all:
             staying = [sequence for sequence in batch.sequences if sequence not in leaving]
-            nbytes = len(staying) * self._footprint.row_bytes(needed_capacity(staying))
-            resizing.append((nbytes - self._nbytes(batch), batch, staying))
+            nbytes = self._nbytes(tight_groups(staying, self._can_group))
+            resizing.append((nbytes - self._nbytes(batch.groups), batch, staying))
         # One batch's spare slots must not take the memory that the next one needs to grow.
         spare = self._ledger.room >= 2 * (sum(max(0, more) for more, _, _ in resizing) + self.least_workspace)
         for _, batch, staying in sorted(resizing, key=lambda each: each[0]):  # those that shrink go first
@@ -145,54 +140,45 @@ class Batches:
         must: bool = False,
     ) -> Batch | None:
         """Put the sequences in the largest of the parts. None if there is no room, unless it `must`."""
-        host, footprint, ledger = max(parts, key=self._nbytes), self._footprint, self._ledger
-        slots, capacity = len(sequences), max(needed_capacity(sequences), capacity_for(reach))
-        if spare:
-            slots, capacity = _with_spare(host, sequences, capacity)
-        in_place = (slots, capacity) == (host.slots, host.capacity)
-        if in_place and sequences == host.sequences:
+        host, footprint, ledger = (
+            max(parts, key=lambda each: self._nbytes(each.groups)),
+            self._footprint,
+            self._ledger,
+        )
+        old, staying = [group for batch in parts for group in batch.groups], set(sequences)
+        layouts = [
+            lay_out(group._replace(capacity=max(group.capacity, capacity_for(reach))), old, staying, spare)
+            for group in tight_groups(sequences, self._can_group)
+        ]
+        groups = [group for group, _ in layouts]
+        if groups == host.groups:
             return host
 
-        growth = slots * footprint.row_bytes(capacity) - sum(map(self._nbytes, parts))
-        needed = max(0, growth) + max(self.least_workspace, least_workspace(footprint, slots, capacity))
-        # Batches never split, so padding would keep its memory from any request that came later.
+        growth = self._nbytes(groups) - self._nbytes(old)
+        needed = max(0, growth) + max(self.least_workspace, self._workspace(groups))
+        # Padding would keep its memory from any request that came later.
         if len(parts) > 1 and growth > 0 and not ledger.is_ample(growth):
             return None
         most = Tier.PINNED if len(parts) == 1 else Tier.CLEAN  # a merge can wait, and a lone batch cannot
         if must:
-            ledger.make_room(plan, max(0, growth) + slots * footprint.layer_bytes(capacity), most)
-        elif spare and not in_place:
+            layer = sum(slots * footprint.layer_bytes(capacity) for _, slots, capacity in groups)
+            ledger.make_room(plan, max(0, growth) + layer, most)
+        elif spare and not all(kept for _, kept in layouts):
             if not ledger.make_room_if_ample(plan, needed):
                 return None
         elif needed > ledger.room or not ledger.make_room(plan, needed, most):
             return None
 
-        ordered = _keeping_rows(host.sequences, sequences)
-        moved = sum(old is not new for old, new in zip(host.sequences, ordered, strict=False))
-        # In place, only the rows that move and the bounded layers are copied.
-        attention = (moved if in_place else slots) * capacity * footprint.token_bytes
-        copied = attention + len(ordered) * footprint.bounded_bytes(capacity)
-        by_layer = not ledger.make_room_if_ample(plan, copied)
         sources = {s: (batch.id, row) for batch in parts for row, s in enumerate(batch.sequences)}
-        plan.append(Regroup(host.id, [sources[s] for s in ordered], slots, capacity, by_layer))
+        planned, copied = [], 0
+        for (rows, slots, capacity), kept in layouts:
+            at = next(at for at, each in enumerate(rows) if each in kept.sequences) if kept else None
+            planned.append(RowGroup([sources[each] for each in rows], slots, capacity, at))
+            # In place, only the rows that move and the bounded layers are copied.
+            moved = sum(map(is_not, kept.sequences, rows)) if kept else slots
+            copied += moved * capacity * footprint.token_bytes + len(rows) * footprint.bounded_bytes(capacity)
+        plan.append(Regroup(host.id, planned, by_layer=not ledger.make_room_if_ample(plan, copied)))
         ledger.charge(growth)
-        host.sequences, host.slots, host.capacity = ordered, slots, capacity
+        host.sequences, host.groups = [each for group in groups for each in group.sequences], groups
         self.all = [batch for batch in self.all if batch is host or batch not in parts]
         return host
-
-
-def _with_spare(host: Batch, sequences: list[Sequence], capacity: int) -> tuple[int, int]:
-    """The slots and capacity for these sequences where memory is ample: the host's own, if they will do."""
-    rows = len(sequences)
-    wasteful = host.slots * host.capacity > _MOST_WASTE * rows * capacity
-    if rows <= host.slots and capacity <= host.capacity and not wasteful:
-        return host.slots, host.capacity
-    return rows + round(rows * _SPARE_SLOTS), roomy_capacity(sequences)
-
-
-def _keeping_rows(before: list[Sequence], after: list[Sequence]) -> list[Sequence]:
-    """`after`, ordered so that as few sequences as possible change their row."""
-    staying = set(before[: len(after)]).intersection(after)
-    others = (sequence for sequence in after if sequence not in staying)
-    kept = [sequence if sequence in staying else next(others) for sequence in before[: len(after)]]
-    return [*kept, *others]

@@ -13,8 +13,9 @@ from ...plan.footprint import capacity_for
 from ...plan.ops import EntryKey, Plan, Result
 from ...plan.spec import ModelSpec
 from ..sequence import Request, Sequence
-from .batches import Batch, Batches, image_bytes, needed_capacity, roomy_capacity
+from .batches import Batch, Batches, image_bytes
 from .encoder_cache import EncoderCache
+from .groups import needed_capacity, roomy_capacity
 from .index import Entry, Match
 from .ledger import Ledger, Tier
 from .prefixes import WORTH_SHARING, Prefixes
@@ -39,7 +40,7 @@ class CacheManager:
         """`on_disk` gives the size of each entry that the disk has, or is None if there is no disk cache."""
         self._footprint = spec.footprint
         self.ledger = ledger = Ledger(spec.footprint, budget, on_disk)  # others read only its figures
-        self._batches = batches = Batches(spec.footprint, ledger)
+        self._batches = batches = Batches(spec, ledger)
         self.images, self.workspace = EncoderCache(ledger), Workspace(spec.footprint, ledger, batches)
         self.caches_prefixes = prefix_cache and spec.can_save
         self._prefixes = (

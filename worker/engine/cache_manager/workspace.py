@@ -37,8 +37,8 @@ class Workspace:
 
     def widest_step(self, batch: Batch, wanted: int) -> int:
         """How many tokens a row may have in a decoding pass, with no pinned prefix evicted for it."""
-        available, rows = self._ledger.room - self._ledger.pinned, len(batch.sequences)
-        while wanted > 1 and self._footprint.pass_bytes(rows, wanted, batch.capacity, True) > available:
+        available = self._ledger.room - self._ledger.pinned
+        while wanted > 1 and self._step_bytes(batch, wanted) > available:
             wanted = wanted * 2 // 3
         return wanted
 
@@ -46,13 +46,15 @@ class Workspace:
         self._ledger.make_room(plan, self.chunk_bytes(rows, width, end), Tier.PINNED)
 
     def reserve_step(self, plan: Plan, batch: Batch, width: int) -> None:
-        nbytes = self._footprint.pass_bytes(len(batch.sequences), width, batch.capacity, width > 1)
-        self._ledger.make_room(plan, nbytes, Tier.PINNED)
+        self._ledger.make_room(plan, self._step_bytes(batch, width), Tier.PINNED)
 
     def reserve_overlap(self, plan: Plan, batch: Batch) -> bool:
         """Make room for two plain steps at once, if that costs only clean entries."""
-        nbytes = self._footprint.pass_bytes(2 * len(batch.sequences), 1, batch.capacity)
-        return self._ledger.make_room(plan, nbytes)
+        return self._ledger.make_room(plan, 2 * self._step_bytes(batch, 1))
+
+    def _step_bytes(self, batch: Batch, width: int) -> int:
+        pass_bytes = self._footprint.pass_bytes
+        return sum(pass_bytes(len(rows), width, capacity, width > 1) for rows, _, capacity in batch.groups)
 
     def record(self, rows: int, width: int, end: int, nbytes: int) -> None:
         """The estimate comes from small probes at load. A real chunk that took more raises it."""

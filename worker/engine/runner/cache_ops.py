@@ -38,7 +38,7 @@ class CacheOps:
     def execute(self, operations: Iterable[ops.Op]) -> None:
         for op in operations:
             if isinstance(op, ops.Regroup) and not op.by_layer:
-                for batch, _ in op.rows:
+                for batch in op.batches:
                     self._restored.pop(batch, None)
             only_copies = isinstance(op, ops.Restore | ops.Save) and not op.move
             if not only_copies and not isinstance(op, ops.Write):
@@ -71,10 +71,9 @@ class CacheOps:
                 cache = caches.pop(batch) if move else caches[batch]
                 self._saved += (saved := cache.export(row, ranges, bool(snapshot), move))
                 entries.update(zip(keys, saved, strict=True))
-            case ops.Regroup(batch, rows, slots, capacity, by_layer):
-                sources = [(caches[other], row) for other, row in rows]
-                caches[batch].regroup(sources, slots, capacity, by_layer)
-                for other in {other for other, _ in rows} - {batch}:
+            case ops.Regroup(batch, groups, by_layer):
+                caches[batch].regroup(caches, groups, by_layer)
+                for other in op.batches - {batch}:
                     del caches[other]
             case ops.Free(batch):
                 del caches[batch]

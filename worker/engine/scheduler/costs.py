@@ -36,7 +36,7 @@ class Shape(NamedTuple):
 
     rows: int
     width: int  # tokens in each row, padding included
-    context: int  # of the longest row, before the pass
+    context: int  # of each row before the pass, padding included
     prefill: bool = False  # then only each row's last token is sampled
     drafter: str | None = None  # one that runs a network
     draft_steps: int = 0
@@ -69,7 +69,7 @@ class CostModel:
         context = sum(part.rows * part.context for part in parts) // merged.rows
         unpadded = merged._replace(width=width, context=context)
         if not merged.prefill and merged.context > _MOSTLY_PADDING * context:
-            # Batches never split, so a merge that is mostly padding must pay even if the estimate is too low.
+            # Padded batches never split, so a merge that is mostly padding must pay even if this is too low.
             seconds *= self.error_factor(merged, over=unpadded)
         padding = seconds - self.seconds(unpadded)
         # A merge that is never tried is never timed, so no flaw in the table may forbid one that pads little.

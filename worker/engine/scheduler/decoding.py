@@ -31,7 +31,7 @@ class DecodePlanner:
         self._plain_steps: Counter[int] = Counter()  # in a row, by batch
 
     def merge(self, plan: Plan, decoding: list[Batch]) -> list[Batch]:
-        """Join batches of like length wherever reading the padding costs less than another pass would."""
+        """Join all batches. Where they would all be padded to the longest, only those that gain by it."""
         decoding = sorted(decoding, key=lambda batch: batch.context)
         if not self._spec.can_batch:
             return decoding
@@ -43,7 +43,7 @@ class DecodePlanner:
             # Count the padding that the batch already has, or short rows would join it one at a time.
             mean = sum(sequence.num_computed for sequence in batch.sequences) // own.rows
             unpadded = own._replace(context=max(mean, so_far.context))
-            if runs and self._costs.merge_saving(merged, so_far, unpadded) > 0:
+            if runs and (self._spec.can_group or self._costs.merge_saving(merged, so_far, unpadded) > 0):
                 runs[-1].append(batch)
                 so_far = merged
             else:

@@ -1,7 +1,8 @@
 """How the device's time is shared: between prefill and streams, among prompts, and among decoding batches.
 
 A stream is a sequence that is decoding. While there are both prompts and streams, a slice of prefill
-alternates with a slice of decoding in which every stream gets at least one step.
+alternates with a slice of decoding in which every stream gets at least one step. Streams are one batch,
+unless the model cannot group its rows or memory is too short to join them.
 
 Only `begin_step` and the two `charge_` methods change state.
 """
@@ -23,7 +24,6 @@ _MOST_STREAM_SHARE = 0.5  # so that a crowd of streams leaves a prompt two third
 # One decoding batch among several keeps the device for a few steps, as only a batch's own steps can overlap.
 _STEPS_PER_SLICE = 6
 _LONGEST_DECODE_SLICE = 0.15  # seconds, so that the other batches' streams still look smooth
-_LONGEST_CHARGE = 1.0  # seconds for one step, or a batch that met a stall would then sit out as long again
 _OLDEST_EVERY = 4  # every fourth chunk goes to the oldest prompt, so that short prompts cannot starve it
 
 
@@ -35,17 +35,14 @@ class TimeSharing:
         self._decode_until = 0.0
         self._has_streams = False
         self._step_seconds = 0.0  # of the last decoding step
-        self._clocks: dict[int, float] = {}  # by decoding batch, its device time divided by its share
-        self._least_clock = 0.0  # among the decoding batches
+        self._waiting: list[Batch] = []  # the decoding batches, in the order of their next slices
         self._chunks = 0
 
     def begin_step(self, prefilling: list[Batch], decoding: list[Batch], now: float) -> None:
         """Take in which batches are running, and set `prefill_seconds`."""
         self._owed.intersection_update(batch.id for batch in decoding)
         self._has_streams = bool(decoding)
-        # A new batch starts level with the others, with no time saved up.
-        self._clocks = {batch.id: self._clocks.get(batch.id, self._least_clock) for batch in decoding}
-        self._least_clock = min(self._clocks.values(), default=self._least_clock)
+        self._waiting = [batch for batch in dict.fromkeys(self._waiting + decoding) if batch in decoding]
         if not decoding or not prefilling:
             self._paused = self._decode_until = 0.0
             self.prefill_seconds = _SLICE_ALONE if prefilling else 0.0
@@ -69,8 +66,8 @@ class TimeSharing:
         return min(ready, key=lambda batch: min(each.request.arrival for each in batch.sequences))
 
     def next_decode(self, decoding: list[Batch]) -> Batch:
-        """A batch that is owed a step, or else the one that has had the least time."""
-        return min(decoding, key=lambda batch: (batch.id not in self._owed, self._clocks[batch.id]))
+        """Batches take turns, so each of those that are owed a step gets it before any gets another."""
+        return min(decoding, key=self._waiting.index)
 
     def overlap_deadline(self, prefilling: bool, several: bool, now: float, step_seconds: float) -> float:
         """Until when a decoding step may start its batch's next pass, so that both end within the slice."""
@@ -84,5 +81,4 @@ class TimeSharing:
     def charge_step(self, batch: Batch, seconds: float) -> None:
         self._owed.discard(batch.id)
         self._step_seconds = seconds
-        # Equal time for batches would slow a crowd, and equal time for rows would starve a lone stream.
-        self._clocks[batch.id] += min(seconds, _LONGEST_CHARGE) / math.sqrt(len(batch.sequences))
+        self._waiting.sort(key=lambda each: each is batch)  # it goes to the back

@@ -20,6 +20,7 @@ _LEAST_LENGTH = 256  # shorter contexts are one kind, as their time is all in la
 _MOSTLY_FILLED = 0.75  # of a batch's keys, where the rest are padding
 # A call that is quicker than this is timed in runs of several, or waiting for the device would be most of it.
 _QUICK_SECONDS, _RUN = 0.002, 6
+_SLOW_SECONDS = 0.02  # a slower call is timed only once, as the machine's noise is small beside it
 _MARGIN = 1.1  # a later form must beat the first by more than a timing's noise
 
 
@@ -103,10 +104,10 @@ def _time_forms(call: Call, forms: tuple[str, ...]) -> dict[str, float]:
             # This also compiles its kernels.
             result = expected if name == forms[0] else FORMS[name](call)
             require_same(result, expected, "its result differs", half_precision=result.itemsize == 2)
-            seconds[name] = _time(FORMS[name], call, range(1, 2))
-            if seconds[name] < _QUICK_SECONDS:
-                runs = (range(start, start + _RUN) for start in (2, 2 + _RUN))
-                seconds[name] = min(_time(FORMS[name], call, run) for run in runs)
+            seconds[name] = first = _time(FORMS[name], call, range(1, 2))
+            if first < _SLOW_SECONDS:
+                run = _RUN if first < _QUICK_SECONDS else 1
+                seconds[name] = min(_time(FORMS[name], call, range(at, at + run)) for at in (2, 2 + run))
     return dict(sorted(seconds.items(), key=lambda each: each[1] * (1 if each[0] == forms[0] else _MARGIN)))
 
 

@@ -122,8 +122,10 @@ def _add(model: Drafted, drafter: Drafter, stamps: Stamps, bare: ModelSpec, limi
     _try_out(network, [*model.drafters, drafter])
     share = nbytes(drafter.weights_read()) / bare.footprint.weight_bytes
     added = DrafterSpec(drafter.name, share, bool(drafter.network), drafter.block, drafter.max_depth)
-    can_batch = spec.can_batch and (drafter.network or network).abilities.can_batch
-    model.spec = replace(spec, footprint=footprint, can_batch=can_batch, drafters=(*spec.drafters, added))
+    abilities = (drafter.network or network).abilities
+    spec = replace(spec, can_batch=spec.can_batch and abilities.can_batch)
+    spec = replace(spec, can_group=spec.can_group and abilities.can_group)
+    model.spec = replace(spec, footprint=footprint, drafters=(*spec.drafters, added))
     model.network = network
     model.drafters.append(drafter)
     model.stamps += stamps

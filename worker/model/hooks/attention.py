@@ -12,6 +12,7 @@ import mlx.core as mx
 from ..attention.forms import Call
 from ..attention.timings import attend
 from ..kv.attention import FullAttention
+from ..kv.grouped import GroupedArrays
 from .guard import internal, require_same
 from .replace import replace
 
@@ -34,7 +35,15 @@ def take_over() -> None:
 def _entry(
     queries: mx.array, keys: Any, values: Any, cache: Any, scale: float, mask: Any, sinks: Any = None
 ) -> mx.array:
-    return attend(describe(Call(queries, keys, values, scale, mask, sinks), cache))
+    if not isinstance(keys, GroupedArrays):
+        return attend(describe(Call(queries, keys, values, scale, mask, sinks), cache))
+    layer, outputs = keys.layer, []
+    for index, own_mask in enumerate(layer.split_mask(mask)):
+        call = Call(
+            queries[layer.rows[index]], keys.parts[index], values.parts[index], scale, own_mask, sinks
+        )
+        outputs.append(attend(describe(call, layer.groups[index])))
+    return mx.concatenate(outputs)
 
 
 def describe(call: Call, cache: Any) -> Call:

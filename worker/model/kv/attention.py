@@ -133,6 +133,12 @@ class FullAttention(LayerCache):
 
     # What the engine calls.
 
+    @property
+    def num_keys(self) -> int:
+        """How many each row has in the open pass, padding included."""
+        slots = self._slots()
+        return slots.end - slots.start
+
     def causal(self, mask: Any) -> tuple[list[int], int | None] | None:
         """Each row's number of keys and any window, if a model has passed on this mask as it was made."""
         slots = self._slots()
@@ -276,7 +282,9 @@ class SlidingAttention(FullAttention):
         return []
 
     def take(self, sources: Sequence[Source], slots: int, capacity: int) -> None:
-        self._take_windows(sources, 0)
+        held = [(self, row) for row in range(len(self._dropped))]
+        if held != [source[:2] for source in sources]:  # or only another group of the batch is changing
+            self._take_windows(sources, 0)
 
     def _take_windows(self, sources: Sequence[Source], width: int) -> None:
         windows = [layer._row(row, layer._seen(row, length)) for layer, row, length in sources]

@@ -4,12 +4,16 @@ Where memory is short, a copy goes one layer at a time and frees each old layer 
 the old and the new caches never both take their full size. Otherwise all layers are copied in one evaluation.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import islice
 from typing import Any
 
 import mlx.core as mx
 
+from ...plan.ops import RowGroup
+from .attention import FullAttention
+from .grouped import GroupedAttention
 from .layer import Arrays, BidirectionalMask, LayerCache, Pass, Source
 
 Stored = list[Arrays]  # a span or a snapshot of every layer in a batch
@@ -101,32 +105,50 @@ class BatchCache:
                     stack.layers[index] = layer.blank()
         return entries
 
-    def regroup(
-        self, rows: Sequence[tuple["BatchCache", int]], slots: int, capacity: int, by_layer: bool
-    ) -> None:
+    def regroup(self, batches: Mapping[int, "BatchCache"], groups: list[RowGroup], by_layer: bool) -> None:
         """Hold exactly these rows, which is how rows join, leave and grow. The other batches are emptied."""
         for which, stack in enumerate(self.stacks):
-            stacks = [(cache.stacks[which], row) for cache, row in rows]
-            others = {other for other, _ in stacks} - {stack}
+            rows = [(batches[batch].stacks[which], row) for group in groups for batch, row in group.rows]
+            others = {other for other, _ in rows} - {stack}
             count = len(stack.layers)
             for indices in ([index] for index in range(count)) if by_layer else [range(count)]:
-                _regroup_layers(stack, stacks, indices, slots, capacity)
+                _regroup_layers(stack, rows, indices, groups)
                 for other in others:
                     for index in indices:
                         other.layers[index] = other.layers[index].blank()
                 # Only the graph still holds the old buffers, so each is freed as soon as it is copied.
                 mx.eval([stack.layers[index].arrays() for index in indices])
-            stack.lengths = [other.lengths[row] for other, row in stacks]
-            stack.shifts = [other.shifts[row] for other, row in stacks]
+            stack.lengths = [other.lengths[row] for other, row in rows]
+            stack.shifts = [other.shifts[row] for other, row in rows]
 
 
 def _regroup_layers(
-    stack: Stack, rows: list[tuple[Stack, int]], indices: Sequence[int], slots: int, capacity: int
+    stack: Stack, rows: list[tuple[Stack, int]], indices: Sequence[int], groups: list[RowGroup]
 ) -> None:
-    work = [
-        (stack.layers[index], [Source(other.layers[index], row, other.lengths[row]) for other, row in rows])
-        for index in indices
-    ]
-    mx.eval([layer.lift(sources, slots, capacity) for layer, sources in work])
-    for layer, sources in work:
-        layer.take(sources, slots, capacity)
+    work: list[Any] = []  # a layer, and the arguments of its `take`
+    made: dict[int, Any] = {}
+    for index in indices:
+        sources, layer = (_source(other, index, row) for other, row in rows), stack.layers[index]
+        if not isinstance(layer, FullAttention | GroupedAttention):  # its size does not depend on a length
+            work.append((layer, list(sources), len(rows), 0))
+            continue
+        layers = []
+        for group in groups:
+            own = list(islice(sources, len(group.rows)))
+            layers.append(layer.blank() if group.host is None else own[group.host].layer)
+            work.append((layers[-1], own, group.slots, group.capacity))
+        made[index] = (
+            GroupedAttention(layers, [len(each.rows) for each in groups]) if layers[1:] else layers[0]
+        )
+    mx.eval([layer.lift(*arguments) for layer, *arguments in work])
+    for layer, *arguments in work:
+        layer.take(*arguments)
+    for index, layer in made.items():
+        stack.layers[index] = layer
+
+
+def _source(stack: Stack, index: int, row: int) -> Source:
+    layer = stack.layers[index]
+    return Source(
+        *layer.locate(row) if isinstance(layer, GroupedAttention) else (layer, row), stack.lengths[row]
+    )

@@ -44,7 +44,7 @@ class Pass:
         self.tentative = tentative  # which of its tokens are kept is known only afterwards
         self.counts = counts  # where rows are padded, how many of each one's tokens are real
         self.shifts, self.bidirectional = shifts, bidirectional
-        self.slots: dict[int | None, Any] = {}
+        self.slots: dict[Any, Any] = {}  # by kind of layer
         self._kept: tuple[mx.array, mx.array] | None = None
         self._launch_early, self._layers_reached = launch_early, 0
 

@@ -67,7 +67,7 @@ def run_at_random(seed, lacks=()):
         seed=seed,
         lacks=[
             name
-            for name in ("can_batch", "can_undo", "can_rewind", "can_select", "can_save")
+            for name in ("can_batch", "can_group", "can_undo", "can_rewind", "can_select", "can_save")
             if rng.random() < 0.08 or name in lacks
         ],
         max_batch=rng.choice([1, 3, 8, 32]),
@@ -120,7 +120,9 @@ def run_at_random(seed, lacks=()):
 
 
 @pytest.mark.parametrize("seed", range(24))
-def test_any_load_gets_the_right_replies_within_the_budget(seed):
+def test_any_load_gets_the_right_replies_within_the_budget(seed, monkeypatch):
+    if seed % 2:  # so that groups often split and join
+        monkeypatch.setattr("mlxd.worker.engine.cache_manager.groups._MOST_PADDING", 40)
     run_at_random(seed)
 
 

@@ -116,16 +116,16 @@ def test_the_last_chunk_gives_the_first_token():
     assert mac.runner.passes[before:] == [(1, 200)]
 
 
-def test_short_rows_share_a_pass_unless_their_padding_costs_more_than_another():
-    def batch_sizes(long_prompt):
-        mac = Mac(MODELS["Qwen3.6-27B"]).warm_up()
+def test_short_rows_share_a_pass_unless_they_need_padding_that_costs_more_than_another():
+    def batch_sizes(long_prompt, lacks=("can_group",)):
+        mac = Mac(MODELS["Qwen3.6-27B"], lacks=lacks).warm_up()
         long = mac.submit(mac.text(long_prompt), None)
         mac.run_until(lambda: len(long.times) > 5)
         short = [mac.submit(mac.text(300), None) for _ in range(7)]
         mac.run_until(lambda: all(len(client.times) > 5 for client in short))
         return sorted(len(batch.sequences) for batch in mac.scheduler.cache.batches)
 
-    assert batch_sizes(5000) == [8]
+    assert batch_sizes(5000) == batch_sizes(120_000, lacks=()) == [8]
     assert batch_sizes(120_000) in ([1, 7], [2, 6])
 
 
@@ -180,14 +180,16 @@ def test_drafts_are_used_although_their_first_passes_compile_kernels(curve):
 
 def test_streams_share_a_pass_although_two_tokens_cost_more_than_two_passes():
     model = on_curve("step")
-    assert scenarios.streams_after_a_pair(model) < 1.2 * 200 * model.curve.seconds(8, 1, 300)
+    seconds = scenarios.streams_after_a_pair(model, lacks=["can_group"])
+    assert seconds < 1.2 * 200 * model.curve.seconds(8, 1, 300)
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_short_rows_do_not_join_a_long_one_whose_context_is_dear(seed):
+@pytest.mark.parametrize("lacks", [(), ("can_group",)])
+def test_short_rows_are_not_padded_to_a_long_one_whose_context_is_dear(seed, lacks):
     model = on_curve("tiny")
     apart = 60 * (model.curve.seconds(15, 1, 100) + model.curve.seconds(1, 1, 13_000))
-    assert scenarios.chats_beside_a_long_stream(model, 13_000, seed, noise=0.25) < 1.5 * apart
+    assert scenarios.chats_beside_a_long_stream(model, 13_000, seed, noise=0.25, lacks=lacks) < 1.5 * apart
 
 
 def test_drafts_go_deeper_where_six_tokens_cost_less_than_five():

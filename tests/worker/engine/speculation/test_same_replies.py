@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from tokenizers import Tokenizer
 
 from mlxd.protocol.generation import Chat, Constraint, Generation, Image, Message, Sampling, Thinking, Tool
+from mlxd.worker.engine.cache_manager import groups
 from mlxd.worker.engine.scheduler.passes import ScheduledPass
 from mlxd.worker.model.attention.forms import FORMS
 from mlxd.worker.model.kv.batch import Stack
@@ -22,6 +23,12 @@ SCHEMA = {
     "required": ["name", "ready"],
     "additionalProperties": False,
 }
+
+
+@pytest.fixture(autouse=True)
+def several_groups(monkeypatch):
+    """So that these short prompts fall into several groups, some of them padded."""
+    monkeypatch.setattr(groups, "_MOST_PADDING", 12)
 
 
 def varied_requests(rng, images=()):
