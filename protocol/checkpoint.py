@@ -17,7 +17,7 @@ from .stamps import Stamp, Stamps, stamp
 
 ENCODER_TYPES = ("bert", "camembert", "modernbert", "mpnet", "nomic_bert", "roberta", "xlm-roberta")
 # Language models that mlx-vlm has and mlx-lm lacks. Each was checked, and two needed a fix.
-_MLX_VLM_TYPES = ("deepseek_v4", "glm5_next", "inkling2", "qwen4_exp")
+_MLX_VLM_TYPES = ("deepseek_v4", "glm5_next", "inkling2", "inkling2_loop", "qwen4_exp")
 INDEX = "model.safetensors.index.json"
 UNDECLARED_CONTEXT = 32768  # for a model whose config declares none. The `context` setting can raise it
 

@@ -309,6 +309,9 @@ MLX_VLM = {
         },
     },
 }
+MLX_VLM["inkling2:loop"] = MLX_VLM["inkling2"] | {
+    "loop_config": {"core_start": 2, "core_end": 4, "num_passes": 2, "gate_rank": 8}
+}
 # The library's loop disagrees with its own single pass over the same tokens, so that pass is the judge.
 ONE_PASS = {
     "deepseek_v4": "its compressor forgets the last group between passes",
@@ -347,8 +350,9 @@ def _known_fields(*modules: str) -> dict:
 
 def make_config(name: str) -> dict:
     if name in MLX_VLM:
-        text = _known_fields(f"mlx_vlm.models.{name}.config") | MLX_VLM[name] | {"model_type": name}
-        nested = {"model_type": name, "text_config": text, "vision_config": TOWER}
+        base = name.partition(":")[0]
+        text = _known_fields(f"mlx_vlm.models.{base}.config") | MLX_VLM[name] | {"model_type": base}
+        nested = {"model_type": name.replace(":", "_"), "text_config": text, "vision_config": TOWER}
         return text if name == "deepseek_v4" else nested
     base, special = name.partition(":")[0], dict(SPECIAL.get(name, {}))
     text, top = special.pop("text", None), {"model_type": special.pop("model_type", base)}
@@ -371,7 +375,7 @@ def build(name: str, folder: Path, family="qwen3", template=None, **overrides) -
     config.get("text_config", config).update(overrides)
     mx.random.seed(0)
     if name in MLX_VLM:
-        package = importlib.import_module(f"mlx_vlm.models.{name}")
+        package = importlib.import_module(f"mlx_vlm.models.{name.partition(':')[0]}")
         module = package.Model(package.ModelConfig.from_dict(copy.deepcopy(config)))
     else:
         package = importlib.import_module(f"mlx_lm.models.{name.partition(':')[0]}")

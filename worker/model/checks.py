@@ -53,8 +53,7 @@ def find_final_norm(network: Network, expected: mx.array) -> str:
     for name in network.parts.norm_names():
         with suppress(Exception):
             # A norm that the model never calls, as it reads only its weight, leaves the logits' shape wrong.
-            logits = replace(network, abilities=Abilities(name)).prefill(PASSES[:1], _new_stack(network))
-            _compare(network, logits[0], expected[:1], "")
+            _compare(network, engine_logits(replace(network, abilities=Abilities(name))), expected, "")
             return name
     raise ValueError("mlxd cannot find its final norm")
 

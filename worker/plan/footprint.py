@@ -57,8 +57,8 @@ class Footprint:
         return ENTRY_OVERHEAD + self.state_bytes + windows + (length * self.token_bytes if self.opaque else 0)
 
     def row_bytes(self, capacity: int) -> int:
-        capacity += OPAQUE_STEP if self.opaque else 0
-        return capacity * self.token_bytes + self.bounded_bytes(capacity)
+        unused = OPAQUE_STEP * (self.token_bytes + self.window_token_bytes) if self.opaque else 0
+        return capacity * self.token_bytes + self.bounded_bytes(capacity) + unused
 
     def bounded_bytes(self, capacity: int) -> int:
         """A row's windows and recurrent state, which stop growing."""

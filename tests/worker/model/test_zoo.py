@@ -11,6 +11,7 @@ import mlx.core as mx
 import pytest
 
 from mlxd.worker.engine.runner.entry_file import entry_bytes
+from mlxd.worker.model.kv.batch import BatchCache
 from mlxd.worker.model.measure import nbytes
 from mlxd.worker.plan.footprint import capacity_for
 from support import zoo
@@ -56,21 +57,25 @@ def test_every_path_gives_the_librarys_own_logprobs(tmp_path, name):
     assert 0 < again.usage.accepted_drafts < again.usage.drafted_tokens
     assert name not in SHARING or not model.warnings
     assert model.network.opaque == (name in OPAQUE)
+    assert name not in OPAQUE or len(model.warnings) == 1
     for prompt, outcome in zip([*prompts, prompts[0]], [*outcomes, again], strict=True):
         expected = library.logprobs(prompt, outcome.tokens)[mx.arange(10), mx.array(outcome.tokens)].tolist()
         assert [each.logprob for each in outcome.logprobs] == pytest.approx(expected, abs=library.tolerance)
 
 
-@pytest.mark.parametrize("name", (CHOSEN and OPAQUE) or ["recurrent_gemma", "deepseek_v4"])
+@pytest.mark.parametrize("name", (CHOSEN and OPAQUE) or ["recurrent_gemma", "inkling2:loop"])
 def test_an_opaque_row_and_its_snapshots_take_what_was_counted(tmp_path, name):
     """Its window is wider than any pass at load, and its chunks are wider than its window."""
     windows = dict.fromkeys(("sliding_window", "sliding_window_size", "attention_window_size"), 300)
-    with Worker(zoo.build(name, tmp_path, **windows)) as worker:
+    with Worker(folder := zoo.build(name, tmp_path, **windows)) as worker:
         footprint, network = worker.footprint, worker.service.model.network
-    cache, length = network.scratch_cache(0), 0
-    for width in (40, 1, 215, 1, 400, 1, 24):
-        network.prefill([[1] * width], cache.stacks[0])
+    cache, length, tokens = network.scratch_cache(0), 0, random_tokens(random.Random(0), 600)
+    for width in (40, 1, 215, 1, 318, 1, 24):
+        logits = network.prefill([tokens[length : length + width]], cache.stacks[0])[0]
         length += width
         (snapshot,) = cache.export(0, [], snapshot=True, move=False)
         assert 0.85 <= entry_bytes(snapshot) / footprint.snapshot_bytes(length) <= 1, length
         assert nbytes(cache.arrays()) <= footprint.row_bytes(capacity_for(length)), length
+        cache = BatchCache.restore([network.cache_template], length, capacity_for(length), snapshot=snapshot)
+    library = zoo.Library(name, folder)
+    assert mx.allclose(logits - mx.logsumexp(logits), library.logprobs(tokens, [0]), atol=library.tolerance)

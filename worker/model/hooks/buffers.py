@@ -31,8 +31,6 @@ class LibraryCache(OpaqueCache):
         _trim_windows(native := copy.deepcopy(self._native))
         for part in _parts(native, "KVCache", "RotatingKVCache"):
             _keep(part, slice(part.offset))  # buffers grow in steps
-        for part in _parts(native, "AttentionSinkKVCache"):
-            part.state, part.meta_state = part.state, part.meta_state
         return native
 
 
@@ -43,7 +41,9 @@ def _trim_windows(native: Any) -> list[Any]:
     for part in wide:
         _keep(part, slice(-part.max_size, None))
         part._idx = part.max_size
-    return wide
+    for part in (with_sink := _parts(native, "AttentionSinkKVCache")):
+        part.state, part.meta_state = part.state, part.meta_state  # its state is only what can be seen
+    return wide + with_sink
 
 
 def _keep(part: Any, slots: slice) -> None:

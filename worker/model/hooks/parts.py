@@ -44,7 +44,9 @@ class ModelParts:
 
     def norm_names(self) -> list[str]:
         """The decoder's norms, the last one first. A check finds which of them is the final norm."""
-        return [name for name, child in reversed(self.decoder.items()) if is_norm(child)]
+        children = reversed(self.decoder.items())
+        # Qwen3.8-Flash-Next ends with a mixer of its residual streams, which holds the norm.
+        return [name for name, child in children if is_norm(child) or name == "hyper_connection_mixer"]
 
     def mixers(self) -> list[Any]:
         children = (child for layer in self.module.layers for child in layer.values())
