@@ -47,7 +47,7 @@ def _claude(target: Endpoint) -> tuple[list[str], dict[str, str]]:
     preferences = {
         "CLAUDE_CODE_MAX_OUTPUT_TOKENS": str(_longest_reply(target)),
         "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
-        "ENABLE_TOOL_SEARCH": "false",  # a tool that is loaded later changes the start of the prompt
+        "ENABLE_TOOL_SEARCH": "true",  # rarely used tools then stay out of the prompt until they are needed
     }
     inherited = {name: value for name, value in os.environ.items() if name not in _OTHER_PROVIDERS}
     connection = dict.fromkeys(_CLAUDE_MODEL_VARIABLES, target.model) | {
