@@ -8,6 +8,7 @@ import pydantic
 import pytest
 from huggingface_hub.constants import HF_HUB_CACHE
 
+from support.dialects import CHAT_TOOLS, user
 from support.server import Server
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -38,3 +39,14 @@ def test_the_openai_sdk_streams_and_parses(tmp_path):
 
         parsed = client.chat.completions.parse(**question, response_format=Country).choices[0].message.parsed
         assert "Paris" in parsed.capital
+
+        def with_tools(messages, **fields):
+            fields |= {"messages": messages, "tools": CHAT_TOOLS}
+            return client.chat.completions.create(**question | fields).choices[0].message
+
+        assert with_tools(user("Hi"), max_tokens=2).content.startswith("Hello")
+        asked = user("What is the weather in Oslo?")
+        turn = with_tools(asked, tool_choice="required", max_tokens=60)
+        assert '"Oslo"' in turn.tool_calls[0].function.arguments
+        result = {"role": "tool", "tool_call_id": turn.tool_calls[0].id, "content": "Snow, -7 degrees"}
+        assert "-7" in with_tools([*asked, turn.model_dump(exclude_none=True), result], max_tokens=30).content

@@ -107,8 +107,10 @@ class ResponsesRequest(GenerationFields, SamplingFields, ThinkingFields):
         conversation = Conversation(listed, [tool for tool in toolbox.tools(specs) if tool.name not in names])
         conversation.system([self.instructions] if self.instructions else [])
         add_items(conversation, items[len(leading) :], toolbox)
-        efforts = [item.reasoning.effort for item in items if isinstance(item, ConfigurationUpdate)]
-        effort = next(filter(None, reversed(efforts)), self.reasoning.effort)
+        effort = self.reasoning.effort
+        for item in items:
+            if isinstance(item, ConfigurationUpdate):
+                effort = item.reasoning.effort or effort
         wants_logprobs = self.top_logprobs or "message.output_text.logprobs" in self.include
         return Generation(
             prompt=conversation.chat(self._choice(toolbox), self.chat_template_kwargs),

@@ -132,7 +132,7 @@ def test_only_the_newest_message_is_refused(send, path):
 
 
 def test_a_result_may_open_a_conversation(prompt):
-    assert "Result of f:\n@words" in prompt(
+    assert "The tool f returned:\n@words" in prompt(
         RESPONSES, [block("function_call_output", name="f", output="@words")]
     )
 

@@ -14,6 +14,8 @@ from ....protocol.generation import Message
 from .abilities import Abilities
 
 RAW_OPEN, RAW_CLOSE = "<think>", "</think>"
+# Follows results in a user's turn. Without a question, SmolLM2-135M repeated its call after four of five.
+_AFTER_RESULTS = Message("user", "What does this mean for my request?")
 
 
 def split_raw_reply(message: Message) -> Message:
@@ -28,19 +30,23 @@ def fit(messages: Sequence[Message], abilities: Abilities, has_tools: bool) -> l
     paired = list(_pair_results(messages, abilities))
     has_tool_role = abilities.calls or abilities.results
     if not has_tool_role:
-        runs = (list(run) for _, run in groupby(paired, key=lambda message: message.role))
-        paired = [each for run in runs for each in ([_as_user(run)] if run[0].role == "tool" else run)]
+        paired = list(_results_as_user_turns(paired))
     fitted = _place_system_messages(paired, abilities, has_tools)
     return fitted if abilities.repeated_roles else _alternate(fitted, has_tool_role)
 
 
-def _as_user(results: list[Message]) -> Message:
-    """Results for which the template has no place, as one message from the user.
+def _results_as_user_turns(messages: list[Message]) -> Iterator[Message]:
+    for role, run in groupby(messages, key=lambda message: message.role):
+        if role == "tool":
+            yield _joined([*map(_as_user, run), _AFTER_RESULTS])
+        else:
+            yield from run
 
-    Words introduce each, since a small model copies tags into its answer.
-    """
-    parts = ([f"Result of {result.name or 'a tool'}:\n", *result.parts()] for result in results)
-    return _joined([Message("user").with_parts(each, "") for each in parts])
+
+def _as_user(result: Message) -> Message:
+    """Words introduce the result, since a small model copies tags into its answer."""
+    tool = f"The tool {result.name}" if result.name else "A tool"
+    return Message("user").with_parts([f"{tool} returned:\n", *result.parts()], "")
 
 
 def _place_system_messages(messages: list[Message], abilities: Abilities, has_tools: bool) -> list[Message]:
@@ -73,7 +79,7 @@ def _pair_results(messages: Sequence[Message], abilities: Abilities) -> Iterator
         message = messages[at]
         at += 1
         if message.role == "tool" and abilities.calls and not holds_lone_result:
-            message = _as_user([message])
+            message = _as_user(message)
         if not message.tool_calls:
             yield message
             continue

@@ -121,7 +121,7 @@ def test_a_template_without_tools_takes_them_in_the_common_format(tmp_path, styl
     player = Player(replace(STYLES[style], template=template), tmp_path)
     first, second = (prompt(player.frontend, *messages, tools=TOOLS) for messages in (LOOP[:1], LOOP))
     assert second.startswith(first) and re.search('(?s)"days".*<tool_call>.*Hi', first)
-    assert second.endswith(f"</tool_call>{end}user: Result of weather:\n@result{end}")
+    assert f"</tool_call>{end}user: The tool weather returned:\n@result\n" in second
     assert prompt(player.frontend, USER) == f"user: Hi{end}"
 
     script = STYLES["qwen3"].calls(CALL, CALL) + end

@@ -48,6 +48,14 @@ def test_images_follow_their_messages_when_those_are_joined_or_reordered(vision_
     assert shown(frontend, *AGENT, tools=TOOLS) == in_place(0, 1, 2, 3, 4)
 
 
+def test_images_keep_their_places_where_results_become_user_turns(vision_model):
+    template = "{% for m in messages %}<|im_start|>{{ m.content }}<|im_end|>{% endfor %}"
+    frontend = Frontend(vision_model("smolvlm"), vision.VOCABULARY, chat_template=template)
+    assert "tools_in_system" in frontend.format
+    assert shown(frontend, *AGENT, tools=TOOLS) == in_place(0, 1, 2, 3, 4)
+    assert shown(frontend, *AGENT[1:], tools=TOOLS) == in_place(1, 2, 3, 4)
+
+
 @pytest.mark.parametrize(
     "content",
     [
