@@ -60,6 +60,8 @@ class ChatSession:
             output=create_output(sys.stderr),
         )
         aside(f"{printable(self.request['model'])}. /help lists the commands, and Ctrl-D leaves.")
+        if self.files:
+            self._keep(self.files)
         while True:
             try:
                 self._pasted.clear()
@@ -79,16 +81,10 @@ class ChatSession:
                 raise EOFError
             case ["/help" | "/?", *_]:
                 aside("".join(f"{name:10}{meaning}\n" for name, meaning in _COMMANDS.items()) + _KEYS)
-            case ["/clear"]:
+            case ["/clear", *_]:
                 self.turns, self.files = [], []
             case ["/image", *paths]:
-                files = self.files + (read_typed_paths(paths[0]) if paths else [])
-                # To count tokens the server reads the files, so it refuses now what it would refuse later.
-                self.daemon.post(
-                    "/tokenize", {"model": self.request["model"], "messages": [user_message("", files)]}
-                )
-                self.files = files
-                aside(f"Files for your next message: {len(files)}. /image FILE adds one.")
+                self._keep(self.files + (read_typed_paths(paths[0]) if paths else []))
             case ["/system"]:
                 aside(printable(self.system or "There is no system prompt."))
             case ["/system", prompt]:
@@ -109,6 +105,12 @@ class ChatSession:
                 aside(f"There is no command {word}{suggestion(word, _COMMANDS)}. /help lists them.")
             case _:
                 self._ask(_unquoted(text))
+
+    def _keep(self, files: list[Part]) -> None:
+        # To count tokens the server reads the files, so it refuses now what it would refuse later.
+        self.daemon.post("/tokenize", {"model": self.request["model"], "messages": [user_message("", files)]})
+        self.files = files
+        aside(f"Files for your next message: {len(files)}. /image FILE adds one.")
 
     def _set(self, name: str = "", *values: str) -> None:
         if name not in _PARAMETERS or not values:

@@ -212,7 +212,8 @@ def test_a_typed_or_dropped_path_is_attached_and_a_pasted_one_is_not(served, tmp
     (file := tmp_path / "my report.pdf").write_bytes(pdf(lines("Sales rose.")))
     (bad := tmp_path / "x.bad").write_bytes(b"\x89\xff")
     dropped = str(file).replace(" ", "\\ ")
-    with chat_at_a_terminal("--no-history", "--max-tokens", "1") as (_, enter):
+    with chat_at_a_terminal("--no-history", "--max-tokens", "1", "--image", file) as (_, enter):
+        assert "next message: 2" in enter(f"/image {dropped}\r")
         assert "Attached" in enter(f"What's in {file}?\r")
         assert "Attached" in enter(f"\x1b[200~{dropped} \x1b[201~Why?\r")
         assert "Attached" not in enter(f"\x1b[200~Send me {dropped}\x1b[201~\r")
