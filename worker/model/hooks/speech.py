@@ -73,13 +73,15 @@ class Whisper(Transcriber):
         before, limit = request.position, self.model.dims.n_text_ctx // 2 - 1
         prompt = self.model.get_tokenizer().encode(" " + _plain(request.prompt)) if request.prompt else []
         prompt += before.context[max(0, len(prompt) + len(before.context) - limit) :]
-        windows: dict[int, mx.array] = {}
+        first: list[mx.array] = []  # the first window, and its encoding, which each retry reuses
+        stopped_short = False
 
         def decode_first_window(mel: mx.array, options: DecodingOptions) -> DecodingResult:
-            windows[id(mel)] = mel  # a retry at a higher temperature passes the same array
-            if len(windows) > 1:
+            nonlocal first, stopped_short
+            first = first or [mel, self.model.encoder(mel[None])[0]]
+            if stopped_short := mel is not first[0]:
                 return DecodingResult(mel, "", no_speech_prob=1, avg_logprob=-math.inf)
-            return decode(self.model, mel, dataclasses.replace(options, prompt=prompt))  # type: ignore
+            return decode(self.model, first[1], dataclasses.replace(options, prompt=prompt))  # type: ignore
 
         self.model.decode = decode_first_window
         result = self.model.generate(
@@ -91,7 +93,7 @@ class Whisper(Transcriber):
             # As at OpenAI, 0 means that a window which comes out badly is tried again at higher ones.
             **({"temperature": request.temperature} if request.temperature else {}),
         )
-        end = round(result.segments[-1]["end"] * RATE) if len(windows) > 1 else 0
+        end = round(result.segments[-1]["end"] * RATE) if stopped_short else 0
         sample = before.sample + (end if 0 < end < len(samples) else len(samples))
         segments = msgspec.convert(
             msgspec.to_builtins([each for each in result.segments if each["text"]], enc_hook=float),
