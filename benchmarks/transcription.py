@@ -30,7 +30,13 @@ from support.server import Server, model_tables  # noqa: E402
 from support.speech import RATE, spoken  # noqa: E402
 
 WHO = ("My sister", "The old teacher", "A young doctor", "Our neighbor", "The president", "Her best friend")
-DID = ("opened the window", "finished the report", "bought a new car", "called the police", "made some coffee")
+DID = (
+    "opened the window",
+    "finished the report",
+    "bought a new car",
+    "called the police",
+    "made some coffee",
+)
 WHEN = ("this morning", "after the meeting", "before dinner", "on Saturday", "last summer", "at the station")
 
 
@@ -70,7 +76,9 @@ def peak_resident(pid: int) -> int:
 
 
 def main(lengths: list[int]) -> None:
-    folder = Path(snapshot_download("openai/whisper-tiny", allow_patterns=["*.json", "*.txt", "*.safetensors"]))
+    folder = Path(
+        snapshot_download("openai/whisper-tiny", allow_patterns=["*.json", "*.txt", "*.safetensors"])
+    )
     model = in_float32(folder)
     with (
         tempfile.TemporaryDirectory() as root,

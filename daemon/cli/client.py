@@ -22,7 +22,7 @@ _PATIENCE_SECONDS = 30  # for a GET. A POST may load a model or read a long prom
 _OTHER_USES = {
     "embed": "embeds texts, at /v1/embeddings",
     "rerank": "ranks documents, at /v1/rerank",
-    "transcribe": "transcribes speech, with `mlxd run MODEL FILE` or at /v1/audio/transcriptions",
+    "transcribe": "transcribes speech, with `mlxd run MODEL FILE`, or at /v1/audio/transcriptions",
 }
 
 

@@ -100,7 +100,8 @@ def load(daemon: Daemon, model: str, pin: bool, keep_alive: float | None, as_jso
     if as_json:
         print_json(card)
     else:
-        click.echo(printable(f"{card['name']} is loaded, with a context of {card['context']} tokens."))
+        context = f", with a context of {card['context']} tokens" if card["context"] else ""
+        click.echo(printable(f"{card['name']} is loaded{context}."))
 
 
 @click.command()

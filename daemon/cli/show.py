@@ -49,7 +49,9 @@ def show(model: str, as_json: bool, url: str | None, api_key: str | None) -> Non
         return
     about = "" if facts["measured"] else "about "
     context = f"{about}{facts['context']:,} tokens here" if facts["context"] else "unknown until loaded"
-    if facts["model_context"] not in (None, facts["context"]):
+    if "transcription" in facts["abilities"]:
+        context = "any length, in windows of 30 seconds"
+    elif facts["model_context"] not in (None, facts["context"]):
         context += f", of its own {facts['model_context']:,}"
     lines = {
         "Name": facts["name"],

@@ -230,7 +230,7 @@ class Worker(Borrower):
         info = replace(ready.model, warnings=ready.model.warnings + self.model.warnings)
         for warning in self.model.warnings:
             log.warning("%s: %s", self.name, warning)
-        log.info("%s: ready, with a context of %d tokens", self.name, info.context)
+        log.info("%s: ready%s", self.name, f", with a context of {info.context} tokens" * bool(info.context))
         self.state, self.info, self._context, self.error = State.READY, info, info.context, None
         self.sizes, self.last_used = Sizes.measured(info), time.monotonic()
         self.backoff.forget_failures()

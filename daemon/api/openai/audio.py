@@ -68,15 +68,16 @@ async def translate(request: web.Request) -> web.StreamResponse:
 
 
 async def _choose_model(live: LiveConfig, name: str) -> str:
-    if _OPENAI_NAME.fullmatch(name) and live.catalog.resolve(name) != name:
-        name = ""
-    if not name and "transcribe" not in live.catalog.kinds.values():
-        await live.look_for_models()
+    if not name or (_OPENAI_NAME.fullmatch(name) and live.catalog.resolve(name) != name):
         if "transcribe" not in live.catalog.kinds.values():
+            await live.look_for_models()
+        if not (names := [each for each, kind in live.catalog.kinds.items() if kind == "transcribe"]):
             advice = why_no_speech() or "try `mlxd pull openai/whisper-large-v3-turbo`"
             raise RequestError(f"no model that transcribes is on offer: {advice}", Fault.UNKNOWN_MODEL)
-    await live.check_files(name, "transcribe")
-    return live.catalog.find(name, "transcribe").name
+        if (name := live.catalog.resolve(None, "transcribe") or "") not in names:
+            raise RequestError(f"model: name one of those that transcribe: {', '.join(names)}")
+    await live.check_files(name)
+    return name
 
 
 async def _stream(request: web.Request, transcript: Transcript) -> web.StreamResponse:

@@ -26,9 +26,11 @@ function explain(error) {
 
 async function call(path, body, signal) {
   const method = body ? "POST" : "GET";
-  const headers = { "Content-Type": "application/json" };
+  const isForm = body instanceof FormData;
+  const headers = isForm ? {} : { "Content-Type": "application/json" };
+  if (!isForm) body = JSON.stringify(body);
   if (apiKey.get()) headers.Authorization = `Bearer ${apiKey.get()}`;
-  const response = await fetch(path, { method, body: JSON.stringify(body), headers, signal }).catch(explain);
+  const response = await fetch(path, { method, body, headers, signal }).catch(explain);
   if (response.ok) return response;
   const { error } = await response.json().catch(() => ({}));
   const message = error?.message ?? error ?? `The server answered ${response.status}.`;
@@ -51,6 +53,13 @@ const ask = async (path, body) => (await call(path, body, AbortSignal.timeout(TI
 
 export const parseMarkdown = (text) => ask("page/markdown", { text });
 export const admin = async (action, body) => (await call(`admin/${action}`, body)).json();
+
+export async function transcribe(model, recording) {
+  const form = new FormData();
+  form.set("model", model);
+  form.set("file", recording);
+  return (await call("v1/audio/transcriptions", form)).json();
+}
 
 export async function fetchStatus() {
   const [status, library] = await Promise.all([ask("admin/status"), ask("page/library")]);

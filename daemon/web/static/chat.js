@@ -7,6 +7,7 @@ import { imagesOf, messagesOf, withFileNames } from "./conversation.js";
 import { byId, element, keyedList, setText } from "./dom.js";
 import { follower } from "./follow.js";
 import { showHistory } from "./history.js";
+import { offerDictation } from "./microphone.js";
 import { Reply } from "./reply.js";
 import { CHAT_FIELDS, showSettings } from "./settings.js";
 import * as store from "./store.js";
@@ -45,6 +46,7 @@ export function chatPanel() {
     latest?.observe(status.requests);
     if (running) keep(conversation);
     const chosen = choice.value;
+    offerDictation(status.models);
     models = status.models.filter((model) => model.kind === "generate");
     for (const { name, info } of models) if (info) canThink.set(name, info.thinking);
     showOptions(models);

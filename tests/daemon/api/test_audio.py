@@ -12,6 +12,7 @@ import numpy as np
 import openai
 import pytest
 
+pytest.importorskip("av", reason="the audio extra is not installed")
 pytest.importorskip("mlx_audio", reason="the audio extra is not installed")
 
 import mlx.core as mx

@@ -18,6 +18,7 @@ _BROWSERS = (
 _FLAGS = [
     *("--no-sandbox", "--disable-gpu", "--disable-quic", "--no-first-run"),
     *("--disable-background-networking", "--disable-component-update", "--disable-sync"),
+    "--use-fake-device-for-media-stream",  # a microphone that beeps
 ]
 
 expect.set_options(timeout=60_000)

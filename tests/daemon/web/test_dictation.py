@@ -1,0 +1,30 @@
+import re
+
+import pytest
+from playwright.sync_api import expect
+
+from support.server import Server
+
+
+def test_there_is_no_button_without_a_model_that_transcribes(page):
+    expect(page.locator("#dictate")).to_be_hidden()
+
+
+def test_dictated_words_follow_what_was_typed(visit, tmp_path):
+    pytest.importorskip("av", reason="the audio extra is not installed")
+    pytest.importorskip("mlx_audio", reason="the audio extra is not installed")
+    from support.speech import parakeet
+
+    with Server(tmp_path, parakeet(tmp_path / "parakeet")) as server:
+        page = visit(server)
+        page.get_by_role("button", name="Dictate", exact=True).click()
+        expect(page.locator("#dictation-error")).to_contain_text("Dictation failed")  # no permission
+
+        page.context.grant_permissions(["microphone"])
+        page.get_by_label("Message").fill("Typed")
+        page.get_by_role("button", name="Dictate", exact=True).click()
+        expect(stop := page.get_by_role("button", name="Stop recording")).to_be_visible()
+        page.wait_for_timeout(1500)  # the recording's length
+        stop.click()
+        expect(page.get_by_label("Message")).to_have_value(re.compile(r"Typed [a-e. ]+"))
+        expect(page.locator("#dictation-error")).to_be_empty()
