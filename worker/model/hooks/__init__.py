@@ -1,4 +1,4 @@
-"""The only code that imports mlx-lm or mlx-vlm, and the only place where a model is altered.
+"""The only code that imports mlx-lm, mlx-audio or mlx-vlm, and the only place where a model is altered.
 
 A hook finds its place with `parts.py`, and changes it with `replace.py`. `guard.py` says what happens where
 a hook does not fit. Hooks apply in this order:

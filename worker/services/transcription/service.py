@@ -15,7 +15,8 @@ from ...model.hooks.speech import LANGUAGES, RATE, WINDOW, load_transcriber
 from ...runtime.link import failure
 from .recording import Recording
 
-# A window's temporaries are first taken to be this and half the weights. Whisper tiny's measure 300 MB.
+# A window's temporaries are first taken to be this and half the weights. Whisper tiny's measure 120 MB,
+# and more with the times of words. A higher peak raises what the worker asks for.
 _BASE_WORKSPACE = 300_000_000
 _SILENCE = 0.001  # -60 dB. A window that never gets louder is skipped, as Whisper would invent words for it
 _SHORTEST_WINDOW = RATE // 10  # no word fits in less
