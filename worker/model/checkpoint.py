@@ -9,6 +9,7 @@ from ...protocol.commands import Load
 from ...protocol.split import Part
 from ..plan.spec import ModelSpec
 from . import device, probe
+from .attention import entry
 from .hooks import attention, images, vlm
 from .hooks.apply import apply_hooks
 from .hooks.guard import optional
@@ -24,7 +25,7 @@ def load_lazily(folder: Path, settings: Load) -> tuple[Any, dict[str, Any]]:
         module, config = vlm.load_model(folder, shard_paths(folder))
     else:
         with optional("the choice among forms of attention"):
-            attention.take_over()
+            attention.take_over(entry.attention)
         trust = settings.trust_remote_code
         module, config = load_model(
             folder, shard_paths(folder), trust_remote_code=trust, **loader_options(folder)

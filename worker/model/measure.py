@@ -12,8 +12,8 @@ from mlx.utils import tree_flatten
 from ...protocol.checkpoint import UNDECLARED_CONTEXT, declared_context
 from ..plan.footprint import NARROW_WIDTH, OPAQUE_STEP, Footprint
 from ..plan.spec import ModelSpec
+from .attention.entry import describe
 from .attention.forms import FORMS, Call, forms_for
-from .hooks.attention import describe
 from .hooks.latent import absorbed_width
 from .hooks.miniature import SMALL_LIMIT, indexer_heads, small_limits, widest_window
 from .kv.attention import FullAttention

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from mlxd.daemon.cli.bench.contest import Plan
-from mlxd.daemon.cli.bench.report import agreement, first_differences, table
+from mlxd.daemon.cli.bench.report import agreement, attention, first_differences, table
 from mlxd.daemon.cli.bench.workloads import WORKLOADS, Target, Workload
 
 
@@ -20,6 +20,8 @@ def test_bench_measures_with_speculation_and_without_and_outlives_a_refusal(
     results = json.loads(run.stdout)["results"]
     assert json.loads(run.stdout)["differs_at"] == {"mlxd, no speculation": None, "mlx_lm.server": None}
     assert list(results) == list(WORKLOADS)
+    timed = json.loads(run.stdout)["attention"]
+    assert timed and "fused" in attention(timed) and "product" in attention(timed)
     assert results.pop("refused")["figures"] == {}
     assert "mlxd: Wrong was not measured: top_p" in run.stderr
     for name, result in results.items():

@@ -7,8 +7,8 @@ import mlx.core as mx
 import pytest
 
 from mlxd.worker.model.attention import timings
+from mlxd.worker.model.attention.entry import describe
 from mlxd.worker.model.attention.forms import FORMS, Call, forms_for
-from mlxd.worker.model.hooks.attention import describe
 from mlxd.worker.model.kv.attention import FullAttention, QuantizedAttention, SlidingAttention
 from mlxd.worker.model.kv.layer import Pass, Source
 from support.worker import Worker, raw
