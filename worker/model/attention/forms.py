@@ -37,8 +37,9 @@ class Call(NamedTuple):
             count, _, width, _ = self.queries.shape
             shape = mx.broadcast_shapes(mask.shape, (count, 1, width, self.key_shape[2]))
             mask = mx.broadcast_to(mask, shape)[rows, :, queries, keys]
-        cut = tree_map(lambda array: array[rows, :, keys], (self.keys, self.values))
-        return Call(self.queries[rows, :, queries], *cut, self.scale, mask, self.sinks, self.quantization)
+        cut_keys, cut_values = tree_map(lambda array: array[rows, :, keys], (self.keys, self.values))
+        cut = self.queries[rows, :, queries]
+        return Call(cut, cut_keys, cut_values, self.scale, mask, self.sinks, self.quantization)
 
 
 Form = Callable[[Call], mx.array]

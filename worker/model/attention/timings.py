@@ -17,6 +17,7 @@ from .forms import FORMS, Call, Form, forms_for
 
 _FIRST_REQUEST_SECONDS = 60.0  # a load's first request is spared the timings, unless it lasts this long
 _LEAST_LENGTH = 256  # shorter contexts are one kind, as their time is all in launching kernels
+_MOST_QUERIES = 64  # of a chunk are timed. On a CPU, timing all of them took over a second for each kind
 _MOSTLY_FILLED = 0.75  # of a batch's keys, where the rest are padding
 # A call that is quicker than this is timed in runs of several, or waiting for the device would be most of it.
 _QUICK_SECONDS, _RUN = 0.002, 6
@@ -74,7 +75,7 @@ class Timings:
             mx.eval(call)
             mx.synchronize()
             began = time.perf_counter()
-            self.seconds[case] = _time_forms(call, forms)
+            self.seconds[case] = _time_forms(_shortened(call, 0), forms)
             self.spent += time.perf_counter() - began
         return next(iter(self.seconds.get(case) or forms))
 
@@ -92,8 +93,10 @@ def _case(call: Call, forms: tuple[str, ...]) -> Case:
     mask = "masked" if isinstance(call.mask, mx.array) else "causal"
     if call.ends and sum(call.ends) < _MOSTLY_FILLED * rows * length:
         mask = "padded"
-    sizes = (4 ** (((each - 1).bit_length() + 1) // 2) for each in (rows, width, max(length, _LEAST_LENGTH)))
-    return Case(forms, (heads, key_heads, size), *sizes, mask)
+    rows, width, length = (
+        4 ** (((each - 1).bit_length() + 1) // 2) for each in (rows, width, max(length, _LEAST_LENGTH))
+    )
+    return Case(forms, (heads, key_heads, size), rows, width, length, mask)
 
 
 def _time_forms(call: Call, forms: tuple[str, ...]) -> dict[str, float]:
@@ -123,8 +126,8 @@ def _time(form: Form, call: Call, cuts: range) -> float:
 
 
 def _shortened(call: Call, tokens: int) -> Call:
-    """Without its first tokens."""
+    """Without its first tokens, and with only the last queries of a chunk."""
     shortest = min(call.ends) if call.ends else call.key_shape[2]
     tokens = min(tokens, shortest - 1)
-    part = call.part(slice(None), slice(tokens - shortest, None), slice(tokens, None))
+    part = call.part(slice(None), slice(max(tokens - shortest, -_MOST_QUERIES), None), slice(tokens, None))
     return part._replace(ends=call.ends and [end - tokens for end in call.ends], window=call.window)

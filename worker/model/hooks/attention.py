@@ -21,7 +21,8 @@ def take_over(entry: Callable[..., mx.array]) -> None:
         return
     if list(inspect.signature(original).parameters) != list(inspect.signature(entry).parameters):
         raise ValueError("mlx-lm's attention takes other arguments")
-    arguments = *mx.random.normal((3, 1, 2, 4, 64), key=mx.random.key(0)), None, 0.1, "causal"
+    states = mx.random.normal((3, 1, 2, 4, 64), key=mx.random.key(0))
+    arguments = states[0], states[1], states[2], None, 0.1, "causal"
     require_same(entry(*arguments), original(*arguments), "its results differ from mlx-lm's")
     for module in list(sys.modules.values()):
         if inspect.ismodule(module) and vars(module).get(_NAME) is original:
