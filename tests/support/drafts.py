@@ -29,7 +29,8 @@ def always_draft(worker, drafters, rng):
             return choices
         for place, row in enumerate(batch.sequences):
             drafter = rng.choice(drafters)
-            if depth := len(drafter.chances(row, min(rng.randint(0, deepest), row.remaining - 1))):
+            drafter.follow(row, most := min(rng.randint(0, deepest), row.remaining - 1))
+            if depth := len(drafter.chances(row, most)):
                 choices[place] = (drafter, depth)
         return choices
 

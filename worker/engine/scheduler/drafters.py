@@ -24,6 +24,9 @@ class DraftSource(ABC):
     network: DrafterSpec | None = None  # then the runner makes the drafts, which takes time
     drafted = accepted = 0  # tokens, since the model was loaded
 
+    def follow(self, sequence: Sequence, depth: int) -> None:  # noqa: B027
+        """Catch up with the sequence's tokens. It comes before `chances` and `propose`, which only read."""
+
     @abstractmethod
     def chances(self, sequence: Sequence, depth: int) -> list[float]:
         """For each of up to `depth` drafts, the chance that it and all before it are accepted."""
@@ -54,13 +57,7 @@ class NgramDrafter(DraftSource):
         self._lookups: WeakKeyDictionary[Sequence, NgramLookup] = WeakKeyDictionary()
         self._recent: deque[NgramLookup] = deque(maxlen=_CONVERSATIONS)  # the newest first
 
-    def chances(self, sequence: Sequence, depth: int) -> list[float]:
-        return compound([each.rate for each in self._lookup(sequence).guess(depth, _WORTHLESS)])
-
-    def propose(self, sequence: Sequence, depth: int) -> list[int]:
-        return [each.token for each in self._lookup(sequence).guess(depth, _WORTHLESS)]
-
-    def _lookup(self, sequence: Sequence) -> NgramLookup:
+    def follow(self, sequence: Sequence, depth: int) -> None:
         if not (lookup := self._lookups.get(sequence)):
             lookup = NgramLookup(sequence.tokens, sequence.request.unnumbered, self._weights)
             if earlier := next(filter(lookup.continues, self._recent), None):
@@ -68,7 +65,13 @@ class NgramDrafter(DraftSource):
                 self._recent.remove(earlier)
             self._lookups[sequence] = lookup
             self._recent.appendleft(lookup)
-        return lookup
+        lookup.follow(depth, _WORTHLESS)
+
+    def chances(self, sequence: Sequence, depth: int) -> list[float]:
+        return compound([each.rate for each in self._lookups[sequence].guesses[:depth]])
+
+    def propose(self, sequence: Sequence, depth: int) -> list[int]:
+        return [each.token for each in self._lookups[sequence].guesses[:depth]]
 
 
 class PredictionDrafter(DraftSource):

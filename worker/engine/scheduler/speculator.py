@@ -43,7 +43,7 @@ class Speculator:
         """Pick a step's drafts and record the try. With `only_plain`, drafts do not run and do not count."""
         self._plain_steps -= 1
         may_draft = self._can_undo or len(batch.sequences) == 1
-        if self._plain_steps >= 0 or not may_draft or not (gains := self._gains(batch, widest)):
+        if self._plain_steps >= 0 or not may_draft or not (gains := self._follow(batch, widest)):
             return {}
         plain, *others = options = self._options(batch, gains, widest)
         best = max(others, key=lambda option: option.tokens / option.seconds, default=plain)
@@ -70,13 +70,16 @@ class Speculator:
             allowed += _FIRST_TRY * plain.seconds
         return loss * (_PLAIN_RUN if option is plain else 1) <= allowed
 
-    def _gains(self, batch: Batch, widest: int) -> dict[int, _Gains]:
+    def _follow(self, batch: Batch, widest: int) -> dict[int, _Gains]:
+        """Have the drafters catch up with each row, and return what they offer it."""
         gains: dict[int, _Gains] = {}
         for row, sequence in enumerate(batch.sequences):
-            if sequence.request.speculate and (depth := min(widest, sequence.remaining) - 1) > 0:
+            depth = min(widest, sequence.remaining) - 1
+            if sequence.request.speculate and not sequence.finished and depth > 0:
                 try:
                     for drafter in self.drafters:
-                        if not sequence.finished and (chances := drafter.chances(sequence, depth)):
+                        drafter.follow(sequence, depth)
+                        if chances := drafter.chances(sequence, depth):
                             gains.setdefault(row, []).append((drafter, list(accumulate(chances))))
                 except Exception as error:
                     sequence.request.fail(error)

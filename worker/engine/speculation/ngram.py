@@ -9,7 +9,6 @@ So it passes only to a sequence whose prompt holds all the text that it was lear
 
 import math
 from array import array
-from collections import deque
 from operator import mul
 from typing import NamedTuple
 
@@ -17,7 +16,8 @@ import numpy as np
 
 # The constants were chosen by replaying recorded coding agents: see docs/architecture/scheduling.md.
 _LONGEST = 32  # tokens of a match that count
-_GLANCE, _SHORTLIST = 3, 64  # comparing far back is slow, so this many tokens first pick this many places
+_BACK = np.arange(-1, -_LONGEST - 2, -1)
+_SHORTLIST = 256  # places that are weighed, which bounds a search's time where a token is common
 _CANDIDATES = 8
 _LENGTH_POWER = 4  # a candidate's weight is its match's length to this power, over the root of its distance
 _NEAREST = 100  # tokens added to every distance, so that the last few do not outweigh all others
@@ -57,8 +57,8 @@ class NgramLookup:
         self._text = array("I", [0] * (_LONGEST + 1)) + unnumbered + tokens
         self._start, self._seen = len(self._text) - len(tokens), len(tokens)
         self._offset, self.by_token = 0.0, array("f", [0]) * _SLOTS
-        self._guesses: deque[Guess] = deque()
-        self._guessed_at = 0  # the length of the sequence for which they were made
+        self.guesses: list[Guess] = []  # as of the last `follow`
+        self._guessed_at = 0  # the length of the sequence at the last search
         self._fruitless = 0  # searches in a row
         self._break, self._broke_at = 0, -_RESUME_TOKENS  # a place in the text, and a length of the sequence
 
@@ -66,20 +66,19 @@ class NgramLookup:
         """Whether this sequence starts with all that the other learnt from, so may have its `by_token`."""
         return self._tokens[: earlier._seen] == earlier._tokens[: earlier._seen]
 
-    def guess(self, depth: int, least_chance: float) -> list[Guess]:
-        """Up to `depth` tokens. Only the last may have a chance, with all before it, under `least_chance`."""
-        if self._seen != len(self._tokens) or not self._guessed_at:
-            for token in self._tokens[self._seen :]:
-                self._observe(token)
-            self._guesses.clear()
-            if self._seen - self._guessed_at > min(self._fruitless // _GUESSES_PER_PAUSE, _LONGEST_PAUSE):
-                self._guesses, self._guessed_at = self._guess(depth, least_chance), self._seen
-                self._fruitless += 1
-        return list(self._guesses)[:depth]
+    def follow(self, depth: int, least_chance: float) -> None:
+        """Learn from the new tokens, and guess up to `depth` more, until they fall under `least_chance`."""
+        for token in self._tokens[self._seen :]:
+            self._observe(token)
+        if self._seen > self._guessed_at:
+            self.guesses = []
+        if self._seen - self._guessed_at > min(self._fruitless // _GUESSES_PER_PAUSE, _LONGEST_PAUSE):
+            self.guesses, self._guessed_at = self._guess(depth, least_chance), self._seen
+            self._fruitless += 1
 
     def _observe(self, token: int) -> None:
-        if self._guesses:
-            guess = self._guesses.popleft()
+        if self.guesses:
+            guess = self.guesses.pop(0)
             error = (guess.token == token) - guess.rate
             self._offset += _OFFSET_RATE * error
             for index, feature in enumerate(guess.features):
@@ -87,7 +86,7 @@ class NgramLookup:
             for slot in guess.slots:
                 self.by_token[slot] += _TOKEN_RATE * error
             if guess.token != token:
-                self._guesses.clear()
+                self.guesses.clear()
                 if guess.length >= _LONG_MATCH:
                     self._break, self._broke_at = guess.place, self._seen
             elif guess.length >= _PROMISING_MATCH:
@@ -98,27 +97,25 @@ class NgramLookup:
     def _candidates(self, resumed: range) -> list[_Candidate]:
         """The best first."""
         text = np.frombuffer(self._text, np.uint32)
-        places = (text[_LONGEST:-1] == self._text[-1]).nonzero()[0] + (_LONGEST + 1)
-        if not len(places):
+        if not len(places := _shortlist(text)):
             return []
         # The unnumbered lines lie before the prompt, and are in the order of their messages.
         nearness = (np.where(places < self._start, self._start, len(text)) + _NEAREST - places) ** -0.5
         if resumed:
             nearness[(places >= resumed.start) & (places < resumed.stop)] *= _RESUME_WEIGHT
-        if len(places) > _SHORTLIST:
-            best = (nearness * _match_lengths(text, places, _GLANCE) ** _LENGTH_POWER).argsort()[-_SHORTLIST:]
-            places, nearness = places[best], nearness[best]
-        lengths = _match_lengths(text, places, _LONGEST)
+        matches = text[places[:, None] + _BACK] == text[_BACK]
+        matches[:, -1] = False
+        lengths = matches.argmin(axis=1)
         weights = nearness * lengths**_LENGTH_POWER
         best = weights.argsort()[: -_CANDIDATES - 1 : -1]
         return list(map(_Candidate, weights[best].tolist(), places[best].tolist(), lengths[best].tolist()))
 
-    def _guess(self, depth: int, least_chance: float) -> deque[Guess]:
+    def _guess(self, depth: int, least_chance: float) -> list[Guess]:
         text, end, since = self._text, len(self._text), self._seen - self._broke_at
         resumed = range(self._break, self._break + since + _RESUME_REACH if since < _RESUME_TOKENS else 0)
-        guesses: deque[Guess] = deque()
         if not (candidates := self._candidates(resumed)):
-            return guesses
+            return []
+        guesses: list[Guess] = []
         (_, place, length), chance = candidates[0], 1.0
         total = sum([each.weight for each in candidates])
         for step in range(depth):
@@ -140,9 +137,13 @@ class NgramLookup:
         return guesses
 
 
-def _match_lengths(text: np.ndarray, places: np.ndarray, longest: int) -> np.ndarray:
-    """How many of the tokens before each place equal those at the end of the text."""
-    back = np.arange(-1, -longest - 2, -1)
-    matches = text[places[:, None] + back] == text[back]
-    matches[:, -1] = False
-    return matches.argmin(axis=1)
+def _shortlist(text: np.ndarray) -> np.ndarray:
+    """The places after the last token. Of too many, it keeps the longer matches, and then the nearest."""
+    hits = text[_LONGEST:-1] == text[-1]
+    for back in range(2, _LONGEST + 1):
+        if np.count_nonzero(hits) <= _SHORTLIST:
+            break
+        if not (further := hits & (text[_LONGEST + 1 - back : -back] == text[-back])).any():
+            break
+        hits = further
+    return hits.nonzero()[0][-_SHORTLIST:] + (_LONGEST + 1)

@@ -1,3 +1,4 @@
+import pickle
 import random
 from array import array
 from types import SimpleNamespace
@@ -18,7 +19,8 @@ class Followed:
         self.drafter = drafter or NgramDrafter()
         for token in reply:
             self.tokens.append(token)
-            self.chances(8)
+            self.drafter.follow(self, 8)
+        self.drafter.follow(self, 8)
 
     def chances(self, depth):
         return self.drafter.chances(self, depth)
@@ -33,6 +35,19 @@ def test_lookup_finds_a_passage_anywhere_in_a_long_prompt():
     starts = [rng.randrange(99_000) for _ in range(20)]
     found = [Followed(prompt, prompt[at : at + 10]).guess(8) == prompt[at + 10 : at + 18] for at in starts]
     assert all(found)
+
+
+def test_lookup_finds_a_distant_passage_among_very_common_tokens():
+    digits = random.Random(0).choices(range(1, 3), k=100_000)
+    assert Followed([*digits, 9], digits[500:530]).guess(8) == digits[530:538]
+
+
+def test_asking_the_lookup_changes_nothing():
+    followed = Followed([1, 2, 3, 4, 5], [1, 2])
+    followed.tokens.append(3)
+    before = pickle.dumps(lookup := followed.drafter._lookups[followed])
+    assert followed.chances(2) and followed.guess(2)
+    assert pickle.dumps(lookup) == before
 
 
 def test_lookup_continues_a_loop_in_the_reply():
@@ -72,7 +87,7 @@ def test_what_is_learnt_by_token_passes_only_to_one_who_has_the_whole_text():
         reply = [token for other in range(200, 210) for token in (other, secret, other + 100)]
         known = [token for other in range(200, 210) for token in (other, 5, other + 100)] * knows
         later = Followed([*prompt, *known, *probe], [], drafter := Followed(prompt, reply).drafter)
-        return drafter._lookup(later).guess(1, 0)[0].rate
+        return drafter._lookups[later].guesses[0].rate
 
     assert chance_after(5, knows=False) == pytest.approx(chance_after(8, knows=False), abs=1e-4)
     assert chance_after(5, knows=True) < 0.9 * chance_after(8, knows=True)
