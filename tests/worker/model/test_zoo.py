@@ -19,7 +19,7 @@ from support.drafts import Informed, always_draft
 from support.worker import Worker, endless, random_tokens, raw
 
 SHARING = ["deepseek_v32", "glm_moe_dsa", "longcat_flash", "minimax_m3_vl", "mistral4"]
-OPAQUE = ["deepseek_v41", "recurrent_gemma", *zoo.MLX_VLM]
+OPAQUE = ["deepseek_v41", "longcat_flash_ngram", "recurrent_gemma", *zoo.MLX_VLM]
 CHOSEN = os.environ.get("MLXD_TEST_ARCHITECTURES", "").split()
 
 

@@ -54,12 +54,13 @@ def _overlapping_pool() -> type:
         repeated = 0  # groups, in the open pass
 
         def accumulate_windows(self, kv: mx.array, gate: mx.array, offset: int) -> Any:
-            *groups, start = super().accumulate_windows(kv, gate, offset)
+            ready: Any = super().accumulate_windows(kv, gate, offset)
+            *groups, start = ready
             self.repeated = 0
             if self.ratio == 4 and groups[0].size:
                 previous, self.previous = self.previous, [part[:, -self.ratio :] + 0 for part in groups]
                 if previous:
-                    groups = [mx.concatenate(pair, axis=1) for pair in zip(previous, groups, strict=True)]
+                    groups = [mx.concatenate([a, b], axis=1) for a, b in zip(previous, groups, strict=True)]
                     self.repeated = 1
             return *groups, start - self.repeated * self.ratio
 

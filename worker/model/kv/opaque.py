@@ -52,7 +52,7 @@ class OpaqueCache(LayerCache):
 
     def snapshot(self, row: int, length: int) -> Arrays:
         description = json.dumps(_describe(self._trimmed(), arrays := [])).encode()
-        return [*map(copied, arrays), mx.array(memoryview(description))]
+        return [*map(copied, arrays), mx.array(list(description), mx.uint8)]
 
     def restore(self, spans: list[Arrays], snapshot: Arrays, length: int, capacity: int) -> None:
         if snapshot:
