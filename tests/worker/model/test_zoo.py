@@ -57,7 +57,8 @@ def test_every_path_gives_the_librarys_own_logprobs(tmp_path, name):
     assert 0 < again.usage.accepted_drafts < again.usage.drafted_tokens
     assert name not in SHARING or not model.warnings
     assert model.network.opaque == (name in OPAQUE)
-    assert name not in OPAQUE or len(model.warnings) == 1
+    if name in OPAQUE:  # LongCat's n-gram embeddings also hide its decoder, and so its final norm
+        assert len(model.warnings) == 1 + (name == "longcat_flash_ngram")
     for prompt, outcome in zip([*prompts, prompts[0]], [*outcomes, again], strict=True):
         expected = library.logprobs(prompt, outcome.tokens)[mx.arange(10), mx.array(outcome.tokens)].tolist()
         assert [each.logprob for each in outcome.logprobs] == pytest.approx(expected, abs=library.tolerance)
