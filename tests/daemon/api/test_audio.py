@@ -26,7 +26,6 @@ from support.server import Server, wait_until
 from support.speech import RATE, noise, recorded, spoken
 
 SHORT = recorded(noise(2))
-QUESTION = "What is the capital of France?"
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +54,7 @@ def long() -> bytes:
 
 
 @pytest.fixture(scope="module")
-def whisper(folder) -> str:
+def whisper(server, folder) -> str:
     if not shutil.which("espeak-ng"):
         pytest.skip("espeak-ng is not installed")
     try:
@@ -63,6 +62,7 @@ def whisper(folder) -> str:
     except Exception as error:
         pytest.skip(f"openai/whisper-tiny cannot be downloaded: {error}")
     shutil.copytree(path, folder / "whisper", copy_function=lambda old, new: os.symlink(old, new))
+    wait_until(lambda: "whisper" in [model["id"] for model in server.get("/v1/models").json()["data"]])
     return "whisper"
 
 
@@ -197,10 +197,18 @@ def test_a_checkpoint_runs_no_code_and_needs_all_its_weights(folder, tmp_path):
         load_transcriber(copy)
 
 
-def test_whisper_times_the_words_of_real_speech(audio, whisper):
-    samples = np.concatenate([np.zeros(31 * RATE, np.int16), spoken(QUESTION)])
+def test_whisper_hears_a_sentence_once_though_a_window_cuts_it(audio, whisper):
+    samples = np.zeros(33 * RATE, np.int16)
+    sentences = {
+        0: "Good morning to all of you.",
+        22: "My sister opened the window.",
+        29: "What is the capital of France?",
+    }
+    for second, text in sentences.items():
+        samples[second * RATE :][: len(sound)] = (sound := spoken(text))
     options = {"response_format": "verbose_json", "timestamp_granularities": ["word"]}
     reply = transcribe(audio, recorded(samples, "webm"), whisper, language="en-US", **options)
-    assert "capital of" in reply.text and reply.language == "english"
+    assert reply.language == "english"
+    assert [reply.text.count(words) for words in ("morning", "window", "is the capital of")] == [1, 1, 1]
     capital = next(word for word in reply.words if word.word == "capital")
-    assert 31 < capital.start < capital.end < 33
+    assert 29 < capital.start < capital.end < 31
