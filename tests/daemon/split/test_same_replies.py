@@ -16,6 +16,7 @@ from safetensors.numpy import load_file, save_file
 from mlxd.protocol.commands import Load
 from mlxd.protocol.split import Part, Peer
 from mlxd.worker.distributed.combining import combine_footprints, scale_of
+from mlxd.worker.plan.budget import budget_for
 from mlxd.worker.plan.footprint import capacity_for
 from support import vision
 from support.nodes import CHECKPOINTS, Node, config, table
@@ -77,6 +78,9 @@ def budgets_that_preempt(folder, cards, request):
     grown = capacity_for(length + request["max_tokens"] - 2)
     assert grown > capacity_for(length)
     room = rows * combined.row_bytes(grown) + combined.pass_bytes(rows, 1, length) - 1
+    assert combined.weight_bytes + room >= budget_for(combined, grown // 2), (
+        "one row alone would be cut short"
+    )
     scale = scale_of(footprints[-1], footprints[0])
     return combined.weight_bytes + room, footprints[-1].weight_bytes + int(room * scale)
 
@@ -102,7 +106,7 @@ def test_a_split_gives_the_replies_of_one_process(tmp_path, kind, split, ranks):
         },
     ]
     # Its rows fit when they start, and then outgrow their first buffers.
-    growing = endless | {"prompt": prompt(10, 98), "max_tokens": 10, "n": 8}
+    growing = endless | {"prompt": prompt(10, 98), "max_tokens": 10, "n": 16}
     long = endless | {"prompt": prompt(20, 120), "temperature": 0, "max_tokens": 4}
     with ExitStack() as stack:
         nodes = [
