@@ -15,7 +15,7 @@ BINARY_BY_DEFAULT = ("TemporaryFile", "NamedTemporaryFile")
 def uses_the_locale(call: ast.Call) -> bool:
     keywords = {keyword.arg for keyword in call.keywords}
     is_method, name = isinstance(call.func, ast.Attribute), ast.unparse(call.func)
-    if "encoding" in keywords or name in ("os.open", "Image.open"):
+    if "encoding" in keywords or name in ("av.open", "os.open", "Image.open"):
         return False
     name = name.rpartition(".")[2]
     if is_method and name in TEXT_METHODS:
