@@ -32,7 +32,7 @@ class Load(Struct, frozen=True, tag=True):
     prefix_cache: bool = True
     disk_cache: DiskCache | None = None
     kv_bits: Literal[4, 8] | None = None
-    dtype: Literal["float16"] | None = None  # None: the checkpoint's own
+    dtype: Literal["auto", "float16"] = "auto"  # auto: the checkpoint's own
     wire_memory: bool = True
     trust_remote_code: bool = False
     chat_template: str | None = None  # replaces the checkpoint's

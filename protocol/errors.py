@@ -26,10 +26,8 @@ class RequestError(Exception):
 
 
 def not_finite(output: str) -> RequestError:
-    advice = 'Remove any dtype = "float16" from its settings, or use a checkpoint in bfloat16'
-    return RequestError(
-        f"{output} is not finite, as happens when float16 overflows. {advice}", Fault.INTERNAL
-    )
+    cause = f"{output} is not finite, as happens when float16 overflows"
+    return RequestError(f'{cause}. Give the model dtype = "auto" and weights in bfloat16', Fault.INTERNAL)
 
 
 def context_overflow(prompt_tokens: int, context: int) -> RequestError:

@@ -125,7 +125,7 @@ def _config(config: Config, home: Home) -> Finding:
 
 
 def _dtype(machine: str, config: Config) -> Iterator[Finding]:
-    if re.match(r"Apple M[12]\b", machine) and not config.defaults.dtype:
+    if re.match(r"Apple M[12]\b", machine) and config.defaults.dtype == "auto":
         advice = 'This chip emulates bfloat16. Models may run faster with dtype = "float16" under [defaults].'
         yield Finding("dtype", "ok", advice)
 

@@ -131,7 +131,7 @@ class ModelSettings(_Table):
     prefix_cache: bool = True
     disk_cache: bool = True
     kv_bits: Literal[4, 8] | None = None
-    dtype: Literal["float16"] | None = None
+    dtype: Literal["auto", "float16"] = "auto"
     wire_memory: bool = True
     trust_remote_code: bool = False
     chat_template: Text | None = None  # a file

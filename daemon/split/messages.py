@@ -50,7 +50,7 @@ class Start(_NodeMessage):
     token_bytes: int
     kv_bits: Literal[4, 8] | None
     disk_cache: bool
-    dtype: Literal["float16"] | None = None
+    dtype: Literal["auto", "float16"] = "auto"
 
     def __post_init__(self) -> None:
         """As rank 0 a node would lead, and at 0.0.0.0 it would open its ring on every network."""

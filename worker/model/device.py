@@ -87,10 +87,10 @@ def weight_dtypes(model: nn.Module) -> set[mx.Dtype]:
     return {weight.dtype for _, weight in weights}
 
 
-def use_fastest_dtype(model: nn.Module, asked: str | None) -> None:
+def use_fastest_dtype(model: nn.Module, asked: str = "auto") -> None:
     """Cast the weights, lazily. `asked` is the `dtype` setting. Activations take the weights' type."""
     # Gemma 3 always overflows float16, and mlx-lm then clips its activations, so no check would see it.
-    if asked and not any("gemma3" in type(module).__module__ for module in model.modules()):
+    if asked == "float16" and not any("gemma3" in type(module).__module__ for module in model.modules()):
         # A 16-bit checkpoint has float32 only where its family needs the precision, as in a router's bias.
         usual = mx.bfloat16 if weight_dtypes(model) & {mx.bfloat16, mx.float16} else mx.float32
         model.set_dtype(mx.float16, lambda dtype: dtype == usual)

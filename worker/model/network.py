@@ -60,6 +60,11 @@ class Network:
     def opaque(self) -> bool:
         return isinstance(self.cache_template[0], OpaqueCache)
 
+    @property
+    def num_own_layers(self) -> int:
+        """Of its cache. The observers' layers come after them."""
+        return len(self.cache_template) - sum(len(observer.layers) for observer in self.observers)
+
     def with_observer(self, observer: PassObserver) -> "Network":
         template = [*self.cache_template, *observer.layers]
         return replace(self, cache_template=template, observers=(*self.observers, observer))
@@ -90,7 +95,7 @@ class Network:
     def run(self, tokens: mx.array, caches: list[Any], last: mx.array | None) -> mx.array:
         """Logits after every token, or only after the one that `last` names in each row."""
         flat = iter(caches)
-        own = list(islice(flat, len(caches) - sum(len(observer.layers) for observer in self.observers)))
+        own = list(islice(flat, self.num_own_layers))
         if any(self.bundles):
             layers = iter(own)
             own = [bundled(layers, size) for size in self.bundles]

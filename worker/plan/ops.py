@@ -213,7 +213,7 @@ class Result(Struct):
     tokens: list[int] = []  # one for each of `Sample`'s requests
     logprobs: dict[int, Logprobs] = {}  # by index in `tokens`
     certain: set[int] = set()  # the indices that passed `check_certain`
-    overflowed: list[int] = []  # the rows of a pass in float16 whose logits are not numbers
+    overflowed: list[int] = []  # the rows of a pass in float16 whose results are not numbers
     drafts: list[list[int]] = []  # what `Draft` proposed, for each row
     other_seconds: float = 0.0  # the time that went not to the pass, but to cache operations and to timing
     workspace: int | None = None  # the memory that a wide pass took, if it could be measured

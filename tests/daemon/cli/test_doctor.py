@@ -7,11 +7,11 @@ from mlxd.daemon.config.schema import Config, ModelSettings
 @pytest.mark.parametrize(
     ("chip", "dtype", "suggested"),
     [
-        ("Apple M1", None, True),
-        ("Apple M2 Max", None, True),
+        ("Apple M1", "auto", True),
+        ("Apple M2 Max", "auto", True),
         ("Apple M2 Max", "float16", False),
-        ("Apple M3 Pro", None, False),
-        ("Apple M10", None, False),
+        ("Apple M3 Pro", "auto", False),
+        ("Apple M10", "auto", False),
     ],
 )
 def test_float16_is_suggested_only_where_bfloat16_is_emulated(chip, dtype, suggested):

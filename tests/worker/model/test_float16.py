@@ -1,14 +1,17 @@
 """`dtype = "float16"`: the same reply within rounding, or an error that harms no other request."""
 
+import io
 import random
 
 import mlx.core as mx
 import pytest
+from msgspec.structs import replace
 
 from mlxd.protocol.commands import Load
 from mlxd.protocol.generation import Chat, Generation, Image, Message
 from mlxd.worker.model import device, loading
-from support import drafters, tiny, vision
+from mlxd.worker.plan.ops import Forward, Sample, Segment
+from support import adapters, drafters, tiny, vision
 from support.worker import Worker, endless, raw
 
 HUGE = 250  # the token whose embedding float16 cannot hold
@@ -43,7 +46,7 @@ def prompt(seed, length):
 def test_it_gives_the_reply_of_bfloat16_and_shares_no_cache_or_check(tmp_path, kind):
     folder, checks = rewrite(tiny.build(kind, tmp_path / "model", bits=8)), tmp_path / "checks"
     drafter, replies, identities = drafters.dflash2(folder, tmp_path / "drafter"), [], set()
-    for dtype, expected in ((None, mx.bfloat16), ("float16", mx.float16)):
+    for dtype, expected in (("auto", mx.bfloat16), ("float16", mx.float16)):
         with Worker(folder, dtype=dtype, checks_folder=str(checks), draft_folder=str(drafter)) as worker:
             model = worker.service.model
             assert model.network.cache_template[0].arrays()[0].dtype == expected
@@ -60,10 +63,19 @@ def test_it_gives_the_reply_of_bfloat16_and_shares_no_cache_or_check(tmp_path, k
             break
 
 
-@pytest.mark.parametrize(("kind", "after"), [("full", 1), ("recurrent", 1), ("full", 600)])
-def test_an_overflow_is_an_error_and_spoils_no_cached_prefix(tmp_path, kind, after):
+@pytest.mark.parametrize(
+    ("kind", "after", "kv_bits"),
+    [
+        ("full", 1, None),
+        ("recurrent", 1, None),
+        ("full", 600, None),
+        ("full", 600, 8),
+        ("shared-window", 40, None),
+    ],
+)
+def test_an_overflow_is_an_error_and_spoils_no_cached_prefix(tmp_path, kind, after, kv_bits):
     folder, shared = rewrite(tiny.build(kind, tmp_path), with_huge_token), prompt(1, 100)
-    with Worker(folder, dtype="float16") as worker:
+    with Worker(folder, dtype="float16", kv_bits=kv_bits) as worker:
         bad, beside = worker.submit(ask([*shared, HUGE, *prompt(2, after)], 5)), worker.run(ask([1, 2], 5))
         assert "float16 overflows" in bad.failed.message and not bad.choices[0].tokens
         later = worker.run(ask([*shared, 3], 5))
@@ -81,6 +93,32 @@ def test_a_row_that_overflowed_while_decoding_does_not_harm_the_next_in_its_plac
         worker.drain()
     assert "float16 overflows" in bad.failed.message and bad.choices[0].tokens[-1] == HUGE
     assert [len(each.tokens) for each in others] == [40, 40]
+
+
+def test_a_chunk_still_skips_the_layers_that_share_keys(tmp_path, monkeypatch):
+    graph, evaluate = io.StringIO(), mx.eval
+    with Worker(rewrite(tiny.build("shared-window", tmp_path)), dtype="float16") as worker:
+        runner, cache = worker.engine.executor.runner, worker.service.model.network.scratch_cache(0)
+        runner.caches[0] = cache
+        monkeypatch.setattr(mx, "async_eval", lambda arrays: None)
+        monkeypatch.setattr(mx, "eval", lambda arrays: (mx.export_to_dot(graph, arrays), evaluate(arrays)))
+        runner.execute([Forward(0, [Segment(0, 0, [1, 2, 3], False)]), Sample(0, [], [])])
+        monkeypatch.undo()
+        del runner.caches[0]
+    assert graph.getvalue().count("Softmax") == 1  # the second layer's keys need only the first's attention
+
+
+def test_an_adapter_on_a_quantized_model_works_and_one_that_overflows_is_refused_alone(tmp_path):
+    folder = rewrite(tiny.build("full", tmp_path / "model", bits=4))
+    mild, wild = (adapters.train(folder, tmp_path / str(each), spread=each) for each in (0.1, 300))
+    outcomes = {}
+    for dtype in ("auto", "float16"):
+        with Worker(folder, dtype=dtype, adapters=adapters.listed(mild, wild)) as worker:
+            requests = (replace(ask(prompt(1, 20), 1), adapter=each) for each in (None, str(mild), str(wild)))
+            outcomes[dtype] = worker.run_staggered(requests, random.Random(0))
+    assert "float16 overflows" in outcomes["float16"][2].failed.message
+    usual, cast = ([each.logprobs[0].logprob for each in own[:2]] for own in outcomes.values())
+    assert cast == pytest.approx(usual, abs=0.15) and cast[0] != pytest.approx(cast[1], abs=0.15)
 
 
 def test_an_overflow_in_a_tower_is_an_error(tmp_path):

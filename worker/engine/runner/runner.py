@@ -10,6 +10,7 @@ import numpy as np
 
 from ....protocol.errors import RequestError
 from ...model.device import reusing_buffers, weight_dtypes
+from ...model.kv.attention import FullAttention
 from ...model.kv.batch import BatchCache, Stack
 from ...model.loading import Model
 from ...model.network import padded
@@ -41,7 +42,7 @@ class Runner:
         # Of this step:
         self._drafts: mx.array | None = None
         self._sampled: SamplerOutput | None = None
-        self._finite: mx.array | None = None  # by row, whether its logits are numbers
+        self._finite: mx.array | None = None  # by row, whether its results are numbers
         self._resident: int | None = None  # the memory in use before a chunk whose workspace is measured
         self._until_collected = ExitStack()
         self._earlier_peak = 0
@@ -145,9 +146,7 @@ class Runner:
                 drafter.skip(cache)
         arrays = cache.stacks[0].arrays()
         if self._may_overflow:
-            # An overflow in any layer, tower or adapter spreads to the logits. They are checked after every
-            # chunk as well, so that no spoilt prefix is cached.
-            self._finite = mx.isfinite(self._logits.reshape(len(cache.stacks[0].lengths), -1).max(axis=1))
+            self._finite = self._finite_rows(cache.stacks[0], sampling=bool(op.requests))
             arrays = [*arrays, self._finite]
         if op.requests:
             self._sampled = SamplerOutput(take_rows(self._logits, op.cells), op.requests, self._inputs)
@@ -157,6 +156,14 @@ class Runner:
             mx.async_eval(self._sampled.arrays(), arrays)
         else:
             mx.eval(arrays)
+
+    def _finite_rows(self, stack: Stack, sampling: bool) -> mx.array:
+        """An overflow spreads to all later layers. Chunks are checked too, so no spoilt prefix is cached."""
+        last = stack.layers[self._network.num_own_layers - 1]
+        if sampling or len(stack.lengths) > 1 or not isinstance(last, FullAttention):
+            return mx.isfinite(self._logits.reshape(len(stack.lengths), -1).max(axis=1))
+        # A chunk's logits would run the layers after the last cache, which in Gemma 4 can be most of them.
+        return mx.stack([mx.isfinite(part[0]).all() for part in last.arrays()]).all(keepdims=True)
 
     def _overlapped_forward(self, cache: BatchCache) -> None:
         assert self._sampled

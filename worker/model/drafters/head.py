@@ -27,9 +27,7 @@ class Head(Drafter, PassObserver):
             raise ValueError("the hidden states of this architecture cannot be read")
         self.parts = target.parts
         self.hidden_like = self.embed(mx.array([[0]]))
-        self.model_layers = target.cache_template[
-            : -sum(len(observer.layers) for observer in target.observers) or None
-        ]
+        self.model_layers = target.cache_template[: target.num_own_layers]
         self._first = len(target.cache_template)
 
     def footprint_with(self, model: Footprint) -> Footprint:

@@ -170,7 +170,7 @@ def _with_weights(model: Any, folder: Path, config: dict[str, Any]) -> Any:
     if missing := [name for name in names if name not in weights]:
         raise ValueError(f"the checkpoint lacks {len(missing)} of its weights, such as {missing[0]}")
     model.load_weights([(name, weights.pop(name)) for name in names])
-    use_fastest_dtype(model, None)
+    use_fastest_dtype(model)
     mx.eval(model.parameters())
     model.eval()
     return model

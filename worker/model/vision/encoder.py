@@ -29,7 +29,7 @@ class ImageEncoder:
     That may be days after the language model was read, so every read checks that the files are the same.
     """
 
-    def __init__(self, reader: ImageReader, dtype: str | None = None) -> None:
+    def __init__(self, reader: ImageReader, dtype: str = "auto") -> None:
         self.config, self._reader, self._asked_dtype = reader.processor.config, reader, dtype
         self._tower: Tower | None = None
         self._in_memory = False  # all of the tower's weights have been read

@@ -153,6 +153,7 @@ def test_an_mtp_head(tiny_model, kind, bits):
         ("latent", drafters.mtp, None),
         ("shared-window", drafters.assistant, None),
         ("recurrent", drafters.dflash, 8),
+        ("full", drafters.dflash2, None),
     ],
 )
 def test_a_head_from_a_folder_of_its_own(tiny_model, tmp_path, kind, build, kv_bits):

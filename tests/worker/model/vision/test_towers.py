@@ -103,7 +103,7 @@ def test_memory_is_known_beforehand(vision_model, tmp_path, kind, processor):
 @pytest.mark.parametrize("kind", TOWERS)
 def test_half_precision_is_kept_as_on_a_mac(vision_model, tmp_path, monkeypatch, kind):
     expected = features(vision_model(kind))
-    monkeypatch.setattr(device, "use_fastest_dtype", lambda module: None)
+    monkeypatch.setattr(device, "use_fastest_dtype", lambda module, asked: None)
 
     def halved(weights):
         return {name: weight.astype(mx.bfloat16) for name, weight in weights.items()}
