@@ -32,9 +32,7 @@ _POLL_SECONDS = 0.2
 class Removal:
     task: asyncio.Task[None] | None = None
     names: list[str] = field(default_factory=list)  # that are served from its files
-    waiting_for: str | None = (
-        "its files to be found"  # completes "it waits for". None: it is too late to stop
-    )
+    waiting_for: str | None = "its files to be found"  # None once it is too late to stop
     error: str | None = None
 
 

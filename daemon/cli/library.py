@@ -88,11 +88,11 @@ def rm(models: tuple[str, ...], yes: bool, api_key: str | None) -> None:
                     daemon.post("/admin/unload", {"model": card["name"]})
         # Once its other variants are deleted, this name stands for the whole repository.
         size = remove(find_stored(name) or stored, home)
+        click.echo(f"Deleted {printable(name)}, {format_size(size)}.")
         if name in own_tables(text := read_text(home)):  # it would show as a missing model
             replace_file(home.config, text, with_table(text, name, None))
         if daemon:
             daemon.post("/admin/rescan", {})
-        click.echo(f"Deleted {printable(name)}, {format_size(size)}.")
     sweep_partial_files()
     unused = _drafters(before) - _drafters(build_catalog(config, home))
     for name, repository in downloaded().items():

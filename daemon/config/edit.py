@@ -1,7 +1,6 @@
 """Changes a `[models.NAME]` table of `config.toml`, and nothing else in the file."""
 
 import os
-import shutil
 import tempfile
 import tomllib
 from functools import lru_cache
@@ -51,12 +50,17 @@ def with_table(text: str, name: str, keys: dict[str, Any] | None) -> str:
         wanted["models"][name] = keys
     try:
         edited = _appended(text, name, keys or {}) if before is None else _changed(text, name, before, keys)
-        # The server's own parser checks the result, as tomlkit can misplace keys in rare layouts.
-        if {"models": {}} | tomllib.loads(edited) == wanted:
+        # In rare layouts tomlkit misplaces keys or drops comments. A deleted table takes only its mark along.
+        keeps_comments = _comment_signs(edited) >= _comment_signs(text) - (keys is None)
+        if keeps_comments and {"models": {}} | tomllib.loads(edited) == wanted:
             return edited if edited.strip() else _FIRST_LINE
     except (ValueError, TOMLKitError):
         pass
     raise ConfigError(f"{key_path('models', name)} cannot be written in this file's layout: edit the file")
+
+
+def _comment_signs(text: str) -> int:
+    return text.count("#") - str(tomllib.loads(text)).count("#")
 
 
 def _appended(text: str, name: str, keys: dict[str, Any]) -> str:
@@ -71,14 +75,18 @@ def _changed(text: str, name: str, before: dict[str, Any], keys: dict[str, Any] 
     document = tomlkit.parse(text)
     table, kept = document["models"][name], keys or {}  # pyright: ignore[reportIndexIssue]
     assert isinstance(table, dict)
+    # To tomlkit, the comments above the next table are the end of this one. What is added goes before them.
+    body, below = table.value.body if isinstance(table, Table) else [], []
+    while body and body[-1][0] is None:
+        below.insert(0, body.pop())
     for key in before.keys() - kept.keys():
         if isinstance(table, Table) and isinstance(item := table.item(key), Item) and item.trivia.comment:
             table.add(tomlkit.comment(item.trivia.comment.removeprefix("#").strip()))
         del table[key]
     table.update({key: value for key, value in kept.items() if before.get(key) != value})
+    body += below
     if keys is None and isinstance(table, Table):
-        # Deleting the table would take the comments below it along, which are usually about the next one.
-        table.comment(_DELETED)
+        table.comment(_DELETED)  # deleting the table itself would take those comments along
     return "\n".join(line for line in document.as_string().split("\n") if not line.endswith(_DELETED))
 
 
@@ -86,8 +94,8 @@ def replace_file(path: Path, old: str, new: str) -> None:
     """Atomic, and refused unless the file still holds `old`. Keeps its symlink, mode, BOM and line ends."""
     target = Path(os.path.realpath(path))
     try:
-        saved = target.read_bytes() if target.exists() else b""
-        if target.exists() and not (os.access(target, os.W_OK) and target.stat().st_mode & 0o200):
+        saved, mode = (target.read_bytes(), target.stat().st_mode) if target.exists() else (b"", 0o600)
+        if not mode & 0o200 or (saved and not os.access(target, os.W_OK)):
             raise ConfigError(f"{path} is read-only")
         encoding = "utf-8-sig" if saved.startswith(b"\xef\xbb\xbf") else "utf-8"
         with tempfile.TemporaryDirectory(dir=target.parent, prefix=".mlxd-") as scratch:
@@ -96,9 +104,7 @@ def replace_file(path: Path, old: str, new: str) -> None:
                 file.write(new)
                 file.flush()
                 os.fsync(file.fileno())
-            draft.chmod(0o600)
-            if target.exists():
-                shutil.copymode(target, draft)
+            draft.chmod(mode)
             if (target.read_text("utf-8-sig") if target.exists() else "") != old:
                 raise ConfigError(f"{path} was edited meanwhile, so nothing was written: try again")
             draft.replace(target)

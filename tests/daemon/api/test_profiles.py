@@ -137,6 +137,20 @@ def test_any_layout_keeps_its_comments(layout):
     assert with_table(edited + later, "new.1", None) == edited[: edited.index('[models."new')] + later
 
 
+def test_a_comment_stays_with_its_table_or_nothing_is_written():
+    later = "\n# about b\n[models.b]\n"
+    edited = with_table("[models.a]\ntop_k = 1 # few\n" + later, "a", {"seed": 2})
+    assert edited == "[models.a]\n# few\nseed = 2\n" + later
+    for layout in (
+        'stop = [\n"a", # one\n]',
+        'stop = "a" # one\n[defaults]\n[models.a.chat_template_kwargs]',
+    ):
+        keys = tomllib.loads(written := f"[models.a]\n{layout}")["models"]["a"]
+        del keys["stop"]
+        with pytest.raises(ConfigError, match="edit the file"):
+            with_table(written, "a", keys | {"system": "###"})
+
+
 def test_the_file_keeps_its_link_mode_mark_and_line_ends(tmp_path):
     real, link = tmp_path / "real", tmp_path / "config.toml"
     real.write_bytes(b"\xef\xbb\xbf# a\r\n")

@@ -11,6 +11,7 @@ import pytest
 
 from mlxd.daemon.cli.locate import find_on_disk, locate, models_on_disk
 from mlxd.daemon.cli.serve import resolve
+from mlxd.daemon.config.edit import with_table
 from mlxd.daemon.home import Home
 from mlxd.daemon.library import LibraryError
 from mlxd.daemon.library.child import Done
@@ -241,6 +242,14 @@ def test_a_server_lasts_until_the_last_command_that_needs_it_is_gone(environment
         assert (first.returncode, home.running_url()) == (0, url)
         second.kill()
     wait_until(lambda: home.running_url() is None)
+
+
+def test_rm_deletes_the_table_that_mlxd_made_for_the_model(mlxd, echo_folders):
+    shutil.copytree(echo_folders["qwen3"], Path.home() / ".cache/huggingface/hub/models--a--b/snapshots/1")
+    Home.find().create()
+    Home.find().config.write_text(with_table("# mine\n", "a/b", {"top_k": 1}) + "# later\n")
+    mlxd("rm", "-y", "a/b")
+    assert Home.find().config.read_text() == "# mine\n\n# later\n"
 
 
 def test_rm_deletes_only_what_was_meant(mlxd, environment, echo_folders):
