@@ -17,7 +17,7 @@ const follow = follower(transcript);
 const composer = createComposer({ ask, stop: () => running?.abort(), changed: showControls });
 const canThink = new Map(); // by name. Only a loaded model says, so the answer is kept after it unloads
 let models = null;
-let conversation = store.newConversation();
+let conversation = store.newConversation({ settings: JSON.parse(tabStorage.settings ?? "{}") });
 let latest = null; // the newest reply
 let running = null; // the AbortController of the reply being written
 
@@ -66,15 +66,18 @@ function showControls() {
 async function keep(kept) {
   const failure = await store.save(kept).then(() => null, (error) => (error?.name === "QuotaExceededError" ? "full" : "blocked"));
   setText(byId("unsaved"), failure ? `The browser's storage is ${failure}, so this conversation is not saved.` : "");
-  if (kept === conversation) tabStorage.chat = kept.id;
+  remember();
 }
+
+/** For a reload. The settings go too, as a conversation is not stored before its first question. */
+const remember = () => Object.assign(tabStorage, { chat: conversation.id, settings: JSON.stringify(conversation.settings) });
 
 /** Without a conversation that it can read, it begins one with the same settings. */
 function open(saved) {
   running?.abort();
   composer.endEdit();
   conversation = store.isReadable(saved) ? saved : store.newConversation({ settings: conversation.settings });
-  tabStorage.chat = conversation.id;
+  remember();
   if (models.some((model) => model.name === conversation.model)) choice.value = conversation.model;
   transcript.replaceChildren(...conversation.turns.map((turn, at) => createTurn(turn, at, Reply.restored(turn.reply))));
   follow(...transcript.children);

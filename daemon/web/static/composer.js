@@ -14,8 +14,7 @@ export function createComposer({ ask, stop, changed }) {
   let canSend = false;
 
   function fill({ text, files }) {
-    prompt.value = text;
-    tabStorage.draft = "";
+    prompt.value = tabStorage.draft = text;
     tray.show(files);
   }
 

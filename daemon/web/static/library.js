@@ -1,16 +1,15 @@
 // Finding a model on Hugging Face and pulling it, with progress, and the models to begin with.
 
-import { actionButton, steadily } from "./actions.js";
+import { actionButton, afterAction, steadily } from "./actions.js";
 import { admin, pullModel } from "./api.js";
 import { byId, element, keyedList, row, setText } from "./dom.js";
 import { bytes, counted, facts } from "./format.js";
 
 const FORCE_HINT = /\. To download it anyway.*/;
 
-export function libraryPanel(refresh) {
+export function libraryPanel() {
   const [form, field, found] = ["pull-form", "pull-name", "found"].map(byId);
-  const start = (model, force = false) => steadily(() => byId("pulls").append(createPull(model, force, start, refresh)));
-  const offers = (list) => keyedList(byId(list), (model) => model.name, (name) => createOffer(name, start));
+  const offers = (list) => keyedList(byId(list), (model) => model.name, createOffer);
   const [showSuggestions, showResults] = ["suggestions", "results"].map(offers);
   const isName = () => field.value.includes("/");
   const showSearch = (summary, models = []) => steadily(() => (setText(found, summary), showResults(models)));
@@ -38,7 +37,7 @@ export function libraryPanel(refresh) {
   };
 }
 
-function createOffer(name, start) {
+function createOffer(name) {
   const details = element("p", { className: "muted" });
   const node = row(name, [details], [actionButton("Pull", name, () => start(name), "for-owner")]);
   function update({ size, note, downloads, verdict, unsupported }) {
@@ -48,7 +47,7 @@ function createOffer(name, start) {
   return { node, update };
 }
 
-function createPull(name, force, start, refresh) {
+function start(name, force = false) {
   const stop = new AbortController();
   const details = element("p", { className: "muted" }, ["Asking Hugging Face"]);
   const progress = element("progress", { ariaLabel: `Pulling ${name}` });
@@ -75,11 +74,11 @@ function createPull(name, force, start, refresh) {
       progress.value = completed / total;
       setText(details, `${bytes(completed)} of ${bytes(total)}`);
     }
-    await refresh();
+    await afterAction.refresh();
     end([downloaded ? "Pulled." : "Already here: there was nothing to download.", ...notes].join(" "));
   }
   run().catch(({ message }) =>
     end(message.replace(FORCE_HINT, "."), FORCE_HINT.test(message) ? again("Pull anyway", true) : again("Retry", force)),
   );
-  return node;
+  steadily(() => byId("pulls").append(node));
 }

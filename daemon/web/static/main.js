@@ -14,9 +14,8 @@ import { problemsPanel } from "./problems.js";
 import { requestsPanel } from "./requests.js";
 
 const POLL_MS = 1000;
-const PANELS = [problemsPanel, plotsPanel, memoryPanel, modelsPanel, libraryPanel, requestsPanel, chatPanel];
 
-const panels = PANELS.map((panel) => panel(refresh));
+const panels = [problemsPanel(), plotsPanel(), memoryPanel(), modelsPanel(), libraryPanel(), requestsPanel(), chatPanel()];
 const key = keyForm(refresh);
 afterAction.refresh = refresh;
 let timer;

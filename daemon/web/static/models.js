@@ -17,8 +17,8 @@ const STATES = {
   failed: ["Failed", "bad"],
 };
 
-export function modelsPanel(refresh) {
-  const show = keyedList(byId("models"), (model) => model.name, (name) => createRow(name, refresh));
+export function modelsPanel() {
+  const show = keyedList(byId("models"), (model) => model.name, createRow);
   const ranks = new Map();
   const [summary, list] = byId("unusable").children;
   const showUnusable = keyedList(list, ([name]) => name, createUnusableRow);
@@ -79,7 +79,7 @@ function createUnusableRow(name) {
   return { node: row(name, [details, removal.line], removal.buttons), update };
 }
 
-function createRow(name, refresh) {
+function createRow(name) {
   let model;
   const isUp = () => model.state === "ready" || model.state === "starting";
   const details = element("p", { className: "muted" });
@@ -91,7 +91,7 @@ function createRow(name, refresh) {
   const pin = actionButton("Pin", name, () => admin("pin", { model: name, pinned: !model.pinned }));
   const toggle = actionButton("Load", name, () => admin(isUp() ? "unload" : "load", { model: name }));
   const clear = actionButton("Clear", `the failure of ${name}`, () => admin("unload", { model: name }));
-  const settings = actionButton("Settings", `of ${name}`, () => showModelSettings(model, refresh), "quiet for-owner");
+  const settings = actionButton("Settings", `of ${name}`, () => showModelSettings(model), "quiet for-owner");
   const removal = removalControls(name);
   pin.title = "A pinned model stays in memory";
   const node = row(name, [details, parts, notes, error, removal.line], [...removal.buttons, settings, clear, pin, toggle], state);

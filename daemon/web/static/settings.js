@@ -1,5 +1,6 @@
 // The dialog of settings, for a conversation and for a model's table in config.toml.
 
+import { afterAction } from "./actions.js";
 import { admin } from "./api.js";
 import { byId, element, setText } from "./dom.js";
 
@@ -60,13 +61,13 @@ export function showSettings({ title, fields, stated, usual = {}, save }) {
   dialog.showModal();
 }
 
-export async function showModelSettings({ name: model, kind }, refresh) {
+export async function showModelSettings({ name: model, kind }) {
   const { stated, in_force: usual } = await admin("settings", { model });
   const profile = ["Save as a new profile named", { type: "text", placeholder: "Leave empty to change this model" }];
   async function save({ profile, ...settings }) {
     const previous = Object.fromEntries(Object.keys(settings).map((key) => [key, stated[key] ?? null]));
     await admin("settings", { model, settings, previous, profile: profile?.trim() });
-    await refresh();
+    await afterAction.refresh();
   }
   showSettings({ title: model, fields: { ...(kind === "generate" ? TEXT_MODEL_FIELDS : MODEL_FIELDS), profile }, stated, usual, save });
 }

@@ -33,6 +33,8 @@ def test_a_conversation_survives_a_reload_and_a_second_tab_until_it_is_deleted(p
     answered(page, "a")
     assert saved(page) == [["**a**"]]
     page.get_by_label("Message").fill("a draft")
+    page.get_by_role("button", name="Edit").press("Enter")
+    page.keyboard.press("Escape")
     page.reload()
     expect(page.locator(".reply strong")).to_have_text("a")
     expect(page.get_by_label("Message")).to_have_value("a draft")
@@ -50,6 +52,16 @@ def test_a_conversation_survives_a_reload_and_a_second_tab_until_it_is_deleted(p
     expect(page.get_by_role("heading", name="Chats in this")).to_be_focused()
     assert saved(page) == [["**a**", "**b**"]]
     expect(page.locator("#transcript")).to_be_empty()
+
+
+def test_a_system_prompt_survives_a_reload_before_the_first_question(page):
+    page.locator("#chat-settings").press("Enter")
+    page.get_by_label("System prompt").fill("Be brief")
+    page.get_by_role("button", name="Save").press("Enter")
+    expect(page.locator("#settings")).to_be_hidden()
+    page.reload()
+    page.locator("#chat-settings").press("Enter")
+    expect(page.get_by_label("System prompt")).to_have_value("Be brief")
 
 
 def test_a_reload_keeps_what_a_running_reply_has_written(page, scripter, slow_model):
