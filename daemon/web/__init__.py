@@ -1,6 +1,7 @@
 """What the daemon shows of itself: the page at `/`, and Prometheus's `/metrics`."""
 
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from aiohttp import web
@@ -21,6 +22,8 @@ from . import markdown
 _STATIC = Path(__file__).parent / "static"
 _CONTENT_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _MAX_MARKDOWN = 100_000  # characters at a time; the page shows more than this as plain text
+# Opening a saved chat parses all its replies at once. They must not fill the threads that requests need.
+_PARSER = ThreadPoolExecutor(1, "markdown")
 _POLICY = (
     "default-src 'none'",
     "script-src 'self'",
@@ -56,7 +59,7 @@ class MarkdownRequest(Body):
 
 
 async def _parse_markdown(request: web.Request, body: MarkdownRequest) -> web.Response:
-    return json_response(await asyncio.to_thread(markdown.parse, body.text))
+    return json_response(await asyncio.wrap_future(_PARSER.submit(markdown.parse, body.text)))
 
 
 async def _library(request: web.Request) -> web.Response:

@@ -22,8 +22,8 @@ FORMULA = re.compile(
          | (?<![A-Za-z0-9/\\^'"+]) (?:                                          # not in a pattern or a word
                \\\( (?:(?!\\\().)+? \\\)
              | \\\[ (?:(?!(?<!\\)\\\[).)+? \\\]
-             | \$ (?!\s) (?:(?!\*\*)[^$`"\n])+ (?<![\s/:\\]) (?<![^^]\*) \$ (?![A-Za-z0-9_({{])  # not $5-$9
-           ) (?![\\+{{$])
+             | \$ (?![\s)]) (?:(?!\*\*)[^$`"\n])+ (?<![\s/:\\(]) (?<![^^]\*) \$ (?![A-Za-z0-9_({{])
+           ) (?![\\+{{$])                                                       # not $5-$9, ($) or ($)
     """,
     re.VERBOSE | re.DOTALL,
 )
@@ -31,7 +31,7 @@ _ESCAPES = re.compile(r"(?<!\S) (?: \\([*_]) \w[\w ]* \\\1 (?![\w.]\w) | \\\$\d 
 _BACKSLASH = re.compile(r"\\(?:[\\$`\[\]_~]|\*(?!\*))?")  # with the marker that it may be meant to escape
 
 _UNSPACED = "\u0e00-\u0eff\u2e80-\ud7af\uff00-\uffef"  # scripts that put no space around an emphasized word
-_GLOB = re.compile(r"""(?<![^\s/"'(=])\*\*/(?:[^*\s]*/)?\*+""")  # **/*.py, **/build/**
+_GLOB = re.compile(r"""(?<![^\s/"'(=])\*\*/(?:[^*\n]*/)?\*+""")  # **/*.py, **/a and b/**
 _OPENS = re.compile(
     rf"""  (?<!\w\() (?<!\\\*) (?:                                                       # not f(*args)
                (?<![^\s(\[“‘«—*_~]) [*_] (?=[^\W_]|[^\s!-~]|["(`$]|\[\w+[ \]]|(?<=_)\*)  # not *.py, __init__
@@ -45,7 +45,7 @@ _OPENS = re.compile(
 _CLOSES = re.compile(
     rf"""  (?<=[^\s(\[{{/_^=,']) (?<![\s(^]\.) (?<!\\\w) (?<!-\w\])                # not .* \w* [a-z]*
            (?:\*(?!\*)|_) (?= $ | [\s,;:!?)\]"’”»—~*，。] | \.(?!\w) | 's | -\w\w | /\*\w )  # not a*b, a*.py
-         | (?<=[^\s(]) \*{{2,3}} (?!\*|(?<=/\*\*)/|(?![{_UNSPACED}])[^\W_])               # not x**2, a/**/b
+         | (?<=[^\s(]) \*{{2,3}} (?![*(]|-\d|(?<=/\*\*)/|(?![{_UNSPACED}])[^\W_])         # not x**2, a/**/b
          | (?: (?<=\*\*\w) | (?<=:) ) \*\* (?=[^\W\d])                                  # **G**o
     """,
     re.VERBOSE,

@@ -19,6 +19,7 @@ from .typeset import Element, coloured, typeset
 _MAX_BLOCK_DEPTH = 16  # the parser drops what lies deeper than its own limit
 _MAX_DEPTH = 40
 _OPEN_BLOCKS = 2  # a line that is still arriving can join the last block to the one before it
+_NO_MARKER = re.compile(r">>>|>=|\*( [\d*/,-]+){4}(?!\S)")  # Python's prompt, a comparison, a crontab line
 _CODE_OR_FORMULA = re.compile(rf"`[^`]*` | {inline.FORMULA.pattern}", re.VERBOSE)
 
 
@@ -134,8 +135,8 @@ def _table(state: StateBlock, start: int, end: int, silent: bool) -> bool:
     for first, last in pairwise([*rows, len(tokens)]):
         cells = [token for token in tokens[first:last] if token.type == "inline"]
         line = getLine(state, (tokens[first].map or [start])[0]).strip()
-        extra = escapedSplit(line.removeprefix("|"))[len(cells) :]
-        cells[-1].content = " | ".join([cells[-1].content, *filter(None, map(str.strip, extra))])
+        written = escapedSplit(line.removeprefix("|"))
+        cells[-1].content = "|".join(written[len(cells) - 1 : None if written[-1] else -1]).strip()
     return True
 
 
@@ -145,8 +146,9 @@ def _table_end(state: StateBlock, start: int, end: int, silent: bool) -> bool:
     return in_table and 4 * getLine(state, start).count("|") < state.env["header_pipes"]
 
 
-def _too_deep(state: StateBlock, start: int, end: int, silent: bool) -> bool:
-    return state.level >= _MAX_BLOCK_DEPTH and rules_block.paragraph(state, start, end, silent)
+def _as_written(state: StateBlock, start: int, end: int, silent: bool) -> bool:
+    is_text = state.level >= _MAX_BLOCK_DEPTH or _NO_MARKER.match(getLine(state, start))
+    return bool(is_text) and rules_block.paragraph(state, start, end, silent)
 
 
 class _Parser(MarkdownIt):
@@ -156,7 +158,7 @@ class _Parser(MarkdownIt):
         self.disable(["entity", "lheading", "newline", "reference"])
         self.block.ruler.at("table", _table, {"alt": ["paragraph"]})
         self.block.ruler.after("table", "table_end", _table_end, {"alt": ["blockquote"]})
-        self.block.ruler.before("table", "too_deep", _too_deep)
+        self.block.ruler.before("table", "as_written", _as_written)
         self.block.ruler.before("paragraph", "formula_lines", _formula_lines, {"alt": ["paragraph"]})
         self.inline.ruler.before("escape", "formula", inline.formula)
         self.inline.ruler.at("escape", inline.backslash)

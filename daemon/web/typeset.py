@@ -85,7 +85,7 @@ def typeset(formula: str) -> Element | None:
         return None
     shown = unicodedata.normalize("NFKC", html.unescape("".join(root.itertext())))
     lost = Counter(re.findall("[A-Za-z0-9]", _COMMAND.sub("", latex))) - Counter(shown)
-    if lost or re.search(r"\\[A-Za-z]", shown) or not shown.strip():  # it prints a command that it lacks
+    if lost or re.search(r"\\\w", shown) or not shown.strip():  # it prints a command that it lacks
         return None
     return Element("math", {**tree.attributes, "title": formula}, tree.children)
 
@@ -97,4 +97,9 @@ def _from_xml(node: ElementTree.Element, depth: int) -> Element:
     if node.tag == "mspace" and re.fullmatch(r"\d(\.\d+)?em", width := node.get("width", "")):
         attributes["width"] = width
     text = [html.unescape(node.text)] if node.text else []  # the library writes symbols as entities
-    return Element(node.tag, attributes, [*text, *(_from_xml(child, depth + 1) for child in node)])
+    is_function = node.tag == "mi" and len("".join(text)) > 1  # `sin` needs the space that an operator gets
+    return Element(
+        "mo" if is_function else node.tag,
+        attributes,
+        [*text, *(_from_xml(child, depth + 1) for child in node)],
+    )

@@ -1,3 +1,4 @@
+import html
 import random
 import re
 from itertools import pairwise
@@ -30,10 +31,15 @@ AS_WRITTEN = [
     r"$5 or 10$, $PATH:$HOME, \(\unknown{x}\), \(\def\a{b}\a\), $a^b^c$, \(a\|b\|other\)",
     "def f(a, b):\n    return a*b + b*a",
     "x\n=\ny",
+    "* * * * * /usr/bin/job",
+    ">>> 1 + 1\n2",
+    ">= 5",
+    "fee ($), tax ($), **/node_modules and dist/**",
+    r"f(a, **kwargs) returns x**-1 or 2**(n-1), \[\033[0m\]",
     "[1]: https:nowhere",
     "[a](javascript:void(0)) main.py x[1]",
 ]
-CASES = {text: f"<p>{text}</p>" for text in AS_WRITTEN} | {
+CASES = {text: f"<p>{html.escape(text, quote=False)}</p>" for text in AS_WRITTEN} | {
     "a\r\nb\n\nc": "<p>a\nb</p><p>c</p>",
     "# T\n---": "<h3>T</h3><hr>",
     "**a *b* c** ***d*** ~~e~~ _f_ **G**o $1 *h* $2": (
@@ -61,7 +67,9 @@ CASES = {text: f"<p>{text}</p>" for text in AS_WRITTEN} | {
     ),
     "> a\n> > b": "<blockquote><p>a</p><blockquote><p>b</p></blockquote></blockquote>",
     "|a|b|\n|-|-|\n|`a\\|b`|`c|d`|": TABLE.format("<code>a\\|b</code>", "<code>c|d</code>"),
-    "|a|b|\n|-|-|\n|1\\|2|3|4|": TABLE.format("1|2", "3 | 4"),
+    "|a|b|\n|-|-|\n|1\\|2|3|4|": TABLE.format("1|2", "3|4"),
+    "|a|b|\n|-|-|\n| 1 | c || d |": TABLE.format("1", "c || d"),
+    "|a|b|\n|-|-|\n| Price ($) | Cost ($) |": TABLE.format("Price ($)", "Cost ($)"),
     "|a|b|\n|-|-|\n|1|2|\nc": TABLE.format("1", "2") + "<p>c</p>",
     "|a|\n|-:|": '<table><thead><tr><th class="right">a</th></tr></thead></table>',
     "[*a* [0]](https://example.com/b_(c))": f"<p>{LINK('https://example.com/b_(c)', '<em>a</em> [0]')}</p>",
@@ -99,6 +107,10 @@ def test_what_was_parsed_stays_when_the_server_is_gone(page):
     assert page.evaluate("view.node.innerHTML") == (
         "<h3>A</h3><p><strong>b</strong></p><ul><li><p>c</p></li></ul><p> *d*</p>"
     )
+
+
+def test_a_functions_name_is_set_apart_from_its_argument():
+    assert "tag='mo', attributes={}, children=['sin']" in repr(parse(r"$\sin x$").blocks)
 
 
 def test_a_formula_cannot_link_or_style():
