@@ -136,5 +136,7 @@ async def _check_new_name(live: LiveConfig, name: str) -> None:
         raise RequestError(f"{name[:200]!r} cannot name a profile: use letters, digits and - _ . : /")
     catalog = live.catalog
     on_disk = await asyncio.to_thread(lambda: find_models(search_folders(live.config, live.home)))
-    if {name, f"{name}:latest"} & {*catalog.models, *catalog.missing, *catalog.unusable, *on_disk}:
+    # A table's `model` may be a relative folder, and a profile of that name would take the folder's place.
+    in_use = (table.model for each, table in live.config.models.items() if each in catalog.models)
+    if {name, f"{name}:latest"} & {*catalog.models, *catalog.missing, *catalog.unusable, *on_disk, *in_use}:
         raise RequestError(f"{name} already names a model or a table of config.toml: choose another name")

@@ -100,6 +100,12 @@ def test_only_the_owner_writes_and_only_mlxds_own_tables_are_deleted(server):
     assert text(server) == needed
 
 
+def test_a_new_profile_never_takes_the_place_of_a_tables_folder(server, echo_folders):
+    (server.home / "tuned").symlink_to(echo_folders["qwen3"])
+    server.write_config(server.written + '[models.other]\nmodel = "tuned"\n')
+    assert "already names" in server.post("/api/copy", {"source": "echo", "destination": "tuned"}).text
+
+
 def test_an_edit_made_meanwhile_is_never_overwritten(server):
     server.write_config(edited := server.written.replace("top_k = 5", "top_k = 6"))
     stale = {"model": "echo", "settings": {"top_k": 7}, "previous": {"top_k": 5}}
