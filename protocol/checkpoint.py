@@ -15,11 +15,7 @@ from typing import Any
 
 from .stamps import Stamp, Stamps, stamp
 
-ENCODER_TYPES = ("bert", "camembert", "modernbert", "mpnet", "nomic_bert", "roberta", "xlm-roberta")
-# Language models that mlx-vlm has and mlx-lm lacks. Each was checked, and two needed a fix.
-_MLX_VLM_TYPES = ("deepseek_v4", "glm5_next", "inkling2", "inkling2_loop", "qwen4_exp")
 INDEX = "model.safetensors.index.json"
-UNDECLARED_CONTEXT = 32768  # for a model whose config declares none. The `context` setting can raise it
 
 # Sidecars hold weights that the language model does not load. Each has a whole MTP head or vision tower, and
 # copies for other servers may be quantized otherwise, so only the first of a list that exists is used.
@@ -45,10 +41,6 @@ _COMPUTED_WITH = re.compile(r"config\.json|hf_quant_config\.json|\w*processor_co
 _SHARD = re.compile(r"(model|(?P<prefix>model[^/]*)-\d+-of-(?P<total>\d+))\.safetensors")
 _LARGEST_HEADER = 100_000_000  # safetensors' own limit
 _SAMPLE_BYTES = 4096
-_CONTEXT_KEYS = (
-    *("max_position_embeddings", "max_sequence_length", "max_seq_len", "seq_length"),
-    *("n_positions", "n_ctx", "model_max_length"),
-)
 
 
 class IncompleteCheckpoint(ValueError):
@@ -246,45 +238,3 @@ def sample_digest(file: Path, samples: int) -> str:
         for start in range(size - _SAMPLE_BYTES, -_SAMPLE_BYTES, -max(_SAMPLE_BYTES, size // samples)):
             digest.update(os.pread(stream.fileno(), _SAMPLE_BYTES, max(0, start)))
     return digest.hexdigest()
-
-
-def needs_mlx_vlm(config: dict[str, Any]) -> bool:
-    """A checkpoint that brings its own code is mlx-lm's to load, which runs that only if it is trusted."""
-    return config.get("model_type") in _MLX_VLM_TYPES and not config.get("model_file")
-
-
-def text_config(config: dict[str, Any]) -> dict[str, Any]:
-    """The config, with that of a multimodal checkpoint's language model at its top."""
-    return config | (config.get("text_config") or {})
-
-
-def declared_context(config: dict[str, Any]) -> int | None:
-    """The most tokens that the model takes, by its `config.json`."""
-    text = text_config(config)
-    limits = [limit for limit in map(text.get, _CONTEXT_KEYS) if isinstance(limit, int) and limit > 0]
-    rope = text.get("rope_scaling") or text.get("rope_parameters") or {}
-    if rope.get("rope_type", rope.get("type")) == "yarn":
-        stretched = int((rope.get("factor") or 1) * (rope.get("original_max_position_embeddings") or 0))
-        return max([stretched, *limits[:1]]) or None
-    if not limits and config.get("model_type") in ("gemma3", "gemma3_text"):
-        return 131072  # transformers' default for Gemma 3, which its configs therefore leave out
-    return limits[0] if limits else None
-
-
-def first_position(config: dict[str, Any]) -> int:
-    """RoBERTa and its kin count positions from after the id of the padding token."""
-    skips = config.get("model_type") in ("camembert", "mpnet", "roberta", "xlm-roberta")
-    return config.get("pad_token_id", 1) + 1 if skips else 0
-
-
-def retrieval_context(folder: Path, config: dict[str, Any]) -> int | None:
-    """The most tokens that an embedder or a reranker takes."""
-    positions = declared_context(config)
-    limits = (
-        positions and positions - first_position(config),
-        config.get("max_trained_positions"),
-        read_json(folder / "sentence_bert_config.json").get("max_seq_length")
-        or read_json(folder / "tokenizer_config.json").get("model_max_length"),
-    )
-    # A tokenizer with no limit declares 1e30.
-    return min((limit for limit in limits if isinstance(limit, int) and 0 < limit < 2**31), default=None)

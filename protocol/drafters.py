@@ -5,7 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
-from .checkpoint import model_files, read_json, tensor_names, text_config
+from .checkpoint import model_files, read_json, tensor_names
+from .model_config import text_config
 from .stamps import Stamps
 
 DrafterKind = Literal["mtp", "assistant", "dflash", "draft_model"]

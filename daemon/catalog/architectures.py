@@ -7,9 +7,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from ...protocol.checkpoint import ENCODER_TYPES, needs_mlx_vlm
 from ...protocol.drafters import drafter_kind
 from ...protocol.extras import command_for_missing
+from ...protocol.model_config import ENCODER_TYPES, needs_mlx_vlm
 from ...protocol.speech import speech_family
 from ...protocol.vision import FAMILIES
 

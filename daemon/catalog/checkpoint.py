@@ -8,17 +8,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ...protocol.adapter import Adapter, adapter_files, stamp_adapter
-from ...protocol.checkpoint import (
-    ENCODER_TYPES,
-    check_folder,
-    declared_context,
-    model_files,
-    read_json,
-    retrieval_context,
-    tensor_shapes,
-    text_config,
-)
+from ...protocol.checkpoint import check_folder, model_files, read_json, tensor_shapes
 from ...protocol.commands import ModelKind
+from ...protocol.model_config import ENCODER_TYPES, declared_context, retrieval_context, text_config
 from ...protocol.speech import speech_family
 from ...protocol.stamps import Stamps
 from ...protocol.vision import vision_support

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import msgspec
 
-from ...protocol.checkpoint import UNDECLARED_CONTEXT
 from ...protocol.commands import DiskCache, Load
 from ...protocol.drafters import stamp_drafter
+from ...protocol.model_config import UNDECLARED_CONTEXT
 from ...protocol.split import Split
 from ...protocol.stamps import Stamps
 from ..config.file import key_path

@@ -1,6 +1,7 @@
 import pytest
 
-from mlxd.protocol.checkpoint import declared_context, read_json
+from mlxd.protocol.checkpoint import read_json
+from mlxd.protocol.model_config import declared_context
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1000}
 

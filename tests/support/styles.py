@@ -108,6 +108,14 @@ MISTRAL = Family(
 NO_MARKERS = Family(FAMILIES["qwen3"].special, (), ("<|im_end|>",))
 
 _CHATML = FAMILIES["qwen3"].special
+_INKLING = (
+    *(f"<|message_{role}|>" for role in ("system", "user", "tool", "model")),
+    "<|end_message|>",
+    *(
+        f"<|content_{kind}|>"
+        for kind in ("thinking", "text", "xml", "invoke_tool_json", "model_end_sampling")
+    ),
+)
 _THINK_TAGS = ("<think>", "</think>")
 
 
@@ -435,6 +443,17 @@ STYLES = {
         "<|plan|>{}<|eom|><|model|>",
         "<|say|>{}<|eom|>",
         between_calls="<|model|>",
+        bare=True,
+    ),
+    "inkling": Style(
+        Family(_INKLING, (), _INKLING[-1:]),
+        _own("inkling"),
+        lambda name, arguments: (
+            f"<|content_invoke_tool_json|>{_dumps({'name': name, 'args': arguments})}<|end_message|>"
+        ),
+        "<|content_thinking|>{}<|end_message|><|message_model|>",
+        "<|content_text|>{}<|end_message|>",
+        between_calls="<|message_model|>",
         bare=True,
     ),
     # This template drops earlier thoughts and calls. It only asks for them.

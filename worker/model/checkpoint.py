@@ -4,8 +4,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ...protocol.checkpoint import declared_context, needs_mlx_vlm, read_json, shard_paths, text_config
+from ...protocol.checkpoint import read_json, shard_paths
 from ...protocol.commands import Load
+from ...protocol.model_config import declared_context, needs_mlx_vlm, text_config
 from ...protocol.split import Part
 from ..plan.spec import ModelSpec
 from . import device, probe
@@ -22,6 +23,8 @@ from .probe_store import ProbeStore
 def load_lazily(folder: Path, settings: Load) -> tuple[Any, dict[str, Any]]:
     """Also returns its `text_config`."""
     if needs_mlx_vlm(read_json(folder / "config.json")):
+        if settings.split or settings.part:
+            raise ValueError("its architecture comes from mlx-vlm, whose models run on one Mac")
         module, config = vlm.load_model(folder, shard_paths(folder))
     else:
         with optional("the choice among forms of attention"):

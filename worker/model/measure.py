@@ -9,7 +9,7 @@ from typing import Any
 import mlx.core as mx
 from mlx.utils import tree_flatten
 
-from ...protocol.checkpoint import UNDECLARED_CONTEXT, declared_context
+from ...protocol.model_config import UNDECLARED_CONTEXT, declared_context
 from ..plan.footprint import NARROW_WIDTH, OPAQUE_STEP, Footprint
 from ..plan.spec import ModelSpec
 from .attention.entry import describe

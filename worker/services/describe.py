@@ -11,17 +11,13 @@ import msgspec
 
 from ...protocol.commands import Load
 from ...protocol.events import ModelInfo
-from ..model.hooks.deepseek_template import missing_template
 from ..text.frontend import Frontend
 
 
 def describe(load: Load) -> ModelInfo:
     try:
         frontend = Frontend(
-            Path(load.folder),
-            0,
-            trust_remote_code=load.trust_remote_code,
-            chat_template=load.chat_template or missing_template(Path(load.folder)),
+            Path(load.folder), 0, trust_remote_code=load.trust_remote_code, chat_template=load.chat_template
         )
     except Exception as error:  # a broken checkpoint must not hide the others
         return ModelInfo(

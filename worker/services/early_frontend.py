@@ -4,9 +4,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-from ...protocol.checkpoint import read_json, text_config
+from ...protocol.checkpoint import read_json
 from ...protocol.commands import Load
-from ..model.hooks.deepseek_template import missing_template
+from ...protocol.model_config import text_config
 from ..text.frontend import Frontend
 
 
@@ -42,5 +42,5 @@ class EarlyFrontend:
             Path(load.folder),
             logits_width,
             trust_remote_code=load.trust_remote_code,
-            chat_template=load.chat_template or missing_template(Path(load.folder)),
+            chat_template=load.chat_template,
         )

@@ -4,18 +4,21 @@ import codecs
 import json
 import shutil
 
+import mlx.core as mx
 import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from mlxd.daemon.catalog.architectures import why_unsupported
+from mlxd.daemon.split.division import SplitError, survey, usable_modes
 from mlxd.protocol import extras
 from mlxd.protocol.commands import Load
 from mlxd.protocol.events import Channel
 from mlxd.protocol.generation import Chat, Constraint, Generation, Message, Sampling, Thinking
+from mlxd.protocol.split import Split
 from mlxd.worker.model import loading
-from mlxd.worker.model.hooks.deepseek_template import missing_template
 from mlxd.worker.services.describe import describe
-from support import zoo
+from mlxd.worker.text.prompt.supplied import deepseek_v4_template
+from support import adapters, zoo
 from support.checkpoint import Family
 from support.worker import Worker
 
@@ -69,8 +72,8 @@ def test_deepseek_v4_with_no_template_thinks_and_calls_tools(deepseek_with_no_te
 
 @pytest.mark.parametrize("thinking", [False, True])
 @pytest.mark.parametrize("with_tools", [False, True])
-def test_deepseek_v4s_template_writes_what_its_own_code_does(deepseek_with_no_template, thinking, with_tools):
-    from mlx_vlm.models.deepseek_v4.encoding_dsv4 import encode_messages
+def test_deepseek_v4s_template_writes_what_its_own_code_does(thinking, with_tools):
+    encode_messages = pytest.importorskip("mlx_vlm.models.deepseek_v4.encoding_dsv4").encode_messages
 
     tools = [
         {"type": "function", "function": {"name": name, "description": "é<"}} for name in "fg"
@@ -89,8 +92,20 @@ def test_deepseek_v4s_template_writes_what_its_own_code_does(deepseek_with_no_te
         conversation(json.dumps), "thinking" if thinking else "chat", reasoning_effort="max"
     )
     variables = {"tools": tools, "enable_thinking": thinking, "reasoning_effort": "max"}
-    template = missing_template(deepseek_with_no_template)
+    template = deepseek_v4_template("")
     (text,), _ = render_jinja_template(
         [conversation(dict)], chat_template=template, add_generation_prompt=True, **variables
     )
     assert text == expected
+
+
+def test_an_adapter_and_a_split_are_refused_with_the_cause(deepseek_with_no_template, tmp_path):
+    folder, layer = str(deepseek_with_no_template), "model.layers.0.attn.wq_a"
+    wide, narrow = mx.load(f"{folder}/model.safetensors")[f"language_model.{layer}.weight"].shape[::-1]
+    weights = {f"{layer}.lora_a": mx.ones((wide, 2)), f"{layer}.lora_b": mx.ones((2, narrow))}
+    config = {"fine_tune_type": "lora", "lora_parameters": {"rank": 2, "scale": 2.0}}
+    adapter = adapters.save(tmp_path / "adapter", config, weights, "adapters.safetensors")
+    model = loading.load(Load(folder, adapters=adapters.listed(adapter)))
+    assert "mlx-vlm" in model.adapters.refused[str(adapter)]
+    with pytest.raises(SplitError, match="cannot be split: its architecture comes from mlx-vlm"):
+        usable_modes(survey(Load(folder, split=Split(("127.0.0.1:1",)))), None)

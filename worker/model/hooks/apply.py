@@ -15,8 +15,6 @@ def apply_hooks(module: Any, part: Part | None) -> ModelParts:
     """Takes a model whose weights are not read yet, and reads them."""
     parts = ModelParts(module)
     if parts.from_mlx_vlm:  # the hooks below are written for mlx-lm's layers
-        if part:
-            raise ValueError("a model that needs mlx-vlm cannot be split")
         mx.eval(module.parameters())
         return parts
     if getattr(module, "model_type", None) == "plamo3":

@@ -5,7 +5,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from ....protocol.checkpoint import first_position
+from ....protocol.model_config import first_position
 from ...model.activations import ACTIVATIONS
 from .recipe import Config
 

@@ -8,8 +8,9 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from ....protocol.checkpoint import ENCODER_TYPES, shard_paths
+from ....protocol.checkpoint import shard_paths
 from ....protocol.commands import Load
+from ....protocol.model_config import ENCODER_TYPES
 from ...model.device import use_fastest_dtype
 from ...model.hooks.loader import load_model
 from ...text.prompt.checkpoint import TextFiles, read_text_files

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ....protocol.checkpoint import read_json, retrieval_context
+from ....protocol.checkpoint import read_json
+from ....protocol.model_config import retrieval_context
 
 Config = dict[str, Any]
 

@@ -72,6 +72,11 @@ class Format:
     def message_end(self) -> str:
         return self.thought.close.strip() if self.thought and self.bridge else ""
 
+    @property
+    def may_name_recipient(self) -> bool:
+        """Whether a tool's name may stand before a call's opener, as in Inkling 2. No answer starts there."""
+        return bool(self.bridge and self.answer.open and self.calls and not self.calls.bare)
+
     @cached_property
     def json_slips(self) -> dict[str, Calls]:
         """Any model may slip and write JSON between its own markers. Maps the start of each form to it."""
@@ -173,6 +178,8 @@ class Format:
         assert self.calls
         calls, opener = self.calls.rule(lark, tools, parallel), self.calls.opener
         start = f"({lark.after_space(opener)})?" if opener and self.calls.bare else lark.after_space(opener)
+        if self.may_name_recipient:
+            start = f"{lark.any_name(tools)}? {start}"
         if not optional:
             # Some families write an empty answer before their calls, and a prompt may have opened it.
             close = self.answer.close.strip() if lark.has_token(self.answer.close) and not self.bridge else ""

@@ -168,6 +168,8 @@ class Reader:
             return ""
         if calls is None:
             return ""
+        if self._format.may_name_recipient and (named := (yield from cursor.peek(NAME + calls.opener))):
+            cursor.take(len(named.slot("name")))
         starts = [*filter(None, [calls.opener]), *calls.unmarked_starts * calls.bare]
         found = yield from cursor.peek(*(start for start in starts if not start.startswith(NAME)))
         named_first = any(start.startswith(NAME) for start in calls.unmarked_starts)

@@ -10,7 +10,9 @@ from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerFast
 
 from ....protocol.checkpoint import read_json
+from ....protocol.model_config import needs_mlx_vlm
 from .frame import add_declared_frame, frame
+from .supplied import deepseek_v4_template, with_generation_prompt
 
 _JSON_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "vocab.json")
 
@@ -40,13 +42,15 @@ def read_text_files(folder: Path, trust_remote_code: bool = False) -> TextFiles:
         templates = {"default": templates}
 
     config = read_json(folder / "config.json")
+    if needs_mlx_vlm(config) and config["model_type"] == "deepseek_v4":
+        templates["default"] = deepseek_v4_template(templates.get("default", ""))
     sources = (config, config.get("text_config") or {}, read_json(folder / "generation_config.json"))
     ends = [loaded.eos_token_id]
     for declared in (source.get("eos_token_id") for source in sources):
         ends += declared if isinstance(declared, list) else [declared]
     return TextFiles(
         tokenizer,
-        {name: source.removeprefix("\ufeff") for name, source in templates.items()},
+        {name: with_generation_prompt(source.removeprefix("\ufeff")) for name, source in templates.items()},
         dict(loaded.special_tokens_map) or _tokens_in_config(config, tokenizer),
         frozenset(token for token in ends if isinstance(token, int)),
         frame(tokenizer)[0],

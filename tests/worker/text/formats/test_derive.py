@@ -223,3 +223,16 @@ def test_a_template_that_thinks_only_at_an_effort_has_its_thought_split(tmp_path
 def test_no_other_control_token_reaches_the_client(player):
     outcome = player("gemma4").play('<|channel>thought\na<|tool>b<channel|>c<|"|>d<tool_call|><turn|>')
     assert (outcome.reasoning, outcome.content) == ("ab", "cd")
+
+
+@pytest.mark.parametrize("request_", [{}, {"tool_choice": "required"}])
+@pytest.mark.parametrize("recipient", ["", "weather"])
+def test_inkling_thinks_before_a_call_whose_header_may_name_the_tool(player, recipient, request_):
+    """Its template has no generation prompt, and leaves out the name that its model writes."""
+    style, inkling = STYLES["inkling"], player("inkling")
+    assert prompt(inkling.frontend, USER).endswith("Hi<|end_message|><|message_model|>")
+    remark = "" if request_ else "Checking."
+    said = remark and style.answer.format(remark) + style.between_calls
+    script = style.thought.format("Hm.") + said + recipient + style.calls(CALL) + style.end
+    outcome = obeys(inkling, script, tools=TOOLS, **request_)
+    assert (outcome.reasoning, outcome.content, outcome.calls) == ("Hm.", remark, [CALL])

@@ -1,19 +1,16 @@
-"""A chat template for DeepSeek V4, which was released with Python code in place of one.
+"""Supplies what the chat templates of two families lack.
 
-The layout is written here. The instructions that the model was trained on are read from mlx-vlm's copy of
-that code, as a file of its own, since importing the package would load MLX.
+DeepSeek V4 was released with Python code in place of a template. Its layout is written here. The instructions
+that it was trained on are read from mlx-vlm's copy of that code, as a file, since the package would load MLX.
 """
 
 import json
 import runpy
 from importlib.metadata import distribution
-from pathlib import Path
-
-from ....protocol.checkpoint import needs_mlx_vlm, read_json
 
 _ENCODING = "mlx_vlm/models/deepseek_v4/encoding_dsv4.py"
 # Earlier thoughts are kept only in a conversation with tools. A user's turn also holds the tools' results.
-_LAYOUT = r"""
+_DEEPSEEK_V4 = r"""
 {{- '<｜begin▁of▁sentence｜>' ~ (efforts.get(reasoning_effort, '') if enable_thinking) }}
 {%- set asking = ('user', 'tool') %}
 {%- set start = 1 if messages[0].role == 'system' else 0 %}
@@ -44,22 +41,24 @@ _LAYOUT = r"""
 {%- endfor %}
 {{- '<｜Assistant｜>' ~ ('<think>' if enable_thinking else '</think>') if add_generation_prompt -}}
 """
+_INKLING_HEADER = "<|message_model|>"
 
 
-def missing_template(folder: Path) -> str | None:
-    """None unless the checkpoint has no template, or the stub that mlx-vlm saves, which knows no tools."""
-    config = read_json(folder / "config.json")
-    if config.get("model_type") != "deepseek_v4" or not needs_mlx_vlm(config):
-        return None
-    own = read_json(folder / "tokenizer_config.json").get("chat_template")
-    if (file := folder / "chat_template.jinja").exists():
-        own = file.read_text("utf-8")
+def with_generation_prompt(source: str) -> str:
+    """Inkling 2's template leaves it to the model to open its turn, and a format is read from after that."""
+    if _INKLING_HEADER not in source or "add_generation_prompt" in source:
+        return source
+    return source.rstrip() + f"{{{{- {_INKLING_HEADER!r} if add_generation_prompt }}}}"
+
+
+def deepseek_v4_template(own: str) -> str:
+    """The checkpoint's own, unless it has none or the stub that mlx-vlm saves, which knows no tools."""
     if own and ("DSML" in own or "<｜User｜>" not in own):
-        return None
+        return own
     encoding = runpy.run_path(str(distribution("mlx-vlm").locate_file(_ENCODING)))
     before, after = encoding["render_tools"](["tool"]).split('"tool"')
     texts = {"efforts": encoding["REASONING_EFFORT_PROMPTS"], "before_tools": before, "after_tools": after}
     settings = (
         f"{{% set {name} = {json.dumps(text, ensure_ascii=False)} %}}" for name, text in texts.items()
     )
-    return "".join(settings) + _LAYOUT
+    return "".join(settings) + _DEEPSEEK_V4
