@@ -79,6 +79,7 @@ class Architecture:
     sliding: tuple[int, int, int] = (0, 0, 0)  # the same, and the window
     state: tuple[int, int] = (0, 0)  # recurrent layers, and bytes in each
     expanded: int = 0  # what latent attention makes of a cached token, for each head
+    opaque: bool = False
 
     @property
     def _activation_bytes(self) -> int:
@@ -104,6 +105,7 @@ class Architecture:
             narrow_score_bytes=self._score_bytes(NARROW_WIDTH) * 3 // 2,
             expansion_bytes=self.heads * self.expanded * _HALF,
             absorbed_width=self.curve.absorbed,
+            opaque=self.opaque,
         )
         share = 4 * self.heads * self.head_size * layers / footprint.weight_bytes
         cold_pass = 3 * self.curve.seconds(1, 1, 0)

@@ -67,11 +67,11 @@ class Prefixes:
         Blocks leave `workspace` free, or the next chunk would evict them before they are written.
         """
         sequence = batch.sequences[row]
-        length = sequence.num_computed
+        length, latest = sequence.num_computed, self._resume_points[sequence].length
         wanted = any(start < checkpoint <= length for checkpoint in sequence.checkpoints)
         if not self._footprint.needs_snapshots:
             wanted = wanted or (sequence.num_uncomputed <= 1 and sequence.remaining > _ABOUT_TO_END)
-        elif wanted := wanted or length - self._resume_points[sequence].length >= self._interval:
+        elif wanted := wanted or length >= self._next_after(latest, self._interval):
             self._take_snapshot(plan, batch, row)
         if wanted or length // BLOCK > start // BLOCK:
             end = length if wanted else length // BLOCK * BLOCK
@@ -165,9 +165,13 @@ class Prefixes:
         if snapshot:
             snapshots = ledger.index.snapshots(sequence.blocks, length)
             written = next((at for at, entry in snapshots if entry.on_disk or entry.writing), 0)
-            if length - written >= self._write_interval:
+            if length >= self._next_after(written, self._write_interval):
                 ledger.disk.write(plan, [*path, snapshot])
         ledger.touch(plan, [*([snapshot] if snapshot else []), *reversed(path)])
+
+    def _next_after(self, last: int, interval: int) -> int:
+        """An opaque snapshot holds all before it, so at fixed intervals their sum would be quadratic."""
+        return last + max(interval, last // 2 if self._footprint.opaque else 0)
 
     def _pin(self, sequence: Sequence, snapshot: Entry | None, length: int) -> None:
         self._resume_points[sequence] = _ResumePoint(snapshot, length)

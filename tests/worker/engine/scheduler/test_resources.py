@@ -1,6 +1,7 @@
 """Memory, slots and the disk, on the shapes of real models. The simulated runner checks every plan."""
 
 import tracemalloc
+from dataclasses import replace
 
 import pytest
 
@@ -90,6 +91,17 @@ def test_a_turn_writes_about_as_much_as_its_new_tokens_take(name, tokens):
     footprint = MODELS[name].spec().footprint
     new_bytes = 1.5 * tokens * (footprint.token_bytes + footprint.window_token_bytes)
     assert (written(31) - written(1)) / 30 < 2 * new_bytes + footprint.span_bytes(128)
+
+
+def test_snapshots_of_a_whole_cache_are_written_in_proportion_to_the_conversation():
+    mac = Mac(replace(MODELS["Qwen3.6-35B-A3B"], opaque=True), lacks=["can_batch", "can_group", "can_undo"])
+    prompt = []
+    for _ in range(16):
+        mac.ask(prompt := prompt[:-5] + mac.text(8000), 1)
+        mac.drain()
+    assert mac.runner.written_bytes < 3.5 * mac.spec.footprint.snapshot_bytes(len(prompt))
+    mac.restart(crash=True)
+    assert mac.ask(prompt, 1).usages[0].cached_tokens > 0.6 * len(prompt)
 
 
 @pytest.mark.parametrize(("how", "most_lost"), [("exit", 0), ("crash after a pause", 0), ("crash", 2400)])
