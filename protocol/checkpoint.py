@@ -180,8 +180,8 @@ def _files_in(folder: Path) -> list[Path]:
 def shard_paths(folder: Path) -> list[Path]:
     """Files with other names than shards have may be rival copies, which only their tensors show."""
     paths, holders = [folder / name for name in model_files(folder).shards], {}
-    for path in paths:
-        for tensor in () if _SHARD.fullmatch(path.name) else tensor_names(path):
+    for path in (each for each in paths if not _SHARD.fullmatch(each.name)):
+        for tensor in tensor_names(path):
             if (other := holders.setdefault(tensor, path)) != path:
                 raise IncompleteCheckpoint(f"{other} and {path.name} both hold {tensor}: remove one")
     return paths

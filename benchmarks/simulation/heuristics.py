@@ -219,7 +219,7 @@ HEURISTICS = {
     ),
     "shared-prefill": Heuristic(
         "Prompts that share a pass",
-        "scheduler.prefill.PrefillPlanner._rectangle",
+        "scheduler.prefill.PrefillPlanner._best_merge",
         lambda _, first, *__: ([first], None),
         burst,
     ),

@@ -22,7 +22,7 @@ class Informed(DraftSource):
 def always_draft(worker, drafters, rng):
     """Replace the choice by measured speed with a random one, so that the test does not depend on timing."""
 
-    def choose(batch, widest, only_plain=False):
+    def choose(batch, widest, overlapped=False):
         deepest = min(widest - 1, rng.choice([0, 1, 3, 7]))
         choices = {}
         if widest < 1 or (len(batch.sequences) > 1 and not worker.service.model.spec.can_undo):

@@ -48,10 +48,10 @@ class Request:
     def __post_init__(self) -> None:
         self.cache_keys = cache_keys(self.prompt, self.images.spans)
         self.is_prefetch = self.id == PREFETCH_ID
-        self.aborted = False  # cancelled or failed, so all of its sequences count as finished
         self.error: Exception | None = None
         # Written by the queue:
         self.arrival = 0  # its place in the order of arrival
+        self.cancelled = False
         self.unstarted = deque(range(self.choices))
         self.waiting: deque[Sequence] = deque()  # next in line, preempted or resumed
         self.running: list[Sequence] = []
@@ -59,10 +59,11 @@ class Request:
     def fail(self, error: Exception) -> None:
         """The scheduler reports the first error when the step ends."""
         self.error = self.error or error
-        self.abort()
 
-    def abort(self) -> None:
-        self.aborted = True
+    @property
+    def aborted(self) -> bool:
+        """Whether it was cancelled or has failed. All of its sequences then count as finished."""
+        return self.cancelled or self.error is not None
 
     @property
     def num_waiting(self) -> int:
@@ -108,13 +109,11 @@ class Sequence:
         self._complete = False  # its reply has ended
 
         self.num_computed = 0  # tokens in the model's cache
-        self.num_carried = (
-            0  # tokens that were right in a pass that was undone, and that the next one repeats
-        )
+        self.num_carried = 0  # right tokens of a pass that was undone, which the next pass repeats
         self.num_draft_computed = 0  # tokens in the cache of a drafter that has its own
         self.overflowed = False  # then its cache is spoilt, and must not be saved
-        self.checkpoints: set[int] = set()  # lengths at which the cache manager will save it
-        self.waiters: dict[Sequence, int] = {}  # queued sequences, and the checkpoint that each waits for
+        self.save_points: set[int] = set()  # lengths at which the cache manager will save it
+        self.waiters: dict[Sequence, int] = {}  # queued sequences, and how much of its prefix each waits for
         self.started_at: float | None = None
         self.first_token_at: float | None = None
 

@@ -50,7 +50,9 @@ class ProbeStore:
         return Timings(self._read(_TIMINGS, Timed), partial(self._write, _TIMINGS))
 
     def _read(self, suffix: str, kind: Any) -> Any:
-        for file in self._folder.glob(f"*-{self._digest}{suffix}") if self._folder else ():
+        if not self._folder:
+            return None
+        for file in self._folder.glob(f"*-{self._digest}{suffix}"):
             with suppress(OSError, msgspec.DecodeError):
                 checksum, _, record = file.read_bytes().partition(b" ")
                 if checksum == _checksum(record):

@@ -212,7 +212,7 @@ class DiskReport(Struct, array_like=True):
 class Result(Struct):
     tokens: list[int] = []  # one for each of `Sample`'s requests
     logprobs: dict[int, Logprobs] = {}  # by index in `tokens`
-    certain: set[int] = set()  # the indices that passed `check_certain`
+    clear_winners: set[int] = set()  # the indices that passed `check_clear_winner`
     overflowed: list[int] = []  # the rows of a pass in float16 whose results are not numbers
     drafts: list[list[int]] = []  # what `Draft` proposed, for each row
     other_seconds: float = 0.0  # the time that went not to the pass, but to cache operations and to timing

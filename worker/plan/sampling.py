@@ -62,7 +62,7 @@ class SampleRequest(Struct, array_like=True, gc=False):
     output: bytes = b""  # the tokens that the presence and frequency penalties count
     # Where the drafts before this position lie among the pass's inputs. Penalties count them too.
     drafts: tuple[int, int] = (0, 0)
-    check_certain: bool = False  # find out whether any mask that allows the token would give it too
+    check_clear_winner: bool = False  # find out whether any mask that allows the token would give it too
 
 
 class Logprobs(Struct, array_like=True):

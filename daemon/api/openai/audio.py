@@ -26,7 +26,7 @@ from ..wire import EVENT_STREAM, data_event, json_response, stream_response
 _OPENAI_NAME = re.compile(r"whisper-1|gpt-.*transcribe.*")
 
 
-class Form(ModelFields):
+class AudioForm(ModelFields):
     unsupported: ClassVar = {"include": (), "known_speaker_names": ()}
 
     file: str = Field(json_schema_extra={"format": "binary"})
@@ -41,7 +41,7 @@ class Form(ModelFields):
 
 
 async def transcribe(request: web.Request, translate: bool = False) -> web.StreamResponse:
-    async with read_upload(request, Form) as form:
+    async with read_upload(request, AudioForm) as form:
         if form.stream and form.response_format not in ("json", "text"):
             raise RequestError(f"a stream holds only text, and cannot be {form.response_format}")
         command = Transcribe(

@@ -125,10 +125,10 @@ class Batches:
         for batch in self.all:
             self._regroup(plan, [batch], batch.sequences, must=True)
 
-    def merge(self, plan: Plan, batches: list[Batch], reach: int) -> Batch | None:
+    def merge(self, plan: Plan, batches: list[Batch], chunk_end: int) -> Batch | None:
         sequences = [sequence for batch in batches for sequence in batch.sequences]
-        roomy = None if reach else self._regroup(plan, batches, sequences, spare=True)
-        return roomy or self._regroup(plan, batches, sequences, reach=reach)
+        roomy = None if chunk_end else self._regroup(plan, batches, sequences, spare=True)
+        return roomy or self._regroup(plan, batches, sequences, chunk_end=chunk_end)
 
     def _regroup(
         self,
@@ -136,18 +136,15 @@ class Batches:
         parts: list[Batch],
         sequences: list[Sequence],
         spare: bool = False,
-        reach: int = 0,
+        chunk_end: int = 0,
         must: bool = False,
     ) -> Batch | None:
         """Put the sequences in the largest of the parts. None if there is no room, unless it `must`."""
-        host, footprint, ledger = (
-            max(parts, key=lambda each: self._nbytes(each.groups)),
-            self._footprint,
-            self._ledger,
-        )
+        footprint, ledger, least = self._footprint, self._ledger, capacity_for(chunk_end)
+        host = max(parts, key=lambda each: self._nbytes(each.groups))
         old, staying = [group for batch in parts for group in batch.groups], set(sequences)
         layouts = [
-            lay_out(group._replace(capacity=max(group.capacity, capacity_for(reach))), old, staying, spare)
+            lay_out(group._replace(capacity=max(group.capacity, least)), old, staying, spare)
             for group in tight_groups(sequences, self._can_group)
         ]
         groups = [group for group, _ in layouts]

@@ -114,7 +114,7 @@ class CacheManager:
             return Allocation.NO_ROOM
         if self._loaded:  # what was loaded for later sequences must not cost this one its prefix
             for other in list(self._loaded):
-                self.abandon(other)
+                self.unpin_loaded(other)
             return self.allocate(plan, sequence, match)
         ledger.make_room(plan, nbytes, Tier.PINNED)  # nothing else will free memory, so it goes without a hit
         self._start(plan, sequence, Match(), needed_capacity([sequence]))
@@ -141,7 +141,7 @@ class CacheManager:
             return False
         if absent:
             self.ledger.load(plan, absent)
-        self.abandon(sequence)
+        self.unpin_loaded(sequence)
         self._loaded[sequence] = match.entries
         self.ledger.pin(match.entries)
         return True
@@ -189,22 +189,22 @@ class CacheManager:
 
     def _start(self, plan: Plan, sequence: Sequence, match: Match, capacity: int, move: bool = False) -> None:
         self._batches.restore(plan, sequence, match, capacity, move)
-        self.abandon(sequence)
+        self.unpin_loaded(sequence)
         if self._prefixes:
             self._prefixes.start(plan, sequence, match)
         self.images.reserve(plan, self.sequences)
 
-    def abandon(self, sequence: Sequence) -> None:
-        """Stop holding what was loaded for a waiting sequence."""
+    def unpin_loaded(self, sequence: Sequence) -> None:
+        """Unpin what the disk read for a waiting sequence, which has started or no longer needs it."""
         self.ledger.unpin(self._loaded.pop(sequence, []))
 
     def save_at(self, sequence: Sequence, length: int) -> None:
         """Have a running sequence's prefix cached when its prefill reaches this length."""
-        sequence.checkpoints.add(length)
+        sequence.save_points.add(length)
 
-    def regroup(self, plan: Plan, batches: list[Batch], reach: int = 0) -> Batch | None:
-        """Join batches, if memory allows. `reach` is the end of their next chunk, padding included."""
-        return self._batches.merge(plan, batches, reach)
+    def regroup(self, plan: Plan, batches: list[Batch], chunk_end: int = 0) -> Batch | None:
+        """Join batches, if memory allows. Prompts get room up to `chunk_end`, padding included."""
+        return self._batches.merge(plan, batches, chunk_end)
 
     def save(self, plan: Plan, batch: Batch, starts: list[int], width: int) -> None:
         """Cache the chunk that each row has just prefilled. A prefetch is saved only when it leaves."""

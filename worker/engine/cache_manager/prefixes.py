@@ -59,7 +59,7 @@ class Prefixes:
             lengths.add(last)  # for a regenerate
         if match.shared >= match.length + WORTH_SHARING:
             lengths.add(match.shared)  # where one prompt branched off, another may
-        sequence.checkpoints |= lengths
+        sequence.save_points |= lengths
 
     def save_chunk(self, plan: Plan, batch: Batch, row: int, start: int, workspace: int) -> None:
         """Save as prefill goes, so that sequences with the same prefix can start and the disk keeps up.
@@ -68,7 +68,7 @@ class Prefixes:
         """
         sequence = batch.sequences[row]
         length, latest = sequence.num_computed, self._resume_points[sequence].length
-        wanted = any(start < checkpoint <= length for checkpoint in sequence.checkpoints)
+        wanted = any(start < at <= length for at in sequence.save_points)
         if not self._footprint.needs_snapshots:
             wanted = wanted or (sequence.num_uncomputed <= 1 and sequence.remaining > _ABOUT_TO_END)
         elif wanted := wanted or length >= self._next_after(latest, self._interval):

@@ -39,7 +39,7 @@ def choose(logits: mx.array, requests: Sequence[SampleRequest]) -> mx.array:
     return mx.concatenate(chosen)[mx.array(order)]
 
 
-def is_certain(logits: mx.array, requests: Sequence[SampleRequest]) -> mx.array:
+def is_clear_winner(logits: mx.array, requests: Sequence[SampleRequest]) -> mx.array:
     """Whether each row's likeliest token is chosen whichever other tokens are masked.
 
     No truncation drops the likeliest token. So it is enough that, after the noise, it beats all the others.

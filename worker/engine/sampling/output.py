@@ -11,7 +11,7 @@ from ...model.device import ON_GPU
 from ...plan.ops import Result
 from ...plan.sampling import Logprobs, SampleRequest
 from .chain import process
-from .choice import choose, is_certain
+from .choice import choose, is_clear_winner
 from .rows import take_rows
 from .top_k import top_k
 
@@ -20,10 +20,10 @@ class SamplerOutput:
     def __init__(self, logits: mx.array, requests: Sequence[SampleRequest], inputs: mx.array) -> None:
         processed = process(logits, requests, inputs)
         self.tokens = choose(processed, requests)
-        self._checked = checked = [row for row, request in enumerate(requests) if request.check_certain]
-        self._certain: list[mx.array] = []
+        self._checked = checked = [row for row, each in enumerate(requests) if each.check_clear_winner]
+        self._clear: list[mx.array] = []
         if checked:
-            self._certain = [is_certain(take_rows(processed, checked), [requests[row] for row in checked])]
+            self._clear = [is_clear_winner(take_rows(processed, checked), [requests[row] for row in checked])]
         self._rows = [row for row, request in enumerate(requests) if request.num_logprobs is not None]
         self._logprobs: list[mx.array] = []
         if self._rows:
@@ -34,14 +34,14 @@ class SamplerOutput:
             self._logprobs = [sampled, tokens, values, mx.logsumexp(wanted, axis=1) if ON_GPU else wanted]
 
     def arrays(self) -> list[mx.array]:
-        return [self.tokens, *self._certain, *self._logprobs]
+        return [self.tokens, *self._clear, *self._logprobs]
 
     def read_into(self, result: Result) -> None:
         """Wait for the device."""
         tokens: Any = self.tokens.tolist()
         result.tokens = tokens
         if self._checked:
-            result.certain = set(compress(self._checked, np.asarray(self._certain[0])))
+            result.clear_winners = set(compress(self._checked, np.asarray(self._clear[0])))
         if self._rows:
             result.logprobs = self._read_logprobs()
 

@@ -81,7 +81,7 @@ class DecodePlanner:
         if not all(sequence.num_generated and sequence.remaining > 1 for sequence in batch.sequences):
             return None
         if continuing:
-            if self._speculator.choose(batch, self._widest, only_plain=True):
+            if self._speculator.choose(batch, self._widest, overlapped=True):
                 return None
         elif not self._cache.workspace.reserve_overlap(plan, batch):
             return None

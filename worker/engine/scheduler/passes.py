@@ -100,14 +100,14 @@ class ScheduledPass:
         """Top-k, top-p and min-p act after the mask, so even a mask that allows a token can change it.
 
         In prose, and inside a string, the mask stays the same, so it is assumed to. Where it keeps changing,
-        the sampler says which tokens no mask would change.
+        the sampler says which tokens are clear winners, which any mask that allows them would give.
         """
         sequence = self.batch.sequences[row]
         truncates, steady = sequence.request.params.truncates, sequence.mask_is_steady
         self._guessed_masks[row] = guess = self._masks[row] if truncates and steady else None
         for count in range(1, 1 + self.segments[row].num_drafts):
             request = sequence.sample_request(guess, (start, start + count))
-            request.check_certain = truncates and not steady
+            request.check_clear_winner = truncates and not steady
             yield request
 
     def resample(self) -> Sample:
@@ -173,10 +173,9 @@ class ScheduledPass:
             mask = self._mask(row)
             if sequence.finished:
                 return  # its grammar failed
-            certain = not sequence.request.params.truncates or first + accepted in self._samples.certain
-            if mask != self._guessed_masks[row] and not _survives_mask(
-                tokens[first + accepted], mask, certain
-            ):
+            at = first + accepted
+            clear_winner = not sequence.request.params.truncates or at in self._samples.clear_winners
+            if mask != self._guessed_masks[row] and not _survives_mask(tokens[at], mask, clear_winner):
                 self._resampling.append(row)
                 break
         sequence.first_token_at = sequence.first_token_at or now
@@ -221,11 +220,11 @@ def _advance_drafter(batch: Batch, ends: list[int]) -> list[list[int]]:
     return tokens
 
 
-def _survives_mask(token: int, mask: bytes | None, certain: bool) -> bool:
-    """Whether this mask would give the same token. Any mask that allows a `certain` one does."""
+def _survives_mask(token: int, mask: bytes | None, clear_winner: bool) -> bool:
+    """Whether this mask would give the same token. Any mask that allows a `clear_winner` does."""
     if mask is None:
-        return certain
+        return clear_winner
     byte, bit = mask[token >> 3], 1 << (token & 7)
-    if certain:
+    if clear_winner:
         return bool(byte & bit)
     return byte == bit and mask.count(0) == len(mask) - 1  # it is the only one

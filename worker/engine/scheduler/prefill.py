@@ -34,7 +34,7 @@ class PrefillPlanner:
         width = self._sizer.width(shape, seconds, beside_streams, unstarted)
         texts = [each for each in prefilling if not each.sequences[0].remaining_images]
         if width == shape.width and batch in texts and spec.can_batch and spec.can_undo and spec.can_select:
-            parts, merged = self._rectangle(batch, texts, seconds)
+            parts, merged = self._best_merge(batch, texts, seconds)
             if len(parts) > 1 and (joined := self._cache.regroup(plan, parts, merged.context + merged.width)):
                 batch, width = joined, self._shape(joined).width
         rows, context = len(batch.sequences), batch.context
@@ -73,14 +73,14 @@ class PrefillPlanner:
         if not self._spec.can_select and end - start > 1:
             end -= 1  # logits after every token of a chunk would cost more than one more pass
         if self._spec.footprint.needs_snapshots:
-            end = min([end, *(length for length in sequence.checkpoints if length > start)])
+            end = min([end, *(length for length in sequence.save_points if length > start)])
         return min(end, self._cache.images.next_stop(sequence)) - start
 
     def _shape(self, batch: Batch) -> Shape:
         width = max(map(self._to_next_stop, batch.sequences))
         return Shape(len(batch.sequences), width, batch.context, prefill=True)
 
-    def _rectangle(self, first: Batch, prefilling: list[Batch], seconds: float) -> tuple[list[Batch], Shape]:
+    def _best_merge(self, first: Batch, prefilling: list[Batch], seconds: float) -> tuple[list[Batch], Shape]:
         """The batches most like the first that, with it, prefill the most tokens per second.
 
         Batches never split, so each is judged by the whole rest of its prompts, not by its next stop.

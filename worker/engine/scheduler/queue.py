@@ -29,7 +29,6 @@ class RequestQueue:
         self.preemptions = 0
         self._cache, self._cached_drafter = cache, cached_drafter
         self._arrivals = count()
-        self._sources: dict[Sequence, Sequence] = {}  # by waiter, the sequence that is computing its prefix
 
     @property
     def running(self) -> list[Sequence]:
@@ -56,10 +55,10 @@ class RequestQueue:
         if request := self.requests.pop(request_id, None):
             for sequence in request.waiting:
                 self._stop_waiting(sequence)
-                self._cache.abandon(sequence)
+                self._cache.unpin_loaded(sequence)
             request.waiting.clear()
             request.unstarted.clear()
-            request.abort()
+            request.cancelled = True
 
     def update(self, plan: Plan, slots: int, now: float, events: list[RequestEvent]) -> None:
         """Let the finished go, preempt what does not fit, and start what does."""
@@ -89,6 +88,7 @@ class RequestQueue:
         for sequence in sorted(leaving, key=lambda each: -each.choice):
             request = sequence.request
             request.running.remove(sequence)
+            sequence.waiters.clear()
             if not sequence.finished and not request.is_prefetch:
                 request.waiting.appendleft(sequence)
                 self.preemptions += 1
@@ -122,8 +122,7 @@ class RequestQueue:
         except Exception as error:
             request.fail(error)
             return None
-        source = self._sources.get(sequence)
-        if source and source in source.request.running and source.num_computed < source.waiters[sequence]:
+        if any(source.num_computed < source.waiters.get(sequence, 0) for source in self._cache.sequences):
             return None
         self._stop_waiting(sequence)
         match = self._cache.match(sequence)
@@ -152,14 +151,14 @@ class RequestQueue:
             return False
         # A stop that is planned just before that point will do, and saves a pass.
         earliest = max(best - WORTH_SHARING, source.num_computed)
-        length = max((at for at in source.checkpoints if earliest < at <= best), default=best)
+        length = max((at for at in source.save_points if earliest < at <= best), default=best)
         self._cache.save_at(source, length)
-        self._sources[waiter], source.waiters[waiter] = source, length
+        source.waiters[waiter] = length
         return True
 
     def _stop_waiting(self, waiter: Sequence) -> None:
-        if source := self._sources.pop(waiter, None):
-            del source.waiters[waiter]
+        for source in self._cache.sequences:
+            source.waiters.pop(waiter, None)
 
 
 def _victim(running: list[Sequence]) -> Sequence:

@@ -206,7 +206,9 @@ class Scheduler:
         flight, batch, shape = self._in_flight, scheduled.batch, scheduled.shape
         seconds = now - flight.began
         flight.current, flight.ended, flight.began = None, scheduled, now
-        if flight.current_was_overlapped == bool(flight.overlapped):  # or the step held two passes, or none
+        # The first step of an overlapped run launches two passes and the last launches none, so neither
+        # takes the time of one pass.
+        if flight.current_was_overlapped == bool(flight.overlapped):
             self.costs.observe(shape, seconds)
         self._changed |= shape.prefill or any(sequence.finished for sequence in batch.sequences)
         self.computed_tokens += sum(len(segment.tokens) for segment in scheduled.segments) or shape.rows

@@ -39,8 +39,11 @@ class Speculator:
         self._tried: dict[_Key, float] = {}  # the value of `_elapsed` at each option's last try
         self._plain_steps = _PLAIN_RUN  # left in this try. A model starts with one, as the baseline
 
-    def choose(self, batch: Batch, widest: int, only_plain: bool = False) -> Drafts:
-        """Pick a step's drafts and record the try. With `only_plain`, drafts do not run and do not count."""
+    def choose(self, batch: Batch, widest: int, overlapped: bool = False) -> Drafts:
+        """Pick a step's drafts and record the try.
+
+        An `overlapped` pass cannot have drafts. Picking some calls that pass off, so they count as no try.
+        """
         self._plain_steps -= 1
         may_draft = self._can_undo or len(batch.sequences) == 1
         if self._plain_steps >= 0 or not may_draft or not (gains := self._follow(batch, widest)):
@@ -51,7 +54,7 @@ class Speculator:
             best = plain
         due = (option for option in options if self._due(option, best, plain))
         chosen = next(due, best)
-        if chosen is plain or not only_plain:
+        if chosen is plain or not overlapped:
             self._elapsed += chosen.seconds
             self._tried[chosen.key] = self._elapsed
         if chosen is plain and best is not plain:
@@ -71,7 +74,7 @@ class Speculator:
         return loss * (_PLAIN_RUN if option is plain else 1) <= allowed
 
     def _follow(self, batch: Batch, widest: int) -> dict[int, _Gains]:
-        """Have the drafters catch up with each row, and return what they offer it."""
+        """Have the drafters catch up with each row, and return their offers. An error fails its request."""
         gains: dict[int, _Gains] = {}
         for row, sequence in enumerate(batch.sequences):
             depth = min(widest, sequence.remaining) - 1

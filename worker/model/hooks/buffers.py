@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...plan.footprint import WINDOW_SLACK
-from ..kv.opaque import OpaqueCache, copied
+from ..kv.layer import copied
+from ..kv.opaque import OpaqueCache
 
 
 class LibraryCache(OpaqueCache):

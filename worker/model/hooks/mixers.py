@@ -35,7 +35,7 @@ def _mix(forward: Callable[..., Any], mixer: Any, *positional: Any, **named: Any
     state = arguments.get("cache")
     if not isinstance(state, RecurrentState):
         return forward(mixer, **arguments)
-    state.step.reach([arguments[_argument_names(forward)[0]]])
+    state.step.begin_layer([arguments[_argument_names(forward)[0]]])
     if not state.step.tentative:
         padding = {"mask": state.step.kept(state.step.counts)[1]} if state.step.counts else {}
         return forward(mixer, **arguments | padding)

@@ -10,7 +10,7 @@ import mlx.core as mx
 import numpy as np
 
 from ...plan.footprint import WINDOW_SLACK
-from .layer import Arrays, BidirectionalMask, LayerCache, Pass, Source
+from .layer import Arrays, BidirectionalMask, LayerCache, Pass, Source, copied
 
 
 @lru_cache(256)
@@ -76,7 +76,7 @@ class FullAttention(LayerCache):
         self._buffers = [mx.zeros((1, part.shape[1], 0, part.shape[3]), part.dtype) for part in like]
         self._step = Pass([0], 0)
         self._advanced = False
-        self._lifted: dict[int, Arrays] = {}  # rows on their way to another row of the same buffers
+        self._moving: dict[int, Arrays] = {}  # rows on their way to another row of the same buffers
 
     @property
     def token_bytes(self) -> int:
@@ -113,7 +113,7 @@ class FullAttention(LayerCache):
     values = _buffer(1)
 
     def _append(self, parts: Arrays) -> None:
-        self._step.reach(parts)
+        self._step.begin_layer(parts)
         slots = self._slots()
         self._buffers = [slots.write(*pair) for pair in zip(self._buffers, parts, strict=True)]
         self._advanced = True
@@ -165,25 +165,26 @@ class FullAttention(LayerCache):
     def _fits(self, slots: int, capacity: int) -> bool:
         return (slots, capacity) == (self._buffers[0].shape[0], self._buffers[0].shape[2])
 
-    def lift(self, sources: Sequence[Source], slots: int, capacity: int) -> Arrays:
+    def copy_moving_rows(self, sources: Sequence[Source], slots: int, capacity: int) -> Arrays:
         # MLX updates a buffer in place only if nothing else in the graph still reads it.
-        self._lifted = {
+        self._moving = {
             source.row: self.span(source.row, 0, source.length)
             for row, source in enumerate(sources)
             if source.layer is self and source.row != row and self._fits(slots, capacity)
         }
-        return [part for parts in self._lifted.values() for part in parts]
+        return [part for parts in self._moving.values() for part in parts]
 
     def take(self, sources: Sequence[Source], slots: int, capacity: int) -> None:
-        in_place, lifted, self._lifted = self._fits(slots, capacity), self._lifted, {}
+        in_place, moving, self._moving = self._fits(slots, capacity), self._moving, {}
         rows = {}
         for row, (layer, old_row, length) in enumerate(sources):
             if layer is not self or not in_place:
                 rows[row] = layer._row(old_row, slice(0, length))
             elif old_row != row:
-                rows[row] = lifted[old_row]
-        for row, buffer in product(rows if in_place else (), self._buffers):
-            buffer[row] = 0  # the last owner may have overflowed, and no mask hides a NaN
+                rows[row] = moving[old_row]
+        if in_place:
+            for row, buffer in product(rows, self._buffers):
+                buffer[row] = 0  # the last owner may have overflowed, and no mask hides a NaN
         self._fill(self._buffers if in_place else self._zeros(slots, capacity), rows)
 
     def _row(self, row: int, slots: slice) -> Arrays:
@@ -201,8 +202,7 @@ class FullAttention(LayerCache):
         self._buffers = buffers
 
     def span(self, row: int, start: int, end: int) -> Arrays:
-        # Adding copies. `mx.contiguous` may return a view, which would pin more than is counted.
-        return [part + 0 for part in self._row(row, slice(start, end))]
+        return [copied(part) for part in self._row(row, slice(start, end))]
 
     def restore(self, spans: list[Arrays], snapshot: Arrays, length: int, capacity: int) -> None:
         if len(spans) == 1 and spans[0][0].shape[2] == capacity:
@@ -278,7 +278,7 @@ class SlidingAttention(FullAttention):
     def _compact(self, lengths: Sequence[int], width: int) -> None:
         self._take_windows([Source(self, row, length) for row, length in enumerate(lengths)], width)
 
-    def lift(self, sources: Sequence[Source], slots: int, capacity: int) -> Arrays:
+    def copy_moving_rows(self, sources: Sequence[Source], slots: int, capacity: int) -> Arrays:
         return []
 
     def take(self, sources: Sequence[Source], slots: int, capacity: int) -> None:

@@ -110,8 +110,9 @@ class BatchCache:
         for which, stack in enumerate(self.stacks):
             rows = [(batches[batch].stacks[which], row) for group in groups for batch, row in group.rows]
             others = {other for other, _ in rows} - {stack}
-            count = len(stack.layers)
-            for indices in ([index] for index in range(count)) if by_layer else [range(count)]:
+            every = range(len(stack.layers))
+            rounds = [[index] for index in every] if by_layer else [every]
+            for indices in rounds:
                 _regroup_layers(stack, rows, indices, groups)
                 for other in others:
                     for index in indices:
@@ -140,7 +141,7 @@ def _regroup_layers(
         made[index] = (
             GroupedAttention(layers, [len(each.rows) for each in groups]) if layers[1:] else layers[0]
         )
-    mx.eval([layer.lift(*arguments) for layer, *arguments in work])
+    mx.eval([layer.copy_moving_rows(*arguments) for layer, *arguments in work])
     for layer, *arguments in work:
         layer.take(*arguments)
     for index, layer in made.items():

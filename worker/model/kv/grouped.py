@@ -72,7 +72,7 @@ class GroupedAttention:
         return joined
 
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[GroupedArrays, GroupedArrays]:
-        self._step.reach([keys, values])
+        self._step.begin_layer([keys, values])
         self._advanced = True
         pairs = zip(self.groups, self.rows, strict=True)
         return self._fetched([group.update_and_fetch(keys[rows], values[rows]) for group, rows in pairs])

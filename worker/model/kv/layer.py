@@ -19,6 +19,11 @@ Arrays = list[mx.array]
 _FIRST_LAUNCH, _LAUNCH_STRIDE = 2, 8
 
 
+def copied(array: mx.array) -> mx.array:
+    """Adds zero to force a copy. A slice, even after `mx.contiguous`, can keep its whole buffer in memory."""
+    return array + mx.array(0, array.dtype)
+
+
 class BidirectionalMask(NamedTuple):
     """For the tokens of an image that attend to one another in both directions."""
 
@@ -46,12 +51,12 @@ class Pass:
         self.shifts, self.bidirectional = shifts, bidirectional
         self.slots: dict[Any, Any] = {}  # by kind of layer
         self._kept: tuple[mx.array, mx.array] | None = None
-        self._launch_early, self._layers_reached = launch_early, 0
+        self._launch_early, self._layers_begun = launch_early, 0
 
-    def reach(self, inputs: Arrays) -> None:
+    def begin_layer(self, inputs: Arrays) -> None:
         """A layer calls this as its graph is built, so that an idle device can start on those before it."""
-        self._layers_reached += 1
-        if self._launch_early and self._layers_reached % _LAUNCH_STRIDE == _FIRST_LAUNCH:
+        self._layers_begun += 1
+        if self._launch_early and self._layers_begun % _LAUNCH_STRIDE == _FIRST_LAUNCH:
             mx.async_eval(inputs)
 
     def kept(self, keep: Sequence[int]) -> tuple[mx.array, mx.array]:
@@ -96,8 +101,8 @@ class LayerCache(ABC):
     def take(self, sources: Sequence[Source], slots: int, capacity: int) -> None:
         """Hold exactly these rows, in buffers with room for `slots` rows of `capacity` tokens."""
 
-    def lift(self, sources: Sequence[Source], slots: int, capacity: int) -> Arrays:
-        """Copies that must be evaluated before `take`, so that it can work in place."""
+    def copy_moving_rows(self, sources: Sequence[Source], slots: int, capacity: int) -> Arrays:
+        """Copy the rows that change slots. The caller evaluates these, so that `take` can work in place."""
         return []
 
     @abstractmethod

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 import mlx.core as mx
 
-from .layer import Arrays, LayerCache, Pass, Source
+from .layer import Arrays, LayerCache, Pass, Source, copied
 
 
 class OpaqueCache(LayerCache):
@@ -57,11 +57,6 @@ class OpaqueCache(LayerCache):
     def restore(self, spans: list[Arrays], snapshot: Arrays, length: int, capacity: int) -> None:
         if snapshot:
             self._native = _rebuild(json.loads(bytes(snapshot[-1])), snapshot, self._empty)
-
-
-def copied(array: mx.array) -> mx.array:
-    """Adding copies. A slice would pin all of the array that it was cut from."""
-    return array + mx.array(0, array.dtype)
 
 
 def _describe(value: Any, arrays: Arrays) -> tuple[str, Any]:

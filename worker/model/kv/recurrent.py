@@ -28,9 +28,8 @@ class RecurrentState(LayerCache):
 
     @property
     def cache(self) -> Any:
-        if undo := self._undo:
-            self._undo = None
-            self._run(*undo)
+        """The state, under the name by which mlx-lm reads it. It is lazy: a waiting undo is built first."""
+        self._finish_undo()
         return self._state
 
     @cache.setter
@@ -64,7 +63,10 @@ class RecurrentState(LayerCache):
             self._undo = replay, *self.step.kept(keep)
         self.lengths = self.replay = self._before = None
 
-    def _run(self, replay: Replay, lengths: mx.array, mask: mx.array) -> None:
+    def _finish_undo(self) -> None:
+        if not self._undo:
+            return
+        (replay, lengths, mask), self._undo = self._undo, None
         # Another pass may be open by now. A mixer counts its lengths down, so each layer gets its own handle.
         of_open_pass, self.lengths = self.lengths, mx.array(lengths)
         replay(mask)

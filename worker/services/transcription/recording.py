@@ -61,7 +61,9 @@ class Recording:
             if container.duration:
                 self.seconds = container.duration / av.time_base
                 _check_length(self.seconds)
-            for packet in container.demux(audio=0) if container.streams.audio else ():
+            if not container.streams.audio:
+                return
+            for packet in container.demux(audio=0):
                 with suppress(InvalidDataError):  # as players do, since recordings are often cut off
                     yield from packet.decode()
 

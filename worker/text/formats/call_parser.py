@@ -4,7 +4,7 @@ A call is whole only once what follows its arguments shows that they have ended.
 brace is kept back, so a call that goes wrong never looks whole.
 """
 
-from .calls import Call, Calls, CallSink, Toolset
+from .calls import Calls, CallSink, OpenCall, Toolset
 from .cursor import Cursor, Malformed, Reading
 from .markers import ID, NAME, TAG, without_last_bracket, without_one_tag
 
@@ -37,7 +37,7 @@ def read_calls(calls: Calls, cursor: Cursor, tools: Toolset, sink: CallSink) -> 
         yield from cursor.accept(rest)
     head = calls.head if calls.open else calls.head.strip().removeprefix(calls.opener)
     while True:
-        call = Call(calls, cursor, tools, sink, marked and not calls.bare)
+        call = OpenCall(calls, cursor, tools, sink, marked and not calls.bare)
         yield from _read_head(call, head)
         yield from calls.layout.read(call)
         closed = yield from _read_tail(call)
@@ -63,7 +63,7 @@ def read_calls(calls: Calls, cursor: Cursor, tools: Toolset, sink: CallSink) -> 
         head = calls.head
 
 
-def _read_head(call: Call, head: str) -> Reading[None]:
+def _read_head(call: OpenCall, head: str) -> Reading[None]:
     if not head.strip():
         return
     heads = [head, *without_one_tag(head), *without_last_bracket(head)]
@@ -76,7 +76,7 @@ def _read_head(call: Call, head: str) -> Reading[None]:
         call.open(found.slot("name"))
 
 
-def _read_tail(call: Call) -> Reading[bool]:
+def _read_tail(call: OpenCall) -> Reading[bool]:
     """Returns whether the call's last marker, or its own name in a marker, was there."""
     calls, cursor = call.calls, call.cursor
     space = yield from cursor.skip()

@@ -40,7 +40,7 @@ class Toolset:
         return short if name not in self.schemas and short in self.schemas else name
 
 
-class Call:
+class OpenCall:
     """A call that is being read. Its arguments are written without their closing brace."""
 
     def __init__(self, calls: "Calls", cursor: Cursor, tools: Toolset, sink: CallSink, marked: bool) -> None:
@@ -88,7 +88,7 @@ class ArgumentLayout(ABC):
         return ()
 
     @abstractmethod
-    def read(self, call: Call) -> Reading[None]:
+    def read(self, call: OpenCall) -> Reading[None]:
         """Parses the arguments, or raises `Malformed`. It opens the call if the head had no name."""
 
     @abstractmethod

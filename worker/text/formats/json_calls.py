@@ -7,7 +7,7 @@ from typing import Any
 
 from ..steering.lark import Lark
 from ..steering.schema import declared_keys
-from .calls import ArgumentLayout, Call, parse_json
+from .calls import ArgumentLayout, OpenCall, parse_json
 from .cursor import Cursor, Malformed, Reading, Sink, finish
 from .values import ValueReader
 
@@ -21,7 +21,7 @@ class JsonArguments(ArgumentLayout):
     name = "JSON arguments"
     is_json = True
 
-    def read(self, call: Call) -> Reading[None]:
+    def read(self, call: OpenCall) -> Reading[None]:
         yield from _read_arguments(call.cursor, ValueReader(call.cursor), call.write)
 
     def rule(self, lark: Lark, name: str, schema: dict[str, Any] | None) -> str:
@@ -43,7 +43,7 @@ class JsonEnvelope(ArgumentLayout):
     def starts(self) -> tuple[str, ...]:  # pyright: ignore[reportIncompatibleVariableOverride]
         return tuple(f'{{"{key}"' for key in dict.fromkeys((*self.keys, "type")))
 
-    def read(self, call: Call) -> Reading[None]:
+    def read(self, call: OpenCall) -> Reading[None]:
         cursor, values = call.cursor, ValueReader(call.cursor)
         name: Any = None
         members: list[str] = []  # arguments that came before the name
@@ -95,13 +95,13 @@ class JsonEnvelope(ArgumentLayout):
         yield from cursor.skip()
         return bool((yield from cursor.accept("{", '"function": {', '"type": "function", "function": {')))
 
-    def _holds_arguments(self, key: str, call: Call, name: Any) -> bool:
+    def _holds_arguments(self, key: str, call: OpenCall, name: Any) -> bool:
         if key == self.arguments_key:
             return True
         schema = call.tools.schemas.get(name) if isinstance(name, str) else None
         return key in _ARGUMENT_KEYS and key not in declared_keys(schema)
 
-    def _read_end(self, call: Call, flat: bool) -> Reading[None]:
+    def _read_end(self, call: OpenCall, flat: bool) -> Reading[None]:
         """Allows one closing brace too many, or one too few if no nested object makes that ambiguous."""
         cursor, tail = call.cursor, call.calls.tail.strip()
         if not (yield from cursor.accept("}")) and not (flat and tail and (yield from cursor.peek(tail))):
@@ -109,7 +109,7 @@ class JsonEnvelope(ArgumentLayout):
         if tail and (yield from cursor.peek("}" + tail)):
             cursor.take(1)
 
-    def _write_strays(self, call: Call, others: dict[str, str], count: int | None) -> None:
+    def _write_strays(self, call: OpenCall, others: dict[str, str], count: int | None) -> None:
         """Arguments that the model wrote beside the name."""
         declared = declared_keys(call.schema)
         for key, value in others.items():

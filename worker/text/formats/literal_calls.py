@@ -6,7 +6,7 @@ from typing import Any
 
 from ..steering.lark import Lark
 from ..steering.schema_rules import SchemaRules
-from .calls import ArgumentLayout, Call
+from .calls import ArgumentLayout, OpenCall
 from .cursor import Reading
 from .values import WORDS, ValueReader
 
@@ -30,7 +30,7 @@ class LiteralArguments(ArgumentLayout):
     def texts(self) -> tuple[str, ...]:
         return (self.quote,)
 
-    def read(self, call: Call) -> Reading[None]:
+    def read(self, call: OpenCall) -> Reading[None]:
         values = ValueReader(call.cursor, self.quote, python=self.brackets == "()")
         yield from call.cursor.expect(self.brackets[0])
         yield from values.items(call.write, self.brackets[1], keyed=True)

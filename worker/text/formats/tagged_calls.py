@@ -11,7 +11,7 @@ from typing import Any
 from ..steering.lark import Lark
 from ..steering.schema import TYPES, allowed_types, declared_keys, json_type, member_schema
 from ..steering.schema_rules import SchemaRules
-from .calls import ArgumentLayout, Call
+from .calls import ArgumentLayout, OpenCall
 from .cursor import Found, Reading
 from .markers import KEY, SLOT, SYMBOL, trailing_space
 from .tagged_repair import Repair, Tags, key_of
@@ -33,7 +33,7 @@ class TaggedArguments(Tags, ArgumentLayout):
 
     # Reading
 
-    def read(self, call: Call) -> Reading[None]:
+    def read(self, call: OpenCall) -> Reading[None]:
         cursor = call.cursor
         yield from cursor.skip()
         found = yield from cursor.accept(*self.headers)
@@ -47,7 +47,7 @@ class TaggedArguments(Tags, ArgumentLayout):
         while found:
             found = yield from self._read_value(call, self._start_value(call, found, keys), found, keys)
 
-    def _start_value(self, call: Call, header: Found, keys: list[str]) -> TaggedValue:
+    def _start_value(self, call: OpenCall, header: Found, keys: list[str]) -> TaggedValue:
         key = key_of(header)
         call.write(f"{', ' if keys else ''}{json.dumps(key, ensure_ascii=False)}: ")
         keys.append(key)
@@ -62,7 +62,7 @@ class TaggedArguments(Tags, ArgumentLayout):
         return TaggedValue(self, call, key, schema, types)
 
     def _read_value(
-        self, call: Call, value: TaggedValue, header: Found, keys: list[str]
+        self, call: OpenCall, value: TaggedValue, header: Found, keys: list[str]
     ) -> Reading[Found | None]:
         """Returns the header of the next argument, if there is one."""
         cursor, calls = call.cursor, call.calls
@@ -97,7 +97,7 @@ class TaggedArguments(Tags, ArgumentLayout):
         cursor.put_back(rest.value)
         return None
 
-    def _closer_tokens(self, call: Call) -> list[str]:
+    def _closer_tokens(self, call: OpenCall) -> list[str]:
         """The closer's control tokens. One that comes without the rest means that the model slipped."""
         markers = call.cursor.markers
         return [markers.plain(symbol) for symbol in SYMBOL.findall(markers.spell(self.closer))]
@@ -154,7 +154,7 @@ class TaggedArguments(Tags, ArgumentLayout):
         return self.separator.join(argument(key, value) for key, value in arguments.items())
 
 
-def _end_of_lookahead(call: Call, text: str) -> int:
+def _end_of_lookahead(call: OpenCall, text: str) -> int:
     starts = call.cursor.markers.pattern(call.calls.next_starts[0]).whole.finditer(text)
     return next((start.start() for start in islice(starts, _LOOKAHEAD_CALLS, None)), len(text))
 

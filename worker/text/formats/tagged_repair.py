@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from ..steering.schema import declared_keys, required_keys
-from .calls import Call
+from .calls import OpenCall
 from .cursor import Found
 from .markers import KEY, SYMBOL, Markers, trailing_space, without_last_bracket, without_one_tag
 
@@ -119,7 +119,7 @@ class _Scanner:
 class Repair(_Scanner):
     """`text` runs from inside the value of the last of the `keys` to the end of the reply."""
 
-    def __init__(self, tags: Tags, call: Call, keys: list[str], text: str) -> None:
+    def __init__(self, tags: Tags, call: OpenCall, keys: list[str], text: str) -> None:
         super().__init__(tags, call.cursor.markers, text)
         self._call, self._keys, self._nested = call, keys, bool(tags.item_key)
         self._declared = declared_keys(call.schema)

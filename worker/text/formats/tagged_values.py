@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from ..steering.schema import allowed_types, item_schema, json_type, member_schema
-from .calls import Call, parse_json
+from .calls import OpenCall, parse_json
 from .cursor import Malformed
 from .markers import leading_space, trailing_space
 from .tagged_repair import Tags
@@ -18,7 +18,7 @@ _MAYBE_CLOSER = re.compile(r"<(/[\w.=-]{0,129}>?\s{0,8})?\Z")
 class TaggedValue:
     """Writes one argument's value to the call, as it arrives if it can only be a string."""
 
-    def __init__(self, tags: Tags, call: Call, key: str, schema: Any, types: set[str]) -> None:
+    def __init__(self, tags: Tags, call: OpenCall, key: str, schema: Any, types: set[str]) -> None:
         self._tags, self._call, self._key, self._schema = tags, call, key, schema
         self._types = set() if tags.quoted else types
         self._padding = leading_space(tags.closer)

@@ -3,7 +3,7 @@
 import re
 
 from ....protocol.events import Channel
-from ..formats.calls import Call
+from ..formats.calls import OpenCall
 from ..formats.cursor import Ended, Malformed, Reading
 from ..formats.format import Opening
 from ..formats.harmony import ChannelFormat
@@ -85,7 +85,7 @@ class ChannelReader:
     def _read_arguments(self, name: str) -> Reading[None]:
         cursor, calls = self._cursor, self._format.calls
         assert calls
-        call = Call(calls, cursor, self._router.expectation.tools, self._router, marked=True)
+        call = OpenCall(calls, cursor, self._router.expectation.tools, self._router, marked=True)
         call.open(name)
         yield from calls.layout.read(call)
         yield from cursor.skip()

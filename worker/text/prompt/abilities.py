@@ -9,7 +9,7 @@ Render = Callable[[list[Message], tuple[Tool, ...]], str | None]  # None if the 
 
 
 @dataclass(frozen=True)
-class Abilities:
+class Supported:
     system: bool
     system_alone: bool
     late_system: bool
@@ -21,7 +21,7 @@ class Abilities:
     result_without_call: bool
 
 
-def probe(render: Render) -> Abilities:
+def probe(render: Render) -> Supported:
     """Each sample has words of the form `@a`, which must all come out, in order."""
 
     def holds(words: str, *messages: Message, tools: tuple[Tool, ...] = ()) -> bool:
@@ -37,7 +37,7 @@ def probe(render: Render) -> Abilities:
     properties = {"x": {"type": "string", "description": "X"}}
     tool = Tool("@t", "A tool.", {"type": "object", "properties": properties, "required": ["x"]})
     offered = (tool,)  # some templates render calls only beside tools
-    return Abilities(
+    return Supported(
         system=holds("su", system, user),
         system_alone=holds("s", system),
         late_system=holds("sualv", system, user, answer, late, again) and holds("ul", user, late),

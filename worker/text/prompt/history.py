@@ -11,7 +11,7 @@ from itertools import groupby
 from msgspec.structs import replace
 
 from ....protocol.generation import Message
-from .abilities import Abilities
+from .abilities import Supported
 
 RAW_OPEN, RAW_CLOSE = "<think>", "</think>"
 # Follows results in a user's turn. Without a question, SmolLM2-135M repeated its call after four of five.
@@ -26,7 +26,7 @@ def split_raw_reply(message: Message) -> Message:
     return replace(message, content=content.lstrip("\n"), reasoning=message.reasoning or thought.strip("\n"))
 
 
-def fit(messages: Sequence[Message], abilities: Abilities, has_tools: bool) -> list[Message]:
+def fit(messages: Sequence[Message], abilities: Supported, has_tools: bool) -> list[Message]:
     paired = list(_pair_results(messages, abilities))
     has_tool_role = abilities.calls or abilities.results
     if not has_tool_role:
@@ -49,7 +49,7 @@ def _as_user(result: Message) -> Message:
     return Message("user").with_parts([f"{tool} returned:\n", *result.parts()], "")
 
 
-def _place_system_messages(messages: list[Message], abilities: Abilities, has_tools: bool) -> list[Message]:
+def _place_system_messages(messages: list[Message], abilities: Supported, has_tools: bool) -> list[Message]:
     lead = next((at for at, message in enumerate(messages) if message.role != "system"), len(messages))
     head = messages[:lead]
     if head and (has_tools or not abilities.late_system):
@@ -70,7 +70,7 @@ def _place_system_messages(messages: list[Message], abilities: Abilities, has_to
     return head + [_joined(group) for group in groups]
 
 
-def _pair_results(messages: Sequence[Message], abilities: Abilities) -> Iterator[Message]:
+def _pair_results(messages: Sequence[Message], abilities: Supported) -> Iterator[Message]:
     """Puts results in the order of their calls, since most templates match them by position."""
     # Several templates look for a user's message, and fail if there is none.
     holds_lone_result = abilities.result_without_call and any(message.role == "user" for message in messages)

@@ -6,7 +6,7 @@ import pytest
 
 from mlxd.protocol.generation import Sampling
 from mlxd.worker.engine.sampling import chain, choice, noise, output
-from mlxd.worker.engine.sampling.choice import choose, is_certain
+from mlxd.worker.engine.sampling.choice import choose, is_clear_winner
 from mlxd.worker.engine.sampling.noise import noise_for, noise_for_all
 from mlxd.worker.engine.sampling.output import SamplerOutput
 from mlxd.worker.engine.sampling.top_k import top_k
@@ -145,11 +145,11 @@ def test_defaults_come_from_the_generation_config(tmp_path, row):
 
 
 @pytest.mark.parametrize("asked", [{"top_k": 3}, {"top_p": 0.6}, {"min_p": 0.2, "temperature": 1.5}])
-def test_a_certain_token_is_chosen_under_any_mask_that_allows_it(row, asked):
+def test_a_clear_winner_is_chosen_under_any_mask_that_allows_it(row, asked):
     rng, width = np.random.default_rng(0), 64
     logits, params = mx.array(rng.normal(0, 3, (300, width))), row(width, seed=1, **asked)
     requests = [at(params, position) for position in range(300)]
-    tokens, certain = np.array(sample(logits, requests)), np.array(is_certain(logits, requests))
+    tokens, clear = np.array(sample(logits, requests)), np.array(is_clear_winner(logits, requests))
     changed = np.zeros(300, bool)
     for share in (0.1, 0.5, 0.9):
         allowed = rng.random((300, width)) < share
@@ -157,4 +157,4 @@ def test_a_certain_token_is_chosen_under_any_mask_that_allows_it(row, asked):
         masks = np.packbits(allowed, axis=1, bitorder="little")
         masked = [at(params, position, mask=mask.tobytes()) for position, mask in enumerate(masks)]
         changed |= np.array(sample(logits, masked)) != tokens
-    assert certain.sum() > 50 and changed.sum() > 5 and not (certain & changed).any()
+    assert clear.sum() > 50 and changed.sum() > 5 and not (clear & changed).any()
