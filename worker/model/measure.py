@@ -22,7 +22,7 @@ from .kv.layer import Pass
 from .network import Network, opaque_network
 
 _MEASURED_WIDTH = 16
-_KERNEL_WIDTH, _KERNEL_CONTEXT = 32, 1024
+_KERNEL_WIDTH, _KERNEL_CONTEXT = 64, 1024  # a chunk that is not narrow
 # An opaque cache is measured on each side of the lengths at which it may pool its tokens or grow its buffers.
 # The first and the last are one step of growth apart.
 _OPAQUE_LENGTHS = (1 + _MEASURED_WIDTH, 127, 128, OPAQUE_STEP + 1, 1 + _MEASURED_WIDTH + OPAQUE_STEP)

@@ -3,9 +3,8 @@
 from bisect import bisect_right
 
 from .blocks import BLOCK
-from .footprint import ENTRY_OVERHEAD, Footprint, capacity_for
+from .footprint import ENTRY_OVERHEAD, MIN_CHUNK, Footprint, capacity_for
 
-MIN_CHUNK = 32  # tokens, one tile of a matrix kernel. Room for a chunk this wide is always kept
 SHORTEST_CONTEXT = 64  # tokens; a budget that holds less cannot serve even a greeting and its reply
 
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 MAX_PASS_WIDTH = 24  # of a decoding pass: a row's last token and its drafts. Longer runs are seldom right
+MIN_CHUNK = 32  # tokens, one tile of a matrix kernel. Room for a chunk this wide is always kept
 NARROW_WIDTH = 8  # the width at which a decoding pass's attention is measured
 WINDOW_SLACK = 128  # tokens that a sliding window gathers before it is compacted, so that copies are rare
 ENTRY_OVERHEAD = 4096  # a cache entry's tokens, its file's header and its place in the index
@@ -14,6 +15,14 @@ _LOGITS_COPIES = 8  # the logits chain's intermediate arrays, in float32
 def capacity_for(length: int) -> int:
     """The least buffer size for a row of this length, which leaves room for one more pass."""
     return ((length + MAX_PASS_WIDTH) // _GROWTH + 1) * _GROWTH
+
+
+def is_narrow(width: int, quantized: bool) -> bool:
+    """Whether a pass may take the forms of attention for few queries, which build all their scores.
+
+    A wider one copies quantized keys. The least chunk does not, as room for that would shorten the context.
+    """
+    return width <= (MIN_CHUNK if quantized else MAX_PASS_WIDTH)
 
 
 @dataclass(frozen=True)
@@ -28,7 +37,7 @@ class Footprint:
     # A pass's workspace:
     activation_bytes: int  # per token
     score_bytes: int  # per token and token of context; nothing where attention is fused
-    narrow_score_bytes: int  # the same, in a pass no wider than one with drafts
+    narrow_score_bytes: int  # the same, in a pass that `is_narrow`
     expansion_bytes: int = 0  # per token of context, where latent attention expands its cache
     dequantized_bytes: int = 0  # per token of context, where a chunk copies quantized keys and values
     absorbed_width: int = 1  # the widest pass in which it does not
@@ -73,7 +82,7 @@ class Footprint:
 
     def pass_bytes(self, rows: int, width: int, context: int, drafts: bool = False) -> int:
         """The workspace of a pass, and of sampling after it."""
-        narrow = width <= MAX_PASS_WIDTH
+        narrow = is_narrow(width, quantized=self.dequantized_bytes > 0)
         scores = self.narrow_score_bytes if narrow else self.score_bytes
         mask = 2 if rows > 1 else 0  # rows of unlike length need one, and its comparison
         per_token = self.activation_bytes + (scores + mask) * context

@@ -2,6 +2,7 @@
 
 import random
 import time
+from dataclasses import replace
 
 import mlx.core as mx
 import pytest
@@ -11,12 +12,14 @@ from mlxd.worker.model.attention.entry import describe
 from mlxd.worker.model.attention.forms import FORMS, Call, forms_for
 from mlxd.worker.model.kv.attention import FullAttention, QuantizedAttention, SlidingAttention
 from mlxd.worker.model.kv.layer import Pass, Source
+from mlxd.worker.plan.budget import budget_for
+from mlxd.worker.plan.footprint import MIN_CHUNK
 from support.worker import Worker, raw
 
 
 def random_call(rng):
     """A call as a model makes it, on a real layer cache of rows that may differ in length."""
-    key_heads, width, kind = rng.choice([1, 2]), rng.choice([1, 2, 5, 11, 30]), rng.randrange(4)
+    key_heads, width, kind = rng.choice([1, 2]), rng.choice([1, 2, 5, 11, 30, 40]), rng.randrange(4)
     lengths = [rng.randrange(40) for _ in range(rng.randint(1, 3))]
     lengths = lengths[:1] * len(lengths) if rng.random() < 0.3 else lengths
     like = [mx.zeros((1, key_heads, 1, 32))] * 2
@@ -54,6 +57,16 @@ def test_every_form_gives_the_result_of_the_fused_kernel_on_any_call():
                 ), name
                 used.add(name)
     assert used == set(FORMS)
+
+
+def test_a_copy_of_quantized_keys_shortens_no_context(tiny_model):
+    with Worker(tiny_model("full"), kv_bits=4) as worker:
+        footprint = worker.footprint
+    without = replace(footprint, dequantized_bytes=0, score_bytes=footprint.narrow_score_bytes)
+    assert footprint.dequantized_bytes and budget_for(footprint, 100_000) == budget_for(without, 100_000)
+    keys = mx.quantize(mx.zeros((1, 1, 99, 64)))
+    call = Call(mx.zeros((1, 2, MIN_CHUNK, 64)), keys, keys, 1.0, "causal", quantization={"bits": 4})
+    assert "dequantized" not in forms_for(call)
 
 
 def slowed(form):

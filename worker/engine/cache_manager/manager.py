@@ -8,8 +8,8 @@ from collections.abc import Collection
 from enum import Enum, auto
 
 from ...plan.blocks import BLOCK
-from ...plan.budget import MIN_CHUNK, least_workspace
-from ...plan.footprint import capacity_for
+from ...plan.budget import least_workspace
+from ...plan.footprint import MIN_CHUNK, capacity_for
 from ...plan.ops import EntryKey, Plan, Result
 from ...plan.spec import ModelSpec
 from ..sequence import Request, Sequence

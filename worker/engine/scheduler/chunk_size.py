@@ -4,7 +4,7 @@ A chunk is the widest that fits the time it is given. Where much of that time wo
 is widened as far as the faster prefill is worth the longer wait.
 """
 
-from ...plan.budget import MIN_CHUNK
+from ...plan.footprint import MIN_CHUNK
 from ...plan.spec import ModelSpec
 from .costs import CostModel, Shape
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 from mlx.utils import tree_map
 
-from ...plan.footprint import MAX_PASS_WIDTH
+from ...plan.footprint import is_narrow
 from ..device import ON_METAL
 from ..hooks.guard import internal
 
@@ -130,7 +130,7 @@ FORMS: dict[str, Form] = {
 def forms_for(call: Call) -> tuple[str, ...]:
     """The forms that can compute this call. The first is used until they have been timed."""
     width, plain = call.queries.shape[2], not call.quantization
-    narrow, uneven = width <= MAX_PASS_WIDTH, call.ends and min(call.ends) < max(call.ends)
+    narrow, uneven = is_narrow(width, not plain), call.ends and min(call.ends) < max(call.ends)
     # Every form's workspace is counted. So on Metal, where a chunk needs no scores, none may build them.
     # A chunk with no mask is a drafter's, which only writes its keys.
     scores = narrow or not (ON_METAL or call.mask is None)
