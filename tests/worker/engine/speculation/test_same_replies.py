@@ -193,9 +193,12 @@ def test_quantized_keys_and_values(tiny_model):
 
 
 def test_the_comparison_fails_when_recurrent_state_is_not_undone(tiny_model, monkeypatch):
-    monkeypatch.setattr(RecurrentState, "commit", lambda self, keep: None)
+    def break_undo(*arguments):  # after the load, whose checks would switch drafts off
+        monkeypatch.setattr(RecurrentState, "commit", lambda self, keep: None)
+        return always_wrong(*arguments)
+
     with pytest.raises(AssertionError):
-        compare(tiny_model("recurrent", family="qwen3.6"), 2, always_wrong)
+        compare(tiny_model("recurrent", family="qwen3.6"), 2, break_undo)
 
 
 def test_the_comparison_fails_when_rejected_keys_are_kept(tiny_model, monkeypatch):
