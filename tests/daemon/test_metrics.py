@@ -102,7 +102,7 @@ def test_embeddings_and_refusals_count_but_unknown_names_add_no_series(server, e
     vector = base64.b64decode(server.post("/v1/embeddings", body).json()["data"][0]["embedding"])
     expected = PlainBert(embedder).hidden([0, *letters("abc"), 2]).mean(0)
     np.testing.assert_allclose(np.frombuffer(vector, "<f4"), expected, atol=1e-4)
-    assert server.post("/v1/embeddings", body | {"input": "a" * 100}).status == 400
+    assert server.post("/v1/embeddings", body | {"input": "a" * 100, "truncate": False}).status == 400
     assert server.post("/v1/embeddings", body | {"model": "nobody"}).status == 404
     total = scrape(server)
     assert total("vllm:prompt_tokens_total", model_name=EMBEDDER) == 5

@@ -8,7 +8,7 @@ from random import Random
 import msgspec
 import pytest
 
-from mlxd.daemon.api.body import _validate
+from mlxd.daemon.api.body import _parse, validate
 from mlxd.daemon.api.ollama.context import Context, unpack
 from mlxd.daemon.api.routes import ROUTES
 from mlxd.daemon.api.sealed import seal, unseal
@@ -85,7 +85,7 @@ MODELS = {route.path: route.body for route in ROUTES}
 
 
 def translate(path, raw):
-    body = _validate(raw, MODELS[path])
+    body = validate(_parse(raw), MODELS[path])
     if path == "/v1/responses":
         items = [item for item in body.items() if item.type != "item_reference"]  # the store resolves those
         return body.generation(items, body.toolbox(items))
@@ -133,7 +133,7 @@ def check_units(random):
         assert parse_duration(text) >= 0
     with suppress(RequestError):
         raw = json.dumps({"model": "m", "keep_alive": text}).encode()
-        assert abs(_validate(raw, MODELS["/api/chat"]).keep_alive) < float("inf")
+        assert abs(validate(_parse(raw), MODELS["/api/chat"]).keep_alive) < float("inf")
 
 
 def check_config(random):
