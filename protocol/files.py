@@ -1,6 +1,8 @@
 """What a file's first bytes say of it, and how requests carry one. Its name and media type decide nothing."""
 
 import binascii
+import io
+import json
 import re
 
 IMAGE_FORMATS = "PNG, JPEG, WebP, GIF, HEIC, AVIF, TIFF or BMP"
@@ -29,6 +31,11 @@ def is_heif(data: bytes) -> bool:
 
 def is_pdf(data: bytes) -> bool:
     return bool(_PDF.match(data))
+
+
+def as_text(data: bytes) -> str:
+    """Unicode, with any line endings. The bytes of an older encoding do not tell which one it is."""
+    return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
 
 
 def start_of(source: str) -> bytes:

@@ -70,8 +70,8 @@ class Conversation:
         if parts:
             self.messages.append(self._message("system", parts))
 
-    def user(self, parts: Sequence[Part], name: str | None = None) -> None:
-        self._unread = next((part for part in parts if isinstance(part, Attachment)), None)
+    def user(self, parts: Sequence[Part], name: str | None = None, from_agent: bool = False) -> None:
+        self._unread = None if from_agent else next((p for p in parts if isinstance(p, Attachment)), None)
         self.messages.append(self._message("user", parts, name=name))
 
     def assistant(self, parts: Sequence[Part], reasoning: str = "", calls: Iterable[ToolCall] = ()) -> None:

@@ -1,6 +1,7 @@
 """Fetches images and files, from the hosts that the owner has listed and from nowhere else."""
 
 import asyncio
+import base64
 from collections.abc import Sequence
 
 import aiohttp
@@ -36,7 +37,8 @@ class Fetcher:
             )
         return url
 
-    async def get(self, url: URL) -> bytearray:
+    async def get(self, url: URL) -> str:
+        """The file, in base64."""
         # No proxy from the environment, no cookies, and no compression to inflate past the limit.
         session = aiohttp.ClientSession(
             headers={"Accept-Encoding": "identity", "User-Agent": "mlxd"},
@@ -45,13 +47,14 @@ class Fetcher:
         )
         try:
             async with session, asyncio.timeout(FETCH_SECONDS):
-                return await self._follow(session, url)
+                file = await self._follow(session, url)
         except TimeoutError:
             raise NotFetched(f"{url.raw_host} did not send it within {FETCH_SECONDS} seconds") from None
         except (aiohttp.ClientError, ValueError) as error:
             raise NotFetched(
                 f"it could not be fetched from {url.raw_host} ({type(error).__name__})"
             ) from None
+        return (await asyncio.to_thread(base64.b64encode, file)).decode()
 
     def _is_listed(self, url: URL) -> bool:
         return any(

@@ -4,7 +4,6 @@ From here on a file is part of its message, so it is escaped, counted and cached
 """
 
 import asyncio
-import base64
 import hashlib
 import sys
 from contextlib import suppress
@@ -49,7 +48,9 @@ async def resolve_files(request: web.Request, model: str, prompt: Prompt) -> Pro
                 parts.append(part)
                 continue
             try:
-                contents = await _contents(await _data(file, fetcher), vision)
+                data = inline_data(file.source)
+                data = await fetcher.get(fetcher.allowed(file.source)) if data is None else data
+                contents = await _contents(data, vision)
                 parts += [f"[File: {file.name}]" if file.name else "[File]", *contents, "[End of file]"]
                 size += _size(contents)
             except (BadFile, NotFetched) as cause:
@@ -75,13 +76,6 @@ def _as_file(part: str | Image) -> File | None:
         if isinstance(part, Image) and is_pdf(start_of(inline_data(part.source[:512]) or "")):
             return File(part.source, kind="PDF")
     return None
-
-
-async def _data(file: File, fetcher: Fetcher) -> str:
-    if (data := inline_data(file.source)) is not None:
-        return data
-    fetched = await fetcher.get(fetcher.allowed(file.source))
-    return (await asyncio.to_thread(base64.b64encode, fetched)).decode()
 
 
 async def _contents(data: str, vision: bool) -> Contents:

@@ -1,7 +1,6 @@
 """Decides what becomes of a request's images: the model gets their data, or is told that they are missing."""
 
 import asyncio
-import base64
 import math
 import re
 from collections import defaultdict
@@ -75,7 +74,7 @@ async def _with_data(request: web.Request, images: list[Image]) -> list[str | Im
 
     async def fetch(url: URL) -> None:
         try:
-            data = (await asyncio.to_thread(base64.b64encode, await fetcher.get(url))).decode()
+            data = await fetcher.get(url)
         except NotFetched as error:
             for at in places[url]:
                 give_up(at, error)

@@ -6,6 +6,7 @@ from typing import Any, BinaryIO
 
 import click
 
+from ...protocol.files import as_text
 from .answer import Answer, ask
 from .client import Daemon, address_options, with_daemon
 from .display import json_option, print_json
@@ -93,6 +94,6 @@ def _talk(
 
 def _piped_text() -> str:
     try:
-        return "" if sys.stdin.isatty() else sys.stdin.buffer.read().decode("utf-8-sig")
-    except UnicodeDecodeError as error:
+        return "" if sys.stdin.isatty() else as_text(sys.stdin.buffer.read())
+    except UnicodeError as error:
         raise click.ClickException(f"The piped input is not UTF-8 text: {error}") from None

@@ -4,7 +4,6 @@ import os
 import re
 import sys
 from dataclasses import dataclass, field
-from functools import reduce
 from typing import Any
 
 import click
@@ -132,8 +131,9 @@ class ChatSession:
         aside(printable(f"Starting over with {name}."))
 
     def _ask(self, text: str) -> None:
-        typed = reduce(lambda rest, pasted: rest.replace(pasted, " "), self._pasted, text)
-        named = attach_named_files(typed, self.daemon.choose_model(self.request["model"])["vision"])
+        named = attach_named_files(
+            text, self.daemon.choose_model(self.request["model"])["vision"], self._pasted
+        )
         answer, question = Answer(), user_message(text, self.files + named)
         self.files = []  # refused files are dropped too, or they would fail every later message
         try:

@@ -44,11 +44,12 @@ def read_typed_paths(typed: str) -> list[Part]:
         raise click.ClickException(f"The file cannot be read: {error}") from None
 
 
-def attach_named_files(typed: str, vision: bool) -> list[Part]:
-    """The images and PDFs that one line names. A longer text comes from elsewhere, and may name anything."""
+def attach_named_files(typed: str, vision: bool, pasted: Sequence[str] = ()) -> list[Part]:
+    """The images and PDFs that one typed line names. Other text comes from elsewhere and may name any."""
     paths: dict[int, str] = {}  # by where they end, so that `my a.png` is not also read as `a.png`
     for match in _PATH.finditer("" if "\n" in typed.strip() else typed):
-        if os.path.isfile(path := os.path.expanduser(re.sub(r"\\(.)", r"\1", match[1]))):
+        path = os.path.expanduser(re.sub(r"\\(.)", r"\1", match[1]))
+        if os.path.isfile(path) and not any(match[1] in block for block in pasted):
             paths.setdefault(match.end(1), path)
     parts = []
     for path in dict.fromkeys(paths.values()):

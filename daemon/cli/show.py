@@ -21,6 +21,7 @@ from .display import describe_format, json_option, print_json, printable
 from .locate import find_on_disk, served_name
 
 _ON_REQUEST = ("forced", "prediction")  # drafters that every model has, for schemas and predictions
+_OF_WEIGHTS = ("size", "architecture", "quantization", "quantization_bits")
 _KINDS = {"generate": "text", "embed": "embeddings", "rerank": "reranking", "transcribe": "transcription"}
 
 
@@ -78,8 +79,7 @@ def _abilities(kind: str, vision: bool, info: dict[str, Any]) -> dict[str, Any]:
 
 def _from_server(card: dict[str, Any]) -> dict[str, Any]:
     info = card["info"] or {}
-    keys = ("name", "folder", "size", "architecture", "quantization", "quantization_bits", "context")
-    return {key: card[key] for key in keys} | {
+    return {key: card[key] for key in ("name", "folder", *_OF_WEIGHTS, "context")} | {
         "adapter": card.get("adapter"),
         "model_context": None,
         "too_large": None,
@@ -106,10 +106,7 @@ def _from_disk(name: str) -> dict[str, Any]:
         "name": name,
         "folder": str(checkpoint.folder),
         "adapter": model.adapter.folder if model.adapter else None,
-        "size": checkpoint.size,
-        "architecture": checkpoint.architecture,
-        "quantization": checkpoint.quantization,
-        "quantization_bits": checkpoint.quantization_bits,
+        **{key: getattr(checkpoint, key) for key in _OF_WEIGHTS},
         "context": None if too_large or model.load.split else guess_context(model, budget),
         "model_context": checkpoint.context,
         "too_large": too_large,

@@ -14,6 +14,7 @@ from ...protocol.vision import MAX_IMAGES, TEXT_ONLY, image_note
 _MAX_PAGES = 1000  # full pages then come to about a million tokens
 _PAGE_SIDE = 1540  # pixels. A letter page then has 140 to the inch, at which small print is legible
 _STAMP_CHARACTERS = 60  # scanner apps add a line of real text to a page, such as their name or its number
+_MARGIN = 0.07  # of a page's height. Browsers and signing services write longer lines in there
 _LOCKED = (raw.FPDF_ERR_PASSWORD, raw.FPDF_ERR_SECURITY)
 
 
@@ -58,11 +59,13 @@ def _read_page(document: pdfium.PdfDocument, index: int) -> tuple[str, bool]:
 
 
 def _text_of(page: pdfium.PdfPage) -> tuple[str, bool]:
+    characters, (_, low, _, high) = page.get_textpage(), page.get_bbox()
     # PDFium marks a hyphen at the end of a line with U+0002, and joins the two lines.
-    text = page.get_textpage().get_text_bounded().replace("\r\n", "\n").replace("\x02", "-").strip()
+    text = characters.get_text_bounded().replace("\r\n", "\n").replace("\x02", "-").strip()
     if not text:
         return text, raw.FPDFPage_CountObjects(page) > 0
-    if len(text) > _STAMP_CHARACTERS:
+    margin = _MARGIN * (high - low)
+    if len(characters.get_text_bounded(bottom=low + margin, top=high - margin)) > _STAMP_CHARACTERS:
         return text, False
     bounds = (image.get_bounds() for image in page.get_objects([raw.FPDF_PAGEOBJ_IMAGE]))
     covered = sum((right - left) * (top - bottom) for left, bottom, right, top in bounds)

@@ -43,6 +43,10 @@ def test_only_scanned_pages_are_shown():
     [
         (pdf(SCAN, b""), "it is a scan, and this model reads only text"),
         (pdf(SCAN + b" " + lines("Scanned by an app")), "it is a scan"),
+        (
+            pdf(SCAN + b" BT /F 8 Tf 20 15 Td (https://example.com/%b 1/1) Tj ET" % (b"a/" * 40)),
+            "it is a scan",
+        ),
         (pdf(lines("Secret"), encrypted=True), "encrypted"),
         (pdf(lines("Cut short"))[:100], "damaged"),
         (pdf(*[b""] * 1001), "1001 pages, and the limit is 1000"),

@@ -33,10 +33,8 @@ class ImageBlock(Body):
         return [Image(self.source.data or self.source.url)]
 
 
-class DocumentSource(Body):
+class DocumentSource(ImageSource):
     type: str
-    data: str = ""
-    url: str = ""
     content: str | Items[OrUnknown[Text | ImageBlock]] = ""
 
 
@@ -48,16 +46,10 @@ class Document(Body):
 
     def parts(self) -> list[Part]:
         heading: list[Part] = [line for line in (self.title, self.context) if line]
-        match self.source.type:
-            case "text":
-                return [*heading, self.source.data]
-            case "content":
-                return heading + parts_of(self.source.content)
-            case _:
-                return [
-                    *filter(None, [self.context]),
-                    File(self.source.data or self.source.url, name=self.title, kind="PDF"),
-                ]
+        if self.source.type in ("text", "content"):
+            return heading + parts_of(self.source.data or self.source.content)
+        file = File(self.source.data or self.source.url, name=self.title, kind="PDF")
+        return [self.context, file] if self.context else [file]
 
 
 class SearchResult(Body):

@@ -22,8 +22,9 @@ from ..fields import (
     schema_constraint,
     stop_strings,
 )
+from ..openai.chat_request import ThinkingSwitch
 from ..sealed import unseal
-from ..unknown import READABLE_HISTORY
+from ..unknown import READABLE_HISTORY, OrUnknown
 from ..wire import encode
 from .content import ContentBlock, Text, Thought, ToolDefinition, ToolResult, ToolUse, parts_of
 
@@ -61,8 +62,7 @@ class ToolUseChoice(Body):
         return ToolChoice("required", self.name, parallel)
 
 
-class ThinkingConfig(Body):
-    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+class ThinkingConfig(ThinkingSwitch):
     budget_tokens: int | None = None
     display: str | None = Field(
         default=None, description="`omitted`: the thought travels in the signature only"
@@ -83,7 +83,7 @@ class CountTokensRequest(GenerationFields, ThinkingFields):
     unsupported: ClassVar = CHAT_ONLY_FIELDS | {"mcp_servers": ([],)}
 
     messages: Annotated[Items[MessageParam], Field(min_length=1, max_length=MAX_MESSAGES), READABLE_HISTORY]
-    system: str | Items[Text] = ""
+    system: str | Items[OrUnknown[Text]] = ""
     tools: Items[ToolDefinition] = Field(default=[], max_length=MAX_TOOLS)
     tool_choice: ToolUseChoice = Field(default_factory=ToolUseChoice)
     thinking: ThinkingConfig | None = None
@@ -104,8 +104,7 @@ class CountTokensRequest(GenerationFields, ThinkingFields):
         return conversation.chat(choice, self.chat_template_kwargs, conversation.ends_with_prefill)
 
     def thinking_settings(self) -> Thinking:
-        enabled = None if self.thinking is None else self.thinking.type != "disabled"
-        return self._thinking(enabled, self.output_config.effort)
+        return self._thinking(self.thinking.enabled if self.thinking else None, self.output_config.effort)
 
 
 class MessagesRequest(CountTokensRequest, SamplingFields):
@@ -146,7 +145,7 @@ def _add_turn(conversation: Conversation, turn: MessageParam) -> None:
             for result in results:
                 conversation.tool_result(result.result(), result.tool_use_id)
             if parts or not results:
-                conversation.user(parts)
+                conversation.user(parts, from_agent=bool(results))
         case "assistant":
             reasoning = "".join(block.thinking or unseal(block.signature) for block in turn.blocks(Thought))
             calls = [ToolCall(use.id, use.name, encode(use.input).decode()) for use in uses]

@@ -15,11 +15,6 @@ from ..wire import encode
 from .options import CompletionOptions, TextPart
 
 
-class RefusalPart(Body):
-    type: Literal["refusal"]
-    text: str = Field(alias="refusal")
-
-
 class ImageUrl(Body):
     url: str = Field(default="", description="A `data:` URL, or an address on one of `image_hosts`")
     detail: str = Field(default="auto", description="`low`: one small tile")
@@ -38,10 +33,10 @@ class ImagePart(Body):
     image_url: ImageUrl | str = Field(default="", validation_alias=_IMAGE_KEYS)
     detail: str = "auto"
 
-    def part(self) -> Part:
+    def parts(self) -> list[Part]:
         if isinstance(self.image_url, str):
-            return Image(self.image_url, self.detail == "low")
-        return Image(self.image_url.url, "low" in (self.detail, self.image_url.detail))
+            return [Image(self.image_url, self.detail == "low")]
+        return [Image(self.image_url.url, "low" in (self.detail, self.image_url.detail))]
 
 
 def _file_keys(*names: str) -> AliasChoices:
@@ -58,24 +53,19 @@ class FilePart(Body):
     )
     filename: str = Field(default="", validation_alias=_file_keys("filename"))
 
-    def part(self) -> Part:
-        return File(self.file_data, name=self.filename)
+    def parts(self) -> list[Part]:
+        return [File(self.file_data, name=self.filename)]
 
 
-ContentPart = OrUnknown[TextPart | RefusalPart | ImagePart | FilePart]
+ContentPart = OrUnknown[TextPart | ImagePart | FilePart]
 
 
 def parts_of(content: str | list[Any]) -> list[Part]:
     """What the model is given of a message's content, in chat completions or in Responses."""
     if isinstance(content, str):
         return [content]
-    return [each for part in content for each in _parts(part)]
-
-
-def _parts(part: Any) -> list[Part]:
-    if isinstance(part, Unknown):
-        return part.parts()
-    return [part.part() if isinstance(part, ImagePart | FilePart) else part.text]
+    others = ImagePart | FilePart | Unknown
+    return [each for part in content for each in (part.parts() if isinstance(part, others) else [part.text])]
 
 
 class CalledFunction(Body):
@@ -95,7 +85,7 @@ class PastCall(Body):
 class ChatMessage(Body):
     unsupported: ClassVar = {"function_call": ()}
 
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: str | Items[ContentPart] = ""
     reasoning_content: str = Field(
         default="", validation_alias=AliasChoices("reasoning_content", "reasoning")
@@ -108,7 +98,7 @@ class ChatMessage(Body):
     )
 
     def parts(self) -> list[Part]:
-        images = [Image(image) if isinstance(image, str) else image.part() for image in self.images]
+        images = [Image(image) if isinstance(image, str) else image.parts()[0] for image in self.images]
         return [*images, *parts_of(self.content)]
 
 
@@ -182,7 +172,7 @@ class ChatPrompt(ThinkingFields):
                 case "assistant":
                     calls = [past.function.call(past.id) for past in message.tool_calls]
                     conversation.assistant(message.parts(), message.reasoning_content, calls)
-                case "tool":
+                case "tool" | "function":
                     conversation.tool_result(message.parts(), message.tool_call_id, message.name)
         if self.continue_final_message and not conversation.ends_with_prefill:
             raise RequestError(

@@ -8,9 +8,9 @@ from pydantic import BeforeValidator, Field
 
 from ....protocol.generation import ToolCall
 from ..body import Body, Items
-from ..conversation import Attachment, Conversation, Part, ToolChange
+from ..conversation import Conversation, Part, ToolChange
 from ..fields import MAX_MESSAGES, MAX_TOOLS, EffortOrNone, ToolName
-from ..openai.chat_request import FilePart, ImagePart, RefusalPart, parts_of
+from ..openai.chat_request import FilePart, ImagePart, parts_of
 from ..sealed import unseal
 from ..unknown import OrUnknown, Unknown
 from ..wire import encode
@@ -24,7 +24,7 @@ class ItemText(Body):
     text: str
 
 
-Content = str | Items[OrUnknown[ItemText | RefusalPart | ImagePart | FilePart]]
+Content = str | Items[OrUnknown[ItemText | ImagePart | FilePart]]
 
 
 class MessageItem(Body):
@@ -39,14 +39,13 @@ class AgentMessage(Body):
     content: Content = ""
 
     def parts(self) -> list[Part]:
-        parts = (part.note if isinstance(part, Attachment) else part for part in parts_of(self.content))
-        return [f"Message from {self.author}:", *parts]
+        return [f"Message from {self.author}:", *parts_of(self.content)]
 
 
 class ReasoningItem(Body):
     type: Literal["reasoning"]
-    content: Items[ItemText] = []
-    summary: Items[ItemText] = []
+    content: Items[OrUnknown[ItemText]] = []
+    summary: Items[OrUnknown[ItemText]] = []
     encrypted_content: str = ""
 
     def thought(self) -> str:
@@ -78,7 +77,7 @@ class CallOutputItem(Body):
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str | None = None
     name: str | None = None
-    output: Content
+    output: Content = ""
 
 
 class ToolsItem(Body):
@@ -87,13 +86,16 @@ class ToolsItem(Body):
     tools: Items[ToolSpec] = Field(default=[], max_length=MAX_TOOLS)
 
 
-class ReasoningUpdate(Body):
+class ReasoningConfig(Body):
     effort: EffortOrNone | None = None
+    summary: Literal["auto", "concise", "detailed", "none"] | None = Field(
+        default=None, description="A summary is the whole thought"
+    )
 
 
 class ConfigurationUpdate(Body):
     type: Literal["configuration_update"]
-    reasoning: ReasoningUpdate = Field(default_factory=ReasoningUpdate)
+    reasoning: ReasoningConfig = Field(default_factory=ReasoningConfig)
 
 
 class ItemReference(Body):
@@ -176,4 +178,4 @@ def _add_input(conversation: Conversation, item: Item, toolbox: Toolbox) -> None
         case Unknown(text=""):
             conversation.system(item.parts())
         case AgentMessage() | Unknown():  # text of unknown origin must not have a system message's weight
-            conversation.user(item.parts())
+            conversation.user(item.parts(), from_agent=True)

@@ -13,7 +13,6 @@ from ..fields import (
     MAX_COUNT,
     MAX_TOOLS,
     REPLY_LIMIT_NAMES,
-    EffortOrNone,
     GenerationFields,
     ReplyLimit,
     SamplingFields,
@@ -25,7 +24,7 @@ from ..fields import (
 )
 from ..openai.options import ResponseFormat
 from ..unknown import READABLE_HISTORY
-from .items import MAX_ITEMS, ConfigurationUpdate, Item, MessageItem, ToolsItem, add_items
+from .items import MAX_ITEMS, ConfigurationUpdate, Item, MessageItem, ReasoningConfig, ToolsItem, add_items
 from .tools import HostedTool, Toolbox, ToolSpec, without_hosted
 
 # OpenAI's limits.
@@ -53,13 +52,6 @@ class TextFormat(ResponseFormat):
 
 class TextConfig(Body):
     format: TextFormat | None = None
-
-
-class ReasoningConfig(Body):
-    effort: EffortOrNone | None = None
-    summary: Literal["auto", "concise", "detailed", "none"] | None = Field(
-        default=None, description="A summary is the whole thought"
-    )
 
 
 class ResponsesRequest(GenerationFields, SamplingFields, ThinkingFields):

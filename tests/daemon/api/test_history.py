@@ -131,6 +131,53 @@ def test_only_the_newest_message_is_refused(send, path):
     assert send(path, [turn("user", NEW)]).status == 200
 
 
+def answered(path, content):
+    if path == MESSAGES:
+        return [used()[0], turn("user", block("tool_result", tool_use_id="a", content=content))]
+    if path == RESPONSES:
+        asked = block("function_call", call_id="a", name="weather")
+        return [asked, block("function_call_output", call_id="a", output=content)]
+    asked = {"role": "assistant", "tool_calls": [{"id": "a", "function": {"name": "weather"}}]}
+    return [asked, {"role": "tool", "tool_call_id": "a", "content": content}]
+
+
+@pytest.mark.parametrize("path", [CHAT, MESSAGES, RESPONSES, OLLAMA])
+@pytest.mark.parametrize(
+    ("content", "text"),
+    [
+        ({"degrees": 31}, '{"degrees":31}'),
+        (31, "31"),
+        ([{"id": 1}], '[{"id":1}]'),
+        (None, ""),
+        ([WORDS, block("text", data="@secret")], "@words"),
+    ],
+)
+def test_whatever_a_tool_returned_is_its_result_also_when_it_comes_last(path, content, text):
+    for later in ([], user("And?")):
+        result = generation(path, [*user("Go."), *answered(path, content), *later]).prompt.messages[2]
+        assert (result.role, result.tool_call_id, result.content) == ("tool", "a", text)
+
+
+@pytest.mark.parametrize(
+    ("path", "last", "shown"),
+    [
+        (MESSAGES, turn("user", block("tool_result", tool_use_id="a"), OPAQUE), OMITTED),
+        (MESSAGES, turn("user", block("tool_result", content="@words")), "@words"),
+        (MESSAGES, turn("system", block("text"), WORDS), "@words"),
+        (CHAT, {"role": "function", "name": "weather", "content": "@words"}, "@words"),
+    ],
+)
+def test_what_an_agent_adds_last_is_not_refused(prompt, path, last, shown):
+    assert shown in prompt(path, [*user("Go."), answered(path, "")[0], last])
+
+
+def test_new_kinds_of_block_leave_a_system_prompt_and_a_thought_what_they_are():
+    system, _ = generation(MESSAGES, user("Go."), system=[WORDS, OPAQUE]).prompt.messages
+    assert system.content.startswith(f"@words\n{OMITTED}")
+    items = [*user("Go."), block("reasoning", summary=[NEW]), *user("And?")]
+    assert generation(RESPONSES, items).prompt.messages[1].reasoning == "@words"
+
+
 def test_a_result_may_open_a_conversation(prompt):
     assert "The tool f returned:\n@words" in prompt(
         RESPONSES, [block("function_call_output", name="f", output="@words")]

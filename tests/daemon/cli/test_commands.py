@@ -217,6 +217,7 @@ def test_a_typed_or_dropped_path_is_attached_and_a_pasted_one_is_not(served, tmp
         assert "Attached" in enter(f"What's in {file}?\r")
         assert "Attached" in enter(f"\x1b[200~{dropped} \x1b[201~Why?\r")
         assert "Attached" not in enter(f"\x1b[200~Send me {dropped}\x1b[201~\r")
+        assert "Attached" not in enter(f"\x1b[200~Send {dropped} now\x1b[201~\x7f\r")  # edited afterwards
         assert "Attached" not in enter(f"A log:\r{dropped}\r")
         assert "Could not process file 'x.bad'" in enter(f"/image {bad}\r")
         assert "next message: 1" in enter(f"/image {dropped}\r")
@@ -226,6 +227,7 @@ def test_a_typed_or_dropped_path_is_attached_and_a_pasted_one_is_not(served, tmp
         return json.loads(result.stdout)["usage"]["prompt_tokens"]
 
     assert tokens(f"Read {file}") > tokens(input=f"Read {file}") + 20
+    assert tokens(input="a\r\nb".encode("utf-16")) == tokens(input="a\nb")
 
 
 @pytest.mark.parametrize(

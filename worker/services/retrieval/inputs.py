@@ -16,10 +16,8 @@ from ...text.prompt.windows import WINDOW, token_runs
 from .recipe import Recipe
 
 MAX_WINDOWED_TOKENS = 1 << 20  # in a request's windows, not counting the first of each text
-
-_CHARACTERS_PER_TOKEN = (
-    8  # generous, so that one run of a huge text nearly always has the tokens that are needed
-)
+MAX_WINDOWED_CHARACTERS = 4_000_000  # prose reaches this limit first, which is checked with no tokenizing
+CHARACTERS_PER_TOKEN = 8  # generous, so that one run of a huge text nearly always has the tokens needed
 
 
 class Row(NamedTuple):
@@ -115,7 +113,7 @@ class Inputs:
     def read(self, text: str, needed: int) -> list[int]:
         """The tokens of a text, or of a start of it that has more than are needed."""
         tokens: list[int] = []
-        for run in self._runs(text, min(_CHARACTERS_PER_TOKEN * needed, WINDOW)):
+        for run in self._runs(text, min(CHARACTERS_PER_TOKEN * needed, WINDOW)):
             tokens += run
             if len(tokens) > needed:
                 break

@@ -9,10 +9,21 @@ import numpy as np
 from ....protocol.commands import Embed, Rerank
 from ....protocol.errors import Fault, RequestError, not_finite
 from ....protocol.events import Embedded, Ranked
-from .inputs import MAX_WINDOWED_TOKENS, Row, tokens_needed, too_long
+from .inputs import (
+    CHARACTERS_PER_TOKEN,
+    MAX_WINDOWED_CHARACTERS,
+    MAX_WINDOWED_TOKENS,
+    Row,
+    tokens_needed,
+    too_long,
+)
 from .model import Outputs, RetrievalModel
 
 _ROWS_AT_A_TIME = 128  # then the tokenizer's thread goes to the next request
+_TOO_MANY_WINDOWS = (
+    f"the request is too long: it has over {MAX_WINDOWED_TOKENS} tokens or {MAX_WINDOWED_CHARACTERS} "
+    "characters past the first window of each text. Send less at once, or set truncate to true."
+)
 
 
 class RetrievalJob:
@@ -61,7 +72,14 @@ class RetrievalJob:
         return vector.astype("<f4").tobytes()
 
     def _read(self, length: int, context: int) -> Iterator[Row]:
-        windowed_tokens = 0
+        command, windowed_tokens = self.command, 0
+        if isinstance(command, Embed):
+            texts = command.inputs
+        else:
+            texts = [command.query, *([] if command.max_document_tokens else command.documents)]
+        characters = sum(max(0, len(text) - CHARACTERS_PER_TOKEN * length) for text in texts)
+        if command.truncate is None and characters > MAX_WINDOWED_CHARACTERS:
+            raise RequestError(_TOO_MANY_WINDOWS, Fault.CONTEXT_OVERFLOW)
         for number, rows in enumerate(self._texts(length)):
             self._first_rows.append(len(self.rows))
             for index, row in enumerate(rows):
@@ -69,11 +87,7 @@ class RetrievalJob:
                     raise too_long(f"{self._name(number)}, for this memory budget,", len(row.tokens), context)
                 windowed_tokens += len(row.tokens) if index else 0
                 if windowed_tokens > MAX_WINDOWED_TOKENS:
-                    raise RequestError(
-                        f"the request is too long: it has over {MAX_WINDOWED_TOKENS} tokens past the first "
-                        "window of each text. Send less at once, or set truncate to true.",
-                        Fault.CONTEXT_OVERFLOW,
-                    )
+                    raise RequestError(_TOO_MANY_WINDOWS, Fault.CONTEXT_OVERFLOW)
                 yield row
 
     def _texts(self, length: int) -> Iterator[Iterator[Row]]:

@@ -73,6 +73,13 @@ def test_the_windows_of_a_request_are_limited(start, tmp_path):
     assert refusal.fault == Fault.CONTEXT_OVERFLOW and "over 1048576 tokens" in refusal.message
 
 
+def test_a_huge_text_is_refused_by_its_characters_unless_it_is_cut(start, tmp_path):
+    driver, huge = start(encoder(tmp_path, labels=1), "rerank"), "a" * 4_100_000
+    assert "4000000 characters" in driver.ask(Rerank, "a", [huge]).message
+    for cut in ({"truncate": True}, {"max_document_tokens": 4}):
+        assert len(driver.ask(Rerank, "a", [huge], **cut).logits) == 1
+
+
 @pytest.mark.parametrize(
     ("command", "cause"),
     [
