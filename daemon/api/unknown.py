@@ -13,19 +13,8 @@ from .body import Body
 from .conversation import Attachment, Part
 from .wire import encode
 
-# Where the APIs put words. Other strings are ids, base64 or encrypted.
-_TEXT_KEYS = {
-    "text",
-    "content",
-    "output",
-    "summary",
-    "message",
-    "title",
-    "query",
-    "stdout",
-    "stderr",
-    "refusal",
-}
+# The keys under which the APIs put words. Other strings are ids, base64 or encrypted.
+_TEXTS = {"text", "content", "output", "summary", "message", "title", "query", "stdout", "stderr", "refusal"}
 
 T = TypeVar("T")
 
@@ -47,7 +36,7 @@ def _text_of(value: Any, key: str = "") -> str:
         return "\n".join(filter(None, map(_text_of, value.values(), value)))
     if isinstance(value, list):
         return "\n".join(filter(None, (_text_of(inner, key) for inner in value)))
-    return value if isinstance(value, str) and key in _TEXT_KEYS else ""
+    return value if isinstance(value, str) and key in _TEXTS else ""
 
 
 def _or_unknown(item: Any, validate: ValidatorFunctionWrapHandler) -> Any:

@@ -131,9 +131,8 @@ class ChatSession:
         aside(printable(f"Starting over with {name}."))
 
     def _ask(self, text: str) -> None:
-        named = attach_named_files(
-            text, self.daemon.choose_model(self.request["model"])["vision"], self._pasted
-        )
+        vision = self.daemon.choose_model(self.request["model"])["vision"]
+        named = attach_named_files(text, vision, self._pasted)
         answer, question = Answer(), user_message(text, self.files + named)
         self.files = []  # refused files are dropped too, or they would fail every later message
         try:

@@ -90,6 +90,7 @@ HISTORIES = [
     (CHAT, [{"role": "assistant", "function_call": {"name": "f"}}], "[message omitted"),
     (CHAT, [{"role": "assistant", "content": "@words", "tool_calls": [block("custom")]}], "@words"),
     (CHAT, [{"role": "tool", "content": "@words"}], "@words"),
+    (CHAT, [turn("assistant", block("refusal", refusal="@words"))], "@words"),
     (MESSAGES, [turn("system", ADDED, REMOVED)], "@late"),
     (
         MESSAGES,

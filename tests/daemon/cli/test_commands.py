@@ -90,7 +90,7 @@ def test_chat_reads_a_pipe_and_picks_the_only_model(served, scripter):
     piped = b"\xef\xbb\xbf" + scripter().message(SCRIPT).encode()
     answer = json.loads(served("chat", "--json", input=piped).stdout)
     assert (answer["reasoning"], answer["content"]) == ("Hm.", "Hello [b]there[/b].")
-    assert "UTF-8" in served("chat", input=b"\xff\xfe", status=1).stderr
+    assert "UTF-8" in served("chat", input="café".encode("cp1252"), status=1).stderr
     assert "cut off" in served("chat", "--max-tokens", 2, input=piped).stderr
 
 
