@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import AliasPath, Field
+from pydantic import AliasChoices, AliasPath, Field
 
 from ....protocol.errors import RequestError
 from ....protocol.generation import Image, Tool
@@ -89,17 +89,9 @@ class ToolDefinition(Body):
         return Tool(self.name, self.description, self.input_schema, self.strict)
 
 
-class ToolReference(Body):
-    type: Literal["tool_reference"]
-    tool_name: str
-
-    def parts(self) -> list[Part]:
-        return [ToolChange(self.tool_name)]
-
-
 class ToolUpdate(Body):
-    type: Literal["tool_addition", "tool_removal"]
-    name: str = Field(default="", validation_alias=AliasPath("tool", "name"))
+    type: Literal["tool_reference", "tool_addition", "tool_removal"]
+    name: str = Field(default="", validation_alias=AliasChoices("tool_name", AliasPath("tool", "name")))
     definition: ToolDefinition | None = Field(default=None, validation_alias=AliasPath("tool", "definition"))
 
     def parts(self) -> list[Part]:
@@ -120,7 +112,7 @@ class Compaction(Body):
         return [self.content + "\n", *parts_of(self.tool_changes)]
 
 
-Readable = Text | ImageBlock | Document | SearchResult | Upload | ToolReference | ToolUpdate | Compaction
+Readable = Text | ImageBlock | Document | SearchResult | Upload | ToolUpdate | Compaction
 
 
 class ToolResult(Body):

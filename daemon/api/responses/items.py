@@ -38,9 +38,6 @@ class AgentMessage(Body):
     author: str = "another agent"
     content: Content = ""
 
-    def parts(self) -> list[Part]:
-        return [f"Message from {self.author}:", *parts_of(self.content)]
-
 
 class ReasoningItem(Body):
     type: Literal["reasoning"]
@@ -177,5 +174,7 @@ def _add_input(conversation: Conversation, item: Item, toolbox: Toolbox) -> None
                 conversation.system(loaded)
         case Unknown(text=""):
             conversation.system(item.parts())
-        case AgentMessage() | Unknown():  # text of unknown origin must not have a system message's weight
-            conversation.user(item.parts(), from_agent=True)
+        case AgentMessage():
+            conversation.user([f"Message from {item.author}:", *parts_of(item.content)], from_agent=True)
+        case Unknown():  # text of unknown origin must not have a system message's weight
+            conversation.user(item.parts())
