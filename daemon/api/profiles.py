@@ -24,6 +24,7 @@ from .owner import require_owner
 from .wire import json_response, success
 
 _NAME = re.compile(r"\w[\w.-]{0,99}(/\w[\w.-]{0,99}){0,2}(:\w[\w.-]{0,99})?")  # so it is never a path
+_MAX_SYSTEM = 100_000  # characters. tomlkit parses about 300,000 a second, on the event loop
 _OLLAMA_KEYS = {"num_predict": "max_tokens", "num_ctx": "context", "repeat_penalty": "repetition_penalty"}
 _RUNNER_OPTIONS = {"num_batch", "num_gpu", "num_keep", "num_thread", "main_gpu", "use_mmap", "use_mlock"}
 
@@ -115,7 +116,8 @@ async def _save(
     if refused := [key[:100] for key in changes if key not in EDITABLE]:
         raise RequestError(f"`{refused[0]}` cannot be set over HTTP. These keys can: {', '.join(EDITABLE)}")
     given = {key: value for key, value in changes.items() if value is not None}
-    validate(ModelSettings, given, "the settings")
+    if len(validate(ModelSettings, given, "the settings").system or "") > _MAX_SYSTEM:
+        raise RequestError(f"a `system` that is set over HTTP may have {_MAX_SYSTEM:,} characters")
     keys, own = written_tables(live.text).get(source, {}), own_tables(live.text)
     if replace and name.removesuffix(":latest") == source.removesuffix(":latest"):
         name = source

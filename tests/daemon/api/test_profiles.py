@@ -71,6 +71,7 @@ def test_ollamas_client_makes_renames_replaces_and_deletes_a_profile(server):
 @pytest.mark.parametrize(
     ("body", "cause"),
     [
+        ({"system": "a" * 100_001}, "100,000 characters"),
         ({"model": "mine"}, "already names"),
         ({"model": "default:latest", "from": "mine"}, "already names"),
         ({"model": "../x"}, "cannot name"),
