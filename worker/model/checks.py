@@ -1,4 +1,4 @@
-"""Whether a model gives its own results with the engine's caches. Each check raises the cause if it does not.
+"""Whether a model gives its own results with the engine's caches. Each check gives the cause if it does not.
 
 All of them run the same three passes, which stand for a prompt, a pass with a draft, and a plain step. On a
 miniature (`hooks/miniature.py`), the first already goes past every window and sparse budget.
@@ -13,7 +13,7 @@ import mlx.core as mx
 
 from ..plan.ops import RowGroup
 from .hooks.caches import flatten, native_caches
-from .hooks.guard import require_same
+from .hooks.guard import optional, require_same
 from .kv.batch import BatchCache, Stack
 from .kv.recurrent import RecurrentState
 from .network import Abilities, Network
@@ -48,14 +48,15 @@ def check_fresh_state(network: Network) -> None:
                 _compare(network, state, expected, "it does not take zeros for a fresh state")
 
 
-def find_final_norm(network: Network, expected: mx.array) -> str:
+def find_final_norm(network: Network, expected: mx.array) -> str | None:
     """The name of the norm after which only the output layer comes."""
-    for name in network.parts.norm_names():
-        with suppress(Exception):
-            # A norm that the model never calls, as it reads only its weight, leaves the logits' shape wrong.
-            _compare(network, engine_logits(replace(network, abilities=Abilities(name))), expected, "")
-            return name
-    raise ValueError("mlxd cannot find its final norm")
+    with optional("skipping a prompt's logits, and drafters that read hidden states"):
+        for name in network.parts.norm_names():
+            with suppress(Exception):
+                # A norm that the model never calls, as it reads only its weight, gives logits a wrong shape.
+                _compare(network, engine_logits(replace(network, abilities=Abilities(name))), expected, "")
+                return name
+        raise ValueError("mlxd cannot find its final norm")
 
 
 def check_batching(

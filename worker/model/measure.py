@@ -15,7 +15,7 @@ from ..plan.spec import ModelSpec
 from .attention.entry import describe
 from .attention.forms import FORMS, Call, forms_for
 from .hooks.latent import absorbed_width
-from .hooks.miniature import SMALL_LIMIT, indexer_heads, small_limits, widest_window
+from .hooks.miniature import INDEXER_HEADS, SMALL_LIMIT, WINDOW, largest_size, small_limits
 from .kv.attention import FullAttention
 from .kv.batch import Stack
 from .kv.layer import Pass
@@ -53,7 +53,7 @@ def measure(network: Network, config: dict[str, Any]) -> ModelSpec:
     else:  # its attention is its own, or latent, and builds scores whatever the device could fuse
         wide = narrow = _SCORE_COPIES * heads * logits.itemsize if token_bytes else 0
     # An indexer scores every key in float32, and the mask that it makes may differ for each head.
-    if index_heads := indexer_heads(network.module):
+    if index_heads := largest_size(network.module, INDEXER_HEADS):
         wide, narrow = (each + _SCORE_COPIES * 4 * index_heads + heads for each in (wide, narrow))
     footprint = Footprint(
         weight_bytes=nbytes(network.module.parameters()),
@@ -103,7 +103,7 @@ def _opaque_sizes(network: Network, stack: Stack) -> tuple[list[int], tuple[tupl
         math.ceil((last - first) / OPAQUE_STEP) for first, last in zip(sizes[0], sizes[-1], strict=True)
     ]
     rest = max(sum(each) - at * sum(token_bytes) for each, at in zip(sizes, _OPAQUE_LENGTHS, strict=True))
-    window = widest_window(network.module)
+    window = largest_size(network.module, WINDOW)
     held = max(1, min(window, _OPAQUE_LENGTHS[0]) - SMALL_LIMIT)
     wider = (real - shrunk for real, shrunk in zip(_snapshot_sizes(network, stack), sizes[0], strict=True))
     windows = tuple((window + 1, math.ceil(more / held)) for more in wider if more > _DIGITS)

@@ -76,7 +76,7 @@ def _check(parts: ModelParts) -> Abilities | None:
         can_undo = passes(checks.check_undo, "drafts in a batch or from a network, and padded prompts")
         can_batch = passes(checks.check_batching, "shared passes")
         return Abilities(
-            _final_norm(network, expected),
+            checks.find_final_norm(network, expected),
             can_batch,
             can_undo,
             can_undo or passes(checks.check_rewind, "drafts"),
@@ -90,7 +90,7 @@ def _check_opaque(parts: ModelParts) -> Abilities:
     mx.eval(expected := checks.native_logits(parts.module)[0])
     network = opaque_network(parts, expected.shape[-1], Abilities())
     return Abilities(
-        _final_norm(network, expected),
+        checks.find_final_norm(network, expected),
         can_rewind=_passes(network, expected, checks.check_rewind, "drafts"),
         can_save=_passes(network, expected, checks.check_snapshot, "cached prefixes"),
     )
@@ -101,12 +101,6 @@ def _passes(network: Network, expected: mx.array, check: Callable[..., None], sp
         check(network, expected)
         return True
     return False
-
-
-def _final_norm(network: Network, expected: mx.array) -> str | None:
-    with optional("skipping a prompt's logits, and drafters that read hidden states"):
-        return checks.find_final_norm(network, expected)
-    return None
 
 
 def _with_quantized_caches(network: Network, native: list[Any], bits: int) -> Network:

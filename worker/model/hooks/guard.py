@@ -14,7 +14,7 @@ from typing import Any
 import mlx.core as mx
 
 log = logging.getLogger(__name__)
-_losses: ContextVar[dict[str, str] | None] = ContextVar("losses", default=None)
+_losses: ContextVar[dict[str, str]] = ContextVar("losses")
 
 # Relative errors that rounding explains, once it has added up over all of a model's layers.
 _FULL_PRECISION, _HALF_PRECISION = 1e-3, 0.2
@@ -33,8 +33,7 @@ def optional(speed_up: str) -> Iterator[None]:
         yield
     except Exception as error:
         log.warning("this model runs without %s: %s", speed_up, cause := _cause(error))
-        if (losses := _losses.get()) is not None:
-            losses[speed_up] = cause
+        _losses.get({})[speed_up] = cause
 
 
 @contextmanager

@@ -24,7 +24,7 @@ from .parts import ModelParts, is_expert_projection, is_norm
 from .replace import Proxy, replaced
 
 SMALL_LIMIT = 4  # tokens
-_WINDOW = re.compile(r"\w*window(_size)?")
+WINDOW = re.compile(r"\w*window(_size)?")
 # A budget in blocks becomes two blocks of two tokens.
 _BUDGETS = {
     "index_topk": SMALL_LIMIT,
@@ -33,7 +33,7 @@ _BUDGETS = {
     "index_block_size": 2,
     "block_topk": 2,
 }
-_INDEXER_HEADS = ("index_n_heads", "indexer_n_heads")
+INDEXER_HEADS = re.compile("index(er)?_n_heads")  # of the indexer that chooses sparse attention's keys
 _SHARDED = ("ShardedLinear", "ShardedToAllLinear")  # the ends of the names of MLX's layers for tensor splits
 
 
@@ -65,23 +65,19 @@ def small_limits(module: Any) -> Iterator[None]:
         for holder, name, size in _sizes(module)
         if size > _BUDGETS.get(name, SMALL_LIMIT)
     ]
-    windows = {size for _, name, size in sizes if _WINDOW.fullmatch(name)}
+    windows = {size for _, name, size in sizes if WINDOW.fullmatch(name)}
     with ExitStack() as hooks:
         for holder, name, size in sizes:
             if name in _BUDGETS:
                 hooks.enter_context(replaced(holder, name, _BUDGETS[name]))
-            elif _WINDOW.fullmatch(name):  # two copies that differ by one must still do so
+            elif WINDOW.fullmatch(name):  # two copies that differ by one must still do so
                 hooks.enter_context(replaced(holder, name, SMALL_LIMIT + (size - 1 in windows)))
         yield
 
 
-def widest_window(module: Any) -> int:
-    return max((size for _, name, size in _sizes(module) if _WINDOW.fullmatch(name)), default=0)
-
-
-def indexer_heads(module: Any) -> int:
-    """Of the indexer that chooses the keys for sparse attention, if there is one."""
-    return max((size for _, name, size in _sizes(module) if name in _INDEXER_HEADS), default=0)
+def largest_size(module: Any, names: re.Pattern[str]) -> int:
+    """Of the model's settings that have such a name, or 0 if it has none."""
+    return max((size for _, name, size in _sizes(module) if names.fullmatch(name)), default=0)
 
 
 def _sizes(module: Any) -> list[tuple[Any, str, int]]:

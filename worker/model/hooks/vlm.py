@@ -12,7 +12,6 @@ from typing import Any
 import mlx.core as mx
 
 from ..weights import read_weights
-from .guard import required
 from .loader import reading_only
 from .replace import intercept, replace, replaced
 
@@ -29,12 +28,11 @@ def load_model(folder: Path, shards: list[Path]) -> tuple[Any, dict[str, Any]]:
         module = utils.load_model(folder, lazy=True, trust_remote_code=False).language_model
         config = utils.load_config(folder)
     family = sys.modules[type(module).__module__]
-    with required("mlxd's fix"):
-        if config["model_type"] == "deepseek_v4":
-            replace(family, "PoolingCache", _overlapping_pool())
-        elif config["model_type"] == "glm5_next":
-            # It would keep every head's keys for the first 32,768 tokens, at 64 times the size of its cache.
-            replace(family, "_MAX_PROJECTED_PREFILL_TOKENS", 0)
+    if config["model_type"] == "deepseek_v4":
+        replace(family, "PoolingCache", _overlapping_pool())
+    elif config["model_type"] == "glm5_next":
+        # It would keep every head's keys for the first 32,768 tokens, at 64 times the size of its cache.
+        replace(family, "_MAX_PROJECTED_PREFILL_TOKENS", 0)
     return intercept(module, _logits), config
 
 
