@@ -109,7 +109,8 @@ def test_rounding_does_not_hide_that_recurrent_gemma_treats_its_first_token_apar
 @pytest.mark.parametrize("kind", ["shared-window", "sinks", "recurrent-experts", "latent"])
 def test_a_sound_model_in_16_bits_loses_nothing_and_keeps_its_window(tmp_path, caplog, kind):
     network = loading.load(in_16_bits(kind, tmp_path, sliding_window=1024)).network
-    assert all(network.abilities) and not caplog.text
+    assert network.abilities.can_group == (kind != "latent")  # latent attention reads its own keys
+    assert all(network.abilities._replace(can_group=True)) and not caplog.text
     windows = {getattr(layer, "window", None) for layer in network.cache_template}
     assert windows == ({None, 1024} if kind in ("shared-window", "sinks") else {None})
 

@@ -46,10 +46,6 @@ class NextTurnPrefetcher:
         self._rendering: threading.Event | None = None  # set to call it off
         self._thread = ThreadPoolExecutor(1, "read-ahead")
 
-    @property
-    def has_work(self) -> bool:
-        return bool(self._pending or self._current)
-
     def _interrupt(self) -> None:
         """The current prefetch keeps its place, and will carry on from what it has cached."""
         if self._rendering:

@@ -32,8 +32,8 @@ def answer(outcome):
 
 def rest(worker):
     """Returns the number of tokens that were read meanwhile."""
-    before = worker.scheduler.computed_tokens
-    while worker.service.prefetcher.has_work:
+    before, prefetcher = worker.scheduler.computed_tokens, worker.service.prefetcher
+    while prefetcher._pending or prefetcher._current:
         worker.step()
         stats = worker.service.stats()
         assert (stats.running, stats.waiting, stats.memory_wanted) == (0, 0, worker.footprint.weight_bytes)
