@@ -1,6 +1,7 @@
 """A multipart form on its way in. Its file goes to disk piece by piece, where a worker can read it."""
 
 import asyncio
+import shutil
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from tempfile import NamedTemporaryFile
@@ -9,8 +10,10 @@ from typing import IO, get_origin
 from aiohttp import BodyPartReader, web
 from aiohttp.http import HttpProcessingError
 
+from ...protocol.cache_folder import keep_free
 from ...protocol.errors import Fault, RequestError
 from ..catalog.live import LIVE_CONFIG
+from ..config.schema import Config
 from .body import B, validate
 
 _CHUNK_BYTES = 1 << 20
@@ -27,7 +30,7 @@ async def read_upload(request: web.Request, model: type[B]) -> AsyncIterator[B]:
     live.home.uploads.mkdir(exist_ok=True)
     with NamedTemporaryFile(dir=live.home.uploads) as file:
         try:
-            fields = await _read_form(request, file, live.config.max_upload)
+            fields = await _read_form(request, file, live.config)
         except (ValueError, RuntimeError, ConnectionError, HttpProcessingError, web.RequestPayloadError):
             raise RequestError("the form is cut off or wrongly encoded") from None
         except OSError as error:
@@ -39,7 +42,7 @@ async def read_upload(request: web.Request, model: type[B]) -> AsyncIterator[B]:
         yield validate(given | {"file": file.name}, model)
 
 
-async def _read_form(request: web.Request, file: IO[bytes], limit: int) -> dict[str, list[str]]:
+async def _read_form(request: web.Request, file: IO[bytes], config: Config) -> dict[str, list[str]]:
     fields: dict[str, list[str]] = {}
     parts = await request.multipart()
     for _ in range(_MAX_FIELDS):
@@ -52,13 +55,21 @@ async def _read_form(request: web.Request, file: IO[bytes], limit: int) -> dict[
         while not part.at_eof():
             chunk = await part.read_chunk(_CHUNK_BYTES)
             if name == "file":
-                _check_size("the upload", file.tell() + len(chunk), limit)
-                await asyncio.to_thread(file.write, chunk)
+                await asyncio.to_thread(_store, chunk, file, config)
             else:
                 _check_size(name[:100], len(value := value + chunk), _MAX_FIELD_BYTES)
         if value:  # forms send an empty value for what was left open
             fields.setdefault(name.removesuffix("[]"), []).append(value.decode())
     raise RequestError(f"the form has {_MAX_FIELDS} fields or more", Fault.TOO_LARGE)
+
+
+def _store(chunk: bytes, file: IO[bytes], config: Config) -> None:
+    """Large uploads leave the system room on the disk. Small ones pass, so that dictation still works."""
+    size, disk = file.tell() + len(chunk), shutil.disk_usage(file.name)
+    _check_size("the upload", size, config.max_upload)
+    if size > config.max_body and disk.free < keep_free(disk.total):
+        raise RequestError("the upload cannot be stored: the disk is nearly full", Fault.UNAVAILABLE)
+    file.write(chunk)
 
 
 def _check_size(subject: str, size: int, limit: int) -> None:

@@ -38,3 +38,5 @@ def _print_as_it_comes(daemon: Daemon, form: Form) -> None:
             progress.update(task, completed=event.get("seconds"), total=event.get("duration"))
             if text := event.get("delta", "").strip():
                 print(printable(text), flush=True)
+            elif event.get("text") == "":  # only the last event has the whole text
+                console.print("No speech was heard.")

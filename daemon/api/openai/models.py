@@ -20,6 +20,7 @@ async def get_model(request: web.Request) -> web.Response:
 
 
 def _describe(card: ModelCard) -> dict[str, Any]:
+    inputs = ["audio"] if card.kind == "transcribe" else ["text", "image"] if card.vision else ["text"]
     return {
         "id": card.name,
         "object": "model",
@@ -28,7 +29,7 @@ def _describe(card: ModelCard) -> dict[str, Any]:
         "context_length": card.context,
         "max_model_len": card.context,  # vLLM's name
         "vision": card.vision,
-        "architecture": {"input_modalities": ["text", "image"] if card.vision else ["text"]},  # OpenRouter's
+        "architecture": {"input_modalities": inputs},  # OpenRouter's
         # Anthropic's names.
         "type": "model",
         "display_name": card.name,
