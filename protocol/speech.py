@@ -22,7 +22,7 @@ class Position(Struct, frozen=True):
 
     sample: int = 0
     language: str | None = None  # the code of the one that was last heard
-    context: tuple[int, ...] = ()  # the last tokens, for a model that reads them before the next window
+    context: str = ""  # the last words, for a model that reads them before the next window
 
 
 class Word(Struct):

@@ -1,12 +1,16 @@
 """Speech to text, through OpenAI's SDK and the command line."""
 
+import http.client
+import io
 import json
 import os
 import re
 import shutil
 import signal
 import socket
+from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import openai
@@ -18,6 +22,9 @@ pytest.importorskip("mlx_audio", reason="the audio extra is not installed")
 import mlx.core as mx
 from huggingface_hub import snapshot_download
 
+from mlxd.daemon.api.upload import _store
+from mlxd.daemon.cli.form import Form
+from mlxd.daemon.config.schema import Config
 from mlxd.protocol.errors import RequestError
 from mlxd.worker.model.hooks.speech import load_transcriber
 from mlxd.worker.services.transcription.recording import Recording
@@ -140,9 +147,32 @@ def test_bad_requests_are_told_the_cause(server, audio, options, status, cause):
     wait_until(lambda: is_clean(server))
 
 
-def test_silence_is_an_empty_transcript(audio):
-    reply = transcribe(audio, recorded(np.zeros(40 * RATE, np.int16), "flac", RATE))
+def test_silence_is_an_empty_transcript(server, audio, tmp_path):
+    (path := tmp_path / "silence").write_bytes(recorded(np.zeros(40 * RATE, np.int16), "flac", RATE))
+    reply = transcribe(audio, path.read_bytes(), language="auto")
     assert (reply.text, reply.usage.seconds) == ("", 40)
+    result = server.run("run", "parakeet", str(path))
+    assert (result.stdout, result.stderr) == ("", "No speech was heard.\n")
+
+
+def test_the_list_of_models_says_that_they_take_audio(server):
+    assert server.get("/v1/models/parakeet").json()["architecture"]["input_modalities"] == ["audio"]
+
+
+def test_only_small_uploads_are_stored_on_a_nearly_full_disk(tmp_path, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(total=10**12, free=10**9))
+    with (tmp_path / "upload").open("wb") as file:
+        _store(bytes(60_000), file, config := Config(max_body=100_000))
+        with pytest.raises(RequestError, match="nearly full"):
+            _store(bytes(60_000), file, config)
+        assert file.tell() == 60_000
+
+
+def test_a_window_ends_in_a_pause(audio):
+    samples = noise(31)
+    samples[26 * RATE : 27 * RATE] //= 50
+    first, second, _ = transcribe(audio, recorded(samples, rate=RATE), stream=True)
+    assert 26 < first.seconds < 27 and second.seconds == 31
 
 
 def test_a_killed_worker_changes_no_word(server, audio, long):
@@ -162,6 +192,15 @@ def test_a_short_recording_overtakes_a_long_one_which_stops_with_its_client(serv
         assert [request["operation"] for request in server.status()["requests"]] == ["transcribe"]
     wait_until(lambda: is_clean(server) and not server.card("parakeet")["stats"]["running"])
     wait_until(lambda: re.search("transcribe .* outcome=cancelled", server.output()))
+
+
+def test_a_client_that_leaves_before_a_whole_reply_stops_it(server, long):
+    cancelled = server.output().count("outcome=cancelled")
+    form = Form(io.BytesIO(long), model="parakeet")
+    with closing(http.client.HTTPConnection("127.0.0.1", server.port)) as client:
+        client.request("POST", "/v1/audio/transcriptions", form, {"Content-Type": form.content_type})
+        wait_until(lambda: server.status()["requests"])
+    wait_until(lambda: is_clean(server) and server.output().count("outcome=cancelled") > cancelled)
 
 
 def test_an_abandoned_upload_is_removed(server):
@@ -195,6 +234,12 @@ def test_a_checkpoint_runs_no_code_and_needs_all_its_weights(folder, tmp_path):
     mx.save_safetensors(str(copy / "model.safetensors"), weights)
     with pytest.raises(ValueError, match=r"lacks 1 of its weights, such as model\.norm"):
         load_transcriber(copy)
+
+
+def test_whisper_loses_no_word_of_speech_that_begins_at_a_window_s_end(audio, whisper):
+    sound = spoken("The president will visit the university tomorrow.")
+    samples = np.concatenate([np.zeros(int(28.7 * RATE), np.int16), sound])
+    assert "will visit" in transcribe(audio, recorded(samples), whisper, language="en").text
 
 
 def test_whisper_hears_a_sentence_once_though_a_window_cuts_it(audio, whisper):
