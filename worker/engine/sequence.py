@@ -123,9 +123,8 @@ class Sequence:
         self._mask: bytes | None = None
 
         self._noise_stream = request.params.noise_stream(choice)
-        self._num_logprobs = (
-            (request.top_logprobs or 1) if self.reply.wants_confidence else request.top_logprobs
-        )
+        asked = request.top_logprobs
+        self._num_logprobs = (asked or 1) if self.reply.wants_confidence else asked
 
     def start(self, now: float) -> None:
         """It has been given a row, for the first time or after a preemption."""

@@ -90,7 +90,8 @@ def budgets_that_preempt(folder, cards, request):
 def test_a_split_gives_the_replies_of_one_process(tmp_path, kind, split, ranks):
     from support import tiny
 
-    folder = tiny.build(CHECKPOINTS[kind][0], tmp_path / "model", **CHECKPOINTS[kind][1])
+    shape = CHECKPOINTS[kind][1] | {"max_position_embeddings": 640}
+    folder = tiny.build(CHECKPOINTS[kind][0], tmp_path / "model", **shape)
     on_node, chat = table("split", folder), [{"role": "user", "content": "Hi"}]
     endless = {"logit_bias": dict.fromkeys(range(311, CHECKPOINTS[kind][1].get("vocab_size", 320)), -100)}
     mixed = [
@@ -122,6 +123,11 @@ def test_a_split_gives_the_replies_of_one_process(tmp_path, kind, split, ranks):
         assert [part["node"] for part in parts] == [None, *(node.address for node in nodes)]
         assert max(part["weight_bytes"] for part in parts) < server.card("alone")["info"]["weight_bytes"]
         assert ("mtp" in server.card("split")["info"]["drafters"]) == (kind == "recurrent")
+
+        # Rows of unlike length, which lie in two groups. The long prompt is cached, so they start together.
+        uneven = [endless | {"prompt": prompt(30, length), "max_tokens": 16} for length in (560, 5)]
+        complete(server, "split", **uneven[0] | {"max_tokens": 1})
+        assert together(server, "split", uneven) == together(server, "alone", uneven)
 
         # Drafts that are right at first, and then wrong.
         regex = {"prompt": prompt(4, 20), "structured_outputs": {"regex": "[a-z]{16}"}, "max_tokens": 30}

@@ -25,12 +25,8 @@ class CacheOps:
         cache_templates: list[list[LayerCache]],
         images: ImageRunner | None,
     ) -> None:
-        self._caches, self._store, self._cache_templates, self._images = (
-            caches,
-            store,
-            cache_templates,
-            images,
-        )
+        self._caches, self._cache_templates = caches, cache_templates
+        self._store, self._images = store, images
         self._restored: dict[int, Arrays] = {}  # by batch, the arrays of restores that are not evaluated yet
         self._saved: list[Stored] = []  # the arrays of saves that are not evaluated yet
         self._writes: list[list[EntryKey]] = []  # disk writes, which start once the saves are evaluated

@@ -65,9 +65,8 @@ class Speculator:
         """Whether enough time has passed since the option's last try to pay for what another would lose."""
         if option is best:
             return False
-        loss = (
-            abs(option.seconds - option.tokens * best.seconds / best.tokens) + (_MARGIN - 1) * plain.seconds
-        )
+        at_best_rate = option.tokens * best.seconds / best.tokens
+        loss = abs(option.seconds - at_best_rate) + (_MARGIN - 1) * plain.seconds
         allowed = _EXPLORATION_SHARE * (self._elapsed - self._tried.get(option.key, 0.0))
         if option.key not in self._tried and option is not plain:
             allowed += _FIRST_TRY * plain.seconds

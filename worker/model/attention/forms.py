@@ -82,12 +82,10 @@ def _product(call: Call) -> mx.array:
 
 def _row_by_row(form: Form, call: Call) -> mx.array:
     """Reads no padding, and needs no mask but for a window."""
-    assert call.ends
+    ends = call.ends or ()
     if not call.window:
         call = call._replace(mask="causal" if call.queries.shape[2] > 1 else None)
-    rows = (
-        call.part(slice(row, row + 1), slice(None), slice(end)) for row, end in enumerate(call.ends or ())
-    )
+    rows = (call.part(slice(row, row + 1), slice(None), slice(end)) for row, end in enumerate(ends))
     return mx.concatenate(list(map(form, rows)))
 
 

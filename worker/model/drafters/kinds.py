@@ -109,10 +109,8 @@ def add_drafters(network: Network, spec: ModelSpec, settings: Load) -> Drafted:
 
 def _add(model: Drafted, drafter: Drafter, stamps: Stamps, bare: ModelSpec, limits: Load | None) -> None:
     """Changes `model` only if all goes well. A head's weights are read only once they are known to fit."""
-    spec, network = (
-        model.spec,
-        model.network.with_observer(drafter) if isinstance(drafter, Head) else model.network,
-    )
+    spec = model.spec
+    network = model.network.with_observer(drafter) if isinstance(drafter, Head) else model.network
     footprint = drafter.footprint_with(spec.footprint)
     if limits:
         _check_fit(footprint, bare, limits)

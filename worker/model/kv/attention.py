@@ -159,9 +159,6 @@ class FullAttention(LayerCache):
         self._step, self._advanced = step, False
         return self
 
-    def commit(self, keep: Sequence[int]) -> None:
-        return None
-
     def _fits(self, slots: int, capacity: int) -> bool:
         return (slots, capacity) == (self._buffers[0].shape[0], self._buffers[0].shape[2])
 

@@ -128,6 +128,7 @@ def _regroup_layers(
 ) -> None:
     work: list[Any] = []  # a layer, and the arguments of its `take`
     made: dict[int, Any] = {}
+    sizes = [len(group.rows) for group in groups]
     for index in indices:
         sources, layer = (_source(other, index, row) for other, row in rows), stack.layers[index]
         if not isinstance(layer, FullAttention | GroupedAttention):  # its size does not depend on a length
@@ -138,9 +139,7 @@ def _regroup_layers(
             own = list(islice(sources, len(group.rows)))
             layers.append(layer.blank() if group.host is None else own[group.host].layer)
             work.append((layers[-1], own, group.slots, group.capacity))
-        made[index] = (
-            GroupedAttention(layers, [len(each.rows) for each in groups]) if layers[1:] else layers[0]
-        )
+        made[index] = GroupedAttention(layers, sizes) if len(groups) > 1 else layers[0]
     mx.eval([layer.copy_moving_rows(*arguments) for layer, *arguments in work])
     for layer, *arguments in work:
         layer.take(*arguments)
@@ -150,6 +149,5 @@ def _regroup_layers(
 
 def _source(stack: Stack, index: int, row: int) -> Source:
     layer = stack.layers[index]
-    return Source(
-        *layer.locate(row) if isinstance(layer, GroupedAttention) else (layer, row), stack.lengths[row]
-    )
+    place = layer.locate(row) if isinstance(layer, GroupedAttention) else (layer, row)
+    return Source(*place, stack.lengths[row])

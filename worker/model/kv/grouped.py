@@ -61,9 +61,8 @@ class GroupedAttention:
     def make_mask(self, width: int, return_array: bool = False, window_size: int | None = None) -> mx.array:
         """The groups' masks, padded on the right. It is computed only for a model that changes it."""
         masks = [group.make_mask(width, return_array, window_size) for group in self.groups]
-        joined = mx.zeros(
-            (self.rows[-1].stop, 1, width, max(each.num_keys for each in self.groups)), mx.bool_
-        )
+        longest = max(group.num_keys for group in self.groups)
+        joined = mx.zeros((self.rows[-1].stop, 1, width, longest), mx.bool_)
         for group, rows, mask in zip(self.groups, self.rows, masks, strict=True):
             count = group.num_keys
             causal = mask if isinstance(mask, mx.array) else mx.tri(width, count, count - width, mx.bool_)

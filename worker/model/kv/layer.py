@@ -94,8 +94,8 @@ class LayerCache(ABC):
     def open(self, step: Pass) -> Any:
         """Get ready for a pass, and return the object that the model takes as this layer's cache."""
 
-    @abstractmethod
-    def commit(self, keep: Sequence[int]) -> None: ...
+    def commit(self, keep: Sequence[int]) -> None:  # noqa: B027
+        """Keep so many of each row's new tokens. Full attention has nothing to do: its lengths say it all."""
 
     @abstractmethod
     def take(self, sources: Sequence[Source], slots: int, capacity: int) -> None:
