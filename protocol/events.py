@@ -176,7 +176,7 @@ class Stats(Struct, frozen=True):
     computed_tokens: int = 0  # rises with every token that passes through the model: the sign of progress
     # Tokens drafted and accepted since the load, by each drafter that runs a network or has been used.
     drafts: dict[str, tuple[int, int]] = {}
-    # For each kind of attention call that has been timed, the seconds of each form, the chosen one first.
+    # For each kind of attention call, the seconds of each form, the chosen one first. Empty until timed.
     attention: dict[str, dict[str, float]] = {}
     traffic: Traffic | None = None  # of the leader of a split
 

@@ -4,6 +4,7 @@ import time
 
 from ...protocol.commands import Load
 from ...protocol.events import RequestEvent
+from ..plan.ops import TimeAttention
 from .executor import Executor
 from .scheduler.scheduler import Scheduler
 
@@ -15,10 +16,12 @@ class Engine:
         self._limit = 0  # the budget that the device was last given
         self._follow_budget()
 
-    def step(self) -> list[RequestEvent]:
+    def step(self, time_attention: bool = False) -> list[RequestEvent]:
         now = time.perf_counter()
         plan = self.scheduler.schedule(now, self.executor.pressure(now))
         self._follow_budget()
+        if time_attention and not self.scheduler.busy:
+            plan.append(TimeAttention(self._limit - self.scheduler.cache.ledger.used))
         result = self.executor.execute(plan)
         return self.scheduler.update(result, time.perf_counter())
 

@@ -196,8 +196,14 @@ class Commit(_Op):
     keep: list[int]
 
 
+class TimeAttention(_Op):
+    """Time one form of attention. It is planned only for an idle worker."""
+
+    free_bytes: int
+
+
 CacheOp = Restore | Save | Regroup | Free | Evict | Write | Read | Delete
-Op = CacheOp | StartEncoding | Encode | Draft | Forward | Sample | OverlappedForward | Commit
+Op = CacheOp | StartEncoding | Encode | Draft | Forward | Sample | OverlappedForward | Commit | TimeAttention
 Plan = list[Op]
 
 
@@ -215,7 +221,7 @@ class Result(Struct):
     clear_winners: set[int] = set()  # the indices that passed `check_clear_winner`
     overflowed: list[int] = []  # the rows of a pass in float16 whose results are not numbers
     drafts: list[list[int]] = []  # what `Draft` proposed, for each row
-    other_seconds: float = 0.0  # the time that went not to the pass, but to cache operations and to timing
+    other_seconds: float = 0.0  # the time that went not to the pass, but to cache operations
     workspace: int | None = None  # the memory that a wide pass took, if it could be measured
     disk: list[DiskReport] = []
     encoded: bool | None = None  # None without an `Encode`

@@ -27,6 +27,9 @@ from ..text.output.grammar_cache import needs_grammar
 from ..text.prompt.queries import answer_query
 from .early_frontend import EarlyFrontend
 
+# Attention is timed only after this long with nothing to do, as a program's next request comes sooner.
+_IDLE_SECONDS = 1.0
+
 
 class GenerationService:
     def __init__(self, load: Load, link: Link) -> None:
@@ -46,6 +49,7 @@ class GenerationService:
         self._scheduler = self.engine.scheduler
         self.events: list[RequestEvent] = []
         self._apply_budget()
+        self._busy_at = 0.0
         self._background = Background(link, self._fail)
         self.prefetcher = NextTurnPrefetcher(self._scheduler, link, self._prepare)
         self.info = ModelInfo(
@@ -161,15 +165,18 @@ class GenerationService:
         return context
 
     def step(self) -> bool:
-        self.events += self.engine.step()
+        rested = not self._background and time.monotonic() > self._busy_at + _IDLE_SECONDS
+        self.events += self.engine.step(timing := rested and bool(self.model.timings.untimed))
         if self._executor.usable(self._granted) != self._usable:
             self._apply_budget()
         busy = self._scheduler.busy
         idle = not (busy or self._background or self._scheduler.num_waiting)
         self.prefetcher.observe(self.events, idle)
-        if idle and self._frontend.image_reader:
+        if not idle:
+            self._busy_at = time.monotonic()
+        elif self._frontend.image_reader:
             self._frontend.image_reader.drop_tiles()
-        return busy
+        return busy or timing
 
     def stats(self) -> Stats:
         scheduler, ledger = self._scheduler, self._scheduler.cache.ledger

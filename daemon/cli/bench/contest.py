@@ -98,14 +98,24 @@ def run(plan: Plan, contenders: list[Contender]) -> Results:
                             figure = WORKLOADS[name].measure(target)
                             samples[name][contender.name].append(figure)
                 if contender is contenders[0]:
-                    cards = server.get("/admin/status")["models"]
-                    stats = next((card["stats"] for card in cards if card["stats"]), {})
+                    with spinner(f"{stage}: timing attention"):
+                        stats = _final_stats(server)
     if not any(samples.values()):
         raise click.ClickException("Nothing could be measured.")
     medians = {
         name: {who: statistics.median(runs) for who, runs in row.items()} for name, row in samples.items()
     }
     return Results(medians, texts, stats)
+
+
+def _final_stats(server: Daemon) -> dict[str, Any]:
+    """The worker's, once it has timed the kinds of attention that it met, which it does when idle."""
+    while True:
+        time.sleep(0.2)
+        cards = server.get("/admin/status")["models"]
+        stats = next((card["stats"] for card in cards if card["stats"]), {})
+        if all(stats.get("attention", {}).values()):
+            return stats
 
 
 @contextlib.contextmanager

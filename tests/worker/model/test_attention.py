@@ -10,6 +10,7 @@ import pytest
 from mlxd.worker.model.attention import timings
 from mlxd.worker.model.attention.entry import describe
 from mlxd.worker.model.attention.forms import FORMS, Call, forms_for
+from mlxd.worker.model.attention.samples import Sample, shortened
 from mlxd.worker.model.kv.attention import FullAttention, QuantizedAttention, SlidingAttention
 from mlxd.worker.model.kv.layer import Pass, Source
 from mlxd.worker.plan.budget import budget_for
@@ -49,7 +50,9 @@ def test_every_form_gives_the_result_of_the_fused_kernel_on_any_call():
     rng, used = random.Random(0), set()
     for _ in range(150):
         call = random_call(rng)
-        for each in (call, timings._shortened(call, rng.randint(1, 13))):
+        sample = Sample.of(call).call()
+        assert forms_for(sample) == forms_for(call)
+        for each in (call, shortened(rng.choice([call, sample]), rng.randint(0, 13))):
             expected = FORMS["fused"](each)
             for name in forms_for(each):
                 assert mx.allclose(
@@ -81,17 +84,25 @@ def test_the_fastest_form_is_chosen_unless_it_is_faulty(monkeypatch, fault, chos
     monkeypatch.setitem(FORMS, "fused", slowed(FORMS["fused"]))
     call = Call(mx.random.normal((1, 2, 1, 32)), *mx.random.normal((2, 1, 1, 50, 32)), 0.2, None)
     table = timings.Timings()
-    assert table.choose(call, forms_for(call)) == "fused" and not table.seconds
-    table.start()
-    assert table.choose(call, forms_for(call)) == chosen
+    table.choose(call, forms_for(call))
+    table.time_next(free_bytes=1000)
+    assert not table.report
+    table.choose(call, forms_for(call))
+    for _ in forms_for(call):
+        assert not table.seconds
+        table.time_next(free_bytes=1 << 20)
+    assert table.choose(call, forms_for(call)) == chosen and not table.untimed
 
 
-def test_a_first_request_times_nothing_and_a_later_load_remembers(tiny_model, tmp_path):
+def test_only_an_idle_worker_times_attention_and_a_later_load_remembers(tiny_model, tmp_path):
     with Worker(tiny_model("full"), checks_folder=str(tmp_path)) as worker:
         first = worker.run(raw([1, 2, 3], 6))
-        assert not worker.service.stats().attention
-        assert worker.run(raw([1, 2, 3], 6)).tokens == first.tokens
+        worker.run(raw([4, 5, 6], 6))
+        assert not any(worker.service.stats().attention.values())
+        while not all(worker.service.stats().attention.values()):
+            worker.step()
         timed = worker.service.stats().attention
+        assert worker.run(raw([1, 2, 3], 6)).tokens == first.tokens
     assert all({"fused", "product"} <= set(forms) for forms in timed.values()) and timed
     with Worker(tiny_model("full"), checks_folder=str(tmp_path)) as worker:
         assert worker.service.stats().attention == timed

@@ -71,9 +71,6 @@ class Runner:
                 with self.timings.in_use():
                     for op in run:
                         self._compute(op, result)
-                result.other_seconds += self.timings.spent
-        if any(isinstance(op, ops.Free) or (isinstance(op, ops.Save) and op.move) for op in plan):
-            self.timings.start()  # the first request has ended
         self._collect(result)
         return result
 
@@ -92,6 +89,8 @@ class Runner:
             case ops.Commit(batch, keep):
                 self.caches[batch].stacks[0].commit(keep)
                 self._logits, self._tentative = _NOTHING, False
+            case ops.TimeAttention(free_bytes):
+                self.timings.time_next(free_bytes)
             case ops.StartEncoding(image):
                 self.images.start(image)
             case ops.Encode(seconds):

@@ -126,7 +126,7 @@ FORMS: dict[str, Form] = {
 
 
 def forms_for(call: Call) -> tuple[str, ...]:
-    """The forms that can compute this call. The first is used until they have been timed."""
+    """The forms that can compute this call. The others are checked against the first."""
     width, plain = call.queries.shape[2], not call.quantization
     narrow, uneven = is_narrow(width, not plain), call.ends and min(call.ends) < max(call.ends)
     # Every form's workspace is counted. So on Metal, where a chunk needs no scores, none may build them.

@@ -1,7 +1,7 @@
-"""Picks the fastest form for each kind of call, by timing the forms on the first real call of that kind.
+"""Picks the fastest form for each kind of call, by timing the forms while the worker is idle.
 
-So only kinds that occur are timed, on their own arrays and within their pass's workspace. A timing runs no
-collective and every form gives the same result, so each rank of a split chooses for itself.
+A pass only notes the shapes of a new kind, so no request waits for a timing, and only kinds that occur are
+timed. A timing runs no collective and every form gives the same result, so each rank chooses for itself.
 """
 
 import time
@@ -12,12 +12,12 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
+from ..device import ON_GPU, ON_METAL
 from ..hooks.guard import optional, require_same
 from .forms import FORMS, Call, Form, forms_for
+from .samples import Sample, shortened
 
-_FIRST_REQUEST_SECONDS = 60.0  # a load's first request is spared the timings, unless it lasts this long
 _LEAST_LENGTH = 256  # shorter contexts are one kind, as their time is all in launching kernels
-_MOST_QUERIES = 64  # of a chunk are timed. On a CPU, timing all of them took over a second for each kind
 _MOSTLY_FILLED = 0.75  # of a batch's keys, where the rest are padding
 # A call that is quicker than this is timed in runs of several, or waiting for the device would be most of it.
 _QUICK_SECONDS, _RUN = 0.002, 6
@@ -43,41 +43,60 @@ class Case(NamedTuple):
 Timed = list[tuple[Case, dict[str, float]]]  # each form's seconds, the chosen one first
 
 
+class _Untimed(NamedTuple):
+    sample: Sample
+    forms: list[str]  # those that are still to time
+    seconds: dict[str, float]
+
+
 class Timings:
     def __init__(self, known: Timed | None = None, remember: Callable[[Timed], None] | None = None) -> None:
         self.seconds, self._remember = dict(known or ()), remember
-        self.spent = 0.0  # seconds that timing has taken within `in_use`
-        self._starts_at = time.monotonic() + _FIRST_REQUEST_SECONDS
+        self.untimed: dict[Case, _Untimed] = {}
 
     @property
     def report(self) -> dict[str, dict[str, float]]:
-        return {
-            str(case): seconds for case, seconds in sorted(self.seconds.items(), key=lambda each: each[0][1:])
-        }
-
-    def start(self) -> None:
-        self._starts_at = 0.0
+        cases = sorted([*self.seconds, *self.untimed], key=lambda case: case[1:])
+        return {str(case): self.seconds.get(case, {}) for case in cases}
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
         """Outside this, as in the checks at load, every call takes its first form."""
-        self.spent, token = 0.0, _in_use.set(self)
+        token = _in_use.set(self)
         try:
             yield
         finally:
             _in_use.reset(token)
-        if self.spent and self._remember:
-            self._remember(list(self.seconds.items()))
 
     def choose(self, call: Call, forms: tuple[str, ...]) -> str:
         case = _case(call, forms)
-        if case not in self.seconds and time.monotonic() >= self._starts_at:
-            mx.eval(call)
-            mx.synchronize()
-            began = time.perf_counter()
-            self.seconds[case] = _time_forms(_shortened(call, 0), forms)
-            self.spent += time.perf_counter() - began
-        return next(iter(self.seconds.get(case) or forms))
+        if case in self.seconds:
+            return next(iter(self.seconds[case]))
+        if case not in self.untimed:
+            self.untimed[case] = _Untimed(Sample.of(call), list(forms), {})
+        return _likeliest(case)
+
+    def time_next(self, free_bytes: int) -> None:
+        """Time one form of one kind, which is all that a request that arrives meanwhile waits for.
+
+        A form that fails or gives another result is left out, as a device's kernel may have a fault. A kind
+        for which there is no memory is forgotten until it next occurs.
+        """
+        if not self.untimed:  # one rank of a split may remember more than another
+            return
+        case, (sample, forms, seconds) = next(iter(self.untimed.items()))
+        if sample.nbytes > free_bytes:
+            del self.untimed[case]
+            return
+        name, first = forms.pop(0), case.forms[0]
+        with optional(f"attention in the form '{name}'"):
+            seconds[name] = _time_form(FORMS[name], FORMS[first], sample.call())
+        if not forms:
+            del self.untimed[case]
+            order = sorted(seconds, key=lambda each: seconds[each] * (1 if each == first else _MARGIN))
+            self.seconds[case] = {each: seconds[each] for each in order} or {first: 0.0}
+            if self._remember:
+                self._remember(list(self.seconds.items()))
 
 
 _in_use = ContextVar[Timings | None]("timings", default=None)
@@ -99,35 +118,29 @@ def _case(call: Call, forms: tuple[str, ...]) -> Case:
     return Case(forms, (heads, key_heads, size), rows, width, length, mask)
 
 
-def _time_forms(call: Call, forms: tuple[str, ...]) -> dict[str, float]:
-    """Leaves out any form that fails or gives another result, as a device's kernel may have a fault."""
-    seconds, expected = {}, FORMS[forms[0]](call)
-    for name in forms:
-        with optional(f"attention in the form '{name}'"):
-            # This also compiles its kernels.
-            result = expected if name == forms[0] else FORMS[name](call)
-            require_same(result, expected, "its result differs", half_precision=result.itemsize == 2)
-            seconds[name] = first = _time(FORMS[name], call, range(1, 2))
-            if first < _SLOW_SECONDS:
-                run = _RUN if first < _QUICK_SECONDS else 1
-                seconds[name] = min(_time(FORMS[name], call, range(at, at + run)) for at in (2, 2 + run))
-    return dict(sorted(seconds.items(), key=lambda each: each[1] * (1 if each[0] == forms[0] else _MARGIN)))
+def _likeliest(case: Case) -> str:
+    """The form for a kind that is not timed yet: what wins on a CPU and on CUDA, and on Metal the first."""
+    if ON_METAL or "product" not in case.forms or (ON_GPU and case.width == 1):
+        return case.forms[0]
+    by_row = not ON_GPU and case.mask == "padded" and "product by row" in case.forms
+    return "product by row" if by_row else "product"
+
+
+def _time_form(form: Form, reference: Form, call: Call) -> float:
+    result = form(call)  # this also compiles its kernels
+    require_same(result, reference(call), "its result differs", half_precision=result.itemsize == 2)
+    if (first := _time(form, call, range(1, 2))) > _SLOW_SECONDS:
+        return first
+    run = _RUN if first < _QUICK_SECONDS else 1
+    return min(_time(form, call, range(at, at + run)) for at in (2, 2 + run))
 
 
 def _time(form: Form, call: Call, cuts: range) -> float:
     """Each call has a length of its own, as in real passes: CUDA's kernel is slow for a new length."""
-    calls = [_shortened(call, cut) for cut in cuts]
+    calls = [shortened(call, cut) for cut in cuts]
     mx.eval(calls)
     began, output = time.perf_counter(), call.queries
     for each in calls:  # one after the other, as layers are
         output = form(each._replace(queries=mx.depends(each.queries, output)))
     mx.eval(output)
     return (time.perf_counter() - began) / len(calls)
-
-
-def _shortened(call: Call, tokens: int) -> Call:
-    """Without its first tokens, and with only the last queries of a chunk."""
-    shortest = min(call.ends) if call.ends else call.key_shape[2]
-    tokens = min(tokens, shortest - 1)
-    part = call.part(slice(None), slice(max(tokens - shortest, -_MOST_QUERIES), None), slice(tokens, None))
-    return part._replace(ends=call.ends and [end - tokens for end in call.ends], window=call.window)
