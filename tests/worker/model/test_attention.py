@@ -94,6 +94,23 @@ def test_the_fastest_form_is_chosen_unless_it_is_faulty(monkeypatch, fault, chos
     assert table.choose(call, forms_for(call)) == chosen and not table.untimed
 
 
+def test_a_form_that_is_far_behind_for_two_kinds_is_not_run_for_a_third(monkeypatch):
+    def call(length):
+        return Call(mx.zeros((1, 2, 2, 32)), *mx.zeros((2, 1, 1, length, 32)), 0.2, "causal")
+
+    forms, runs = forms_for(call(50)), []
+    monkeypatch.setitem(FORMS, "fused", lambda call, fused=FORMS["fused"]: runs.append(1) or fused(call))
+    known = [(timings._case(call(n), forms), {"product": 1e-4, "fused": 0.05}) for n in (1000, 4000)]
+    for count in (1, 2):
+        runs.clear()
+        table = timings.Timings(known[:count])
+        table.choose(call(50), forms)
+        while table.untimed:
+            table.time_next(free_bytes=1 << 20)
+        assert bool(runs) == (count == 1)
+    assert table.choose(call(50), forms) == "product"
+
+
 def test_only_an_idle_worker_times_attention_and_a_later_load_remembers(tiny_model, tmp_path):
     with Worker(tiny_model("full"), checks_folder=str(tmp_path)) as worker:
         first = worker.run(raw([1, 2, 3], 6))

@@ -1,5 +1,6 @@
 """Ways to compute one call of attention. They differ only in rounding, and in their speed on a device."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -8,11 +9,13 @@ import mlx.core as mx
 from mlx.utils import tree_map
 
 from ...plan.footprint import is_narrow
-from ..device import ON_METAL
+from ..device import ON_GPU, ON_METAL
 from ..hooks.guard import internal
 
 # Metal's kernel for few queries takes so many for each head, and so many for each key head.
 _VECTOR_WIDTH, _VECTOR_QUERIES = 8, 32
+# On CUDA, the product loses less on this many scores than the fused kernel does on a pass's new length.
+_MOST_SCORES = 1 << 28
 
 
 class Call(NamedTuple):
@@ -76,8 +79,17 @@ def _product(call: Call) -> mx.array:
     if call.sinks is not None:  # a sink is one more score, which has no value
         sinks = mx.broadcast_to(call.sinks.astype(scores.dtype)[:, None, None], (rows, heads, width, 1))
         scores = mx.concatenate([scores, sinks], axis=-1)
-    weights = mx.softmax(scores, axis=-1, precise=True)
+    weights = _softmax(scores)
     return multiply(weights if call.sinks is None else weights[..., :length], call.values, False)
+
+
+def _softmax(scores: mx.array) -> mx.array:
+    if ON_GPU:
+        return mx.softmax(scores, axis=-1, precise=True)
+    # On a CPU, MLX's softmax is up to half of attention, and its power is three times as fast as its exp.
+    # In base two a masked score overflows to minus infinity, whose power is quicker than an underflow.
+    weights = 2 ** ((scores.astype(mx.float32) - scores.max(axis=-1, keepdims=True)) * math.log2(math.e))
+    return (weights / weights.sum(axis=-1, keepdims=True)).astype(scores.dtype)
 
 
 def _row_by_row(form: Form, call: Call) -> mx.array:
@@ -131,7 +143,8 @@ def forms_for(call: Call) -> tuple[str, ...]:
     narrow, uneven = is_narrow(width, not plain), call.ends and min(call.ends) < max(call.ends)
     # Every form's workspace is counted. So on Metal, where a chunk needs no scores, none may build them.
     # A chunk with no mask is a drafter's, which only writes its keys.
-    scores = narrow or not (ON_METAL or call.mask is None)
+    many = call.queries.size // call.queries.shape[3] * call.key_shape[2] > _MOST_SCORES
+    scores = narrow or not (ON_METAL or call.mask is None or many)
     possible = {
         "dequantized": not plain and not narrow,
         "fused": plain or scores,

@@ -5,6 +5,7 @@ timed. A timing runs no collective and every form gives the same result, so each
 """
 
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -23,6 +24,9 @@ _MOSTLY_FILLED = 0.75  # of a batch's keys, where the rest are padding
 _QUICK_SECONDS, _RUN = 0.002, 6
 _SLOW_SECONDS = 0.02  # a slower call is timed only once, as the machine's noise is small beside it
 _MARGIN = 1.1  # a later form must beat the first by more than a timing's noise
+# A form that has twice been so many times slower than the best is not timed again. On CUDA the fused kernel
+# is, for several queries, and timing it took up to 2 s for each kind.
+_HOPELESS = 100
 
 
 class Case(NamedTuple):
@@ -74,7 +78,7 @@ class Timings:
             return next(iter(self.seconds[case]))
         if case not in self.untimed:
             self.untimed[case] = _Untimed(Sample.of(call), list(forms), {})
-        return _likeliest(case)
+        return _likeliest(call, forms)
 
     def time_next(self, free_bytes: int) -> None:
         """Time one form of one kind, which is all that a request that arrives meanwhile waits for.
@@ -88,15 +92,22 @@ class Timings:
         if sample.nbytes > free_bytes:
             del self.untimed[case]
             return
-        name, first = forms.pop(0), case.forms[0]
-        with optional(f"attention in the form '{name}'"):
-            seconds[name] = _time_form(FORMS[name], FORMS[first], sample.call())
+        name, hopeless = forms.pop(0), self._hopeless(case.width > 1)
+        first = next((each for each in case.forms if each not in hopeless), name)
+        if name not in hopeless:
+            with optional(f"attention in the form '{name}'"):
+                seconds[name] = _time_form(FORMS[name], FORMS[first], sample.call())
         if not forms:
             del self.untimed[case]
             order = sorted(seconds, key=lambda each: seconds[each] * (1 if each == first else _MARGIN))
             self.seconds[case] = {each: seconds[each] for each in order} or {first: 0.0}
             if self._remember:
                 self._remember(list(self.seconds.items()))
+
+    def _hopeless(self, several_queries: bool) -> set[str]:
+        alike = [each for case, each in self.seconds.items() if (case.width > 1) == several_queries]
+        lost = Counter(name for each in alike for name in each if each[name] > _HOPELESS * min(each.values()))
+        return {name for name, times in lost.items() if times > 1}
 
 
 _in_use = ContextVar[Timings | None]("timings", default=None)
@@ -118,12 +129,13 @@ def _case(call: Call, forms: tuple[str, ...]) -> Case:
     return Case(forms, (heads, key_heads, size), rows, width, length, mask)
 
 
-def _likeliest(case: Case) -> str:
+def _likeliest(call: Call, forms: tuple[str, ...]) -> str:
     """The form for a kind that is not timed yet: what wins on a CPU and on CUDA, and on Metal the first."""
-    if ON_METAL or "product" not in case.forms or (ON_GPU and case.width == 1):
-        return case.forms[0]
-    by_row = not ON_GPU and case.mask == "padded" and "product by row" in case.forms
-    return "product by row" if by_row else "product"
+    (rows, _, width, _), length = call.queries.shape, call.key_shape[2]
+    if ON_METAL or "product" not in forms or (ON_GPU and width == 1):
+        return forms[0]
+    much_padding = "product by row" in forms and sum(call.ends or ()) < rows * (length - _LEAST_LENGTH)
+    return "product by row" if much_padding and not ON_GPU else "product"
 
 
 def _time_form(form: Form, reference: Form, call: Call) -> float:
