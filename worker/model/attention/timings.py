@@ -132,7 +132,7 @@ def _case(call: Call, forms: tuple[str, ...]) -> Case:
 def _likeliest(call: Call, forms: tuple[str, ...]) -> str:
     """The form for a kind that is not timed yet: what wins on a CPU and on CUDA, and on Metal the first."""
     (rows, _, width, _), length = call.queries.shape, call.key_shape[2]
-    if ON_METAL or "product" not in forms or (ON_GPU and width == 1):
+    if ON_METAL or "product" not in forms or (width == 1 and (ON_GPU or length <= _LEAST_LENGTH)):
         return forms[0]
     much_padding = "product by row" in forms and sum(call.ends or ()) < rows * (length - _LEAST_LENGTH)
     return "product by row" if much_padding and not ON_GPU else "product"
