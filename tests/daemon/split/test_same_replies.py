@@ -124,6 +124,9 @@ def test_a_split_gives_the_replies_of_one_process(tmp_path, kind, split, ranks):
         assert max(part["weight_bytes"] for part in parts) < server.card("alone")["info"]["weight_bytes"]
         assert ("mtp" in server.card("split")["info"]["drafters"]) == (kind == "recurrent")
 
+        # Every rank times its forms of attention, and the replies below come after that.
+        wait_until(lambda: (timed := server.card("split")["stats"]["attention"]) and all(timed.values()))
+
         # Rows of unlike length, which lie in two groups. The long prompt is cached, so they start together.
         uneven = [endless | {"prompt": prompt(30, length), "max_tokens": 16} for length in (560, 5)]
         complete(server, "split", **uneven[0] | {"max_tokens": 1})
