@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from .commands import ModelKind
 from .errors import Fault
-from .speech import Position, Segment
+from .speech import Position, SpeechSegment
 from .split import Traffic
 
 FinishReason = Literal["stop", "length", "tool_calls"]
@@ -130,7 +130,7 @@ class Ranked(Event):
 class Transcribed(Event):
     """One window of a recording."""
 
-    segments: list[Segment]
+    segments: list[SpeechSegment]
     position: Position
     language: str  # its English name
     seconds: float  # how much of the recording is done

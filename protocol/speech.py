@@ -31,7 +31,7 @@ class Word(Struct):
     end: float
 
 
-class Segment(Struct):
+class SpeechSegment(Struct):
     """With OpenAI's fields. Only Whisper measures those that have defaults."""
 
     start: float

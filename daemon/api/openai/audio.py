@@ -13,7 +13,7 @@ from pydantic import Field
 from ....protocol.commands import Transcribe
 from ....protocol.errors import Fault, RequestError
 from ....protocol.events import Transcribed
-from ....protocol.speech import Segment
+from ....protocol.speech import SpeechSegment
 from ...catalog.architectures import why_no_speech
 from ...catalog.live import LIVE_CONFIG, LiveConfig
 from ...pool import POOL
@@ -118,11 +118,11 @@ def _whole(windows: list[Transcribed], form: str, command: Transcribe) -> web.Re
     return json_response(reply)
 
 
-def _text(segments: list[Segment]) -> str:
+def _text(segments: list[SpeechSegment]) -> str:
     return "".join(segment.text for segment in segments)
 
 
-def _cue(segment: Segment, decimal_mark: str) -> str:
+def _cue(segment: SpeechSegment, decimal_mark: str) -> str:
     """One subtitle. A blank line or an arrow in its text would start another."""
     start, end = (
         f"{time // 3600:02.0f}:{time // 60 % 60:02.0f}:{time % 60:06.3f}".replace(".", decimal_mark)

@@ -35,13 +35,13 @@ function svg(tag, attributes) {
 
 function createPlot({ title, of, per, format, tone, top, smooth }) {
   const [area, line, dots] = ["area", "line", "dots"].map((name) => svg("path", { class: name }));
-  const picture = svg("svg", { viewBox: "0 0 100 100", preserveAspectRatio: "none", "aria-hidden": true });
-  picture.append(svg("path", { class: "grid", d: "M0 0H100M0 50H100M0 100H100" }), area, line, dots);
+  const chart = svg("svg", { viewBox: "0 0 100 100", preserveAspectRatio: "none", "aria-hidden": true });
+  chart.append(svg("path", { class: "grid", d: "M0 0H100M0 50H100M0 100H100" }), area, line, dots);
   const [headline, spanLabel, peakLabel] = ["strong", "span", "span"].map((tag) => element(tag));
   const card = element("div", { className: "card plot" }, [
     element("h2", {}, [title]),
     element("p", { className: "reading" }, [headline]),
-    picture,
+    chart,
     element("p", { className: "axis muted" }, [spanLabel, peakLabel]),
   ]);
   card.style.setProperty("--tone", `var(--${tone})`);

@@ -20,7 +20,7 @@ from transformers import AutoTokenizer, WhisperFeatureExtractor
 from ....protocol.checkpoint import read_json, shard_paths
 from ....protocol.commands import Transcribe
 from ....protocol.errors import RequestError
-from ....protocol.speech import Segment, Word, speech_family
+from ....protocol.speech import SpeechSegment, Word, speech_family
 from ..device import ON_GPU, use_fastest_dtype
 from ..weights import read_weights
 
@@ -38,7 +38,7 @@ class Transcriber:
                 raise RequestError(f"this model does not support {feature}. Whisper does")
         _language_code(request.language)
 
-    def transcribe(self, samples: np.ndarray, request: Transcribe) -> tuple[list[Segment], str | None]:
+    def transcribe(self, samples: np.ndarray, request: Transcribe) -> tuple[list[SpeechSegment], str | None]:
         """The segments, timed from the window's start, and the code of the language if it is known."""
         raise NotImplementedError
 
@@ -60,7 +60,7 @@ class Whisper(Transcriber):
         if request.translate and not self.model.is_multilingual:
             raise RequestError("this model knows only English, so it cannot translate")
 
-    def transcribe(self, samples: np.ndarray, request: Transcribe) -> tuple[list[Segment], str | None]:
+    def transcribe(self, samples: np.ndarray, request: Transcribe) -> tuple[list[SpeechSegment], str | None]:
         result = self.model.generate(
             samples,
             language=_language_code(request.language) or request.position.language,
@@ -73,7 +73,7 @@ class Whisper(Transcriber):
         )
         segments = msgspec.convert(
             msgspec.to_builtins([each for each in result.segments if each["text"]], enc_hook=float),
-            list[Segment],
+            list[SpeechSegment],
         )
         for word in (word for segment in segments for word in segment.words):
             word.word = word.word.strip()
@@ -86,7 +86,7 @@ class Parakeet(Transcriber):
     def __init__(self, folder: Path, config: dict[str, Any]) -> None:
         self.model = _with_weights(parakeet.Model.from_config(config), folder, config)
 
-    def transcribe(self, samples: np.ndarray, request: Transcribe) -> tuple[list[Segment], str | None]:
+    def transcribe(self, samples: np.ndarray, request: Transcribe) -> tuple[list[SpeechSegment], str | None]:
         segments = []
         result = self.model.generate(mx.array(samples), dtype=mx.bfloat16 if ON_GPU else mx.float32)
         for sentence in result.sentences:
@@ -96,7 +96,7 @@ class Parakeet(Transcriber):
                     words.append(Word("", token.start, token.end))
                 words[-1].word, words[-1].end = words[-1].word + token.text.strip(), token.end
             tokens = [token.id for token in sentence.tokens]
-            segments.append(Segment(sentence.start, sentence.end, sentence.text, tokens, words=words))
+            segments.append(SpeechSegment(sentence.start, sentence.end, sentence.text, tokens, words=words))
         return segments, _language_code(request.language)
 
 
@@ -111,7 +111,7 @@ class Qwen3Asr(Transcriber):
         self.model._tokenizer = _tokenizer(folder, "<|audio_pad|>")
         self.model._feature_extractor = WhisperFeatureExtractor.from_pretrained(folder)
 
-    def transcribe(self, samples: np.ndarray, request: Transcribe) -> tuple[list[Segment], str | None]:
+    def transcribe(self, samples: np.ndarray, request: Transcribe) -> tuple[list[SpeechSegment], str | None]:
         code = _language_code(request.language)
         result = self.model.generate(
             samples,
@@ -122,7 +122,7 @@ class Qwen3Asr(Transcriber):
         )
         code = TO_LANGUAGE_CODE.get(result.language[0].lower(), request.position.language)
         text = " " * (code not in _UNSPACED_LANGUAGES) + result.text.strip()
-        segment = Segment(0, len(samples) / RATE, text, self.model._tokenizer.encode(text))
+        segment = SpeechSegment(0, len(samples) / RATE, text, self.model._tokenizer.encode(text))
         return [segment] if text.strip() else [], code
 
 

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from ....protocol.commands import Cancel, Command, Load, SetBudget, Transcribe
 from ....protocol.errors import RequestError
 from ....protocol.events import ModelInfo, RequestEvent, Stats, Transcribed
-from ....protocol.speech import Position, Segment
+from ....protocol.speech import Position, SpeechSegment
 from ...model.device import set_limits
 from ...model.hooks.speech import LANGUAGES, RATE, load_transcriber
 from ...runtime.link import failure
@@ -115,6 +115,6 @@ def _until_pause(samples: np.ndarray) -> np.ndarray:
     return samples[: len(samples) - int(energies[::-1].argmin()) * _PAUSE - _PAUSE // 2]
 
 
-def _context(segments: list[Segment]) -> str:
+def _context(segments: list[SpeechSegment]) -> str:
     """By Whisper's own rule, a window that came out badly is not passed on, or its loop would last."""
     return "".join(each.text for each in segments if each.temperature <= 0.5)[-_CONTEXT_CHARACTERS:].strip()
