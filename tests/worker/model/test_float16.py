@@ -100,6 +100,8 @@ def test_a_chunk_still_skips_the_layers_that_share_keys(tmp_path, monkeypatch):
     with Worker(rewrite(tiny.build("shared-window", tmp_path)), dtype="float16") as worker:
         runner, cache = worker.engine.executor.runner, worker.service.model.network.scratch_cache(0)
         runner.caches[0] = cache
+        # The form that a Mac starts with, which has one softmax.
+        monkeypatch.setattr("mlxd.worker.model.attention.timings.ON_METAL", True)
         monkeypatch.setattr(mx, "async_eval", lambda arrays: None)
         monkeypatch.setattr(mx, "eval", lambda arrays: (mx.export_to_dot(graph, arrays), evaluate(arrays)))
         runner.execute([Forward(0, [Segment(0, 0, [1, 2, 3], False)]), Sample(0, [], [])])
