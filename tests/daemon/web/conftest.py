@@ -1,6 +1,7 @@
 import shutil
 import threading
 from contextlib import suppress
+from urllib.parse import urljoin
 
 import psutil
 import pytest
@@ -69,13 +70,17 @@ def visit(tab):
 
 
 def _reset(tab):
+    tab.context.set_offline(False)
     if tab.url.startswith("http"):
+        # Storage is cleared from an empty page of the same origin, or a late save would fill it again.
+        empty = urljoin(tab.url, "/empty")
+        tab.route(empty, lambda route: route.fulfill(body="", content_type="text/html"))
+        tab.goto(empty)
         tab.evaluate("sessionStorage.clear(), void indexedDB.deleteDatabase('mlxd')")
     tab.unroute_all(behavior="ignoreErrors")
     tab.goto("about:blank")
     tab.mouse.move(0, 0)
     tab.emulate_media(color_scheme="light")
-    tab.context.set_offline(False)
     tab.context.clear_permissions()
 
 
