@@ -15,7 +15,15 @@ def unlock(page, key=KEY):
     return page
 
 
+def press(control):
+    """Playwright waits before a click, but sends a key at once, even to a control that would ignore it."""
+    expect(control).to_be_visible()
+    expect(control).to_be_enabled()
+    control.press("Enter")
+
+
 def say(page, text):
     page.get_by_label("Message").fill(text)
+    expect(page.get_by_role("button", name="Send", exact=True)).to_be_enabled()
     page.keyboard.press("Enter")
     return page.locator(".reply").last

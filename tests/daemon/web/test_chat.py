@@ -2,7 +2,7 @@
 
 from playwright.sync_api import expect
 
-from support.page import PHONE, say, unlock
+from support.page import PHONE, press, say, unlock
 
 ENDLESS = "on and on\n\n" * 30
 DISTANCE_TO_END = "(box) => box.scrollHeight - box.scrollTop - box.clientHeight"
@@ -25,13 +25,13 @@ def test_a_refused_question_blocks_nothing_and_can_be_edited(page, scripter):
     expect(say(page, scripter().message("Yes<|im_end|>")).locator(".markdown")).to_have_text("Yes")
     expect(page.locator(".left-out")).to_have_count(1)
     page.get_by_label("Message").fill("a draft")
-    page.get_by_role("button", name="Edit").first.press("Enter")
+    press(page.get_by_role("button", name="Edit").first)
     expect(page.get_by_label("Message")).to_have_value("x" * 40_000)
     expect(say(page, scripter().message("Short<|im_end|>")).locator(".markdown")).to_have_text("Short")
     expect(page.locator(".turn")).to_have_count(1)
     expect(page.get_by_label("Message")).to_have_value("a draft")
-    page.get_by_role("button", name="Chats").press("Enter")
-    page.locator("#history .title", has_text="xxx").press("Enter")  # the turns that the edit replaced
+    press(page.get_by_role("button", name="Chats"))
+    press(page.locator("#history .title", has_text="xxx"))  # the turns that the edit replaced
     expect(page.locator(".markdown").last).to_have_text("Yes")
 
 
@@ -48,9 +48,9 @@ def test_a_question_that_was_stopped_before_its_refusal_blocks_nothing(page, scr
 def test_settings_are_sent_and_a_reply_shows_its_source(page, scripter):
     reply = say(page, scripter().message("**a** $x^2$<|im_end|>"))
     expect(reply.locator("math msup")).to_be_visible()
-    reply.get_by_role("button", name="Source").press("Enter")
+    press(reply.get_by_role("button", name="Source"))
     assert reply.locator(".source").text_content() == "**a** $x^2$"
-    page.locator("#chat-settings").press("Enter")
+    press(page.locator("#chat-settings"))
     page.keyboard.type("Be brief.")
     page.keyboard.press("Tab")
     page.keyboard.type("0")
@@ -58,7 +58,7 @@ def test_settings_are_sent_and_a_reply_shows_its_source(page, scripter):
     page.keyboard.press("Enter")
     expect(page.locator("#chat-settings")).to_be_focused()
     with page.expect_request("**/chat/completions") as sent:
-        page.get_by_role("button", name="Send again").press("Enter")
+        press(page.get_by_role("button", name="Send again"))
     body = sent.value.post_data_json
     assert (body["temperature"], body["max_tokens"], len(body["messages"])) == (0, 2, 2)
     assert body["messages"][0] == {"role": "system", "content": "Be brief."}

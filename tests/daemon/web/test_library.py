@@ -10,7 +10,7 @@ import pytest
 from playwright.sync_api import expect
 
 from support.hub import Hub
-from support.page import PHONE
+from support.page import PHONE, press
 from support.server import Server, wait_until
 
 
@@ -31,9 +31,9 @@ def configure(server, text):
     assert server.post("/admin/reload").status == 200
 
 
-def press(page, name):
+def press_button(page, name):
     expect(page.locator("[aria-disabled]")).to_have_count(0)  # a button ignores keys while it is at work
-    page.get_by_role("button", name=name, exact=True).press("Enter")
+    press(page.get_by_role("button", name=name, exact=True))
 
 
 def remove(page, name, accept=True):
@@ -41,7 +41,7 @@ def remove(page, name, accept=True):
     # A handler answers, as the key press may not return while the dialog is open.
     page.once("dialog", lambda dialog: dialog.accept() if accept else dialog.dismiss())
     with page.expect_event("dialog") as asked:
-        press(page, f"Remove {name}")
+        press_button(page, f"Remove {name}")
     return asked.value.message
 
 
@@ -57,19 +57,19 @@ def test_the_page_suggests_finds_pulls_and_removes_models(visit, server, hub):
     page = visit(server)
     enter("qwen3:8b")
     expect(page.locator("#results .muted")).to_contain_text(["fits", "too large", "cannot load"])
-    press(page, "Pull mlx/Qwen3-8B-alien")
+    press_button(page, "Pull mlx/Qwen3-8B-alien")
     expect(page.locator("#pulls")).to_contain_text("would not load")
     page.get_by_role("button", name="Pull anyway").click()
     page.get_by_text("1 model on disk cannot be served").click()
     expect(page.locator("#unusable li")).to_contain_text("'alien'")
-    press(page, "Close mlx/Qwen3-8B-alien")
+    press_button(page, "Close mlx/Qwen3-8B-alien")
 
     hub.broken = {"maker/echo"}
     enter("https://huggingface.co/maker/echo")
     expect(page.locator("#pulls .error")).to_contain_text("403")
     hub.broken = set()
     hub.flowing.clear()
-    page.get_by_role("button", name="Retry").press("Enter")
+    press(page.get_by_role("button", name="Retry"))
     expect(page.locator("#pulls")).to_contain_text("kB of ")
     assert 0 < page.locator("#pulls progress").evaluate("(bar) => bar.value") < 1
     hub.flowing.set()
@@ -92,7 +92,7 @@ def pulled(server):
 def test_settings_are_changed_and_a_profile_is_made_and_removed(visit, server, pulled):
     configure(server, written := '# mine\n[models."maker/echo"]\ntop_k = 5  # few\n')
     page, config = visit(server, viewport=PHONE), server.home / "config.toml"
-    press(page, "Settings of maker/echo")
+    press_button(page, "Settings of maker/echo")
     expect(page.get_by_label("Top k")).to_have_value("5")
     page.get_by_label("Top k").fill("7")
     page.get_by_label("Unload when idle").fill("soon")
@@ -103,7 +103,7 @@ def test_settings_are_changed_and_a_profile_is_made_and_removed(visit, server, p
     expect(page.get_by_role("button", name="Settings of maker/echo")).to_be_focused()
     assert config.read_text() == written.replace("5", "7")
 
-    press(page, "Settings of maker/echo")
+    press_button(page, "Settings of maker/echo")
     page.get_by_label("Thinking").select_option("Off")
     page.get_by_label("new profile").fill("quick")
     page.keyboard.press("Enter")
@@ -143,7 +143,7 @@ def test_a_removal_says_what_it_waits_for_and_can_be_called_off(visit, server, p
                 assert "stop working: quick" in question and "config.toml names it" in question
                 expect(line).to_contain_text("waiting for 1 running request")
                 if way_out:
-                    press(page, way_out)
+                    press_button(page, way_out)
                     expect(line).to_be_hidden()
             expect(page.get_by_role("heading", name="Models")).to_be_focused()
             page.reload()
@@ -153,7 +153,7 @@ def test_a_removal_says_what_it_waits_for_and_can_be_called_off(visit, server, p
     expect(page.locator("#connection")).to_have_text("2 models failed")
     assert not list(server.home.parent.rglob("models--maker--echo"))
     for name in ("maker/echo", "quick"):
-        press(page, f"Clear the failure of {name}")
+        press_button(page, f"Clear the failure of {name}")
     expect(page.locator("#connection")).to_have_text("Running")
     expect(page.get_by_text("No models yet")).to_be_visible()
     expect(page.get_by_role("heading", name="Models")).to_be_focused()

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 from playwright.sync_api import expect
 
-from support.page import ODD_NAME, say, unlock
+from support.page import ODD_NAME, press, say, unlock
 from support.server import wait_until
 
 
@@ -32,7 +32,7 @@ def test_a_model_is_loaded_pinned_and_unloaded_by_keyboard(page, server):
     server.post("/admin/unload", {"model": "echo"})
     page.reload()
     row = page.locator("#models li", has_text=ODD_NAME)
-    row.get_by_role("button", name="Load").press("Enter")
+    press(row.get_by_role("button", name="Load"))
     expect(row.locator(".badge")).to_have_text("Loaded")
     expect(page.locator("#models li").last).to_contain_text(ODD_NAME)  # it stays put while it has the focus
     expect(page.get_by_role("meter")).not_to_have_attribute("aria-valuenow", "0")
@@ -56,7 +56,7 @@ def test_a_reply_folds_its_thinking_and_shows_markdown_and_speed(page, scripter)
     expect(reply.locator(".markdown")).to_have_text("Yes <img src=x>")
     expect(reply.locator("strong")).to_have_text("Yes")
     expect(reply.locator(".thought")).to_be_hidden()
-    reply.locator("summary").press("Enter")
+    press(reply.locator("summary"))
     expect(reply.locator(".thought")).to_be_visible()
     expect(reply.locator(".thought")).to_have_text("hm <i>")
     expect(page.locator(".plot", has_text="first token").locator("strong")).to_have_text(
@@ -96,7 +96,7 @@ def test_another_clients_prefill_shows_progress_and_can_be_cancelled(page, serve
             wait_until(has_begun)
             expect(page.locator("#requests")).to_contain_text("of 30,000 prompt tokens")
             expect(page.get_by_role("progressbar")).to_have_attribute("value", re.compile(r"0\.\d+"))
-            page.get_by_role("button", name="Cancel").press("Enter")
+            press(page.get_by_role("button", name="Cancel"))
             assert "cancelled" in response.result().json()["error"]["message"]
         finally:
             worker.resume()

@@ -3,7 +3,7 @@
 import pytest
 from playwright.sync_api import expect
 
-from support.page import say, unlock
+from support.page import press, say, unlock
 from support.server import wait_until
 
 RECORDS = """(added) => new Promise((resolve) => {
@@ -33,7 +33,7 @@ def test_a_conversation_survives_a_reload_and_a_second_tab_until_it_is_deleted(p
     answered(page, "a")
     assert saved(page) == [["**a**"]]
     page.get_by_label("Message").fill("a draft")
-    page.get_by_role("button", name="Edit").press("Enter")
+    press(page.get_by_role("button", name="Edit"))
     page.keyboard.press("Escape")
     page.reload()
     expect(page.locator(".reply strong")).to_have_text("a")
@@ -46,21 +46,21 @@ def test_a_conversation_survives_a_reload_and_a_second_tab_until_it_is_deleted(p
         answered(other, "b")
         answered(page, "c")
     assert saved(page) == [["**a**", "**b**"], ["**a**", "**c**"]]
-    page.get_by_role("button", name="Chats").press("Enter")
+    press(page.get_by_role("button", name="Chats"))
     page.once("dialog", lambda dialog: dialog.accept())
-    page.get_by_role("button", name="Delete").first.press("Enter")
+    press(page.get_by_role("button", name="Delete").first)
     expect(page.get_by_role("heading", name="Chats in this")).to_be_focused()
     assert saved(page) == [["**a**", "**b**"]]
     expect(page.locator("#transcript")).to_be_empty()
 
 
 def test_a_system_prompt_survives_a_reload_before_the_first_question(page):
-    page.locator("#chat-settings").press("Enter")
+    press(page.locator("#chat-settings"))
     page.get_by_label("System prompt").fill("Be brief")
-    page.get_by_role("button", name="Save").press("Enter")
+    press(page.get_by_role("button", name="Save"))
     expect(page.locator("#settings")).to_be_hidden()
     page.reload()
-    page.locator("#chat-settings").press("Enter")
+    press(page.locator("#chat-settings"))
     expect(page.get_by_label("System prompt")).to_have_value("Be brief")
 
 
