@@ -39,8 +39,9 @@ def pull_drafter(name: str, model: Checkpoint, budget: int, report: Report) -> s
                 if drafter_kind(own) == "draft_model" or why_mismatched(own, config):
                     continue
                 try:
-                    drafter = pull(found.id, budget, False, report, beside=model.memory).checkpoint
-                    return f"Its drafter {found.id} ({format_size(drafter.size)}) was fetched too."
+                    pulled = pull(found.id, budget, False, report, beside=model.memory)
+                    size = format_size(pulled.checkpoint.size)
+                    return " ".join([f"Its drafter {found.id} ({size}) was fetched too.", *pulled.notes])
                 except Unsuitable:  # a later one may be smaller
                     outcome = "Its drafter was left out, as the two would not fit in memory together."
     except LibraryError as error:

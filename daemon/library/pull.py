@@ -80,7 +80,10 @@ class _Download:
         self._check_disk(self.missing)
         damaged = self._find_damaged()
         self._check_disk(self.missing + damaged)
-        notes = [f"Repaired {file.path}, which was not as published.{self._keep(file)}" for file in damaged]
+        notes = [
+            f"Repaired {file.path}, which was not as published. The old file is kept as {self._keep(file)}."
+            for file in damaged
+        ]
         self._fetch(damaged, force=True)
         # The shards come last, so a folder that has them all is whole.
         absent = [file for file in self._model.files if not (self.snapshot / file.path).exists()]
@@ -95,20 +98,20 @@ class _Download:
         self._report(self._model.name, self._total, self._total)
         return notes
 
-    def _keep(self, file: RepoFile) -> str:
+    def _keep(self, file: RepoFile) -> Path:
         """Damage cannot be told from the user's own edit, so a file is set aside before it is replaced.
 
-        Weights are kept only if a file was put in their link's place. Damaged blobs would fill the disk.
+        That holds for a blob too, since a program that saves over a link writes to the blob.
         """
         local, kept = self._local_copy(file), self.snapshot / f"{file.path}.{time.time_ns()}.bak"
-        if not file.path.endswith(".safetensors"):
-            kept.parent.mkdir(parents=True, exist_ok=True)
+        if local.is_relative_to(self.snapshot) and not _linked_blob(local):
+            return local.rename(kept)
+        kept.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            kept.hardlink_to(local.resolve())  # the download is a new file, so this one stays as it is
+        except OSError:  # exFAT and network shares have no hard links
             shutil.copyfile(local, kept)
-        elif local.is_relative_to(self.snapshot) and not local.is_symlink():
-            local.rename(kept)
-        else:
-            return ""
-        return f" The old file is kept as {kept}."
+        return kept
 
     def _local_copy(self, file: RepoFile) -> Path:
         """A snapshot links to blobs, which are named by their hash. An earlier revision may have the blob."""
@@ -168,14 +171,17 @@ def _is_intact(path: Path, file: RepoFile) -> bool:
     """A blob is named by the ETag that it was served with: SHA-256, git's id, or a mirror's plain SHA-1."""
     if path.stat().st_size != file.size:
         return False
-    is_in_snapshot = path.is_symlink() and path.readlink().parent.name == "blobs"
-    expected = {_listed_hash(file), path.readlink().name if is_in_snapshot else ""}
+    expected = {_listed_hash(file), _linked_blob(path)}
     hashes = [hashlib.sha1(b"blob %d\0" % file.size), hashlib.sha256(), hashlib.sha1()]
     for digest in hashes[1:] if file.lfs else hashes:
         with path.open("rb") as stream:
             if hashlib.file_digest(stream, digest.copy).hexdigest() in expected:
                 return True
     return False
+
+
+def _linked_blob(path: Path) -> str | None:
+    return path.readlink().name if path.is_symlink() and path.readlink().parent.name == "blobs" else None
 
 
 def _listed_hash(file: RepoFile) -> str:

@@ -107,16 +107,20 @@ def test_lm_studios_copy_of_variants_is_offered(environment, echo_folders, root_
 
 
 @pytest.mark.parametrize("path", ["model.safetensors", "tokenizer.json"])
-@pytest.mark.parametrize("damage", ["flipped", "cut", "no blob", "replaced", "flipped, then a new revision"])
-def test_a_damaged_file_is_repaired(hub_in_process, path, damage):
+@pytest.mark.parametrize(
+    "damage", ["flipped", "cut", "no blob", "replaced", "linked elsewhere", "flipped, then a new revision"]
+)
+def test_a_damaged_file_is_repaired_and_the_old_one_is_kept(hub_in_process, tmp_path, path, damage):
     hub = hub_in_process
     file, published = pull_here("maker/echo").checkpoint.folder / path, hub.repositories["maker/echo"][path]
     changed = published[:-1] + (b"" if damage == "cut" else bytes([published[-1] ^ 1]))
     if damage == "no blob":
         file.resolve().unlink()
     else:
-        if damage == "replaced":
+        if damage in ("replaced", "linked elsewhere"):
             file.unlink()
+        if damage == "linked elsewhere":
+            file.symlink_to(tmp_path / "mine")
         file.write_bytes(changed)
     if "revision" in damage:
         hub.commit = "1" * 40
@@ -125,8 +129,7 @@ def test_a_damaged_file_is_repaired(hub_in_process, path, damage):
     assert (pulled.checkpoint.folder / path).read_bytes() == published
     assert (path in "".join(pulled.notes)) == (damage != "no blob")
     kept = [each.read_bytes() for each in hugging_face_cache().rglob("*.bak") if str(each) in pulled.notes[0]]
-    may_be_an_edit = damage == "replaced" or (damage != "no blob" and path == "tokenizer.json")
-    assert kept == [changed] * may_be_an_edit
+    assert kept == [changed] * (damage != "no blob")
     assert [each.rpartition("/")[2] for each in hub.fetched if "/resolve/" in each][-1:] == [path]
     assert not was_altered(pulled.checkpoint.folder)
     hub.fetched = []
