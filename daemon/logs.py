@@ -31,9 +31,6 @@ def start_logging(file: Path) -> None:
 def _without_request_bytes(record: logging.LogRecord) -> bool:
     """The HTTP parser's errors quote the line that it refused, which may be a key or a piece of a prompt."""
     if record.exc_info and isinstance(record.exc_info[1], HttpProcessingError):
-        record.msg, record.args = (
-            "refused a malformed HTTP request (%s)",
-            (type(record.exc_info[1]).__name__,),
-        )
-        record.exc_info = None
+        record.msg = f"refused a malformed HTTP request ({type(record.exc_info[1]).__name__})"
+        record.args = record.exc_info = None
     return True

@@ -1,14 +1,18 @@
-"""What the daemon asks of macOS. On other systems these do nothing."""
+"""What mlxd asks of macOS. On other systems, nothing is asked."""
 
 import asyncio
 import os
+import platform
 import subprocess
 import sys
 from pathlib import Path
 
+import psutil
+
 ON_MAC = sys.platform == "darwin"
 
 _LINGER_SECONDS = 20  # an agent's next request is seconds away, and should not cost a new process
+_ASK_CHIP = ("/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string")
 _ASK_METAL = "import mlx.core as mx; print(mx.device_info().get('max_recommended_working_set_size', 0))"
 
 
@@ -54,3 +58,12 @@ def recommended_working_set() -> int | None:
     # Asked of a short-lived process, so that the daemon never loads MLX.
     answer = subprocess.run([sys.executable, "-P", "-c", _ASK_METAL], capture_output=True, encoding="utf-8")
     return int(answer.stdout or 0) or None
+
+
+def describe_machine() -> str:
+    """In a line that a report can quote."""
+    chip, system = platform.machine(), platform.system()
+    if ON_MAC:
+        chip = subprocess.check_output(_ASK_CHIP, encoding="utf-8").strip()
+        system = f"macOS {platform.mac_ver()[0]}"
+    return f"{chip}, {os.cpu_count()} cores, {psutil.virtual_memory().total / 2**30:.0f} GB, {system}"

@@ -16,6 +16,13 @@ def keep_free(disk_bytes: int) -> int:
     return min(disk_bytes // 10, 10 * 10**9)
 
 
+def labelled_model(subfolder: Path) -> str | None:
+    """The folder of the weights that it is for. None if a worker has just deleted it."""
+    with suppress(FileNotFoundError):
+        return os.fsdecode((subfolder / LABEL_FILE).read_bytes()).removesuffix("\n")
+    return None
+
+
 def probe_prefix(model_folder: Path) -> str:
     """Starts the names of a model's files in the folder of checks, so that they can be deleted with it."""
     return hashlib.sha256(os.fsencode(model_folder.resolve())).hexdigest()[:16]

@@ -2,8 +2,9 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 
@@ -14,8 +15,6 @@ from ...protocol.stamps import Stamps
 from ..config.file import suggestion
 from ..config.schema import ModelSettings
 from .checkpoint import Checkpoint
-
-T = TypeVar("T")
 
 _NAMES_IN_AN_ERROR = 20
 
@@ -45,50 +44,68 @@ class ServedModel:
     also_watched: Stamps = field(default=Stamps(), compare=False)  # its adapter, drafters and template
 
     @property
+    def kind(self) -> ModelKind:
+        return self.load.kind
+
+    @property
     def key(self) -> WorkerKey:
         """Equal for the names that share a worker. Changed files in the same folder get a new one."""
         return self.load, (self.checkpoint.version, *self.drafter_versions)
 
 
 @dataclass(frozen=True)
+class Refusal:
+    """Why a name that is known is not served."""
+
+    cause: str
+    is_expected: bool  # it should be served, so a request gets a 503. One that was only found gets a 404
+    kind: ModelKind = "generate"
+
+
+Entry = ServedModel | Refusal
+
+
+@dataclass(frozen=True)
 class Catalog:
-    models: dict[str, ServedModel]
+    entries: dict[str, Entry]
     fallback: str | None = None
-    # Each of these two gives the cause by name.
-    missing: dict[str, str] = field(default_factory=dict)  # should be served, and cannot be now: a 503
-    unusable: dict[str, str] = field(default_factory=dict)  # found on disk, and not offered: a 404
-    found: dict[str, Path] = field(default_factory=dict)  # the folders of discovered models, present or not
+    found: dict[str, Path] = field(default_factory=dict)  # the folders of names that the owner did not write
     folder_problems: list[str] = field(default_factory=list)  # of `model_folders`
-    kinds: dict[str, ModelKind] = field(default_factory=dict)  # also of missing names, where it is known
     on_disk: dict[str, Path] | None = field(default=None, compare=False)  # the last search, if there was one
+
+    @cached_property
+    def models(self) -> dict[str, ServedModel]:
+        return {name: each for name, each in self.entries.items() if isinstance(each, ServedModel)}
+
+    @cached_property
+    def missing(self) -> dict[str, str]:
+        return self._causes(is_expected=True)
+
+    @cached_property
+    def unusable(self) -> dict[str, str]:
+        return self._causes(is_expected=False)
+
+    @cached_property
+    def kinds(self) -> dict[str, ModelKind]:
+        """Of the names that are served, or should be."""
+        return {name: each.kind for name, each in self.entries.items() if name not in self.unusable}
+
+    def _causes(self, is_expected: bool) -> dict[str, str]:
+        refusals = ((name, each) for name, each in self.entries.items() if isinstance(each, Refusal))
+        return {name: each.cause for name, each in refusals if each.is_expected == is_expected}
 
     def has_files(self, checkpoint: Checkpoint) -> bool:
         return any(model.checkpoint == checkpoint for model in self.models.values())
 
-    def updated(self, part: "Catalog") -> "Catalog":
-        """A copy in which the names that `part` knows are as it has them."""
-        names = {*part.models, *part.missing, *part.unusable}
-
-        def merged(old: dict[str, T], new: dict[str, T]) -> dict[str, T]:
-            return {name: each for name, each in (old | new).items() if name in new or name not in names}
-
-        return replace(
-            self,
-            models=share_workers(merged(self.models, part.models)),
-            missing=merged(self.missing, part.missing),
-            unusable=merged(self.unusable, part.unusable),
-            found=self.found | part.found,
-            kinds=self.kinds | part.kinds,
-        )
+    def updated(self, entries: dict[str, Entry]) -> "Catalog":
+        merged = replace(self, entries=self.entries | entries)
+        return replace(self, entries=merged.entries | _share_workers(merged.models))
 
     def resolve(self, name: str | None, kind: ModelKind | None = None) -> str | None:
         """The known name that a request means. With no name, one of the route's `kind` is preferred."""
         wanted = name or self._default(kind) or ""
         bare = wanted.removesuffix(":latest")  # to Ollama's users, these are one name
-        for each in (wanted, bare, f"{bare}:latest", self.fallback):
-            if each in self.models or each in self.missing or each in self.unusable:
-                return each
-        return None
+        return next(filter(self.entries.__contains__, (wanted, bare, f"{bare}:latest", self.fallback)), None)
 
     def find(self, name: str | None, kind: ModelKind | None = None) -> ServedModel:
         if known := self.resolve(name, kind):
@@ -107,15 +124,14 @@ class Catalog:
 
     def _default(self, kind: ModelKind | None) -> str | None:
         """The fallback, or the only model. A missing one counts, so that no other takes its place unseen."""
-        names = [*self.models, *self.missing]
-        names = [name for name in names if self.kinds.get(name, "generate") == kind] or names
+        names = [name for name in self.kinds if self.kinds[name] == kind] or list(self.kinds)
         if self.fallback in names:
             return self.fallback
         distinct = {(each.load, each.adapter) if (each := self.models.get(name)) else name for name in names}
         return names[0] if len(distinct) == 1 else None
 
 
-def share_workers(models: dict[str, ServedModel]) -> dict[str, ServedModel]:
+def _share_workers(models: dict[str, ServedModel]) -> dict[str, ServedModel]:
     """Gives one `Load` to the names that differ only in what each request can choose.
 
     Their worker loads all of their adapters, and its drafters if any of them speculates.
@@ -123,7 +139,7 @@ def share_workers(models: dict[str, ServedModel]) -> dict[str, ServedModel]:
     groups: dict[Load, list[ServedModel]] = defaultdict(list)
     for model in models.values():
         groups[msgspec.structs.replace(model.load, speculation=False, adapters=())].append(model)
-    shared = dict(models)
+    shared = {}
     for bare, group in groups.items():
         adapters = tuple(sorted({model.adapter for model in group if model.adapter}))
         speculation = any(model.settings.speculation for model in group)

@@ -57,6 +57,12 @@ def read_checkpoint(folder: Path, key: str = "") -> Checkpoint:
     return _read_folder(_read, folder, key)
 
 
+def is_whole(folder: Path) -> bool:
+    with suppress(Unusable):
+        return bool(read_checkpoint(folder))
+    return False
+
+
 def read_adapter(folder: Path, key: str) -> tuple[Adapter, Stamps]:
     """Also returns the paths to watch. Only a worker can tell whether the adapter fits its model."""
     return _read_folder(_read_adapter, folder, key)

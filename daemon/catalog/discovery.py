@@ -8,11 +8,16 @@ from pathlib import Path
 
 from ..config.schema import Config
 from ..home import Home
-from .checkpoint import Unusable, read_checkpoint
+from .checkpoint import is_whole
 from .deadline import read_in_time
 from .variants import place_in_cache, variants_in
 
 _DEPTH = 2  # MODEL or PUBLISHER/MODEL
+
+
+def is_path(reference: str) -> bool:
+    """Otherwise it is a model's name, or failing that a relative path."""
+    return reference.startswith(("/", ".", "~"))
 
 
 def absolute(path: str, home: Home) -> Path:
@@ -100,12 +105,7 @@ def _revision(snapshots: list[Path], variant: str) -> Path:
 
 def _first_whole(folders: list[Path]) -> Path:
     """If none is whole, the first, so that the user is told what it lacks."""
-    if len(folders) > 1:
-        for folder in folders:
-            with suppress(Unusable):
-                read_checkpoint(folder)
-                return folder
-    return folders[0]
+    return next(filter(is_whole, folders), folders[0]) if len(folders) > 1 else folders[0]
 
 
 def _has_weights(folder: Path) -> bool:

@@ -2,12 +2,11 @@
 
 import asyncio
 import logging
-import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial, reduce
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +22,8 @@ from ..config.network import check_exposure
 from ..config.schema import Config, ModelSettings
 from ..home import Home
 from . import deadline
-from .builder import build_catalog, reread_model
-from .catalog import Catalog, CommandLine
+from .builder import build_catalog, check_edit, reread_model
+from .catalog import Catalog, CommandLine, Entry
 from .checkpoint import Unusable, read_checkpoint
 from .discovery import find_models, search_folders
 
@@ -36,7 +35,6 @@ _SCAN_PATIENCE_SECONDS = 0.5  # how long a request waits for a full scan, as a d
 _RESCAN_PATIENCE_SECONDS = 5
 _RAREST_SEARCH_SECONDS = 60
 _UNLOCK_SECONDS = 5  # a file with no keys may be half saved, so it must stay unchanged for this long
-PATH_FLAGS = ("adapter", "chat_template", "mtp_path", "draft_model")
 
 
 class LiveConfig:
@@ -49,7 +47,7 @@ class LiveConfig:
         self.listeners: list[Callable[[], None]] = []
         self.error: str | None = None  # why the file on disk is not the one in force
         own = {key: value for key, value in flags.items() if key in Config.model_fields}
-        settings = {key: _from_here(key, value) for key, value in flags.items() if key not in own}
+        settings = {key: value for key, value in flags.items() if key not in own}
         checked = validate(Config, own, "the command line")
         self._flags = {key: getattr(checked, key) for key in own}
         self.command_line = CommandLine(
@@ -58,7 +56,7 @@ class LiveConfig:
         self._scan: asyncio.Task[None] | None = None
         self._scan_due = False
         self._checks: dict[str, asyncio.Task[None]] = {}  # of one name's files, while they are under way
-        self._reread_during_scan: list[Catalog] = []
+        self._reread_during_scan: dict[str, Entry] = {}
         self._patient_until = self._changed_at = 0.0
         self._stamp = stamp(self.home.config)
         self.text = read_text(home)  # of the config in force
@@ -104,9 +102,7 @@ class LiveConfig:
         if text == before:
             return
         build = partial(build_catalog, self._parse(text), self.home, self.command_line, self.catalog)
-        catalog = await asyncio.to_thread(build)
-        if each := min(catalog.missing.keys() & {name, *self.catalog.models}, default=None):
-            raise ConfigError(f"nothing was written, as {each} would not work: {catalog.missing[each]}")
+        check_edit(name, self.catalog, await asyncio.to_thread(build))
         replace_file(self.home.config, before, text)
         await self.reload()
 
@@ -168,8 +164,7 @@ class LiveConfig:
                 config = self.config
                 read = partial(reread_model, name, config, self.home, self.command_line, self.catalog)
                 part = await asyncio.wrap_future(deadline.in_own_thread(read))
-            if self._scan:
-                self._reread_during_scan.append(part)
+            self._reread_during_scan |= part
             self._adopt(self.catalog.updated(part))
         finally:
             del self._checks[name]
@@ -201,11 +196,11 @@ class LiveConfig:
             while self._scan_due:
                 self._scan_due = False
                 arguments = self.config, self.home, self.command_line, self.catalog
-                self._reread_during_scan = []
+                self._reread_during_scan = {}
                 catalog = await asyncio.to_thread(build_catalog, *arguments)
                 self._scanned = time.monotonic()
                 # A slow scan must not bring back files that a request has since found replaced.
-                self._adopt(reduce(Catalog.updated, self._reread_during_scan, catalog))
+                self._adopt(catalog.updated(self._reread_during_scan))
         finally:
             self._scan = None
 
@@ -242,11 +237,6 @@ class LiveConfig:
         with suppress(ConfigError):
             return bool(self.config.api_keys) and not self._read()[1].api_keys
         return False
-
-
-def _from_here(key: str, value: Any) -> Any:
-    """Paths on the command line start at the working directory, not at the config's folder."""
-    return str(Path(value).absolute()) if key in PATH_FLAGS and os.path.exists(value) else value
 
 
 LIVE_CONFIG = web.AppKey("live_config", LiveConfig)

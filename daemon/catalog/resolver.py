@@ -10,12 +10,14 @@ from typing import Any
 from ...protocol.commands import ModelKind
 from ..config.file import key_path, suggestion
 from ..config.names import alias_owners
-from ..config.schema import Config
+from ..config.schema import Config, ModelTable
 from ..home import Home
-from .catalog import Catalog, CommandLine
+from .catalog import CommandLine
 from .checkpoint import Checkpoint, Unusable, read_checkpoint
-from .discovery import absolute, current_revision, find_models, search_folders
+from .discovery import absolute, current_revision, find_models, is_path, search_folders
 from .drafters import DrafterFinder
+
+_NO_TABLE = ModelTable()
 
 
 @dataclass(frozen=True)
@@ -33,36 +35,37 @@ def as_found(checkpoint: Checkpoint) -> Resolved:
 
 class Resolver:
     def __init__(
-        self, config: Config, home: Home, command_line: CommandLine, earlier: Catalog | None = None
+        self, config: Config, home: Home, command_line: CommandLine, search: dict[str, Path] | None = None
     ) -> None:
-        """With an `earlier` catalog, its search of the disks is used in place of a new one."""
-        self.config, self.home = config, home
-        self._named, self.flags = command_line.models, command_line.settings
-        self.defaults = config.defaults.stated() | ({} if self._named else self.flags)
-        self._aliases = alias_owners(config)
-        self.search_is_old = earlier is not None
-        self.search = earlier.on_disk if earlier else None  # made when it is first needed
+        """Without the result of an earlier `search` of the disks, one is made when it is first needed."""
+        self.config, self.home, self.command_line, self.search = config, home, command_line, search
+        self._named, self._aliases = command_line.models, alias_owners(config)
+        self.written = dict.fromkeys((*self._named, *config.models, *self._aliases))  # the owner's own names
+        self.defaults = config.defaults.stated() | ({} if self._named else command_line.settings)
+        self.model_folders = [self.path(folder) for folder in config.model_folders]
 
-    def entry(self, name: str) -> Resolved:
-        """The model behind a name that the owner wrote, with the settings of every name on the way."""
-        name = self._aliases.get(name, name)
-        table = self.config.models.get(name)
-        if name in self._named and not (table and table.model):
+    def follow(self, reference: str, key: str) -> Resolved:
+        """The model behind a name or a path, with the settings of every name on the way.
+
+        `key` is the setting that holds the reference, for errors. Raises Unusable.
+        """
+        if reference not in self.written:
+            return self._read(reference, key)
+        name = self._aliases.get(reference, reference)
+        table = self.config.models.get(name, _NO_TABLE)
+        key = key_path("models", name, "model") if table.model else key_path("models", name)
+        if name in self._named and not table.model:
             base = as_found(read_checkpoint(self._named_folder(name)))
+        elif table.model in (None, name):
+            base = self._read(name, key)
         else:
-            assert table
-            key = key_path("models", name, "model") if table.model else key_path("models", name)
-            if table.model in (None, name):
-                base = as_found(read_checkpoint(self._locate(name, key), key))
-            else:
-                base = self.follow(table.model, key)
-                # A profile with a worker of its own is not pinned by its base.
-                base.stated.pop("pinned", None)
-        stated = base.stated | (table.stated() if table else {})
+            base = self.follow(table.model, key)
+            base.stated.pop("pinned", None)  # a profile with a worker of its own is not pinned by its base
+        stated = base.stated | table.stated()
         if name in self._named:
             stays = {} if "idle_timeout" in self.defaults else {"idle_timeout": math.inf}
-            stated = stays | stated | self.flags
-        return Resolved(base.checkpoint, stated, (table and table.kind) or base.kind)
+            stated = stays | stated | self.command_line.settings
+        return Resolved(base.checkpoint, stated, table.kind or base.kind)
 
     def _named_folder(self, name: str) -> Path:
         """On the command line, a path picks one revision, and a name whichever is current."""
@@ -71,38 +74,28 @@ class Resolver:
             folder = current_revision(folder)
         return folder if os.path.exists(folder) else self.on_disk().get(name, folder)
 
-    def follow(self, reference: str, key: str) -> Resolved:
-        if reference in self.config.models or reference in self._aliases or reference in self._named:
-            return self.entry(reference)
-        return as_found(read_checkpoint(self._locate(reference, key), key))
-
-    def _locate(self, reference: str, key: str) -> Path:
-        if reference.startswith(("/", "~", ".")):
-            return self.path(reference)
-        if folder := self.on_disk().get(reference):
-            return self.latest(folder)
-        if os.path.isdir(self.path(reference)):
-            return self.path(reference)
-        hint = suggestion(reference, [*self.on_disk(), *self.config.models.keys() - {reference}])
-        raise Unusable(
-            f"{key}: no model named {reference!r} is on this machine{hint}. Give a folder, or use `mlxd pull`"
-        )
+    def _read(self, reference: str, key: str) -> Resolved:
+        folder = self.path(reference)
+        if not is_path(reference):
+            if found := self.on_disk().get(reference):
+                folder = current_revision(found)  # another may have been pulled since the search
+            elif not os.path.isdir(folder):
+                hint = suggestion(reference, [*self.on_disk(), *self.config.models.keys() - {reference}])
+                cause = f"no model named {reference!r} is on this machine{hint}"
+                raise Unusable(f"{key}: {cause}. Give a folder, or use `mlxd pull`")
+        return as_found(read_checkpoint(folder, key))
 
     def shared_names(self, name: str) -> tuple[str, ...]:
         """The name, and those that it stands for. A path means nothing on another Mac, and is never sent."""
         table = self.config.models.get(name)
         base = self._aliases.get(name) or (table and table.model)
         is_name = table or name in self._aliases or name in self.on_disk()
-        own = (name,) if is_name and not name.startswith(("/", "~", ".")) else ()
+        own = (name,) if is_name and not is_path(name) else ()
         return own + (self.shared_names(base) if base and base != name else ())
 
     @cached_property
     def finder(self) -> DrafterFinder:
         return DrafterFinder(self.on_disk().values())
-
-    def latest(self, folder: Path) -> Path:
-        """Another revision may have been pulled since an old search found the folder."""
-        return current_revision(folder) if self.search_is_old else folder
 
     def on_disk(self) -> dict[str, Path]:
         if self.search is None:

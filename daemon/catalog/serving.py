@@ -41,7 +41,7 @@ def served_model(name: str, entry: Resolved, resolver: Resolver) -> ServedModel:
         return ServedModel(name, checkpoint, settings, load, checkpoint.memory)
 
     def key(setting: str) -> str:
-        if setting in resolver.flags:
+        if setting in resolver.command_line.settings:
             return "--" + setting.replace("_", "-")
         return key_path("models", name, setting) if setting in entry.stated else f"defaults.{setting}"
 

@@ -21,7 +21,7 @@ _COMMANDS = {
     },
     "Serving": {
         "serve": ("serve", "Serve models over HTTP."),
-        "node": ("node", "Run parts of models that another Mac leads."),
+        "node": ("serve", "Run parts of models that another Mac leads."),
         "service": ("service", "Keep the server running in the background, under launchd."),
         "ps": ("models", "Show the loaded models and the running requests."),
         "load": ("models", "Load a model now."),

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from .client import Daemon
-from .display import printable
+from .display import aside, printable
 
 
 @dataclass
@@ -37,7 +37,7 @@ def ask(
             if thought := choice["delta"].get("reasoning_content"):
                 answer.reasoning += thought
                 if show:
-                    aside(printable(thought), nl=False)
+                    aside(thought, nl=False)
             if text := choice["delta"].get("content"):
                 if show:
                     if answer.reasoning and not answer.content:
@@ -49,7 +49,3 @@ def ask(
         click.echo()
         if answer.finish_reason == "length":
             aside("The reply was cut off at the token limit.")
-
-
-def aside(text: str, nl: bool = True) -> None:
-    click.secho(text, dim=True, err=True, nl=nl)

@@ -1,6 +1,5 @@
 """`mlxd cache`. It is safe beside a running daemon, as workers treat a deleted file as a cache miss."""
 
-import os
 import time
 from contextlib import suppress
 from dataclasses import asdict, dataclass
@@ -8,12 +7,11 @@ from pathlib import Path
 
 import click
 
-from ...protocol.cache_folder import ENTRY_SUFFIX, LABEL_FILE
-from ..catalog.discovery import find_models, search_folders
-from ..config.file import read_config
+from ...protocol.cache_folder import ENTRY_SUFFIX, labelled_model
 from ..config.units import format_size
 from ..home import Home
-from .display import json_option, print_json, print_table
+from .display import json_option, print_json, print_result, print_table
+from .local import Local
 from .locate import find_on_disk
 
 
@@ -41,9 +39,9 @@ def cache(context: click.Context, as_json: bool) -> None:
 @json_option
 def show(as_json: bool) -> None:
     """Show how much each model has cached. This is the default."""
-    home = Home.find()
-    config, caches = read_config(home), _model_caches(home)
-    names = {str(path.resolve()): name for name, path in find_models(search_folders(config, home)).items()}
+    local = Local()
+    home, config, caches = local.home, local.config, _model_caches(local.home)
+    names = {str(path.resolve()): name for name, path in local.folders.items()}
     models = [names.get(cached.model_folder or "", cached.model_folder) for cached in caches]
     size = sum(cached.size for cached in caches)
     if as_json:
@@ -78,22 +76,18 @@ def clear(model: str | None, as_json: bool) -> None:
         for entry in cached.folder.glob(f"*{ENTRY_SUFFIX}"):
             entry.unlink(missing_ok=True)
     entries, size = sum(cached.entries for cached in caches), sum(cached.size for cached in caches)
-    if as_json:
-        print_json({"entries": entries, "size": size})
-    else:
-        click.echo(f"Deleted {entries} {'entry' if entries == 1 else 'entries'}, {format_size(size)}.")
+    deleted = f"Deleted {entries} {'entry' if entries == 1 else 'entries'}, {format_size(size)}."
+    print_result(as_json, {"entries": entries, "size": size}, deleted)
 
 
 def _model_caches(home: Home) -> list[ModelCache]:
     caches = []
     for folder in home.cache.glob("*/"):
-        files, model_folder = [], None
+        files = []
         for entry in folder.glob(f"*{ENTRY_SUFFIX}"):
             with suppress(FileNotFoundError):  # a worker has just evicted it
                 files.append(entry.stat())
-        with suppress(FileNotFoundError):
-            model_folder = os.fsdecode((folder / LABEL_FILE).read_bytes()).removesuffix("\n")
         if files:
             size, last_used = sum(file.st_size for file in files), max(file.st_mtime for file in files)
-            caches.append(ModelCache(folder, model_folder, len(files), size, last_used))
+            caches.append(ModelCache(folder, labelled_model(folder), len(files), size, last_used))
     return sorted(caches, key=lambda cached: -cached.size)

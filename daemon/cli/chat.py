@@ -49,7 +49,7 @@ def run(url: str | None, api_key: str | None, model: str | None, **options: Any)
     For a model that transcribes speech, give recordings in place of PROMPT.
     """
     with ready(model, url, api_key) as (daemon, name):
-        if daemon.kind_of(name) == "transcribe":
+        if daemon.cards().get(name, {}).get("kind") == "transcribe":
             transcribe(daemon, name, **options)
         else:
             _talk(daemon, name, **options)

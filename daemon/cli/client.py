@@ -32,19 +32,13 @@ class Daemon:
     api_key: str | None = None
     owner_key: str | None = None  # only for the server of this user's home
 
-    def answers(self) -> bool:
-        """Whether anything speaks HTTP there, healthy or not."""
-        with suppress(click.ClickException), self._exchange("/health"):
-            return True
-        return False
-
     def get(self, path: str) -> Any:
         with self._exchange(path) as response:
-            return json.load(self._accepted(response))
+            return json.load(response)
 
     def post(self, path: str, body: dict[str, Any] | Form) -> Any:
         with self._exchange(path, body) as response:
-            return json.load(self._accepted(response))
+            return json.load(response)
 
     def chat(self, request: dict[str, Any]) -> Iterator[dict[str, Any]]:
         """The chunks of a streamed chat completion."""
@@ -53,7 +47,7 @@ class Daemon:
 
     def events(self, path: str, body: dict[str, Any] | Form) -> Iterator[dict[str, Any]]:
         with self._exchange(path, body) as response:
-            for line in self._accepted(response):
+            for line in response:
                 if line.strip() == b"data: [DONE]":
                     return
                 if line.startswith(b"data:"):
@@ -67,26 +61,26 @@ class Daemon:
 
     def lines(self, path: str) -> Iterator[bytes]:
         with self._exchange(path) as response:
-            yield from self._accepted(response)
+            yield from response
+
+    def cards(self) -> dict[str, dict[str, Any]]:
+        """Every model that it knows, by name."""
+        return {card["name"]: card for card in self.get("/admin/status")["models"]}
 
     def offers(self, name: str) -> bool:
-        return any(card["name"] == name and card["size"] for card in self.get("/admin/status")["models"])
-
-    def kind_of(self, name: str) -> str | None:
-        return next(
-            (card["kind"] for card in self.get("/admin/status")["models"] if card["name"] == name), None
-        )
+        return bool(self.cards().get(name, {}).get("size"))  # one whose files are missing has none
 
     def choose_model(self, name: str | None) -> dict[str, Any]:
         """The `/v1/models` entry for `name`. With none, for the only chat model, or the only loaded one."""
+        cards = self.cards()
         if name is None:
-            cards = [card for card in self.get("/admin/status")["models"] if card["kind"] == "generate"]
-            likely = [card for card in cards if card["state"] == "ready"] or cards
+            chat = [card for card in cards.values() if card["kind"] == "generate"]
+            likely = [card for card in chat if card["state"] == "ready"] or chat
             if len({card["worker"] for card in likely}) != 1:
-                names = printable(", ".join(card["name"] for card in cards))
-                raise click.ClickException(f"Name a model: {names}" if cards else no_models_yet())
+                names = printable(", ".join(card["name"] for card in chat))
+                raise click.ClickException(f"Name a model: {names}" if chat else no_models_yet())
             name = str(likely[0]["name"])
-        if use := _OTHER_USES.get(self.kind_of(name) or ""):
+        if name in cards and (use := _OTHER_USES.get(cards[name]["kind"])):
             raise click.ClickException(printable(f"{name} cannot chat: it {use} of `mlxd serve`."))
         return self.get(f"/v1/models/{quote(name, safe='')}")
 
@@ -99,28 +93,25 @@ class Daemon:
             headers[OWNER_KEY_HEADER] = self.owner_key
         if self.api_key:
             headers["Authorization"] = f"Bearer {self.api_key}"
-        method, data = (
-            ("GET", None) if body is None else ("POST", body if isinstance(body, Form) else json.dumps(body))
-        )
+        data = json.dumps(body) if isinstance(body, dict) else body
         try:
             address = urlsplit(self.url)
             kind = http.client.HTTPSConnection if address.scheme == "https" else http.client.HTTPConnection
             with closing(kind(address.netloc, timeout=None if data else _PATIENCE_SECONDS)) as connection:
-                connection.request(method, address.path + path, data, headers)
-                yield connection.getresponse()
+                connection.request("POST" if data else "GET", address.path + path, data, headers)
+                if (response := connection.getresponse()).status != 200:
+                    raise click.ClickException(printable(self._refusal(response)))
+                yield response
         except (OSError, ValueError, http.client.HTTPException) as error:
             raise click.ClickException(f"No answer from mlxd at {self.url}: {error}") from None
 
-    def _accepted(self, response: http.client.HTTPResponse) -> http.client.HTTPResponse:
-        if response.status == 200:
-            return response
+    def _refusal(self, response: http.client.HTTPResponse) -> str:
         if response.status == 401:
-            raise click.ClickException("The server wants its API key. Set MLXD_API_KEY, or pass --api-key.")
+            return "The server wants its API key. Set MLXD_API_KEY, or pass --api-key."
         text = response.read().decode(errors="replace")
-        message = f"{self.url} answered {response.status}: {text[:300]}"
         with suppress(ValueError, LookupError, TypeError):
-            message = str(json.loads(text)["error"]["message"])
-        raise click.ClickException(printable(message))
+            return str(json.loads(text)["error"]["message"])
+        return f"{self.url} answered {response.status}: {text[:300]}"
 
 
 def find_daemon(url: str | None, api_key: str | None) -> Daemon | None:

@@ -15,11 +15,12 @@ from prompt_toolkit.output import create_output
 
 from ..config.file import suggestion
 from ..home import Home
-from .answer import Answer, aside, ask
+from .answer import Answer, ask
 from .client import Daemon
-from .display import printable
+from .display import aside
+from .locate import served_name
 from .question import Part, attach_named_files, is_dropped, read_typed_paths, user_message
-from .ready import load_from_disk
+from .ready import load_model
 
 _QUOTES = '"""'
 _COMMANDS = {
@@ -58,7 +59,7 @@ class ChatSession:
             history=_stored_history() if keep_history else InMemoryHistory(),
             output=create_output(sys.stderr),
         )
-        aside(f"{printable(self.request['model'])}. /help lists the commands, and Ctrl-D leaves.")
+        aside(f"{self.request['model']}. /help lists the commands, and Ctrl-D leaves.")
         if self.files:
             self._keep(self.files)
         while True:
@@ -85,7 +86,7 @@ class ChatSession:
             case ["/image", *paths]:
                 self._keep(self.files + (read_typed_paths(paths[0]) if paths else []))
             case ["/system"]:
-                aside(printable(self.system or "There is no system prompt."))
+                aside(self.system or "There is no system prompt.")
             case ["/system", prompt]:
                 self.system = _unquoted(prompt)
             case ["/think" | "/nothink" as switch, *_]:
@@ -95,7 +96,7 @@ class ChatSession:
             case ["/set", rest] if rest.startswith("parameter "):
                 self._set(*rest.split()[1:])
             case ["/show", *_]:
-                aside(printable("\n".join(f"{key}: {value}" for key, value in self.request.items())))
+                aside("\n".join(f"{key}: {value}" for key, value in self.request.items()))
             case ["/load", model]:
                 self._load(model.strip())
             case [word, *_] if word in _COMMANDS:
@@ -123,12 +124,12 @@ class ChatSession:
             self.request["max_tokens"] = None if value == -1 else value
         else:
             self.request[name] = value
-        aside(printable(f"Set {name} to {value}."))
+        aside(f"Set {name} to {value}.")
 
     def _load(self, reference: str) -> None:
-        name = load_from_disk(self.daemon, reference)["name"]
+        name = load_model(self.daemon, served_name(reference, self.daemon))["name"]
         self.request["model"], self.turns = self.daemon.choose_model(name)["id"], []
-        aside(printable(f"Starting over with {name}."))
+        aside(f"Starting over with {name}.")
 
     def _ask(self, text: str) -> None:
         vision = self.daemon.choose_model(self.request["model"])["vision"]

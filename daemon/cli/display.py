@@ -1,11 +1,13 @@
 """What commands print: tables for people and JSON for programs."""
 
 import json
+import sys
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 
 import click
 from rich.console import Console
+from rich.progress import Progress, ProgressColumn
 from rich.table import Column, Table
 from rich.text import Text
 
@@ -25,6 +27,26 @@ def escaped(text: str) -> str:
     return text.translate(_ESCAPES)
 
 
+def say(text: str) -> None:
+    click.echo(printable(text))
+
+
+def aside(text: str, nl: bool = True) -> None:
+    """For the person at the terminal, and not for a pipe."""
+    click.secho(printable(text), dim=True, err=True, nl=nl)
+
+
+def warn(message: str) -> None:
+    click.secho(f"Warning: {printable(message)}", fg="yellow", err=True)
+
+
+def print_result(as_json: bool, value: object, sentence: str) -> None:
+    if as_json:
+        print_json(value)
+    else:
+        say(sentence)
+
+
 def print_json(value: object) -> None:
     click.echo(json.dumps(value, indent=2, default=str))
 
@@ -42,8 +64,16 @@ def spinner(message: str) -> AbstractContextManager[object]:
     return Console(stderr=True).status(Text(printable(message)))
 
 
-def warn(message: str) -> None:
-    click.secho(f"Warning: {message}", fg="yellow", err=True)
+def progress_bar(*columns: ProgressColumn) -> Progress:
+    """It shows only at a terminal, and vanishes at its end."""
+    console, to_terminal = Console(stderr=True), sys.stdout.isatty()
+    return Progress(
+        *columns,
+        console=console,
+        transient=True,
+        redirect_stdout=to_terminal,
+        disable=not console.is_terminal,
+    )
 
 
 def describe_format(found: dict[str, str]) -> list[str]:

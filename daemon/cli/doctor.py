@@ -17,22 +17,20 @@ import click
 
 from ...protocol.cache_folder import keep_free, read_warnings
 from ..catalog.budget import guess_floor
-from ..catalog.builder import build_catalog
 from ..catalog.catalog import Catalog
 from ..catalog.formats import describe_models
-from ..config.file import ConfigError, read_config
+from ..config.file import ConfigError
 from ..config.network import check_exposure
 from ..config.schema import Config
 from ..config.units import format_size
 from ..home import Home
-from ..library.fit import memory_budget
-from ..mac import ON_MAC
+from ..mac import ON_MAC, describe_machine
 from ..service import ServiceError, launchctl
 from ..service.job import read_plist
 from ..service.program import needs_permission
 from .client import Daemon, address_options, find_daemon
 from .display import describe_format, json_option, print_json, printable
-from .machine import describe_machine
+from .local import Local
 from .splits import check_splits, describe_part
 
 _COLOURS = {"ok": "green", "warning": "yellow", "error": "red"}
@@ -65,9 +63,9 @@ def doctor(as_json: bool, url: str | None, api_key: str | None) -> None:
     machine = describe_machine()
     findings = [Finding("machine", "ok", machine), _mlx(), *_home(home)]
     try:
-        config = read_config(home)
-        check_exposure(config)
-        findings += [_config(config, home), *_dtype(machine, config), *_models(config, home)]
+        local = Local()
+        check_exposure(config := local.config)
+        findings += [_config(config, home), *_dtype(machine, config), *_models(local)]
         findings += [] if daemon else [Finding("node", "ok", f"running at {node}") if node else _port(config)]
     except ConfigError as error:
         findings.append(Finding("config", "error", str(error)))
@@ -130,9 +128,8 @@ def _dtype(machine: str, config: Config) -> Iterator[Finding]:
         yield Finding("dtype", "ok", advice)
 
 
-def _models(config: Config, home: Home) -> Iterator[Finding]:
-    catalog = build_catalog(config, home)
-    budget = memory_budget(config)
+def _models(local: Local) -> Iterator[Finding]:
+    catalog, budget = local.catalog, local.budget
     if count := len(catalog.models):
         yield Finding(
             "models", "ok", f"{count} on this machine, and {format_size(budget)} of memory for them"
@@ -145,9 +142,9 @@ def _models(config: Config, home: Home) -> Iterator[Finding]:
             yield Finding("models", "warning", f"{name} needs {format_size(need)}, which is over the budget.")
         if ON_MAC and needs_permission(model.checkpoint.folder):
             yield Finding("models", "warning", f"macOS may hide {model.checkpoint.folder} from the service.")
-        for warning in read_warnings(home.checks, model.checkpoint.folder):
+        for warning in read_warnings(local.home.checks, model.checkpoint.folder):
             yield Finding("models", "warning", f"{name}: {warning}")
-    for ok, message in check_splits(catalog, config, budget):
+    for ok, message in check_splits(catalog, local.config, budget):
         yield Finding("split", "ok" if ok else "error", message)
     yield from _formats(catalog)
     for problem in catalog.folder_problems:

@@ -6,33 +6,31 @@ from contextlib import ExitStack
 
 import click
 from rich import progress
-from rich.console import Console
 
-from ..config.file import read_config
 from ..config.units import format_size
-from ..home import Home
 from ..library import Unsuitable
 from ..library.child import Done, pull_command, read_report
-from ..library.fit import memory_budget, suggestions
+from ..library.fit import suggestions
 from ..library.stored import sweep_partial_files
 from .children import child
-from .display import printable, warn
+from .display import printable, progress_bar, warn
+from .local import Local
 
 
 def download(name: str, yes: bool = False, budget: int | None = None, drafter: bool = True) -> Done:
     """Warns of a model that would not load, and at a terminal asks whether to go on."""
-    budget = budget or memory_budget(read_config(Home.find()))
+    budget = budget or Local().budget
     try:
         return _download(name, budget, False, drafter)
     except Unsuitable as reason:
-        warn(printable(str(reason)))
+        warn(str(reason))
     if sys.stdin.isatty() and not yes:
         click.confirm("Download it anyway?", abort=True, err=True)
     return _download(name, budget, True, drafter)
 
 
 def no_models_yet() -> str:
-    budget = memory_budget(read_config(Home.find()))
+    budget = Local().budget
     models = suggestions(budget)
     width = max((len(model.name) for model in models), default=0)
     lines = [f"  mlxd run {m.name:{width}}  # about {format_size(m.size)}: {m.note}" for m in models]
@@ -41,16 +39,12 @@ def no_models_yet() -> str:
 
 
 def _download(name: str, budget: int, force: bool, drafter: bool) -> Done:
-    console = Console(stderr=True)
-    bar = progress.Progress(
+    bar = progress_bar(
         progress.TextColumn("{task.description}", markup=False),
         progress.BarColumn(),
         progress.DownloadColumn(),
         progress.TransferSpeedColumn(),
         progress.TimeRemainingColumn(),
-        console=console,
-        transient=True,
-        disable=not console.is_terminal,
     )
     cleanup = ExitStack()
     cleanup.callback(sweep_partial_files)  # after the child has ended, however it did

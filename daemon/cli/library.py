@@ -4,20 +4,27 @@ import dataclasses
 
 import click
 
-from ..catalog.builder import build_catalog
+from ..catalog.builder import build_catalog, check_edit
 from ..catalog.catalog import Catalog
 from ..config.edit import own_tables, replace_file, with_table
-from ..config.file import read_config, read_text
+from ..config.file import parse_config, read_text
 from ..config.units import format_size
 from ..home import Home
 from ..library import hub
-from ..library.fit import memory_budget
 from ..library.names import hub_name
 from ..library.remove import remove
-from ..library.stored import StoredModel, downloaded, find_stored, removable, sweep_partial_files
-from .client import own_daemon, own_key_option
-from .display import json_option, print_json, print_table, printable, spinner, warn
+from ..library.stored import (
+    StoredModel,
+    downloaded,
+    find_stored,
+    is_only_a_table,
+    removable,
+    sweep_partial_files,
+)
+from .client import Daemon, own_daemon, own_key_option
+from .display import json_option, print_json, print_table, printable, say, spinner, warn
 from .download import download
+from .local import Local
 
 
 @click.command()
@@ -36,7 +43,7 @@ def pull(name: str, quiet: bool, yes: bool, no_drafter: bool, as_json: bool) -> 
     if as_json:
         print_json({"name": done.name, "folder": done.folder, "size": done.size})
     elif not quiet:
-        click.echo(printable(f"{done.name} ({format_size(done.size)}) is in {done.folder}"))
+        say(f"{done.name} ({format_size(done.size)}) is in {done.folder}")
 
 
 @click.command()
@@ -48,7 +55,7 @@ def search(words: tuple[str, ...], limit: int, as_json: bool) -> None:
     wanted = " ".join(words).replace(":", " ").split()
     if not wanted:
         raise click.UsageError("Give a word to search for.")
-    budget = memory_budget(read_config(Home.find()))
+    budget = Local().budget
     with spinner("Searching"):
         found = hub.search(wanted, budget, limit)
     if as_json:
@@ -69,36 +76,57 @@ def search(words: tuple[str, ...], limit: int, as_json: bool) -> None:
 def rm(models: tuple[str, ...], yes: bool, api_key: str | None) -> None:
     """Delete MODEL from the Hugging Face cache, with the prompts that are cached for it.
 
-    A running server unloads it first. A model in any other folder is left alone.
+    A running server unloads it first. A model in any other folder is left alone. MODEL may also be a profile
+    that mlxd made, and then no weights are deleted.
     """
-    home, daemon = Home.find(), own_daemon(api_key)
-    config = read_config(home)
-    targets = {hub_name(model): removable(model, config, home) for model in models}
-    before = build_catalog(config, home)
+    local, daemon = Local(), own_daemon(api_key)
+    targets = {hub_name(model): _find_removable(model, local) for model in models}
+    drafters_before = _drafters(local.catalog)
     for name, stored in targets.items():
-        if names := stored.dependents(name, before):
-            warn(printable(f"These names need {name}, and will stop working: {', '.join(names)}"))
-        question = f"Delete {printable(name)} ({format_size(stored.size)}) from {stored.repository.parent}?"
-        if not yes:
-            click.confirm(question, abort=True, err=True)
-        cards = daemon.get("/admin/status")["models"] if daemon else []
-        for card in {card["worker"]: card for card in cards}.values():  # names can share a worker
-            if daemon and stored.holds(card["folder"]):
-                with spinner(f"Unloading {card['name']}, once its requests have ended"):
-                    daemon.post("/admin/unload", {"model": card["name"]})
-        # Once its other variants are deleted, this name stands for the whole repository.
-        size = remove(find_stored(name) or stored, home)
-        click.echo(f"Deleted {printable(name)}, {format_size(size)}.")
-        if name in own_tables(text := read_text(home)):  # it would show as a missing model
-            replace_file(home.config, text, with_table(text, name, None))
+        if stored:
+            _remove_files(name, stored, local, daemon, yes)
+        else:
+            _remove_profile(name.removesuffix(":latest"), local.home, yes)
         if daemon:
-            daemon.post("/admin/rescan", {})
+            daemon.post("/admin/reload" if Local().config != local.config else "/admin/rescan", {})
     sweep_partial_files()
-    unused = _drafters(before) - _drafters(build_catalog(config, home))
+    unused = drafters_before - _drafters(Local().catalog)
     for name, repository in downloaded().items():
         if any(map((stored := StoredModel(repository)).holds, unused)):
-            size = format_size(stored.size)
-            click.echo(printable(f"No model uses its drafter now. To free {size} more: mlxd rm {name}"))
+            say(f"No model uses its drafter now. To free {format_size(stored.size)} more: mlxd rm {name}")
+
+
+def _find_removable(reference: str, local: Local) -> StoredModel | None:
+    """None where there is only a table to delete."""
+    name = hub_name(reference).removesuffix(":latest")
+    if is_only_a_table(name, read_text(local.home), local.config, local.catalog) and not find_stored(name):
+        return None
+    return removable(reference, local.config, local.home)
+
+
+def _remove_profile(name: str, home: Home, yes: bool) -> None:
+    edited = with_table(text := read_text(home), name, None)
+    check_edit(name, Local().catalog, build_catalog(parse_config(edited, home), home))
+    if not yes:
+        click.confirm(f"Delete the profile {printable(name)} from {home.config}?", abort=True, err=True)
+    replace_file(home.config, text, edited)
+    say(f"Deleted the profile {name}.")
+
+
+def _remove_files(name: str, stored: StoredModel, local: Local, daemon: Daemon | None, yes: bool) -> None:
+    if names := stored.dependents(name, local.catalog):
+        warn(f"These names need {name}, and will stop working: {', '.join(names)}")
+    question = f"Delete {printable(name)} ({format_size(stored.size)}) from {stored.repository.parent}?"
+    if not yes:
+        click.confirm(question, abort=True, err=True)
+    for card in daemon.cards().values() if daemon else ():
+        if daemon and card["name"] == card["worker"] and stored.holds(card["folder"]):
+            with spinner(f"Unloading {card['name']}, once its requests have ended"):
+                daemon.post("/admin/unload", {"model": card["name"]})
+    # Once its other variants are deleted, this name stands for the whole repository.
+    say(f"Deleted {name}, {format_size(remove(find_stored(name) or stored, local.home))}.")
+    if name in own_tables(text := read_text(local.home)):  # it would show as a missing model
+        replace_file(local.home.config, text, with_table(text, name, None))
 
 
 def _drafters(catalog: Catalog) -> set[str]:

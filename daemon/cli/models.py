@@ -2,23 +2,19 @@
 
 import math
 import time
-from itertools import starmap
+from collections.abc import Iterable
 from typing import Any
 
 import click
 
-from ..catalog.builder import build_catalog
-from ..config.file import read_config
 from ..config.units import format_size, parse_duration
-from ..home import Home
 from .client import Daemon, address_options, find_daemon, with_daemon
-from .display import json_option, print_json, print_table, printable, spinner, warn
+from .display import json_option, print_json, print_result, print_table, printable, spinner, warn
 from .download import no_models_yet
+from .local import CARD_KEYS, Local, card_on_disk
 from .locate import served_name
-from .ready import load_from_disk
+from .ready import load_model
 from .splits import PART_HEADERS, part_row
-
-_FACTS = ("folder", "kind", "architecture", "quantization", "quantization_bits", "size", "context", "vision")
 
 
 @click.command("list")
@@ -28,30 +24,24 @@ def list_models(as_json: bool, url: str | None, api_key: str | None) -> None:
     """List the models that the running server offers, the others on this machine, and why any cannot load."""
     daemon = find_daemon(url, api_key)
     status = daemon.get("/admin/status") if daemon else {"models": [], "unusable": {}, "config_error": None}
-    models = {
-        card["name"]: {key: card[key] for key in (*_FACTS, "state", "error")} for card in status["models"]
-    }
-    problems = status["unusable"]
+    cards, problems = {card["name"]: card for card in status["models"]}, status["unusable"]
     if not url and not status["config_error"]:
-        home = Home.find()
-        catalog = build_catalog(read_config(home), home)
+        catalog = Local().catalog
         problems = problems | catalog.unusable | catalog.missing
-        for name, model in catalog.models.items():
-            facts = {key: getattr(model.checkpoint, key) for key in _FACTS} | {"kind": model.load.kind}
-            models.setdefault(name, facts | {"state": "on disk", "error": None})
-    problems = {name: reason for name, reason in problems.items() if name not in models}
+        cards |= {name: card_on_disk(model) for name, model in catalog.models.items() if name not in cards}
     if as_json:
-        print_json([{"name": name, **model} for name, model in models.items()])
-    elif models:
+        print_json([{key: card.get(key) for key in CARD_KEYS} for card in cards.values()])
+    elif cards:
         headers = ("NAME", "KIND", "ARCHITECTURE", ">FORMAT", ">SIZE", ">CONTEXT", "STATE")
-        print_table(headers, starmap(_listing, models.items()))
+        print_table(headers, map(_listing, cards.values()))
     else:
         click.echo(no_models_yet())
-    for name, model in models.items():
-        if model["error"]:
-            warn(printable(f"{name}: {model['error']}"))
+    for name, card in cards.items():
+        if card["error"]:
+            warn(f"{name}: {card['error']}")
     for name, reason in problems.items():
-        warn(printable(f"{name} is not offered: {reason}"))
+        if name not in cards:
+            warn(f"{name} is not offered: {reason}")
 
 
 @click.command()
@@ -60,7 +50,7 @@ def list_models(as_json: bool, url: str | None, api_key: str | None) -> None:
 def ps(daemon: Daemon, as_json: bool) -> None:
     """Show the loaded models, their memory and drafters, and the requests that are running."""
     status = daemon.get("/admin/status")
-    workers = _workers(status)
+    workers = _workers(status["models"])
     if as_json:
         print_json(status | {"models": workers})
         return
@@ -73,7 +63,7 @@ def ps(daemon: Daemon, as_json: bool) -> None:
         if card["error"]:
             click.secho(printable(f"{card['name']}: {card['error']}"), fg="red")
         for warning in (card["info"] or {}).get("warnings", ()):
-            warn(printable(f"{card['name']}: {warning}"))
+            warn(f"{card['name']}: {warning}")
     if parts := [(card["name"], *part_row(part)) for card in workers for part in card["parts"]]:
         click.echo()
         print_table(("SPLIT MODEL", *PART_HEADERS), parts)
@@ -82,7 +72,7 @@ def ps(daemon: Daemon, as_json: bool) -> None:
         headers = ("REQUEST", "MODEL", "PHASE", ">PROMPT", ">CACHED", ">REPLY", ">TIME", "WAITS FOR")
         print_table(headers, map(_request, status["requests"]))
     if status["config_error"]:
-        warn(printable(f"An older config is in force: {status['config_error']}"))
+        warn(f"An older config is in force: {status['config_error']}")
     click.echo(f"\nMemory: {format_size(status['memory_used'])} of {format_size(status['memory_budget'])}")
 
 
@@ -94,14 +84,12 @@ def ps(daemon: Daemon, as_json: bool) -> None:
 @with_daemon
 def load(daemon: Daemon, model: str, pin: bool, keep_alive: float | None, as_json: bool) -> None:
     """Load MODEL in the running server, and wait until it is ready. It may be any model on disk."""
-    card = load_from_disk(daemon, model, keep_alive=-1 if keep_alive == math.inf else keep_alive)
+    seconds = -1 if keep_alive == math.inf else keep_alive
+    card = load_model(daemon, served_name(model, daemon), keep_alive=seconds)
     if pin:
         card = daemon.post("/admin/pin", {"model": card["name"], "pinned": True})
-    if as_json:
-        print_json(card)
-    else:
-        context = f", with a context of {card['context']} tokens" if card["context"] else ""
-        click.echo(printable(f"{card['name']} is loaded{context}."))
+    context = f", with a context of {card['context']} tokens" if card["context"] else ""
+    print_result(as_json, card, f"{card['name']} is loaded{context}.")
 
 
 @click.command()
@@ -113,29 +101,24 @@ def unload(daemon: Daemon, model: str | None, every: bool, as_json: bool) -> Non
     """Unload MODEL, pinned or not, once its running requests have ended."""
     if every == bool(model):
         raise click.UsageError("Give either a MODEL or --all.")
-    names = (
-        [served_name(model, daemon)] if model else [c["name"] for c in _workers(daemon.get("/admin/status"))]
-    )
+    loaded = [card["name"] for card in _workers(daemon.cards().values())]
+    names = [served_name(model, daemon)] if model else loaded
     cards = []
     for name in names:
         with spinner(f"Unloading {name}"):
             cards.append(daemon.post("/admin/unload", {"model": name}))
-    if as_json:
-        print_json(cards if every else cards[0])
-    else:
-        click.echo(printable("\n".join(f"{name} is unloaded." for name in names) or "No model is loaded."))
+    unloaded = "\n".join(f"{name} is unloaded." for name in names)
+    print_result(as_json, cards if every else cards[0], unloaded or "No model is loaded.")
 
 
-def _workers(status: dict[str, Any]) -> list[dict[str, Any]]:
-    return [
-        card for card in status["models"] if card["state"] != "stopped" and card["name"] == card["worker"]
-    ]
+def _workers(cards: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [card for card in cards if card["state"] != "stopped" and card["name"] == card["worker"]]
 
 
-def _listing(name: str, model: dict[str, Any]) -> tuple[object, ...]:
-    kind = f"{model['kind']}, vision" if model["vision"] else model["kind"]
-    facts = kind, model["architecture"], model["quantization"]
-    return name, *facts, format_size(model["size"]), model["context"], model["state"]
+def _listing(card: dict[str, Any]) -> tuple[object, ...]:
+    kind = f"{card['kind']}, vision" if card["vision"] else card["kind"]
+    facts = kind, card["architecture"], card["quantization"]
+    return card["name"], *facts, format_size(card["size"]), card["context"], card["state"]
 
 
 def _worker(card: dict[str, Any]) -> tuple[object, ...]:

@@ -11,8 +11,7 @@ from typing import Any
 import click
 
 from ...protocol.files import is_image
-from .answer import aside
-from .display import printable, warn
+from .display import aside, warn
 
 Part = dict[str, Any]
 
@@ -55,9 +54,9 @@ def attach_named_files(typed: str, vision: bool, pasted: Sequence[str] = ()) -> 
     for path in dict.fromkeys(paths.values()):
         if vision or path.lower().endswith(".pdf"):
             parts += read_typed_paths(path)
-            aside(printable(f"Attached {path}"))
+            aside(f"Attached {path}")
         else:
-            warn(printable(f"{path} is not attached, as this model reads only text."))
+            warn(f"{path} is not attached, as this model reads only text.")
     return parts
 
 

@@ -10,7 +10,8 @@ import click
 from .client import Daemon, find_daemon
 from .display import spinner
 from .download import no_models_yet
-from .locate import find_on_disk, locate, models_on_disk, served_name
+from .local import Local
+from .locate import find_on_disk, locate, served_name
 from .temporary import own_server
 
 
@@ -21,11 +22,9 @@ def ready(reference: str | None, url: str | None, api_key: str | None) -> Iterat
     name, folder = reference and served_name(reference, daemon), None
     with ExitStack() as stack:
         if not url:
-            if reference and name and not (daemon and daemon.offers(name)):
-                folder = find_on_disk(name.removesuffix(":latest")) or locate(reference)
-            elif not (
-                reference or daemon or any(m.load.kind == "generate" for m in models_on_disk().values())
-            ):
+            if name and not (daemon and daemon.offers(name)):
+                folder = locate(name)
+            elif not (daemon or "generate" in Local().catalog.kinds.values()):
                 raise click.ClickException(no_models_yet())
             daemon = stack.enter_context(own_server(api_key))
         assert daemon
@@ -34,13 +33,9 @@ def ready(reference: str | None, url: str | None, api_key: str | None) -> Iterat
         yield daemon, name
 
 
-def load_from_disk(daemon: Daemon, reference: str, **options: Any) -> dict[str, Any]:
-    name = served_name(reference, daemon)
-    folder = find_on_disk(name) if daemon.owner_key and not daemon.offers(name) else None
-    return load_model(daemon, name, folder, **options)
-
-
-def load_model(daemon: Daemon, name: str, folder: Path | None, **options: Any) -> dict[str, Any]:
-    """`folder` is where the model is, in case the server does not offer it yet."""
+def load_model(daemon: Daemon, name: str, folder: Path | None = None, **options: Any) -> dict[str, Any]:
+    """Returns its card. The user's own server is told the folder of a model that it does not offer yet."""
+    if not folder and daemon.owner_key and not daemon.offers(name):
+        folder = find_on_disk(name)
     with spinner(f"Loading {name}"):
         return daemon.post("/admin/load", {"model": name, "folder": folder and str(folder)} | options)

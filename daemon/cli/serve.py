@@ -1,4 +1,4 @@
-"""`mlxd serve`, and the options that `mlxd service` shares with it."""
+"""`mlxd serve` and `mlxd node`, and the options that `mlxd service` shares with them."""
 
 import os
 import sys
@@ -9,13 +9,15 @@ from typing import Any, get_args
 import click
 
 from .. import server
-from ..config.schema import ReasoningFormat
+from ..config.schema import NODE_PORT, ReasoningFormat
 from ..config.units import parse_duration, parse_size
 from ..home import under_launchd
+from ..node import server as node_server
 from .locate import locate, locate_all
 from .temporary import stop_when_unused
 
 _SERVICE_OUTPUT_BYTES = 1_000_000
+_PATH_FLAGS = ("adapter", "chat_template", "mtp_path", "draft_model")
 
 
 def _option(*names: str, **details: Any) -> click.Option:
@@ -59,9 +61,20 @@ OPTIONS = [
 ]
 
 
+def anchored(reference: str) -> str:
+    """A typed path starts at the working directory, unlike one in the config or in a launchd job."""
+    path = os.path.expanduser(reference)
+    return os.path.abspath(path) if os.path.exists(path) else reference
+
+
+def given_flags(options: dict[str, Any]) -> dict[str, Any]:
+    given = {key: value for key, value in options.items() if value is not None}
+    return given | {key: anchored(given[key]) for key in _PATH_FLAGS if key in given}
+
+
 def resolve(models: tuple[str, ...], options: dict[str, Any]) -> tuple[dict[str, Path], dict[str, Any]]:
     """What `server.run` takes, with every model downloaded."""
-    flags = {key: value for key, value in options.items() if value is not None}
+    flags = given_flags(options)
     budget = parse_size(flags["memory_budget"]) if "memory_budget" in flags else None
     folders = locate_all(models, budget, flags.get("speculation", True) and "draft_model" not in flags)
     if "draft_model" in flags:
@@ -69,7 +82,7 @@ def resolve(models: tuple[str, ...], options: dict[str, Any]) -> tuple[dict[str,
     return folders, flags
 
 
-def trim_service_output() -> None:
+def _trim_service_output() -> None:
     """launchd appends a failing job's message to one file every ten seconds, and never rotates it."""
     if under_launchd() and os.fstat(sys.stderr.fileno()).st_size > _SERVICE_OUTPUT_BYTES:
         os.ftruncate(sys.stderr.fileno(), 0)
@@ -98,7 +111,23 @@ def serve(
 
     Options overrule config.toml in MLXD_HOME.
     """
-    trim_service_output()
+    _trim_service_output()
     if temporary:
         stop_when_unused()
     server.run(*resolve(models + also, options | {"api_keys": list(api_keys) or None}))
+
+
+@click.command()
+@click.option(
+    "--host", default="127.0.0.1", metavar="ADDRESS", show_default=True, help="Where leaders reach it."
+)
+@click.option("--port", type=click.IntRange(0, 65535), default=NODE_PORT, metavar="N", show_default=True)
+@click.option("--memory-budget", type=parse_size, metavar="SIZE", help="For all its parts, as in 96GB.")
+def node(host: str, port: int, memory_budget: int | None) -> None:
+    """Run parts of models that another Mac leads, until Ctrl-C.
+
+    Both need the same node_key in config.toml, and the same model. On the leader, the model's table names
+    this Mac in `nodes`. Listen only on a private link: the model's activations cross it in the clear.
+    """
+    _trim_service_output()
+    node_server.run(host, port, {"memory_budget": memory_budget} if memory_budget else {})

@@ -2,14 +2,13 @@
 
 import os
 import shutil
-import time
 from pathlib import Path
 from typing import Any
 
 import click
 
-from ..catalog.live import PATH_FLAGS, LiveConfig
-from ..config.file import parse_config, read_text
+from ..catalog.live import LiveConfig
+from ..config.file import read_config
 from ..home import Home
 from ..node.server import secret_or_refuse
 from ..service import launchctl
@@ -17,7 +16,7 @@ from ..service.job import build_plist, output_file, read_plist
 from ..service.launchctl import AGENT, SYSTEM, Domain
 from ..service.program import needs_permission, running_program, why_unfit
 from .display import json_option, print_json, spinner, warn
-from .serve import OPTIONS, resolve
+from .serve import OPTIONS, anchored, given_flags, resolve
 
 _START_SECONDS = 20
 _NODE_OPTIONS = ("host", "port", "memory_budget")
@@ -179,7 +178,7 @@ def _domain(system: bool | None, node: bool, home: Home) -> Domain:
     """macOS lets a system job connect to other Macs, but an agent only with the Local Network permission."""
     if system:
         return SYSTEM
-    config = parse_config(read_text(home), home)
+    config = read_config(home)
     if not (node or any(table.nodes for table in (config.defaults, *config.models.values()))):
         return AGENT
     if system is None:
@@ -190,27 +189,18 @@ def _domain(system: bool | None, node: bool, home: Home) -> Domain:
 
 def _command(program: Path, node: bool, models: tuple[str, ...], options: dict[str, Any]) -> list[str]:
     """`mlxd serve` or `node` with the same arguments, as they must be spelt in another working directory."""
-    if node and (
-        models or any(value is not None for key, value in options.items() if key not in _NODE_OPTIONS)
-    ):
+    flags = given_flags(options)
+    if node and (models or flags.keys() - _NODE_OPTIONS):
         raise click.UsageError(
             "A node takes only --host, --port and --memory-budget. Its leader names the model."
         )
-    command = [str(program), "node" if node else "serve", *map(_anchored, models)]
-    for option in OPTIONS:
-        value = options[option.name or ""]
-        if value is None:
-            continue
+    command = [str(program), "node" if node else "serve", *map(anchored, models)]
+    for option in (option for option in OPTIONS if option.name in flags):
         if option.is_flag:
-            command += option.opts if value else option.secondary_opts
+            command += option.opts if flags[option.name] else option.secondary_opts
         else:
-            command += [*option.opts, _anchored(value) if option.name in PATH_FLAGS else str(value)]
+            command += [*option.opts, str(flags[option.name])]
     return command
-
-
-def _anchored(reference: str) -> str:
-    path = os.path.expanduser(reference)
-    return os.path.abspath(path) if os.path.exists(path) else reference
 
 
 def _installed() -> Domain:
@@ -230,10 +220,9 @@ def _start(domain: Domain, wait: bool) -> None:
     home.create()  # launchd does not start a job whose log it cannot open
     output_file(home).touch(0o600)  # left to launchd, a system job's would belong to root
     domain.start()
-    deadline = time.monotonic() + _START_SECONDS * wait
     with spinner("Starting"):
-        while not (url := home.running_url()) and time.monotonic() < deadline:
-            time.sleep(0.1)
+        launchctl.wait_until(home.running_url, _START_SECONDS * wait)
+    url = home.running_url()
     click.echo(f"Serving at {url}" if url else "Started.")
     if wait and not url:
         warn("The server is not listening yet. See `mlxd service status` and `mlxd service logs`.")

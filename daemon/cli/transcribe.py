@@ -4,11 +4,9 @@ import sys
 from typing import Any
 
 import click
-from rich.console import Console
-from rich.progress import Progress
 
 from .client import Daemon
-from .display import print_json, printable
+from .display import print_json, printable, progress_bar
 from .form import Form
 
 _ROUTE = "/v1/audio/transcriptions"
@@ -29,14 +27,11 @@ def transcribe(daemon: Daemon, model: str, prompt: tuple[str, ...], as_json: boo
 
 def _print_as_it_comes(daemon: Daemon, form: Form) -> None:
     """Each window's text is a line, so that the bar can stay below it."""
-    console = Console(stderr=True)
-    with Progress(
-        console=console, transient=True, redirect_stdout=sys.stdout.isatty(), disable=not console.is_terminal
-    ) as progress:
+    with progress_bar() as progress:
         task = progress.add_task("Transcribing", total=None)
         for event in daemon.events(_ROUTE, form):
             progress.update(task, completed=event.get("seconds"), total=event.get("duration"))
             if text := event.get("delta", "").strip():
                 print(printable(text), flush=True)
             elif event.get("text") == "":  # only the last event has the whole text
-                console.print("No speech was heard.")
+                progress.console.print("No speech was heard.")

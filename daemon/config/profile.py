@@ -7,7 +7,7 @@ from typing import Any, TypeVar, get_args
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ...protocol.generation import Chat, Effort, Generation, Message, Prompt, Thinking
+from ...protocol.generation import Chat, Effort, Generation, Message, Prompt, Sampling, Thinking
 from .schema import ModelSettings
 
 S = TypeVar("S", bound=Struct)
@@ -16,17 +16,8 @@ S = TypeVar("S", bound=Struct)
 def with_defaults(generation: Generation, settings: ModelSettings) -> Generation:
     """The result has a seed and a date, so that a second worker would give the same reply."""
     prompt, thinking = prompt_defaults(generation.prompt, generation.thinking, settings)
-    sampling = _fill(
-        generation.sampling,
-        temperature=settings.temperature,
-        top_k=settings.top_k,
-        top_p=settings.top_p,
-        min_p=settings.min_p,
-        repetition_penalty=settings.repetition_penalty,
-        presence_penalty=settings.presence_penalty,
-        frequency_penalty=settings.frequency_penalty,
-        seed=secrets.randbits(62) if settings.seed is None else settings.seed,
-    )
+    usual = settings.model_dump(include=set(Sampling.__struct_fields__))  # such as `top_k` and `seed`
+    sampling = _fill(_fill(generation.sampling, **usual), seed=secrets.randbits(62))
     # A default that the client does not know of must not cut an answer short of its schema.
     stop = generation.stop or (() if generation.constraint else tuple(settings.stop))
     return _fill(

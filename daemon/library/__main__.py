@@ -28,10 +28,6 @@ def _say(report: DownloadProgress | Done | ErrorReport) -> None:
         os.execv(sys.executable, sweep_command())
 
 
-def _report(name: str, completed: int, total: int) -> None:
-    _say(DownloadProgress(name, completed, total))
-
-
 def _run(action: str, name: str, budget: str = "0", drafter: str = "") -> Done:
     if action == "remove":
         if not (stored := find_stored(name)):
@@ -40,8 +36,8 @@ def _run(action: str, name: str, budget: str = "0", drafter: str = "") -> Done:
     if action == "search":
         found = search(name.replace(":", " ").split(), int(budget), _RESULTS)
         return Done("", 0, found=[vars(model) | {"verdict": model.verdict} for model in found])
-    pulled = pull(name, int(budget), action == "force", _report)
-    if drafter and (note := pull_drafter(name, pulled.checkpoint, int(budget), _report)):
+    pulled = pull(name, int(budget), action == "force", _say)
+    if drafter and (note := pull_drafter(name, pulled.checkpoint, int(budget), _say)):
         pulled.notes.append(note)
     return Done(str(pulled.checkpoint.folder), pulled.checkpoint.size, pulled.name, pulled.notes)
 

@@ -2,8 +2,7 @@
 
 from typing import NamedTuple
 
-from ..catalog.budget import guess_floor, machine_budget
-from ..config.schema import Config
+from ..catalog.budget import guess_floor
 from ..config.units import format_size
 
 
@@ -25,10 +24,6 @@ _SUGGESTIONS = (
     Suggestion("HuggingFaceTB/SmolLM2-135M-Instruct", 270_000_000, "a first test"),
 )
 _SHOWN = 3
-
-
-def memory_budget(config: Config) -> int:
-    return config.memory_budget or machine_budget()
 
 
 def why_too_large(weight_bytes: int, budget: int) -> str | None:

@@ -21,13 +21,14 @@ from ..catalog.checkpoint import Checkpoint, Unusable, loaded_bytes, read_checkp
 from ..catalog.discovery import hugging_face_cache
 from ..config.units import format_size
 from . import LibraryError, Unsuitable, hub
+from .child import DownloadProgress
 from .fit import why_too_large
 from .stored import repository_folder
 
 _REPORT_SECONDS = 0.25
 _HASH_THREADS = 4  # about what it takes for SHA-256 to keep up with a Mac's SSD
 
-Report = Callable[[str, int, int], None]  # a model's name, its bytes that are in place, and all its bytes
+Report = Callable[[DownloadProgress], None]
 
 
 @dataclass(frozen=True)
@@ -95,7 +96,7 @@ class _Download:
         # Files were fetched by commit, which moves no reference. So `main` moves only to a whole model.
         (self._repository / "refs").mkdir(exist_ok=True)
         (self._repository / "refs/main").write_text(self._model.commit, "utf-8")
-        self._report(self._model.name, self._total, self._total)
+        self._report(DownloadProgress(self._model.name, self._total, self._total))
         return notes
 
     def _keep(self, file: RepoFile) -> Path:
@@ -163,7 +164,7 @@ class _Download:
 
     def _wait(self, work: Future[Any], arrived: Callable[[], int] = int) -> Any:
         while wait([work], _REPORT_SECONDS).not_done:
-            self._report(self._model.name, self._completed + arrived(), self._total)
+            self._report(DownloadProgress(self._model.name, self._completed + arrived(), self._total))
         return work.result()
 
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from huggingface_hub import DeleteCacheStrategy
 
-from ...protocol.cache_folder import LABEL_FILE, probe_prefix
+from ...protocol.cache_folder import labelled_model, probe_prefix
 from ..home import Home
 from . import LibraryError
 from .stored import StoredModel, size_on_disk
@@ -29,11 +29,11 @@ def remove(model: StoredModel, home: Home) -> int:
     if left := next(filter(os.path.lexists, folders), None):
         raise LibraryError(f"{left} could not be deleted: check its permissions")
     # Cached prompts go last, because a worker that a request has just started writes them while it runs.
-    for label in list(home.cache.glob(f"*/{LABEL_FILE}")):
-        with suppress(FileNotFoundError):  # a worker may be trimming the cache
-            if model.holds(os.fsdecode(label.read_bytes()).removesuffix("\n")):
-                size += size_on_disk(label.parent)
-                shutil.rmtree(label.parent)
+    for subfolder in list(home.cache.glob("*/")):
+        if (weights := labelled_model(subfolder)) and model.holds(weights):
+            with suppress(FileNotFoundError):  # a worker may be trimming the cache
+                size += size_on_disk(subfolder)
+                shutil.rmtree(subfolder)
     for folder in model_folders:
         for probe_result in list(home.checks.glob(f"{probe_prefix(folder)}-*")):
             probe_result.unlink(missing_ok=True)

@@ -9,6 +9,7 @@ from pathlib import Path
 from ...protocol.checkpoint import model_files
 from ..catalog.catalog import Catalog
 from ..catalog.discovery import find_models, hugging_face_cache, search_folders
+from ..config.edit import own_tables
 from ..config.file import suggestion
 from ..config.schema import Config
 from ..home import Home
@@ -86,6 +87,11 @@ def find_stored(name: str) -> StoredModel | None:
         return None
     has_others = any(entry.name != variant for entry in folder.glob("snapshots/*/[!.]*"))
     return StoredModel(folder, variant if has_others else "")
+
+
+def is_only_a_table(name: str, text: str, config: Config, catalog: Catalog) -> bool:
+    """Whether mlxd made the name's table in the config's `text`, for a profile or a model that is gone."""
+    return name in own_tables(text) and bool(config.models[name].model or name in catalog.missing)
 
 
 def removable(reference: str, config: Config, home: Home) -> StoredModel:

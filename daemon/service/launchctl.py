@@ -5,7 +5,7 @@ import re
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +15,7 @@ from .job import LABEL
 SYSTEM_JOBS = Path("/Library/LaunchDaemons")
 STOP_SECONDS = 50  # past the job's ExitTimeOut, when launchd kills it
 START_SECONDS = 15
+_POLL_SECONDS = 0.1
 
 # launchctl's exit statuses
 _NO_SUCH_PROCESS = 3
@@ -61,47 +62,47 @@ class Domain:
         with tempfile.NamedTemporaryFile() as draft:
             draft.write(plist)
             draft.flush()
-            _check(self._change("mkdir", "-p", str(self.plist.parent)))
+            self._change("mkdir", "-p", str(self.plist.parent))
             # launchd ignores a job that anyone but its owner can write.
-            _check(self._change("install", "-m", "644", draft.name, str(self.plist)))
+            self._change("install", "-m", "644", draft.name, str(self.plist))
 
     def remove(self) -> None:
         self.stop()
         if self.plist.exists():
-            _check(self._change("rm", "-f", str(self.plist)))
+            self._change("rm", "-f", str(self.plist))
 
     def start(self) -> None:
         if self.state():
-            kicked = self._change("launchctl", "kickstart", self.target)
-            if kicked.returncode == 0:
+            if self._change("launchctl", "kickstart", self.target, harmless=(_NOT_LOADED, *_IN_PROGRESS)):
                 return
-            if kicked.returncode not in (_NOT_LOADED, *_IN_PROGRESS):
-                _check(kicked)
             self.stop()  # it was on its way out
-        _check(self._change("launchctl", "enable", self.target))  # a disabled label cannot be loaded
-        loaded = None
-        for _ in _attempts(START_SECONDS):
-            loaded = self._change("launchctl", "bootstrap", self.name, str(self.plist))
-            if loaded.returncode not in (_STILL_REGISTERED, *_IN_PROGRESS):
-                break
-        assert loaded
-        _check(loaded)
+        self._change("launchctl", "enable", self.target)  # a disabled label cannot be loaded
+        busy = _STILL_REGISTERED, *_IN_PROGRESS
+        self._change("launchctl", "bootstrap", self.name, str(self.plist), busy=busy)
 
     def stop(self) -> None:
         """Return once the job is gone. `bootout` returns long before that."""
-        told = False
-        for _ in _attempts(STOP_SECONDS):
-            if not self.state():
-                return
-            if not told:
-                result = self._change("launchctl", "bootout", self.target)
-                told = result.returncode not in _IN_PROGRESS
-                if told and result.returncode not in (_NO_SUCH_PROCESS, _NOT_LOADED):
-                    _check(result)
-        raise ServiceError(f"launchd has not stopped {self.target} after {STOP_SECONDS} seconds.")
+        if self.state():
+            leaving = _NO_SUCH_PROCESS, _NOT_LOADED, *_IN_PROGRESS
+            self._change("launchctl", "bootout", self.target, busy=_IN_PROGRESS, harmless=leaving)
+            if not wait_until(lambda: not self.state(), STOP_SECONDS):
+                raise ServiceError(f"launchd has not stopped {self.target} after {STOP_SECONDS} seconds.")
 
-    def _change(self, *command: str) -> subprocess.CompletedProcess[str]:
-        return _run(["sudo", *command] if self.system and os.geteuid() else list(command))
+    def _change(self, *command: str, busy: tuple[int, ...] = (), harmless: tuple[int, ...] = ()) -> bool:
+        """Whether it succeeded. A `busy` status is tried again, and any other but a `harmless` one raises."""
+        words = ["sudo", *command] if self.system and os.geteuid() else list(command)
+        deadline = time.monotonic() + START_SECONDS
+        while (result := _run(words)).returncode in busy and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+        if result.returncode == _NO_GUI_LOGIN:
+            raise ServiceError(
+                "You are not logged in at this Mac's screen, so there is no session to run an agent in. "
+                "Use `mlxd service install --system`, which needs no login."
+            )
+        if result.returncode not in (0, *harmless):
+            said = (result.stderr or result.stdout).strip()
+            raise ServiceError(f"`{' '.join(words)}` failed with status {result.returncode}: {said}")
+        return result.returncode == 0
 
 
 AGENT, SYSTEM = Domain(system=False), Domain(system=True)
@@ -111,24 +112,12 @@ def installed() -> Domain | None:
     return next((domain for domain in (AGENT, SYSTEM) if domain.plist.exists()), None)
 
 
-def _attempts(seconds: float) -> Iterator[None]:
+def wait_until(condition: Callable[[], object], seconds: float) -> bool:
     deadline = time.monotonic() + seconds
-    yield
-    while time.monotonic() < deadline:
-        time.sleep(0.1)
-        yield
+    while not (is_met := bool(condition())) and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
+    return is_met
 
 
 def _run(command: list[str]) -> subprocess.CompletedProcess[str]:
     return subprocess.run(command, capture_output=True, encoding="utf-8", errors="replace")
-
-
-def _check(result: subprocess.CompletedProcess[str]) -> None:
-    if result.returncode == _NO_GUI_LOGIN:
-        raise ServiceError(
-            "You are not logged in at this Mac's screen, so there is no session to run an agent in. "
-            "Use `mlxd service install --system`, which needs no login."
-        )
-    if result.returncode:
-        said = (result.stderr or result.stdout).strip()
-        raise ServiceError(f"`{' '.join(result.args)}` failed with status {result.returncode}: {said}")

@@ -6,11 +6,10 @@ from importlib.metadata import version
 import click
 
 from ...catalog.discovery import absolute
-from ...config.file import read_config
-from ...home import Home
+from ...mac import describe_machine
 from ..display import json_option, print_json
+from ..local import Local
 from ..locate import locate
-from ..machine import describe_machine
 from . import contest, report
 from .contest import Plan
 from .workloads import WORKLOADS
@@ -33,8 +32,8 @@ def bench(model: str, draft_model: str | None, only: tuple[str, ...], as_json: b
     workloads = tuple(key for key in WORKLOADS if key in only or not only)
     folder = locate(model, drafter=not draft_model)
     draft = locate(draft_model, drafter=False) if draft_model else None
-    home = Home.find()
-    folders = tuple(absolute(each, home) for each in read_config(home).model_folders)
+    local = Local()
+    folders = tuple(absolute(each, local.home) for each in local.config.model_folders)
     plan = Plan(folder, draft, workloads, model_folders=folders, **sizes)
     contenders = plan.contenders()
     figures, texts, stats = contest.run(plan, contenders)

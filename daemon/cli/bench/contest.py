@@ -53,16 +53,14 @@ class Plan:
 
     def contenders(self) -> list[Contender]:
         draft = ["--draft-model", str(self.draft_folder)] if self.draft_folder else []
-        # The peer takes only a whole model as its drafter.
-        whole = (
-            self.draft_folder and drafter_kind(read_json(self.draft_folder / "config.json")) == "draft_model"
-        )
+        kind = self.draft_folder and drafter_kind(read_json(self.draft_folder / "config.json"))
+        peer_draft = draft if kind == "draft_model" else []  # the peer drafts only with a whole model
         serve = [*MLXD, "serve", str(self.folder)]
         peer = worker_command("mlxd.worker.runtime.peer", "--model", str(self.folder))
         return [
             Contender("mlxd", serve + draft),
             Contender("mlxd, no speculation", [*serve, "--no-speculation"]),
-            Contender("mlx_lm.server", peer + (draft if whole else []), enforces_schemas=False),
+            Contender("mlx_lm.server", peer + peer_draft, enforces_schemas=False),
         ]
 
 
@@ -112,8 +110,7 @@ def _final_stats(server: Daemon) -> dict[str, Any]:
     """The worker's, once it has timed the kinds of attention that it met, which it does when idle."""
     while True:
         time.sleep(0.2)
-        cards = server.get("/admin/status")["models"]
-        stats = next((card["stats"] for card in cards if card["stats"]), {})
+        stats = next((card["stats"] for card in server.cards().values() if card["stats"]), {})
         if all(stats.get("attention", {}).values()):
             return stats
 
@@ -140,16 +137,20 @@ def serving(contender: Contender, home: str) -> Iterator[Daemon]:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    server = Daemon(f"http://127.0.0.1:{port}")
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("MLXD_")}
     command = [*contender.command, "--port", str(port)]
     with (
         tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace") as log,
         child(command, env=inherited | {"MLXD_HOME": home}, stdout=log, stderr=log) as process,
     ):
-        while not server.answers():
+        while not _listens(port):
             if process.poll() is not None:
                 log.seek(0)
                 raise click.ClickException(f"{contender.name} did not start:\n{log.read()[-2000:]}")
             time.sleep(0.1)
-        yield server
+        yield Daemon(f"http://127.0.0.1:{port}")
+
+
+def _listens(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0

@@ -9,14 +9,15 @@ from pathlib import Path
 import psutil
 import pytest
 
-from mlxd.daemon.cli.locate import find_on_disk, locate, models_on_disk
+from mlxd.daemon.cli.local import Local
+from mlxd.daemon.cli.locate import find_on_disk, locate
 from mlxd.daemon.cli.serve import resolve
+from mlxd.daemon.cli.show import guess_drafters
 from mlxd.daemon.config.edit import with_table
 from mlxd.daemon.home import Home
 from mlxd.daemon.library import LibraryError
 from mlxd.daemon.library.child import Done
 from mlxd.daemon.library.drafters import pull_drafter
-from mlxd.daemon.library.facts import guess_drafters
 from mlxd.daemon.library.fit import suggestions
 from mlxd.daemon.library.names import has_word, hub_name, search_words
 from mlxd.daemon.library.pull import pull
@@ -159,7 +160,7 @@ def test_pull_fetches_the_drafter_that_fits_and_says_so(hub_in_process, mlxd):
     hub.broken = set()
     assert "Its drafter z-lab/Qwen3-8B-DFlash-b16" in mlxd("pull", "mlx/Qwen3-8B-4bit").stderr
     assert downloaded().keys() == {"mlx/Qwen3-8B-4bit", "z-lab/Qwen3-8B-DFlash-b16"}
-    assert guess_drafters(models_on_disk()[name].load) == ["ngram", "dflash"]
+    assert guess_drafters(Local().catalog.models[name].load) == ["ngram", "dflash"]
     assert "mlxd rm z-lab/Qwen3-8B-DFlash-b16" in mlxd("rm", "-y", "mlx/Qwen3-8B-4bit").stdout
     assert downloaded().keys() == {"z-lab/Qwen3-8B-DFlash-b16"}
 
@@ -250,6 +251,19 @@ def test_rm_deletes_the_table_that_mlxd_made_for_the_model(mlxd, echo_folders):
     Home.find().config.write_text(with_table("# mine\n", "a/b", {"top_k": 1}) + "# later\n")
     mlxd("rm", "-y", "a/b")
     assert Home.find().config.read_text() == "# mine\n\n# later\n"
+
+
+def test_rm_deletes_a_profile_that_mlxd_made_unless_another_name_needs_it(mlxd, echo_folders):
+    shutil.copytree(echo_folders["qwen3"], Path.home() / ".cache/huggingface/hub/models--a--b/snapshots/1")
+    home = Home.find()
+    home.create()
+    text = with_table(with_table("# mine\n", "pirate", {"model": "a/b"}), "captain", {"model": "pirate"})
+    home.config.write_text(text)
+    assert "captain would not work" in mlxd("rm", "-y", "pirate", status=1).stderr
+    mlxd("rm", "captain", input="n\n", status=1)
+    assert home.config.read_text() == text
+    mlxd("rm", "-y", "captain:latest", "pirate")
+    assert (home.config.read_text().strip(), list(Local().catalog.entries)) == ("# mine", ["a/b"])
 
 
 def test_rm_deletes_only_what_was_meant(mlxd, environment, echo_folders):

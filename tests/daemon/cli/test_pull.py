@@ -11,10 +11,11 @@ from huggingface_hub import constants
 
 from mlxd.daemon.catalog.discovery import current_revision, hugging_face_cache
 from mlxd.daemon.catalog.variants import variants_among
-from mlxd.daemon.cli.locate import locate, models_on_disk
+from mlxd.daemon.cli.local import Local
+from mlxd.daemon.cli.locate import locate
+from mlxd.daemon.cli.show import guess_drafters
 from mlxd.daemon.library import LibraryError, NotFound
 from mlxd.daemon.library.drafters import pull_drafter
-from mlxd.daemon.library.facts import guess_drafters
 from mlxd.daemon.library.hub import search
 from mlxd.daemon.library.names import hub_name
 from mlxd.daemon.library.pull import pull
@@ -74,7 +75,7 @@ def test_variants_are_pulled_listed_and_removed_one_by_one(hub_in_process, mlxd)
     assert (current_revision(four), current_revision(eight)) == (newer, eight) != (four, eight)
     blob = (four / "model.safetensors").resolve()
     mlxd("rm", "-y", f"{name}/4bit")
-    assert (models_on_disk().keys(), blob.exists()) == ({name, f"{name}/8bit"}, False)
+    assert (Local().catalog.models.keys(), blob.exists()) == ({name, f"{name}/8bit"}, False)
     assert all(file.exists() for file in eight.iterdir())
     mlxd("rm", "-y", f"{name}/4bit", status=1)
     mlxd("rm", "-y", f"{name}/8bit")
@@ -102,7 +103,7 @@ def test_lm_studios_copy_of_variants_is_offered(environment, echo_folders, root_
     (copy / "4bit/model.safetensors").unlink()
     if root_config:
         shutil.copy(copy / "8bit/config.json", copy)
-    folders = {name: model.checkpoint.folder.name for name, model in models_on_disk().items()}
+    folders = {name: model.checkpoint.folder.name for name, model in Local().catalog.models.items()}
     assert folders == {"maker/model": "8bit", "maker/model/8bit": "8bit", "maker/model/bf16": "bf16"}
 
 
@@ -195,7 +196,7 @@ def test_a_drafter_is_found_under_its_publishers_spelling(hub_in_process, name, 
     config = json.loads(repositories["maker/both"]["config.json"]) | {"architectures": [head]}
     repositories[drafter] = {"config.json": json.dumps(config).encode(), "model.safetensors": b"1"}
     assert drafter in pull_drafter(name, pull_here(name).checkpoint, BUDGET, print)
-    assert guess_drafters(models_on_disk()[name].load) == ["ngram", "dflash"]
+    assert guess_drafters(Local().catalog.models[name].load) == ["ngram", "dflash"]
 
 
 @pytest.mark.parametrize(
