@@ -9,40 +9,25 @@ from .cursor import Cursor, Malformed, Reading
 from .markers import ID, NAME, TAG, without_last_bracket, without_one_tag
 
 
-class CallList:
-    """A sink that keeps the whole calls, as names and JSON."""
-
-    def __init__(self) -> None:
-        self.calls: list[tuple[str, str]] = []
-        self._name = ""
-
-    def open_call(self, name: str) -> None:
-        self._name = name
-
-    def arguments(self, text: str) -> None:
-        pass
-
-    def end_call(self, arguments: str) -> None:
-        self.calls.append((self._name, arguments))
-
-
-def read_calls(calls: Calls, cursor: Cursor, tools: Toolset, sink: CallSink) -> Reading[None]:
+def read_calls(
+    calls: Calls, cursor: Cursor, tools: Toolset, sink: CallSink | None = None
+) -> Reading[list[OpenCall]]:
     """Parses from the opener, if there is one, to the end of the calls that belong to it."""
     marked = bool(calls.opener and (yield from cursor.accept(calls.opener)))
     if marked and TAG.fullmatch(calls.opener):
-        yield from cursor.skip()
-        yield from cursor.accept(calls.opener)  # models sometimes write the opener twice
+        yield from cursor.allow(calls.opener)  # models sometimes write the opener twice
     if rest := calls.open.strip().removeprefix(calls.opener):
-        yield from cursor.skip()
-        yield from cursor.accept(rest)
+        yield from cursor.allow(rest)
     head = calls.head if calls.open else calls.head.strip().removeprefix(calls.opener)
+    # An answer may quote a call. With no opener, only a closing marker shows that a call was meant.
+    needs_marker = not (marked or calls.bare)
+    read: list[OpenCall] = []
     while True:
-        call = OpenCall(calls, cursor, tools, sink, marked and not calls.bare)
+        read.append(call := OpenCall(calls, cursor, tools, sink, marked and not calls.bare))
         yield from _read_head(call, head)
         yield from calls.layout.read(call)
         closed = yield from _read_tail(call)
-        # An answer may quote a call. With no opener, only a closing marker shows that a call was meant.
-        if not (marked or calls.bare or closed or calls.closes):
+        if needs_marker and not (closed or calls.closes):
             raise Malformed
         call.end()
         if not calls.closes:
@@ -50,17 +35,13 @@ def read_calls(calls: Calls, cursor: Cursor, tools: Toolset, sink: CallSink) -> 
                 continue
             if calls.bare and (yield from cursor.peek(*calls.next_starts)):
                 yield from cursor.accept(*filter(str.strip, (calls.separator, ";", ",")))
-            return
-        yield from cursor.skip()
-        if calls.separator.strip():
-            yield from cursor.accept(calls.separator)
-            yield from cursor.skip()
-        found = yield from cursor.accept(*calls.closes)
-        if not (marked or calls.bare or cursor.unread or (found and found.text == calls.close)):
+            return read
+        yield from cursor.allow(calls.separator)
+        found = yield from cursor.allow(*calls.closes)
+        if needs_marker and not (cursor.unread or (found and found.text == calls.close)):
             raise Malformed
         if found or not cursor.unread:
-            return
-        head = calls.head
+            return read
 
 
 def _read_head(call: OpenCall, head: str) -> Reading[None]:

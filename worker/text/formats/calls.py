@@ -6,10 +6,10 @@ open  head ARGUMENTS tail  separator  head ARGUMENTS tail  close
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any
 
 import msgspec
 
@@ -18,61 +18,68 @@ from .cursor import Cursor, Malformed, Reading
 from .markers import ID, NAME, SLOT, TAG, without_one_tag
 
 Schemas = Mapping[str, Any]
+CallSink = Callable[["OpenCall"], object]  # is told each time that a call has grown
 
 _DECODER = msgspec.json.Decoder(float_hook=float)  # 1e999 is JSON too
 _ANY_ID = "/[A-Za-z0-9_-]{1,40}/"
-
-
-class CallSink(Protocol):
-    def open_call(self, name: str) -> None: ...
-    def arguments(self, text: str) -> None: ...
-    def end_call(self, arguments: str) -> None: ...
 
 
 @dataclass(frozen=True)
 class Toolset:
     schemas: Schemas
     enforced: Collection[str] = ()  # the tools whose calls a grammar has shaped
+    checked: Schemas = field(default_factory=dict)  # the schemas that a grammar enforces only in part
 
-    def meant_name(self, name: str) -> str:
-        """Models put a namespace before a tool's name, as in `functions.search`."""
-        short = re.split("[.:]", name, maxsplit=1)[-1]
-        return short if name not in self.schemas and short in self.schemas else name
+    def without_grammar(self) -> "Toolset":
+        """For calls that the grammar took for text, so that they must be checked in full."""
+        return Toolset(
+            self.schemas, (), {**{name: self.schemas[name] for name in self.enforced}, **self.checked}
+        )
 
 
+@dataclass
 class OpenCall:
-    """A call that is being read. Its arguments are written without their closing brace."""
+    """A call that is being read. Its arguments get their closing brace only once it is whole."""
 
-    def __init__(self, calls: "Calls", cursor: Cursor, tools: Toolset, sink: CallSink, marked: bool) -> None:
-        self.calls, self.cursor, self.tools = calls, cursor, tools
-        self.marked = marked  # it had an opener. If not, it is a call only if it names a known tool
-        self.name = ""
-        self._sink = sink
-        self._parts: list[str] = []
+    calls: "Calls"
+    cursor: Cursor
+    tools: Toolset
+    sink: CallSink | None
+    marked: bool  # it had an opener. If not, it is a call only if it names a known tool
+    name: str = ""
+    parts: list[str] = field(default_factory=lambda: ["{"])  # of its arguments, as JSON
+    parts_sent: int = 0
+    whole: bool = False
 
     @property
     def schema(self) -> Any:
         return self.tools.schemas.get(self.name)
 
+    @property
+    def arguments(self) -> str:
+        return "".join(self.parts)
+
     def open(self, name: object) -> None:
         if not isinstance(name, str) or len(name.split()) != 1 or not name.strip().isprintable():
             raise Malformed
-        self.name = self.tools.meant_name(name.strip())
-        if not self.marked and self.name not in self.tools.schemas:
+        # Models put a namespace before a tool's name, as in `functions.search`.
+        spellings = name.strip(), re.split("[.:]", name.strip(), maxsplit=1)[-1]
+        known = [spelling for spelling in spellings if spelling in self.tools.schemas]
+        if not (known or self.marked):
             raise Malformed
-        self._sink.open_call(self.name)
-        self.write("{")
+        self.name = (known or spellings)[0]
+        self.write("")
 
     def write(self, text: str) -> None:
-        if text:
-            self._parts.append(text)
-            self._sink.arguments(text)
+        self.parts.append(text)
+        if self.name and self.sink:  # arguments may come before the name
+            self.sink(self)
 
     def end(self) -> None:
-        arguments = "".join(self._parts) + "}"
-        parse_json(arguments)
-        json.loads(arguments, object_pairs_hook=_refuse_repeats, parse_int=str)
-        self._sink.end_call(arguments)
+        parse_json(self.arguments + "}")
+        json.loads(self.arguments + "}", object_pairs_hook=_refuse_repeats, parse_int=str)
+        self.whole = True
+        self.write("}")
 
 
 class ArgumentLayout(ABC):

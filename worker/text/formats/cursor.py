@@ -1,16 +1,19 @@
 """Lets a parser read a reply as if it were all there: a parser is a generator that yields for a token."""
 
 import re
-from collections.abc import Callable, Collection, Generator, Sequence
-from dataclasses import dataclass
+import sys
+from collections.abc import Callable, Collection, Generator, Iterable, Sequence
 from typing import TypeVar
 
 from ..steering.lark import SPACE
-from .markers import SYMBOL, Markers, Pattern
+from .markers import SYMBOL, Found, Markers, Pattern
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]
 Sink = Callable[[str], object]
+
+ANYTHING = re.compile(".*", re.DOTALL)
+_SPACES = re.compile(f"[{SPACE}]*")
 
 
 class Ended(Exception):
@@ -19,19 +22,6 @@ class Ended(Exception):
 
 class Malformed(Exception):
     """The text is not what the format allows here."""
-
-
-@dataclass(frozen=True)
-class Found:
-    text: str  # the one that was looked for
-    match: re.Match[str]
-
-    @property
-    def raw(self) -> str:
-        return self.match[0]
-
-    def slot(self, group: str) -> str:
-        return self.match.groupdict().get(group) or ""
 
 
 class Cursor:
@@ -57,9 +47,8 @@ class Cursor:
         patterns = [self.markers.pattern(text, exact) for text in texts]
         firsts = {character for pattern in patterns for character in pattern.firsts}
         while True:
-            at, found = len(self.unread), None
-            if not firsts.isdisjoint(self.unread):
-                at, found = self._search(patterns, firsts)
+            places = (at for at, character in enumerate(self.unread) if character in firsts)
+            at, found = self._search(patterns, places) or (len(self.unread), None)
             if at:
                 sink(self.take(at))
             if found:
@@ -75,13 +64,13 @@ class Cursor:
 
     def peek(self, *texts: str, exact: bool = False) -> Reading[Found | None]:
         patterns = [self.markers.pattern(text, exact) for text in texts]
-        while True:
-            possible, found = self._match(patterns, 0)
-            if found or not possible:
+        while candidate := self._search(patterns, [0]):
+            if found := candidate[1]:
                 return found
             if self.ended:
                 raise Ended
             yield
+        return None
 
     def accept(self, *texts: str, exact: bool = False) -> Reading[Found | None]:
         found = yield from self.peek(*texts, exact=exact)
@@ -89,13 +78,15 @@ class Cursor:
             self.take(len(found.raw))
         return found
 
-    def expect(self, *texts: str, exact: bool = False) -> Reading[Found]:
-        """Consumes one of the texts, after any white space."""
+    def allow(self, *texts: str) -> Reading[Found | None]:
+        """Consumes any white space, and then one of the texts if it is there."""
         yield from self.skip()
-        found = yield from self.accept(*texts, exact=exact)
-        if found is None:
-            raise self.failure()
-        return found
+        return (yield from self.accept(*texts))
+
+    def expect(self, *texts: str) -> Reading[Found]:
+        if found := (yield from self.allow(*texts)):
+            return found
+        raise self.failure()
 
     def failure(self) -> Exception:
         """What to raise where the expected text is not there."""
@@ -109,29 +100,16 @@ class Cursor:
             yield
         return True
 
-    def skip(self, characters: str = SPACE) -> Reading[str]:
-        """Consumes and returns a run of the characters. Afterwards `unread` is empty only at the end."""
-        run = []
+    def skip(self, run: re.Pattern[str] = _SPACES, most: int = sys.maxsize) -> Reading[str]:
+        """Consumes and returns a run of characters, such as `[0-9]*`. It waits until the run has ended."""
+        parts = []
         while True:
-            run.append(self.take(len(self.unread) - len(self.unread.lstrip(characters))))
-            if self.unread or self.ended:
-                return "".join(run)
+            match = run.match(self.unread, 0, most)
+            parts.append(self.take(match.end() if match else 0))
+            most -= len(parts[-1])
+            if self.unread or self.ended or not most:
+                return "".join(parts)
             yield
-
-    def characters(self, count: int) -> Reading[str]:
-        while len(self.unread) < count:
-            if self.ended:
-                raise Ended
-            yield
-        return self.take(count)
-
-    def rest(self) -> Reading[str]:
-        """Waits for the end of the reply, and consumes all of it."""
-        parts = [self.take(len(self.unread))]
-        while not self.ended:
-            yield
-            parts.append(self.take(len(self.unread)))
-        return "".join(parts)
 
     def take(self, count: int) -> str:
         text, self.unread = self.unread[:count], self.unread[count:]
@@ -153,25 +131,18 @@ class Cursor:
         text, self._recording = "".join(self._recording or ()), None
         return text
 
-    def _search(self, patterns: list[Pattern], firsts: set[str]) -> tuple[int, Found | None]:
-        """The first place where a pattern is, or may be once more has arrived."""
-        for at, character in enumerate(self.unread):
-            if character in firsts:
-                possible, found = self._match(patterns, at)
-                if possible:
-                    return at, found
-        return len(self.unread), None
-
-    def _match(self, patterns: list[Pattern], at: int) -> tuple[bool, Found | None]:
-        for pattern in patterns:
-            if match := pattern.whole.match(self.unread, at):
-                return True, Found(pattern.text, match)
+    def _search(self, patterns: list[Pattern], places: Iterable[int]) -> tuple[int, Found | None] | None:
+        """The first of the places where a pattern is. It has no `Found` if the pattern has only begun."""
+        for at in places:
             # Half a marker at the end of a reply counts as text, unless it holds a control token and the
             # token limit cut it off.
             may_go_on = not self.ended or (self.cut_off and SYMBOL.search(self.unread, at))
-            if may_go_on and pattern.begun.match(self.unread, at):
-                return True, None
-        return False, None
+            for pattern in patterns:
+                if match := pattern.whole.match(self.unread, at):
+                    return at, Found(pattern.text, match)
+                if may_go_on and pattern.begun.match(self.unread, at):
+                    return at, None
+        return None
 
 
 def finish(parser: Reading[T]) -> T:

@@ -4,6 +4,7 @@ A reply is a thought, an answer and calls, each optional. Some formats make each
 thought's closing marker then ends any message, and a bridge starts the next.
 """
 
+import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -210,9 +211,9 @@ class Format:
         names, layout = lark.any_name(tools), self.calls.layout
         name_follows = isinstance(layout, JsonEnvelope) and start.endswith(f'"{layout.name_key}"')
         text = start + f': "{NAME}"' if name_follows else start
+        spaced = re.sub(r"[{\[:]", r" \g<0> ", text)  # where JSON may have a gap
         units = (
-            names if part == NAME else r"/\s*/" if part.isspace() else lark.quote(part)
-            for part in _units(text)
+            names if part == NAME else r"/\s*/" if part.isspace() else lark.quote(part) for part in spaced
         )
         return rf"/\s*/ {' '.join(units)} {ANY_TEXT}"
 
@@ -222,10 +223,3 @@ class Format:
         wanted = leading_space(self.thought.close) if written.strip() else self.thought.empty
         have = trailing_space(written)
         return next(wanted[size:] for size in range(len(wanted), -1, -1) if have.endswith(wanted[:size]))
-
-
-def _units(text: str) -> list[str]:
-    """The characters of fixed text, with a gap wherever JSON may have one."""
-    return [
-        unit for character in text for unit in ((" ", character, " ") if character in "{[:" else (character,))
-    ]

@@ -8,13 +8,15 @@ from typing import Any
 from ..steering.lark import Lark
 from ..steering.schema import declared_keys
 from .calls import ArgumentLayout, OpenCall, parse_json
-from .cursor import Cursor, Malformed, Reading, Sink, finish
+from .cursor import Cursor, Malformed, Reading, finish
 from .values import ValueReader
 
 _NAME_KEYS = ("name", "tool_name", "function", "tool")
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 _NOTE_KEYS = ("id", "type")
 _FENCES = ("```json", "```")
+# An object around the envelope starts with a second brace, or with OpenAI's `function`.
+_OUTER_STARTS = ("{", '"function": {', '"type": "function", "function": {')
 
 
 class JsonArguments(ArgumentLayout):
@@ -22,7 +24,7 @@ class JsonArguments(ArgumentLayout):
     is_json = True
 
     def read(self, call: OpenCall) -> Reading[None]:
-        yield from _read_arguments(call.cursor, ValueReader(call.cursor), call.write)
+        yield from _read_arguments(call, ValueReader(call.cursor))
 
     def rule(self, lark: Lark, name: str, schema: dict[str, Any] | None) -> str:
         return lark.arguments(schema)
@@ -46,15 +48,13 @@ class JsonEnvelope(ArgumentLayout):
     def read(self, call: OpenCall) -> Reading[None]:
         cursor, values = call.cursor, ValueReader(call.cursor)
         name: Any = None
-        members: list[str] = []  # arguments that came before the name
         others: dict[str, str] = {}
         count: int | None = None  # of the members of the arguments' object, once that has been read
-        fenced = (yield from cursor.expect("{", *_FENCES * call.marked)).text != "{"
-        if fenced:
-            yield from cursor.expect("{")
-        outer = (yield from self._accept_outer_object(cursor)) if call.marked else False
-        while True:
-            yield from cursor.skip()
+        fenced = call.marked and (yield from cursor.allow(*_FENCES))
+        yield from cursor.expect("{")
+        outer = call.marked and (yield from cursor.allow(*_OUTER_STARTS))
+        yield from cursor.skip()
+        while not (yield from cursor.peek("}")):
             key = parse_json((yield from values.key()))
             yield from cursor.skip()
             if key in (self.name_key, *_NAME_KEYS) and name is None:
@@ -64,36 +64,24 @@ class JsonEnvelope(ArgumentLayout):
             elif self._holds_arguments(key, call, name) and count is None:
                 if name is not None and not call.name:  # the head may have named it too
                     call.open(name)
-                count = yield from _read_arguments(
-                    cursor, values, call.write if call.name else members.append
-                )
+                count = yield from _read_arguments(call, values)
             elif key in others or key == self.arguments_key:
                 raise Malformed  # a repeated key: a client would keep only one of its values
             elif name is None and not call.marked and key not in (*self.keys, *_NOTE_KEYS):
                 raise Malformed
             else:
                 others[key] = yield from values.whole_value()
-            yield from cursor.skip()
-            if not (yield from cursor.accept(",")):
+            if not (yield from cursor.allow(",")):
                 break
             yield from cursor.skip()
-            if (yield from cursor.peek("}")):
-                break
         if outer or fenced:
             yield from cursor.expect("}")
-            yield from cursor.skip()
-            yield from cursor.accept("}" if outer else "```")
+            yield from cursor.allow("}" if outer else "```")
         else:
             yield from self._read_end(call, flat=count is not None and values.objects == 1)
         if not call.name:
             call.open(name)
-            call.write("".join(members))
         self._write_strays(call, others, count)
-
-    def _accept_outer_object(self, cursor: Cursor) -> Reading[bool]:
-        """Consumes the start of an object around the envelope: a second brace, or OpenAI's `function`."""
-        yield from cursor.skip()
-        return bool((yield from cursor.accept("{", '"function": {', '"type": "function", "function": {')))
 
     def _holds_arguments(self, key: str, call: OpenCall, name: Any) -> bool:
         if key == self.arguments_key:
@@ -153,15 +141,14 @@ class JsonEnvelope(ArgumentLayout):
         return json.dumps({self.name_key: name, self.arguments_key: arguments}, ensure_ascii=False)
 
 
-def _read_arguments(cursor: Cursor, values: ValueReader, sink: Sink) -> Reading[int]:
+def _read_arguments(call: OpenCall, values: ValueReader) -> Reading[int]:
     """Streams an object's members, and returns their number."""
-    yield from cursor.skip()
-    if (yield from cursor.accept("{")):
-        return (yield from values.items(sink, "}", keyed=True))
+    if (yield from values.cursor.allow("{")):
+        return (yield from values.items(call.write, "}", keyed=True))
     inner = parse_json((yield from values.whole_value()))
     if inner in (None, ""):
         return 0
     if not isinstance(inner, str) or not isinstance(parse_json(inner), dict):
         raise Malformed
     # An object inside a string, as in OpenAI's own messages.
-    return finish(ValueReader(Cursor(cursor.markers, inner.strip()[1:])).items(sink, "}", keyed=True))
+    return finish(_read_arguments(call, ValueReader(Cursor(call.cursor.markers, inner))))

@@ -8,7 +8,7 @@ from ..steering.lark import Lark
 from ..steering.schema_rules import SchemaRules
 from .calls import ArgumentLayout, OpenCall
 from .cursor import Reading
-from .values import WORDS, ValueReader
+from .values import WORDS, ValueReader, python_words
 
 _ANY_KEY = r"""/[^\s:=,{}()\[\]<"']{1,64}/"""
 _PYTHON_CHARACTER = r"""([^'\\\n]|\\[\\'"nrt]|\\x[0-9a-f]{2})"""
@@ -53,9 +53,8 @@ class LiteralArguments(ArgumentLayout):
         if isinstance(value, dict) and self.quote:
             return f"{{{self._write_members(value)}}}"
         if isinstance(value, dict):
-            return (
-                f"{{{', '.join(f'{self._write(key)}: {self._write(item)}' for key, item in value.items())}}}"
-            )
+            members = (f"{self._write(key)}: {self._write(item)}" for key, item in value.items())
+            return f"{{{', '.join(members)}}}"
         if isinstance(value, str) and self.quote:
             return self.quote + value + self.quote
         text = json.dumps(value, ensure_ascii=False)
@@ -93,20 +92,12 @@ class _ValueRules(SchemaRules):
             return self.bare_object(schema, "{}")
         if quote and kind == "string":
             return f"{lark.literal(quote)} {lark.text_then(self.string(schema), quote)}"
-        if quote:
-            return self.json(schema)
-        return (
-            f"{self.json(schema)} | {python}" if (python := self._python_rule(schema)) else self.json(schema)
-        )
+        python = "" if quote else self._python_rule(schema)
+        return f"{self.json(schema)} | {python}" if python else self.json(schema)
 
     def _python_rule(self, schema: dict[str, Any]) -> str:
         """What a model that was trained on Python writes in place of JSON."""
         lark, kind = self.lark, schema["type"]
-        if kind in ("boolean", "null"):
-            values = (
-                [schema["const"]] if "const" in schema else [True, False] if kind == "boolean" else [None]
-            )
-            return " | ".join(lark.quote(repr(value)) for value in values)
         if kind == "string":
             inside = rf"{self.string(schema)} & /[^'\\\n]*/"
             if not schema.keys() & {"const", "pattern", "format"}:  # these would see an escape's own letters
@@ -122,7 +113,7 @@ class _ValueRules(SchemaRules):
                 self._comma,
             )
             return f'"{{" {members} "}}"'
-        return ""
+        return " | ".join(map(lark.quote, python_words(schema)))
 
     def _quoted(self, key: str) -> str:
         return self.lark.terminal(f'"\'" {key} "\'" | "\\"" {key} "\\""')

@@ -5,7 +5,7 @@ spelt in ordinary tokens never match it. A marker that the vocabulary has no tok
 """
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 # Slots in a format's fixed text, for a tool's name, a call's id and an argument's key.
@@ -37,6 +37,19 @@ class Pattern:
     firsts: str  # the characters that it can start with, unless it starts with a slot
 
 
+@dataclass(frozen=True)
+class Found:
+    text: str  # the one that was looked for
+    match: re.Match[str]
+
+    @property
+    def raw(self) -> str:
+        return self.match[0]
+
+    def slot(self, group: str) -> str:
+        return self.match.groupdict().get(group) or ""
+
+
 class Markers:
     """`tokens` are the control tokens, those of the format first. The `hidden` never reach a client."""
 
@@ -58,6 +71,9 @@ class Markers:
         for token in sorted((token for token in self.symbols if token in text), key=len, reverse=True):
             text = text.replace(token, self.symbols[token])
         return text
+
+    def find_all(self, texts: Iterable[str], within: str) -> Iterator[Found]:
+        return (Found(text, match) for text in texts for match in self.pattern(text).whole.finditer(within))
 
     def pattern(self, text: str, exact: bool = False) -> Pattern:
         """Unless it is exact, white space and the kind of quote may vary, and slots are filled."""

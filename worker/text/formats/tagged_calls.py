@@ -9,13 +9,14 @@ from itertools import islice
 from typing import Any
 
 from ..steering.lark import Lark
-from ..steering.schema import TYPES, allowed_types, declared_keys, json_type, member_schema
+from ..steering.schema import TYPES, declared_keys, json_type
 from ..steering.schema_rules import SchemaRules
 from .calls import ArgumentLayout, OpenCall
-from .cursor import Found, Reading
-from .markers import KEY, SLOT, SYMBOL, trailing_space
-from .tagged_repair import Repair, Tags, key_of
+from .cursor import ANYTHING, Reading
+from .markers import KEY, SLOT, SYMBOL, Found, trailing_space
+from .tagged_repair import Repair, Tags
 from .tagged_values import TaggedValue
+from .values import python_words
 
 _ANY_KEY = r"""/[^<>"\s\/][^<>"\n]{0,63}/ & ~/.*\s/"""
 # A repair may search the whole rest of the reply. For a model that repeats a slip in every call, that takes
@@ -35,8 +36,7 @@ class TaggedArguments(Tags, ArgumentLayout):
 
     def read(self, call: OpenCall) -> Reading[None]:
         cursor = call.cursor
-        yield from cursor.skip()
-        found = yield from cursor.accept(*self.headers)
+        found = yield from cursor.allow(*self.headers)
         if found is None and (yield from cursor.sees_one_of(declared_keys(call.schema))):
             found = yield from cursor.accept(*self.keyless_headers)
         if found is None and not (
@@ -45,29 +45,13 @@ class TaggedArguments(Tags, ArgumentLayout):
             raise cursor.failure()
         keys: list[str] = []
         while found:
-            found = yield from self._read_value(call, self._start_value(call, found, keys), found, keys)
+            found = yield from self._read_argument(call, found, keys)
 
-    def _start_value(self, call: OpenCall, header: Found, keys: list[str]) -> TaggedValue:
-        key = key_of(header)
-        call.write(f"{', ' if keys else ''}{json.dumps(key, ensure_ascii=False)}: ")
-        keys.append(key)
-        schema = member_schema(call.schema, call.schema, key)
-        types, _ = allowed_types(call.schema, schema)
-        # Where the header gives the type, it outranks the schema.
-        if self.typed_headers and header.text == self.header and (not types or "string" in types):
-            schema, types = {"type": "string"}, {"string"}
-        elif header.text in self.typed_headers.values() and types != {"string"}:
-            kinds = [kind for kind, typed in self.typed_headers.items() if typed == header.text]
-            schema, types = (schema if self.item_key else {"type": kinds}), set(kinds)
-        return TaggedValue(self, call, key, schema, types)
-
-    def _read_value(
-        self, call: OpenCall, value: TaggedValue, header: Found, keys: list[str]
-    ) -> Reading[Found | None]:
+    def _read_argument(self, call: OpenCall, header: Found, keys: list[str]) -> Reading[Found | None]:
         """Returns the header of the next argument, if there is one."""
-        cursor, calls = call.cursor, call.calls
+        cursor, calls, value = call.cursor, call.calls, TaggedValue(self, call, header, keys)
         yield from cursor.accept(trailing_space(header.text), exact=True)
-        if self.wrapper and (yield from cursor.accept(self.wrapper[0], exact=True)):
+        if self.wrapper[0] and (yield from cursor.accept(self.wrapper[0], exact=True)):
             yield from cursor.seek((self.wrapper[1] + self.closer,), value.write)
             cursor.take(len(self.wrapper[1]))
         doubtful = (self.closer, self.key_open, *self._closer_tokens(call), *filter(str.strip, calls.tails))
@@ -82,19 +66,16 @@ class TaggedArguments(Tags, ArgumentLayout):
                 return None
             cursor.put_back(closer)
 
-        text = yield from cursor.rest()
+        text = yield from cursor.skip(ANYTHING)
         cursor.repairs += 1
         end = len(text) if cursor.repairs <= _FULL_REPAIRS else _end_of_lookahead(call, text)
         cursor.put_back(text[end:])
-        first, *others, rest = Repair(self, call, keys, text[:end]).arguments()
-        value.write(first.value)
-        value.end(first.closed)
-        for argument in others:
-            assert argument.header
-            value = self._start_value(call, argument.header, keys)
+        arguments = Repair(self, call, keys, text[:end]).arguments()
+        for argument in arguments:
+            value = TaggedValue(self, call, argument.header, keys) if argument.header else value
             value.write(argument.value)
             value.end(argument.closed)
-        cursor.put_back(rest.value)
+        cursor.put_back(text[arguments[-1].end : end])
         return None
 
     def _closer_tokens(self, call: OpenCall) -> list[str]:
@@ -128,20 +109,12 @@ class TaggedArguments(Tags, ArgumentLayout):
             elif kind == "object" and self.item_key:
                 value = f"{rules.members(option, member_rule, _ANY_KEY)} {_keyed(lark, closer, key)}"
             else:
-                value = f"{self._json_rule(rules, option)} {_keyed(lark, closer, key)}"
+                spellings = " | ".join([rules.json(option), *map(lark.quote, python_words(option))])
+                value = f"({spellings}) {_keyed(lark, closer, key)}"
             return f"{_keyed(lark, header, key)} {value} {lark.loose(trailing_space(self.closer))}"
 
         return lark.choice(
             rules.members(option, member_rule, _ANY_KEY, separator) for option in rules.objects()
-        )
-
-    def _json_rule(self, rules: SchemaRules, option: dict[str, Any]) -> str:
-        """Several templates show a boolean as Python prints it, and their models write it so."""
-        if option["type"] != "boolean":
-            return rules.json(option)
-        values = [option["const"]] if "const" in option else [True, False]
-        return rules.lark.choice(
-            rules.lark.quote(word(value)) for value in values for word in (json.dumps, str)
         )
 
     def write(self, name: str, arguments: dict[str, Any]) -> str:
@@ -155,8 +128,8 @@ class TaggedArguments(Tags, ArgumentLayout):
 
 
 def _end_of_lookahead(call: OpenCall, text: str) -> int:
-    starts = call.cursor.markers.pattern(call.calls.next_starts[0]).whole.finditer(text)
-    return next((start.start() for start in islice(starts, _LOOKAHEAD_CALLS, None)), len(text))
+    starts = call.cursor.markers.find_all(call.calls.next_starts[:1], text)
+    return next((start.match.start() for start in islice(starts, _LOOKAHEAD_CALLS, None)), len(text))
 
 
 def _keyed(lark: Lark, text: str, key: str) -> str:

@@ -7,8 +7,8 @@ from typing import Any
 from ..steering.schema import allowed_types, item_schema, json_type, member_schema
 from .calls import OpenCall, parse_json
 from .cursor import Malformed
-from .markers import leading_space, trailing_space
-from .tagged_repair import Tags
+from .markers import Found, leading_space, trailing_space
+from .tagged_repair import Tags, key_of
 from .values import WORDS, as_json, check_depth, escaped
 
 # Text at the end of a value that may turn out to be a misspelt closing tag, and so is not yet sent.
@@ -16,10 +16,21 @@ _MAYBE_CLOSER = re.compile(r"<(/[\w.=-]{0,129}>?\s{0,8})?\Z")
 
 
 class TaggedValue:
-    """Writes one argument's value to the call, as it arrives if it can only be a string."""
+    """Writes one argument to the call. Its value streams if it can only be a string."""
 
-    def __init__(self, tags: Tags, call: OpenCall, key: str, schema: Any, types: set[str]) -> None:
-        self._tags, self._call, self._key, self._schema = tags, call, key, schema
+    def __init__(self, tags: Tags, call: OpenCall, header: Found, keys: list[str]) -> None:
+        """`keys` are those of the call so far. This argument's is added to them."""
+        self._tags, self._call, self._key = tags, call, key_of(header)
+        call.write(f'{", " if keys else ""}"{escaped(self._key)}": ')
+        keys.append(self._key)
+        self._schema = member_schema(call.schema, call.schema, self._key)
+        types, _ = allowed_types(call.schema, self._schema)
+        # Where the header gives the type, it outranks the schema.
+        kinds = [kind for kind, typed in tags.typed_headers.items() if typed == header.text]
+        if tags.typed_headers and header.text == tags.header and (not types or "string" in types):
+            self._schema, types = {"type": "string"}, {"string"}
+        elif kinds and types != {"string"}:
+            self._schema, types = (self._schema if tags.item_key else {"type": kinds}), set(kinds)
         self._types = set() if tags.quoted else types
         self._padding = leading_space(tags.closer)
         self._gap = trailing_space(tags.closer)  # stays in the text when the model omits the closer
@@ -84,7 +95,7 @@ class TaggedValue:
             return next((text for kind, text in empty.items() if kind in types), None)
         children = tags.children(markers, raw)
         if children is None:
-            if "string" not in types and markers.pattern(tags.key_open).whole.search(raw):
+            if "string" not in types and any(markers.find_all([tags.key_open], raw)):
                 raise Malformed
             return None
         if "array" in types or ("object" not in types and {key for key, _ in children} == {tags.item_key}):

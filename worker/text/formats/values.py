@@ -7,22 +7,25 @@ format's own quote markers.
 
 import json
 import re
-import string
 from contextlib import suppress
+from typing import Any
 
 from ....protocol.errors import RequestError
-from .cursor import Cursor, Ended, Malformed, Reading, Sink, finish
+from .cursor import ANYTHING, Cursor, Ended, Malformed, Reading, Sink, finish
 from .markers import Markers
 
 MAX_DEPTH = 256  # each level takes up to three of Python's 1,000 stack frames
 
 WORDS = {"True": "true", "False": "false", "None": "null"}
 _SCALAR = re.compile(r"true|false|null|-?(0|[1-9]\d*)(\.\d+)?([eE][+-]?\d+)?", re.ASCII)
-_SCALAR_CHARACTERS = string.ascii_letters + string.digits + "+-."
-_BARE_KEY = re.compile(r"""^[^"'{}\[\](),<\n\ud800-\udfff]{1,256}""")
+_WORD = re.compile("[A-Za-z0-9+.-]*")
+_BARE_KEY = re.compile(r"""[^:="'{}\[\](),<\n\ud800-\udfff]*""")
+_OCTAL, _HEX = re.compile("[0-7]*"), re.compile("[0-9A-Fa-f]*")
 _BRACKETS = {"{": "}", "[": "]", "(": ")"}
 _HEX_DIGITS = {"u": 4, "x": 2, "U": 8}
-_PYTHON_ESCAPES = {"a": r"\u0007", "v": r"\u000b", "\n": ""}
+_ESCAPES = {letter: "\\" + letter for letter in '"\\/bfnrt'} | {"'": "'"}
+_PYTHON_ESCAPES = _ESCAPES | {"a": r"\u0007", "v": r"\u000b", "\n": ""}
+_NO_MARKERS = Markers()
 # Models often write these into strings as they are.
 _UNESCAPED = {code: json.dumps(chr(code))[1:-1] for code in (*range(0x20), ord('"'))}
 
@@ -30,16 +33,16 @@ _UNESCAPED = {code: json.dumps(chr(code))[1:-1] for code in (*range(0x20), ord('
 class ValueReader:
     def __init__(self, cursor: Cursor, quote: str = "", python: bool = False) -> None:
         """`quote` is a marker around strings that have no escapes. `python` allows Python's own strings."""
-        self._cursor, self._quote, self._python = cursor, quote, python
+        self.cursor, self._quote, self._python = cursor, quote, python
         self._quotes = (*filter(None, [quote]), *(('"""', "'''") if python else ()), '"', "'")
         self.objects = 0  # how many it has read
 
     def value(self, sink: Sink, depth: int = 0) -> Reading[None]:
-        cursor = self._cursor
+        cursor = self.cursor
         check_depth(depth)
         found = yield from cursor.accept(*self._quotes, *_BRACKETS, exact=True)
         if found is None:
-            word = yield from cursor.skip(_SCALAR_CHARACTERS)
+            word = yield from cursor.skip(_WORD)
             if not cursor.unread and cursor.cut_off:
                 raise Ended
             if not _SCALAR.fullmatch(word := WORDS.get(word, word)):
@@ -55,13 +58,13 @@ class ValueReader:
 
     def whole_value(self) -> Reading[str]:
         parts: list[str] = []
-        yield from self._cursor.skip()
+        yield from self.cursor.skip()
         yield from self.value(parts.append)
         return "".join(parts)
 
     def items(self, sink: Sink, closer: str, keyed: bool, depth: int = 1) -> Reading[int]:
         """Reads through the closing bracket, which it does not write. Returns the number of items."""
-        cursor, count, comma = self._cursor, 0, ""
+        cursor, count, comma = self.cursor, 0, ""
         self.objects += keyed
         while True:
             space = yield from cursor.skip()
@@ -69,7 +72,7 @@ class ValueReader:
                 sink(space)
                 return count
             if count and not comma:
-                yield from cursor.expect(",", exact=True)
+                yield from cursor.expect(",")
                 comma = space + ","
                 continue
             sink(comma + space)
@@ -81,26 +84,18 @@ class ValueReader:
 
     def key(self) -> Reading[str]:
         """Reads through the colon or equals sign. Returns the key as JSON, with the space after it."""
-        cursor, parts = self._cursor, []
+        cursor, parts = self.cursor, []
         if found := (yield from cursor.accept(*self._quotes, exact=True)):
             yield from self._string(found.text, parts.append)
             parts.append((yield from cursor.skip()))
-            yield from cursor.expect(":", "=", exact=True)
-            return "".join(parts)
-
-        def collect(text: str) -> None:
-            parts.append(text)
-            if excess := _BARE_KEY.sub("", "".join(parts)):
-                cursor.put_back(excess)  # so the failure is at the same place however tokens split the text
-                raise Malformed
-
-        yield from cursor.until((":", "="), collect, exact=True)
-        if not parts:
-            raise Malformed
-        return json.dumps("".join(parts).strip(), ensure_ascii=False)
+        elif word := (yield from cursor.skip(_BARE_KEY, most=256)):
+            parts.append(json.dumps(word.strip(), ensure_ascii=False))
+        if not (parts and (yield from cursor.accept(":", "="))):
+            raise cursor.failure()
+        return "".join(parts)
 
     def _string(self, quote: str, sink: Sink) -> Reading[None]:
-        cursor, plain = self._cursor, self._cursor.markers.plain
+        cursor, plain = self.cursor, self.cursor.markers.plain
         sink('"')
         if quote == self._quote:
             yield from cursor.until((quote,), lambda text: sink(escaped(plain(text))), exact=True)
@@ -114,7 +109,8 @@ class ValueReader:
             if found.text == quote:
                 sink('"')
                 return
-            letter = plain((yield from cursor.characters(1)))
+            if not (letter := plain((yield from cursor.skip(ANYTHING, most=1)))):
+                raise Ended
             escape = yield from self._escape(letter)
             sink(escaped("\\" + letter) if escape is None else escape)
             unknown_escape |= escape is None
@@ -125,21 +121,15 @@ class ValueReader:
 
     def _escape(self, letter: str) -> Reading[str | None]:
         """What follows a backslash, as JSON. None if it is no escape."""
-        if letter in tuple('"\\/bfnrt'):
-            return "\\" + letter
-        if letter == "'":
-            return letter
-        if self._python and letter in _PYTHON_ESCAPES:
-            return _PYTHON_ESCAPES[letter]
-        if self._python and letter in tuple(string.octdigits):
-            digits = letter + (yield from self._cursor.skip(string.octdigits))
-            return escaped(chr(int(digits[:3], 8))) + digits[3:]
+        cursor, escapes = self.cursor, _PYTHON_ESCAPES if self._python else _ESCAPES
+        if self._python and letter in tuple("01234567"):
+            return escaped(chr(int(letter + (yield from cursor.skip(_OCTAL, most=2)), 8)))
         if letter == "u" or (self._python and letter in _HEX_DIGITS):
-            digits = yield from self._cursor.characters(_HEX_DIGITS[letter])
-            if digits.strip(string.hexdigits) or int(digits, 16) > 0x10FFFF:
-                raise Malformed
+            digits = yield from cursor.skip(_HEX, most=_HEX_DIGITS[letter])
+            if len(digits) < _HEX_DIGITS[letter] or int(digits, 16) > 0x10FFFF:
+                raise cursor.failure()
             return "\\u" + digits if letter == "u" else json.dumps(chr(int(digits, 16)))[1:-1]
-        return None
+        return escapes.get(letter)
 
 
 def check_depth(depth: int) -> None:
@@ -152,6 +142,12 @@ def escaped(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)[1:-1]
 
 
+def python_words(schema: dict[str, Any]) -> list[str]:
+    """The booleans and nulls that a schema of one type allows, as Python and many models write them."""
+    values = {"boolean": [True, False], "null": [None]}.get(schema["type"], [])
+    return [repr(value) for value in values if schema.get("const", value) is value]
+
+
 def as_json(text: str, python: bool) -> str | None:
     """The JSON for a text that is one whole value, or None."""
     cursor = Cursor(_NO_MARKERS, text.strip())
@@ -160,6 +156,3 @@ def as_json(text: str, python: bool) -> str | None:
         if not cursor.unread:
             return value
     return None
-
-
-_NO_MARKERS = Markers()

@@ -11,6 +11,7 @@ from ..formats.markers import TAG
 from .router import EndOfReply, Passage, Router
 
 _LONGEST_HEADER = 400
+_BLANKS = re.compile(" *")
 _RECIPIENT = re.compile(r"to=([^\s<\ud800-\udfff]+)")
 
 
@@ -25,11 +26,8 @@ class ChannelReader:
         phase = {Opening.THOUGHT: Channel.REASONING, Opening.ANSWER: Channel.CONTENT}.get(expected.opening)
         while True:
             router.phase = (yield from self._read_header()) if phase is None else phase
-            sink = (
-                router.reasoning
-                if router.phase is Channel.REASONING
-                else Passage(router.content, expected.padding).write
-            )
+            content = Passage(router.content, expected.padding)
+            sink = router.reasoning if router.phase is Channel.REASONING else content.write
             yield from cursor.seek(self._seams, sink)
             router.phase = phase = None
             yield from cursor.accept(self._format.message_end)
@@ -41,7 +39,7 @@ class ChannelReader:
             yield from cursor.skip()
             if not (yield from cursor.peek(format.channel)):
                 raise Ended if cursor.cut_off else EndOfReply  # another role's turn
-        parts = [(yield from cursor.skip(" "))]
+        parts = [(yield from cursor.skip(_BLANKS))]
 
         def collect(text: str) -> None:
             parts.append(text)
@@ -85,7 +83,7 @@ class ChannelReader:
     def _read_arguments(self, name: str) -> Reading[None]:
         cursor, calls = self._cursor, self._format.calls
         assert calls
-        call = OpenCall(calls, cursor, self._router.expectation.tools, self._router, marked=True)
+        call = OpenCall(calls, cursor, self._router.expectation.tools, self._router.call, marked=True)
         call.open(name)
         yield from calls.layout.read(call)
         yield from cursor.skip()

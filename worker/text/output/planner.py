@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ....protocol.errors import RequestError
-from ....protocol.generation import Chat, Generation, Thinking
+from ....protocol.generation import Chat, Generation, Infill, Thinking
 from ..formats.calls import Toolset
 from ..formats.format import Format, Opening, ThoughtMarkers
 from ..formats.markers import Markers
@@ -24,8 +24,7 @@ from .router import Expectation
 
 MAX_WRAP_UP = 2000
 
-_PLAIN = Format()
-_RAW_START = ReplyStart(_PLAIN, {}, Opening.ANSWER)
+_RAW_START = ReplyStart(Format(), {}, Opening.ANSWER)
 _USUAL_THOUGHT = ThoughtMarkers("<think>", "</think>")
 
 
@@ -49,15 +48,12 @@ class Planner:
             for name, token in controls.items()
         }
 
-        ends = vocabulary.ids({*TURN_ENDS, *format.ends}) | declared_ends
-        self._ends = frozenset(end for end in ends if 0 <= end < vocabulary.width) - {
-            *self._marker_tokens.values()
-        }
+        declared = {end for end in declared_ends if 0 <= end < vocabulary.width}
+        self._ends = (vocabulary.ids({*TURN_ENDS, *format.ends}) | declared) - {*self._marker_tokens.values()}
         self._chat_ends = self._ends | vocabulary.ids(format.starts)
-        calls = format.calls
-        self._call_openers = (
-            self._own_token(calls.opener, format.message_texts) if calls and not calls.bare else frozenset()
-        )
+        opener = format.calls.opener if format.calls and not format.calls.bare else ""
+        self._call_openers = self._own_token(opener, format.message_texts)
+        self.can_forbid_calls = bool(self._call_openers)
         table = vocabulary.bytes[: vocabulary.width]
         self._grammars = GrammarCache(
             Compiler(table, vocabulary.control_ids, self._ends, self._call_openers, encoder.exact)
@@ -69,38 +65,16 @@ class Planner:
         }
         self._tables = TokenTables(table)
 
-    @property
-    def can_forbid_calls(self) -> bool:
-        return bool(self._call_openers)
+    def completion(self, generation: Generation, more_ends: frozenset[int] = frozenset()) -> ReplyPlan:
+        """All that follows a raw prompt is content, control tokens too."""
+        plan = self.plan(generation, Chat(()), Rendered("", Opening.ANSWER), budget=None)
+        return replace(plan, markers=Markers(), symbols={}, ends=self._ends | more_ends)
 
-    def completion(
-        self, generation: Generation, more_ends: frozenset[int] = frozenset(), min_indent: int = 0
-    ) -> ReplyPlan:
-        """All that follows a raw prompt is content."""
-        grammar, expectation = None, Expectation(stops=generation.stop, min_indent=min_indent)
-        if generation.constraint:
-            written, grammar = self._grammars.get(_RAW_START, generation.constraint, Chat(()))
-            answer = written.answer
-            assert answer
-            expectation = replace(
-                expectation, constrained=True, padding=answer.padding, checked_answer=answer.checked
-            )
-        return ReplyPlan(
-            self._vocabulary,
-            _PLAIN,
-            Markers(),
-            {},
-            self._ends | more_ends,
-            expectation,
-            generation.sampling,
-            grammar=grammar,
-        )
-
-    def chat(self, generation: Generation, chat: Chat, rendered: Rendered, budget: int | None) -> ReplyPlan:
+    def plan(self, generation: Generation, chat: Chat, rendered: Rendered, budget: int | None) -> ReplyPlan:
         """`budget` is the most tokens that a thought may have."""
         tools = {tool.name: tool.parameters for tool in chat.tools if chat.tool_choice != "none"}
         required = chat.tool_choice == "required"
-        start = self._chat_starts[generation.thinks, rendered.opening]
+        start = self._chat_starts[generation.thinks, rendered.opening] if chat.messages else _RAW_START
         answer = calls = grammar = None
         if needs_grammar(generation):
             written, grammar = self._grammars.get(start, generation.constraint, chat)
@@ -120,14 +94,14 @@ class Planner:
             self._chat_ends,
             Expectation(
                 rendered.opening,
-                Toolset(tools, enforced),
+                Toolset(tools, enforced, calls.checked if calls else {}),
                 allows_parallel_calls(chat),
                 constrained,
                 "" if rendered.prefill.strip() else padding,
                 generation.stop,
-                calls.checked if calls else {},
                 answer.checked if answer else None,
                 rendered.prefill,
+                generation.prompt.min_indent if isinstance(generation.prompt, Infill) else 0,
             ),
             generation.sampling,
             needs_call=required,
@@ -185,9 +159,6 @@ class Planner:
     def _tokens(self, text: str) -> list[int]:
         tokens: list[int] = []
         for part in self._control.split(text):
-            tokens += (
-                [self._marker_tokens[part]]
-                if part in self._marker_tokens
-                else self._encoder.exact(part.encode())
-            )
+            marker = self._marker_tokens.get(part)
+            tokens += self._encoder.exact(part.encode()) if marker is None else [marker]
         return tokens

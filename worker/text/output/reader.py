@@ -1,8 +1,8 @@
 """Reads a reply as its format lays it out: a thought, an answer and calls."""
 
 from ....protocol.events import Channel
-from ..formats.call_parser import CallList, read_calls
-from ..formats.calls import Calls, Toolset
+from ..formats.call_parser import read_calls
+from ..formats.calls import Calls
 from ..formats.cursor import Ended, Reading
 from ..formats.format import Format, Opening
 from ..formats.markers import NAME, TAG, trailing_space
@@ -47,16 +47,9 @@ class Reader:
     def _accept_seam(self) -> Reading[bool]:
         """Consumes a marker that only leads from one passage to the next."""
         cursor, bridge = self._cursor, self._format.bridge
-        if self._thought and (self._has_closed or bridge) and (yield from cursor.accept(self._thought.close)):
-            return True
-        if self._format.sign_off and (yield from cursor.accept(self._format.sign_off)):
-            return True
-        last_tag = self._calls.last_tag if self._calls and self._router.whole_calls else ""
-        if last_tag and (yield from cursor.accept(last_tag)):
-            return True  # the model wrote the marker twice
-        if not bridge:
-            return False
-        if (yield from cursor.accept(bridge)):
+        close = self._thought.close if self._thought and (self._has_closed or bridge) else ""
+        last_tag = self._calls.last_tag if self._calls and self._router.whole_calls else ""  # written twice
+        if (yield from cursor.accept(*filter(None, (close, self._format.sign_off, last_tag, bridge)))):
             return True
         if (yield from cursor.peek(*TAG.findall(bridge)[:1])):
             raise Ended if cursor.cut_off else EndOfReply  # another role's turn
@@ -88,7 +81,10 @@ class Reader:
         try:
             yield from cursor.until((self._thought.close,), calls.write if calls else text.write)
         except Ended:
-            if not (calls and calls.end(unclosed=not cursor.cut_off)):
+            made = calls.end(unclosed=not cursor.cut_off) if calls else []
+            for call in made:
+                router.call(call)
+            if not made:
                 text.flush()
             raise
         if calls:
@@ -162,10 +158,8 @@ class Reader:
     def _read_first_calls(self) -> Reading[str | None]:
         """Reads calls in place of an answer. Returns None after calls, or else the text consumed."""
         cursor, calls = self._cursor, self._calls
-        if not cursor.unread:
-            if self._router.whole_calls:
-                raise Ended
-            return ""
+        if self._router.whole_calls and not cursor.unread:
+            raise Ended  # white space after calls is no answer
         if calls is None:
             return ""
         if self._format.may_name_recipient and (named := (yield from cursor.peek(NAME + calls.opener))):
@@ -177,31 +171,28 @@ class Reader:
             found = yield from cursor.sees_one_of(self._expected.tools.schemas)
         return (yield from self._read_calls()) if found else ""
 
-    def _peek_json_slip(self) -> Reading[Calls | None]:
-        slips = self._format.json_slips
-        self._router.phase, before = Channel.CALL_ARGUMENTS, self._router.phase
-        found = yield from self._cursor.peek(*slips)
-        self._router.phase = before
-        return found and slips[found.text]
+    def _parse_calls(self, calls: Calls, marked: bool) -> Reading[None]:
+        cursor, router, tools = self._cursor, self._router, self._expected.tools
+        if calls.bare and not marked:
+            yield from cursor.accept(calls.separator)
+        if marked or calls.bare:
+            yield from read_calls(calls, cursor, tools, router.call)
+        else:  # without their opener, calls are sent only once they have proved to be calls
+            for call in (yield from read_calls(calls, cursor, tools.without_grammar())):
+                router.call(call)
 
     def _read_calls(self) -> Reading[str | None]:
         """Returns None after calls, or else the text that turned out to be none."""
         cursor, router, calls = self._cursor, self._router, self._calls
         assert calls
         marked = bool(calls.opener and (yield from cursor.peek(calls.opener)))
-        if marked and (slip := (yield from self._peek_json_slip())):
-            calls = slip
-        skipped = ""
-        if calls.bare and not marked and calls.separator.strip():
-            skipped = found.raw if (found := (yield from cursor.accept(calls.separator))) else ""
-        # Without their opener, calls are sent only once they have proved to be calls.
-        sink, tools = router, self._expected.tools
-        if not (marked or calls.bare):
-            sink, tools = CallList(), Toolset(tools.schemas)  # no grammar shaped them: it saw text
-        failed = yield from router.attempt(read_calls(calls, cursor, tools, sink), marked)
+        if marked:
+            before, router.phase = router.phase, Channel.CALL_ARGUMENTS
+            if slip := (yield from cursor.peek(*self._format.json_slips)):
+                calls = self._format.json_slips[slip.text]
+            router.phase = before
+        failed = yield from router.attempt(self._parse_calls(calls, marked), marked)
         if failed is None:
-            if isinstance(sink, CallList):
-                router.replay(sink, escaped_grammar=True)
             return None
         if router.whole_calls and failed.strip() == cursor.markers.spell(calls.opener) and cursor.ended:
             return None  # the model wrote the opener in place of the last call's closer
@@ -211,4 +202,4 @@ class Reader:
             start = seam.end() - len(cursor.markers.spell(calls.opener))
             cursor.put_back(failed[start:])
             failed = failed[:start]
-        return skipped + failed
+        return failed

@@ -3,7 +3,7 @@
 A reply is a function of the tokens and confidences pushed into it, so a replay rebuilds it.
 """
 
-from codecs import utf_8_decode
+from codecs import getincrementaldecoder
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -58,7 +58,7 @@ class Reply:
         self._plan = plan
         self._length = 0
         self._bytes, self._symbols = plan.vocabulary.bytes, plan.symbols
-        self._partial = b""  # the start of a character
+        self._decoder = getincrementaldecoder("utf-8")(errors="replace")
         self._strips_space = plan.strips_first_space
         self._maybe_close = 0  # the last tokens, if they may be the start of a closing tag spelt as text
         self._router = Router(plan.markers, plan.expectation)
@@ -140,7 +140,7 @@ class Reply:
         if closer:
             closer.observe(token, text, confidence, in_thought)
             if router.phase is Channel.REASONING:
-                closer.consider(self._partial, len(router.cursor.unread))
+                closer.consider(self._decoder.getstate()[0], len(router.cursor.unread))
         if self._matcher and self._matcher.complete:
             return self._end(cut_off=False)
         router.pieces = []
@@ -151,25 +151,18 @@ class Reply:
         return [] if self.finish else self._end(cut_off=True)
 
     def _decode(self, token: int) -> str:
-        symbol = self._symbols.get(token)
-        if symbol is not None:
-            self._strips_space = False
-            return self._flush_partial() + symbol
-        data = self._partial + self._bytes[token]
-        text, used = utf_8_decode(data, "replace", False)
-        self._partial = data[used:]
-        if self._strips_space and data:
+        if (symbol := self._symbols.get(token)) is None:
+            text = self._decoder.decode(self._bytes[token])
+        else:
+            text = self._decoder.decode(b"", final=True) + symbol
+        if self._strips_space and self._bytes[token]:
             self._strips_space = False
             return text.removeprefix(" ")
         return text
 
-    def _flush_partial(self) -> str:
-        partial, self._partial = self._partial, b""
-        return partial.decode(errors="replace")
-
     def _end(self, cut_off: bool) -> list[Piece]:
         cursor = self._router.cursor
-        cursor.unread += self._flush_partial()
+        cursor.unread += self._decoder.decode(b"", final=True)
         cursor.ended, cursor.cut_off = True, cut_off
         try:
             next(self._parser, None)

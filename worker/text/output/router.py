@@ -1,13 +1,11 @@
 """The state that a reply's parser writes to: the phase of the reply, and the pieces to send."""
 
 import json
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from ....protocol.events import Channel, Piece
-from ..formats.call_parser import CallList
-from ..formats.calls import Toolset
+from ..formats.calls import OpenCall, Toolset
 from ..formats.cursor import Cursor, Ended, Malformed, Reading, Sink
 from ..formats.format import Opening
 from ..formats.markers import Markers
@@ -27,9 +25,7 @@ class Expectation:
     constrained: bool = False  # a grammar decides the content, so no marker counts inside it
     padding: str = ""  # white space that the grammar allows before its value
     stops: tuple[str, ...] = ()
-    # The schemas that a grammar enforces only in part.
-    checked_tools: Mapping[str, Any] = field(default_factory=dict)
-    checked_answer: Any = None
+    checked_answer: Any = None  # the answer's schema, if a grammar enforces only part of it
     prefill: str = ""
     min_indent: int = 0
 
@@ -73,9 +69,8 @@ class Router:
         self.stops = Stops(expectation.stops, expectation.min_indent)
         self.close_was_forced = False
         self.whole_calls = 0
-        self._name = ""  # of the open call
-        self._held: str | None = None  # its arguments, until it is sent
-        self._answer: list[str] | None = None if expectation.checked_answer is None else []
+        self._open_call: OpenCall | None = None
+        self._answer = [expectation.prefill]  # kept only if it is to be checked
 
     def reasoning(self, text: str) -> None:
         if text := self.cursor.markers.visible(text):
@@ -92,60 +87,37 @@ class Router:
             self._send_content(held)
 
     def check_answer(self) -> None:
-        if self._answer is not None:
-            self._check(
-                "the answer",
-                self.expectation.checked_answer,
-                self.expectation.prefill + "".join(self._answer),
-            )
+        self._check("the answer", self.expectation.checked_answer, "".join(self._answer))
 
-    def open_call(self, name: str) -> None:
-        self._name, self._held = name, ""
+    def call(self, call: OpenCall) -> None:
+        """Takes a call each time that it has grown, or once when it is whole."""
+        self._open_call = None if call.whole else call
         if self.phase is not Channel.REASONING:
             self.phase = Channel.CALL_ARGUMENTS
+        if call.whole:
+            self._check(f"the call of {call.name!r}", call.tools.checked.get(call.name), call.arguments)
+            self._send_call(call)
+            self.pieces.append(Piece(Channel.CALL_END, ""))
+            self.whole_calls += 1
+            self.cursor.record()  # a later failure gives back only the text after this call
+            if not self.expectation.parallel_calls:
+                raise EndOfReply
+        elif call.parts_sent or len(call.arguments) >= HELD_ARGUMENTS:
+            self._send_call(call)
 
-    def arguments(self, text: str) -> None:
-        if self._held is None:
-            self._send_arguments(text)
-        else:
-            self._held += text
-            if len(self._held) >= HELD_ARGUMENTS:
-                self._send_held_call()
-
-    def end_call(self, arguments: str) -> None:
-        if (schema := self.expectation.checked_tools.get(self._name)) is not None:
-            self._check(f"the call of {self._name!r}", schema, arguments)
-        self._send_held_call()
-        self._send_arguments("}")
-        self.pieces.append(Piece(Channel.CALL_END, ""))
-        self.whole_calls += 1
-        self._name = ""
-        self.cursor.record()
-        if not self.expectation.parallel_calls:
-            raise EndOfReply
-
-    def replay(self, calls: CallList, escaped_grammar: bool = False) -> None:
-        tools = self.expectation.tools
-        for name, arguments in calls.calls:
-            if escaped_grammar and name in tools.enforced and name not in self.expectation.checked_tools:
-                self._check(f"the call of {name!r}", tools.schemas[name], arguments)
-            self.open_call(name)
-            self.arguments(arguments[:-1])
-            self.end_call(arguments)
-
-    def attempt(self, parser: Reading[None], marked: bool) -> Reading[str | None]:
+    def attempt(self, parser: Reading[object], marked: bool) -> Reading[str | None]:
         """Runs a parser of calls. Returns the text that turned out to be no call, if there is any."""
         before, self.phase = self.phase, Channel.CALL_ARGUMENTS if marked else self.phase
         self.cursor.record()
         try:
             yield from parser
         except (Malformed, Ended) as error:
-            if isinstance(error, Ended) and self.cursor.cut_off and (marked or self._name):
+            if isinstance(error, Ended) and self.cursor.cut_off and (marked or self._open_call):
                 self.phase = Channel.CALL_ARGUMENTS
-                if self._name:
-                    self._send_held_call()
+                if self._open_call:
+                    self._send_call(self._open_call)
                 raise  # the token limit cut the call off, which the finish reason reports
-            self.phase, self._name = before, ""
+            self.phase, self._open_call = before, None
             return self.cursor.recorded()
         self.cursor.recorded()
         self.phase = None
@@ -153,20 +125,20 @@ class Router:
 
     def _send_content(self, text: str) -> None:
         self.pieces.append(Piece(Channel.CONTENT, text))
-        if self._answer is not None:
+        if self.expectation.checked_answer is not None:
             self._answer.append(text)
 
-    def _send_held_call(self) -> None:
-        if self._held is not None:
+    def _send_call(self, call: OpenCall) -> None:
+        if not call.parts_sent:
             self.flush_content()
-            self.pieces += Piece(Channel.CALL_NAME, self._name), Piece(Channel.CALL_ARGUMENTS, self._held)
-            self._held = None
-
-    def _send_arguments(self, text: str) -> None:
+            self.pieces.append(Piece(Channel.CALL_NAME, call.name))
+        text, call.parts_sent = "".join(call.parts[call.parts_sent :]), len(call.parts)
         if self.pieces and self.pieces[-1].channel is Channel.CALL_ARGUMENTS:
             self.pieces[-1].text += text
-        else:
+        elif text:
             self.pieces.append(Piece(Channel.CALL_ARGUMENTS, text))
 
     def _check(self, subject: str, schema: Any, value: str) -> None:
-        self.pieces.append(Piece(Channel.CHECK, json.dumps([subject, schema, value])))
+        """Asks the daemon to validate a value against its schema, if it has one."""
+        if schema is not None:
+            self.pieces.append(Piece(Channel.CHECK, json.dumps([subject, schema, value])))

@@ -2,9 +2,9 @@
 
 from contextlib import suppress
 
-from ..formats.call_parser import CallList, read_calls
-from ..formats.calls import Calls
-from ..formats.cursor import Cursor, Ended, Malformed, Reading
+from ..formats.call_parser import read_calls
+from ..formats.calls import Calls, OpenCall
+from ..formats.cursor import Cursor, Ended, Malformed, Reading, finish
 from .router import Passage, Router
 
 
@@ -14,31 +14,29 @@ class ThoughtCalls:
     def __init__(self, router: Router, calls: Calls, reasoning: Passage) -> None:
         self._router, self._calls, self._reasoning = router, calls, reasoning
         self._cursor = Cursor(router.cursor.markers)
-        self._held = CallList()
         self._parser = self._read()
 
     def write(self, text: str) -> None:
         self._cursor.unread += text
         next(self._parser)
 
-    def end(self, unclosed: bool) -> bool:
-        """Returns whether the thought ended in calls, which have then gone to the router."""
+    def end(self, unclosed: bool) -> list[OpenCall]:
+        """Returns the calls in which the thought ended, if it did."""
         self._cursor.ended, self._cursor.cut_off = True, not unclosed
         with suppress(Ended):
-            next(self._parser, None)
-        self._router.replay(self._held)
-        return bool(self._held.calls)
+            return finish(self._parser)
+        return []
 
-    def _read(self) -> Reading[None]:
+    def _read(self) -> Reading[list[OpenCall]]:
         cursor, calls = self._cursor, self._calls
         while True:
             yield from cursor.seek((calls.opener,), self._reasoning.write)
             cursor.record()
+            held: list[OpenCall] = []
             with suppress(Malformed, Ended):
                 while (yield from cursor.peek(calls.opener)):
-                    yield from read_calls(calls, cursor, self._router.expectation.tools, self._held)
+                    held += yield from read_calls(calls, cursor, self._router.expectation.tools)
                     yield from cursor.skip()
                     if cursor.at_end_of_turn:
-                        return
-            self._held.calls.clear()
+                        return held
             self._reasoning.write(cursor.recorded())

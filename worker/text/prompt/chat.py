@@ -1,11 +1,8 @@
 """Renders a conversation, and says where in a reply the prompt leaves off."""
 
-import dataclasses
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
 
 from msgspec.structs import replace
 
@@ -14,18 +11,16 @@ from ....protocol.generation import Chat, Image, Message, Thinking
 from ..formats.common import COMMON_CALLS, describe_tools
 from ..formats.format import Format, Opening
 from ..formats.markers import SLOT
-from .abilities import probe
-from .entries import Entries, Entry, Shapes
+from .abilities import Abilities
+from .entries import Entries, Entry, ShapedTemplate
 from .escape import END_OF_PREFILL, REMARK, Escaper
 from .history import RAW_CLOSE, fit, split_raw_reply
-from .template import Template
-from .thinking import ThinkingControls
+from .thinking import QUESTION, ThinkingControls
 
 MAX_MESSAGES = 10_000  # some templates take time in the square of their number
 
 _RESERVED = ("messages", "tools", "add_generation_prompt")
 _REMARK = re.compile(REMARK.format(r"(\d+)"))
-_QUESTION = Message("user", "Hi")
 _DEFAULT_SYSTEM = Message("system", "You are a helpful assistant.")
 
 
@@ -37,17 +32,13 @@ class Rendered:
 
 
 class ChatRenderer:
-    def __init__(self, template: Template, shapes: Shapes, format: Format, escaper: Escaper) -> None:
-        self._template, self._format, self._escaper = template, format, escaper
-        self._entries = Entries(shapes, escaper)
-        self._sample = partial(self._entries.sample, template)
-        self.abilities = probe(self._sample)
-        if format.calls is COMMON_CALLS:  # the model must not also see what the template writes for calls
-            self.abilities = dataclasses.replace(self.abilities, calls=False, results=False)
-        self.controls = ThinkingControls(
-            template, format, lambda variables: self._sample([_QUESTION], (), variables)
-        )
-        self._request_to_think = self._find_request_to_think()
+    def __init__(self, shaped: ShapedTemplate, format: Format, escaper: Escaper) -> None:
+        self._template, self._format, self._escaper = shaped.template, format, escaper
+        self._entries = Entries(shaped, escaper)
+        # A model that is taught the common format must not also see what the template writes for calls.
+        self.abilities = Abilities(shaped, use_its_calls=format.calls is not COMMON_CALLS)
+        self.controls = ThinkingControls(shaped, format)
+        self._request_to_think = self._find_request_to_think(shaped)
 
     def render(self, chat: Chat, thinking: Thinking) -> Rendered:
         messages = list(chat.messages)
@@ -74,7 +65,9 @@ class ChatRenderer:
         return Rendered(turn.text + opener + self._escaper.text(last.reasoning), Opening.THOUGHT)
 
     def preamble(self, chat: Chat, thinking: Thinking) -> str:
-        """A prompt that starts like every other with this system prompt and these tools."""
+        """A prompt that starts like every other with this system prompt and these tools, if it has any."""
+        if not chat.tools and chat.messages[0].role != "system":
+            return ""
         lead = next((at for at, message in enumerate(chat.messages) if message.role != "system"), None)
         return self._text(chat, thinking, [*chat.messages[:lead], Message("user", "\ufffd")])
 
@@ -104,12 +97,11 @@ class ChatRenderer:
             tools = self._entries.tools(())
         if thinking.enabled and self._request_to_think and messages[0].role == "system":
             _prepend(entries[0], self._request_to_think)
+        if reserved := [name for name in _RESERVED if name in chat.template_kwargs]:
+            raise RequestError(f"chat_template_kwargs cannot set {reserved[0]!r}")
+        variables = self.controls.variables(thinking) | self._escaper.data(chat.template_kwargs)
         text = self._template.render(
-            entries,
-            tools,
-            self._variables(chat, thinking),
-            add_generation_prompt=not continued,
-            date=chat.date,
+            entries, tools, variables, add_generation_prompt=not continued, date=chat.date
         )
         return self._with_remarks(text, remarks) if remarks else text
 
@@ -164,20 +156,13 @@ class ChatRenderer:
             parts.append(text)
         return "".join(parts)
 
-    def _variables(self, chat: Chat, thinking: Thinking) -> dict[str, Any]:
-        for name in _RESERVED:
-            if name in chat.template_kwargs:
-                raise RequestError(f"chat_template_kwargs cannot set {name!r}")
-        return self.controls.variables(thinking) | self._escaper.data(chat.template_kwargs)
-
-    def _find_request_to_think(self) -> str:
+    def _find_request_to_think(self, shaped: ShapedTemplate) -> str:
         """A default system prompt that asks for thinking, as Ministral's does. A caller's own replaces it."""
         thought = self._format.thought
         if thought is None or self.controls.has_switch:
             return ""
-        usual = self._sample([_QUESTION]) or ""
-        own = self._sample([Message("system", "\ufffd"), _QUESTION]) or ""
-        start, found, end = own.partition("\ufffd")
+        usual = shaped.sample([QUESTION])
+        start, found, end = shaped.sample([Message("system", "\ufffd"), QUESTION]).partition("\ufffd")
         if not found or not (usual.startswith(start) and usual.endswith(end)):
             return ""
         default = usual.removeprefix(start).removesuffix(end)

@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerFast
 
 from ....protocol.checkpoint import read_json
 from ....protocol.model_config import needs_mlx_vlm
-from .frame import add_declared_frame, frame
+from .frame import settle_frame
 from .supplied import deepseek_v4_template, with_generation_prompt
 
 _JSON_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "vocab.json")
@@ -28,14 +28,13 @@ class TextFiles:
 
 def read_text_files(folder: Path, trust_remote_code: bool = False) -> TextFiles:
     try:
-        loaded, tokenizer = _load_tokenizer(folder, trust_remote_code)
+        settings = read_json(folder / "tokenizer_config.json")
+        loaded, tokenizer = _load_tokenizer(folder, "auto_map" in settings, trust_remote_code)
     except Exception as error:  # `tokenizers` raises plain `Exception`, and names no file
         raise ValueError(f"the tokenizer in {_file_at_fault(folder)} cannot be loaded: {error}") from error
     tokenizer.no_padding()
     tokenizer.no_truncation()
-    add_declared_frame(
-        tokenizer, read_json(folder / "tokenizer_config.json"), loaded.bos_token_id, loaded.eos_token_id
-    )
+    opening = settle_frame(tokenizer, settings, loaded.bos_token_id, loaded.eos_token_id)
 
     templates = loaded.chat_template or read_json(folder / "chat_template.json").get("chat_template") or {}
     if isinstance(templates, str):
@@ -53,22 +52,12 @@ def read_text_files(folder: Path, trust_remote_code: bool = False) -> TextFiles:
         {name: with_generation_prompt(source.removeprefix("\ufeff")) for name, source in templates.items()},
         dict(loaded.special_tokens_map) or _tokens_in_config(config, tokenizer),
         frozenset(token for token in ends if isinstance(token, int)),
-        frame(tokenizer)[0],
+        opening,
     )
 
 
-def decoder_steps(tokenizer: Tokenizer) -> set[str]:
-    """The kinds of step by which the tokenizer decodes, such as "ByteLevel" or "ByteFallback"."""
-    return _steps(tokenizer.decoder and json.loads(tokenizer.decoder.__getstate__()))
-
-
-def _steps(decoder: dict[str, Any] | None) -> set[str]:
-    return {decoder["type"]}.union(*map(_steps, decoder.get("decoders", ()))) if decoder else set()
-
-
-def _load_tokenizer(folder: Path, trust_remote_code: bool) -> tuple[Any, Tokenizer]:
+def _load_tokenizer(folder: Path, has_own_code: bool, trust_remote_code: bool) -> tuple[Any, Tokenizer]:
     """transformers' tokenizer, which knows the templates and named tokens, and the one that encodes."""
-    has_own_code = "auto_map" in read_json(folder / "tokenizer_config.json")
     if (folder / "tokenizer.json").exists() and not (has_own_code and trust_remote_code):
         # AutoTokenizer would keep only the file's vocabulary, and take the rules for splitting text from the
         # declared class. Many models declare a class whose rules they were not trained with.

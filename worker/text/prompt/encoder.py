@@ -90,28 +90,25 @@ class PromptEncoder:
                 return tokens
         return self._vocabulary.spell(data)
 
-    def refuse_oversized(self, text: str, context: int) -> None:
-        """Counts a suspiciously long text slice by slice, and stops once it is surely over the context."""
-        if len(text) < max(6 * context, 4 * WINDOW):
-            return
-        for end, count in self._running_counts(text):
-            if count > 1.05 * context + 64:  # slicing adds a few tokens
-                raise context_overflow(count * len(text) // end, context)
+    def refuse_oversized(self, text: str, context: int | None) -> None:
+        """Refuses a suspiciously long text without tokenizing all of it."""
+        if context and len(text) >= max(6 * context, 4 * WINDOW) and (excess := self._excess(text, context)):
+            end, count = excess
+            raise context_overflow(count * len(text) // end, context)
 
     def head(self, text: str, tokens: int) -> str:
         """A start of the text that has over this many tokens, or all of it."""
-        return next(
-            (text[:end] for end, count in self._running_counts(text) if count > 1.05 * tokens + 64), text
-        )
+        return text[: excess[0]] if (excess := self._excess(text, tokens)) else text
 
-    def _running_counts(self, text: str) -> Iterator[tuple[int, int]]:
-        """Ever longer starts of the text: the length of each, and about how many tokens it has."""
+    def _excess(self, text: str, limit: int) -> tuple[int, int] | None:
+        """The characters and tokens in a start of the text that is surely over the limit."""
         count = 0
         for start in range(0, len(text), WINDOW):
-            raise_if_cancelled()
             piece = text[start : start + WINDOW]
-            count += len(self._tokenizer.encode_batch_fast([piece], add_special_tokens=False)[0])
-            yield start + len(piece), count
+            count += sum(map(len, token_runs(self._tokenizer, piece)))
+            if count > 1.05 * limit + 64:  # slicing adds a few tokens
+                return start + len(piece), count
+        return None
 
     def _segments(self, text: str) -> Iterator[str]:
         start = 0

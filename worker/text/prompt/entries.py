@@ -14,7 +14,6 @@ from ....protocol.lru_cache import LruCache
 from .escape import Escaper
 from .plain_schema import plain_schema
 from .template import Template
-from .thinking import usual_switches
 
 Entry = dict[str, Any]
 
@@ -23,13 +22,18 @@ _NO_ESCAPES = Escaper(())
 _REMEMBERED_TOOL_BYTES = 8 << 20
 
 
-@dataclass(frozen=True)
-class Shapes:
-    """Where templates differ in what they take."""
+def usual_switches(on: bool) -> dict[str, Any]:
+    return {"enable_thinking": on, "thinking": on}
 
+
+@dataclass(frozen=True)
+class ShapedTemplate:
+    """A chat template, with the shapes in which it takes a conversation."""
+
+    template: Template
     reasoning_fields: tuple[str, ...] = _USUAL_FIELDS
     reasoning_as_part: bool = False
-    empty_content: Literal["text", "part"] = "text"
+    empty_as_part: bool = False  # it fails on an answer that is an empty string
     content_beside_calls: Literal["", None] = ""
     arguments: Literal["object", "text"] = "object"
     ids: Literal["given", "short", "named"] = "given"
@@ -40,9 +44,25 @@ class Shapes:
     image_roles: tuple[str, ...] = ()
     image_text: str = ""
 
+    def sample(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Tool] = (),
+        variables: dict[str, Any] | None = None,
+        prompt: bool = True,
+    ) -> str:
+        """Renders a conversation to learn what the template does. Empty if it fails."""
+        entries = Entries(self)
+        try:
+            return self.template.render(
+                entries.messages(messages), entries.tools(tools), variables, add_generation_prompt=prompt
+            )
+        except RequestError:
+            return ""
+
 
 class Entries:
-    def __init__(self, shapes: Shapes, escaper: Escaper = _NO_ESCAPES) -> None:
+    def __init__(self, shapes: ShapedTemplate, escaper: Escaper = _NO_ESCAPES) -> None:
         self._shapes, self._escaper = shapes, escaper
         self._tools: LruCache[bytes, bytes] = LruCache(_REMEMBERED_TOOL_BYTES)
 
@@ -67,22 +87,6 @@ class Entries:
             self._tools.put(given, entries, len(given) + len(entries))
         return msgspec.msgpack.decode(entries)
 
-    def sample(
-        self,
-        template: Template,
-        messages: Sequence[Message],
-        tools: Sequence[Tool] = (),
-        variables: dict[str, Any] | None = None,
-        prompt: bool = True,
-    ) -> str | None:
-        """Renders a conversation to learn what the template does. None if it fails."""
-        try:
-            return template.render(
-                self.messages(messages), self.tools(tools), variables, add_generation_prompt=prompt
-            )
-        except RequestError:
-            return None
-
     def arguments(self, call: ToolCall) -> dict[str, Any]:
         try:
             arguments = msgspec.json.decode(call.arguments.strip() or "{}", type=dict)
@@ -100,9 +104,8 @@ class Entries:
             entry["tool_calls"] = [self._call(call, ids[call.id]) for call in message.tool_calls]
             entry["content"] = entry["content"] or shapes.content_beside_calls
         if message.tool_call_id is not None:
-            entry["tool_call_id"] = ids.get(message.tool_call_id) or self._id(
-                ToolCall(message.tool_call_id, "", ""), 0
-            )
+            lone = ToolCall(message.tool_call_id, "", "")
+            entry["tool_call_id"] = ids.get(lone.id) or self._id(lone, 0)
         if message.name:
             entry["name"] = escape(message.name)
         parts = [{"type": "text", "text": entry["content"] or ""}]
@@ -114,7 +117,7 @@ class Entries:
         elif message.reasoning and shapes.reasoning_as_part:
             entry["content"] = [{"type": "thinking", "thinking": escape(message.reasoning)}, *parts]
         elif shapes.text_as_part or (
-            message.role == "assistant" and not message.content and shapes.empty_content == "part"
+            message.role == "assistant" and not message.content and shapes.empty_as_part
         ):
             entry["content"] = parts
         return entry
@@ -141,14 +144,10 @@ class Entries:
         return self._escaper.text(call.id)
 
     def _function(self, tool: Tool) -> Entry:
-        if self._shapes.plain_schemas:
-            return {
-                "name": tool.name,
-                "description": tool.description,
-                "parameters": plain_schema(tool.parameters),
-            }
-        described = {"description": tool.description} if tool.description else {}
-        return {"name": tool.name, **described, "parameters": tool.parameters}
+        by_hand = self._shapes.plain_schemas
+        described = {"description": tool.description} if tool.description or by_hand else {}
+        parameters = plain_schema(tool.parameters) if by_hand else tool.parameters
+        return {"name": tool.name, **described, "parameters": parameters}
 
 
 class ImageMarkup:
@@ -160,17 +159,17 @@ class ImageMarkup:
     frame: ClassVar[str] = "{}"  # what a template puts around the placeholder
 
 
-def find_shapes(template: Template, vision: ImageMarkup | None = None) -> Shapes:
+def find_shapes(template: Template, vision: ImageMarkup | None = None) -> ShapedTemplate:
     """Changes one thing at a time, and keeps the first shape in which the template shows a sample."""
-    shapes = Shapes()
+    shapes = ShapedTemplate(template)
     user = Message("user", "zquser")
     field = {"type": "object", "properties": {"zqfield": {"type": "string", "description": "A field."}}}
     tools = (Tool("zqtool", "A tool.", field | {"required": []}),)
 
-    def render(shapes: Shapes, messages: Sequence[Message], tools: Sequence[Tool] = tools) -> str:
-        return Entries(shapes).sample(template, messages, tools, usual_switches(True), prompt=False) or ""
+    def render(shapes: ShapedTemplate, messages: Sequence[Message], tools: Sequence[Tool] = tools) -> str:
+        return shapes.sample(messages, tools, usual_switches(True), prompt=False)
 
-    def settle(works: Callable[[Shapes], object], *changes: dict[str, Any]) -> None:
+    def settle(works: Callable[[ShapedTemplate], object], *changes: dict[str, Any]) -> None:
         nonlocal shapes
         shapes = next(filter(works, (replace(shapes, **change) for change in ({}, *changes))), shapes)
 
@@ -182,11 +181,11 @@ def find_shapes(template: Template, vision: ImageMarkup | None = None) -> Shapes
             Message("tool", "zqresult", tool_call_id=call_id),
         ]
 
-    def shows_call(shapes: Shapes) -> bool:
+    def shows_call(shapes: ShapedTemplate) -> bool:
         text = render(shapes, loop("zqid0000a"))
         return "zqvalue" in text and "{'zqkey'" not in text
 
-    def shows_thought(shapes: Shapes) -> bool:
+    def shows_thought(shapes: ShapedTemplate) -> bool:
         texts = (
             render(shapes, [user, Message("assistant", "Yes.", "zqthought")]),
             render(shapes, loop("zqid0000a", "zqthought")),
@@ -195,14 +194,14 @@ def find_shapes(template: Template, vision: ImageMarkup | None = None) -> Shapes
             "zqthought" in text and not any(f"{mark}zqthought" in text for mark in "'\"") for text in texts
         )
 
-    def names_call(shapes: Shapes) -> bool:
+    def names_call(shapes: ShapedTemplate) -> bool:
         """Kimi's id holds the tool's name. A result must quote that id, and not the client's."""
         text = render(shapes, loop("call_zq_long_id"))
         return "zqcalled" in text and (shapes.ids == "named" or "functions.zqcalled:0" not in text)
 
     settle(lambda shapes: render(shapes, [user], ()), {"no_tools": ()})
     settle(lambda shapes: "zquser" in render(shapes, [user], ()), {"text_as_part": True})
-    settle(lambda shapes: render(shapes, [user, Message("assistant"), user]), {"empty_content": "part"})
+    settle(lambda shapes: render(shapes, [user, Message("assistant"), user]), {"empty_as_part": True})
     as_text, no_content = {"arguments": "text"}, {"content_beside_calls": None}
     settle(shows_call, as_text, no_content, as_text | no_content)
     settle(names_call, {"ids": "short"}, {"ids": "named"})

@@ -6,35 +6,26 @@ from tokenizers import Tokenizer
 from tokenizers.processors import TemplateProcessing
 
 
-def frame(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
-    """What the tokenizer puts before a text, and after it."""
+def settle_frame(tokenizer: Tokenizer, config: dict[str, Any], bos: int | None, eos: int | None) -> list[int]:
+    """Honours `add_bos_token` and `add_eos_token`, and returns the tokens that then go before a text.
+
+    They count on a side where `tokenizer.json` puts nothing. transformers 4 read them so, and models were
+    trained that way. Version 5 ignores both.
+    """
     framed = tokenizer.encode("a")
     text_at = [at for at, sequence in enumerate(framed.sequence_ids) if sequence is not None] or [0]
-    return framed.ids[: text_at[0]], framed.ids[text_at[-1] + 1 :]
-
-
-def add_declared_frame(
-    tokenizer: Tokenizer, config: dict[str, Any], bos: int | None, eos: int | None
-) -> None:
-    """Honours `add_bos_token` and `add_eos_token`, on a side where `tokenizer.json` puts nothing.
-
-    transformers 4 did, so models were trained that way. Version 5 ignores both.
-    """
-
-    def declared(flag: str, token: int | None) -> list[int]:
-        return [token] if config.get(flag) and token is not None else []
-
-    before, after = frame(tokenizer)
-    sides = {
-        "before": before or declared("add_bos_token", bos),
-        "after": after or declared("add_eos_token", eos),
-    }
-    if (sides["before"], sides["after"]) != (before, after):
+    own = before, after = framed.ids[: text_at[0]], framed.ids[text_at[-1] + 1 :]
+    if not before and config.get("add_bos_token") and bos is not None:
+        before = [bos]
+    if not after and config.get("add_eos_token") and eos is not None:
+        after = [eos]
+    if (before, after) != own:
         tokenizer.post_processor = TemplateProcessing(
             single="before $A after",
             pair="before $A after before:1 $B:1 after:1",
             special_tokens=[
                 {"id": side, "ids": ids, "tokens": [tokenizer.id_to_token(token) for token in ids]}
-                for side, ids in sides.items()
+                for side, ids in (("before", before), ("after", after))
             ],
         )
+    return before

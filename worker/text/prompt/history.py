@@ -11,7 +11,7 @@ from itertools import groupby
 from msgspec.structs import replace
 
 from ....protocol.generation import Message
-from .abilities import Supported
+from .abilities import Abilities
 
 RAW_OPEN, RAW_CLOSE = "<think>", "</think>"
 # Follows results in a user's turn. Without a question, SmolLM2-135M repeated its call after four of five.
@@ -26,7 +26,7 @@ def split_raw_reply(message: Message) -> Message:
     return replace(message, content=content.lstrip("\n"), reasoning=message.reasoning or thought.strip("\n"))
 
 
-def fit(messages: Sequence[Message], abilities: Supported, has_tools: bool) -> list[Message]:
+def fit(messages: Sequence[Message], abilities: Abilities, has_tools: bool) -> list[Message]:
     paired = list(_pair_results(messages, abilities))
     has_tool_role = abilities.calls or abilities.results
     if not has_tool_role:
@@ -49,7 +49,7 @@ def _as_user(result: Message) -> Message:
     return Message("user").with_parts([f"{tool} returned:\n", *result.parts()], "")
 
 
-def _place_system_messages(messages: list[Message], abilities: Supported, has_tools: bool) -> list[Message]:
+def _place_system_messages(messages: list[Message], abilities: Abilities, has_tools: bool) -> list[Message]:
     lead = next((at for at, message in enumerate(messages) if message.role != "system"), len(messages))
     head = messages[:lead]
     if head and (has_tools or not abilities.late_system):
@@ -70,26 +70,23 @@ def _place_system_messages(messages: list[Message], abilities: Supported, has_to
     return head + [_joined(group) for group in groups]
 
 
-def _pair_results(messages: Sequence[Message], abilities: Supported) -> Iterator[Message]:
+def _pair_results(messages: Sequence[Message], abilities: Abilities) -> Iterator[Message]:
     """Puts results in the order of their calls, since most templates match them by position."""
     # Several templates look for a user's message, and fail if there is none.
     holds_lone_result = abilities.result_without_call and any(message.role == "user" for message in messages)
-    at = 0
-    while at < len(messages):
-        message = messages[at]
-        at += 1
-        if message.role == "tool" and abilities.calls and not holds_lone_result:
-            message = _as_user(message)
-        if not message.tool_calls:
-            yield message
-            continue
-        start = at
-        while at < len(messages) and messages[at].role in ("tool", "system"):
-            at += 1
-        results = [other for other in messages[start:at] if other.role == "tool"]
+    groups: list[list[Message]] = []  # a message, with the results and system messages that follow its calls
+    for message in messages:
+        if groups and groups[-1][0].tool_calls and message.role in ("tool", "system"):
+            groups[-1].append(message)
+        elif message.role == "tool" and abilities.calls and not holds_lone_result:
+            groups.append([_as_user(message)])
+        else:
+            groups.append([message])
+    for message, *others in groups:
+        results = [other for other in others if other.role == "tool"]
         yield from _exchange(message, results, abilities.parallel_calls or not abilities.calls)
         # Nothing may come between a call and its results.
-        yield from (other for other in messages[start:at] if other.role == "system")
+        yield from (other for other in others if other.role == "system")
 
 
 def _exchange(message: Message, results: list[Message], parallel: bool) -> Iterator[Message]:
@@ -105,7 +102,7 @@ def _exchange(message: Message, results: list[Message], parallel: bool) -> Itera
             replace(result, tool_call_id=calls[place].id, name=result.name or calls[place].name)
         )
 
-    if parallel:
+    if parallel or not calls:
         yield message
     for place, call in enumerate(calls):
         if not parallel:
@@ -132,16 +129,9 @@ def _alternate(messages: list[Message], has_tool_role: bool) -> list[Message]:
 def _joined(messages: list[Message]) -> Message:
     if len(messages) == 1:
         return messages[0]
-    texts, images, length = [], [], 0
-    for message in messages:
-        if message.content or message.images:
-            images += [replace(image, at=length + image.at) for image in message.images]
-            texts.append(message.content)
-            length += len(message.content) + 2
+    parts = [part for message in messages if message.parts() for part in ("\n\n", *message.parts())]
     return replace(
-        messages[0],
-        content="\n\n".join(texts),
-        images=tuple(images),
+        messages[0].with_parts(parts[1:], ""),
         reasoning="\n\n".join(message.reasoning for message in messages if message.reasoning),
         tool_calls=tuple(call for message in messages for call in message.tool_calls),
     )

@@ -19,39 +19,31 @@ _MUTATORS = {*dir(list), *dir(dict)} - {*dir(tuple), *dir(Mapping)}  # such as `
 def shorten_loops(template: nodes.Template) -> None:
     changes_data = any(node.attr in _MUTATORS for node in template.find_all(nodes.Getattr))
     for number, loop in enumerate(list(template.find_all(nodes.For))):
-        match loop:
-            case nodes.For(
-                target=nodes.Name(name=index),
-                iter=nodes.Call(node=nodes.Name(name="range")),
-                body=[nodes.If() as branch],
-                else_=[],
-                test=None,
-                recursive=False,
-            ):
+        branch = loop.body[0] if len(loop.body) == 1 else None
+        if not isinstance(branch, nodes.If) or loop.else_ or loop.test or loop.recursive:
+            continue
+        match loop.target, loop.iter:
+            case nodes.Name(name=index), nodes.Call(node=nodes.Name(name="range")):
                 _break_when_idle(branch, changing={index, "loop"})
-            case nodes.For(
-                target=nodes.Name(name=item),
-                iter=nodes.Getitem(
-                    node=items, arg=nodes.Slice(start=nodes.Expr() as start, stop=None, step=None)
-                ),
-                body=[
-                    nodes.If(
-                        body=[nodes.Assign(target=nodes.NSRef(name=flag), node=nodes.Const())],
-                        elif_=[],
-                        else_=[],
-                    ) as search
-                ],
-                else_=[],
-                test=None,
-                recursive=False,
-            ) if flag != item and not search.find(nodes.Call):  # a call may change something else
+            case nodes.Name(name=item), nodes.Getitem(
+                node=items, arg=nodes.Slice(start=start, stop=None, step=None)
+            ):
+                if not (start and _only_sets_flag(branch, item)):
+                    continue
                 # After one match the search can only set its flag again.
-                search.body.append(nodes.Break(lineno=search.lineno))
-                if not changes_data and all(name.name == item for name in search.find_all(nodes.Name)):
+                branch.body.append(nodes.Break(lineno=branch.lineno))
+                if not changes_data and all(name.name == item for name in branch.find_all(nodes.Name)):
                     arguments = [start, nodes.Const(number), nodes.Name("_searched", "load")]
                     loop.iter = nodes.Filter(
                         items, "unsearched", arguments, [], None, None, lineno=loop.lineno
                     )
+
+
+def _only_sets_flag(search: nodes.If, item: str) -> bool:
+    match search.body, search.elif_, search.else_:
+        case [nodes.Assign(target=nodes.NSRef(name=flag), node=nodes.Const())], [], []:
+            return flag != item and not search.find(nodes.Call)  # a call may change something else
+    return False
 
 
 def _break_when_idle(branch: nodes.If, changing: set[str]) -> None:

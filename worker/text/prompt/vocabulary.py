@@ -1,11 +1,10 @@
 """What each token stands for: its bytes, and whether it is text or a control token."""
 
+import re
 from collections.abc import Collection
 from functools import cached_property
 
 from tokenizers import Tokenizer
-
-from .checkpoint import decoder_steps
 
 # Conversions often do not declare these as end tokens, and the model then runs on into the next turn.
 TURN_ENDS = frozenset(
@@ -106,7 +105,8 @@ def _is_control(text: str, reserved: str) -> bool:
 def _byte_table(tokenizer: Tokenizer, width: int) -> list[bytes]:
     pieces = tokenizer.get_vocab()
     table = [b""] * max(width, max(pieces.values()) + 1)
-    steps = decoder_steps(tokenizer)
+    decoder = tokenizer.decoder.__getstate__().decode() if tokenizer.decoder else ""  # as JSON
+    steps = set(re.findall(r'"type":"(\w+)"', decoder))
     if "ByteLevel" in steps:
         alphabet = _byte_level_alphabet()
         added = tokenizer.get_added_tokens_decoder()

@@ -13,7 +13,7 @@ from mlxd.protocol.errors import RequestError
 from mlxd.protocol.generation import Chat, Message, Tool
 from mlxd.worker.runtime.background import Lane, lane_for
 from mlxd.worker.text.prompt import template as rendering
-from mlxd.worker.text.prompt.entries import Entries, Shapes
+from mlxd.worker.text.prompt.entries import Entries, ShapedTemplate
 from mlxd.worker.text.prompt.template import Template
 
 MESSAGES = [{"role": role, "last": role == "user"} for role in ("user", "assistant", "tool", "user", "tool")]
@@ -142,6 +142,6 @@ def test_the_sandbox_still_hides_internals():
 
 def test_a_template_that_changes_its_tools_changes_no_later_prompt():
     source = "{% for tool in tools or [] %}{{ tool.pop('function') }}{% endfor %}"
-    entries, tools = Entries(Shapes()), (Tool("first"),)
+    entries, tools = Entries(ShapedTemplate(Template(source, {}))), (Tool("first"),)
     first, second = (Template(source, {}).render([], entries.tools(tools)) for _ in range(2))
     assert first == second == "{'name': 'first', 'parameters': {}}"

@@ -7,11 +7,11 @@ from ..format import Format
 from ..harmony import ChannelFormat
 from .calls import find_calls, reads_back
 from .declared import declared_calls, with_optional_opener
-from .samples import Render, Samples
+from .samples import ARGUMENTS, NAMES, TOOLS, VALUES, Samples
 from .thoughts import find_message_format
 from .turns import find_turn_tokens
 
-__all__ = ["Render", "Samples", "derive"]
+__all__ = ["Samples", "derive"]
 
 
 def derive(samples: Samples) -> Format:
@@ -23,11 +23,11 @@ def derive(samples: Samples) -> Format:
     cause = ""  # why the template cannot offer tools
     if calls and not reads_back(samples, format, call_ends):
         calls, cause = None, "the calls that its chat template writes cannot be read back"
-    elif not calls and samples.shows_calls:
+    elif not calls and VALUES[0] in samples.calls(ARGUMENTS):
         cause = "its chat template writes calls in an unknown layout"
     elif not (calls := calls or declared_calls(samples)):
         cause = "its chat template shows no way to write a call"
-    if not samples.shows_tools:
+    if NAMES[0] not in samples.whole_prompt(tools=TOOLS):
         cause = "its chat template ignores them"
         # A distilled model inherits its teacher's template. Only a token shows that it learnt the format.
         calls = calls if calls and calls.opener in samples.tokens else None

@@ -6,16 +6,16 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from ..call_parser import CallList, read_calls
-from ..calls import Calls, Toolset
+from ..call_parser import read_calls
+from ..calls import Calls, OpenCall, Toolset
 from ..cursor import Cursor, Ended, Malformed, finish
 from ..format import Format
 from ..markers import ID, NAME, SLOT, TAG, Markers, leading_space, trailing_space
 from .layouts import find_layout
-from .samples import ANSWER, IDS, KEYS, NAMES, TOOLS, VALUES, Samples, after, tools_for
+from .samples import ANSWER, ARGUMENTS, IDS, KEYS, NAMES, TOOLS, VALUES, Samples, after, tools_for
 
-_ARGUMENTS = ({KEYS[0]: VALUES[0]}, {KEYS[0]: VALUES[1]})
-_EVERY_TYPE = dict(zip(KEYS, ("Two words", 12, True, ["x", "y"], {"zqinner": "3"}), strict=True))
+_VALUES = ("Two words", 12, True, ["x", "y"], {"zqinner": "3"})
+_EVERY_TYPE: dict[str, Any] = dict(zip(KEYS, _VALUES, strict=True))
 _PUNCTUATION = ' \t\r\n[{("`'
 
 
@@ -23,15 +23,16 @@ def find_calls(samples: Samples, format: Format) -> tuple[Calls | None, str]:
     """Also returns what the template writes after the calls to end the turn."""
 
     def written(*arguments: dict[str, Any]) -> str:
-        return _with_slots(_calls_text(samples, format, *arguments))
+        text = _calls_text(samples, format, *arguments)
+        return re.sub("|".join(IDS), ID, re.sub("|".join(NAMES), NAME, text))
 
-    if not samples.shows_calls or not (found := find_layout(samples, written)):
+    if VALUES[0] not in written(ARGUMENTS) or not (found := find_layout(samples, written)):
         return None, ""
-    layout, split = found
-    parts = split(written(*_ARGUMENTS), VALUES) if VALUES[1] in written(*_ARGUMENTS) else None
-    if parts:
+    # The text before, between and after the arguments of two calls, or else of one.
+    layout, arguments = found[0], _numbered(found[1])
+    if len(parts := _numbered(written(ARGUMENTS, ARGUMENTS)).split(arguments)) == 3:
         calls, ends = _from_two(samples, Calls(layout), *parts)
-    elif parts := split(written(_ARGUMENTS[0]), VALUES[:1]):
+    elif len(parts := _numbered(written(ARGUMENTS)).split(arguments)) == 2:
         calls, ends = _from_one(samples, Calls(layout), *parts)
     else:
         return None, ""
@@ -53,19 +54,12 @@ def _calls_text(samples: Samples, format: Format, *arguments: dict[str, Any]) ->
     return lead + text[first:].replace(format.sign_off, "")
 
 
-def _with_slots(text: str) -> str:
-    for name, call_id in zip(NAMES, IDS, strict=True):
-        text = text.replace(name, NAME).replace(call_id, ID)
-    return text
-
-
 def _numbered(text: str) -> str:
     """A call's number, as in `functions.name:0`, is an id too."""
     return re.sub(r"(?<![\w.])\d(?![\w.])|(?<=[_:])\d(?![\w.])", ID, text)
 
 
 def _from_two(samples: Samples, calls: Calls, start: str, middle: str, end: str) -> tuple[Calls, str]:
-    start, middle, end = map(_numbered, (start, middle, end))
     head = samples.common_end(start, middle).lstrip()
     middle = middle.removesuffix(head)
     tail = samples.common_start(middle, end).rstrip()
@@ -78,9 +72,9 @@ def _from_two(samples: Samples, calls: Calls, start: str, middle: str, end: str)
 
 
 def _from_one(samples: Samples, calls: Calls, start: str, end: str) -> tuple[Calls, str]:
-    start, (rest, ends) = _numbered(start).lstrip(), _cut_at_end(samples, _numbered(end))
+    start, (rest, ends) = start.lstrip(), _cut_at_end(samples, end)
     markers = samples.markers(rest)
-    if not ends and markers and samples.markers(after(samples.answer, ANSWER)):
+    if not ends and markers and samples.markers(samples.trailer):
         rest, marker, trailer = rest.rpartition(markers[-1])  # a call ends the turn with a token of its own
         ends = marker + trailer
     opening, bracket, head = start.rpartition("[")
@@ -90,14 +84,14 @@ def _from_one(samples: Samples, calls: Calls, start: str, end: str) -> tuple[Cal
 
 
 def _cut_at_end(samples: Samples, text: str) -> tuple[str, str]:
-    ends = {*samples.ends, *samples.markers(after(samples.answer, ANSWER))[-1:]}
+    ends = {*samples.ends, *samples.markers(samples.trailer)[-1:]}
     atoms = samples.atoms(text)
     at = next((at for at, atom in enumerate(atoms) if atom in ends), len(atoms))
     return "".join(atoms[:at]).rstrip(), "".join(atoms[at:])
 
 
 def _lead(samples: Samples, format: Format, calls: Calls) -> str:
-    text = samples.calls(_ARGUMENTS[0], content=ANSWER)
+    text = samples.calls(ARGUMENTS, content=ANSWER)
     if not 0 <= text.find(ANSWER) < text.find(VALUES[0]):
         return trailing_space(calls.separator) if not calls.open and not format.bridge else ""
     return leading_space(after(text, ANSWER).removeprefix(format.answer.close.strip()))
@@ -109,11 +103,8 @@ def _with_opener(samples: Samples, calls: Calls) -> Calls:
     opener = ""
     for atom in samples.atoms(text):
         opener += atom
-        if (
-            samples.is_marker(atom)
-            and (TAG.fullmatch(atom) or atom[-1] in ">]")
-            and atom not in calls.tail + calls.close
-        ):
+        is_tag = samples.is_marker(atom) and (TAG.fullmatch(atom) or atom[-1] in ">]")
+        if is_tag and atom not in calls.tail + calls.close:
             return replace(calls, opener=opener)
     opener = opener.partition("\n")[0].rstrip(None if opener[:1] == "<" else _PUNCTUATION)
     # In a message's header, as in `to=name`, plain words also start other things.
@@ -127,18 +118,18 @@ def reads_back(samples: Samples, format: Format, ends: str) -> bool:
     calls = format.calls
     assert calls
     tools = Toolset({tool.name: tool.parameters for tool in tools_for(_EVERY_TYPE)})
-    for arguments in ([_EVERY_TYPE], [_ARGUMENTS[0], _EVERY_TYPE]):
+    for arguments in ([_EVERY_TYPE], [ARGUMENTS, _EVERY_TYPE]):
         text = _calls_text(samples, format, *arguments)
         if len(arguments) > 1 and NAMES[1] not in text:
             continue
-        cursor, sink = Cursor(Markers(), text.removesuffix(ends).strip()), CallList()
+        cursor = Cursor(Markers(), text.removesuffix(ends).strip())
+        read: list[OpenCall] = []
         with suppress(Malformed, Ended):
             while cursor.unread:
-                finish(read_calls(calls, cursor, tools, sink))
-                finish(cursor.skip())
-                finish(cursor.accept(calls.separator))
+                read += finish(read_calls(calls, cursor, tools))
+                finish(cursor.allow(calls.separator))
                 finish(cursor.skip())
         expected = list(zip(NAMES, arguments, strict=False))
-        if cursor.unread or [(name, json.loads(text)) for name, text in sink.calls] != expected:
+        if cursor.unread or [(call.name, json.loads(call.arguments)) for call in read] != expected:
             return False
     return True

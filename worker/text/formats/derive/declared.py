@@ -8,7 +8,7 @@ from ..format import Format
 from ..json_calls import JsonEnvelope
 from ..literal_calls import LiteralArguments
 from ..markers import NAME, TAG
-from .samples import TOOLS, USER, Samples
+from .samples import TOOLS, Samples
 
 _EXAMPLE = re.compile(
     rf"""(?P<opener>{TAG.pattern})(?P<gap>\s*)(?P<list>\[\s*)?\{{\s*["']name["']\s*:[^\n]*?"""
@@ -35,7 +35,7 @@ _OPTIONAL_OPENER = "<|python_tag|>"
 
 def declared_calls(samples: Samples) -> Calls | None:
     """From the example or the words in the template's instructions, or else from the vocabulary."""
-    prompt = samples.render([USER], TOOLS, True, True) or ""
+    prompt = samples.whole_prompt(tools=TOOLS)
     for example in _EXAMPLE.finditer(prompt):
         if TOOLS[0].name in example[0]:
             continue

@@ -2,20 +2,19 @@
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 from ..calls import ArgumentLayout
 from ..json_calls import JsonArguments, JsonEnvelope
 from ..literal_calls import LiteralArguments
-from ..markers import ID, KEY, NAME, trailing_space
+from ..markers import ID, KEY, NAME
 from ..tagged_calls import TaggedArguments
-from .samples import KEYS, VALUES, Samples, after, before, between
+from .samples import ARGUMENTS, KEYS, VALUES, Samples, after, before, between
 
 Written = Callable[[dict[str, Any]], str]
-Span = Callable[[str, str], tuple[int, int] | None]  # of the arguments that hold a value, in a text
-Split = Callable[[str, Sequence[str]], list[str] | None]
+Recognised = tuple[ArgumentLayout, str] | None  # with the text that it writes for `ARGUMENTS`
 
 _NUMBERS = ("7001", "7002")
 _WITH_TAGS = "zq<a&b>\nzq"
@@ -29,75 +28,38 @@ _TYPES = {  # a value of each type, and the ways that templates write it
 _JSON = json.JSONDecoder()
 
 
-def find_layout(samples: Samples, written: Written) -> tuple[ArgumentLayout, Split] | None:
-    """Also returns a function that gives the text before, between and after the arguments of calls."""
-    found = _json_layout(written) or _literal_layout(written) or _tagged_layout(samples, written)
-    if found is None:
-        return None
-    layout, span = found
-
-    def split(text: str, values: Sequence[str]) -> list[str] | None:
-        parts = []
-        for value in values:
-            if (place := span(text, value)) is None:
-                return None
-            parts.append(text[: place[0]])
-            text = text[place[1] :]
-        return [*parts, text]
-
-    return layout, split
+def find_layout(samples: Samples, written: Written) -> Recognised:
+    return _json_layout(written(ARGUMENTS)) or _literal_layout(written) or _tagged_layout(samples, written)
 
 
-def _objects_around(text: str, value: str) -> list[tuple[dict[str, Any], int, int]]:
-    """The JSON objects that hold the value, from the innermost out."""
-    objects, inside = [], text.find(value)
-    for start in reversed([at for at in range(max(inside, 0)) if text[at] == "{"]):
+def _json_layout(call: str) -> Recognised:
+    objects, inside = [], call.index(VALUES[0])  # those around the value, from the innermost out
+    for start in reversed([at for at in range(inside) if call[at] == "{"]):
         with suppress(ValueError):
-            members, end = _JSON.raw_decode(text, start)
+            members, end = _JSON.raw_decode(call, start)
             if end > inside:
-                objects.append((members, start, end))
-    return objects
+                objects.append((members, call[start:end]))
+    for members, text in objects:
+        names = [key for key, value in members.items() if value == NAME]
+        holders = [key for key, value in members.items() if value in (ARGUMENTS, json.dumps(ARGUMENTS))]
+        if names and holders:
+            return JsonEnvelope(tuple(members), names[0], holders[0]), text
+    return next(((JsonArguments(), text) for members, text in objects if members == ARGUMENTS), None)
 
 
-def _json_layout(written: Written) -> tuple[ArgumentLayout, Span] | None:
-    arguments = {KEYS[0]: VALUES[0]}
-    objects = [members for members, _, _ in _objects_around(written(arguments), VALUES[0])]
-    if not objects:
-        return None
-    outer = objects[0] if objects[0] != arguments else objects[1] if len(objects) > 1 else {}
-    name_key = next((key for key, value in outer.items() if value == NAME), None)
-    arguments_key = next(
-        (key for key, value in outer.items() if value in (arguments, json.dumps(arguments))), None
-    )
-    level, layout = 0, JsonArguments()
-    if name_key and arguments_key:
-        level, layout = objects.index(outer), JsonEnvelope(tuple(outer), name_key, arguments_key)
-    elif objects[0] != arguments:
-        return None
-
-    def span(text: str, value: str) -> tuple[int, int] | None:
-        around = _objects_around(text, value)
-        return around[level][1:] if len(around) > level else None
-
-    return layout, span
-
-
-def _literal_layout(written: Written) -> tuple[ArgumentLayout, Span] | None:
+def _literal_layout(written: Written) -> Recognised:
     numbers = written(dict(zip(KEYS, map(int, _NUMBERS), strict=False)))
     match = re.search(rf"([({{])\s*{KEYS[0]}(\s*[:=]\s*)(\S*?){_NUMBERS[0]}\3(\s*,\s*){KEYS[1]}", numbers)
     if match is None:
         return None
-    brackets = "()" if match[1] == "(" else "{}"
-    quote = between(written({KEYS[0]: VALUES[0]}), KEYS[0] + match[2], VALUES[0])
-
-    def span(text: str, value: str) -> tuple[int, int] | None:
-        start, end = text.rfind(brackets[0], 0, text.find(KEYS[0])), text.find(brackets[1], text.find(value))
-        return (start, end + 1) if 0 <= start < end else None
-
-    return LiteralArguments(brackets, match[2], match[4], "" if quote in ("'", '"') else quote), span
+    brackets, call = "()" if match[1] == "(" else "{}", written(ARGUMENTS)
+    quote = between(call, KEYS[0] + match[2], VALUES[0])
+    start, end = call.rfind(brackets[0], 0, call.find(KEYS[0])), call.find(brackets[1], call.find(VALUES[0]))
+    layout = LiteralArguments(brackets, match[2], match[4], "" if quote in ("'", '"') else quote)
+    return (layout, call[start : end + 1]) if 0 <= start < end else None
 
 
-def _tagged_layout(samples: Samples, written: Written) -> tuple[ArgumentLayout, Span] | None:
+def _tagged_layout(samples: Samples, written: Written) -> Recognised:
     def keyed(arguments: dict[str, Any]) -> str:
         return written(arguments).replace(KEYS[0], KEY).replace(KEYS[1], KEY)
 
@@ -116,7 +78,7 @@ def _tagged_layout(samples: Samples, written: Written) -> tuple[ArgumentLayout, 
     if not (KEY in header and key_open.strip() and closer.strip()) or NAME in header or ID in header:
         return None
     quoted = header == number_header + '"' and closer == '"' + number_closer
-    string_header, string_closer = header, closer
+    argument = (header + VALUES[0] + closer).replace(KEY, KEYS[0])
     if quoted:
         header, closer = number_header, number_closer
 
@@ -132,19 +94,11 @@ def _tagged_layout(samples: Samples, written: Written) -> tuple[ArgumentLayout, 
             typed_headers[kind] = shown[1] if shown else number_header
 
     prefix, found, suffix = value_text(_WITH_TAGS).removeprefix(header).partition(_WITH_TAGS)
-    wrapper = (prefix, suffix.rstrip()) if found and prefix and suffix.strip() else None
+    wrapper = (prefix, suffix.rstrip()) if found and prefix and suffix.strip() else ("", "")
     item = re.match(
         re.escape(header).replace(KEY, r"(\w+)"), value_text([VALUES[0]]).removeprefix(header).lstrip()
     )
-
-    def span(text: str, value: str) -> tuple[int, int] | None:
-        whole = string_header.replace(KEY, KEYS[0]) + value + string_closer.replace(KEY, KEYS[0]).rstrip()
-        start = text.find(whole)
-        end = start + len(whole)
-        space = trailing_space(string_closer)
-        return (start, end + len(space) * text.startswith(space, end)) if start >= 0 else None
-
     layout = TaggedArguments(
         header, closer, separator, typed_headers, wrapper, item[1] if item else "", quoted
     )
-    return layout, span
+    return layout, argument if argument in written(ARGUMENTS) else argument.rstrip()

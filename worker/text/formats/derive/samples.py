@@ -2,10 +2,10 @@
 
 import json
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from difflib import SequenceMatcher
-from functools import cached_property
-from typing import Any, Protocol
+from itertools import takewhile
+from typing import Any
 
 from .....protocol.generation import Message, Tool, ToolCall
 from ..markers import TAG
@@ -13,26 +13,18 @@ from ..markers import TAG
 # Words that no template holds, and that no filter changes.
 QUESTION, THOUGHT, ANSWER, RESULT, SYSTEM = "zqquestion", "zqthought", "zqanswer", "zqresult", "zqsystem"
 FOLLOW_UP = "zqfollowup"
-NAMES, KEYS, VALUES = (
-    ("zqfirst", "zqsecond"),
-    ("zqkeya", "zqkeyb", "zqkeyc", "zqkeyd", "zqkeye"),
-    ("zqvala", "zqvalb"),
-)
-IDS = ("zqid0000a", "zqid0000b")
+NAMES, IDS, VALUES = ("zqfirst", "zqsecond"), ("zqid0000a", "zqid0000b"), ("zqvala", "zqvalb")
+KEYS = ("zqkeya", "zqkeyb", "zqkeyc", "zqkeyd", "zqkeye")
+ARGUMENTS = {KEYS[0]: VALUES[0]}
 
 USER = Message("user", QUESTION)
 _LONGEST_HEADER = 64  # atoms
 
-
-class Render(Protocol):
-    def __call__(
-        self, messages: Sequence[Message], tools: Sequence[Tool], prompt: bool, thinking: bool
-    ) -> str | None:
-        """None if the template fails. `prompt` asks for the generation prompt."""
-        ...
+# Takes messages, tools, whether to add the generation prompt and whether to think. "" if the template fails.
+Render = Callable[[Sequence[Message], Sequence[Tool], bool, bool], str]
 
 
-def call(index: int, arguments: dict[str, Any]) -> ToolCall:
+def _call(index: int, arguments: dict[str, Any]) -> ToolCall:
     return ToolCall(IDS[index], NAMES[index], json.dumps(arguments))
 
 
@@ -52,7 +44,7 @@ def _schema_of(value: Any) -> dict[str, Any]:
     return schema | {"items": _schema_of(value[0])} if isinstance(value, list) else schema
 
 
-TOOLS = tools_for({KEYS[0]: VALUES[0]})
+TOOLS = tools_for(ARGUMENTS)
 
 
 class Samples:
@@ -62,37 +54,31 @@ class Samples:
         self.render, self.source, self.tokens, self.ends = render, source, tokens, ends
         used = sorted((token for token in tokens if token in source or token in ends), key=len, reverse=True)
         marker = "|".join([*map(re.escape, used), TAG.pattern])
+        self.answer = self.reply(Message("assistant", ANSWER))
+        self.lead, self.trailer = before(self.answer, ANSWER), after(self.answer, ANSWER)
+        # Most templates leave out even an empty thought in a turn before the last.
+        self.earlier_answer = self.reply(Message("assistant", ANSWER), Message("user", FOLLOW_UP))
+        self.earlier_lead = before(self.earlier_answer, ANSWER)
+        called = Message("assistant", tool_calls=(_call(0, ARGUMENTS),))
+        self.tool_loop = self.reply(called, Message("tool", RESULT, tool_call_id=IDS[0]), tools=TOOLS)
         self._compound = re.compile(_compound_pattern(self.answer, marker))
         self._atom = re.compile(rf"{self._compound.pattern}|{marker}|\w+|(?s:.)")
+        self.header = self.align(self.prompt(), self.earlier_lead)[0]  # of the assistant's turn
 
-    # Rendering. Each returns what follows the question, or "" if the template fails.
+    # Rendering. All but the first return what follows the question, or "" if the template fails.
+
+    def whole_prompt(self, thinking: bool = True, tools: Sequence[Tool] = ()) -> str:
+        return self.render([USER], tools, True, thinking)
 
     def prompt(self, thinking: bool = True, tools: Sequence[Tool] = ()) -> str:
-        return after(self.render([USER], tools, True, thinking) or "", QUESTION)
+        return after(self.whole_prompt(thinking, tools), QUESTION)
 
-    def reply(self, *messages: Message, tools: Sequence[Tool] = (), thinking: bool = True) -> str:
-        return after(self.render([USER, *messages], tools, False, thinking) or "", QUESTION)
-
-    @cached_property
-    def answer(self) -> str:
-        return self.reply(Message("assistant", ANSWER))
-
-    @cached_property
-    def earlier_answer(self) -> str:
-        """Most templates leave out even an empty thought in a turn before the last."""
-        return self.reply(Message("assistant", ANSWER), Message("user", FOLLOW_UP))
+    def reply(self, *messages: Message, tools: Sequence[Tool] = ()) -> str:
+        return after(self.render([USER, *messages], tools, False, True), QUESTION)
 
     def calls(self, *arguments: dict[str, Any], content: str = "", reasoning: str = "") -> str:
-        calls = tuple(call(index, each) for index, each in enumerate(arguments))
+        calls = tuple(_call(index, each) for index, each in enumerate(arguments))
         return self.reply(Message("assistant", content, reasoning, calls), tools=tools_for(arguments[0]))
-
-    @property
-    def shows_tools(self) -> bool:
-        return NAMES[0] in (self.render([USER], TOOLS, True, True) or "")
-
-    @cached_property
-    def shows_calls(self) -> bool:
-        return VALUES[0] in self.calls({KEYS[0]: VALUES[0]})
 
     # Comparing. Text is compared in atoms, so that no marker or word is cut in two.
 
@@ -122,8 +108,7 @@ class Samples:
 
     def bridge_in(self, text: str) -> str:
         """The assistant's header, if the text repeats it to start another message in the same turn."""
-        header, _, _ = self.align(self.prompt(), before(self.earlier_answer, ANSWER))
-        atoms = self.atoms(header)
+        atoms = self.atoms(self.header)
         starts = [at for at, atom in enumerate(atoms) if self.is_marker(atom)]
         bridge = "".join(atoms[starts[1] :]) if len(starts) > 1 else ""
         return bridge if bridge and bridge in text else ""
@@ -140,8 +125,7 @@ def _compound_pattern(text: str, marker: str) -> str:
 
 
 def _shared(a: list[str], b: list[str]) -> list[str]:
-    size = next((at for at, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
-    return a[:size]
+    return [atom for atom, _ in takewhile(lambda pair: pair[0] == pair[1], zip(a, b, strict=False))]
 
 
 def after(text: str, word: str) -> str:

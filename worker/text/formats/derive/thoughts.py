@@ -6,23 +6,10 @@ from dataclasses import replace
 from .....protocol.generation import Message
 from ..format import Format, ThoughtMarkers, Wrapper
 from ..markers import TAG, leading_space, trailing_space
-from .samples import (
-    ANSWER,
-    FOLLOW_UP,
-    KEYS,
-    RESULT,
-    THOUGHT,
-    TOOLS,
-    USER,
-    VALUES,
-    Samples,
-    after,
-    before,
-    between,
-    call,
-)
+from .samples import ANSWER, ARGUMENTS, FOLLOW_UP, THOUGHT, TOOLS, VALUES, Samples, after, before, between
 
 # Only for tags that a template mentions and never writes.
+_THINK = re.compile("think", re.IGNORECASE)
 _THOUGHT_WORDS = re.compile("think|thought|reason|inner", re.IGNORECASE)
 _ANSWER_WORDS = re.compile(r"\W*(\w+_)?(answer|response|solution)\W*", re.IGNORECASE)
 
@@ -45,7 +32,7 @@ def _written_thought(samples: Samples) -> tuple[ThoughtMarkers | None, str]:
     prompt, text = samples.prompt(), samples.reply(Message("assistant", ANSWER, THOUGHT))
     closing = between(text, THOUGHT, ANSWER)
     if not closing:
-        prompt, text = samples.prompt(tools=TOOLS), samples.calls({KEYS[0]: VALUES[0]}, reasoning=THOUGHT)
+        prompt, text = samples.prompt(tools=TOOLS), samples.calls(ARGUMENTS, reasoning=THOUGHT)
         closing = between(text, THOUGHT, VALUES[0])
         if not samples.markers(closing):
             return None, ""
@@ -70,7 +57,7 @@ def _opener(samples: Samples, prompt: str, lead: str) -> str:
     if prompt_rest.strip():
         return prompt_rest
     # The prompt opens the thought. Its marker is what a turn without one lacks, or else the last marker.
-    others = (before(samples.earlier_answer, ANSWER), samples.prompt(thinking=False))
+    others = (samples.earlier_lead, samples.prompt(thinking=False))
     rest = max((samples.align(header, other)[1] for other in others), key=len)
     atoms = samples.atoms(header)
     start = len(atoms) - len(samples.atoms(rest))
@@ -92,12 +79,13 @@ def _closer(samples: Samples, opener: str, closing: str) -> str:
 
 def _prompted_thought(samples: Samples) -> ThoughtMarkers | None:
     """From a generation prompt that opens a thought, or holds an empty one."""
-    on, off, lead = samples.prompt(), samples.prompt(thinking=False), before(samples.earlier_answer, ANSWER)
-    for text in (off, on, lead, before(samples.answer, ANSWER)):
+    on, off, lead = samples.prompt(), samples.prompt(thinking=False), samples.earlier_lead
+    for text in (off, on, lead, samples.lead):
         if len(markers := samples.markers(text)) < 2:
             continue
         opener, closer = markers[-2:]
-        head, inside, rest = _around(text, opener, closer)
+        head, _, rest = text.rpartition(closer)
+        head, _, inside = head.rpartition(opener)
         switched = text is off and on != off and on.rstrip() in (head.rstrip(), head + opener)
         if not (inside + rest).strip() and opener != closer and (switched or closer in _closers_of(opener)):
             newline = "\n" if "\n" in inside or on.endswith(opener + "\n") else ""
@@ -110,12 +98,6 @@ def _prompted_thought(samples: Samples) -> ThoughtMarkers | None:
         if closers or (closers := samples.markers(samples.align(on, off)[2])):
             return ThoughtMarkers(opener + trailing_space(on), trailing_space(on) + closers[0])
     return None
-
-
-def _around(text: str, opener: str, closer: str) -> tuple[str, str, str]:
-    head, _, rest = text.rpartition(closer)
-    head, _, inside = head.rpartition(opener)
-    return head, inside, rest
 
 
 def _stripped_thought(samples: Samples) -> ThoughtMarkers | None:
@@ -134,9 +116,10 @@ def _stripped_thought(samples: Samples) -> ThoughtMarkers | None:
 
 def _mentioned_thought(samples: Samples) -> ThoughtMarkers | None:
     """From instructions that ask the model to think between tags, or from a switch and a pair of tags."""
-    on, off = (samples.render([USER], (), True, thinking) or "" for thinking in (True, False))
+    on, off = samples.whole_prompt(), samples.whole_prompt(thinking=False)
     asked = [pair for pair in _pairs(on) if _THOUGHT_WORDS.search(pair[0]) or pair[0] not in off]
-    named = [pair for pair in _pairs(samples.source) if _names_thought(pair[0], has_switch=on != off)]
+    words = _THOUGHT_WORDS if on != off else _THINK  # without a switch, only the plainest name will do
+    named = [pair for pair in _pairs(samples.source) if words.search(pair[0])]
     for opener, closer in asked + named:
         newline = "\n" if opener + "\n" in on else ""
         return ThoughtMarkers(opener + newline, newline + closer)
@@ -146,10 +129,6 @@ def _mentioned_thought(samples: Samples) -> ThoughtMarkers | None:
     if final and header:
         return ThoughtMarkers(header[-1] + after(samples.prompt(), header[-1]), f"\n{final}\n")
     return None
-
-
-def _names_thought(tag: str, has_switch: bool) -> bool:
-    return bool(_THOUGHT_WORDS.search(tag)) if has_switch else "think" in tag.lower()
 
 
 def _pairs(text: str) -> list[tuple[str, str]]:
@@ -171,14 +150,12 @@ def _empty_spacing(samples: Samples, thought: ThoughtMarkers) -> str:
 
 
 def _written_wrapper(samples: Samples, thought: ThoughtMarkers | None, bridge: str) -> Wrapper:
-    _, _, opener = samples.align(samples.prompt(), before(samples.answer, ANSWER))
+    _, _, opener = samples.align(samples.prompt(), samples.lead)
     if thought:
         close = thought.close.strip() + bridge
-        lead = before(samples.answer, ANSWER)
-        if close in opener or (not bridge and close in lead):
-            opener = after(lead, close)
-    trailer = after(samples.answer, ANSWER)
-    markers = samples.markers(trailer)
+        if close in opener or (not bridge and close in samples.lead):
+            opener = after(samples.lead, close)
+    trailer, markers = samples.trailer, samples.markers(samples.trailer)
     if not opener.strip():
         return Wrapper("", leading_space(trailer) if markers else "")
     if len(markers) < 2 or markers[0] in samples.ends:
@@ -188,7 +165,7 @@ def _written_wrapper(samples: Samples, thought: ThoughtMarkers | None, bridge: s
 
 def _sign_off(samples: Samples, answer: Wrapper) -> str:
     """Markers that come after the answer's own and before the token that ends the turn."""
-    trailer = after(samples.answer, ANSWER).removeprefix(answer.close) if answer.close.strip() else ""
+    trailer = samples.trailer.removeprefix(answer.close) if answer.close.strip() else ""
     markers = samples.markers(trailer)
     ends = [marker for marker in markers if marker in samples.ends] or markers[-1:]
     return before(trailer, ends[0]).strip() if ends and not answer.optional else ""
@@ -196,14 +173,13 @@ def _sign_off(samples: Samples, answer: Wrapper) -> str:
 
 def _mentioned_wrapper(samples: Samples, thought: ThoughtMarkers) -> Wrapper | None:
     """Tags for the answer that a template asks for, or cuts out of earlier answers."""
-    calls = Message("assistant", tool_calls=(call(0, {}),))
-    loop = samples.reply(calls, Message("tool", RESULT, tool_call_id=calls.tool_calls[0].id), tools=TOOLS)
-    on, off = (samples.render([USER], (), True, thinking) or "" for thinking in (True, False))
+    on, off = samples.whole_prompt(), samples.whole_prompt(thinking=False)
     for opener, closer in _pairs(samples.source):
         if opener == thought.close.strip():
             return Wrapper("", "\n" + closer)
         beside_thought = re.search(rf"{re.escape(thought.close.strip())}[^.]*{re.escape(opener)}", on)
         is_asked_for = beside_thought and opener not in off and opener != thought.open.strip()
-        if (is_asked_for or _ANSWER_WORDS.fullmatch(opener)) and "tool" not in opener and opener not in loop:
+        is_for_tools = "tool" in opener or opener in samples.tool_loop
+        if (is_asked_for or _ANSWER_WORDS.fullmatch(opener)) and not is_for_tools:
             return Wrapper(opener, closer, optional=True)
     return None

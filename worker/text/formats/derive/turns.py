@@ -4,22 +4,7 @@ from dataclasses import replace
 
 from .....protocol.generation import Message
 from ..format import Format
-from .samples import (
-    ANSWER,
-    FOLLOW_UP,
-    KEYS,
-    QUESTION,
-    RESULT,
-    SYSTEM,
-    TOOLS,
-    USER,
-    VALUES,
-    Samples,
-    after,
-    before,
-    between,
-    call,
-)
+from .samples import ANSWER, FOLLOW_UP, QUESTION, RESULT, SYSTEM, USER, VALUES, Samples, before, between
 
 
 def find_turn_tokens(samples: Samples, format: Format, call_ends: str) -> Format:
@@ -28,17 +13,15 @@ def find_turn_tokens(samples: Samples, format: Format, call_ends: str) -> Format
     def tokens(text: str) -> list[str]:
         return [atom for atom in samples.atoms(text) if atom in samples.tokens]
 
-    ends = [*tokens(after(samples.answer, ANSWER)), *tokens(call_ends)]
-    calls = Message("assistant", tool_calls=(call(0, {KEYS[0]: VALUES[0]}),))
-    loop = samples.reply(calls, Message("tool", RESULT, tool_call_id=calls.tool_calls[0].id), tools=TOOLS)
-    with_system = samples.render([Message("system", SYSTEM), USER], (), True, True) or ""
+    ends = [*tokens(samples.trailer), *tokens(call_ends)]
+    with_system = samples.render([Message("system", SYSTEM), USER], (), True, True)
     # What the template writes before each role's text. Its first marker starts that role's turn.
     headers = [
         between(samples.earlier_answer, ANSWER, FOLLOW_UP),
-        between(loop, VALUES[0], RESULT),
+        between(samples.tool_loop, VALUES[0], RESULT),
         between(with_system, SYSTEM, QUESTION),
         before(with_system, SYSTEM),
-        samples.align(samples.prompt(), before(samples.earlier_answer, ANSWER))[0],
+        samples.header,
     ]
     closers = {*ends, *samples.markers(own)} - set(samples.markers(format.bridge))
     firsts = (
@@ -48,5 +31,5 @@ def find_turn_tokens(samples: Samples, format: Format, call_ends: str) -> Format
     starts = [marker for marker in firsts if marker in samples.tokens]
     ends, starts = ([token for token in dict.fromkeys(group) if token not in own] for group in (ends, starts))
     # Where nothing closes a turn, as in GLM, the model ends it by starting the next.
-    closed = samples.markers(after(samples.answer, ANSWER))
+    closed = samples.markers(samples.trailer)
     return replace(format, ends=tuple(ends if closed else ends + starts), starts=tuple(starts))
