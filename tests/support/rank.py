@@ -20,7 +20,7 @@ import mlx.core as mx  # noqa: E402
 
 from mlxd.worker.distributed import group, lockstep  # noqa: E402
 from mlxd.worker.model import loading  # noqa: E402
-from mlxd.worker.model.hooks.replace import Proxy, replaced  # noqa: E402
+from mlxd.worker.model.hooks.replace import proxied, replaced  # noqa: E402
 from mlxd.worker.plan import ops  # noqa: E402
 
 
@@ -49,7 +49,7 @@ def queued_too_early(model, steps, part, folder):
         return lambda original, *positional, **named: (action(), original(*positional, **named))[1]
 
     def hook(owner, key, action):
-        return replaced(owner, key, Proxy(owner[key], then(action)))
+        return replaced(proxied(owner, key, then(action)))
 
     def needs(mark):
         return lambda: early.append(not Path(folder, mark).exists())

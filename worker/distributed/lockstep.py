@@ -4,8 +4,8 @@ Collectives run on the CPU. GPU work that needs one waits for it inside a comman
 buffer that waits for about 5 s. So where a wait may be long, the host waits before it queues that work.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -53,14 +53,10 @@ class Lockstep:
         return hidden
 
 
-@contextmanager
-def _waiting_on_host(collectives: tuple[str, ...]) -> Iterator[None]:
+def _waiting_on_host(collectives: tuple[str, ...]) -> AbstractContextManager[None]:
     """Inside, these return only once they have ended. mlx-lm's models call them in the middle of a pass."""
-    with ExitStack() as stack:
-        for name in collectives:
-            waiting = partial(_evaluated, getattr(mx.distributed, name))
-            stack.enter_context(replaced(mx.distributed, name, waiting))
-        yield
+    waiting = {name: partial(_evaluated, getattr(mx.distributed, name)) for name in collectives}
+    return replaced(*((mx.distributed, name, each) for name, each in waiting.items()))
 
 
 def _evaluated(collective: Callable[..., mx.array], *positional: Any, **named: Any) -> mx.array:

@@ -15,8 +15,8 @@ from ..runtime.blas import load_fast_blas
 
 load_fast_blas()  # before anything imports MLX
 
-from ..model.checkpoint import load_lazily  # noqa: E402
 from ..model.hooks import split  # noqa: E402
+from ..model.loading import load_lazily  # noqa: E402
 from ..model.measure import nbytes  # noqa: E402
 
 

@@ -17,6 +17,9 @@ ACTIVATIONS: dict[str, Callable[[mx.array], mx.array]] = {
     "gelu": nn.gelu,
     "gelu_new": _gelu_tanh,
     "gelu_pytorch_tanh": _gelu_tanh,
+    "identity": lambda x: x,
     "relu": nn.relu,
+    "sigmoid": mx.sigmoid,
     "silu": nn.silu,
+    "tanh": mx.tanh,
 }

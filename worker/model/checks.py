@@ -7,7 +7,6 @@ miniature (`hooks/miniature.py`), the first already goes past every window and s
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 import mlx.core as mx
 
@@ -22,30 +21,21 @@ PASSES = [[11, 23, 5, 17, 8, 29, 14], [3, 20], [26]]
 _CAPACITY = 16  # tokens in a row: the checks take no more memory than they need
 
 
-def native_logits(module: Any) -> tuple[mx.array, list[Any]]:
-    """The lazy logits after each pass, `[passes, vocabulary]`, from mlx-lm's own caches, and those caches."""
-    caches = native_caches(module)
-    return mx.stack([module(mx.array([tokens]), cache=caches)[0, -1] for tokens in PASSES]), caches
-
-
 def engine_logits(network: Network) -> mx.array:
-    """The same from the engine's caches."""
+    """The lazy logits after each pass, `[passes, vocabulary]`. Each check's `expected` is the same."""
     return _logits(network, _new_stack(network), PASSES)
 
 
 def check_alone(network: Network, expected: mx.array) -> None:
     _compare(network, engine_logits(network), expected, "its results change with the engine's caches")
-
-
-def check_fresh_state(network: Network) -> None:
-    """A model may treat its first token apart, which the tokens after it soon hide."""
+    # A model may treat its first token apart, which the tokens after it soon hide.
     native, stack = native_caches(network.module), _new_stack(network)
     network.module(first := mx.array([PASSES[0][:1]]), cache=native)
     network.forward(first, stack)
     for layer, own in zip(stack.layers, flatten(native), strict=True):
         if isinstance(layer, RecurrentState):
-            for state, expected in zip(layer.arrays(), own.cache, strict=True):
-                _compare(network, state, expected, "it does not take zeros for a fresh state")
+            for state, own_state in zip(layer.arrays(), own.cache, strict=True):
+                _compare(network, state, own_state, "it does not take zeros for a fresh state")
 
 
 def find_final_norm(network: Network, expected: mx.array) -> str | None:

@@ -16,6 +16,7 @@ from .attention.entry import describe
 from .attention.forms import FORMS, Call, forms_for
 from .hooks.latent import absorbed_width
 from .hooks.miniature import INDEXER_HEADS, SMALL_LIMIT, WINDOW, largest_size, small_limits
+from .hooks.replace import replaced
 from .kv.attention import FullAttention
 from .kv.batch import Stack
 from .kv.layer import Pass
@@ -93,7 +94,7 @@ def _opaque_sizes(network: Network, stack: Stack) -> tuple[list[int], tuple[tupl
     the lengths, is then larger by what a window takes.
     """
     sizes: list[list[int]] = []
-    with small_limits(network.module):
+    with replaced(*small_limits(network.module)):
         small = opaque_network(network.parts, network.logits_width, network.abilities)
         growing = small.scratch_cache(0).stacks[0]
         for length in _OPAQUE_LENGTHS:

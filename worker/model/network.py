@@ -9,13 +9,12 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from ..plan.footprint import capacity_for
-from .hooks.buffers import LibraryCache
 from .hooks.caches import bundled, native_caches
+from .hooks.opaque import OpaqueCache
 from .hooks.parts import ModelParts
 from .hooks.taps import HiddenStates, tapped
 from .kv.batch import BatchCache, Stack
 from .kv.layer import BidirectionalMask, LayerCache
-from .kv.opaque import OpaqueCache
 
 
 class Abilities(NamedTuple):
@@ -48,7 +47,7 @@ class Network:
     logits_width: int
     abilities: Abilities
     # For each cache that the model takes: how many layer caches it bundles, or 0 if it is one.
-    bundles: tuple[int, ...] = ()
+    bundles: list[int]
     observers: tuple[PassObserver, ...] = ()
     image_refusal: str | None = None  # why a model that was made to read images cannot
 
@@ -77,7 +76,7 @@ class Network:
         start their first layers early.
         """
         early = tentative or self.parts.has_experts
-        return self.run(tokens, stack.open(tokens.shape[1], tentative, launch_early=early), None)
+        return self.run(tokens, stack.open(tokens.shape[1], tentative=tentative, launch_early=early), None)
 
     def prefill(
         self, tokens: list[list[int]], stack: Stack, bidirectional: BidirectionalMask | None = None
@@ -95,10 +94,7 @@ class Network:
     def run(self, tokens: mx.array, caches: list[Any], last: mx.array | None) -> mx.array:
         """Logits after every token, or only after the one that `last` names in each row."""
         flat = iter(caches)
-        own = list(islice(flat, self.num_own_layers))
-        if any(self.bundles):
-            layers = iter(own)
-            own = [bundled(layers, size) for size in self.bundles]
+        own = [bundled(flat, size) for size in self.bundles]
         if not (norm := self.abilities.final_norm) or (last is None and not self.observers):
             logits = self.module(tokens, cache=own)
             return logits if last is None else mx.take_along_axis(logits, last, axis=1)
@@ -117,9 +113,8 @@ class Network:
 
 def opaque_network(parts: ModelParts, logits_width: int, abilities: Abilities) -> Network:
     """One that runs on the model's own caches."""
-    return Network(
-        parts, [LibraryCache(each) for each in native_caches(parts.module)], logits_width, abilities
-    )
+    template: list[LayerCache] = [OpaqueCache(each) for each in native_caches(parts.module)]
+    return Network(parts, template, logits_width, abilities, bundles=[0] * len(template))
 
 
 def padded(tokens: list[list[int]]) -> mx.array:

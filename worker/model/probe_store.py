@@ -23,13 +23,6 @@ _SAMPLES = 16  # of each weight file; hashing all of it would take longer than t
 _TIMINGS = ".attention"
 
 
-class ProbeResult(msgspec.Struct):
-    """Of a model that passed every check."""
-
-    abilities: Abilities
-    spec: ModelSpec
-
-
 class ProbeStore:
     """A result is found by the checkpoint's content, so it also serves a model that was moved or copied."""
 
@@ -39,11 +32,11 @@ class ProbeStore:
         self._folder = Path(settings.checks_folder) if keep and settings.checks_folder else None
         self._prefix, self._digest = probe_prefix(folder), self._folder and _digest(folder, settings)
 
-    def read(self) -> ProbeResult | None:
-        return self._read("", ProbeResult)
+    def read(self) -> tuple[Abilities, ModelSpec] | None:
+        return self._read("", tuple[Abilities, ModelSpec])
 
-    def write(self, result: ProbeResult) -> None:
-        self._write("", result)
+    def write(self, abilities: Abilities, spec: ModelSpec) -> None:
+        self._write("", (abilities, spec))
 
     def timings(self) -> Timings:
         """Those of attention, which are added to while the model serves."""

@@ -13,7 +13,7 @@ import pytest
 
 from mlxd.protocol.commands import Load
 from mlxd.worker.model import loading
-from mlxd.worker.model.drafters import weights as head_weights
+from mlxd.worker.model.drafters import head
 from mlxd.worker.model.measure import nbytes
 from mlxd.worker.plan.budget import budget_for
 from support import drafters, tiny
@@ -181,7 +181,7 @@ def test_a_whole_head_is_quantized_as_its_model_is(tiny_model, tmp_path, monkeyp
 
     build(tiny_model(kind), tmp_path)
     size, logits = size_and_logits()
-    monkeypatch.setattr(head_weights, "_bits", lambda module: set())
+    monkeypatch.setattr(head, "_bits", lambda module: set())
     whole_size, expected = size_and_logits()
     assert size < 0.6 * whole_size
     assert mx.linalg.norm(logits - expected) < 0.05 * mx.linalg.norm(expected)

@@ -18,10 +18,9 @@ from ..hooks.taps import HiddenStates
 from ..kv.attention import FullAttention, QuantizedAttention
 from ..kv.batch import BatchCache
 from ..network import Network
-from ..weights import read_weights
+from ..weights import read_weights, renamed
 from .drafter import Pick
 from .head import Head, LastHidden, view
-from .weights import fill
 
 _UNSCORED = -1e4  # not infinite, so that a grammar which allows no scored token still leaves a choice
 
@@ -91,11 +90,9 @@ class Assistant(Head):
 
     def __init__(self, target: Network, folder: Path) -> None:
         super().__init__(target)
-        self.module = AssistantModule(read_json(folder / "config.json"))
-        weights = read_weights(drafter_weights(folder))
-        if "lm_head" not in self.module:
-            weights = {name: weight for name, weight in weights.items() if not name.startswith("lm_head.")}
-        fill(self.module, weights, self.hidden_like.dtype, self.parts.decoder)
+        module = AssistantModule(read_json(folder / "config.json"))
+        unused = {} if "lm_head" in module else {r"^lm_head\.": None}
+        self.fill(module, renamed(read_weights(drafter_weights(folder)), unused), self.hidden_like.dtype)
         self.layers = [LastHidden([self.hidden_like])]
         # By type of layer, the last that has a cache.
         self._sources = {

@@ -4,7 +4,6 @@ Its keys and values for the context come from the outputs of several of the mode
 own. So keeping up with the model takes only projections. DFlash2 adds the parts in `dflash2.py`.
 """
 
-import re
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -22,11 +21,13 @@ from ..kv.attention import FullAttention, QuantizedAttention, SlidingAttention
 from ..kv.batch import BatchCache
 from ..measure import score_bytes
 from ..network import Network
-from ..weights import read_weights
+from ..weights import read_weights, renamed
 from .dflash2 import BlockConvolution, CandidateSelector
 from .drafter import Pick
 from .head import Head, view
-from .weights import fill
+
+# DFlash2's codebooks are published as bare tensors, and loaded as embeddings.
+_NAMES = {r"^model\.": "", r"_codebook$": "_codebook.weight"}
 
 
 class DFlashModule(nn.Module):
@@ -61,25 +62,17 @@ def _run_layer(layer: Any, states: mx.array, mask: mx.array | None, cache: Any) 
     return states + layer.mlp_conv(layer.mlp, layer.post_attention_layernorm(states))
 
 
-def _parameter_name(name: str) -> str:
-    """DFlash2's codebooks are published as bare tensors, and loaded as embeddings."""
-    return re.sub(r"_codebook$", "_codebook.weight", name.removeprefix("model."))
-
-
 class DFlash(Head):
     name = "dflash"
     block = True
 
     def __init__(self, target: Network, folder: Path) -> None:
         super().__init__(target)
-        config, files = read_json(folder / "config.json"), drafter_weights(folder)
+        config = read_json(folder / "config.json")
         config |= config["dflash_config"]
-        # Its config decides what its caches hold, so is part of their identity.
-        self.module = DFlashModule(config)
-        weights = {_parameter_name(name): weight for name, weight in read_weights(files).items()}
         # The activations of published drafters overflow float16.
         self._dtype = mx.bfloat16 if self.hidden_like.dtype == mx.float16 else self.hidden_like.dtype
-        fill(self.module, weights, self._dtype, self.parts.decoder)
+        self.fill(DFlashModule(config), renamed(read_weights(drafter_weights(folder)), _NAMES), self._dtype)
         self.taps = config["target_layer_ids"]
         if (deepest := max(self.taps)) >= len(self.parts.layers):
             raise ValueError(f"it reads layer {deepest}, which the model does not have")
@@ -104,8 +97,7 @@ class DFlash(Head):
             isinstance(each, FullAttention) and not each.window for each in self.model_layers
         ):
             return SlidingAttention(like, window)
-        bits = [layer.bits for layer in self.model_layers if isinstance(layer, QuantizedAttention)]
-        return QuantizedAttention(like, bits[0]) if bits else FullAttention(like)
+        return QuantizedAttention(like, self.kv_bits) if self.kv_bits else FullAttention(like)
 
     def footprint_with(self, model: Footprint) -> Footprint:
         layer: Any = self.layers[-1]

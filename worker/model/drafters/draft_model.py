@@ -1,14 +1,9 @@
 """A smaller model with the same vocabulary. It has a cache of its own, and prefills every token itself."""
 
-from pathlib import Path
-from typing import Any
-
 import mlx.core as mx
 
-from ....protocol.commands import Load
 from ...plan.footprint import Footprint
-from ...text.prompt.checkpoint import same_vocabulary
-from ..checkpoint import load_network
+from ...plan.spec import ModelSpec
 from ..kv.batch import BatchCache
 from ..network import Network
 from .drafter import Drafter, Pick
@@ -17,21 +12,14 @@ from .drafter import Drafter, Pick
 class DraftModel(Drafter):
     name = "draft_model"
 
-    def __init__(self, target: Network, folder: Path, settings: Load) -> None:
-        if not same_vocabulary(Path(settings.folder), folder, settings.trust_remote_code):
-            raise ValueError(f"it has another vocabulary than {settings.folder}")
-        self._network, spec = load_network(folder, settings)
-        if not self._network.abilities.can_undo:
+    def __init__(self, target: Network, network: Network, spec: ModelSpec) -> None:
+        if not network.abilities.can_undo:
             raise ValueError("its cache cannot undo a rejected draft")
-        self.network, self.module = self._network, self._network.module
-        self._footprint = spec.footprint
-        self._logits_width = target.logits_width
+        self.network = self._network = network
+        self.module, self._footprint, self._logits_width = network.module, spec.footprint, target.logits_width
 
     def footprint_with(self, model: Footprint) -> Footprint:
         return model + self._footprint
-
-    def weights_read(self) -> Any:
-        return self.module.parameters()
 
     def draft(self, tokens: list[list[int]], depth: int, cache: BatchCache, pick: Pick) -> None:
         # Checkpoints with one tokenizer may pad their vocabularies to different sizes.

@@ -6,6 +6,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from ....protocol.stamps import Stamps
 from ...plan.footprint import MAX_PASS_WIDTH, Footprint
 from ..kv.batch import BatchCache
 from ..network import Network
@@ -17,6 +18,7 @@ Pick = Callable[[mx.array], mx.array]
 class Drafter(ABC):
     name: str
     module: Any  # its weights
+    stamps: Stamps  # of its files, from before they were read
     network: Network | None = None  # if it has a cache of its own, which is then each batch's second stack
     block = False  # it makes all of its drafts in one step
     max_depth = MAX_PASS_WIDTH - 1
@@ -25,9 +27,9 @@ class Drafter(ABC):
     def footprint_with(self, model: Footprint) -> Footprint:
         """What the model and it take together."""
 
-    @abstractmethod
     def weights_read(self) -> Any:
         """The arrays that one of its steps reads, with any that it borrows from the model."""
+        return self.module.parameters()
 
     @abstractmethod
     def draft(self, tokens: list[list[int]], depth: int, cache: BatchCache, pick: Pick) -> None:

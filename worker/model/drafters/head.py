@@ -9,26 +9,46 @@ from dataclasses import replace
 from typing import Any
 
 import mlx.core as mx
+import mlx.nn as nn
 
 from ...plan.footprint import Footprint
-from ..kv.attention import FullAttention
+from ..hooks.loader import load_weights
+from ..kv.attention import FullAttention, QuantizedAttention
 from ..kv.batch import BatchCache, Stack
 from ..kv.layer import LayerCache
 from ..kv.recurrent import RecurrentState
 from ..measure import nbytes
 from ..network import Network, PassObserver
+from ..weights import Weights
 from .drafter import Drafter
+
+_GROUP_SIZE, _FEWEST_BITS = 64, 4
+_ROUTERS = ("gate", "centroids")  # small, and a rounded choice there changes all that follows
 
 
 class Head(Drafter, PassObserver):
     def __init__(self, target: Network) -> None:
-        """A subclass then sets `module`, `files` and `layers`."""
+        """A subclass then calls `fill`, and sets `layers`."""
         if target.abilities.final_norm is None:
             raise ValueError("the hidden states of this architecture cannot be read")
         self.parts = target.parts
         self.hidden_like = self.embed(mx.array([[0]]))
         self.model_layers = target.cache_template[: target.num_own_layers]
+        self.kv_bits = next(
+            (each.bits for each in self.model_layers if isinstance(each, QuantizedAttention)), None
+        )
         self._first = len(target.cache_template)
+
+    def fill(self, module: nn.Module, weights: Weights, dtype: mx.Dtype) -> None:
+        """Take this module, and give it its weights. Nothing is read until they are evaluated.
+
+        A head in 16 bits is quantized as its model is. It is read for every draft, so would cost up to four
+        times as much, and its rounding cannot change a reply.
+        """
+        self.module = module
+        load_weights(module, {name: _cast(name, weight, dtype) for name, weight in weights.items()})
+        if (bits := _bits(self.parts.decoder)) and not _bits(module):
+            nn.quantize(module, _GROUP_SIZE, max(min(bits), _FEWEST_BITS), class_predicate=_worth_quantizing)
 
     def footprint_with(self, model: Footprint) -> Footprint:
         attention = [layer for layer in self.layers if isinstance(layer, FullAttention)]
@@ -64,6 +84,22 @@ class Head(Drafter, PassObserver):
 
     def weights_read(self) -> Any:
         return [self.module.parameters(), self.parts.output_layer.parameters()]
+
+
+def _bits(module: nn.Module) -> set[int]:
+    return {layer.bits for layer in module.modules() if "scales" in layer}
+
+
+def _worth_quantizing(path: str, layer: nn.Module) -> bool:
+    able = hasattr(layer, "to_quantized") and layer["weight"].shape[-1] % _GROUP_SIZE == 0
+    return able and not path.endswith(_ROUTERS)
+
+
+def _cast(name: str, weight: mx.array, dtype: mx.Dtype) -> mx.array:
+    # A router's bias holds differences that 16 bits would round away.
+    if not mx.issubdtype(weight.dtype, mx.floating) or name.endswith("e_score_correction_bias"):
+        return weight
+    return weight.astype(dtype)
 
 
 def view(layers: list[LayerCache], cache: BatchCache, back: int = 0) -> Stack:

@@ -6,10 +6,9 @@ the model a useful context, or it is left out with a warning.
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import mlx.core as mx
 from mlx.utils import tree_flatten
@@ -17,11 +16,12 @@ from mlx.utils import tree_flatten
 from ....protocol.checkpoint import read_json
 from ....protocol.commands import Load
 from ....protocol.drafters import drafter_kind, drafter_weights, own_head_files, stamp_drafter, why_mismatched
-from ....protocol.stamps import Stamps
 from ...plan.budget import SHORTEST_CONTEXT, context_for
 from ...plan.footprint import Footprint, capacity_for
 from ...plan.spec import DrafterSpec, ModelSpec
+from ...text.prompt.checkpoint import same_vocabulary
 from ..checks import PASSES
+from ..hooks.guard import cause_of
 from ..kv.batch import BatchCache
 from ..kv.layer import LayerCache
 from ..measure import nbytes
@@ -39,94 +39,90 @@ log = logging.getLogger(__name__)
 # leave three quarters of the context.
 _SHORT_CONTEXT, _AMPLE_CONTEXT, _SHARE_KEPT = 32768, 131072, 0.75
 
+LoadNetwork = Callable[[Path, Load], tuple[Network, ModelSpec]]
 
-@dataclass
-class Drafted:
-    """A network, and the drafters that it has been given so far."""
 
-    network: Network
-    spec: ModelSpec
-    drafters: list[Drafter] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
-    stamps: Stamps = field(default_factory=Stamps)  # of the drafters' files, as they were read
+class _Source(NamedTuple):
+    path: Path
+    named: bool = False  # by the owner
+    is_head: bool = False  # an MTP head's bare weights, with no config of their own
 
 
 def cache_templates(network: Network, drafters: list[Drafter]) -> list[list[LayerCache]]:
     return [network.cache_template, *(each.network.cache_template for each in drafters if each.network)]
 
 
-def add_drafters(network: Network, spec: ModelSpec, settings: Load) -> Drafted:
-    model, folder = Drafted(network, spec), Path(settings.folder)
+def add_drafters(
+    network: Network, bare: ModelSpec, settings: Load, warnings: list[str], load_network: LoadNetwork
+) -> tuple[Network, ModelSpec, list[Drafter]]:
+    """The network and its spec with their drafters, one of each kind. Those left out go to `warnings`."""
+    spec, drafters = bare, []
     if not settings.speculation or not (network.abilities.can_undo or settings.draft_folder):
-        return model
-    config = read_json(folder / "config.json")
-
-    def add(source: Path, build: Callable[[Network], Drafter | None], named: bool) -> None:
+        return network, spec, drafters
+    for source in _sources(settings):
         try:
-            if not network.abilities.can_undo:
-                raise ValueError(f"the cache of {folder} cannot undo a rejected draft")
-            stamps = stamp_drafter(source)
-            if drafter := build(model.network):
-                _add(model, drafter, stamps, spec, None if named else settings)
+            stamps = stamp_drafter(source.path)
+            kind = "mtp" if source.is_head else drafter_kind(read_json(source.path / "config.json"))
+            if kind in {each.name for each in drafters}:
+                continue
+            drafter = _build(source, kind, network, settings, load_network)
+            drafter.stamps, larger = stamps, _spec_with(drafter, spec, bare)
+            if not source.named:
+                _check_fit(larger.footprint, bare, settings)
+            observed = network.with_observer(drafter) if isinstance(drafter, Head) else network
+            _try_out(observed, [*drafters, drafter])
+            network, spec, drafters = observed, larger, [*drafters, drafter]
         except Exception as error:
-            # A mismatch of weights lists every tensor, one on each line.
-            cause = f"it lacks {error}" if isinstance(error, KeyError) else " ".join(str(error).split())[:300]
-            if named:
-                raise ValueError(f"the drafter {source} cannot be used: {cause}") from None
-            model.warnings.append(f"the drafter in {source} is not used: {cause}")
-            log.warning("%s", model.warnings[-1])
+            if source.named:
+                raise ValueError(f"the drafter {source.path} cannot be used: {cause_of(error)}") from None
+            warnings.append(f"the drafter in {source.path} is not used: {cause_of(error)}")
+            log.warning("%s", warnings[-1])
+    return network, spec, drafters
 
-    def from_folder(source: Path, target: Network) -> Drafter | None:
-        if not (source / "config.json").exists():
-            raise ValueError("it has no config.json")
-        own = read_json(source / "config.json")
-        if (kind := drafter_kind(own)) in {each.name for each in model.drafters}:
-            return None
-        if reason := why_mismatched(own, config):
-            raise ValueError(reason)
-        match kind:
-            case "mtp":
-                return Mtp(target, drafter_weights(source), config)
-            case "assistant":
-                return Assistant(target, source)
-            case "dflash":
-                return DFlash(target, source)
-            case _:
-                return DraftModel(target, source, settings)
 
+def _sources(settings: Load) -> list[_Source]:
     if settings.draft_folder:
-        add(source := Path(settings.draft_folder), partial(from_folder, source), named=True)
-        return model
-    if settings.mtp_path:
-        source = Path(settings.mtp_path)
-        add(source, lambda target: Mtp(target, drafter_weights(source), config), named=True)
-    elif files := own_head_files(folder):
-        add(folder, lambda target: Mtp(target, files, config), named=False)
-    for source in map(Path, settings.found_drafters):
-        add(source, partial(from_folder, source), named=False)
-    return model
+        return [_Source(Path(settings.draft_folder), named=True)]
+    found = [_Source(Path(each)) for each in settings.found_drafters]
+    if settings.mtp_path or own_head_files(Path(settings.folder)):
+        path = Path(settings.mtp_path or settings.folder)
+        return [_Source(path, named=bool(settings.mtp_path), is_head=True), *found]
+    return found
 
 
-def _add(model: Drafted, drafter: Drafter, stamps: Stamps, bare: ModelSpec, limits: Load | None) -> None:
-    """Changes `model` only if all goes well. A head's weights are read only once they are known to fit."""
-    spec = model.spec
-    network = model.network.with_observer(drafter) if isinstance(drafter, Head) else model.network
-    footprint = drafter.footprint_with(spec.footprint)
-    if limits:
-        _check_fit(footprint, bare, limits)
-    for _, weight in tree_flatten(drafter.module.parameters()):
-        mx.eval(weight)  # one at a time, as each may be quantized from a larger one
-    stamps.check()
-    _try_out(network, [*model.drafters, drafter])
+def _build(source: _Source, kind: str | None, target: Network, settings: Load, load: LoadNetwork) -> Drafter:
+    """A head's weights are not read yet, so one that does not fit takes no memory."""
+    path, folder = source.path, Path(settings.folder)
+    config = read_json(folder / "config.json")
+    if not target.abilities.can_undo:
+        raise ValueError(f"the cache of {folder} cannot undo a rejected draft")
+    if source.is_head:
+        return Mtp(target, drafter_weights(path) if source.named else own_head_files(folder), config)
+    if not (path / "config.json").exists():
+        raise ValueError("it has no config.json")
+    if reason := why_mismatched(read_json(path / "config.json"), config):
+        raise ValueError(reason)
+    match kind:
+        case "mtp":
+            return Mtp(target, drafter_weights(path), config)
+        case "assistant":
+            return Assistant(target, path)
+        case "dflash":
+            return DFlash(target, path)
+    if not same_vocabulary(folder, path, settings.trust_remote_code):
+        raise ValueError(f"it has another vocabulary than {folder}")
+    return DraftModel(target, *load(path, settings))
+
+
+def _spec_with(drafter: Drafter, spec: ModelSpec, bare: ModelSpec) -> ModelSpec:
     share = nbytes(drafter.weights_read()) / bare.footprint.weight_bytes
     added = DrafterSpec(drafter.name, share, bool(drafter.network), drafter.block, drafter.max_depth)
-    abilities = (drafter.network or network).abilities
-    spec = replace(spec, can_batch=spec.can_batch and abilities.can_batch)
-    spec = replace(spec, can_group=spec.can_group and abilities.can_group)
-    model.spec = replace(spec, footprint=footprint, drafters=(*spec.drafters, added))
-    model.network = network
-    model.drafters.append(drafter)
-    model.stamps += stamps
+    if drafter.network:
+        own = drafter.network.abilities
+        spec = replace(
+            spec, can_batch=spec.can_batch and own.can_batch, can_group=spec.can_group and own.can_group
+        )
+    return replace(spec, footprint=drafter.footprint_with(spec.footprint), drafters=(*spec.drafters, added))
 
 
 def _check_fit(footprint: Footprint, bare: ModelSpec, settings: Load) -> None:
@@ -142,10 +138,13 @@ def _check_fit(footprint: Footprint, bare: ModelSpec, settings: Load) -> None:
 
 
 def _try_out(network: Network, drafters: list[Drafter]) -> None:
-    """Have the newest drafter make two drafts, so that a fault shows now and not in a request."""
+    """Read the newest drafter's weights and make two drafts, so a fault shows now and not in a request."""
     cache, drafter = BatchCache.restore(cache_templates(network, drafters), 0, capacity_for(0)), drafters[-1]
+    for _, weight in tree_flatten(drafter.module.parameters()):
+        mx.eval(weight)  # one at a time, as each may be quantized from a larger one
+    drafter.stamps.check()
 
-    def pick(logits: mx.array) -> Any:
+    def pick(logits: mx.array) -> mx.array:
         if logits.shape[2] != network.logits_width:
             raise ValueError("its logits do not suit this model")
         if mx.isnan(logits).any():

@@ -11,17 +11,14 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from ....protocol.drafters import NEXTN_TYPES, QWEN_TYPES
 from ..hooks.caches import bundled, translate
 from ..hooks.guard import internal
 from ..hooks.taps import HiddenStates
-from ..kv.attention import QuantizedAttention
 from ..kv.batch import BatchCache
 from ..network import Network
 from .drafter import Pick
 from .head import Head, LastHidden, view
-from .mtp_weights import gather, nextn_layout, qwen_layout
-from .weights import fill
+from .mtp_weights import read_head
 
 
 class MtpModule(nn.Module):
@@ -51,19 +48,13 @@ class Mtp(Head):
     def __init__(self, target: Network, files: list[Path], config: dict[str, Any]) -> None:
         """`config` is the model's."""
         super().__init__(target)
-        if (model_type := config.get("model_type")) not in (*QWEN_TYPES, *NEXTN_TYPES):
-            raise ValueError(f"mlxd runs no MTP head for the architecture {model_type}")
-        if not (weights := gather(files, config)):
-            raise ValueError("it holds no MTP head")
-        self.module = MtpModule(self.parts.text)
+        weights = read_head(files, config, self.parts.text)
+        self.fill(MtpModule(self.parts.text), weights, self.hidden_like.dtype)
         self.decoder_layers = self.module.layers
-        weights = qwen_layout(weights) if model_type in QWEN_TYPES else nextn_layout(weights, self.parts.text)
-        fill(self.module, weights, self.hidden_like.dtype, self.parts.decoder)
         # Its caches are not always like the model's, which a split may have cut. With an indexer it has two.
         native = [internal("models.cache:KVCache")() for _ in range(max((1, *target.bundles)))]
         self.module(self.hidden_like, self.hidden_like, None, native)
-        bits = next((each.bits for each in self.model_layers if isinstance(each, QuantizedAttention)), None)
-        self.layers = [*(translate(cache, bits) for cache in native), LastHidden([self.hidden_like])]
+        self.layers = [*(translate(cache, self.kv_bits) for cache in native), LastHidden([self.hidden_like])]
 
     def observe(self, tokens: mx.array, hidden: HiddenStates, caches: list[Any]) -> None:
         *attention, last_hidden = caches

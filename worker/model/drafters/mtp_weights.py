@@ -1,55 +1,47 @@
 """The layouts in which MTP heads are published, each brought to the names of `MtpModule`."""
 
-import re
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 
-from ....protocol.drafters import head_prefix
-from ..weights import Weights, read_weights
+from ....protocol.drafters import NEXTN_TYPES, QWEN_TYPES, head_prefix
+from ..weights import Weights, read_weights, renamed
 
 _EXPERTS = "layers.0.mlp.experts"
 _STACKED_EXPERTS = "layers.0.mlp.switch_mlp"
-_LAYER = "model.layers.0."
-_NEXTN_NAMES = {
-    "enorm": "pre_fc_norm_embedding",
-    "hnorm": "pre_fc_norm_hidden",
-    "eh_proj": "fc",
-    "shared_head_norm": "norm",
+# GLM's and DeepSeek's head is first named as their first layer, so that their own `sanitize` converts it.
+_AS_FIRST_LAYER = {
+    r"^(model\.)?(mtp_block\.)?": "",
+    # Copies of the model's own embeddings and output layer, and a table that is computed.
+    r"^(embed_tokens|lm_head|shared_head\.head)\.|rotary_emb\.": None,
+    r"^": "model.layers.0.",
 }
-# Copies of the model's own embeddings and output layer, and a table that is computed.
-_UNUSED = re.compile(r"embed_tokens\.|lm_head\.|shared_head\.head\.|.*rotary_emb\.")
+_FROM_FIRST_LAYER = {
+    r"^model\.layers\.0\.enorm": "pre_fc_norm_embedding",
+    r"^model\.layers\.0\.hnorm": "pre_fc_norm_hidden",
+    r"^model\.layers\.0\.eh_proj": "fc",
+    r"^model\.layers\.0\.shared_head[._]norm": "norm",
+    r"^model\.": "",
+}
 _LEAST_WHOLE_INPUT_NORM, _LEAST_WHOLE_LAYER_NORM, _LEAST_WHOLE_LATER_NORM = 0.15, 0.5, 0.95
 _QUERY_NORM = "layers.0.self_attn.q_norm.weight"
 _LATER_NORMS = (_QUERY_NORM, "layers.0.self_attn.k_norm.weight", "layers.0.post_attention_layernorm.weight")
 
 
-def gather(files: list[Path], config: dict[str, Any]) -> Weights:
-    """The head's tensors, without their prefix. Files that hold only a head may use none."""
+def read_head(files: list[Path], config: dict[str, Any], model: Any) -> Weights:
+    """`config` and `model` are those of the language model that it drafts for."""
+    if (model_type := config.get("model_type")) not in (*QWEN_TYPES, *NEXTN_TYPES):
+        raise ValueError(f"mlxd runs no MTP head for the architecture {model_type}")
     prefix, weights = head_prefix(config), read_weights(files)
+    # Files that hold only a head may use no prefix.
     if own := {name[found.end() :]: each for name, each in weights.items() if (found := prefix.match(name))}:
-        return own
-    is_head = any(name.endswith(("pre_fc_norm_hidden.weight", "hnorm.weight")) for name in weights)
-    return weights if is_head else {}
-
-
-def nextn_layout(weights: Weights, model: Any) -> Weights:
-    """GLM's and DeepSeek's. The model's `sanitize` converts it as it would its own first layer."""
-    layer = {}
-    for name, weight in weights.items():
-        name = re.sub(r"^(model\.)?(mtp_block\.)?", "", name).replace("shared_head.norm", "shared_head_norm")
-        if not _UNUSED.match(name):
-            layer[_LAYER + name] = weight
-    renamed = {}
-    for name, weight in model.sanitize(layer).items():
-        owner, _, rest = name.removeprefix(_LAYER).partition(".")
-        renamed[f"{_NEXTN_NAMES.get(owner, f'layers.0.{owner}')}.{rest}"] = weight
-    return renamed
-
-
-def qwen_layout(weights: Weights) -> Weights:
-    return _shift_missed_norms(_shift_norms(_stack_experts(weights)))
+        weights = own
+    elif not any(name.endswith(("pre_fc_norm_hidden.weight", "hnorm.weight")) for name in weights):
+        raise ValueError("it holds no MTP head")
+    if model_type in QWEN_TYPES:
+        return _shift_missed_norms(_shift_norms(_stack_experts(weights)))
+    return renamed(model.sanitize(renamed(weights, _AS_FIRST_LAYER)), _FROM_FIRST_LAYER)
 
 
 def _stack_experts(weights: Weights) -> Weights:

@@ -9,7 +9,7 @@ from mlx.utils import tree_map
 
 from .guard import internal, require_same, required
 from .parts import ModelParts, is_expert_projection, weight_shape
-from .replace import Proxy, intercept, replaced
+from .replace import intercept, proxied, replaced
 
 _SORTED_FROM = 64  # pairs of a token and an expert, as in mlx-lm
 _CHECKED_EXPERTS = 2  # the check widens their weights to float32, so it takes few
@@ -91,5 +91,5 @@ def check_sort_order(block: Any) -> None:
 
     with required("an adapter on experts"):
         name = next(name for name in ("gate_up_proj", "up_proj", "fc1") if name in block)
-        with replaced(block, name, Proxy(block[name], compare)):
+        with replaced(proxied(block, name, compare)):
             block(tokens[None, :, None] + mx.zeros(weight_shape(block[name])[2]), indices)

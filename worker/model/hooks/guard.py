@@ -32,7 +32,7 @@ def optional(speed_up: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        log.warning("this model runs without %s: %s", speed_up, cause := _cause(error))
+        log.warning("this model runs without %s: %s", speed_up, cause := cause_of(error))
         _losses.get({})[speed_up] = cause
 
 
@@ -52,11 +52,12 @@ def required(feature: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        raise ValueError(f"{feature} does not fit mlx-lm's code for this model: {_cause(error)}") from error
+        raise ValueError(f"{feature} does not fit mlx-lm's code for this model: {cause_of(error)}") from error
 
 
-def _cause(error: Exception) -> str:
-    return f"it lacks {error}" if isinstance(error, KeyError) else str(error).partition("\n")[0]
+def cause_of(error: Exception) -> str:
+    """On one line, and short: a mismatch of weights lists every tensor."""
+    return f"it lacks {error}" if isinstance(error, KeyError) else " ".join(str(error).split())[:300]
 
 
 def require_same(result: mx.array, expected: mx.array, otherwise: str, half_precision: bool = False) -> None:

@@ -6,8 +6,8 @@ one pass over image tokens, some of their modules are replaced. Every other pass
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -16,7 +16,7 @@ import mlx.core as mx
 from .caches import native_caches
 from .guard import required
 from .parts import ModelParts
-from .replace import Proxy, replaced
+from .replace import proxied, replaced
 
 log = logging.getLogger(__name__)
 
@@ -25,37 +25,26 @@ Change = Callable[[mx.array], mx.array]
 Rotate = Callable[[mx.array, Callable[..., mx.array], int], mx.array]
 
 
-@contextmanager
 def injected(
     parts: ModelParts,
     after_embeddings: Change,
     after_layers: Sequence[Change],
     rotate: Rotate | None,
     more_layers: Sequence[Any] = (),
-) -> Iterator[None]:
+) -> AbstractContextManager[None]:
     """`after_layers` go with the first layers. `rotate` takes the place of rope, also in `more_layers`."""
-    with ExitStack() as hooks:
-
-        def hook(owner: Any, key: str | int, call: Callable[..., Any], change: Any) -> None:
-            hooks.enter_context(replaced(owner, key, Proxy(owner[key], partial(call, change))))
-
-        hook(parts.decoder, parts.embeddings_name, _then, after_embeddings)
-        if rotate:
-            for layer in filter(None, (*parts.layers, *more_layers)):
-                if "self_attn" in layer:
-                    hook(layer.self_attn, "rope", _rope, rotate)
-        for index, (layer, change) in enumerate(zip(parts.layers, after_layers, strict=False)):
-            if layer:
-                hook(parts.layers, index, _then, change)
-        yield
+    hooks = [proxied(parts.decoder, parts.embeddings_name, partial(_then, after_embeddings))]
+    for layer in filter(None, (*parts.layers, *more_layers)):
+        if rotate and "self_attn" in layer:
+            hooks.append(proxied(layer.self_attn, "rope", lambda rope, x, offset: rotate(x, rope, rope.dims)))
+    for index, (layer, change) in enumerate(zip(parts.layers, after_layers, strict=False)):
+        if layer:
+            hooks.append(proxied(parts.layers, index, partial(_then, change)))
+    return replaced(*hooks)
 
 
 def _then(change: Change, module: Any, *positional: Any, **named: Any) -> mx.array:
     return change(module(*positional, **named))
-
-
-def _rope(rotate: Rotate, rope: Any, x: mx.array, offset: Any) -> mx.array:
-    return rotate(x, rope, rope.dims)
 
 
 def refusal(parts: ModelParts, is_qwen: bool) -> str | None:

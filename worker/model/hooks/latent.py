@@ -13,7 +13,7 @@ import mlx.core as mx
 from .guard import require_same
 from .miniature import SMALL_LIMIT, small_limits
 from .parts import ModelParts, weight_shape
-from .replace import intercept, replace
+from .replace import intercept, replace, replaced
 
 
 def absorb(parts: ModelParts) -> None:
@@ -78,7 +78,7 @@ def _check(attention: Any) -> None:
     named: dict[str, Any] = {"mask": mask}
     if _is_mistral4(attention):  # it also takes a scale for each position's query
         named["attn_scale"] = mx.linspace(1, 2, tokens)[:, None]
-    with small_limits(attention):
+    with replaced(*small_limits(attention)):
         require_same(
             _absorbed(attention)(x, **named), attention(x, **named), "its results differ from mlx-lm's"
         )

@@ -12,7 +12,7 @@ So the miniature keeps all of the code, and changes three things:
 import re
 import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import is_dataclass
 from functools import cache, partial
 from typing import Any
@@ -21,7 +21,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from .parts import ModelParts, is_expert_projection, is_norm
-from .replace import Proxy, replaced
+from .replace import Proxy, Replacement, proxied, replaced
 
 SMALL_LIMIT = 4  # tokens
 WINDOW = re.compile(r"\w*window(_size)?")
@@ -34,31 +34,34 @@ _BUDGETS = {
     "block_topk": 2,
 }
 INDEXER_HEADS = re.compile("index(er)?_n_heads")  # of the indexer that chooses sparse attention's keys
+_LINEAR = (nn.Linear, nn.QuantizedLinear)
 _SHARDED = ("ShardedLinear", "ShardedToAllLinear")  # the ends of the names of MLX's layers for tensor splits
 
 
-@contextmanager
-def miniature(parts: ModelParts) -> Iterator[None]:
-    with small_limits(parts.module), ExitStack() as hooks:
-        for owner, key, layer in list(parts.places()):
-            if type(layer) in (nn.Embedding, nn.QuantizedEmbedding):
-                stand_in: Any = Proxy(layer, lambda table, tokens: table(tokens).astype(mx.float32))
-                stand_in.as_linear = partial(_project, "output", layer)
-            elif type(layer) in (nn.Linear, nn.QuantizedLinear) or type(layer).__name__.endswith(_SHARDED):
-                stand_in = Proxy(layer, partial(_project, str(key)))
-            elif is_expert_projection(layer):
-                stand_in = Proxy(layer, partial(_project_for_experts, str(key)))
-            elif key == "weight" and is_norm(owner):
-                stand_in = mx.ones(layer.shape)
-            else:
-                continue
-            hooks.enter_context(replaced(owner, key, stand_in))
-        hooks.callback(_random_map.cache_clear)
-        yield
+def miniature(parts: ModelParts) -> AbstractContextManager[None]:
+    random_map = cache(_random_map)  # freed with the miniature
+
+    def project(name: str, layer: Any, x: mx.array, indices: mx.array | None = None, **_: Any) -> mx.array:
+        """Each output is one of the inputs times a factor, so no matrix is read or made."""
+        sources, factors = random_map(name, x.shape[-1], layer.weight.shape[-2])
+        outputs = mx.take(x, sources, axis=-1) * factors
+        # All experts are alike, so a near-tie between two of them changes nothing.
+        return outputs if indices is None else outputs + mx.zeros((*indices.shape, 1, 1))
+
+    stand_ins: list[Replacement] = []
+    for owner, key, layer in parts.places():
+        if type(layer) in (nn.Embedding, nn.QuantizedEmbedding):
+            table: Any = Proxy(layer, lambda table, tokens: table(tokens).astype(mx.float32))
+            table.as_linear = partial(project, "output", layer)
+            stand_ins.append((owner, key, table))
+        elif type(layer) in _LINEAR or type(layer).__name__.endswith(_SHARDED) or is_expert_projection(layer):
+            stand_ins.append(proxied(owner, key, partial(project, str(key))))
+        elif key == "weight" and is_norm(owner):
+            stand_ins.append((owner, key, mx.ones(layer.shape)))
+    return replaced(*small_limits(parts.module), *stand_ins)
 
 
-@contextmanager
-def small_limits(module: Any) -> Iterator[None]:
+def small_limits(module: Any) -> Iterator[Replacement]:
     """A model keeps copies of each limit in its modules and its configs, and all of them must shrink."""
     sizes = [
         (holder, name, size)
@@ -66,13 +69,11 @@ def small_limits(module: Any) -> Iterator[None]:
         if size > _BUDGETS.get(name, SMALL_LIMIT)
     ]
     windows = {size for _, name, size in sizes if WINDOW.fullmatch(name)}
-    with ExitStack() as hooks:
-        for holder, name, size in sizes:
-            if name in _BUDGETS:
-                hooks.enter_context(replaced(holder, name, _BUDGETS[name]))
-            elif WINDOW.fullmatch(name):  # two copies that differ by one must still do so
-                hooks.enter_context(replaced(holder, name, SMALL_LIMIT + (size - 1 in windows)))
-        yield
+    for holder, name, size in sizes:
+        if name in _BUDGETS:
+            yield holder, name, _BUDGETS[name]
+        elif WINDOW.fullmatch(name):  # two copies that differ by one must still do so
+            yield holder, name, SMALL_LIMIT + (size - 1 in windows)
 
 
 def largest_size(module: Any, names: re.Pattern[str]) -> int:
@@ -93,18 +94,6 @@ def _with_configs(holder: Any) -> Iterator[Any]:
             yield from _with_configs(value)
 
 
-def _project(name: str, layer: Any, x: mx.array) -> mx.array:
-    """Each output is one of the inputs times a factor, so no matrix is read or made."""
-    sources, factors = _random_map(name, x.shape[-1], layer.weight.shape[-2])
-    return mx.take(x, sources, axis=-1) * factors
-
-
-def _project_for_experts(name: str, layer: Any, x: mx.array, indices: mx.array, **_: Any) -> mx.array:
-    """All experts are alike, so a near-tie between two of them changes nothing."""
-    return _project(name, layer, x) + mx.zeros((*indices.shape, 1, 1))
-
-
-@cache
 def _random_map(name: str, inputs: int, outputs: int) -> tuple[mx.array, mx.array]:
     one, other = mx.random.split(mx.random.key(zlib.crc32(name.encode())))
     return mx.random.randint(0, inputs, (outputs,), key=one), mx.random.uniform(-1, 1, (outputs,), key=other)

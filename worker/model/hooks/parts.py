@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
+import mlx.core as mx
+
 # The ends of the class names of mlx-lm's recurrent mixers that take a mask.
 _MIXERS = ("GatedDeltaNet", "DeltaAttention", "Mamba2Mixer", "Mamba2Block", "FalconH1Mixer", "ShortConv")
 
@@ -77,6 +79,14 @@ def is_expert_projection(layer: Any) -> bool:
 def is_expert_block(module: Any) -> bool:
     """Whether it takes `(x, indices)`, and sorts a wide pass's tokens by expert before its projections."""
     return type(module).__name__ in ("SwitchGLU", "SwitchMLP")
+
+
+def plain_weight(layer: Any, rows: mx.array | slice = slice(None)) -> mx.array:
+    """Some rows of a layer's weight, dequantized if need be."""
+    if "scales" not in layer:
+        return layer.weight[rows]
+    packed = [layer[name][rows] for name in ("weight", "scales", "biases") if name in layer]
+    return mx.dequantize(*packed, group_size=layer.group_size, bits=layer.bits, mode=layer.mode)
 
 
 def weight_shape(layer: Any) -> tuple[int, ...]:

@@ -1,9 +1,11 @@
 """The one way to alter a model: put something else in the place of one of its parts."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any
+
+Replacement = tuple[Any, str | int, Any]  # the arguments of `replace`
 
 
 def replace(owner: Any, key: str | int, value: Any) -> Any:
@@ -17,12 +19,11 @@ def replace(owner: Any, key: str | int, value: Any) -> Any:
 
 
 @contextmanager
-def replaced(owner: Any, key: str | int, value: Any) -> Iterator[None]:
-    original = replace(owner, key, value)
-    try:
+def replaced(*replacements: Replacement) -> Iterator[None]:
+    with ExitStack() as undo:
+        for owner, key, value in replacements:
+            undo.callback(replace, owner, key, replace(owner, key, value))
         yield
-    finally:
-        replace(owner, key, original)
 
 
 class Proxy:
@@ -39,6 +40,10 @@ class Proxy:
 
     def __contains__(self, name: str) -> bool:
         return name in self._original
+
+
+def proxied(owner: Any, key: str | int, call: Callable[..., Any]) -> Replacement:
+    return owner, key, Proxy(owner[key], call)
 
 
 def intercept(module: Any, call: Callable[..., Any]) -> Any:

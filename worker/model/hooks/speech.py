@@ -11,10 +11,8 @@ from typing import Any, ClassVar
 import mlx.core as mx
 import msgspec
 import numpy as np
-from mlx.utils import tree_flatten
 from mlx_audio.stt.models import parakeet, qwen3_asr, whisper
 from mlx_audio.stt.models.whisper.tokenizer import LANGUAGES, TO_LANGUAGE_CODE
-from mlx_audio.utils import apply_quantization
 from transformers import AutoTokenizer, WhisperFeatureExtractor
 
 from ....protocol.checkpoint import read_json, shard_paths
@@ -23,6 +21,7 @@ from ....protocol.errors import RequestError
 from ....protocol.speech import SpeechSegment, Word, speech_family
 from ..device import ON_GPU, use_fastest_dtype
 from ..weights import read_weights
+from .loader import load_weights
 
 RATE = 16_000
 _UNSPACED_LANGUAGES = ("ja", "th", "yue", "zh")
@@ -46,9 +45,7 @@ class Transcriber:
 class Whisper(Transcriber):
     def __init__(self, folder: Path, config: dict[str, Any]) -> None:
         dtype = mx.float16 if ON_GPU else mx.float32
-        self.model = _with_weights(
-            whisper.Model(whisper.ModelConfig.from_dict(config), dtype), folder, config
-        )
+        self.model = _with_weights(whisper.Model(whisper.ModelConfig.from_dict(config), dtype), folder)
         self.model._processor = SimpleNamespace(tokenizer=_tokenizer(folder, "<|startoftranscript|>"))
         if heads := read_json(folder / "generation_config.json").get("alignment_heads"):
             self.model.set_alignment_heads(heads)
@@ -84,7 +81,7 @@ class Parakeet(Transcriber):
     lacks: ClassVar = {"translate": "translation", "prompt": "a prompt", "temperature": "a temperature"}
 
     def __init__(self, folder: Path, config: dict[str, Any]) -> None:
-        self.model = _with_weights(parakeet.Model.from_config(config), folder, config)
+        self.model = _with_weights(parakeet.Model.from_config(config), folder)
 
     def transcribe(self, samples: np.ndarray, request: Transcribe) -> tuple[list[SpeechSegment], str | None]:
         segments = []
@@ -105,9 +102,7 @@ class Qwen3Asr(Transcriber):
     _MAX_TOKENS = 512  # more than anyone says in a window, so only a loop reaches it
 
     def __init__(self, folder: Path, config: dict[str, Any]) -> None:
-        self.model = _with_weights(
-            qwen3_asr.Model(qwen3_asr.ModelConfig.from_dict(config))._model, folder, config
-        )
+        self.model = _with_weights(qwen3_asr.Model(qwen3_asr.ModelConfig.from_dict(config))._model, folder)
         self.model._tokenizer = _tokenizer(folder, "<|audio_pad|>")
         self.model._feature_extractor = WhisperFeatureExtractor.from_pretrained(folder)
 
@@ -133,17 +128,13 @@ def load_transcriber(folder: Path) -> Transcriber:
     return {"whisper": Whisper, "parakeet": Parakeet, "qwen3_asr": Qwen3Asr}[family](folder, config)
 
 
-def _with_weights(model: Any, folder: Path, config: dict[str, Any]) -> Any:
+def _with_weights(model: Any, folder: Path) -> Any:
     weights = read_weights(shard_paths(folder))
     weights = model.sanitize(weights) if hasattr(model, "sanitize") else weights
-    apply_quantization(model, config, weights, getattr(model, "model_quant_predicate", None))
-    names = [name for name, _ in tree_flatten(model.parameters())]
-    if missing := [name for name in names if name not in weights]:
-        raise ValueError(f"the checkpoint lacks {len(missing)} of its weights, such as {missing[0]}")
-    model.load_weights([(name, weights.pop(name)) for name in names])
+    load_weights(model, weights, allow_spare=True)
+    del weights  # or a cast would keep each tensor in both types
     use_fastest_dtype(model)
     mx.eval(model.parameters())
-    model.eval()
     return model
 
 

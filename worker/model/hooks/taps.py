@@ -1,14 +1,14 @@
 """Reads hidden states out of a model's pass, and drops those whose logits nobody wants."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import mlx.core as mx
 
 from .parts import ModelParts
-from .replace import Proxy, replaced
+from .replace import proxied, replaced
 
 
 class HiddenStates:
@@ -37,10 +37,6 @@ def tapped(
         hidden.after_layer[index] = output[0] if isinstance(output, tuple) else output
         return output
 
-    with ExitStack() as hooks:
-        hooks.enter_context(replaced(parts.decoder, norm_name, Proxy(parts.decoder[norm_name], final_norm)))
-        for index in layers:
-            hooks.enter_context(
-                replaced(parts.layers, index, Proxy(parts.layers[index], partial(tap, index)))
-            )
+    taps = (proxied(parts.layers, index, partial(tap, index)) for index in layers)
+    with replaced(proxied(parts.decoder, norm_name, final_norm), *taps):
         yield hidden

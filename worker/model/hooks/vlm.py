@@ -16,14 +16,14 @@ from .loader import reading_only
 from .replace import intercept, replace, replaced
 
 
-def load_model(folder: Path, shards: list[Path]) -> tuple[Any, dict[str, Any]]:
+def load_model(folder: Path) -> tuple[Any, dict[str, Any]]:
     """A language model whose weights are not read yet, and its checkpoint's config."""
     from mlx_vlm import utils  # pyright: ignore[reportMissingImports]
 
     # Its own reader rewrites the header of a file that MLX cannot read, and mlxd never writes to a model.
     with (
-        reading_only(utils, folder, shards),
-        replaced(utils, "_load_safetensors", lambda file: read_weights([file])),
+        reading_only(utils, folder),
+        replaced((utils, "_load_safetensors", lambda file: read_weights([file]))),
     ):
         module = utils.load_model(folder, lazy=True, trust_remote_code=False).language_model
         config = utils.load_config(folder)

@@ -14,7 +14,7 @@ import mlx.core as mx
 from ...plan.ops import RowGroup
 from .attention import FullAttention
 from .grouped import GroupedAttention
-from .layer import Arrays, BidirectionalMask, LayerCache, Pass, Source
+from .layer import Arrays, LayerCache, Pass, Source
 
 Stored = list[Arrays]  # a span or a snapshot of every layer in a batch
 
@@ -27,15 +27,9 @@ class Stack:
         self.lengths = lengths
         self.shifts = shifts or [0] * len(lengths)  # each row's next position minus its length
 
-    def open(
-        self,
-        width: int,
-        tentative: bool = False,
-        counts: list[int] | None = None,
-        bidirectional: BidirectionalMask | None = None,
-        launch_early: bool = False,
-    ) -> list[Any]:
-        step = Pass(self.lengths, width, tentative, counts, self.shifts, bidirectional, launch_early)
+    def open(self, width: int, **options: Any) -> list[Any]:
+        """The caches that the model takes for a pass. `options` are fields of `Pass`."""
+        step = Pass(self.lengths, width, shifts=self.shifts, **options)
         return [layer.open(step) for layer in self.layers]
 
     def commit(self, keep: Sequence[int]) -> None:

@@ -7,6 +7,7 @@ or one *snapshot* that is valid only at its end (windows and recurrent state).
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from operator import add
 from typing import Any, NamedTuple, Self
@@ -31,32 +32,25 @@ class BidirectionalMask(NamedTuple):
     only_windows: bool  # full attention stays causal
 
 
+@dataclass(eq=False)
 class Pass:
     """Where one forward pass writes. Layers share it, so each index and mask is built once."""
 
-    def __init__(
-        self,
-        lengths: list[int],
-        width: int,
-        tentative: bool = False,
-        counts: list[int] | None = None,
-        shifts: list[int] | None = None,
-        bidirectional: BidirectionalMask | None = None,
-        launch_early: bool = False,
-    ) -> None:
-        self.lengths = lengths
-        self.width = width
-        self.tentative = tentative  # which of its tokens are kept is known only afterwards
-        self.counts = counts  # where rows are padded, how many of each one's tokens are real
-        self.shifts, self.bidirectional = shifts, bidirectional
-        self.slots: dict[Any, Any] = {}  # by kind of layer
-        self._kept: tuple[mx.array, mx.array] | None = None
-        self._launch_early, self._layers_begun = launch_early, 0
+    lengths: list[int]
+    width: int
+    tentative: bool = False  # which of its tokens are kept is known only afterwards
+    counts: list[int] | None = None  # where rows are padded, how many of each one's tokens are real
+    shifts: list[int] | None = None
+    bidirectional: BidirectionalMask | None = None
+    launch_early: bool = False
+    slots: dict[Any, Any] = field(default_factory=dict)  # by kind of layer
+    _kept: tuple[mx.array, mx.array] | None = None
+    _layers_begun: int = 0
 
     def begin_layer(self, inputs: Arrays) -> None:
         """A layer calls this as its graph is built, so that an idle device can start on those before it."""
         self._layers_begun += 1
-        if self._launch_early and self._layers_begun % _LAUNCH_STRIDE == _FIRST_LAUNCH:
+        if self.launch_early and self._layers_begun % _LAUNCH_STRIDE == _FIRST_LAUNCH:
             mx.async_eval(inputs)
 
     def kept(self, keep: Sequence[int]) -> tuple[mx.array, mx.array]:

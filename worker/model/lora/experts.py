@@ -40,26 +40,20 @@ def scaled_updates(adapter: AdapterWeights, layer_at: Callable[[str], Any]) -> d
             updates[path] = scaled
     updates |= {path: _stack(path, group, count) for (path, count), group in groups.items()}
     for block in sorted({path.rpartition(".")[0] for path in updates}):
-        if is_expert_projection(joined := layer_at(f"{block}.gate_up_proj")):
-            halves = [updates.pop(f"{block}.{name}_proj", None) for name in ("gate", "up")]
-            if any(halves):
-                updates[f"{block}.gate_up_proj"] = _join(block, halves, weight_shape(joined))
+        halves = [f"{block}.gate_proj", f"{block}.up_proj"]
+        if is_expert_projection(layer_at(f"{block}.gate_up_proj")) and updates.keys() & halves:
+            updates[f"{block}.gate_up_proj"] = _join([updates.pop(half, None) for half in halves])
     return updates
 
 
-def _join(block: str, halves: list[LayerUpdate | None], shape: tuple[int, ...]) -> LayerUpdate:
+def _join(halves: list[LayerUpdate | None]) -> LayerUpdate:
     """For a layer that the engine has made of the gate and up projections. Each half keeps its own ranks."""
-    count, outputs, inputs = shape
     downs, ups = [], []
     for at, half in enumerate(halves):
         if half:
-            if (*half.down.shape[:-2], 2 * half.up.shape[-1], half.down.shape[-1]) != shape:
-                raise ValueError(
-                    f"it was made for another model: {block} is {(count, outputs // 2, inputs)} here"
-                )
             downs.append(half.down)
-            ups.append(mx.pad(half.up, [(0, 0), (0, 0), (at * outputs // 2, (1 - at) * outputs // 2)]))
-    return LayerUpdate(mx.concatenate(downs, axis=1), mx.concatenate(ups, axis=1))
+            ups.append(mx.concatenate([half.up * (at == 0), half.up * (at == 1)], axis=-1))
+    return LayerUpdate(mx.concatenate(downs, axis=-2), mx.concatenate(ups, axis=-2))
 
 
 def _stack(path: str, group: dict[int, LayerUpdate], count: int) -> LayerUpdate:

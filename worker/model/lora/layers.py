@@ -99,7 +99,6 @@ class AdaptedLayer:
     base: Any
     rows: Rows
     deltas: dict[Use, LowRankPair]
-    is_embedding: bool
 
     def __call__(self, x: mx.array, *args: Any, **kwargs: Any) -> mx.array:
         y = self.base(x, *args, **kwargs)
@@ -107,10 +106,10 @@ class AdaptedLayer:
             return y + self._experts(delta, x, *args, **kwargs).astype(y.dtype)
         if delta := self.deltas.get(Use.LOOKUP):
             return y + (delta.own_columns(delta.down[x]) @ delta.up).astype(y.dtype)
-        return y if self.is_embedding else _linear(self.deltas[Use.LINEAR], x, y, self.base.get("bias"))
+        return _linear(self.deltas.get(Use.LINEAR), x, y, self.base.get("bias"))
 
     def as_linear(self, x: mx.array) -> mx.array:
-        return _linear(self.deltas.get(Use.LINEAR), x, self.base.as_linear(x))
+        return _linear(self.deltas.get(Use.OUTPUT), x, self.base.as_linear(x))
 
     def _experts(self, delta: LowRankPair, x: mx.array, indices: mx.array, sorted_indices: bool) -> mx.array:
         hidden = mx.gather_mm(x, delta.down, rhs_indices=indices, sorted_indices=sorted_indices)

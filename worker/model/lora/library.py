@@ -23,7 +23,7 @@ from ..checks import check_batching, engine_logits
 from ..hooks.parts import is_expert_block
 from ..hooks.replace import Proxy, replace
 from ..network import Network
-from .fit import Fitted, Targets, Use
+from .fit import Fitted, Use, fit
 from .layers import AdaptedLayer, Bank, Rows, track_rows
 from .layouts import read_adapter
 
@@ -44,7 +44,7 @@ class Adapters:
         updates: dict[tuple[int, Use], dict[int, Fitted]] = defaultdict(dict)
         for number, adapter in enumerate(adapters, 1):
             with self._refusing(adapter.folder):
-                for each in self._read(adapter, number, Targets(network.module)):
+                for each in self._read(adapter, number, network.module):
                     updates[id(each.layer), each.use][number] = each
         for layer, use in list(updates):  # each is freed as it is copied
             self._banks.setdefault(layer, {})[use] = Bank(updates.pop((layer, use)))
@@ -56,12 +56,12 @@ class Adapters:
                 self._try(network, spec.number)
         self.select(())
 
-    def _read(self, adapter: Adapter, number: int, targets: Targets) -> list[Fitted]:
+    def _read(self, adapter: Adapter, number: int, module: Any) -> list[Fitted]:
         folder = Path(adapter.folder)
         stamps = stamp_adapter(folder)
         with stamps.unchanged():
             weights = read_adapter(folder)
-        fitted = targets.fit(weights)
+        fitted = fit(weights, module)
         if stamps.version != adapter.version:
             self._changed.add(adapter.folder)
         self._specs[adapter.folder] = AdapterSpec(number, weights.digest)
@@ -130,4 +130,4 @@ class Adapters:
         if id(layer) not in self._banks:
             return Proxy(layer, partial(track_rows, rows)) if len(rows.adapters) > 1 else layer
         deltas = {use: delta for use, bank in self._banks[id(layer)].items() if (delta := bank.select(rows))}
-        return AdaptedLayer(layer, rows, deltas, hasattr(layer, "as_linear")) if deltas else layer
+        return AdaptedLayer(layer, rows, deltas) if deltas else layer

@@ -1,26 +1,25 @@
 """Runs a tower over images, a slice of time at a go."""
 
-import re
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
-from typing import Any
 
 import mlx.core as mx
 from mlx.utils import tree_flatten
 
 from ....protocol.errors import Fault, RequestError
-from ....protocol.vision import FAMILIES, TOWER_PREFIX, TOWER_WEIGHT, tower_files
+from ....protocol.vision import FAMILIES, tower_files
 from ...plan.images import ImageCost
 from ...plan.spans import Layout, PreparedImage
 from ...text.images.processors import Tiles
 from ...text.images.reader import ImageReader
 from .. import device
-from ..hooks.loader import quantize_like
+from ..hooks.loader import load_weights
+from ..measure import nbytes
 from ..weights import read_weights
-from .towers.tower import Tower
+from .towers.tower import Slices, Tower, tower_weights
 
 
 class ImageEncoder:
@@ -50,15 +49,11 @@ class ImageEncoder:
     def _load(self) -> Tower:
         tower = _tower_class(FAMILIES[self.config["model_type"]])(self.config)
         try:
-            everything = read_weights(tower_files(self._reader.processor.folder))
+            stored = read_weights(tower_files(self._reader.processor.folder))
         except ValueError as error:
             raise RequestError(f"the vision tower does not load: {error}", Fault.UNAVAILABLE) from None
-        stored = {name: weight for name, weight in everything.items() if TOWER_WEIGHT.match(name)}
-        weights = tower.adapt({_renamed(name, tower.renames): weight for name, weight in stored.items()})
-        quantize_like(tower, weights)
         # Checkpoints also carry what inference never reads, such as a pooling head or rotary tables.
-        wanted = [name for name, _ in tree_flatten(tower.parameters())]
-        tower.load_weights([(name, weights[name]) for name in wanted if name in weights])
+        load_weights(tower, tower_weights(stored, tower.shape.patch), allow_spare=True)
         device.use_fastest_dtype(tower, self._asked_dtype)
         return tower
 
@@ -70,23 +65,20 @@ class ImageEncoder:
 
     @cached_property
     def _weight_bytes(self) -> int:
-        return sum(array.nbytes for array in self._parameters)
+        return nbytes(self.tower.parameters())
+
+    @cached_property
+    def _dtype(self) -> mx.Dtype:
+        layer = self.tower.patch_embedding
+        arrays = [layer[name] for name in ("weight", "scales") if name in layer]
+        arrays += [array for _, array in tree_flatten(self.tower.parameters())]
+        return next(array.dtype for array in arrays if mx.issubdtype(array.dtype, mx.floating))
 
     def start(self, image: PreparedImage) -> "Encoding":
         tiles = self._reader.tiles(image)
         return Encoding(tiles, self._slices(tiles), self._reading)
 
-    @property
-    def _parameters(self) -> list[Any]:
-        return [array for _, array in tree_flatten(self.tower.parameters())]
-
-    @cached_property
-    def _dtype(self) -> mx.Dtype:
-        layer = self.tower.patch_embedding
-        floats = [layer[name] for name in ("weight", "scales") if name in layer] + self._parameters
-        return next(array.dtype for array in floats if mx.issubdtype(array.dtype, mx.floating))
-
-    def _slices(self, tiles: Future[Tiles]) -> Generator[mx.array, None, mx.array]:
+    def _slices(self, tiles: Future[Tiles]) -> Slices:
         factor, offset = map(mx.array, self._reader.processor.normalization)
 
         def normalize(pixels: mx.array) -> mx.array:
@@ -96,10 +88,9 @@ class ImageEncoder:
         for tile in tiles.result():
             features.append((yield from self.tower.encode(mx.array(tile), normalize)))
             yield features[-1]
-        if not self._in_memory:
-            with self._reading():
-                mx.eval(self._parameters)  # also any that this image did not use
-            self._in_memory = True
+        with self._reading():
+            mx.eval(self.tower.parameters())  # also any that this image did not use
+        self._in_memory = True
         return mx.concatenate(features, axis=1)
 
 
@@ -107,10 +98,7 @@ class Encoding:
     """One image's way through the tower."""
 
     def __init__(
-        self,
-        tiles: Future[Tiles],
-        slices: Generator[mx.array, None, mx.array],
-        reading: Callable[[], AbstractContextManager[None]],
+        self, tiles: Future[Tiles], slices: Slices, reading: Callable[[], AbstractContextManager[None]]
     ) -> None:
         """`reading` guards work that may read the tower's files."""
         self._tiles, self._slices, self._reading = tiles, slices, reading
@@ -118,26 +106,20 @@ class Encoding:
 
     def advance(self, seconds: float) -> bool:
         """Work for about this long, and for at least one slice. Returns whether the features are ready."""
-        deadline = time.perf_counter() + seconds
+        deadline, running = time.perf_counter() + seconds, []
         if not wait([self._tiles], seconds).done:
             return False
         with self._reading():
-            self._run_until(deadline)
-        return self.features is not None
-
-    def _run_until(self, deadline: float) -> None:
-        running: list[mx.array] = []
-        while self.features is None:
-            try:
-                queued = next(self._slices)
-            except StopIteration as end:
-                self.features = queued = end.value
-            mx.async_eval(queued)  # before the wait, so the device is never idle
+            while self.features is None and (not running or time.perf_counter() < deadline):
+                try:
+                    queued = next(self._slices)
+                except StopIteration as end:
+                    self.features = queued = end.value
+                mx.async_eval(queued)  # before the wait, so the device is never idle
+                mx.eval(running)
+                running = [queued]
             mx.eval(running)
-            running = [queued]
-            if time.perf_counter() >= deadline:
-                break
-        mx.eval(running)
+        return self.features is not None
 
     def finish(self) -> mx.array:
         """The features. A runner that follows another's plans may be slower than that one, and ends here."""
@@ -146,7 +128,7 @@ class Encoding:
         return self.features
 
 
-def _tower_class(family: str) -> Any:
+def _tower_class(family: str) -> Callable[..., Tower]:
     # Imported here, since they bring transformers' config classes, which text alone never needs.
     from .towers import gemma4, pixtral, qwen, siglip
 
@@ -158,10 +140,3 @@ def _tower_class(family: str) -> Any:
         "pixtral": pixtral.PixtralTower,
         "smolvlm": siglip.SmolVlmTower,
     }[family]
-
-
-def _renamed(name: str, renames: dict[str, str]) -> str:
-    name = TOWER_PREFIX.sub("", name, count=1)
-    for pattern, replacement in renames.items():
-        name = re.sub(pattern, replacement, name)
-    return name

@@ -28,31 +28,12 @@ class ClippedLinear(nn.Module):
 
 
 class Gemma4Tower(Tower):
-    renames = {  # noqa: RUF012
-        r"^vision_tower\.(patch_embedder\.)?|^embed_vision\.": "",
-        r"input_proj": "patch_embedding",
-        r"encoder\.layers": "blocks",
-        r"self_attn\.|mlp\.": "",
-        r"input_layernorm": "norm1",
-        r"post_attention_layernorm": "attention_output_norm",
-        r"pre_feedforward_layernorm": "norm2",
-        r"post_feedforward_layernorm": "mlp_output_norm",
-    }
-
     def __init__(self, config: dict[str, Any]) -> None:
         vision: Any = Gemma4VisionConfig(**config["vision_config"])
-        shape = TowerShape(
-            patch=vision.patch_size,
-            merge=vision.pooling_kernel_size,
-            width=vision.hidden_size,
-            output_width=config["text_config"]["hidden_size"],
-            heads=vision.num_attention_heads,
-            head_width=vision.head_dim,
-            mlp_width=vision.intermediate_size,
-        )
-        super().__init__(shape)
+        output_width = config["text_config"]["hidden_size"]
+        shape = TowerShape.of(vision, vision.pooling_kernel_size, output_width, vision.head_dim)
+        super().__init__(shape, patch_bias=False)
         self.base, self.eps = vision.rope_parameters["rope_theta"], vision.rms_norm_eps
-        self.patch_embedding = nn.Linear(3 * shape.patch**2, shape.width, bias=False)
         self.position_embedding_table = mx.zeros((2, vision.position_embedding_size, shape.width))
         self.blocks = [self._block(vision) for _ in range(vision.num_hidden_layers)]
         if vision.standardize:
@@ -66,7 +47,10 @@ class Gemma4Tower(Tower):
         block.scale = 1.0
         block.q_norm, block.k_norm = norm(shape.head_width), norm(shape.head_width)
         block.v_norm = partial(mx.fast.rms_norm, weight=None, eps=self.eps)
-        block.attention_output_norm, block.mlp_output_norm = norm(shape.width), norm(shape.width)
+        block.post_attention_layernorm, block.post_feedforward_layernorm = (
+            norm(shape.width),
+            norm(shape.width),
+        )
         return block
 
     def embed(self, patches: mx.array, rows: mx.array, columns: mx.array, grid: tuple[int, int]) -> mx.array:
@@ -85,18 +69,12 @@ class Gemma4Tower(Tower):
 
 
 class Gemma4UnifiedTower(Tower):
-    renames = {  # noqa: RUF012
-        r"^vision_embedder\.|^embed_vision\.(multimodal_embedder\.)?": "",
-        r"patch_dense": "patch_embedding",
-    }
-
     def __init__(self, config: dict[str, Any]) -> None:
         vision: Any = Gemma4UnifiedVisionConfig(**config["vision_config"])
         patch, width = vision.patch_size * vision.pooling_kernel_size, vision.mm_embed_dim
         super().__init__(TowerShape(patch, 1, width, config["text_config"]["hidden_size"]))
         self.eps = vision.rms_norm_eps
         self.patch_ln1, self.patch_ln2 = nn.LayerNorm(3 * patch**2), nn.LayerNorm(width)
-        self.patch_embedding = nn.Linear(3 * patch**2, width)
         self.pos_embedding = mx.zeros((vision.mm_posemb_size, 2, width))
         self.pos_norm = nn.LayerNorm(width)
         self.embedding_projection = nn.Linear(width, self.shape.output_width, bias=False)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -26,6 +26,13 @@ class TowerShape:
     heads: int = 0
     head_width: int = 0
     mlp_width: int = 0
+
+    @classmethod
+    def of(cls, vision: Any, merge: int, output_width: int, head_width: int = 0) -> Self:
+        """`vision` is one of transformers' configs."""
+        width, heads = vision.hidden_size, vision.num_attention_heads
+        head_width = head_width or width // heads
+        return cls(vision.patch_size, merge, width, output_width, heads, head_width, vision.intermediate_size)
 
     @property
     def padded_head_width(self) -> int:
@@ -59,8 +66,8 @@ class EncoderLayer(nn.Module):
         self.q_norm: Any = nn.Identity()
         self.k_norm: Any = nn.Identity()
         self.v_norm: Any = nn.Identity()
-        self.attention_output_norm: Any = nn.Identity()
-        self.mlp_output_norm: Any = nn.Identity()
+        self.post_attention_layernorm: Any = nn.Identity()
+        self.post_feedforward_layernorm: Any = nn.Identity()
 
     def project(self, x: mx.array, *rotation: mx.array) -> mx.array:
         """Queries, keys and values side by side: `[patches, all their heads, padded head width]`."""
@@ -79,11 +86,11 @@ class EncoderLayer(nn.Module):
             queries.swapaxes(0, 1)[None], keys, values, scale=self.scale
         )
         mixed = mixed[0, :, :, : self.shape.head_width].swapaxes(0, 1).reshape(len(x), -1)
-        x = x + self.attention_output_norm(self.o_proj(mixed))
+        x = x + self.post_attention_layernorm(self.o_proj(mixed))
         normed = self.norm2(x)
         inner = self.up_proj(normed)
         inner = self.activation(self.gate_proj(normed)) * inner if self.gate_proj else self.activation(inner)
-        return x + self.mlp_output_norm(self.down_proj(inner))
+        return x + self.post_feedforward_layernorm(self.down_proj(inner))
 
 
 def frequencies(count: int, base: float) -> mx.array:

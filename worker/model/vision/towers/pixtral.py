@@ -13,33 +13,15 @@ from .tower import Tower
 
 
 class PixtralTower(Tower):
-    renames = {  # noqa: RUF012
-        r"^vision_tower\.(vision_model\.)?|^multi_modal_projector\.(patch_merger\.)?": "",
-        r"patch_conv": "patch_embedding",
-        r"transformer\.layers": "blocks",
-        r"attention_norm": "norm1",
-        r"ffn_norm": "norm2",
-        r"attention\.|feed_forward\.": "",
-    }
-
     def __init__(self, config: dict[str, Any]) -> None:
         vision: Any = PixtralVisionConfig(**config["vision_config"])
-        text, width, heads = config["text_config"], vision.hidden_size, vision.num_attention_heads
-        shape = TowerShape(
-            patch=vision.patch_size,
-            merge=config.get("spatial_merge_size", 2),
-            width=width,
-            output_width=text["hidden_size"],
-            heads=heads,
-            head_width=width // heads,
-            mlp_width=vision.intermediate_size,
-        )
-        super().__init__(shape)
+        text, width = config["text_config"], vision.hidden_size
+        shape = TowerShape.of(vision, config.get("spatial_merge_size", 2), text["hidden_size"])
+        super().__init__(shape, patch_bias=False)
         if config.get("vision_feature_layer", -1) != -1:
             raise ValueError("only the last layer's features are supported (vision_feature_layer)")
         norm, linear = partial(nn.RMSNorm, eps=1e-5), partial(nn.Linear, bias=False)
         self.base = vision.rope_parameters["rope_theta"]
-        self.patch_embedding = linear(3 * shape.patch**2, width)
         self.ln_pre = norm(width)
         self.blocks = [
             EncoderLayer(shape, norm, linear, vision.hidden_act, gated=True)

@@ -8,7 +8,6 @@ import mlx.core as mx
 import mlx.nn as nn
 from transformers import Qwen3VLVisionConfig
 
-from ...weights import Weights
 from .parts import EncoderLayer, Function, TowerShape, frequencies
 from .tower import Tower
 
@@ -29,44 +28,16 @@ class Merger(nn.Module):
 
 
 class QwenTower(Tower):
-    renames = {  # noqa: RUF012
-        r"^(visual|vision_tower)\.": "",
-        r"patch_embed\.proj": "patch_embedding",
-        r"attn\.proj": "o_proj",
-        r"mlp\.linear_fc1": "up_proj",
-        r"mlp\.linear_fc2": "down_proj",
-    }
-
     def __init__(self, config: dict[str, Any]) -> None:
         vision: Any = Qwen3VLVisionConfig(**{"deepstack_visual_indexes": []} | config["vision_config"])
-        width, heads = vision.hidden_size, vision.num_heads
-        shape = TowerShape(
-            patch=vision.patch_size,
-            merge=vision.spatial_merge_size,
-            width=width,
-            output_width=vision.out_hidden_size,
-            heads=heads,
-            head_width=width // heads,
-            mlp_width=vision.intermediate_size,
-        )
-        super().__init__(shape)
+        super().__init__(shape := TowerShape.of(vision, vision.spatial_merge_size, vision.out_hidden_size))
         self.base = vision.rope_parameters["rope_theta"]
         self.table_side = math.isqrt(vision.num_position_embeddings)
         self.tapped_blocks = tuple(vision.deepstack_visual_indexes)
-        self.patch_embedding = nn.Linear(3 * shape.patch**2, width)
-        self.pos_embed = nn.Embedding(vision.num_position_embeddings, width)
+        self.pos_embed = nn.Embedding(vision.num_position_embeddings, shape.width)
         self.blocks = [EncoderLayer(shape, _norm, nn.Linear, vision.hidden_act) for _ in range(vision.depth)]
         self.merger = Merger(shape, False)
         self.deepstack_merger_list = [Merger(shape, True) for _ in self.tapped_blocks]
-
-    def adapt(self, weights: Weights) -> Weights:
-        for name in [name for name in weights if "attn.qkv" in name]:
-            for letter, part in zip("qkv", mx.split(weights.pop(name), 3), strict=True):
-                weights[name.replace("attn.qkv", f"{letter}_proj")] = part
-        kernel, patch = weights["patch_embedding.weight"], self.shape.patch
-        if kernel.ndim == 2:  # some fine-tuning tools flatten it
-            weights["patch_embedding.weight"] = kernel.reshape(len(kernel), 3, -1, patch, patch)
-        return super().adapt(weights)
 
     def embed(self, patches: mx.array, rows: mx.array, columns: mx.array, grid: tuple[int, int]) -> mx.array:
         """The learnt square of position embeddings is stretched over the grid, bilinearly."""

@@ -13,29 +13,14 @@ from .tower import Tower
 
 
 class SiglipTower(Tower):
-    renames = {  # noqa: RUF012
-        r"^(vision_tower\.)?(vision_model\.)?(embeddings\.|encoder\.)?": "",
-        r"^layers\.": "blocks.",
-        r"self_attn\.|layer_(?=norm\d)": "",
-        r"out_proj": "o_proj",
-        r"mlp\.fc1": "up_proj",
-        r"mlp\.fc2": "down_proj",
-        r"^multi_modal_projector\.|^connector\.modality_projection\.": "",
-    }
-
     def __init__(self, vision: Any, merge: int, output_width: int) -> None:
-        width, heads = vision.hidden_size, vision.num_attention_heads
-        shape = TowerShape(
-            vision.patch_size, merge, width, output_width, heads, width // heads, vision.intermediate_size
-        )
-        super().__init__(shape)
+        super().__init__(shape := TowerShape.of(vision, merge, output_width))
         norm = partial(nn.LayerNorm, eps=vision.layer_norm_eps)
-        self.patch_embedding = nn.Linear(3 * shape.patch**2, width)
-        self.position_embedding = nn.Embedding((vision.image_size // shape.patch) ** 2, width)
+        self.position_embedding = nn.Embedding((vision.image_size // shape.patch) ** 2, shape.width)
         self.blocks = [
             EncoderLayer(shape, norm, nn.Linear, vision.hidden_act) for _ in range(vision.num_hidden_layers)
         ]
-        self.post_layernorm = norm(width)
+        self.post_layernorm = norm(shape.width)
 
     def embed(self, patches: mx.array, rows: mx.array, columns: mx.array, grid: tuple[int, int]) -> mx.array:
         return self.patch_embedding(patches) + self.position_embedding(rows * grid[1] + columns)

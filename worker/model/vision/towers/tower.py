@@ -6,44 +6,60 @@ also keeps attention's memory linear in the number of patches.
 
 from collections.abc import Callable, Generator
 from functools import partial
-from typing import ClassVar, TypeVar
 
 import mlx.core as mx
 import mlx.nn as nn
 
+from .....protocol.vision import TOWER_WEIGHT
 from ....plan.spans import Layout
-from ...weights import Weights
+from ...weights import Weights, renamed
 from .parts import EncoderLayer, Function, TowerShape
 
 _SLICE_PATCHES = 1024
 _SLICE_SCORES = 1 << 22  # queries times keys, for each head
 _SLICES_IN_FLIGHT = 2
 
-T = TypeVar("T")
-Slices = Generator[mx.array, None, T]  # the caller evaluates each array that is yielded
+Slices = Generator[mx.array, None, mx.array]  # the caller evaluates each array that is yielded
+
+# Every family's names, at Hugging Face and in mlx-community's conversions.
+_NAMES = {
+    f"^(?!{TOWER_WEIGHT.pattern})": None,
+    f"^{TOWER_WEIGHT.pattern}": "",
+    r"^(vision_model\.)?(embeddings\.|encoder\.|transformer\.|patch_embedder\.)?": "",
+    r"^(multimodal_embedder|patch_merger|modality_projection)\.": "",
+    r"^(patch_embed\.proj|patch_conv|patch_dense|input_proj)": "patch_embedding",
+    r"^layers\.": "blocks.",
+    r"attn\.qkv": "q_proj+k_proj+v_proj",
+    r"attn\.proj|out_proj": "o_proj",
+    r"mlp\.(linear_)?fc1": "up_proj",
+    r"mlp\.(linear_)?fc2": "down_proj",
+    r"\.(self_attn|attention|mlp|feed_forward)\.": ".",
+    r"layer_norm1|attention_norm|input_layernorm": "norm1",
+    r"layer_norm2|ffn_norm|pre_feedforward_layernorm": "norm2",
+}
+
+
+def tower_weights(checkpoint: Weights, patch: int) -> Weights:
+    """Under the names and in the shapes that a `Tower` holds."""
+    weights = renamed(checkpoint, _NAMES)
+    kernel = weights["patch_embedding.weight"]
+    if kernel.ndim == 2 and kernel.shape[1] > 3 * patch**2:  # some fine-tuning tools flatten Qwen's frames
+        kernel = kernel.reshape(len(kernel), 3, -1, patch, patch)
+    if kernel.ndim > 2:
+        # A convolution whose stride is its size is a linear layer over patches.
+        kernel = kernel if kernel.shape[-1] == 3 else mx.moveaxis(kernel, 1, -1)
+        if kernel.ndim == 5:  # made for video: a still image is the same in each frame
+            kernel = kernel.astype(mx.float32).sum(axis=1).astype(kernel.dtype)
+        weights["patch_embedding.weight"] = kernel.reshape(len(kernel), -1)
+    return weights
 
 
 class Tower(nn.Module):
-    # Patterns in a checkpoint's names and what they become, applied in order. They cover the names of
-    # Hugging Face and of mlx-community.
-    renames: ClassVar[dict[str, str]]
-    patch_embedding: nn.Module
-
-    def __init__(self, shape: TowerShape) -> None:
+    def __init__(self, shape: TowerShape, patch_bias: bool = True) -> None:
         super().__init__()
         self.shape = shape
+        self.patch_embedding = nn.Linear(3 * shape.patch**2, shape.width, patch_bias)
         self.blocks: list[EncoderLayer] = []
-
-    def adapt(self, weights: Weights) -> Weights:
-        """Change the renamed weights to the shapes that this tower holds."""
-        kernel = weights["patch_embedding.weight"]
-        if kernel.ndim > 2:
-            # A convolution whose stride is its size is a linear layer over patches.
-            kernel = kernel if kernel.shape[-1] == 3 else mx.moveaxis(kernel, 1, -1)
-            if kernel.ndim == 5:  # made for video: a still image is the same in each frame
-                kernel = kernel.astype(mx.float32).sum(axis=1).astype(kernel.dtype)
-            weights["patch_embedding.weight"] = kernel.reshape(len(kernel), -1)
-        return weights
 
     def embed(self, patches: mx.array, rows: mx.array, columns: mx.array, grid: tuple[int, int]) -> mx.array:
         """The first hidden states of patches, which lie at these places in a grid of this size."""
@@ -61,7 +77,7 @@ class Tower(nn.Module):
         """Projections of earlier blocks' outputs, which are added to the language model's first layers."""
         return {}
 
-    def encode(self, tile: mx.array, normalize: Function) -> Slices[mx.array]:
+    def encode(self, tile: mx.array, normalize: Function) -> Slices:
         """`[1 + taps, tokens, output width]` for a tile of bytes."""
         grid = height, width = tile.shape[0] // self.shape.patch, tile.shape[1] // self.shape.patch
         patches = _squares(tile, self.shape.patch)
@@ -72,7 +88,7 @@ class Tower(nn.Module):
         def embed(patches: mx.array, rows: mx.array, columns: mx.array) -> mx.array:
             return self.embed(normalize(patches).flatten(1), rows, columns, grid)
 
-        def to_tokens(function: Function, x: mx.array) -> Slices[mx.array]:
+        def to_tokens(function: Function, x: mx.array) -> Slices:
             squares = _squares(x.reshape(height, width, -1), self.shape.merge)
             return _sliced(function, _SLICE_PATCHES // self.shape.merge**2, squares)
 
@@ -102,7 +118,7 @@ class Tower(nn.Module):
         return pixels + whole + _SLICES_IN_FLIGHT * (a_slice + scores) + self.feature_bytes(layout, 8)
 
 
-def _run_block(block: EncoderLayer, x: mx.array, rotation: tuple[mx.array, ...]) -> Slices[mx.array]:
+def _run_block(block: EncoderLayer, x: mx.array, rotation: tuple[mx.array, ...]) -> Slices:
     projected = yield from _sliced(block.project, _SLICE_PATCHES, x, *rotation)
     heads = block.shape.heads
     keys, values = mx.split(projected[:, heads:].swapaxes(0, 1)[None], 2, axis=1)
@@ -114,7 +130,7 @@ def _query_slice(patches: int) -> int:
     return min(_SLICE_PATCHES, max(64, _SLICE_SCORES // patches // 64 * 64))
 
 
-def _sliced(function: Callable[..., mx.array], size: int, *arrays: mx.array) -> Slices[mx.array]:
+def _sliced(function: Callable[..., mx.array], size: int, *arrays: mx.array) -> Slices:
     parts = []
     for start in range(0, len(arrays[0]), size):
         parts.append(function(*(array[start : start + size] for array in arrays)))

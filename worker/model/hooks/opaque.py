@@ -2,6 +2,7 @@
 
 A snapshot is every array that can be reached from the cache object's fields, and one more that holds the rest
 as JSON. The object's own `state` would not do, as some leave fields out of it and some cannot set it.
+Where the cache is made of the libraries' usual buffers, what no later pass reads is left out.
 """
 
 import copy
@@ -11,7 +12,8 @@ from typing import Any, Self
 
 import mlx.core as mx
 
-from .layer import Arrays, LayerCache, Pass, Source, copied
+from ...plan.footprint import WINDOW_SLACK
+from ..kv.layer import Arrays, LayerCache, Pass, Source, copied
 
 
 class OpaqueCache(LayerCache):
@@ -35,23 +37,31 @@ class OpaqueCache(LayerCache):
         if not any(keep):
             self.rewind(self._before)
         self._before = None
+        if self._step.width > WINDOW_SLACK:  # give back what a wide prefill chunk borrowed
+            for part in _trim_windows(self._native):
+                part.keys, part.values = copied(part.keys), copied(part.values)
 
     def bookmark(self) -> Any:
-        return copy.deepcopy(self._native)  # which shares each array until it is written
+        """Leaves out buffers that are only appended to, as MLX would copy a shared one to write to it."""
+        bookmark = copy.deepcopy(self._native)  # which shares each array until it is written
+        for part in _parts(bookmark, "KVCache"):
+            part.keys = part.values = None
+        return bookmark
 
     def rewind(self, bookmark: Any) -> None:
+        for old, new in zip(_parts(bookmark, "KVCache"), _parts(self._native, "KVCache"), strict=True):
+            old.keys, old.values = new.keys, new.values
         self._native = bookmark
 
     def take(self, sources: Sequence[Source], slots: int, capacity: int) -> None:
         (source,) = sources
         self._native = source.layer._native
 
-    def _trimmed(self) -> Any:
-        """The cache without what no later pass reads."""
-        return self._native
-
     def snapshot(self, row: int, length: int) -> Arrays:
-        description = json.dumps(_describe(self._trimmed(), arrays := [])).encode()
+        _trim_windows(native := copy.deepcopy(self._native))
+        for part in _parts(native, "KVCache", "RotatingKVCache"):
+            _keep(part, slice(part.offset))  # buffers grow in steps
+        description = json.dumps(_describe(native, arrays := [])).encode()
         return [*map(copied, arrays), mx.array(list(description), mx.uint8)]
 
     def restore(self, spans: list[Arrays], snapshot: Arrays, length: int, capacity: int) -> None:
@@ -85,3 +95,29 @@ def _rebuild(description: Any, arrays: Arrays, empty: Any) -> Any:
             vars(filled)[name] = _rebuild(each, arrays, vars(empty).get(name))
         return filled
     return content
+
+
+def _trim_windows(native: Any) -> list[Any]:
+    """After a pass of several tokens, a window holds all of them beside what the first one saw."""
+    windows = _parts(native, "RotatingKVCache")
+    wide = [part for part in windows if not part.keep and part.keys.shape[2] > part.max_size]
+    for part in wide:
+        _keep(part, slice(-part.max_size, None))
+        part._idx = part.max_size
+    for part in (with_sink := _parts(native, "AttentionSinkKVCache")):
+        part.state, part.meta_state = part.state, part.meta_state  # its state is only what can be seen
+    return wide + with_sink
+
+
+def _keep(part: Any, slots: slice) -> None:
+    if part.keys is not None:
+        part.keys, part.values = part.keys[:, :, slots], part.values[:, :, slots]
+
+
+def _parts(native: Any, *writers: str) -> list[Any]:
+    """Those whose keys are written by the code of one of these classes, which a family's own may inherit."""
+    return [
+        part
+        for part in getattr(native, "caches", [native])
+        if getattr(part, "update_and_fetch", type).__qualname__.partition(".")[0] in writers
+    ]
