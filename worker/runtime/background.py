@@ -54,9 +54,6 @@ class Background:
     def __len__(self) -> int:
         return len(self._pending)
 
-    def __contains__(self, request: int) -> bool:
-        return request in self._pending
-
     def run(
         self, request: int, work: Callable[[], T], then: Callable[[T], None], lane: Lane = Lane.TEXT
     ) -> None:

@@ -1,43 +1,32 @@
 """The contract between the transformer that reads a batch and everything around it."""
 
 from collections.abc import Callable, Generator, Sequence
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Protocol
 
 import mlx.core as mx
 import numpy as np
 
 from .inputs import Row
 
-T = TypeVar("T")
-Sliced = Generator[None, None, T]  # work that pauses now and then, and returns its result at the end
+Sliced = Generator[None, None, mx.array]  # work that pauses now and then, and returns its result at the end
 
 
-class PaddedBatch(NamedTuple):
-    """Rows padded on the right."""
+class PaddedBatch:
+    """Rows padded on the right. `tokens` and `segments` are `[rows, width]`."""
 
-    tokens: mx.array  # [rows, width]
-    segments: mx.array  # [rows, width]
-    lengths: mx.array  # [rows]
-    unpooled: mx.array  # [rows]
-    padded: bool
-
-    @classmethod
-    def of(cls, rows: Sequence[Row]) -> "PaddedBatch":
+    def __init__(self, rows: Sequence[Row]) -> None:
         lengths = [len(row.tokens) for row in rows]
         tokens, segments = np.zeros((2, len(rows), max(lengths)), np.int32)
         for index, row in enumerate(rows):
             tokens[index, : lengths[index]] = row.tokens
             segments[index, : lengths[index]] = row.segments
-        unpooled = mx.array([row.unpooled for row in rows])
-        padded = min(lengths) < max(lengths)
-        return cls(mx.array(tokens), mx.array(segments), mx.array(lengths), unpooled, padded)
+        self.tokens, self.segments, self.lengths = mx.array(tokens), mx.array(segments), mx.array(lengths)
+        self.unpooled = mx.array([row.unpooled for row in rows])
+        self.uneven_lengths = self.lengths if min(lengths) < max(lengths) else None  # what a mask needs
 
 
 class Backbone(Protocol):
-    width: int  # of a hidden state
-    vocabulary: int
-
-    def hidden_states(self, batch: PaddedBatch, slice_tokens: int) -> Sliced[mx.array]:
+    def hidden_states(self, batch: PaddedBatch, slice_tokens: int) -> Sliced:
         """[rows, tokens, width], pausing after about as much work as a pass over `slice_tokens` takes."""
         ...
 
@@ -48,7 +37,7 @@ class Backbone(Protocol):
 
 def through_layers(
     x: mx.array, layers: Sequence[Callable[[mx.array], mx.array]], slice_tokens: int
-) -> Sliced[mx.array]:
+) -> Sliced:
     """Bidirectional attention cannot be run in chunks of tokens, so such a pass pauses between layers."""
     layers_per_slice = max(1, len(layers) * slice_tokens // (x.shape[0] * x.shape[1]))
     for depth, layer in enumerate(layers):

@@ -7,6 +7,7 @@ import mlx.nn as nn
 
 from ...model.hooks import loader
 from ...model.hooks.caches import native_caches
+from ...model.hooks.parts import plain_weight
 from .backbone import PaddedBatch, Sliced
 from .recipe import Config
 
@@ -51,11 +52,9 @@ def decoder_classes(config: Config) -> tuple[type[nn.Module], type]:
 class Decoder:
     def __init__(self, model: nn.Module, config: Config) -> None:
         self._model: Any = model
-        self._config = config
-        self.width: int = config["hidden_size"]
-        self.vocabulary: int = config["vocab_size"]
+        self._config, self.width = config, config["hidden_size"]
 
-    def hidden_states(self, batch: PaddedBatch, slice_tokens: int) -> Sliced[mx.array]:
+    def hidden_states(self, batch: PaddedBatch, slice_tokens: int) -> Sliced:
         # Padding needs no mask: it is on the right, where no real token looks.
         tokens = batch.tokens.shape[1]
         chunk = min(_CHUNK, slice_tokens)
@@ -76,12 +75,7 @@ class Decoder:
 
     def token_directions(self, tokens: list[int]) -> mx.array:
         """The rows of the language head for these tokens, which is all of it that a reranker needs."""
-        head = self._model.pop("lm_head", self._model.model.embed_tokens)
-        rows = {name: array[mx.array(tokens)] for name, array in head.parameters().items()}
-        if "scales" not in rows:
-            return rows["weight"]
-        packed = rows["weight"], rows["scales"], rows.get("biases")
-        return mx.dequantize(*packed, group_size=head.group_size, bits=head.bits, mode=head.mode)
+        return plain_weight(self._model.pop("lm_head", self._model.model.embed_tokens), mx.array(tokens))
 
     def row_bytes(self, tokens: int) -> int:
         config = self._config

@@ -7,6 +7,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from ...model.hooks.loader import architecture
+from ...model.weights import Weights, renamed
 from .attention import visible
 from .backbone import PaddedBatch, Sliced, through_layers
 from .recipe import Config
@@ -32,26 +33,21 @@ class GemmaArgs:
 class BidirectionalGemma(nn.Module):
     def __init__(self, args: Any) -> None:
         super().__init__()
-        self.args = args
-        self.width, self.vocabulary = args.hidden_size, args.vocab_size
+        self.args, self.width = args, args.hidden_size
         self.model = architecture("gemma3_text").Gemma3Model(args)
         self.dense: list[nn.Module] = []
 
-    def sanitize(self, weights: dict[str, mx.array]) -> dict[str, mx.array]:
+    def sanitize(self, weights: Weights) -> Weights:
         # MLX conversions move the projections that follow the pooling in here, out of their own folders.
         if "dense.0.weight" in weights:
             inner = weights["dense.0.weight"].shape[0]
             self.dense = [nn.Linear(self.width, inner, bias=False), nn.Linear(inner, self.width, bias=False)]
-        return {
-            name if name.startswith(("model.", "dense.")) else f"model.{name}": (
-                # The activations overflow float16.
-                weight.astype(mx.float32) if weight.dtype == mx.float16 else weight
-            )
-            for name, weight in weights.items()
-        }
+        weights = renamed(weights, {r"^(?!model\.|dense\.)": "model."})
+        # The activations overflow float16.
+        return {name: w.astype(mx.float32) if w.dtype == mx.float16 else w for name, w in weights.items()}
 
-    def hidden_states(self, batch: PaddedBatch, slice_tokens: int) -> Sliced[mx.array]:
-        tokens, lengths = range(batch.tokens.shape[1]), batch.lengths if batch.padded else None
+    def hidden_states(self, batch: PaddedBatch, slice_tokens: int) -> Sliced:
+        tokens, lengths = range(batch.tokens.shape[1]), batch.uneven_lengths
         full = visible(tokens, tokens, lengths, None)
         local = visible(tokens, tokens, lengths, self.args.sliding_window // 2)
         layers = [

@@ -1,24 +1,16 @@
 """From the hidden states of a row to its one vector or score, as the checkpoint declares."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import mlx.core as mx
-import mlx.nn as nn
 
+from ...model.activations import ACTIVATIONS
+from ...model.weights import Weights, read_weights
 from .backbone import PaddedBatch
 from .recipe import Stage, class_name
 
 Step = Callable[[mx.array], mx.array]
 Pool = Callable[[mx.array, mx.array], mx.array]  # hidden states, and which of them count: [rows, tokens, 1]
-
-_ACTIVATIONS: dict[str, Step] = {
-    "Identity": lambda x: x,
-    "Tanh": mx.tanh,
-    "Sigmoid": mx.sigmoid,
-    "ReLU": nn.relu,
-    "GELU": nn.gelu,
-    "SiLU": nn.silu,
-}
 
 
 def _ranks(counted: mx.array) -> mx.array:
@@ -47,59 +39,36 @@ _POOLS: dict[str, Pool] = {
 }
 
 
-def _pooled(hidden: mx.array, batch: PaddedBatch, modes: Sequence[str]) -> mx.array:
-    places = mx.arange(hidden.shape[1])[:, None]
-    counted = (places >= batch.unpooled[:, None, None]) & (places < batch.lengths[:, None, None])
-    hidden = hidden.astype(mx.float32)
-    return mx.concatenate([_POOLS[mode](hidden, counted) for mode in modes], axis=-1)
+class Head:
+    """Pools each row's hidden states in one or more ways, and takes the result through some steps."""
 
-
-class VectorHead:
-    def __init__(self, pooling: tuple[str, ...], steps: list[Step]) -> None:
+    def __init__(self, pooling: list[str], steps: list[Step]) -> None:
         if unknown := set(pooling) - set(_POOLS):
             raise ValueError(f"pooling mode {unknown.pop()!r} is not supported")
         self._pooling, self._steps = pooling, steps
         self.normalizes = bool(steps) and steps[-1] is normalize
 
     def __call__(self, hidden: mx.array, batch: PaddedBatch) -> mx.array:
-        vectors = _pooled(hidden, batch, self._pooling)
+        places, hidden = mx.arange(hidden.shape[1])[:, None], hidden.astype(mx.float32)
+        counted = (places >= batch.unpooled[:, None, None]) & (places < batch.lengths[:, None, None])
+        vectors = mx.concatenate([_POOLS[mode](hidden, counted) for mode in self._pooling], axis=-1)
         for step in self._steps:
             vectors = step(vectors)
-        return vectors
+        return vectors.astype(mx.float32)
 
 
-class ScoreHead:
-    """Gives each row its logit. Two labels are irrelevant and relevant."""
-
-    normalizes = False
-
-    def __init__(self, pooling: str, classify: Step) -> None:
-        self._pooling, self._classify = pooling, classify
-
-    def __call__(self, hidden: mx.array, batch: PaddedBatch) -> mx.array:
-        logits = self._classify(_pooled(hidden, batch, [self._pooling])).astype(mx.float32)
-        return logits[:, 1:] - logits[:, :1] if logits.shape[1] == 2 else logits
+def relevance(logits: mx.array) -> mx.array:
+    """One logit for each row. Two labels are irrelevant and relevant."""
+    return logits[:, 1:] - logits[:, :1] if logits.shape[1] == 2 else logits
 
 
 def normalize(x: mx.array) -> mx.array:
     return x / mx.maximum(mx.linalg.norm(x, axis=-1, keepdims=True), 1e-12)
 
 
-def declared_steps(stages: tuple[Stage, ...]) -> list[Step]:
-    return [_step(stage) for stage in stages if stage.kind != "Dropout"]
-
-
-def _activation(path: str) -> Step:
-    if class_name(path) not in _ACTIVATIONS:
-        raise ValueError(f"the activation {path} is not supported")
-    return _ACTIVATIONS[class_name(path)]
-
-
-def _step(stage: Stage) -> Step:
-    if stage.config.get("module_input_name", "sentence_embedding") != "sentence_embedding":
-        raise ValueError(
-            f"a {stage.kind} module that reads {stage.config['module_input_name']} is not supported"
-        )
+def declared_step(stage: Stage) -> Step:
+    if (reads := stage.config.get("module_input_name", "sentence_embedding")) != "sentence_embedding":
+        raise ValueError(f"a {stage.kind} module that reads {reads} is not supported")
     match stage.kind:
         case "Normalize":
             return normalize
@@ -112,8 +81,9 @@ def _step(stage: Stage) -> Step:
 
 
 def _dense(stage: Stage) -> Step:
-    weights = _weights(stage)
-    activation = _activation(stage.config.get("activation_function", "Tanh"))
+    weights, path = _weights(stage), stage.config.get("activation_function", "Tanh")
+    if not (activation := ACTIVATIONS.get(class_name(path).lower())):
+        raise ValueError(f"the activation {path} is not supported")
 
     def dense(x: mx.array) -> mx.array:
         y = activation(x @ weights["linear.weight"].T + weights.get("linear.bias", 0))
@@ -124,10 +94,7 @@ def _dense(stage: Stage) -> Step:
     return dense
 
 
-def _weights(stage: Stage) -> dict[str, mx.array]:
-    path = stage.folder / "model.safetensors"
-    if not path.exists():
+def _weights(stage: Stage) -> Weights:
+    if not (path := stage.folder / "model.safetensors").exists():
         raise ValueError(f"the {stage.kind} module has no {stage.folder.name}/model.safetensors")
-    weights = mx.load(str(path))
-    assert isinstance(weights, dict)
-    return {name: weight.astype(mx.float32) for name, weight in weights.items()}
+    return {name: weight.astype(mx.float32) for name, weight in read_weights([path]).items()}

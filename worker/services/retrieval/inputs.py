@@ -10,13 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
+from ....protocol.commands import Embed, Rerank
 from ....protocol.errors import Fault, RequestError
 from ....protocol.generation import Chat, Infill, Prompt, RawText, Thinking
 from ...text.prompt.windows import WINDOW, token_runs
 from .recipe import Recipe
 
 MAX_WINDOWED_TOKENS = 1 << 20  # in a request's windows, not counting the first of each text
-MAX_WINDOWED_CHARACTERS = 4_000_000  # prose reaches this limit first, which is checked with no tokenizing
 CHARACTERS_PER_TOKEN = 8  # generous, so that one run of a huge text nearly always has the tokens needed
 
 
@@ -25,6 +25,7 @@ class Row(NamedTuple):
     segments: NDArray[np.int8]  # which text of a pair each token belongs to, as the model counts them
     unpooled: int = 0  # leading tokens that the pooling leaves out
     weight: int = 1  # of this window, in the average that is its text's vector
+    text: int = 0  # its text's place in the request
 
 
 class _FramePiece(NamedTuple):
@@ -33,6 +34,10 @@ class _FramePiece(NamedTuple):
     text: int | None
     tokens: list[int]
     segment: int
+
+
+def text_name(command: Embed | Rerank, number: int) -> str:
+    return f"{'input' if isinstance(command, Embed) else 'document'} {number}"
 
 
 def too_long(what: str, tokens: int, context: int) -> RequestError:
@@ -76,12 +81,11 @@ class Inputs:
     def __init__(self, recipe: Recipe, tokenizer: Tokenizer, vocabulary: int) -> None:
         self._tokenizer = tokenizer
         self._special = {id for id, token in tokenizer.get_added_tokens_decoder().items() if token.special}
-        self.prompt = recipe.prompt
         self._recipe = recipe
         self._vocabulary = vocabulary
         self._single, self._pair = self._frame("a"), self._frame("a", "b")
         self._opening, self._closing = self._single[0].tokens, self._single[-1].tokens
-        self._prompt_tokens, self._unpooled = self.read(recipe.prompt, WINDOW), 0
+        self._prompt_tokens, self._unpooled = self._read(recipe.prompt, WINDOW), 0
         if recipe.prompt and not recipe.pool_prompt:
             self._unpooled = len(self._opening) + len(self._prompt_tokens)
 
@@ -90,7 +94,7 @@ class Inputs:
             prompt, tokens = [], self._given(item, what, context)
         else:
             # The prompt's last token may merge with the text's first, so the two are tokenized together.
-            tokens = self.read(self.prompt + item, tokens_needed(context, truncate))
+            tokens = self._read(self._recipe.prompt + item, tokens_needed(context, truncate))
             pairs = zip(tokens, self._prompt_tokens, strict=False)
             prompt = [token for token, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)]
         room = context - _fixed_length(self._single)
@@ -101,16 +105,27 @@ class Inputs:
             row = self._fill(self._single, [prompt + text[window]], what, unpooled)
             yield row._replace(weight=len(text[window]) or 1)
 
-    def pair(
-        self, query: list[int], document: list[int], what: str, context: int, truncate: bool | None
-    ) -> Iterator[Row]:
-        room = context - _fixed_length(self._pair)
-        if len(query) + len(document) > room and (truncate is False or room < 2):
-            raise too_long(f"{what}, with the query,", len(query) + len(document) + context - room, context)
-        for first, second in pair_windows(len(query), len(document), room, truncate):
-            yield self._fill(self._pair, [query[first], document[second]], what)
+    def pair_rows(self, command: Rerank, context: int) -> Iterator[Iterator[Row]]:
+        """The rows of each document."""
+        truncate, limit = command.truncate, command.max_document_tokens
+        room, needed = context - _fixed_length(self._pair), tokens_needed(context, truncate)
+        instruction = self._recipe.prompt if command.instruction is None else command.instruction
+        query = self._read(instruction + command.query, needed)
+        for number, text in enumerate(command.documents):
+            document, what = (
+                self._read(text, min(needed, limit or needed))[:limit],
+                text_name(command, number),
+            )
+            if len(query) + len(document) > room and (truncate is False or room < 2):
+                raise too_long(
+                    f"{what}, with the query,", len(query) + len(document) + context - room, context
+                )
+            windows = pair_windows(len(query), len(document), room, truncate)
+            yield (
+                self._fill(self._pair, [query[first], document[second]], what) for first, second in windows
+            )
 
-    def read(self, text: str, needed: int) -> list[int]:
+    def _read(self, text: str, needed: int) -> list[int]:
         """The tokens of a text, or of a start of it that has more than are needed."""
         tokens: list[int] = []
         for run in self._runs(text, min(CHARACTERS_PER_TOKEN * needed, WINDOW)):
@@ -159,7 +174,7 @@ class Inputs:
         if not (self._opening or self._closing) or not 0 <= min(tokens) <= max(tokens) < self._vocabulary:
             return False
         inner = tokens[start:end][:context]
-        lost = Counter(inner) - Counter(self.read(self.detokenize(inner), 2 * context))
+        lost = Counter(inner) - Counter(self._read(self.detokenize(inner), 2 * context))
         # Decoding loses some spacing, above all next to a special token such as the unknown one.
         return lost.total() <= len(inner) // 20 + 2 * sum(token in self._special for token in inner)
 

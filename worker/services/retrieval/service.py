@@ -6,58 +6,41 @@ The memory of every pass is counted against the budget before it starts.
 
 import time
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable
+from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
 import mlx.core as mx
 
-from ....protocol.commands import (
-    Cancel,
-    Command,
-    Detokenize,
-    Embed,
-    Generate,
-    Load,
-    Rerank,
-    SetBudget,
-    Tokenize,
-)
+from ....protocol.commands import Cancel, Command, Detokenize, Embed, Load, Rerank, SetBudget, Tokenize
 from ....protocol.errors import RequestError
 from ....protocol.events import ModelInfo, RequestEvent, Stats
 from ...model.device import set_limits
-from ...runtime.background import Background
+from ...runtime.background import Background, Lane
 from ...runtime.link import Link, failure
 from ...text.prompt.queries import answer_query
-from .backbone import Sliced
 from .batching import Backlog, QueuedRow, group
 from .inputs import Row
 from .job import RetrievalJob
-from .model import Outputs, RetrievalModel, advance
-from .recipe import read_recipe
+from .model import Outputs, RetrievalModel
 
 _STEP_SECONDS = 0.2
 _MIN_STEP_TOKENS, _MAX_STEP_TOKENS = 256, 16384
 _MIN_CONTEXT = 8  # room for the tokenizer's frame and a few words
-_UNDECLARED_CONTEXT = 512
 _BUFFER_CACHE_BYTES = 256 << 20
+_BULK_TEXTS, _BULK_CHARACTERS = 128, 256 << 10  # about a tenth of a second of tokenizing
 
 
 class _LongPass(NamedTuple):
     queued: QueuedRow
-    work: Sliced[Outputs]
+    work: Iterator[Outputs | None]
 
 
 class RetrievalService:
     def __init__(self, load: Load, link: Link) -> None:
-        recipe = read_recipe(Path(load.folder))
         self.events: list[RequestEvent] = []
-        self._load = load
-        self._model = RetrievalModel(recipe, load)
+        self._load, self._model = load, RetrievalModel(load)
         self._row_bytes = self._model.backbone.row_bytes
-        positions = recipe.context or _UNDECLARED_CONTEXT
-        self._max_length = min(positions, load.context or positions)
         self._background = Background(link, self._fail)
         self._jobs: dict[int, RetrievalJob] = {}
         self._backlog = Backlog()
@@ -77,19 +60,22 @@ class RetrievalService:
             self._context,
             self._model.weight_bytes,
             min_budget=self._budget_for(_MIN_CONTEXT),
-            max_budget=self._budget_for(self._max_length),
+            max_budget=self._budget_for(self._model.max_length),
         )
 
     def handle(self, command: Command) -> None:
         match command:
-            case Embed() | Rerank() | Generate():
-                self._guarded(command.id, partial(self._open, command))
+            case Embed() | Rerank() if isinstance(command, Embed) == (self.info.kind == "embed"):
+                read = partial(RetrievalJob, command, self._model, self._context)
+                self._background.run(command.id, read, self._enqueue, _lane(command))
             case Tokenize() | Detokenize():
                 answer_query(command, self._model.inputs, self._background, self.events.append)
             case Cancel():
                 self._drop(command.id)
             case SetBudget():
                 self._set_budget(command.memory_budget, command.memory_ceiling)
+            case _ if not isinstance(command, Load):
+                self._fail(command.id, RequestError(f"this model can only {self.info.kind}"))
 
     def step(self) -> bool:
         if self._long is None and not self._backlog:
@@ -101,7 +87,6 @@ class RetrievalService:
         return True
 
     def stats(self) -> Stats:
-        waiting = sum(request in self._background for request in self._jobs)
         needed = self._budget_for(self._longest_due())
         return Stats(
             self._budget,
@@ -109,8 +94,8 @@ class RetrievalService:
             memory_used=self._model.weight_bytes + self._held_bytes(),
             peak_memory=mx.get_peak_memory(),
             live_bytes=self._held_bytes(),
-            running=len(self._jobs) - waiting,
-            waiting=waiting,
+            running=len(self._jobs),
+            waiting=len(self._background),
             memory_needed=needed,
             memory_wanted=needed,
             computed_tokens=self._computed_tokens,
@@ -119,27 +104,11 @@ class RetrievalService:
     def close(self) -> None:
         self._background.close()
 
-    def _open(self, command: Embed | Rerank | Generate) -> None:
-        if isinstance(command, Generate) or isinstance(command, Embed) != (self.info.kind == "embed"):
-            raise RequestError(f"this model can only {self.info.kind}")
-        most = self._model.dimensions
-        if (
-            isinstance(command, Embed)
-            and command.dimensions is not None
-            and not 0 < command.dimensions <= most
-        ):
-            raise RequestError(f"dimensions must be between 1 and {most} for this model")
-        job = self._jobs[command.id] = RetrievalJob(command, self._model, self._max_length, self._context)
-        self._gather(job)
-
-    def _gather(self, job: RetrievalJob) -> None:
+    def _enqueue(self, job: RetrievalJob) -> None:
         """Nothing is computed until every text has been read, so a bad one wastes no pass."""
-        if not job.tokenized:
-            self._background.run(job.command.id, job.tokenize_more, lambda _: self._gather(job))
-        elif job.rows:
-            self._backlog.add(job.command.id, (len(row.tokens) for row in job.rows))
-        else:
-            self._finish(job)
+        self._jobs[job.command.id] = job
+        self._backlog.add(job.command.id, (len(row.tokens) for row in job.rows))
+        self._answer_if_computed(job)
 
     def _run_short_rows(self) -> None:
         room = self._room - self._held_bytes()
@@ -163,20 +132,23 @@ class RetrievalService:
         if self._long is None:
             return
         self._computed_tokens += self._step_tokens
-        if (outputs := advance(self._long.work)) is not None:
+        if (outputs := next(self._long.work)) is not None:
             queued, self._long = self._long.queued, None
             self._record([queued], outputs)
 
     def _record(self, queued_rows: list[QueuedRow], outputs: Outputs) -> None:
         for queued, output in zip(queued_rows, outputs, strict=True):
             if job := self._jobs.get(queued.request):
-                self._guarded(queued.request, partial(job.record, queued.position, output))
-                if job.computed:
-                    self._finish(job)
+                try:
+                    job.record(queued.position, output)
+                    self._answer_if_computed(job)
+                except RequestError as error:
+                    self._fail(queued.request, error)
 
-    def _finish(self, job: RetrievalJob) -> None:
-        self.events.append(job.answer())
-        self._drop(job.command.id)
+    def _answer_if_computed(self, job: RetrievalJob) -> None:
+        if job.computed:
+            self.events.append(job.answer())
+            self._drop(job.command.id)
 
     def _drop(self, request: int) -> None:
         self._jobs.pop(request, None)
@@ -184,12 +156,6 @@ class RetrievalService:
         self._background.cancel(request)
         if self._long and self._long.queued.request == request:
             self._long = None
-
-    def _guarded(self, request: int, action: Callable[[], None]) -> None:
-        try:
-            action()
-        except Exception as error:
-            self._fail(request, error)
 
     def _fail(self, request: int, error: Exception) -> None:
         self._drop(request)
@@ -218,7 +184,7 @@ class RetrievalService:
         return max(self._backlog.longest_next(), self._long.queued.length if self._long else 0)
 
     def _longest_row(self, room: int) -> int:
-        fitting = bisect_right(range(1, self._max_length + 1), room, key=self._row_bytes)
+        fitting = bisect_right(range(1, self._model.max_length + 1), room, key=self._row_bytes)
         return max(_MIN_CONTEXT, fitting)
 
     def _held_bytes(self) -> int:
@@ -226,3 +192,9 @@ class RetrievalService:
 
     def _row(self, queued: QueuedRow) -> Row:
         return self._jobs[queued.request].rows[queued.position]
+
+
+def _lane(command: Embed | Rerank) -> Lane:
+    """A query is never tokenized behind an indexing job."""
+    texts = command.inputs if isinstance(command, Embed) else [command.query, *command.documents]
+    return Lane.BULK if len(texts) > _BULK_TEXTS or sum(map(len, texts)) > _BULK_CHARACTERS else Lane.TEXT
