@@ -17,7 +17,7 @@ from ..pool.memory.planner import Claim, plan_memory
 from ..pool.memory.sizes import Sizes
 from ..pool.processes.launcher import Launcher
 from ..split import SplitError, messages, rdma
-from ..split.messages import SILENCE_SECONDS, Offer, PartState, Reply, Request, Start
+from ..split.messages import POLL_SECONDS, SILENCE_SECONDS, Offer, PartState, Reply, Request, Start
 from ..split.sameness import digest_files, versions
 from .part import HostedPart
 
@@ -107,6 +107,11 @@ class Node:
         )
         sizes = Sizes.of_part(model, start.weight_bytes, start.token_bytes, drafts=False)
         return HostedPart(model.name, load, sizes, self._live, self._launcher)
+
+    async def watch(self) -> None:
+        while True:
+            await asyncio.sleep(POLL_SECONDS)
+            self.tick(POLL_SECONDS)
 
     def tick(self, seconds: float) -> None:
         for connection, part in list(self._parts.items()):
