@@ -19,7 +19,7 @@ from ..catalog.live import LiveConfig
 from ..config.profile import prompt_defaults, with_defaults
 from ..mac import StayAwake
 from .records import Counters, Health, ModelCard, RequestRecord, State, Status
-from .requests.job import Job, LoadJob, QueryJob
+from .requests.job import Job
 from .requests.stream import Stream
 from .requests.transcript import Transcript
 from .requests.watched import Trace, WatchedStream
@@ -65,10 +65,7 @@ class Pool:
         arguments = model, keep_alive, generation, self._supervisor.submit
         stream = WatchedStream(self.watchers, *arguments) if generation.traced else Stream(*arguments)
         with self._running(stream):
-            try:
-                yield stream
-            finally:
-                stream.close()
+            yield stream
 
     async def ask(self, name: str | None, query: Query, request_id: str, keep_alive: float | None) -> Answer:
         """The query's own id does not matter: each attempt gets one."""
@@ -76,10 +73,12 @@ class Pool:
         model = self._find(name, kind)
         if isinstance(query, Tokenize):
             query = Tokenize(0, *prompt_defaults(query.prompt, query.thinking, model.settings))
-        job = QueryJob(model, keep_alive, query)
+        job = Job(model, keep_alive, query)
         job.id = request_id
         with self._running(job):
-            return await job.result
+            await job.ended()
+        assert job.answer
+        return job.answer
 
     @contextmanager
     def transcribe(self, name: str, command: Transcribe) -> Iterator[Transcript]:
@@ -90,9 +89,9 @@ class Pool:
     async def load(self, name: str | None, keep_alive: float | None = None) -> None:
         model = self._find(name)
         self._supervisor.ensure_worker(model).retry_now()
-        job = LoadJob(model, keep_alive)
+        job = Job(model, keep_alive, model.load)
         with self._running(job):
-            await job.result
+            await job.ended()
         if cause := self._supervisor.ensure_worker(job.model).misfit(job.model):
             raise RequestError(cause, Fault.UNAVAILABLE)
 
@@ -222,7 +221,7 @@ class Pool:
                 self._admit(job)
                 yield
         finally:
-            job.end("cancelled")
+            job.close()
             del self._jobs[job.id]
             if not self._jobs:
                 self._idle.set()

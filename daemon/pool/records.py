@@ -45,23 +45,23 @@ class ModelCard(Struct, frozen=True, kw_only=True):
 
     name: str
     worker: str  # the first of the names that share this one's worker: count memory once per worker
-    folder: str
-    kind: ModelKind
-    architecture: str
-    quantization_bits: int | None
-    size: int  # bytes of weights on disk
-    modified: float
-    context: int | None  # None: not loaded, and the checkpoint does not say
-    reasoning_format: ReasoningFormat
+    folder: str = ""
+    kind: ModelKind = "generate"
+    architecture: str = ""
+    quantization_bits: int | None = None
+    size: int = 0  # bytes of weights on disk
+    modified: float = 0.0
+    context: int | None = None  # None: not loaded, and the checkpoint does not say
+    reasoning_format: ReasoningFormat = "parsed"
     state: State
-    pinned: bool
-    expires: float | None  # Unix time at which an idle model leaves
+    pinned: bool = False
+    expires: float | None = None  # Unix time at which an idle model leaves
     error: str | None
     offered: bool  # false while its files are missing or do not load
-    restarts: int
-    pid: int | None
-    info: ModelInfo | None
-    stats: Stats | None
+    restarts: int = 0
+    pid: int | None = None
+    info: ModelInfo | None = None
+    stats: Stats | None = None
     quantization: str | None = None
     parameters: int = 0
     embedding_length: int | None = None
@@ -73,27 +73,7 @@ class ModelCard(Struct, frozen=True, kw_only=True):
     @classmethod
     def of_missing(cls, name: str, cause: str) -> "ModelCard":
         """Nothing is known of a model whose files cannot be read."""
-        return cls(
-            name=name,
-            worker=name,
-            folder="",
-            kind="generate",
-            architecture="",
-            quantization_bits=None,
-            size=0,
-            modified=0.0,
-            context=None,
-            reasoning_format="parsed",
-            state=State.FAILED,
-            pinned=False,
-            expires=None,
-            error=cause,
-            offered=False,
-            restarts=0,
-            pid=None,
-            info=None,
-            stats=None,
-        )
+        return cls(name=name, worker=name, state=State.FAILED, error=cause, offered=False)
 
 
 class RunningRequest(Struct, frozen=True, kw_only=True):

@@ -234,7 +234,7 @@ class Worker(Borrower):
         self.state, self.info, self._context, self.error = State.READY, info, info.context, None
         self.sizes, self.last_used = Sizes.measured(info), time.monotonic()
         self.backoff.forget_failures()
-        self.jobs.use_files(ready.files)
+        self.jobs.files = ready.files
         self.jobs.dispatch(admit_new=True)  # even if held, or two models would evict each other unused
         self._changed()
 

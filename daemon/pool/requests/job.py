@@ -5,35 +5,39 @@ import itertools
 import secrets
 import time
 from collections.abc import Callable
-from typing import Generic, TypeVar
 
 from msgspec.structs import replace
 
-from ....protocol.commands import Command, Query
+from ....protocol.commands import Command, Load
 from ....protocol.errors import RequestError
 from ....protocol.events import Answer, Embedded, Failed, Ranked, RequestEvent, Usage
 from ...catalog.catalog import ServedModel
 from ..records import Phase, RequestRecord, RunningRequest
 
-T = TypeVar("T")
-
 _tickets = itertools.count(1)
 
 
 class Job:
-    operation = "load"
+    """Gets one answer, where `Stream` and `Transcript` get many. A `Load` only waits for its model."""
+
     choices = 1
 
-    def __init__(self, model: ServedModel, keep_alive: float | None) -> None:
+    def __init__(self, model: ServedModel, keep_alive: float | None, command: Command) -> None:
         self.id = secrets.token_hex(12)
-        self.model = model
-        self.keep_alive = keep_alive
+        self.model, self.keep_alive = model, keep_alive
+        self.operation = type(command).__name__.lower()
         self.ticket = 0  # its id on the wire. Each attempt has its own, so late events of an old one are lost
         self.crashes = 0
         self.files: str | None = None  # the stamp of the files that its last attempt ran on
         self.outcome: str | None = None
-        self.leave: Callable[[Job, bool], None] | None = None  # set by the worker that has it
+        self.answer: Answer | None = None
+        self.leave: Callable[[Job, bool], None] | None = None  # set by the queue that has it
         self.arrived = time.monotonic()
+        self._command = command  # as the next attempt sends it
+        self._usage = Usage()
+        self._error: RequestError | None = None
+        self._loop = asyncio.get_running_loop()
+        self._reader: asyncio.Future[None] | None = None
         self._queue_seconds: float | None = None
         self._first_token_seconds: float | None = None
         self._attempts = 0
@@ -53,21 +57,44 @@ class Job:
         self._attempts += 1
         if self._queue_seconds is None:
             self._queue_seconds = self._age()
-        return self._command()
+        return None if isinstance(self._command, Load) else replace(self._command, id=self.ticket)
 
     def deliver(self, event: RequestEvent) -> None:
-        raise NotImplementedError
+        if isinstance(event, Failed):
+            self.fail(RequestError(event.message, event.fault))
+        elif isinstance(event, Answer):
+            if isinstance(event, Embedded | Ranked):
+                self._usage.prompt_tokens = event.prompt_tokens
+            self.answer = event
+            self.end("ok", by_worker=True)
 
     def fail(self, error: RequestError, outcome: str | None = None) -> None:
-        raise NotImplementedError
+        if self.outcome is None:
+            self._error = error
+            self.end(outcome or error.fault.value)
 
     def end(self, outcome: str, *, by_worker: bool = False) -> None:
         if self.outcome is None:
             self.outcome = outcome
             self._detach(cancel=not by_worker)
+            self._wake()
+
+    async def ended(self) -> None:
+        """Raises the error that ended it, if one did."""
+        while self.outcome is None:
+            await self._wait()
+        if self._error:
+            raise self._error
+
+    def close(self) -> None:
+        """Its reader has left."""
+        self.end("cancelled")
 
     def usage(self) -> Usage:
-        return Usage()
+        return self._usage
+
+    def phase(self) -> Phase:
+        return "prefill" if self.ticket else "queued"
 
     def snapshot(self, waiting_for: str | None) -> RunningRequest:
         usage = self.usage()
@@ -99,12 +126,6 @@ class Job:
             resumes=max(0, self._attempts - 1),
         )
 
-    def _command(self) -> Command | None:
-        raise NotImplementedError
-
-    def phase(self) -> Phase:
-        return "prefill" if self.ticket else "queued"
-
     def _computed_tokens(self) -> int:
         return 0
 
@@ -116,49 +137,11 @@ class Job:
         if leave:
             leave(self, cancel)
 
+    def _wait(self) -> asyncio.Future[None]:
+        """For the next `_wake`. A bare future, since a stream waits once for every token."""
+        self._reader = self._loop.create_future()
+        return self._reader
 
-class _Awaited(Job, Generic[T]):
-    """A job with a single result."""
-
-    def __init__(self, model: ServedModel, keep_alive: float | None) -> None:
-        super().__init__(model, keep_alive)
-        self.result: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-
-    def fail(self, error: RequestError, outcome: str | None = None) -> None:
-        self.end(outcome or error.fault.value)
-        if not self.result.done():
-            self.result.set_exception(error)
-
-    def _succeed(self, value: T) -> None:
-        self.end("ok", by_worker=True)
-        if not self.result.done():
-            self.result.set_result(value)
-
-
-class LoadJob(_Awaited[None]):
-    """Waits for the model to be loaded."""
-
-    def _command(self) -> None:
-        self._succeed(None)
-
-
-class QueryJob(_Awaited[Answer]):
-    def __init__(self, model: ServedModel, keep_alive: float | None, query: Query) -> None:
-        super().__init__(model, keep_alive)
-        self.operation = type(query).__name__.lower()
-        self._query = query
-        self._usage = Usage()
-
-    def deliver(self, event: RequestEvent) -> None:
-        if isinstance(event, Failed):
-            self.fail(RequestError(event.message, event.fault))
-        elif isinstance(event, Answer):
-            if isinstance(event, Embedded | Ranked):
-                self._usage.prompt_tokens = event.prompt_tokens
-            self._succeed(event)
-
-    def usage(self) -> Usage:
-        return self._usage
-
-    def _command(self) -> Query:
-        return replace(self._query, id=self.ticket)
+    def _wake(self) -> None:
+        if self._reader and not self._reader.done():
+            self._reader.set_result(None)

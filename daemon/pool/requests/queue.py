@@ -17,11 +17,11 @@ class JobQueue:
     def __init__(self, send: Callable[[bytes], None], on_leave: Callable[[Job], None]) -> None:
         self.waiting: dict[Job, None] = {}  # an ordered set
         self.active: dict[int, Job] = {}  # by ticket
+        self.files = ""  # the stamp of the files that the process loaded. A reply cannot resume on others
         self._send, self._on_leave = send, on_leave
         self._on_trial: Job | None = None
         self._trial_began = 0.0
         self._trial_tokens = 0
-        self._files = ""
 
     def __len__(self) -> int:
         return len(self.waiting) + len(self.active)
@@ -36,10 +36,6 @@ class JobQueue:
 
     def oldest(self) -> Job | None:
         return min((*self.active.values(), *self.waiting), key=lambda job: job.arrived, default=None)
-
-    def use_files(self, files: str) -> None:
-        """Notes the stamp of the files that a new process loaded. A reply cannot resume on other files."""
-        self._files = files
 
     def add(self, job: Job) -> None:
         job.leave, job.crashes = self._leave, 0
@@ -102,14 +98,15 @@ class JobQueue:
 
     def _start(self, job: Job) -> None:
         del self.waiting[job]
-        if job.files not in (None, self._files) and job.usage().completion_tokens:
+        if job.files not in (None, self.files) and job.usage().completion_tokens:
             message = (
                 f"the files of {job.model.name} were replaced, so this reply cannot resume: send it again"
             )
             job.fail(RequestError(message, Fault.UNAVAILABLE))
             return
-        job.files = self._files
+        job.files = self.files
         if (command := job.begin_attempt()) is None:
+            job.end("ok")
             return
         try:
             message = encode(command)

@@ -5,15 +5,14 @@ That one mechanism resumes a reply after a crash, and takes it off the worker wh
 or another model has its turn at the memory.
 """
 
-import asyncio
 from array import array
 from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from ....protocol.commands import Generate
+from ....protocol.commands import Command, Generate
 from ....protocol.errors import RequestError
-from ....protocol.events import Accepted, Delta, Failed, Finished, Progress, RequestEvent, Usage
+from ....protocol.events import Accepted, Delta, Finished, Progress, RequestEvent, Usage
 from ....protocol.generation import Generation, Sent
 from ...catalog.catalog import ServedModel
 from ..records import Phase
@@ -26,8 +25,6 @@ _BACKLOG_EVENTS = 4096  # about a megabyte, on top of what the socket holds
 
 
 class Stream(Job):
-    operation = "generate"
-
     def __init__(
         self,
         model: ServedModel,
@@ -35,7 +32,7 @@ class Stream(Job):
         generation: Generation,
         resubmit: Callable[[Job], None],
     ) -> None:
-        super().__init__(model, keep_alive)
+        super().__init__(model, keep_alive, Generate(0, generation))
         self.prompt_tokens, self.choices = 0, generation.choices
         self._generation, self._resubmit = generation, resubmit
         self._tokens = [array("i") for _ in range(generation.choices)]
@@ -48,10 +45,6 @@ class Stream(Job):
         )
         self.lagging = False  # it is off the worker until its reader catches up
         self._resumed = False
-        self._context: int | None = None
-        self._error: RequestError | None = None
-        self._loop = asyncio.get_running_loop()
-        self._reader: asyncio.Future[None] | None = None
         self._read_at = self._loop.time()
         self._quiet_timer = self._loop.call_later(_QUIET_SECONDS, self._end_quiet)
 
@@ -65,7 +58,7 @@ class Stream(Job):
 
     def close(self) -> None:
         self._quiet_timer.cancel()
-        self.end("cancelled")
+        super().close()
 
     def __aiter__(self) -> "Stream":
         return self
@@ -84,6 +77,13 @@ class Stream(Job):
         self._read_at = self._loop.time()
         return events
 
+    def begin_attempt(self) -> Command | None:
+        if any(self._tokens):
+            self._resumed = True
+            sent = [Sent(list(t), list(c)) for t, c in zip(self._tokens, self._confidences, strict=True)]
+            self._command = replace(self._command, generation=replace(self._generation, resume=tuple(sent)))
+        return super().begin_attempt()
+
     def deliver(self, event: RequestEvent) -> None:
         if type(event) is Delta:  # once per token, so it comes first and does little
             self._tokens[event.choice].extend(event.tokens)
@@ -99,7 +99,8 @@ class Stream(Job):
             self._progress = event
             self._backlog.append(event)
         elif isinstance(event, Accepted):
-            self.prompt_tokens, self._context = event.prompt_tokens, event.context
+            self.prompt_tokens = event.prompt_tokens
+            self._command = replace(self._command, accepted_context=event.context)
         elif isinstance(event, Finished) and event.choice not in self._finished:
             if self._resumed:
                 self._restate(event.usage)
@@ -107,16 +108,9 @@ class Stream(Job):
             self._backlog.append(event)
             if len(self._finished) == len(self._tokens):
                 self.end(self._finished[0].reason, by_worker=True)
-        elif isinstance(event, Failed):
-            self.fail(RequestError(event.message, event.fault))
-        if self._reader:
-            self._wake()
-
-    def fail(self, error: RequestError, outcome: str | None = None) -> None:
-        if self.outcome is None:
-            self._error = error
-            self.end(outcome or error.fault.value)
-            self._wake()
+        else:
+            super().deliver(event)
+        self._wake()
 
     def reject(self, error: RequestError) -> None:
         """The reader has found fault with the reply, which the worker may already have finished."""
@@ -130,13 +124,6 @@ class Stream(Job):
         if not self._finished:
             usage.cached_tokens = self._progress.cached_tokens
         return usage
-
-    def _command(self) -> Generate:
-        if not any(self._tokens):
-            return Generate(self.ticket, self._generation, self._context)
-        self._resumed = True
-        sent = (Sent(t.tolist(), c.tolist()) for t, c in zip(self._tokens, self._confidences, strict=True))
-        return Generate(self.ticket, replace(self._generation, resume=tuple(sent)), self._context)
 
     def _restate(self, usage: Usage) -> None:
         """Corrects a resumed reply's usage: its last worker saw only part, and counts the rest as cached."""
@@ -152,15 +139,6 @@ class Stream(Job):
 
     def _computed_tokens(self) -> int:
         return self.prompt_tokens if any(self._tokens) else self._progress.computed_tokens
-
-    def _wait(self) -> asyncio.Future[None]:
-        self._reader = self._loop.create_future()
-        return self._reader
-
-    def _wake(self) -> None:
-        reader, self._reader = self._reader, None
-        if reader and not reader.done():
-            reader.set_result(None)
 
     def _end_quiet(self) -> None:
         """Wakes a reader that has waited long. One repeating timer is cheaper than a timeout per token."""

@@ -184,7 +184,7 @@ async def test_only_a_reply_that_has_begun_minds_new_weights():
     rig = Rig()
     begun, reading = rig.open(), rig.open()
     emit(begun, 5)
-    rig.queue.use_files("others")
+    rig.queue.files = "others"
     assert rig.crash() == [reading]
     assert begun.outcome == Fault.UNAVAILABLE
 
