@@ -8,30 +8,23 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from ...protocol.commands import DiskCache, Load
-from ..catalog.budget import machine_budget
 from ..catalog.catalog import ServedModel
 from ..catalog.live import LiveConfig
 from ..config.units import format_size
-from ..pool.memory.lending import grant
-from ..pool.memory.planner import Claim, plan_memory
+from ..pool.memory.lender import Lender
+from ..pool.memory.planner import Claim
 from ..pool.memory.sizes import Sizes
-from ..pool.processes.launcher import Launcher
 from ..split import SplitError, messages, rdma
 from ..split.messages import POLL_SECONDS, SILENCE_SECONDS, Offer, PartState, Reply, Request, Start
 from ..split.sameness import digest_files, versions
 from .part import HostedPart
 
 
-class Node:
+class Node(Lender[HostedPart]):
     def __init__(self, live: LiveConfig, address: str, on_outdated: Callable[[str], None]) -> None:
-        self._live, self._address = live, address
-        self._launcher = Launcher(live.home.sockets, on_outdated)
-        self._machine_budget = machine_budget()
+        super().__init__(live, on_outdated)
+        self._address = address
         self._parts: dict[bytes, HostedPart] = {}  # by the leader's connection
-
-    @property
-    def budget(self) -> int:
-        return self._live.config.memory_budget or self._machine_budget
 
     async def answer(self, connection: bytes, request: Request) -> Reply:
         part = self._parts.get(connection)
@@ -43,14 +36,15 @@ class Node:
             case Start() if not part:
                 part = self._parts[connection] = self._host(request)
                 self._share_memory()
-                return part.state
+                return part.report()
             case messages.Poll() if part:
                 part.heard(request)
-                return part.state
+                self._share_memory()  # so that a model that has just got requests is not asked to leave
+                return part.report()
             case messages.End() if part:
-                state = part.state
-                part.kill("its leader has unloaded it")
-                await part.exited()
+                state = part.report()
+                part.end("its leader has unloaded it")
+                await part.stopped()
                 self._parts.pop(connection, None)
                 return state
             case _:
@@ -71,13 +65,10 @@ class Node:
     async def _offer(self, names: list[str]) -> Offer:
         await self._live.rescan()
         model = self._find(names)
-        try:
-            files = await asyncio.to_thread(digest_files, model.checkpoint.folder)
-        except (OSError, ValueError) as error:
-            raise SplitError(str(error)) from None
+        files = await asyncio.to_thread(digest_files, model.checkpoint.folder)
         # An idle part gives way. So does one of the same model, whose leader has evidently lost it.
         staying = [part for part in self._parts.values() if part.running and (part.busy or part.pinned)]
-        free = self.budget - sum(self._floor(part) for part in staying if part.name != model.name)
+        free = self.budget - sum(self.floor(part) for part in staying if part.name != model.name)
         free = min(free, model.load.memory_budget or free)
         return Offer(model.name, files, free, await asyncio.to_thread(rdma.own_ports))
 
@@ -106,7 +97,7 @@ class Node:
             part=replace(part, peers=tuple(peers)),
         )
         sizes = Sizes.of_part(model, start.weight_bytes, start.token_bytes, drafts=False)
-        return HostedPart(model.name, load, sizes, self._live, self._launcher)
+        return HostedPart(model.name, load, sizes, self._live, self.launcher)
 
     async def watch(self) -> None:
         while True:
@@ -122,40 +113,32 @@ class Node:
 
     async def close(self) -> None:
         for part in self._parts.values():
-            part.kill("the node is stopping")
-        await asyncio.gather(*(part.exited() for part in self._parts.values()))
-
-    def _ceiling(self, part: HostedPart) -> int:
-        return min(self.budget, part.fixed_share or self.budget)
-
-    def _floor(self, part: HostedPart) -> int:
-        return part.floor(self._ceiling(part))
+            part.end("the node is stopping")
+        await asyncio.gather(*(part.stopped() for part in self._parts.values()))
 
     def _claim(self, part: HostedPart, in_line: bool) -> Claim[HostedPart]:
+        # A stalled part gives way like an idle one, or two that stall would wait for each other for ever.
+        running = part.serving and not in_line
         return dataclasses.replace(
-            part.claim(self._ceiling(part), in_line),
-            running=part.serving and not in_line,
-            evictable=not (part.pinned or part.busy),  # only its leader can unload it, and does so when idle
+            super()._claim(part, in_line),
+            running=running,
+            evictable=not (running or part in self._reserved),
             recently_used=part.busy,
         )
 
     def _share_memory(self) -> None:
         parts = self._parts.values()
-        fitting = [part for part in parts if self._floor(part) <= self.budget]
-        line = [part for part in fitting if part.waiting or part.stalled]
-        plan = plan_memory(
-            self.budget,
-            [self._claim(part, in_line=False) for part in parts if part.running and part not in line],
-            [self._claim(part, in_line=True) for part in line],
-        )
-        grant(plan, self.budget, {part: self._ceiling(part) for part in parts}, line)
+        self._reserve(part for part in parts if part.waiting or part.running)
+        line = [part for part in parts if part.stalled or (part.waiting and self._fits(part))]
+        plan = self._plan_memory(parts, line)
+        self._grant(plan, parts, line)
         wanted_by = {part: other.name if other else "a lower budget" for part, other in plan.evict.items()}
         for part in parts:
-            part.note(wanted_by=wanted_by.get(part))
+            part.status.wanted_by = wanted_by.get(part)  # only its leader can unload it
             if part.waiting:
-                part.note(cause=self._why_waiting(part))
+                part.status.cause = self._why_waiting(part)
 
     def _why_waiting(self, part: HostedPart) -> str:
-        need = f"its part needs {format_size(self._floor(part))} of the {format_size(self.budget)} there"
+        need = f"its part needs {format_size(self.floor(part))} of the {format_size(self.budget)} there"
         held = [f"{other.name} {format_size(other.holds)}" for other in self._parts.values() if other.holds]
         return f"{need}, of which other models hold: {', '.join(held)}" if held else need

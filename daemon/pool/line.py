@@ -22,24 +22,26 @@ class _TimeSlice:
     resumed_at_token: int
     began: float | None = None
 
+    def has_caught_up(self, worker: Worker) -> bool:
+        job = self.resumed
+        behind = job and job in worker.jobs and job.usage().completion_tokens <= self.resumed_at_token
+        return worker.state is State.READY and not behind
+
+    def is_over(self, now: float, seconds: float) -> bool:
+        return self.began is not None and now - self.began >= max(seconds, self.began - self.granted)
+
 
 class Line:
     def __init__(self) -> None:
         self._since: dict[Worker, float] = {}
         self._slices: dict[Worker, _TimeSlice] = {}
 
-    def update(self, waiting: list[Worker], now: float, slice_seconds: float) -> None:
+    def update(self, waiting: list[Worker], now: float, slice_seconds: float) -> list[Worker]:
+        """Returns the line, with the longest wait first."""
         for worker, time_slice in list(self._slices.items()):
-            if (
-                time_slice.began is None
-                and worker.state is State.READY
-                and _has_caught_up(worker, time_slice)
-            ):
+            if time_slice.began is None and time_slice.has_caught_up(worker):
                 time_slice.began = now
-            over = time_slice.began is not None and now - time_slice.began >= max(
-                slice_seconds, time_slice.began - time_slice.granted
-            )
-            if over or not worker.resident:
+            if time_slice.is_over(now, slice_seconds) or not worker.resident:
                 del self._slices[worker]
         since = {}
         for worker in waiting:
@@ -47,9 +49,7 @@ class Line:
             time_slice = self._slices.get(worker)
             since[worker] = self._since.get(worker, time_slice.waiting_since if time_slice else now)
         self._since = since
-
-    def in_order(self) -> list[Worker]:
-        return sorted(self._since, key=self._since.__getitem__)
+        return sorted(since, key=since.__getitem__)
 
     def waited(self, worker: Worker, now: float) -> float:
         return now - self._since.get(worker, now)
@@ -58,17 +58,10 @@ class Line:
         return worker in self._slices
 
     def leave(self, worker: Worker, now: float) -> None:
-        """Takes a worker that is about to get its memory out of the line, and starts its time slice."""
+        """Takes a worker that has just got its memory out of the line, and starts its time slice."""
         since = self._since.pop(worker)
-        if worker not in self._slices and (not worker.resident or now - since >= _BRIEF_SECONDS):
+        if worker not in self._slices and (worker.state is State.STARTING or now - since >= _BRIEF_SECONDS):
             job = worker.jobs.oldest()
             resumed = job if job and job.begun else None
             tokens = resumed.usage().completion_tokens if resumed else 0
             self._slices[worker] = _TimeSlice(since, now, resumed, tokens)
-
-
-def _has_caught_up(worker: Worker, time_slice: _TimeSlice) -> bool:
-    job = time_slice.resumed
-    return (
-        job is None or job not in worker.jobs or job.usage().completion_tokens > time_slice.resumed_at_token
-    )

@@ -24,6 +24,7 @@ from .requests.stream import Stream
 from .requests.transcript import Transcript
 from .requests.watched import Trace, WatchedStream
 from .supervisor import Supervisor
+from .waits import job_waits_for
 
 log = logging.getLogger(__name__)
 
@@ -102,7 +103,7 @@ class Pool:
             return
         worker = self._supervisor.ensure_worker(self._find(name))
         worker.clear_failure()
-        if self._supervisor.is_pinned(worker):
+        if worker.pinned:
             self._supervisor.pin(worker, False)
         worker.unload()
         await worker.stopped()
@@ -134,8 +135,10 @@ class Pool:
         return [*map(self._card, catalog.models.values()), *missing]
 
     def waiting_for(self, job: Job) -> str | None:
-        lagging = isinstance(job, Stream) and job.lagging
-        return "its client to read" if lagging else self._supervisor.waiting_for(job)
+        if isinstance(job, Stream) and job.lagging:
+            return "its client to read"
+        worker = self._supervisor.workers.get(job.model.key)
+        return job_waits_for(job, worker) if worker and job in worker.jobs else None
 
     def health(self, cards: list[ModelCard]) -> Health:
         if self.stopping:
@@ -172,7 +175,7 @@ class Pool:
     async def preload(self, names: list[str]) -> list[RequestError]:
         """Load as many of these as fit together, and return the failures."""
         supervisor, models = self._supervisor, self._live.catalog.models
-        workers = set(filter(supervisor.is_pinned, supervisor.workers.values()))
+        workers = {worker for worker in supervisor.workers.values() if worker.pinned}
         chosen = []
         for name in filter(models.__contains__, names):
             wanted = workers | {supervisor.ensure_worker(models[name])}
@@ -244,12 +247,12 @@ class Pool:
 
     def _card(self, model: ServedModel) -> ModelCard:
         worker, checkpoint = self._supervisor.ensure_worker(model), model.checkpoint
-        expiry, context = self._supervisor.expiry(worker), worker.context(self._supervisor.ceiling(worker))
+        context = worker.context(self._supervisor.ceiling(worker))
         unloading = worker.unloading and worker.state is not State.STOPPING
         misfit = worker.misfit(model)
         return ModelCard(
             name=model.name,
-            worker=self._supervisor.name(worker),
+            worker=worker.label,
             folder=model.load.folder,
             kind=model.load.kind,
             architecture=checkpoint.architecture,
@@ -262,15 +265,15 @@ class Pool:
             context=min(filter(None, (context, model.settings.context)), default=None),
             reasoning_format=model.settings.reasoning_format,
             state=State.FAILED if misfit else State.UNLOADING if unloading else worker.state,
-            pinned=self._supervisor.is_pinned(worker),
-            expires=time.time() + expiry - time.monotonic() if expiry < math.inf else None,
+            pinned=worker.pinned,
+            expires=time.time() + worker.expiry - time.monotonic() if worker.expiry < math.inf else None,
             error=misfit or worker.error,
             offered=not (worker.checkpoint_broken or misfit),
             restarts=worker.restarts,
             pid=worker.pid,
             info=worker.info,
             stats=worker.stats,
-            parts=worker.strategy.parts(worker),
+            parts=worker.split.parts() if worker.split else [],
             adapter=model.adapter.folder if model.adapter else None,
             vision=checkpoint.vision,
             no_vision_reason=checkpoint.no_vision_reason,

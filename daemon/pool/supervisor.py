@@ -1,53 +1,37 @@
-"""Decides which workers run, and with how much memory. Every decision is made in `_plan`, afresh.
-
-What always holds:
-- Memory is lent to one worker only after the others have given it back.
-- A worker's ceiling, and so its context, depends only on the budget and the pinned models.
-- A request is paused for memory, and never ended.
-"""
+"""Decides which of a server's workers run, and with how much memory. All is decided in `_plan`, afresh."""
 
 import asyncio
+import logging
 import math
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
-from ...protocol.errors import Fault, RequestError
-from ..catalog.budget import machine_budget
 from ..catalog.catalog import ServedModel, WorkerKey
 from ..catalog.live import LiveConfig
 from ..config.units import format_size
 from .line import Line
-from .memory.lending import grant
-from .memory.planner import Claim, MemoryPlan, plan_memory
-from .processes.launcher import Launcher
+from .memory.lender import Lender
+from .memory.planner import Claim, MemoryPlan
 from .processes.process import STOP_SECONDS
 from .records import State
 from .requests.job import Job
-from .split import SplitLaunch
-from .strategy import LaunchStrategy
-from .waits import WaitReasons
+from .waits import worker_waits_for
 from .worker import Worker
+
+log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.25  # between plans while any request is in the pool
 _RECENT_SECONDS = 5
 
 
-class Supervisor:
+class Supervisor(Lender[Worker]):
     def __init__(self, live: LiveConfig, on_outdated: Callable[[str], None]) -> None:
-        self.workers: dict[WorkerKey, Worker] = {}
-        self.restarts = 0
-        self._live = live
-        self.launcher = Launcher(live.home.sockets, on_outdated)
-        self._machine_budget = machine_budget()
-        self._models: dict[Worker, list[ServedModel]] = {}  # the names in the catalog that each one serves
+        super().__init__(live, on_outdated)
+        self.workers: dict[WorkerKey, Worker] = {}  # in the catalog's order, in which pins are honoured
+        self._past_restarts = 0  # of workers that have left the catalog
         self._pins: dict[str, bool] = {}  # by name, over the config's
-        self._pinned: list[Worker] = []
-        self._reserved: dict[Worker, int] = {}  # the floors of the pinned workers that fit
         self._line = Line()
-        self._held: set[Worker] = set()
-        self._waits = WaitReasons(self.name)
         self._loop = asyncio.get_running_loop()
         self._plan_due = self._closed = False
         self._alarm: asyncio.TimerHandle | None = None
@@ -55,55 +39,21 @@ class Supervisor:
         self._follow_config()
 
     @property
-    def budget(self) -> int:
-        return self._live.config.memory_budget or self._machine_budget
+    def restarts(self) -> int:
+        return self._past_restarts + sum(worker.restarts for worker in self.workers.values())
 
     def ensure_worker(self, model: ServedModel) -> Worker:
         if model.key not in self.workers:
-            strategy = SplitLaunch(self._live, self.is_pinned) if model.load.split else LaunchStrategy()
-            worker = Worker(model, self._live, self.launcher, strategy, self.replan, self._restarted)
-            self.workers[model.key] = worker
+            self.workers[model.key] = Worker(model, self._live, self.launcher, self.replan)
         return self.workers[model.key]
 
-    def name(self, worker: Worker) -> str:
-        """The first of the names that share the worker."""
-        models = self._models.get(worker)
-        return models[0].name if models else f"the earlier {worker.model.name}"
-
     def submit(self, job: Job) -> None:
-        worker = self.ensure_worker(job.model)
-        if not job.begun and worker.state is State.FAILED and time.monotonic() < worker.retry_at:
-            job.fail(RequestError(worker.refusal, Fault.UNAVAILABLE))
-            return
-        worker.submit(job)
-        worker.dispatch(admit_new=worker not in self._held)
+        self.ensure_worker(job.model).submit(job)
         self.replan()
 
-    def waiting_for(self, job: Job) -> str | None:
-        worker = self.workers.get(job.model.key)
-        return self._waits.of(job, worker) if worker and job in worker.jobs else None
-
-    def is_pinned(self, worker: Worker) -> bool:
-        return worker in self._pinned
-
     def pin(self, worker: Worker, pinned: bool) -> None:
-        self._pins |= {model.name: pinned for model in self._models.get(worker, ())}
+        self._pins |= {model.name: pinned for model in worker.models}
         self._follow_config()
-
-    def ceiling(self, worker: Worker) -> int:
-        unpinned = self.budget - sum(self._reserved.values()) + self._reserved.get(worker, 0)
-        return min(unpinned, worker.fixed_share or unpinned)
-
-    def floor(self, worker: Worker) -> int:
-        return worker.floor(self.ceiling(worker))
-
-    def expiry(self, worker: Worker) -> float:
-        models = self._models.get(worker)
-        if worker.state is not State.READY or worker.jobs or worker in self._pinned or not models:
-            return math.inf
-        model = next((model for model in models if model.name == worker.last_name), models[0])
-        timeout = model.settings.idle_timeout if worker.keep_alive is None else worker.keep_alive
-        return worker.last_used + timeout if timeout >= 0 else math.inf
 
     def replan(self) -> None:
         """Plan once the current event is dealt with, so that no plan sees a half-made change."""
@@ -117,62 +67,51 @@ class Supervisor:
             worker.stop("mlxd is stopping", STOP_SECONDS)
         await asyncio.gather(self.launcher.close(), *(worker.stopped() for worker in self.workers.values()))
 
-    def _restarted(self) -> None:
-        self.restarts += 1
-
     def _follow_config(self) -> None:
-        catalog, self._models = self._live.catalog, {}
-        for model in catalog.models.values():
-            self._models.setdefault(self.ensure_worker(model), []).append(model)
-        self._pinned = [
-            worker
-            for worker, models in self._models.items()
-            if any(self._pins.get(model.name, model.settings.pinned) for model in models)
-        ]
-        self._reserve()
-        for worker in list(self.workers.values()):
+        models = self._live.catalog.models
+        self.workers = {model.key: self.ensure_worker(model) for model in models.values()} | self.workers
+        for worker in self.workers.values():
+            worker.models.clear()
+        for model in models.values():
+            self.workers[model.key].models.append(model)
+        for worker in self.workers.values():
+            worker.pinned = any(self._pins.get(model.name, model.settings.pinned) for model in worker.models)
             worker.retry_now()
-            for job in [job for job in worker.jobs.waiting if not job.begun]:
-                # A request that has not begun moves to the model that its name now stands for.
-                model = catalog.models.get(job.model.name)
-                if model and model.key != job.model.key and model.load.kind == job.model.load.kind:
-                    job.move_to(model)
-                    self.submit(job)
+        self._reserve(self.workers.values())
+        for job in [job for worker in self.workers.values() for job in worker.jobs.waiting if not job.begun]:
+            # A request that has not begun moves to the model that its name now stands for.
+            model = models.get(job.model.name)
+            if model and model.key != job.model.key and model.load.kind == job.model.load.kind:
+                job.move_to(model)
+                self.submit(job)
         self.replan()
-
-    def _reserve(self) -> None:
-        self._reserved = {}
-        for worker in self._pinned:
-            if (floor := self.floor(worker)) <= self.ceiling(worker):
-                self._reserved[worker] = floor
 
     def _plan(self) -> None:
         self._plan_due = False
         if self._closed:
             return
-        now = time.monotonic()
-        self._reserve()
+        now, workers = time.monotonic(), self.workers.values()
+        self._reserve(workers)
         self._dismiss(now)
-        workers = self.workers.values()
-        waiting = [worker for worker in workers if self._needs_memory(worker, now)]
-        for worker in [worker for worker in waiting if self._is_too_large(worker)]:
-            waiting.remove(worker)
-            worker.refuse(self._why_too_large(worker))
-        self._line.update(waiting, now, self._live.config.pause_after)
-        others = [worker for worker in workers if worker.state in (State.STARTING, State.READY)]
-        plan = plan_memory(
-            self.budget,
-            [self._claim(worker, now, in_line=False) for worker in others if worker not in waiting],
-            [self._claim(worker, now, in_line=True) for worker in self._line.in_order()],
-        )
+        waiting = []
+        for worker in filter(Worker.needs_memory, workers):
+            # One with interrupted replies waits even if it cannot fit, as no reply is ever cut.
+            if worker.resident or worker.jobs.interrupted or self._fits(worker):
+                waiting.append(worker)
+            else:
+                worker.refuse(self._why_too_large(worker))
+        line = self._line.update(waiting, now, self._live.config.pause_after)
+        plan = self._plan_memory(workers, line)
         for worker, other in plan.evict.items():
-            worker.stop(f"{self.name(other)} needs the memory" if other else "over the memory budget")
-        ceilings = {worker: self.ceiling(worker) for worker in workers}
-        grant(plan, self.budget, ceilings, self._line.in_order(), partial(self._line.leave, now=now))
-        self._held = plan.hold
+            worker.stop(f"{other.label} needs the memory" if other else "over the memory budget")
+        for worker in self._grant(plan, workers, line):
+            self._line.leave(worker, now)
         for worker in workers:
-            worker.dispatch(admit_new=worker not in self._held)
-        self._waits.update(workers, plan)
+            worker.held = worker in plan.hold
+            worker.dispatch()
+            before, worker.waits_for = worker.waits_for, worker_waits_for(worker, plan)
+            if worker.waits_for not in (None, before):
+                log.info("%s: requests wait for %s", worker.label, worker.waits_for)
         self._keep_spare(plan)
         self._set_alarm(now)
 
@@ -180,52 +119,44 @@ class Supervisor:
         for key, worker in list(self.workers.items()):
             if worker.unloading and not worker.busy:
                 worker.stop("asked to")
-            elif worker.jobs:
-                continue
-            elif worker not in self._models:
-                worker.stop("its config or its files changed")
-                if not worker.resident:
-                    del self.workers[key]
-            elif self.expiry(worker) <= now:
+            elif worker.expiry <= now:
                 worker.stop("idle")
+            elif not (worker.models or worker.jobs):
+                worker.stop("its config or its files changed")
+                worker.clear_failure()
+                if not worker.resident:
+                    self._past_restarts += self.workers.pop(key).restarts
 
-    def _needs_memory(self, worker: Worker, now: float) -> bool:
-        if worker.resident:
-            return worker.stalled
-        return bool(worker.jobs or worker in self._pinned) and now >= worker.retry_at
-
-    def _is_too_large(self, worker: Worker) -> bool:
-        """Whether it cannot start at all. One with interrupted replies waits instead, as none is ever cut."""
-        return not (worker.resident or worker.jobs.interrupted) and self.floor(worker) > self.ceiling(worker)
-
-    def _claim(self, worker: Worker, now: float, in_line: bool) -> Claim[Worker]:
+    def _claim(self, worker: Worker, in_line: bool) -> Claim[Worker]:
+        now = time.monotonic()
         # Without its files, a model that is unloaded could never finish its replies.
         replaceable = in_line or not worker.busy or self._live.catalog.has_files(worker.model.checkpoint)
         return replace(
-            worker.claim(self.ceiling(worker), in_line, self._models.get(worker, ())),
+            super()._claim(worker, in_line),
             running=worker.busy and not in_line,
             evictable=worker not in self._reserved and replaceable,
             recently_used=bool(worker.jobs) or now - worker.last_used < _RECENT_SECONDS,
-            held=worker in self._held,
+            held=worker.held,
             protected=self._line.has_slice(worker),
             overdue=bool(worker.jobs) and self._line.waited(worker, now) >= self._live.config.pause_after,
         )
 
     def _keep_spare(self, plan: MemoryPlan[Worker]) -> None:
         """A load needs the processor, so the next spare waits for its end, unless another load is due."""
-        if plan.blocked or not any(worker.state is State.STARTING for worker in self.workers.values()):
-            unloaded = [worker for worker in self._models if worker.state is not State.READY]
+        workers = self.workers.values()
+        if plan.blocked or not any(worker.state is State.STARTING for worker in workers):
+            unloaded = [worker for worker in workers if worker.models and worker.state is not State.READY]
             self.launcher.keep_spare(any(not worker.checkpoint_broken for worker in unloaded))
 
     def _why_too_large(self, worker: Worker) -> str:
-        need = worker.fixed_share or worker.sizes.usual
+        need = worker.load.memory_budget or worker.sizes.usual
         figures = (
             f"it needs {format_size(need)} of memory ({format_size(worker.sizes.weights)} for its weights), "
             f"and memory_budget is {format_size(self.budget)}"
         )
         if self.floor(worker) > self.budget:
             return figures
-        pinned = [f"{self.name(other)} {format_size(floor)}" for other, floor in self._reserved.items()]
+        pinned = [f"{other.label} {format_size(floor)}" for other, floor in self._reserved.items()]
         return f"{figures}, of which pinned models hold: {', '.join(pinned)}"
 
     def _set_alarm(self, now: float) -> None:
@@ -233,7 +164,7 @@ class Supervisor:
         if self._alarm:
             self._alarm.cancel()
         workers = self.workers.values()
-        times = [worker.retry_at for worker in self._pinned if worker.retry_at > now]
-        times += [now + _TICK_SECONDS if worker.jobs else self.expiry(worker) for worker in workers]
+        times = [worker.retry_at for worker in workers if worker.pinned and worker.retry_at > now]
+        times += [now + _TICK_SECONDS if worker.jobs else worker.expiry for worker in workers]
         if (soonest := min(times, default=math.inf)) < math.inf:
             self._alarm = self._loop.call_later(max(soonest - now, 0.01), self.replan)

@@ -6,25 +6,26 @@ process running. The worker keeps its memory across a crash, so other models nev
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
+from ...protocol.errors import Fault, RequestError
 from ...protocol.events import ModelInfo, Ready, Update
 from ..catalog.catalog import ServedModel
 from ..catalog.live import LiveConfig
 from .backoff import STABLE_SECONDS, Backoff
-from .memory.lending import Borrower
+from .base_worker import BaseWorker
 from .memory.sizes import Sizes
 from .processes.launcher import Launcher
-from .processes.process import Process
-from .processes.run import Exit
+from .processes.process import Exit
 from .records import SUCCESSES, State
 from .requests.job import Job
 from .requests.queue import JobQueue
-from .strategy import LaunchStrategy
+from .split import SplitLaunch
 
 T = TypeVar("T")
 
@@ -32,22 +33,17 @@ log = logging.getLogger(__name__)
 
 # Enough to end a long prefill chunk and write gigabytes of cache. The watchdog ends a hung process sooner.
 _UNLOAD_SECONDS = 60
+_RESUME_SECONDS = 10  # how long a begun reply outlasts failed loads, as from a disk's loose cable
 
 
-class Worker(Borrower):
+class Worker(BaseWorker):
     def __init__(
-        self,
-        model: ServedModel,
-        live: LiveConfig,
-        launcher: Launcher,
-        strategy: LaunchStrategy,
-        changed: Callable[[], None],
-        restarted: Callable[[], None],
+        self, model: ServedModel, live: LiveConfig, launcher: Launcher, changed: Callable[[], None]
     ) -> None:
-        """`changed` asks the supervisor for a new plan, and `restarted` counts a restart."""
+        """`changed` asks the supervisor for a new plan."""
         load = replace(model.load, checks_folder=str(live.home.checks))
-        super().__init__(model.name, load, strategy.first_sizes(model), live, launcher)
-        self.model, self.strategy = model, strategy
+        super().__init__(model.name, load, Sizes.guessed(model), live, launcher)
+        self.model = model
         self.state = State.STOPPED
         self.jobs = JobQueue(self._send, self._job_left)
         self.info: ModelInfo | None = None
@@ -55,18 +51,25 @@ class Worker(Borrower):
         self.checkpoint_broken = False  # the error is the checkpoint's own
         self.restarts = 0
         self.retry_at = 0.0  # while failed, requests are refused until then
-        self.last_name = model.name  # the latest request's name and `keep_alive` say how long it may idle
-        self.keep_alive: float | None = None
         self.unloading = False
-        self._changed, self._restarted = changed, restarted
-        self._task: asyncio.Task[None] | None = None
-        self._context: int | None = None  # as last reported
-        self._stop = asyncio.Event()
+        self.held = False  # it takes no new requests, as another model waits for its memory
+        self.waits_for: str | None = None  # see `waits.py`
         self.backoff = Backoff()
+        self.split = SplitLaunch(self, live) if load.split else None
+        self._changed = changed
+        self._last_name = model.name  # the latest request's name and `keep_alive` say how long it may idle
+        self._keep_alive: float | None = None
+        self._context: int | None = None  # as last reported
+        self._interruptible: asyncio.Task[Any] | None = None  # of `unless_stopped`
 
     @property
-    def resident(self) -> bool:
-        return self.state in (State.STARTING, State.READY, State.STOPPING)
+    def label(self) -> str:
+        """The first of the names that share it."""
+        return self.models[0].name if self.models else f"the earlier {self.name}"
+
+    @property
+    def running(self) -> bool:
+        return self.state in (State.STARTING, State.READY)
 
     @property
     def busy(self) -> bool:
@@ -84,6 +87,15 @@ class Worker(Borrower):
         return super().holds
 
     @property
+    def expiry(self) -> float:
+        """When it will have been idle for too long."""
+        if self.state is not State.READY or self.jobs or self.pinned or not self.models:
+            return math.inf
+        model = next((model for model in self.models if model.name == self._last_name), self.models[0])
+        timeout = model.settings.idle_timeout if self._keep_alive is None else self._keep_alive
+        return self.last_used + timeout if timeout >= 0 else math.inf
+
+    @property
     def refusal(self) -> str:
         return f"{self.name} cannot be loaded: {self.error}"
 
@@ -96,31 +108,38 @@ class Worker(Borrower):
         """Why its process cannot use that name's adapter."""
         return self.info.refused_adapters.get(model.adapter.folder) if self.info and model.adapter else None
 
-    def submit(self, job: Job) -> None:
-        self.last_name, self.keep_alive = job.model.name, job.keep_alive
-        self.jobs.add(job)
+    def needs_memory(self) -> bool:
+        if self.resident:
+            return self.stalled
+        return bool(self.jobs or self.pinned) and time.monotonic() >= self.retry_at
 
-    def dispatch(self, admit_new: bool) -> None:
+    def submit(self, job: Job) -> None:
+        if not job.begun and self.state is State.FAILED and time.monotonic() < self.retry_at:
+            job.fail(RequestError(self.refusal, Fault.UNAVAILABLE))
+            return
+        self._last_name, self._keep_alive = job.model.name, job.keep_alive
+        self.jobs.add(job)
+        self.dispatch()
+
+    def dispatch(self) -> None:
         if self.state is State.READY:
-            self.jobs.dispatch(admit_new=admit_new and not self.unloading)
+            self.jobs.dispatch(admit_new=not (self.held or self.unloading))
 
     def start(self, budget: int, ceiling: int) -> None:
         if ceiling != self.ceiling:
             self._context = None
-        self.state, self.budget, self.ceiling = State.STARTING, budget, ceiling
-        self._stop.clear()
-        self.strategy.stop_watching()
-        self._task = asyncio.create_task(self._supervise())
+        self.state = State.STARTING
+        super().start(budget, ceiling)
 
     def stop(self, why: str, seconds: float = _UNLOAD_SECONDS) -> None:
         """Requests that are running are paused, and resume when it starts again."""
-        self.strategy.stop_watching()
-        if self.state in (State.STARTING, State.READY):
+        if self.running:
             paused = f", and pausing {len(self.jobs.active)} of its requests" if self.jobs.active else ""
             log.info("%s: unloading%s (%s)", self.name, paused, why)
             self.state = State.STOPPING
             self.jobs.pause()
-            self._stop.set()
+            if self._interruptible:
+                self._interruptible.cancel()
         if self.state is State.STOPPING and self.process:
             self.process.stop(seconds)
 
@@ -129,36 +148,34 @@ class Worker(Borrower):
         self.unloading = self.resident
         self._changed()
 
-    async def stopped(self) -> None:
-        if self._task:
-            await asyncio.wait([self._task])
-
     def refuse(self, cause: str) -> None:
         """Fail those who wait, and all who come for a while, with the cause."""
         now = time.monotonic()
         self.state, self.error = State.FAILED, cause
         self.retry_at = now + self.backoff.after_failure(now)
         log.error("%s", self.refusal)
-        keep_begun = self.backoff.failing_for(now) < self.strategy.resume_seconds
+        if self.split:
+            self.split.after_refusal()
+        # A split's replies have already waited for `node_timeout`.
+        keep_begun = not self.split and self.backoff.failing_for(now) < _RESUME_SECONDS
         self.jobs.refuse(self.refusal, keep_begun)
-        self.strategy.after_refusal(self, self._changed)
 
     def retry_now(self) -> None:
         """Something has changed that may let it load. The failure shows until it does."""
         self.retry_at = 0.0
 
     def clear_failure(self) -> None:
-        self.strategy.stop_watching()
         if self.state is State.FAILED:
             self.state, self.error, self.checkpoint_broken, self.retry_at = State.STOPPED, None, False, 0.0
+            self._changed()
 
-    async def _supervise(self) -> None:
+    async def _run(self) -> None:
         self.backoff.forget_crashes()
         failure: Exit | None = None
-        while not self._stop.is_set() and not failure:
+        while self.running and not failure:
             began, self.checkpoint_broken = time.monotonic(), False
-            exit = await self.strategy.run(self)
-            if not self._stop.is_set():
+            exit = await (self.split.run() if self.split else self.run_process())
+            if self.running:
                 if time.monotonic() - began > STABLE_SECONDS:
                     self.backoff.forget_crashes()
                 failure = exit if exit.fatal else await self._recover(exit)
@@ -167,7 +184,7 @@ class Worker(Borrower):
             await self._live.rescan()  # if its files have moved, its requests follow them to a new worker
         self.jobs.pause()  # any that were sent to a process that had already gone
         self.budget, self.unloading = 0, False
-        if failure and not self._stop.is_set():
+        if failure and self.running:
             self.refuse(self._live.catalog.missing.get(self.name, failure.cause))
         else:
             self.state, self.error, self.checkpoint_broken = State.STOPPED, None, False
@@ -182,7 +199,6 @@ class Worker(Borrower):
         log.warning("%s: the worker is lost (%s); starting another in %.1f s", self.name, cause, delay)
         self.state, self.error = State.STARTING, cause
         self.restarts += 1
-        self._restarted()
         self.jobs.after_crash(cause, exit.from_outside)
         self._changed()
         await self.unless_stopped(asyncio.sleep(delay))
@@ -197,19 +213,14 @@ class Worker(Borrower):
 
     async def unless_stopped(self, work: Coroutine[Any, Any, T]) -> T | None:
         """The work's result, or None if it was cancelled because the worker was told to stop."""
-        task, stopping = asyncio.create_task(work), asyncio.create_task(self._stop.wait())
-        await asyncio.wait([task, stopping], return_when=asyncio.FIRST_COMPLETED)
-        stopping.cancel()
-        task.cancel()
+        task = self._interruptible = asyncio.create_task(work)
+        if not self.running:
+            task.cancel()
         await asyncio.wait([task])
         return None if task.cancelled() else task.result()
 
-    def _on_launch(self, process: Process) -> None:
-        if self._stop.is_set():
-            process.stop()
-
     def _expects_progress(self) -> bool:
-        return bool(self.jobs.active)
+        return self.serving
 
     def _on_update(self, update: Update) -> None:
         active = self.jobs.active
@@ -219,14 +230,12 @@ class Worker(Borrower):
         if self.process and self.model.load.kind == "generate":
             self.process.link.pace(len(active))
         if stats := update.stats:
-            held, self.stats, self._context = self.holds, stats, stats.context
+            before, self.stats, self._context = self.holds, stats, stats.context
             wants_more = active and stats.memory_wanted > self.budget
-            if self.jobs.review_trial() or self.holds < held or wants_more:
+            if self.jobs.review_trial() or self.holds < before or wants_more:
                 self._changed()
 
     def _on_ready(self, ready: Ready) -> None:
-        if self.state is not State.STARTING:
-            return
         info = replace(ready.model, warnings=ready.model.warnings + self.model.warnings)
         for warning in self.model.warnings:
             log.warning("%s: %s", self.name, warning)
@@ -244,7 +253,3 @@ class Worker(Borrower):
             self.backoff.forget_crashes()
         if not self.jobs.active:
             self._changed()
-
-    def _send(self, message: bytes) -> None:
-        if self.process:
-            self.process.link.send(message)

@@ -12,8 +12,8 @@ from zmq.utils.monitor import parse_monitor_message
 
 from ...protocol.codec import encode
 from ...protocol.curve import prove
+from .. import mac
 from . import NodeLost, SplitError
-from .local_network import with_permission_hint
 from .messages import MAX_MESSAGE_BYTES, SILENCE_SECONDS, Refusal, Request, decode_reply
 
 T = TypeVar("T")
@@ -109,3 +109,14 @@ def _try_route(host: str, port: int) -> tuple[str, str]:
         raise SplitError(f"the node {host}:{port}: in `nodes`, give that Mac's own address, and not 0.0.0.0")
     with socket.create_connection((address, port), SILENCE_SECONDS) as probe:
         return address, probe.getsockname()[0]
+
+
+def with_permission_hint(failure: str) -> str:
+    """No call tells whether macOS denied a connection (Apple's TN3179): that looks like a dead link."""
+    if not mac.ON_MAC:
+        return failure
+    return (
+        f"{failure}. If the Macs can ping each other, macOS is denying mlxd the Local Network permission. "
+        "On each Mac, use `mlxd service install --system`, or allow Python in System Settings > Privacy & "
+        "Security > Local Network"
+    )

@@ -33,8 +33,11 @@ def check_versions(node: str, theirs: dict[str, str]) -> None:
 
 def digest_files(folder: Path) -> dict[str, str]:
     """Blocks. Unlike the stamps that name a disk cache, these are equal for two copies of a model."""
-    config = json.dumps(read_json(folder / "config.json"), sort_keys=True)
-    weights = {path.name: sample_digest(path, _SAMPLES) for path in shard_paths(folder)}
+    try:
+        config = json.dumps(read_json(folder / "config.json"), sort_keys=True)
+        weights = {path.name: sample_digest(path, _SAMPLES) for path in shard_paths(folder)}
+    except (OSError, ValueError) as error:
+        raise SplitError(str(error)) from None
     return {"config.json": xxhash.xxh3_128_hexdigest(config.encode())} | weights
 
 

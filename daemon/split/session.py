@@ -3,8 +3,8 @@
 import asyncio
 import secrets
 from collections.abc import Awaitable, Iterable
-from contextlib import closing, suppress
-from typing import TypeVar
+from contextlib import suppress
+from typing import Self, TypeVar
 
 from msgspec.structs import replace
 
@@ -15,7 +15,7 @@ from . import NodeLost, SplitError, rdma
 from .client import NodeClient
 from .division import Division, divide, usable_modes
 from .key import shared_secret
-from .messages import Describe, End, Handshake, Offer, PartState, Poll, Start
+from .messages import Describe, End, Handshake, Offer, PartState, Start
 from .sameness import check_files, check_versions, digest_files, versions
 
 T = TypeVar("T")
@@ -25,13 +25,30 @@ _DISK_SECONDS = 120  # for a node to look for a model, and to sample its files
 
 
 class Session:
+    """Leaving its `async with` block ends the parts that it started."""
+
+    division: Division  # once they are started
+
     def __init__(self, model: ServedModel, config: Config) -> None:
         assert model.load.split
         self._model, self._split, secret = model, model.load.split, shared_secret(config)
         self.nodes = [NodeClient(node, secret) for node in self._split.nodes]
         self.states: dict[NodeClient, PartState] = {}  # of the parts that were started
         self.devices: list[tuple[str | None, ...]] | None = None  # under JACCL
+        self.ended = False
         self._offers: list[Offer] = []
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.ended = True
+        await _all(map(self._end_part, self.states))
+        self.close()
+
+    @property
+    def lost(self) -> NodeLost | None:
+        return next((node.lost for node in self.nodes if node.lost), None)
 
     @property
     def link(self) -> str:
@@ -41,7 +58,7 @@ class Session:
     async def nodes_answer(cls, model: ServedModel, config: Config) -> bool:
         """Whether no node is lost. Anything else that is wrong is for the next load to report."""
         try:
-            with closing(cls(model, config)) as session:
+            async with cls(model, config) as session:
                 await _all(map(session._greet, session.nodes))
         except SplitError as error:
             return not isinstance(error, NodeLost)
@@ -52,10 +69,7 @@ class Session:
         await _all(map(self._greet, self.nodes))
         describe = Describe(list(self._model.shared_names))
         self._offers = await _all(node.ask(describe, Offer, _DISK_SECONDS) for node in self.nodes)
-        try:
-            files = await asyncio.to_thread(digest_files, self._model.checkpoint.folder)
-        except (OSError, ValueError) as error:
-            raise SplitError(str(error)) from None
+        files = await asyncio.to_thread(digest_files, self._model.checkpoint.folder)
         for node, offer in zip(self.nodes, self._offers, strict=True):
             check_files(node.name, offer.name, files, offer.files)
         if self._split.rdma:
@@ -83,10 +97,8 @@ class Session:
         places = [(LEADER, self.nodes[-1].own_address), *((node.name, node.address) for node in self.nodes)]
         devices = self.devices or [()] * len(places)
         peers = [Peer(*place, devices=own) for place, own in zip(places, devices, strict=True)]
-        part, load = (
-            Part(division.mode, 0, tuple(peers), division.layers, secrets.token_bytes(32)),
-            self._model.load,
-        )
+        part = Part(division.mode, 0, tuple(peers), division.layers, secrets.token_bytes(32))
+        self.division, load = division, self._model.load
         for rank, (node, offer) in enumerate(zip(self.nodes, self._offers, strict=True), 1):
             sizes = division.weights[rank], int(self._model.token_bytes * division.cache_shares[rank])
             settings = load.kv_bits, bool(load.disk_cache), load.dtype
@@ -95,19 +107,9 @@ class Session:
             peers[rank] = replace(peers[rank], port=self.states[node].port)
         return replace(part, peers=tuple(peers))
 
-    async def poll(self, node: NodeClient, busy: bool, pinned: bool) -> PartState:
-        self.states[node] = await node.ask(Poll(busy, pinned), PartState)
-        return self.states[node]
-
-    async def end_parts(self) -> None:
-        """A node that cannot be told ends its part by itself, when it hears no more."""
-
-        async def end(node: NodeClient) -> None:
-            with suppress(SplitError):
-                self.states[node] = await node.ask(End(), PartState)
-
-        await _all(map(end, self.states))
-        self.close()
+    async def _end_part(self, node: NodeClient) -> None:
+        with suppress(SplitError):  # a node that cannot be told ends its part when it hears no more
+            self.states[node] = await node.ask(End(), PartState)
 
     def close(self) -> None:
         for node in self.nodes:

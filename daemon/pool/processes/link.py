@@ -5,6 +5,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import cast
 
@@ -41,12 +42,9 @@ class WorkerLink:
         self._resume()
 
     def send(self, message: bytes) -> None:
-        try:
+        with suppress(zmq.ZMQError):  # the worker has died, which its supervisor is about to learn
             self._socket.send(message, zmq.NOBLOCK)
-        except zmq.Again:
-            return  # the worker has died, which its supervisor is about to learn
-        finally:
-            self._loop.call_soon(self._read)  # the descriptor signals edges, and a send can swallow one
+        self._loop.call_soon(self._read)  # the descriptor signals edges, and a send can swallow one
 
     def pace(self, streams: int) -> None:
         self._rest_seconds = min(streams * _REST_SECONDS_PER_STREAM, _LONGEST_REST_SECONDS)

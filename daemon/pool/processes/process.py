@@ -3,63 +3,67 @@
 import asyncio
 import logging
 import signal
+import threading
 from collections.abc import Callable
-from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
+from subprocess import PIPE, STDOUT, Popen
+
+import zmq
 
 from ....protocol.codec import decode_report
 from ....protocol.events import Hello, Report
+from ...catalog.deadline import in_own_thread
 from ...worker_process import worker_command, worker_environment
 from .link import WorkerLink
 
 log = logging.getLogger(__name__)
 
+START_ERRORS = OSError, zmq.ZMQError
 STOP_SECONDS = 8  # added to the longest drain, this is within launchd's ExitTimeOut
 _LAST_WORDS_SECONDS = 0.05  # a message can arrive just after the news of its sender's exit
 _MAX_LINE = 2000
 
 
+@dataclass(frozen=True)
+class Exit:
+    """How a process ended, or why it never began."""
+
+    cause: str
+    fatal: bool = False  # another process would fail too, so the model is refused for a while
+    checkpoint_broken: bool = False  # the checkpoint itself is at fault
+    from_outside: bool = False  # a user or the system killed the process
+    killed: bool = False  # the daemon did
+
+
 class Process:
-    def __init__(self, child: asyncio.subprocess.Process, link: WorkerLink) -> None:
-        self.pid, self.link = child.pid, link
-        self._name, self._child = "the spare worker", child
+    """It starts at once, not in a coroutine, so that nothing can change between a plan and its process."""
+
+    def __init__(self, sockets: Path) -> None:
+        self.link = WorkerLink(sockets)
+        command = worker_command("mlxd.worker", self.link.endpoint)
+        try:
+            # Its input closes when the daemon dies, however it dies, and that ends the worker.
+            self._child = Popen(command, stdin=PIPE, stdout=PIPE, stderr=STDOUT, env=worker_environment())
+        except OSError:
+            self.link.close()
+            raise
+        self.pid = self._child.pid
+        self.greeted = False  # it has connected, and takes commands
+        self.failure: Exit | None = None  # known from its reports, which say more than its exit status
+        self.exit = asyncio.create_task(self._clean_up_at_exit())
+        self._name = "the spare worker"
         self._early: list[Report] = []
         self._on_report: Callable[[Report], None] = self._early.append
         self._last_line = ""
         self._verdict: str | None = None
-        self._relay = asyncio.create_task(self._relay_output())
         self._deadline: asyncio.TimerHandle | None = None
-        self._exit = asyncio.create_task(self._clean_up_at_exit())
-        link.listen(self._receive)
-
-    @classmethod
-    async def start(cls, sockets: Path) -> "Process":
-        link = WorkerLink(sockets)
-        try:
-            child = await asyncio.create_subprocess_exec(
-                *worker_command("mlxd.worker", link.endpoint),
-                stdin=asyncio.subprocess.PIPE,  # closes when the daemon dies, however it dies
-                stdout=asyncio.subprocess.PIPE,
-                stderr=asyncio.subprocess.STDOUT,
-                env=worker_environment(),
-            )
-        except BaseException:
-            link.close()
-            raise
-        return cls(child, link)
+        threading.Thread(target=self._relay_output, daemon=True).start()
+        self.link.listen(self._receive)
 
     @property
     def exited(self) -> bool:
         return self._child.returncode is not None
-
-    @property
-    def killed(self) -> bool:
-        return self._verdict is not None
-
-    @property
-    def killed_from_outside(self) -> bool:
-        """By a user or the system, and not by the daemon or a bug. After SIGTERM a worker exits with 0."""
-        return not self.killed and self._child.returncode in (0, -signal.SIGTERM, -signal.SIGKILL)
 
     def attach(self, name: str, on_report: Callable[[Report], None]) -> None:
         """Give the process to a model. `on_report` first gets the reports that it sent as the spare."""
@@ -71,7 +75,7 @@ class Process:
         """It has this long to end its pass and write its cache. A later call can only shorten that."""
         loop = asyncio.get_running_loop()
         if self._deadline is None:
-            self._signal(signal.SIGTERM)
+            self._child.terminate()
         elif self._deadline.when() <= loop.time() + seconds:
             return
         else:
@@ -79,44 +83,39 @@ class Process:
         self._deadline = loop.call_later(seconds, self.kill, "it did not stop in time")
 
     def kill(self, verdict: str) -> None:
-        self._verdict = verdict
-        self._signal(signal.SIGKILL)
+        self._verdict = self._verdict or verdict
+        self._child.kill()
 
-    async def wait(self) -> str:
-        """Wait for the exit, and say what ended it."""
-        return await asyncio.shield(self._exit)
-
-    async def _clean_up_at_exit(self) -> str:
-        status = await self._child.wait()
+    async def _clean_up_at_exit(self) -> Exit:
+        status = await asyncio.wrap_future(in_own_thread(self._child.wait))
         await asyncio.sleep(_LAST_WORDS_SECONDS)
         assert self._child.stdin
         self._child.stdin.close()
-        self._relay.cancel()
         self.link.close()
         if self._deadline:
             self._deadline.cancel()
+        return self.failure or self._explain(status)
+
+    def _explain(self, status: int) -> Exit:
         if status < 0:
-            return self._verdict or f"it was ended by signal {-status} ({signal.strsignal(-status)})"
-        return f"it exited with status {status}" + (
-            f": {self._last_line}" if status and self._last_line else ""
-        )
+            cause = self._verdict or f"it was ended by signal {-status} ({signal.strsignal(-status)})"
+        else:
+            last_words = f": {self._last_line}" if status and self._last_line else ""
+            cause = f"it exited with status {status}{last_words}"
+        asked_to_end = status in (0, -signal.SIGTERM, -signal.SIGKILL)  # after SIGTERM a worker exits with 0
+        return Exit(cause, from_outside=asked_to_end and not self._verdict, killed=bool(self._verdict))
 
     def _receive(self, message: bytes) -> None:
         report = decode_report(message)
         if type(report) is Hello:
+            self.greeted = True
             self.link.remove_address()
         self._on_report(report)
 
-    def _signal(self, number: int) -> None:
-        with suppress(ProcessLookupError):
-            self._child.send_signal(number)
-
-    async def _relay_output(self) -> None:
+    def _relay_output(self) -> None:
         assert self._child.stdout
-        while True:
-            with suppress(ValueError):  # a line too long for the buffer is dropped
-                if not (line := await self._child.stdout.readline()):
-                    return
+        with self._child.stdout as lines:
+            for line in lines:
                 if text := line[:_MAX_LINE].decode(errors="replace").rstrip():
                     self._last_line = text
                     log.info("%s [%d]: %s", self._name, self.pid, text)

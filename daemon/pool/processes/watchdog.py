@@ -37,6 +37,7 @@ class ActivityProbe:
 class Watchdog:
     """Counts ticks rather than reading a clock, so a night of sleep is not taken for a hang."""
 
+    loading: bool = False
     heard: bool = False  # the worker sent something since the last tick
     advanced: bool = False  # it did some of its work, or had none
     _frozen_seconds: float = 0.0

@@ -26,14 +26,15 @@ class Transcript(Job):
         await self.ended()
 
     def deliver(self, event: RequestEvent) -> None:
-        if not isinstance(event, Transcribed):
-            return super().deliver(event)
-        self._command = replace(self._command, position=event.position)
-        self._usage.completion_tokens += sum(len(segment.tokens) for segment in event.segments)
-        self._windows.append(event)
-        if event.last:
-            self.end("ok", by_worker=True)
-        self._wake()
+        if isinstance(event, Transcribed):
+            self._command = replace(self._command, position=event.position)
+            self._usage.completion_tokens += sum(len(segment.tokens) for segment in event.segments)
+            self._windows.append(event)
+            if event.last:
+                self.end("ok", by_worker=True)
+            self._wake()
+        else:
+            super().deliver(event)
 
     def phase(self) -> Phase:
         return "decode" if self.ticket else "queued"

@@ -2,28 +2,29 @@ import asyncio
 import os
 import signal
 
+import psutil
 import pytest
 import uvloop
 
 from mlxd.daemon.pool.processes.process import Process
+from support.server import wait_until
 
 
 def test_a_stopping_process_has_the_shortest_time_that_it_was_given(tmp_path):
     async def stop():
-        process = await Process.start(tmp_path)
+        process = Process(tmp_path)
         os.kill(process.pid, signal.SIGSTOP)
+        wait_until(lambda: psutil.Process(process.pid).status() == psutil.STATUS_STOPPED)
         try:
             process.stop(600)
             await asyncio.sleep(0.1)
-            assert not process.killed
+            assert not process.exited
             process.stop(0.05)
             process.stop(600)
-            await asyncio.sleep(0.2)
-            assert process.killed
+            exit = await asyncio.wait_for(asyncio.shield(process.exit), 30)
         finally:
             process.kill("the test is over")
-            await process.wait()
-        assert not process.killed_from_outside
+        assert (exit.cause, exit.killed, exit.from_outside) == ("it did not stop in time", True, False)
 
     uvloop.run(stop())
 
@@ -31,9 +32,8 @@ def test_a_stopping_process_has_the_shortest_time_that_it_was_given(tmp_path):
 @pytest.mark.parametrize(("number", "outside"), [(signal.SIGKILL, True), (signal.SIGUSR1, False)])
 def test_a_kill_from_outside_is_told_from_any_other_end(tmp_path, number, outside):
     async def end():
-        process = await Process.start(tmp_path)
+        process = Process(tmp_path)
         os.kill(process.pid, number)
-        await process.wait()
-        return process.killed_from_outside
+        return (await process.exit).from_outside
 
     assert uvloop.run(end()) == outside

@@ -9,7 +9,6 @@ from mlxd.daemon.catalog.live import LiveConfig
 from mlxd.daemon.home import Home
 from mlxd.daemon.pool.processes.launcher import Launcher
 from mlxd.daemon.pool.processes.watchdog import ActivityProbe, Watchdog
-from mlxd.daemon.pool.strategy import LaunchStrategy
 from mlxd.daemon.pool.worker import Worker
 from mlxd.protocol.events import Stats, Update
 from support.server import wait_until
@@ -70,17 +69,15 @@ def test_a_worker_that_can_never_connect_is_hung(tmp_path, echo_folders, monkeyp
     monkeypatch.setattr(ActivityProbe, "active", lambda self: True)
 
     class Unreachable(Launcher):
-        async def launch(self):
-            process = await super().launch()
+        def launch(self):
+            process = super().launch()
             process.link.remove_address()  # as a cleaner of temporary files might
             return process
 
     async def first_error():
         live = LiveConfig(Home(tmp_path), {"m": echo_folders["qwen3"]}, {"hang_timeout": 1})
         launcher, restarted = Unreachable(live.home.sockets, print), asyncio.Event()
-        worker = Worker(
-            live.catalog.models["m"], live, launcher, LaunchStrategy(), lambda: None, restarted.set
-        )
+        worker = Worker(live.catalog.models["m"], live, launcher, restarted.set)
         worker.start(10**9, 10**9)
         try:
             await asyncio.wait_for(restarted.wait(), 30)

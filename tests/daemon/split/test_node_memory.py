@@ -2,6 +2,8 @@
 
 import asyncio
 
+import pytest
+
 from mlxd.daemon.catalog.live import LiveConfig
 from mlxd.daemon.home import Home
 from mlxd.daemon.node.node import Node
@@ -12,35 +14,59 @@ from mlxd.protocol.split import Part, Peer
 from support.nodes import config, table
 
 MB = 10**6
+START = Start("m", Part("tensor", 1, (Peer("", "127.0.0.1"),) * 2, (1, 1), b""), 10 * MB, 1000, None, False)
 
 
-def test_a_part_keeps_the_prefixes_that_another_has_no_use_for(tmp_path, echo_folders, monkeypatch):
-    monkeypatch.setattr(HostedPart, "_run_process", lambda self: asyncio.Event().wait())
+@pytest.fixture
+def node(tmp_path, echo_folders, monkeypatch):
+    monkeypatch.setattr(HostedPart, "run_process", lambda self: asyncio.Event().wait())
     Home(tmp_path).config.write_text(config(table("m", echo_folders["qwen3"]), discover=False))
-    part = Part("tensor", 1, (Peer("", "127.0.0.1"),) * 2, (1, 1), b"")
+    return Node(LiveConfig(Home(tmp_path), {}, {"memory_budget": 1000 * MB}), "127.0.0.1", print)
+
+
+def test_a_part_keeps_the_prefixes_that_another_has_no_use_for(node):
+    async def budgets(**used):
+        """Each part keeps to its budget, and has cached so much beside 10 MB of weights."""
+        for _ in range(3):
+            for name, size in used.items():
+                budget = (await node.answer(name.encode(), Poll(False, False))).memory_budget
+                cached = min(size * MB, max(0, budget - 10 * MB))
+                stats = Stats(budget, 0, memory_used=10 * MB + cached, prefix_bytes=cached)
+                node._parts[name.encode()].stats = stats if budget else None
+            node.tick(0)
+        return [(await node.answer(name.encode(), Poll(False, False))).memory_budget for name in used]
 
     async def scene():
-        node = Node(LiveConfig(Home(tmp_path), {}, {"memory_budget": 1000 * MB}), "127.0.0.1", print)
-
-        async def budgets(**used):
-            """Each part keeps to its budget, and has cached so much beside 10 MB of weights."""
-            for _ in range(3):
-                for name, size in used.items():
-                    budget = (await node.answer(name.encode(), Poll(False, False))).memory_budget
-                    cached = min(size * MB, max(0, budget - 10 * MB))
-                    stats = Stats(budget, 0, memory_used=10 * MB + cached, prefix_bytes=cached)
-                    node._parts[name.encode()].stats = stats if budget else None
-                node.tick(0)
-            return [(await node.answer(name.encode(), Poll(False, False))).memory_budget for name in used]
-
-        start = Start("m", part, 10 * MB, 1000, None, False)
-        await node.answer(b"first", start)
+        await node.answer(b"first", START)
         assert await budgets(first=600) == [1000 * MB]
-        await node.answer(b"second", start)
+        await node.answer(b"second", START)
         first, second = await budgets(first=600, second=0)
         assert first >= 610 * MB and second > 10 * MB and first + second <= 1000 * MB
         for _ in range(10):  # the lender takes its half back as it fills
             first, second = await budgets(first=600, second=600)
         assert first == second == 500 * MB
+
+    asyncio.run(scene())
+
+
+@pytest.mark.parametrize(
+    ("poll", "needed", "leaves"),
+    [
+        pytest.param(Poll(True, False), 990, True, id="stalled too"),
+        pytest.param(Poll(True, True), 990, True, id="stalled too, and pinned"),
+        pytest.param(Poll(False, True), 0, True, id="idle, and pinned after the request was accepted"),
+        pytest.param(Poll(True, False), 20, False, id="running, so it finishes first"),
+    ],
+)
+def test_a_part_that_stalls_gets_its_memory_from_another_that_is_not_running(node, poll, needed, leaves):
+    async def scene():
+        for name in (b"first", b"second"):
+            await node.answer(name, START)
+        for name, size in ((b"first", 990), (b"second", needed)):
+            node._parts[name].stats = Stats(500 * MB, 0, memory_used=10 * MB, memory_needed=size * MB)
+        await node.answer(b"second", poll)
+        node.tick(0)
+        first, second = await node.answer(b"first", Poll(True, False)), await node.answer(b"second", poll)
+        assert (first.wanted_by, bool(second.wanted_by)) == (None, leaves)
 
     asyncio.run(scene())
