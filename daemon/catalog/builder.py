@@ -8,10 +8,9 @@ from ..config.names import check_names
 from ..config.schema import Config
 from ..home import Home
 from .catalog import Catalog, CommandLine, Entry, Refusal, ServedModel
-from .checkpoint import Checkpoint, Unusable, is_whole, read_checkpoint
-from .deadline import read_in_time
+from .checkpoint import Checkpoint, Unusable, is_whole
 from .discovery import current_revision, find_models
-from .resolver import Resolver, as_found
+from .resolver import Resolver, read_model
 from .serving import served_model
 
 
@@ -59,10 +58,10 @@ def _find_unwritten(resolver: Resolver, previous: Catalog) -> tuple[dict[str, Pa
     if not resolver.command_line.models:
         roots = resolver.model_folders
         found = dict(resolver.on_disk() if resolver.config.discover else find_models(roots))
-        problems = list(filter(None, map(_why_unreadable, roots)))
+        problems = list(filter(None, map(resolver.why_out_of_reach, roots)))
         # A model that was deleted is forgotten. One on a disk that was unplugged is expected back.
         for name in previous.found.keys() & previous.kinds.keys() - found.keys():
-            if _why_out_of_reach(previous.found[name], resolver):
+            if resolver.why_out_of_reach(previous.found[name]):
                 found[name] = previous.found[name]
     added = {name: current_revision(folder) for name, folder in resolver.command_line.added.items()}
     folders = sorted(found.items()) + [each for each in sorted(added.items()) if is_whole(each[1])]
@@ -71,21 +70,23 @@ def _find_unwritten(resolver: Resolver, previous: Catalog) -> tuple[dict[str, Pa
 
 def _entry(name: str, folder: Path | None, resolver: Resolver, previous: Catalog) -> Entry:
     """`folder` is where the model was found. With none, the config or the command line says what it is."""
-    table = resolver.config.models.get(name)
-    kind = (table and table.kind) or previous.kinds.get(name, "generate")  # in case its files cannot be read
     is_wanted = not folder or name in (*resolver.command_line.added, resolver.config.fallback)
-    # One that was served is expected back, as its files are probably being replaced.
-    is_expected = is_wanted or (name in previous.found and name in previous.kinds)
     try:
-        if folder and (cause := _why_out_of_reach(folder, resolver)):
+        if folder and (cause := resolver.why_out_of_reach(folder)):
             raise Unusable(cause)
-        resolved = as_found(read_checkpoint(folder)) if folder else resolver.follow(name, "fallback")
-        checkpoint, kind, is_expected = resolved.checkpoint, resolved.kind, True
-        if cause := checkpoint.unsupported or (not is_wanted and _doubt(checkpoint, resolver)):
-            return Refusal(cause, is_wanted, kind)
+        resolved = read_model(folder) if folder else resolver.follow(name, "fallback")
+    except Unusable as error:
+        # One that was served is expected back, as its files are probably being replaced.
+        was_served = name in previous.found and name in previous.kinds
+        table = resolver.config.models.get(name)
+        kind = (table and table.kind) or previous.kinds.get(name, "generate")
+        return Refusal(str(error), is_wanted or was_served, kind)
+    if cause := resolved.checkpoint.unsupported or (not is_wanted and _doubt(resolved.checkpoint, resolver)):
+        return Refusal(cause, is_wanted, resolved.kind)
+    try:
         return served_model(name, resolved, resolver)
     except Unusable as error:
-        return Refusal(str(error), is_expected, kind)
+        return Refusal(str(error), is_expected=True, kind=resolved.kind)
 
 
 def _doubt(checkpoint: Checkpoint, resolver: Resolver) -> str | None:
@@ -93,16 +94,3 @@ def _doubt(checkpoint: Checkpoint, resolver: Resolver) -> str | None:
     if checkpoint.has_own_code and not resolver.defaults.get("trust_remote_code"):
         return checkpoint.doubt or "its architecture is in Python code of its own: see trust_remote_code"
     return checkpoint.doubt
-
-
-def _why_out_of_reach(folder: Path, resolver: Resolver) -> str | None:
-    problems = map(_why_unreadable, filter(folder.is_relative_to, resolver.model_folders))
-    return next(filter(None, problems), None)
-
-
-def _why_unreadable(model_folder: Path) -> str | None:
-    try:
-        read_in_time(os.listdir, model_folder)
-    except OSError as error:
-        return f"model_folders: {model_folder} cannot be read: {error.strerror}"
-    return None

@@ -3,7 +3,7 @@
 import math
 import os
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +14,9 @@ from ..config.schema import Config, ModelTable
 from ..home import Home
 from .catalog import CommandLine
 from .checkpoint import Checkpoint, Unusable, read_checkpoint
+from .deadline import read_in_time
 from .discovery import absolute, current_revision, find_models, is_path, search_folders
-from .drafters import DrafterFinder
+from .drafter_finder import DrafterFinder
 
 _NO_TABLE = ModelTable()
 
@@ -29,7 +30,8 @@ class Resolved:
     kind: ModelKind
 
 
-def as_found(checkpoint: Checkpoint) -> Resolved:
+def read_model(folder: Path, key: str = "") -> Resolved:
+    checkpoint = read_checkpoint(folder, key)
     return Resolved(checkpoint, {}, checkpoint.kind)
 
 
@@ -43,6 +45,7 @@ class Resolver:
         self.written = dict.fromkeys((*self._named, *config.models, *self._aliases))  # the owner's own names
         self.defaults = config.defaults.stated() | ({} if self._named else command_line.settings)
         self.model_folders = [self.path(folder) for folder in config.model_folders]
+        self._why_unreadable = cache(_why_unreadable)
 
     def follow(self, reference: str, key: str) -> Resolved:
         """The model behind a name or a path, with the settings of every name on the way.
@@ -55,7 +58,7 @@ class Resolver:
         table = self.config.models.get(name, _NO_TABLE)
         key = key_path("models", name, "model") if table.model else key_path("models", name)
         if name in self._named and not table.model:
-            base = as_found(read_checkpoint(self._named_folder(name)))
+            base = read_model(self._named_folder(name))
         elif table.model in (None, name):
             base = self._read(name, key)
         else:
@@ -83,7 +86,7 @@ class Resolver:
                 hint = suggestion(reference, [*self.on_disk(), *self.config.models.keys() - {reference}])
                 cause = f"no model named {reference!r} is on this machine{hint}"
                 raise Unusable(f"{key}: {cause}. Give a folder, or use `mlxd pull`")
-        return as_found(read_checkpoint(folder, key))
+        return read_model(folder, key)
 
     def shared_names(self, name: str) -> tuple[str, ...]:
         """The name, and those that it stands for. A path means nothing on another Mac, and is never sent."""
@@ -102,5 +105,18 @@ class Resolver:
             self.search = find_models(search_folders(self.config, self.home))
         return self.search
 
+    def why_out_of_reach(self, folder: Path) -> str | None:
+        """For a folder in one of `model_folders` that cannot be read, as when its disk is unplugged."""
+        problems = map(self._why_unreadable, filter(folder.is_relative_to, self.model_folders))
+        return next(filter(None, problems), None)
+
     def path(self, path: str) -> Path:
         return absolute(path, self.home)
+
+
+def _why_unreadable(model_folder: Path) -> str | None:
+    try:
+        read_in_time(os.listdir, model_folder)
+    except OSError as error:
+        return f"model_folders: {model_folder} cannot be read: {error.strerror}"
+    return None

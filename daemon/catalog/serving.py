@@ -15,7 +15,7 @@ from ..config.schema import ModelSettings
 from .catalog import ServedModel
 from .checkpoint import Unusable, read_adapter
 from .discovery import current_revision
-from .drafters import FoundDrafters
+from .drafter_finder import FoundDrafters
 from .resolver import Resolved, Resolver
 
 

@@ -1,7 +1,7 @@
 """Finding, downloading and removing models, for the command line and for the daemon's routes alike.
 
-`hub`, `pull`, `drafters` and `remove` import `huggingface_hub`, which would cost the daemon 20 MB for good.
-The daemon runs them in a child process: see `child.py`.
+`hub`, `pull`, `pull_drafter` and `remove` import `huggingface_hub`, which would cost the daemon
+20 MB for good. The daemon runs them in a child process: see `child.py`.
 """
 
 

@@ -10,9 +10,9 @@ from huggingface_hub.utils import disable_progress_bars
 from ..home import Home
 from . import LibraryError, NotFound
 from .child import Done, DownloadProgress, ErrorReport, sweep_command
-from .drafters import pull_drafter
 from .hub import search
 from .pull import pull
+from .pull_drafter import pull_drafter
 from .remove import remove
 from .stored import find_stored, sweep_partial_files
 

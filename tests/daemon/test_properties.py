@@ -13,7 +13,7 @@ from mlxd.daemon.api.ollama.context import Context, unpack
 from mlxd.daemon.api.routes import ROUTES
 from mlxd.daemon.api.sealed import seal, unseal
 from mlxd.daemon.catalog.checkpoint import Unusable, read_checkpoint
-from mlxd.daemon.catalog.drafters import base_name
+from mlxd.daemon.catalog.drafter_finder import base_name
 from mlxd.daemon.config.file import ConfigError, parse_config
 from mlxd.daemon.config.units import format_size, parse_duration, parse_size
 from mlxd.daemon.home import Home

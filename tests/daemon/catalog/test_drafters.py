@@ -6,7 +6,7 @@ import pytest
 
 from mlxd.daemon.catalog.checkpoint import read_checkpoint
 from mlxd.daemon.catalog.discovery import find_models
-from mlxd.daemon.catalog.drafters import DrafterFinder, base_name
+from mlxd.daemon.catalog.drafter_finder import DrafterFinder, base_name
 
 MODEL = {"model_type": "qwen3_5", "text_config": {"hidden_size": 64, "num_hidden_layers": 4}}
 MTP = MODEL | {"model_type": "qwen3_5_mtp"}

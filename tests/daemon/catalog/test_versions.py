@@ -124,6 +124,19 @@ def test_a_model_that_is_being_replaced_says_so_and_is_back_at_once(tmp_path, st
     assert request(live, name).checkpoint.size == 3
 
 
+def test_a_model_on_an_unplugged_disk_is_expected_back_and_a_deleted_one_is_not(tmp_path, start):
+    model(tmp_path / "disk/kept")
+    model(tmp_path / "disk/deleted")
+    live = start('model_folders = ["disk"]')
+    shutil.rmtree(tmp_path / "disk/deleted")
+    asyncio.run(live.rescan())
+    (tmp_path / "disk").rename(tmp_path / "away")
+    asyncio.run(live.rescan())
+    assert list(live.catalog.entries) == ["kept"] and "model_folders" in live.catalog.missing["kept"]
+    (tmp_path / "away").rename(tmp_path / "disk")
+    assert request(live, "kept").checkpoint.folder == tmp_path / "disk/kept"
+
+
 def test_a_slow_scan_neither_holds_up_a_replaced_model_nor_brings_the_old_one_back(
     tmp_path, start, monkeypatch
 ):

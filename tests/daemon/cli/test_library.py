@@ -17,10 +17,10 @@ from mlxd.daemon.config.edit import with_table
 from mlxd.daemon.home import Home
 from mlxd.daemon.library import LibraryError
 from mlxd.daemon.library.child import Done
-from mlxd.daemon.library.drafters import pull_drafter
 from mlxd.daemon.library.fit import suggestions
 from mlxd.daemon.library.names import has_word, hub_name, search_words
 from mlxd.daemon.library.pull import pull
+from mlxd.daemon.library.pull_drafter import pull_drafter
 from mlxd.daemon.library.stored import downloaded
 from support.server import MLXD, wait_until
 

@@ -15,10 +15,10 @@ from mlxd.daemon.cli.local import Local
 from mlxd.daemon.cli.locate import locate
 from mlxd.daemon.cli.show import guess_drafters
 from mlxd.daemon.library import LibraryError, NotFound
-from mlxd.daemon.library.drafters import pull_drafter
 from mlxd.daemon.library.hub import search
 from mlxd.daemon.library.names import hub_name
 from mlxd.daemon.library.pull import pull
+from mlxd.daemon.library.pull_drafter import pull_drafter
 from mlxd.daemon.library.stored import downloaded, sweep_partial_files, was_altered
 from mlxd.protocol.checkpoint import INDEX
 from support.server import MLXD, wait_until

@@ -10,7 +10,7 @@ from ...protocol.checkpoint import read_json
 from ...protocol.drafters import drafter_kind, own_head_files, possible_kinds, why_mismatched
 from ..catalog.checkpoint import Checkpoint
 from ..catalog.discovery import find_models, hugging_face_cache
-from ..catalog.drafters import DrafterFinder, base_name
+from ..catalog.drafter_finder import DrafterFinder, base_name
 from ..config.units import format_size
 from . import LibraryError, Unsuitable, hub
 from .fit import why_too_large
