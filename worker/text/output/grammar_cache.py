@@ -1,5 +1,8 @@
 """Has a request's grammar written and tried in a child process, keeps its text, and compiles it."""
 
+import threading
+from weakref import WeakValueDictionary
+
 import msgspec
 from msgspec.structs import replace
 
@@ -30,6 +33,7 @@ class GrammarCache:
     def __init__(self, compiler: Compiler) -> None:
         self._compiler = compiler
         self._written: LruCache[tuple[ReplyStart, bytes], ReplyGrammar] = LruCache(_CACHE_BYTES)
+        self._locks: WeakValueDictionary[bytes, threading.Lock] = WeakValueDictionary()
 
     def get(
         self, start: ReplyStart, constraint: Constraint | None, chat: Chat
@@ -38,13 +42,15 @@ class GrammarCache:
             raise RequestError(f"the schema or grammar is too large: the limit is {MAX_SOURCE} characters")
         chat = replace(chat, messages=(), template_kwargs={}, date=None)
         asked = msgspec.msgpack.encode((constraint, chat))
-        written = self._written.get((start, asked)) or _write(start, constraint, chat, Strength.ALL)
-        try:
-            grammar = self._compiler.grammar(written.sources, written.thought_calls)
-        except Unenforceable:  # the model's long tokens take more of the lexer's fuel than the trial's bytes
-            written = _write(start, constraint, chat, Strength.STRUCTURE)
-            grammar = self._compiler.grammar(written.sources, written.thought_calls)
-        self._written.put((start, asked), written, len(asked) + sum(map(len, written.sources)))
+        # Of several requests with one grammar, the first writes it and the others find it cached.
+        with self._locks.setdefault(asked, threading.Lock()):
+            written = self._written.get((start, asked)) or _write(start, constraint, chat, Strength.ALL)
+            try:
+                grammar = self._compiler.grammar(written.sources, written.thought_calls)
+            except Unenforceable:  # the model's long tokens take more lexer fuel than the trial's bytes
+                written = _write(start, constraint, chat, Strength.STRUCTURE)
+                grammar = self._compiler.grammar(written.sources, written.thought_calls)
+            self._written.put((start, asked), written, len(asked) + sum(map(len, written.sources)))
         return written, grammar
 
 

@@ -1,11 +1,17 @@
-"""Compiles grammars for a model's vocabulary, and follows a reply through them."""
+"""Compiles grammars for a model's vocabulary, and follows a reply through them.
 
-import math
+A grammar of 250 tools takes 0.3 s and 30 MB to compile, so the requests that have the same one share it. Copies
+of an llguidance matcher also share its lexer, which grows with use, and fails for all of them at its limit. The
+grammar is then compiled again, and each reply replays its tokens. Only one that fails the new lexer too is ended.
+"""
+
+import copy
 import threading
 import time
-import weakref
-from dataclasses import dataclass
+from collections.abc import Callable
 from functools import cached_property
+from typing import TypeVar
+from weakref import WeakValueDictionary
 
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
@@ -15,124 +21,14 @@ from ....protocol.errors import RequestError
 from .masks import Mask, only
 from .trial import Encode, TokenSource, cause_of, compiled
 
+T = TypeVar("T")
+
 # Masks are computed on the engine's loop, so a slow grammar slows every stream. A reply starts with this
 # much CPU time for them, and each token earns some back. With a vocabulary of 262,144, a pattern takes
 # 3 ms a token on x86, and a grammar that is written letter by letter takes 17 ms.
 _CREDIT_SECONDS, _SECONDS_PER_TOKEN = 0.5, 0.05
 _PREFILL_SECONDS = 0.25  # enough for 100 kB of JSON
-_REUSE_SECONDS = 0.1  # of masks. The lexer is then still far from its limit
 _PAUSE_SECONDS = 0.05  # long enough for the engine to finish a step
-
-
-@dataclass
-class Lexers:
-    """Copies of a matcher share its lexer, which grows with use, and fails for all of them at its limit.
-
-    So only one request at a time uses these, and a later one only if they have had little use.
-    """
-
-    matchers: dict[str, LLMatcher]  # by source
-    used_seconds: float = 0.0
-
-
-@dataclass
-class Grammar:
-    """Alternatives are separate matchers, since in one grammar the greedy lexer would pick too early."""
-
-    lexers: Lexers
-    alternatives: list[LLMatcher]
-    ends: frozenset[int]
-    end_mask: Mask
-    # Matches calls made inside a thought. It masks nothing, and only lets the reply end after valid ones.
-    thought_calls: LLMatcher | None = None
-    call_openers: frozenset[int] = frozenset()
-
-    def start(self) -> "Matcher":
-        return Matcher(self)
-
-    def skip(self, prefill: list[int]) -> None:
-        """Moves past the part of the reply that the caller wrote."""
-        alive = [matcher.deep_copy() for matcher in self.alternatives]
-        deadline = time.thread_time() + _PREFILL_SECONDS
-        for token in prefill:  # one at a time, since llguidance holds the GIL for this
-            self.lexers.used_seconds = math.inf
-            raise_if_cancelled()
-            alive = [matcher for matcher in alive if matcher.consume_token(token)]
-            if not alive:
-                raise RequestError("the assistant message to be continued does not fit the required format")
-            if time.thread_time() > deadline:
-                raise RequestError("the grammar is too slow for the assistant message to be continued")
-        self.alternatives = alive
-
-
-class Matcher:
-    def __init__(self, grammar: Grammar) -> None:
-        self._grammar = grammar
-        self._alive = [matcher.deep_copy() for matcher in grammar.alternatives]
-        self._thought_calls: LLMatcher | None = None
-        self._mask: Mask | None = None
-        self._credit = _CREDIT_SECONDS
-
-    @property
-    def complete(self) -> bool:
-        """Nothing more can follow."""
-        return all(matcher.is_stopped() for matcher in self._alive)
-
-    def mask(self) -> Mask:
-        if self._mask is None:
-            ends, began = self._grammar.end_mask, time.thread_time()
-            mask = np.zeros_like(ends)
-            for matcher in self._alive:
-                mask |= np.frombuffer(matcher.compute_bitmask(), np.int32, len(ends))
-                # A matcher that has failed allows an end token, and `consume` then reports the failure.
-                if matcher.is_accepting() or matcher.is_error():
-                    mask |= ends
-            if self._after_thought_calls():
-                mask |= ends
-            self._mask = mask if mask.any() else ends
-            self._charge(began)
-        return self._mask
-
-    def expected_tokens(self) -> list[int]:
-        began = time.thread_time()
-        tokens = self._alive[0].compute_ff_tokens() if len(self._alive) == 1 else []
-        self._charge(began)
-        return tokens
-
-    def consume(self, token: int, in_thought: bool) -> None:
-        self._mask = None
-        tried, began = self._alive, time.thread_time()
-        if token in self._grammar.ends:
-            if self._after_thought_calls():
-                return
-            self._alive = [matcher for matcher in tried if matcher.is_accepting() and not matcher.is_error()]
-        else:
-            self._alive = [matcher for matcher in tried if matcher.consume_token(token)]
-            self._follow_thought_calls(token, in_thought)
-        self._charge(began)
-        if not self._alive or self._credit < 0:
-            self._grammar.lexers.used_seconds = math.inf
-            too_slow = f"it takes over {_SECONDS_PER_TOKEN * 1000:g} ms for each token"
-            cause = too_slow if self._alive else cause_of(tried[0])
-            raise RequestError(f"the grammar cannot be followed any further: {cause}")
-        self._credit = min(self._credit + _SECONDS_PER_TOKEN, _CREDIT_SECONDS)
-
-    def _charge(self, began: float) -> None:
-        seconds = time.thread_time() - began
-        self._credit -= seconds
-        self._grammar.lexers.used_seconds += seconds
-
-    def _follow_thought_calls(self, token: int, in_thought: bool) -> None:
-        """Matches from the thought's first call on, since every call after that one is sent to the client."""
-        grammar = self._grammar
-        if not self._thought_calls and in_thought and grammar.thought_calls and token in grammar.call_openers:
-            self._thought_calls = grammar.thought_calls.deep_copy()
-        if self._thought_calls and not self._thought_calls.is_error():
-            self._thought_calls.consume_token(token)
-
-    def _after_thought_calls(self) -> bool:
-        calls = self._thought_calls
-        return calls is not None and not calls.is_error() and calls.is_accepting()
 
 
 class Compiler:
@@ -146,26 +42,22 @@ class Compiler:
         call_openers: frozenset[int],
         encode: Encode,
     ) -> None:
+        self.ends, self.end_mask, self.call_openers = ends, only(ends, len(table)), call_openers
         self._source = TokenSource(table, controls | ends, min(ends, default=0), encode)
-        self._ends, self._end_mask, self._call_openers = ends, only(ends, len(table)), call_openers
         self._compiling = threading.Lock()  # one grammar at a time, since each can take 100 MB meanwhile
-        # Compiling takes a millisecond for each tool, so the last grammar is kept for an agent's next turn.
-        self._last, self._last_user = Lexers({}), lambda: None
+        self._in_use: WeakValueDictionary[tuple[str, ...], _Compiled] = WeakValueDictionary()
+        self._last: _Compiled | None = None  # stays in use, for an agent's next turn
 
-    def grammar(self, sources: list[str], thought_calls: str) -> Grammar:
+    def grammar(self, sources: list[str], thought_calls: str) -> "Grammar":
         """The sources must have passed a `Trial`."""
-        if not self._ends:
+        if not self.ends:
             raise RequestError("this model declares no end token, which a grammar needs")
-        wanted = [*sources, thought_calls] if thought_calls else sources
+        key = (*sources, thought_calls)
         with self._compiling:
             raise_if_cancelled()
-            last = self._last
-            if self._last_user() or last.used_seconds > _REUSE_SECONDS or last.matchers.keys() != {*wanted}:
-                last = Lexers({source: compiled(self._tokenizer, source) for source in wanted})
-            alternatives, calls = [last.matchers[each] for each in sources], last.matchers.get(thought_calls)
-            grammar = Grammar(last, alternatives, self._ends, self._end_mask, calls, self._call_openers)
-            self._last, self._last_user = last, weakref.ref(grammar)
-        return grammar
+            shared = self._in_use.get(key) or _Compiled(self._tokenizer, sources, thought_calls)
+            self._last = self._in_use[key] = shared
+            return Grammar(self, shared)
 
     @cached_property
     def _tokenizer(self) -> LLTokenizer:
@@ -174,3 +66,140 @@ class Compiler:
         plain = LLTokenizer(TokenizerWrapper(self._source), slices=[])
         time.sleep(_PAUSE_SECONDS)
         return plain.with_slices(LLTokenizer.general_slices())
+
+
+class _Compiled:
+    def __init__(self, tokenizer: LLTokenizer, sources: list[str], thought_calls: str) -> None:
+        self._tokenizer, self._sources = tokenizer, sources
+        self._alternatives: list[LLMatcher] = []
+        self._users = 0
+        # Matches calls made inside a thought. It masks nothing, and only lets the reply end after valid ones.
+        self.thought_calls = compiled(tokenizer, thought_calls) if thought_calls else None
+
+    def alternatives(self) -> list[LLMatcher]:
+        """They are separate matchers, since in one grammar the greedy lexer would pick too early."""
+        if not (matchers := self._alternatives):
+            matchers = [compiled(self._tokenizer, source) for source in self._sources]
+            self._alternatives, self._users = matchers, 0
+        self._users += 1
+        return matchers
+
+    def discard(self, failed: list[LLMatcher]) -> bool:
+        """Returns whether other requests had used them, and so may be to blame."""
+        if self._alternatives is not failed:
+            return True
+        self._alternatives = []
+        return self._users > 1
+
+
+class Grammar:
+    """A grammar, and how far a reply has come in it."""
+
+    def __init__(self, compiler: Compiler, shared: _Compiled) -> None:
+        self._compiler, self._shared = compiler, shared
+        self._tokens: list[int] = []
+        self._thought_calls: LLMatcher | None = None
+        self._mask: Mask | None = None
+        self._credit = _CREDIT_SECONDS
+        self._cause = ""  # why the last alternative was dropped
+        self._rewind()
+
+    def start(self) -> "Grammar":
+        """A copy, for one of the request's choices."""
+        choice = copy.copy(self)
+        choice._tokens, choice._credit = self._tokens[:], _CREDIT_SECONDS
+        choice._alive = [matcher.deep_copy() for matcher in self._alive]
+        return choice
+
+    def skip(self, prefill: list[int]) -> None:
+        """Moves past the part of the reply that the caller wrote."""
+        self._credit = _PREFILL_SECONDS
+        for token in prefill:  # one at a time, since llguidance holds the GIL for this
+            raise_if_cancelled()
+            self._advance(token)
+            if not self._alive:
+                raise RequestError("the assistant message to be continued does not fit the required format")
+            if self._credit < 0:
+                raise RequestError("the grammar is too slow for the assistant message to be continued")
+
+    @property
+    def complete(self) -> bool:
+        """Nothing more can follow."""
+        return all(matcher.is_stopped() for matcher in self._alive)
+
+    def mask(self) -> Mask:
+        """A grammar that has failed allows an end token, and `consume` then reports the failure."""
+        if self._mask is None:
+            ends = self._compiler.end_mask
+            mask = np.zeros_like(ends)
+            for allowed in self._each(LLMatcher.compute_bitmask):
+                mask |= np.frombuffer(allowed, np.int32, len(ends))
+            if self._may_end():
+                mask |= ends
+            self._mask = mask if mask.any() else ends
+        return self._mask
+
+    def expected_tokens(self) -> list[int]:
+        return next(iter(self._each(LLMatcher.compute_ff_tokens)), []) if len(self._alive) == 1 else []
+
+    def consume(self, token: int, in_thought: bool) -> None:
+        self._mask = None
+        if token not in self._compiler.ends:
+            self._advance(token)
+            self._follow_thought_calls(token, in_thought)
+        elif not self._may_end():
+            self._alive = []
+        if not self._alive or self._credit < 0:
+            too_slow = f"it takes over {_SECONDS_PER_TOKEN * 1000:g} ms for each token"
+            cause = too_slow if self._alive else self._cause
+            raise RequestError(f"the grammar cannot be followed any further: {cause}")
+        self._credit = min(self._credit + _SECONDS_PER_TOKEN, _CREDIT_SECONDS)
+
+    def _advance(self, token: int) -> None:
+        self._each(lambda matcher: matcher.consume_token(token))
+        self._tokens.append(token)
+
+    def _each(self, step: Callable[[LLMatcher], T]) -> list[T]:
+        """Takes a step in each alternative, and drops those that fail."""
+        deadline = time.thread_time() + self._credit
+        results = {matcher: step(matcher) for matcher in self._alive}
+        while self._lexer_failed() and self._shared.discard(self._origins) and self._replay(deadline):
+            results = {matcher: step(matcher) for matcher in self._alive}
+        self._credit = deadline - time.thread_time()
+        self._alive = [matcher for matcher in results if not matcher.is_error()]
+        if results and not self._alive:
+            self._cause = cause_of(next(iter(results)))
+        return [results[matcher] for matcher in self._alive]
+
+    def _lexer_failed(self) -> bool:
+        return any(matcher.get_error().startswith("lexer error") for matcher in self._alive)
+
+    def _rewind(self) -> None:
+        self._origins = self._shared.alternatives()
+        self._alive = [matcher.deep_copy() for matcher in self._origins]
+
+    def _replay(self, deadline: float) -> bool:
+        """False if the credit runs out first, which ends the reply."""
+        self._rewind()
+        for token in self._tokens:
+            if time.thread_time() > deadline:
+                return False
+            for matcher in self._alive:
+                matcher.consume_token(token)
+        for matcher in self._alive:
+            matcher.compute_bitmask()  # this can break the lexer with no error until the next step
+        return True
+
+    def _follow_thought_calls(self, token: int, in_thought: bool) -> None:
+        """Matches from the thought's first call on, since every call after that one is sent to the client."""
+        origin = self._shared.thought_calls
+        if not self._thought_calls and in_thought and origin and token in self._compiler.call_openers:
+            self._thought_calls = origin.deep_copy()
+        if self._thought_calls:
+            began = time.thread_time()
+            self._thought_calls.consume_token(token)
+            self._credit -= time.thread_time() - began
+
+    def _may_end(self) -> bool:
+        calls = [self._thought_calls] if self._thought_calls else []
+        return any(matcher.is_accepting() for matcher in [*self._alive, *calls])

@@ -3,7 +3,7 @@
 import json
 import re
 import threading
-from concurrent.futures import CancelledError
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 
 import pytest
 from hypothesis import given, settings
@@ -13,6 +13,7 @@ from jsonschema import Draft202012Validator
 from mlxd.protocol.cancellation import run_cancellable
 from mlxd.protocol.errors import RequestError
 from mlxd.protocol.generation import Constraint, Message, Tool
+from mlxd.worker.text.output import grammar_cache
 from mlxd.worker.text.steering import grammar
 from mlxd.worker.text.steering.patterns import with_portable_patterns
 from mlxd.worker.text.steering.rewrite import Strength, enforceable
@@ -58,24 +59,42 @@ def test_a_grammar_is_not_compiled_for_a_request_that_has_ended(player):
 
 def test_a_reply_that_breaks_the_lexer_harms_no_other(player):
     constraint = Constraint("regex", "secret-word[bc]{60}a{1000000000}|[^s]x|y[bc]{9}")
-    beside = player("llama").start(constraint=constraint)
+    beside = obeys(player("llama"), "yb", constraint=constraint)
+    masked = obeys(player("llama"), "yc", constraint=constraint)
+    allowed_tokens(masked.reply)  # its next step is to consume a token, and the other's to compute a mask
     with pytest.raises(RequestError, match="cannot be followed any further: it is too complex"):
         outcome = obeys(player("llama"), "secret-word", constraint=constraint)
         while not outcome.finish:
             outcome.push(int(allowed_tokens(outcome.reply)[0]))
     assert obeys(player("llama"), "yx", constraint=constraint).content == "yx"
-    for token in player("llama").ids("y" + "b" * 9):
-        assert token in allowed_tokens(beside.reply)
-        beside.push(token)
-    assert beside.content == "y" + "b" * 9
+    for token in player("llama").ids("b" * 8):
+        for outcome in (beside, masked):
+            assert token in allowed_tokens(outcome.reply)
+            outcome.push(token)
+    assert (beside.content, masked.content) == ("y" + "b" * 9, "yc" + "b" * 8)
+    assert beside.finish == masked.finish == "stop"
 
 
 def test_an_agents_next_turn_compiles_nothing(player, monkeypatch):
-    monkeypatch.setattr(grammar, "_REUSE_SECONDS", 60)
     constraint = Constraint("regex", "again|anew")
     assert obeys(player("llama"), "again", constraint=constraint).content == "again"
     monkeypatch.delattr(grammar, "compiled")
     assert obeys(player("llama"), "anew", constraint=constraint).content == "anew"
+
+
+def test_requests_that_come_together_share_one_grammar(player, monkeypatch):
+    calls = []
+    for module, name in ((grammar, "compiled"), (grammar_cache, "_write")):
+        real = getattr(module, name)
+        monkeypatch.setattr(module, name, lambda *args, real=real: calls.append(real) or real(*args))
+    llama, constraint = player("llama"), Constraint("regex", "one|other")
+    with ThreadPoolExecutor(4) as threads:
+        outcomes = list(threads.map(lambda _: llama.start(constraint=constraint), range(4)))
+    assert len(calls) == 2
+    for outcome, word in zip(outcomes, ["one", "other"] * 2, strict=True):
+        for token in llama.ids(word):
+            outcome.push(token)
+        assert (outcome.content, outcome.finish) == (word, "stop")
 
 
 def test_a_grammar_that_slows_down_with_every_token_ends_its_reply(player, monkeypatch):
