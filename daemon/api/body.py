@@ -5,6 +5,7 @@ import json
 import math
 import re
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
 from typing import Annotated, Any, ClassVar, TypeVar
 
@@ -18,10 +19,12 @@ MAX_DEPTH = 100
 MAX_VALUES = 2_200_000  # a full batch of inputs, with 1,024 token ids in each
 MAX_ARRAYS = 100_000
 MAX_OBJECTS = 100_000
-MAX_KEYS = 10_000
+MAX_KEYS, MAX_ALL_KEYS = 10_000, 500_000  # in one object, and in all of them
 MAX_DIGITS = 100  # an integer takes time in the square of its digits, to read and to write
 
 _INLINE_BYTES = 64_000  # a larger body could hold up other streams, so a thread checks it
+# Parsing can take nine times a body's size, so bodies of megabytes take turns on one thread.
+_HUGE_BYTES, _HUGE_THREAD = 4_000_000, ThreadPoolExecutor(1, "body")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 T = TypeVar("T")
@@ -56,7 +59,8 @@ async def read_body(request: web.Request, model: type[B]) -> B:
     if len(raw) <= _INLINE_BYTES:
         return validate(_parse(raw), model)
     model.model_rebuild()  # models are built on first use, which two threads must not do at once
-    return await asyncio.to_thread(lambda: validate(_parse(raw), model))
+    threads = _HUGE_THREAD if len(raw) > _HUGE_BYTES else None
+    return await asyncio.get_running_loop().run_in_executor(threads, lambda: validate(_parse(raw), model))
 
 
 def validate(data: dict[str, Any], model: type[B]) -> B:
@@ -95,6 +99,7 @@ def _parse(raw: bytearray) -> dict[str, Any]:
 
     try:
         text = raw.decode(json.detect_encoding(raw), "surrogatepass")
+        raw.clear()
         count_values("the request body", [text])
         # The parser holds the GIL except in its hooks, so these also let the streams run.
         data = json.loads(
@@ -114,17 +119,18 @@ def count_values(subject: str, texts: Sequence[str], max_values: int = MAX_VALUE
     """Bounds the values in JSON texts before any is allocated: "[]," is 3 bytes here and 64 as an object."""
     if sum(map(len, texts)) <= 2 * MAX_OBJECTS:  # too short to pass any of the limits
         return
-    commas = arrays = objects = 0
+    limits = {
+        "{": (MAX_OBJECTS, "objects"),
+        ",": (max_values, "values"),
+        "[": (MAX_ARRAYS, "arrays"),
+        ":": (MAX_ALL_KEYS, "keys"),
+    }
+    counts = dict.fromkeys(limits, 0)
     for piece in chain.from_iterable(map(_outside_strings, texts)):
-        commas += piece.count(",")
-        arrays += piece.count("[")
-        objects += piece.count("{")
-        if objects > MAX_OBJECTS:
-            raise RequestError(f"{subject} has over {MAX_OBJECTS} objects", Fault.TOO_LARGE)
-        if commas > max_values:
-            raise RequestError(f"{subject} has over {max_values} values", Fault.TOO_LARGE)
-        if arrays > MAX_ARRAYS:
-            raise RequestError(f"{subject} has over {MAX_ARRAYS} arrays", Fault.TOO_LARGE)
+        for mark, (limit, name) in limits.items():
+            counts[mark] += piece.count(mark)
+            if counts[mark] > limit:
+                raise RequestError(f"{subject} has over {limit} {name}", Fault.TOO_LARGE)
 
 
 def _outside_strings(text: str) -> Iterator[str]:

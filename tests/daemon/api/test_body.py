@@ -81,10 +81,11 @@ def test_half_an_emoji_becomes_a_replacement_character(echo_server, qwen):
     assert echo_server.post("/tokenize", body).json()["tokens"] == qwen.tokenizer.encode("a\ufffd 🤔")
 
 
-@pytest.mark.parametrize("cause", ["values", "arrays", "objects", "keys"])
+@pytest.mark.parametrize("cause", ["values", "arrays", "objects", "keys", "500000 keys"])
 def test_too_many_values_are_refused(echo_server, cause):
     values = {"values": [0] * 2_300_000, "arrays": [[]] * 600_000}
     values |= {"objects": [{}] * 100_001, "keys": dict.fromkeys(range(10_001))}
+    values["500000 keys"] = [dict.fromkeys(range(9_000))] * 56
     response = echo_server.post(CHAT, {"text": '\\"' * 50_001 + "\\", "x": values[cause]})
     assert response.status == 413
     assert cause in response.json()["error"]["message"]
