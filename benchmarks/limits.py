@@ -8,6 +8,9 @@ Meanwhile one client streams from the same model, and another asks it short ques
     kept    how much of that they still held a few seconds later
     pause   the stream's longest gap, in seconds
     wait    the longest that a short question took
+
+Nothing is subtracted from the memory. Keys and values rightly take as much of it as the memory budget allows, so
+the cases that fill 64 rows with long prompts go to a model whose budget is 100 MB.
 """
 
 import argparse
@@ -56,6 +59,12 @@ def build_models(root: Path) -> dict[str, Path]:
     size = {"shortest_edge": 1 << 16, "longest_edge": 1 << 22}
     _update(folder / "preprocessor_config.json", patch_size=patch, size=size)
     return folders
+
+
+def config_for(folders: dict[str, Path]) -> str:
+    settings = 'image_hosts = ["127.0.0.1"]\n[defaults]\ntrust_remote_code = true\nspeculation = false'
+    tables = model_tables(folders | {"tight": folders["text"]})
+    return "\n".join([settings, *tables, 'memory_share = "100MB"'])
 
 
 def _update(file: Path, **values: object) -> None:
@@ -130,7 +139,7 @@ def run(server: Server, case: Case) -> bool:
         body if isinstance(body, bytes) else json.dumps({"model": case.model} | body).encode()
         for body in bodies
     ]
-    neighbour = "vision" if case.model == "vision" else "text"
+    neighbour = _neighbour(case.model)
     question = json.dumps(chat(model=neighbour, max_tokens=1)).encode()
 
     def ask() -> float:
@@ -162,11 +171,16 @@ def run(server: Server, case: Case) -> bool:
     return not faults
 
 
+def _neighbour(model: str) -> str:
+    return "text" if model in ("embed", "rerank") else model
+
+
 def warm_up(server: Server, model: str) -> None:
     """What a model's first request loads is no part of a later one's cost."""
     url = f"data:image/png;base64,{vision.encoded(vision.picture(0))}"
     route, body = {
         "text": (CHAT, chat(response_format={"type": "json_object"})),
+        "tight": (CHAT, chat(response_format={"type": "json_object"})),
         "vision": (CHAT, chat([{"type": "image_url", "image_url": {"url": url}}])),
         "embed": ("/v1/embeddings", {"input": "Hi"}),
         "rerank": ("/v1/rerank", {"query": "Hi", "documents": ["Hi"]}),
@@ -188,12 +202,11 @@ def main() -> int:
     print(f"{'':52} status   took  added  kept  pause  wait")
     passed = []
     with tempfile.TemporaryDirectory() as root:
-        tables = model_tables(build_models(Path(root)))
-        config = "\n".join(["[defaults]\ntrust_remote_code = true\nspeculation = false", *tables])
+        config = config_for(build_models(Path(root)))
         while cases:
             with Server(Path(root), config=config) as server:
                 model = cases[0].model
-                for name in {model, "vision" if model == "vision" else "text"}:
+                for name in {model, _neighbour(model)}:
                     warm_up(server, name)
                 _wait_until_idle(server)
                 clean = megabytes(server)

@@ -25,6 +25,10 @@ def _nested(depth: int) -> Any:
     return [_nested(depth - 1)] if depth else 0
 
 
+def _objects(count: int) -> list[dict[int, int]]:
+    return [dict.fromkeys(range(at, at + 10_000), 1) for at in range(0, count * 10_000, 10_000)]
+
+
 def _turns(count: int, size: int = 4) -> list[dict[str, Any]]:
     return [
         {"role": ("assistant", "user")[(count - at) % 2], "content": f"{at}".ljust(size, "a")}
@@ -78,16 +82,13 @@ _BODIES = [
     _chat("2,200,000 strings", lambda: {"chat_template_kwargs": {"a": ["<t"] * 2_199_000}}),
     _chat("2,200,000 floats", lambda: {"chat_template_kwargs": {"a": [0.123456789] * 2_199_000}}),
     _chat("integers of 100 digits", lambda: {"chat_template_kwargs": {"a": [10**99] * 300_000}}),
+    Case("an integer that fills the body", CHAT, lambda: b'{"a":%b}' % (b"9" * FULL)),
+    Case("a float that fills the body", CHAT, lambda: b'{"a":0.%b}' % (b"9" * FULL)),
+    _chat("eight clients with a full body", lambda: {"content": _prose(FULL)}, clients=8),
+    _chat("49 objects of 10,000 keys", lambda: {"chat_template_kwargs": {"a": _objects(49)}}),
     _chat("10,000 keys in logit_bias", lambda: {"logit_bias": dict.fromkeys(range(10_000), 1)}),
     _chat("two million keys", lambda: {"logit_bias": dict.fromkeys(range(2_000_000), 1)}),
-    _chat(
-        "200 objects of 10,000 keys",
-        lambda: {
-            "chat_template_kwargs": {
-                "a": [dict.fromkeys(range(at, at + 10_000), 1) for at in range(0, 2_000_000, 10_000)]
-            }
-        },
-    ),
+    _chat("200 objects of 10,000 keys", lambda: {"chat_template_kwargs": {"a": _objects(200)}}),
 ]
 _CONVERSATIONS = [
     _chat("a prompt that fills the context", lambda: {"content": " the" * (CONTEXT - 99)}, must_answer=True),
@@ -132,18 +133,6 @@ _REPLIES = [
         "a prediction that fills the body",
         lambda: {"prediction": {"type": "content", "content": _prose(FULL)}},
     ),
-    Case(
-        "128 prompts of the most bytes",
-        _TEXT,
-        lambda: {"prompt": [_prose(PROMPT // 128)] * 128, "max_tokens": 2},
-        leave_after=5,
-    ),
-    Case(
-        "128 prompts of 17,000 ids",
-        _TEXT,
-        lambda: {"prompt": [[300] * 17_000] * 128, "max_tokens": 2},
-        leave_after=5,
-    ),
     Case("a prompt of 2,200,000 ids", _TEXT, lambda: {"prompt": [300] * 2_199_000}),
     Case(
         "a gap in the longest file",
@@ -161,10 +150,29 @@ _REPLIES = [
         },
     ),
     Case(
+        "a gap beside 2,048 files",
+        "/infill",
+        lambda: {
+            "input_prefix": "a",
+            "input_suffix": "",
+            "n_predict": 2,
+            "input_extra": [{"filename": f"{at}.py", "text": _prose(120)} for at in range(2048)],
+        },
+    ),
+    Case(
         "an Ollama context of 2,200,000 ids",
         "/api/generate",
         lambda: {"prompt": "a", "context": [300] * 2_199_000},
     ),
+]
+_BATCHES = [
+    Case(name, _TEXT, lambda fields=fields: fields() | {"max_tokens": 2}, "tight", leave_after=5)
+    for name, fields in {
+        "128 prompts of the most bytes": lambda: {"prompt": [_prose(PROMPT // 128)] * 128},
+        "128 prompts of 17,000 ids": lambda: {"prompt": [[300] * 17_000] * 128},
+        "128 different prompts of 17,000 ids": lambda: {"prompt": [[at] * 17_000 for at in range(128)]},
+        "128 choices for a prompt of 100,000 ids": lambda: {"prompt": [300] * 100_000, "n": 128},
+    }.items()
 ]
 _TOKENS = [
     Case("tokenizing the longest prompt", "/tokenize", lambda: {"prompt": _prose(PROMPT)}),
@@ -210,6 +218,8 @@ _RETRIEVAL = [
         lambda: {"query": _prose(FULL // 2), "documents": [_prose(FULL // 2)]},
         "rerank",
     ),
+    Case("a dense text to embed", "/v1/embeddings", lambda: {"input": "1,2;" * 990_000}, "embed"),
+    Case("2,048 dense texts to embed", "/v1/embeddings", lambda: {"input": ["1,2;" * 900] * 2048}, "embed"),
     Case("20,480 texts to embed", "/v1/embeddings", lambda: {"input": ["a"] * 20_480}, "embed"),
     Case("a full body of blanks to embed", "/api/embed", lambda: {"input": " " * FULL + "a"}, "embed"),
     Case(
@@ -237,4 +247,4 @@ _RETRIEVAL = [
         "rerank",
     ),
 ]
-CASES = [*_BODIES, *_CONVERSATIONS, *_REPLIES, *_TOKENS, *_RETRIEVAL]
+CASES = [*_BODIES, *_CONVERSATIONS, *_REPLIES, *_TOKENS, *_BATCHES, *_RETRIEVAL]

@@ -1,5 +1,6 @@
 """Schemas, patterns, grammars, tools, and what a chat template renders."""
 
+import itertools
 import json
 from functools import partial, reduce
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from . import CHAT, FULL, Case, chat
 
 STRING = {"type": "string"}
+_serial = itertools.count()
 
 
 def output(**constraint: Any) -> dict[str, Any]:
@@ -48,6 +50,19 @@ def usual_tool(n: int) -> dict[str, Any]:
     return {"type": "object", "properties": properties, "required": [f"path_{n}"]}
 
 
+def complex_tools() -> dict[str, Any]:
+    def tool(n: int) -> dict[str, Any]:
+        members = {"a": STRING | {"pattern": f"^[a-z]{{1,{n + 2}}}$"}, "b": STRING | {"format": "email"}}
+        more = {"items": {"type": "array", "items": {"type": "object", "properties": members}}}
+        return usual_tool(n) | {"properties": usual_tool(n)["properties"] | more}
+
+    return tools([tool(n) for n in range(250)]) | {"max_tokens": 40}
+
+
+def slow_grammar() -> dict[str, Any]:
+    return grammar("\n" * 250_000 + f'root ::= "{next(_serial)}"')
+
+
 def rules(count: int, body: str, last: str) -> str:
     """Rule N is `body` with the name of rule N + 1 in it."""
     return "".join(f"\nr{n}: {body.format(f'r{n + 1}')}" for n in range(count)) + f"\nr{count}: {last}"
@@ -79,6 +94,9 @@ def keyed(values: Any) -> dict[str, Any]:
 AMBIGUOUS = 'start: s "\\u0001"\ns: s s | s s s | /[a-z ]/'
 EITHER = [{"anyOf": [{"required": [f"a{n}"]}, {"required": [f"b{n}"]}]} for n in range(30)]
 MANY_KEYS = {"$defs": {"a": {"required": [f"k{n}" for n in range(9000)]}}}
+# The grammar takes only the constant. The validator follows 2^40 references to see that `contains` holds.
+DOUBLING = {f"d{n}": {"allOf": [{"$ref": f"#/$defs/d{n + 1}"}] * 2} for n in range(40)} | {"d40": {}}
+SLOW_TO_CHECK = {"const": [1], "contains": {"$ref": "#/$defs/d0"}, "$defs": DOUBLING}
 
 USUAL = {
     "wrap-up phrase, 2,000 characters": lambda: chat(
@@ -93,6 +111,7 @@ USUAL = {
     "schema, oneOf of 6,000 constants": lambda: schema({"oneOf": [{"const": n} for n in range(6000)]}),
     "schema, 64 levels": lambda: schema(nested(62, lambda items: {"type": "array", "items": items})),
     "schema, long strings": lambda: schema(STRING | {"minLength": 3000, "maxLength": 100_000}),
+    "schema, 128 choices": lambda: schema(usual_tool(0)) | {"n": 128},
     "12,000 choices": lambda: output(choice=[f"city {n * 7919}" for n in range(12_000)]),
     "regex, 20,000 words": lambda: regex("|".join(f"w{n * 7919}" for n in range(20_000))),
     "GBNF, 300 rules": lambda: grammar(
@@ -105,6 +124,7 @@ WORST = {
     "regex, a? 4,000 times, late": partial(regex, "[bc]{70}" + "a?" * 4000),
     "regex, nested counts": partial(regex, "((a{100}){100}){100}"),
     "regex, a billion letters, late": partial(regex, "[bc]{20}a{1000000000}"),
+    "regex, a billion letters, later": lambda: regex("[bc]{60}a{1000000000}") | {"max_tokens": 80},
     "regex, exponential automaton": partial(regex, "[a-z ]*[a-m][a-z ]{40}!"),
     "regex, Unicode classes": partial(regex, r"\p{L}" * 50_000),
     "regex, folded Unicode classes": partial(regex, "(?i)" + r"[\p{L}--a]" * 25_000),
@@ -119,6 +139,7 @@ WORST = {
     "Lark, doubling text": partial(grammar, 'start: ("b"|"c") r0' + rules(40, "{0} {0}", f'"{"a" * 1000}"')),
     "Lark, a long literal": partial(grammar, f'start: ("b"|"c") "{"a b " * 60_000}"'),
     "Lark, ambiguous": partial(grammar, AMBIGUOUS),
+    "Lark, ambiguous, 128 choices": lambda: grammar(AMBIGUOUS) | {"n": 128},
     "Lark, ambiguous, continued": lambda: continued(grammar(AMBIGUOUS), "some words " * 20_000),
     "GBNF, blank lines": partial(grammar, "\n" * 250_000 + 'root ::= "a"'),
     "schema, 2^30 alternatives": partial(schema, {"allOf": EITHER}),
@@ -126,6 +147,7 @@ WORST = {
     "schema, shared negations": partial(
         schema, {"anyOf": [{"not": {"$ref": "#/$defs/a"}}] * 3000} | MANY_KEYS
     ),
+    "schema, slow to check": partial(schema, SLOW_TO_CHECK),
     "schema, 3,000 key patterns": lambda: schema(
         {"patternProperties": {f"^a{n}.*c$": {} for n in range(3000)}}
     ),
@@ -142,5 +164,7 @@ WORST = {
 CASES = [
     *(Case(name, CHAT, body, must_answer=True) for name, body in USUAL.items()),
     *(Case(name, CHAT, body) for name, body in WORST.items()),
-    Case("8 slow grammars, whose clients leave", CHAT, WORST["GBNF, blank lines"], clients=8, leave_after=3),
+    Case("8 slow grammars, whose clients leave", CHAT, slow_grammar, clients=8, leave_after=1),
+    Case("16 clients with the same 250 tools", CHAT, complex_tools, clients=16, must_answer=True),
+    Case("4 clients who break one lexer", CHAT, WORST["regex, a billion letters, later"], clients=4),
 ]

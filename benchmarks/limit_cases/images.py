@@ -4,16 +4,19 @@ import base64
 import io
 import itertools
 import struct
+import threading
 import zlib
 from collections.abc import Callable
-from functools import cache
+from contextlib import suppress
+from functools import cache, partial
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 
 import numpy as np
 import pillow_heif
 from PIL import Image
 
-from . import CHAT, Case, chat
+from . import CHAT, FULL, Case, chat
 
 _PHONE, _LARGEST, _LARGEST_PNG = (8064, 6048), (8000, 8000), (7210, 7210)
 _ROOM = 23_000_000  # bytes of files whose base64 nearly fills a body
@@ -89,6 +92,30 @@ def _jpeg_of_scans() -> bytes:
     return file[:-2] + file[file.rindex(b"\xff\xda") : -2] * 20_000 + file[-2:]
 
 
+def _earlier_turns() -> dict[str, Any]:
+    turn = _case("", _flat("RGB", "PNG", (64, 64))).body
+    return chat(messages=[turn()["messages"][0] for _ in range(1000)])  # pyright: ignore
+
+
+@cache
+def _site() -> str:
+    """Serves one file, of nearly the bytes that a request may fetch, at every path."""
+    file = _flat("RGBA", "PNG", _LARGEST_PNG)() + bytes(FULL - 300_000)
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self) -> None:
+            with suppress(ConnectionError):
+                self.wfile.writelines([b"HTTP/1.0 200 OK\r\n\r\n", file])
+
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    return f"http://127.0.0.1:{server.server_port}"
+
+
+def _fetched(count: int) -> dict[str, Any]:
+    return chat([{"type": "image_url", "image_url": f"{_site()}/{at}"} for at in range(count)])
+
+
 CASES = [
     _case("a 48 MP photo, turned", lambda: _saved(_photo(_PHONE), "JPEG", True), must_answer=True),
     _case(
@@ -112,6 +139,13 @@ CASES = [
     _case("the largest JPEG, CMYK", _flat("CMYK", "JPEG")),
     _case("the largest progressive JPEG", _flat("RGB", "JPEG", progressive=True)),
     _case("the largest progressive JPEG, CMYK", _flat("CMYK", "JPEG", (5000, 5000), progressive=True)),
+    _case(
+        "the largest progressive JPEG, 4:4:4",
+        _flat("RGB", "JPEG", (5773, 5773), progressive=True, subsampling=0),
+    ),
+    _case("the largest GIF", _flat("P", "GIF", transparency=0)),
+    _case("the largest BMP", _flat("1", "BMP")),
+    _case("the largest AVIF, transparent", _flat("RGBA", "AVIF", (5099, 5099), speed=10)),
     _case("a 64 MP WebP", _flat("RGBA", "WEBP", lossless=True, method=0)),
     _case("the largest WebP, transparent", _flat("RGBA", "WEBP", (4000, 4000), lossless=True, method=0)),
     _case("the longest side", _flat("RGBA", "PNG", (793, 65_535))),
@@ -123,6 +157,9 @@ CASES = [
     _case("a JPEG of six million comments", lambda: _jpeg_of_comments(_ROOM)),
     _case("100 JPEGs of 60,000 comments", lambda: _jpeg_of_comments(_ROOM // 100), 100),
     _case("a JPEG of 20,000 scans", _jpeg_of_scans),
+    Case("1,000 images in earlier turns", CHAT, _earlier_turns, "vision", must_answer=True),
+    Case("the largest PNG, fetched whole", CHAT, partial(_fetched, 1), "vision", must_answer=True),
+    Case("100 addresses of that file", CHAT, partial(_fetched, 100), "vision"),
     _case(
         "four clients with six 36 MP PNGs, who leave",
         _flat("RGB", "PNG", (6000, 6000)),
