@@ -13,10 +13,11 @@ _IMAGE = re.compile(
 )
 # Some web servers put a byte order mark or blank lines before the header, and viewers skip them.
 _PDF = re.compile(rb"(\xef\xbb\xbf)?\s*%PDF-")
+DATA_HEADER = re.compile(r"\s*data:[^,]{0,255};base64,", re.IGNORECASE)
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 
-class BadFile(ValueError):
+class BadFile(Exception):
     """The message completes "Could not process image 2: ", or the same words about a file."""
 
 
@@ -40,13 +41,18 @@ def as_text(data: bytes) -> str:
 
 def start_of(source: str) -> bytes:
     """Enough of a file in base64 to tell its kind."""
-    return from_base64("".join(source[:128].split())[:32])
+    return from_base64("".join(_without_header(source[:512]).split())[:32])
 
 
 def from_base64(source: str) -> bytes:
+    """Takes bare base64, or a `data:` URL."""
     # `base64` wraps its lines, and some clients use the URL-safe alphabet or leave out the padding.
-    text = source.encode().translate(_URL_SAFE, b" \t\r\n").rstrip(b"=")
+    text = _without_header(source).encode().translate(_URL_SAFE, b" \t\r\n").rstrip(b"=")
     try:
         return binascii.a2b_base64(text + b"=" * (-len(text) % 4), strict_mode=True)
     except binascii.Error:
         raise BadFile("its data is not valid base64. Send a file's contents, not its path") from None
+
+
+def _without_header(source: str) -> str:
+    return source[header.end() :] if (header := DATA_HEADER.match(source)) else source

@@ -17,7 +17,9 @@ class ToolCall(Struct, frozen=True):
 
 
 class Image(Struct, frozen=True):
-    source: str  # its file in base64. An address is fetched or refused before a worker sees it
+    source: (
+        str  # its file in base64 or as a `data:` URL. Any other address is fetched before a worker sees it
+    )
     low_detail: bool = False
     at: int = 0  # where it lies in its message's content
     optional: bool = False  # if it cannot be read, a note takes its place

@@ -1,19 +1,19 @@
-"""Fetches images and files, from the hosts that the owner has listed and from nowhere else."""
+"""The data of images and files. They are fetched from the hosts that the owner has listed, and from no other."""
 
 import asyncio
 import base64
+import re
 from collections.abc import Sequence
 
 import aiohttp
 from yarl import URL
 
+from ...protocol.files import DATA_HEADER, BadFile
+
 FETCH_SECONDS = 20
 _MAX_REDIRECTS = 3
 _REDIRECTS = (301, 302, 303, 307, 308)
-
-
-class NotFetched(Exception):
-    """The message completes "Could not process image 2: "."""
+_SCHEME = re.compile(r"\s*([a-z][a-z0-9+.-]{0,31}):", re.IGNORECASE)  # base64 has no colon
 
 
 class Fetcher:
@@ -22,23 +22,35 @@ class Fetcher:
     def __init__(self, hosts: Sequence[str], max_bytes: int) -> None:
         self._hosts = [URL(f"//{host}") for host in hosts]
         self._max_bytes, self._received = max_bytes, 0
+        self._fetches: dict[URL, asyncio.Task[str]] = {}
 
-    def allowed(self, address: str) -> URL:
+    async def data(self, source: str) -> str:
+        """The file in base64, or the source itself if it holds that. Raises `BadFile`."""
+        if not source:
+            raise BadFile("it has no data. Send it in base64: mlxd keeps no uploaded files")
+        if DATA_HEADER.match(source) or not (match := _SCHEME.match(source)):
+            return source
+        if (scheme := match[1].lower()) == "data":
+            raise BadFile("a data: URL must be in base64")
+        if scheme not in ("http", "https"):
+            raise BadFile(f"{scheme}: addresses are never read. Send its data, in base64")
+        if (url := self._allowed(source)) not in self._fetches:
+            self._fetches[url] = asyncio.create_task(self._fetch(url))
+        return await self._fetches[url]
+
+    def _allowed(self, address: str) -> URL:
         try:
-            url = URL(address.strip())
-            listed = self._is_listed(url)
+            if self._is_listed(url := URL(address.strip())):
+                return url
         except ValueError:
-            raise NotFetched("its address is not a valid URL") from None
-        if not listed:
-            host = str(url.host_port_subcomponent)[:255]  # the host may be listed with another port
-            raise NotFetched(
-                f"mlxd does not fetch from {host!r}. Send its data, in base64, "
-                "or list the host under image_hosts in the server's config"
-            )
-        return url
+            raise BadFile("its address is not a valid URL") from None
+        host = str(url.host_port_subcomponent)[:255]  # the host may be listed with another port
+        raise BadFile(
+            f"mlxd does not fetch from {host!r}. Send its data, in base64, "
+            "or list the host under image_hosts in the server's config"
+        )
 
-    async def get(self, url: URL) -> str:
-        """The file, in base64."""
+    async def _fetch(self, url: URL) -> str:
         # No proxy from the environment, no cookies, and no compression to inflate past the limit.
         session = aiohttp.ClientSession(
             headers={"Accept-Encoding": "identity", "User-Agent": "mlxd"},
@@ -49,11 +61,9 @@ class Fetcher:
             async with session, asyncio.timeout(FETCH_SECONDS):
                 file = await self._follow(session, url)
         except TimeoutError:
-            raise NotFetched(f"{url.raw_host} did not send it within {FETCH_SECONDS} seconds") from None
+            raise BadFile(f"{url.raw_host} did not send it within {FETCH_SECONDS} seconds") from None
         except (aiohttp.ClientError, ValueError) as error:
-            raise NotFetched(
-                f"it could not be fetched from {url.raw_host} ({type(error).__name__})"
-            ) from None
+            raise BadFile(f"it could not be fetched from {url.raw_host} ({type(error).__name__})") from None
         return (await asyncio.to_thread(base64.b64encode, file)).decode()
 
     def _is_listed(self, url: URL) -> bool:
@@ -67,17 +77,17 @@ class Fetcher:
                 if response.status == 200:
                     return await self._read(response)
                 if response.status not in _REDIRECTS or "Location" not in response.headers:
-                    raise NotFetched(f"{url.raw_host} answered with status {response.status}")
+                    raise BadFile(f"{url.raw_host} answered with status {response.status}")
                 target = url.join(URL(response.headers["Location"]))
             places = [(url.scheme, url.port), *([("https", 443)] if url.port == 80 else [])]
             stays = target.raw_host == url.raw_host and (target.scheme, target.port) in places
             if not (stays and self._is_listed(target)):
-                raise NotFetched(f"{url.raw_host} redirects to another server, which is not followed")
+                raise BadFile(f"{url.raw_host} redirects to another server, which is not followed")
             url = target
-        raise NotFetched(f"{url.raw_host} redirects more than {_MAX_REDIRECTS} times")
+        raise BadFile(f"{url.raw_host} redirects more than {_MAX_REDIRECTS} times")
 
     async def _read(self, response: aiohttp.ClientResponse) -> bytearray:
-        too_large = NotFetched(f"a request may fetch at most {self._max_bytes} bytes (max_body)")
+        too_large = BadFile(f"a request may fetch at most {self._max_bytes} bytes (max_body)")
         if (response.content_length or 0) > self._max_bytes:
             raise too_large
         file = bytearray()

@@ -20,8 +20,8 @@ from ..catalog.live import LIVE_CONFIG
 from ..extraction.files import extract
 from ..pool import POOL
 from .conversation import File
-from .fetch import Fetcher, NotFetched
-from .images import inline_data, newest_question
+from .fetch import Fetcher
+from .images import newest_question
 
 _MAX_EXTRACTED_BYTES = 48_000_000  # of a request's files together: 100 scanned pages take about 35 MB
 _ENTRY_BYTES = 500  # what an entry of the cache takes beside its contents
@@ -48,12 +48,10 @@ async def resolve_files(request: web.Request, model: str, prompt: Prompt) -> Pro
                 parts.append(part)
                 continue
             try:
-                data = inline_data(file.source)
-                data = await fetcher.get(fetcher.allowed(file.source)) if data is None else data
-                contents = await _contents(data, vision)
+                contents = await _contents(await fetcher.data(file.source), vision)
                 parts += [f"[File: {file.name}]" if file.name else "[File]", *contents, "[End of file]"]
                 size += _size(contents)
-            except (BadFile, NotFetched) as cause:
+            except BadFile as cause:
                 what = f"{file.kind} {file.name[:255]!r}" if file.name else file.kind
                 if message is question:
                     # Claude Code drops the file only if the error starts with Anthropic's words.
@@ -72,8 +70,8 @@ def _as_file(part: str | Image) -> File | None:
     """Ollama's dialect has no part for a file, and some clients of the others send a PDF as an image too."""
     if isinstance(part, File):
         return part
-    with suppress(BadFile, NotFetched):
-        if isinstance(part, Image) and is_pdf(start_of(inline_data(part.source[:512]) or "")):
+    with suppress(BadFile):
+        if isinstance(part, Image) and is_pdf(start_of(part.source)):
             return File(part.source, kind="PDF")
     return None
 

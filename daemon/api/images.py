@@ -2,23 +2,19 @@
 
 import asyncio
 import math
-import re
-from collections import defaultdict
 from itertools import repeat
 
 from aiohttp import web
 from msgspec.structs import replace
-from yarl import URL
 
 from ...protocol.errors import RequestError
+from ...protocol.files import BadFile
 from ...protocol.generation import Chat, Image, Message, Prompt
 from ...protocol.vision import MAX_IMAGES, TEXT_ONLY, image_error, image_note
 from ..catalog.live import LIVE_CONFIG
 from ..pool import POOL
-from .fetch import Fetcher, NotFetched
+from .fetch import Fetcher
 
-_SCHEME = re.compile(r"\s*([a-z][a-z0-9+.-]{0,31}):", re.IGNORECASE)  # base64 has no colon
-_DATA_HEADER = re.compile(r"\s*data:[^,]{0,255};base64,", re.IGNORECASE)
 _OMITTED_FROM_REPLY = "[image omitted]"
 # Each image that becomes a note voids the cached prefix after it, so many of the oldest go together.
 _DROPPED_AT_ONCE = MAX_IMAGES // 2
@@ -62,55 +58,20 @@ def newest_question(chat: Chat) -> Message | None:
 
 
 async def _with_data(request: web.Request, images: list[Image]) -> list[str | Image]:
-    """Each image in base64, or the note for it. Nothing is fetched for a request with a forbidden address."""
+    """Each image with its data, or the note for it. The first refusal ends every fetch."""
     fetcher = Fetcher(request.app[LIVE_CONFIG].config.image_hosts, request.client_max_size)
-    resolved: list[str | Image] = list(images)
-    places: defaultdict[URL, list[int]] = defaultdict(list)
 
-    def give_up(at: int, error: NotFetched) -> None:
-        if not images[at].optional:
-            raise image_error(at + 1, str(error)) from None
-        resolved[at] = image_note(str(error))
-
-    async def fetch(url: URL) -> None:
+    async def resolve(number: int, image: Image) -> str | Image:
         try:
-            data = await fetcher.get(url)
-        except NotFetched as error:
-            for at in places[url]:
-                give_up(at, error)
-        else:
-            for at in places[url]:
-                resolved[at] = replace(images[at], source=data)
+            return replace(image, source=await fetcher.data(image.source))
+        except BadFile as cause:
+            if image.optional:
+                return image_note(str(cause))
+            raise image_error(number, str(cause)) from None
 
-    for at, image in enumerate(images):
-        try:
-            if (data := inline_data(image.source)) is None:
-                places[fetcher.allowed(image.source)].append(at)
-            else:
-                resolved[at] = replace(image, source=data)
-        except NotFetched as error:
-            give_up(at, error)
     try:
         async with asyncio.TaskGroup() as group:
-            for url in places:
-                group.create_task(fetch(url))
+            tasks = [group.create_task(resolve(number, image)) for number, image in enumerate(images, 1)]
     except ExceptionGroup as errors:
         raise errors.exceptions[0] from None
-    return resolved
-
-
-def inline_data(source: str) -> str | None:
-    """The base64 that the request itself holds, or None for a web address."""
-    if not source:
-        raise NotFetched("it has no data. Send it in base64: mlxd keeps no uploaded files")
-    if header := _DATA_HEADER.match(source):
-        return source[header.end() :]
-    match (scheme := _SCHEME.match(source)) and scheme[1].lower():
-        case None:
-            return source
-        case "http" | "https":
-            return None
-        case "data":
-            raise NotFetched("a data: URL must be in base64")
-        case other:
-            raise NotFetched(f"{other}: addresses are never read. Send its data, in base64")
+    return [task.result() for task in tasks]

@@ -27,7 +27,7 @@ from .processors import Processor, Tiles
 _DECODING_BYTES = 340_000_000  # above what the limits on pixels allow, for what no header shows
 _HEIF_BYTES = 450_000_000  # libheif takes 390 MB for a 48 MP photo with 10 bits a sample
 _DECODING_SECONDS = 10  # several times what the largest ordinary file takes
-_HEADER_SECONDS = 1.5  # a new child also loads its decoders in this time
+_HEADER_SECONDS = 1  # a file that fills the body takes 0.2 s, and loading the decoder of HEIC as much
 _REMEMBERED_IMAGES = 4096
 _WAITING_TILE_BYTES = 64 << 20
 
