@@ -9,8 +9,8 @@ Meanwhile one client streams from the same model, and another asks it short ques
     pause   the stream's longest gap, in seconds
     wait    the longest that a short question took
 
-Nothing is subtracted from the memory. Keys and values rightly take as much of it as the memory budget allows, so
-the cases that fill 64 rows with long prompts go to a model whose budget is 100 MB.
+Nothing is subtracted from the memory. Keys and values rightly take as much of it as the memory budget allows,
+so the cases that fill 64 rows with long prompts go to a model whose budget is 100 MB.
 """
 
 import argparse

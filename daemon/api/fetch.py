@@ -1,4 +1,4 @@
-"""The data of images and files. They are fetched from the hosts that the owner has listed, and from no other."""
+"""The data of images and files. They are fetched only from the hosts that the owner has listed."""
 
 import asyncio
 import base64

@@ -1,14 +1,16 @@
 """Compiles grammars for a model's vocabulary, and follows a reply through them.
 
-A grammar of 250 tools takes 0.3 s and 30 MB to compile, so the requests that have the same one share it. Copies
-of an llguidance matcher also share its lexer, which grows with use, and fails for all of them at its limit. The
-grammar is then compiled again, and each reply replays its tokens. Only one that fails the new lexer too is ended.
+A grammar of 250 tools takes 0.3 s and 30 MB to compile, so the requests that have the same one share it.
+Copies of an llguidance matcher also share its lexer, which grows with use, and fails for all of them at its
+limit. The grammar is then compiled again, and each reply replays its tokens. Only a request that fails a
+lexer which no other has used is ended.
 """
 
 import copy
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeVar
 from weakref import WeakValueDictionary
@@ -23,7 +25,7 @@ from .trial import Encode, TokenSource, cause_of, compiled
 
 T = TypeVar("T")
 
-# Masks are computed on the engine's loop, so a slow grammar slows every stream. A reply starts with this
+# Masks are computed on the engine's loop, so a slow grammar slows every stream. A request starts with this
 # much CPU time for them, and each token earns some back. With a vocabulary of 262,144, a pattern takes
 # 3 ms a token on x86, and a grammar that is written letter by letter takes 17 ms.
 _CREDIT_SECONDS, _SECONDS_PER_TOKEN = 0.5, 0.05
@@ -92,6 +94,13 @@ class _Compiled:
         return self._users > 1
 
 
+@dataclass
+class _Credit:
+    """A request's choices share it, since a step computes all their masks. Once spent, it stays so."""
+
+    seconds: float
+
+
 class Grammar:
     """A grammar, and how far a reply has come in it."""
 
@@ -100,27 +109,28 @@ class Grammar:
         self._tokens: list[int] = []
         self._thought_calls: LLMatcher | None = None
         self._mask: Mask | None = None
-        self._credit = _CREDIT_SECONDS
+        self._credit = _Credit(_CREDIT_SECONDS)
         self._cause = ""  # why the last alternative was dropped
         self._rewind()
 
     def start(self) -> "Grammar":
         """A copy, for one of the request's choices."""
         choice = copy.copy(self)
-        choice._tokens, choice._credit = self._tokens[:], _CREDIT_SECONDS
+        choice._tokens = self._tokens[:]
         choice._alive = [matcher.deep_copy() for matcher in self._alive]
         return choice
 
     def skip(self, prefill: list[int]) -> None:
         """Moves past the part of the reply that the caller wrote."""
-        self._credit = _PREFILL_SECONDS
+        self._credit.seconds = _PREFILL_SECONDS
         for token in prefill:  # one at a time, since llguidance holds the GIL for this
             raise_if_cancelled()
             self._advance(token)
             if not self._alive:
                 raise RequestError("the assistant message to be continued does not fit the required format")
-            if self._credit < 0:
+            if self._credit.seconds < 0:
                 raise RequestError("the grammar is too slow for the assistant message to be continued")
+        self._credit.seconds = _CREDIT_SECONDS
 
     @property
     def complete(self) -> bool:
@@ -149,11 +159,10 @@ class Grammar:
             self._follow_thought_calls(token, in_thought)
         elif not self._may_end():
             self._alive = []
-        if not self._alive or self._credit < 0:
+        if not self._alive or self._credit.seconds < 0:
             too_slow = f"it takes over {_SECONDS_PER_TOKEN * 1000:g} ms for each token"
-            cause = too_slow if self._alive else self._cause
-            raise RequestError(f"the grammar cannot be followed any further: {cause}")
-        self._credit = min(self._credit + _SECONDS_PER_TOKEN, _CREDIT_SECONDS)
+            raise RequestError(f"the grammar cannot be followed any further: {self._cause or too_slow}")
+        self._credit.seconds = min(self._credit.seconds + _SECONDS_PER_TOKEN, _CREDIT_SECONDS)
 
     def _advance(self, token: int) -> None:
         self._each(lambda matcher: matcher.consume_token(token))
@@ -161,11 +170,13 @@ class Grammar:
 
     def _each(self, step: Callable[[LLMatcher], T]) -> list[T]:
         """Takes a step in each alternative, and drops those that fail."""
-        deadline = time.thread_time() + self._credit
+        if self._credit.seconds < 0:
+            return []
+        deadline = time.thread_time() + self._credit.seconds
         results = {matcher: step(matcher) for matcher in self._alive}
         while self._lexer_failed() and self._shared.discard(self._origins) and self._replay(deadline):
             results = {matcher: step(matcher) for matcher in self._alive}
-        self._credit = deadline - time.thread_time()
+        self._credit.seconds = deadline - time.thread_time()
         self._alive = [matcher for matcher in results if not matcher.is_error()]
         if results and not self._alive:
             self._cause = cause_of(next(iter(results)))
@@ -198,7 +209,7 @@ class Grammar:
         if self._thought_calls:
             began = time.thread_time()
             self._thought_calls.consume_token(token)
-            self._credit -= time.thread_time() - began
+            self._credit.seconds -= time.thread_time() - began
 
     def _may_end(self) -> bool:
         calls = [self._thought_calls] if self._thought_calls else []

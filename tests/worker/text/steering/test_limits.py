@@ -1,9 +1,11 @@
 """A costly pattern, grammar or schema is refused with its cause, and harms no later request."""
 
+import itertools
 import json
 import re
 import threading
 from concurrent.futures import CancelledError, ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
@@ -107,6 +109,17 @@ def test_a_grammar_that_slows_down_with_every_token_ends_its_reply(player, monke
     messages = (Message("user", "Hi"), Message("assistant", "q" * 5000))
     with pytest.raises(RequestError, match="too slow for the assistant message"):
         player("llama").start(constraint=constraint, messages=messages, continue_last=True)
+
+
+def test_a_requests_choices_share_its_time_for_masks(monkeypatch):
+    compiler = grammar.Compiler([b"a", b"b", b"."], frozenset(), frozenset({2}), frozenset(), lambda _: [0])
+    request = compiler.grammar(["start: /[ab]+/"], "")
+    choices, clock = [request.start() for _ in range(8)], itertools.count(step=0.1)
+    monkeypatch.setattr(grammar, "time", SimpleNamespace(thread_time=lambda: next(clock)))
+    for choice in choices:
+        choice.mask()
+    with pytest.raises(RequestError, match="50 ms for each token"):
+        choices[0].consume(0, in_thought=False)
 
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen3.6"])
