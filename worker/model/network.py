@@ -118,5 +118,6 @@ def opaque_network(parts: ModelParts, logits_width: int, abilities: Abilities) -
 
 
 def padded(tokens: list[list[int]]) -> mx.array:
+    """Repeats each row's last token. Another might overflow float16, and no mask hides a NaN."""
     width = max(map(len, tokens))
-    return mx.array([row + [0] * (width - len(row)) for row in tokens])
+    return mx.array([row + (row[-1:] or [0]) * (width - len(row)) for row in tokens])

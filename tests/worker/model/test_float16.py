@@ -2,6 +2,8 @@
 
 import io
 import random
+from collections import defaultdict
+from functools import partial
 
 import mlx.core as mx
 import pytest
@@ -12,7 +14,8 @@ from mlxd.protocol.generation import Chat, Generation, Image, Message
 from mlxd.worker.model import device, loading
 from mlxd.worker.plan.ops import Forward, Sample, Segment
 from support import adapters, drafters, tiny, vision
-from support.worker import Worker, endless, raw
+from support.drafts import Informed, always_draft
+from support.worker import Worker, endless, join, raw
 
 HUGE = 250  # the token whose embedding float16 cannot hold
 
@@ -26,9 +29,9 @@ def rewrite(folder, change=lambda name, weight: weight):
     return folder
 
 
-def with_huge_token(name, weight):
+def with_huge_token(name, weight, token=HUGE):
     if name.endswith("embed_tokens.weight"):
-        weight[HUGE] = 1e6 * weight[HUGE]
+        weight[token] = 1e6 * weight[token]
     return weight
 
 
@@ -93,6 +96,23 @@ def test_a_row_that_overflowed_while_decoding_does_not_harm_the_next_in_its_plac
         worker.drain()
     assert "float16 overflows" in bad.failed.message and bad.choices[0].tokens[-1] == HUGE
     assert [len(each.tokens) for each in others] == [40, 40]
+
+
+@pytest.mark.parametrize("kind", ["full", "recurrent"])
+def test_rows_of_unlike_width_are_not_padded_with_a_token_that_overflows(tmp_path, kind):
+    folder, rng = rewrite(tiny.build(kind, tmp_path), partial(with_huge_token, token=0)), random.Random(0)
+    requests = [ask([5] * length, 12) for length in (3, 9, 20)]
+    for request in requests:
+        request.sampling.logit_bias[0] = -100.0
+    with Worker(folder, dtype="float16") as worker:
+        network = worker.service.model.network
+        join(batches := [network.scratch_cache(0) for _ in range(2)])
+        assert mx.isfinite(network.prefill([[1, 2, 3], [4]], batches[0].stacks[0])).all()
+        always_draft(worker, [Informed(defaultdict(list), 0, rng)], rng)
+        outcomes = [worker.submit(request) for request in requests]
+        worker.drain()
+    assert [len(each.tokens) for each in outcomes] == [12] * 3
+    assert sum(each.usage.drafted_tokens for each in outcomes)
 
 
 def test_a_chunk_still_skips_the_layers_that_share_keys(tmp_path, monkeypatch):

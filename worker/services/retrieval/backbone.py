@@ -18,6 +18,7 @@ class PaddedBatch:
         lengths = [len(row.tokens) for row in rows]
         tokens, segments = np.zeros((2, len(rows), max(lengths)), np.int32)
         for index, row in enumerate(rows):
+            tokens[index] = row.tokens[-1]  # another token might overflow float16, and no mask hides a NaN
             tokens[index, : lengths[index]] = row.tokens
             segments[index, : lengths[index]] = row.segments
         self.tokens, self.segments, self.lengths = mx.array(tokens), mx.array(segments), mx.array(lengths)

@@ -159,6 +159,14 @@ def test_what_would_give_wrong_numbers_is_refused_at_load(start, tmp_path, build
         start(build(tmp_path), kind)
 
 
+def test_a_short_row_is_not_padded_with_a_token_that_overflows(start, tmp_path):
+    weights = load_file((folder := decoder(tmp_path)) / "model.safetensors")
+    weights["embed_tokens.weight"][0] = 1e7
+    save_file(weights, folder / "model.safetensors")
+    driver = start(folder, dtype="float16")
+    assert_allclose(driver.embed("a", "hello")[0], driver.embed("a")[0], atol=0.01)
+
+
 def test_float16_stays_close_or_names_its_overflow(start, tmp_path):
     folder = encoder(tmp_path)
     weights = load_file(folder / "model.safetensors")
