@@ -63,7 +63,7 @@ class Encoder(nn.Module):
         super().__init__()
         self.args = args
         # Where nothing reads the other tokens, the last layer need not compute them.
-        self.first_token_only = bool(args.labels) and args.classifier_pooling != "mean"
+        self.first_token_only = bool(args.labels) and args.pooler_mode == "cls"
         self.words = nn.Embedding(args.vocab_size, args.hidden_size)
         if args.max_position_embeddings:
             self.places = nn.Embedding(args.max_position_embeddings, args.hidden_size)
@@ -77,7 +77,7 @@ class Encoder(nn.Module):
             self.final_norm = _norm(args)
         if args.labels:
             self.pooler = nn.Linear(args.hidden_size, args.hidden_size, args.classifier_bias)
-            if args.classifier_activation:
+            if args.pooler_activation:
                 self.pooler_norm = _norm(args)
             self.classifier = nn.Linear(args.hidden_size, args.labels)
 
@@ -103,7 +103,7 @@ class Encoder(nn.Module):
 
     def classify(self, pooled: mx.array) -> mx.array:
         pooled = self.pooler(pooled)
-        if activation := self.args.classifier_activation:
+        if activation := self.args.pooler_activation:
             return self.classifier(self.pooler_norm(ACTIVATIONS[activation](pooled)))
         return self.classifier(mx.tanh(pooled))
 

@@ -34,14 +34,14 @@ class EncoderArgs(msgspec.Struct):
     mlp_bias: bool = True
     norm_bias: bool = True
     classifier_bias: bool = True
-    classifier_activation: str | None = None  # in place of tanh, and followed by a norm
-    classifier_pooling: str = "cls"
+    pooler_activation: str | None = None  # in place of tanh, and followed by a norm
+    pooler_mode: str = "cls"  # what the classifier reads
 
     @classmethod
     def from_dict(cls, config: Config) -> "EncoderArgs":
         translate = {"modernbert": _modernbert, "nomic_bert": _nomic}.get(config["model_type"], _bert)
         args = msgspec.convert(translate(config), cls)
-        if unknown := {args.hidden_act, args.classifier_activation} - {None, *ACTIVATIONS}:
+        if unknown := {args.hidden_act, args.pooler_activation} - {None, *ACTIVATIONS}:
             raise ValueError(f"the activation {unknown.pop()!r} is not supported")
         return args
 
@@ -95,7 +95,7 @@ def _modernbert(config: Config) -> Config:
     is_full = [kind == "full_attention" for kind in config.get("layer_types") or ()]
     is_full = is_full or [depth % period == 0 for depth in range(config["num_hidden_layers"])]
     defaults = dict.fromkeys(("attention_bias", "mlp_bias", "norm_bias", "classifier_bias"), False)
-    config = defaults | {"classifier_activation": "gelu"} | config
+    config = defaults | config
     return config | {
         "layers": [full if sees_all else local for sees_all in is_full],
         "max_position_embeddings": 0,
@@ -104,6 +104,8 @@ def _modernbert(config: Config) -> Config:
         "layer_norm_eps": config.get("norm_eps", 1e-5),
         "gated": True,
         "pre_norm": True,
+        "pooler_activation": config.get("classifier_activation", "gelu"),
+        "pooler_mode": config.get("classifier_pooling") or "cls",
     }
 
 

@@ -102,7 +102,7 @@ def _vector_head(backbone: Backbone, recipe: Recipe) -> Head:
 
 def _score_head(backbone: Backbone, recipe: Recipe, files: TextFiles) -> Head:
     if isinstance(backbone, Encoder):
-        return Head([backbone.args.classifier_pooling], [backbone.classify, relevance])
+        return Head([backbone.args.pooler_mode], [backbone.classify, relevance])
     assert isinstance(backbone, Decoder)
     if backbone.classifier:
         return Head(["lasttoken"], [backbone.classifier, relevance])

@@ -28,7 +28,7 @@ _STEP_SECONDS = 0.2
 _MIN_STEP_TOKENS, _MAX_STEP_TOKENS = 256, 16384
 _MIN_CONTEXT = 8  # room for the tokenizer's frame and a few words
 _BUFFER_CACHE_BYTES = 256 << 20
-_BULK_TEXTS, _BULK_CHARACTERS = 128, 256 << 10  # about a tenth of a second of tokenizing
+_BULK_TEXTS, _BULK_CHARACTERS = 1000, 256 << 10  # up to a tenth of a second of tokenizing
 
 
 class _LongPass(NamedTuple):
