@@ -26,6 +26,7 @@ from mlx_lm.utils import load_model  # noqa: E402
 
 from mlxd.protocol.generation import Sampling  # noqa: E402
 from support import tiny  # noqa: E402
+from support.drafts import draft_at_depth  # noqa: E402
 from support.worker import Worker, endless, raw  # noqa: E402
 
 STEPS = 10
@@ -107,8 +108,7 @@ def plain_step(folder: Path, rows: int = 1, **sampling: Any) -> Counts:
 
 def drafted_step(folder: Path, depth: int) -> Counts:
     with Worker(folder) as worker:
-        speculator = worker.scheduler.speculator
-        speculator.choose = lambda *_, **__: {0: (speculator.drafters[-1], depth)}
+        draft_at_depth(worker, worker.scheduler.speculator.drafters[-1], depth)
         start(worker, 1)
         return steps(worker)
 

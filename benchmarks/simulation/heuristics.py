@@ -12,7 +12,7 @@ from statistics import mean
 from unittest.mock import patch
 
 from mlxd.worker.engine.scheduler.costs import Shape
-from mlxd.worker.engine.scheduler.drafters import DraftSource, compound
+from mlxd.worker.engine.scheduler.drafters import DraftSource, Offer
 from mlxd.worker.engine.sequence import Sequence
 
 from . import scenarios
@@ -118,16 +118,13 @@ class _Guesser(DraftSource):
     def __init__(self, rate: float, seed: int) -> None:
         self._rate, self._random = rate, random.Random(seed)
 
-    def chances(self, sequence: Sequence, depth: int) -> list[float]:
-        return compound([self._rate] * depth)
-
-    def propose(self, sequence: Sequence, depth: int) -> list[int]:
+    def draft(self, sequence: Sequence, depth: int) -> Offer | None:
         digest, drafts = extend(0, sequence.tokens.tolist())[-1], []
         for _ in range(depth):
             right = next_token(digest, sequence.sample_request(None).noise_stream)
             drafts.append(right + (self._random.random() >= self._rate))
             (digest,) = extend(digest, drafts[-1:])
-        return drafts
+        return self._offer(drafts, [self._rate] * depth)
 
 
 def carried_drafts(seed: int, rate: float = 0.6, speculation: bool = True) -> float:
@@ -262,15 +259,15 @@ HEURISTICS = {
     "carry-price": Heuristic(
         "The price of carried tokens",
         "scheduler.speculator.Speculator._with_carry",
-        lambda self, batch, drafts, gains: self._costs.seconds(Shape(1, 1 + drafts[0][1], batch.context)),
+        lambda self, batch, offer, depth: self._costs.seconds(Shape(1, 1 + depth, batch.context)),
         carried_drafts,
     ),
     "depth-rates": Heuristic(
-        "An acceptance rate for each depth", "scheduler.acceptance._DEEPER_PRIOR", 1e9, fading_drafts
+        "An acceptance rate for each depth", "scheduler.network_drafter._DEEPER_PRIOR", 1e9, fading_drafts
     ),
     "sequence-rates": Heuristic(
         "An acceptance factor for each sequence",
-        "scheduler.acceptance._SEQUENCE_PRIOR",
+        "scheduler.network_drafter._SEQUENCE_PRIOR",
         1e9,
         easy_and_hard_replies,
     ),

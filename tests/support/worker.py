@@ -182,7 +182,7 @@ class Worker:
 
     def flush(self) -> None:
         self.scheduler.cache.flush(plan := [])
-        self.scheduler.update(self.engine.executor.execute(plan), time.perf_counter())
+        self.scheduler.cache.record(self.engine.executor.execute(plan))
         self.drain()
 
     def assert_accounts_balance(self) -> None:

@@ -121,6 +121,7 @@ class Sequence:
 
         self.mask_is_steady = True  # its last two positions had the same mask
         self._mask: bytes | None = None
+        self._mask_at = 0  # the length at which `_mask` was computed
 
         self._noise_stream = request.params.noise_stream(choice)
         asked = request.top_logprobs
@@ -166,11 +167,16 @@ class Sequence:
     def remaining(self) -> int:
         return self.request.max_length - len(self.tokens)
 
-    def advance_mask(self) -> bytes | None:
-        """Compute the mask for the next token, and note whether it differs from the last."""
-        allowed = self.reply.allowed()
-        last, self._mask = self._mask, None if allowed is None else allowed.tobytes()
-        self.mask_is_steady = self._mask == last
+    def next_mask(self) -> bytes | None:
+        """The tokens that may come next, computed once. A fault in a grammar ends only its own request."""
+        if self._mask_at != len(self.tokens) and not self.finished:
+            try:
+                allowed = self.reply.allowed()
+            except Exception as error:
+                self.request.fail(error)
+                return None
+            mask = None if allowed is None else allowed.tobytes()
+            self.mask_is_steady, self._mask, self._mask_at = mask == self._mask, mask, len(self.tokens)
         return self._mask
 
     def sample_request(self, mask: bytes | None, drafts: tuple[int, int] = (0, 0)) -> SampleRequest:

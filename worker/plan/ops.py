@@ -156,7 +156,6 @@ class Segment(Struct, array_like=True, gc=False):
     sequence: int
     start: int
     tokens: list[int]
-    sample: bool
     drafts: list[int] | int = 0  # the tokens, or how many to take from `Draft`
     image: ImageSpan | None = None  # some of the tokens are this image's. The pass then has one row
     adapter: int = 0

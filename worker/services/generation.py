@@ -170,7 +170,7 @@ class GenerationService:
         if self._executor.usable(self._granted) != self._usable:
             self._apply_budget()
         busy = self._scheduler.busy
-        idle = not (busy or self._background or self._scheduler.num_waiting)
+        idle = not (busy or self._background or self._scheduler.queue.num_waiting)
         self.prefetcher.observe(self.events, idle)
         if not idle:
             self._busy_at = time.monotonic()
@@ -179,20 +179,20 @@ class GenerationService:
         return busy or timing
 
     def stats(self) -> Stats:
-        scheduler, ledger = self._scheduler, self._scheduler.cache.ledger
-        needed, wanted = scheduler.memory_demand()
+        scheduler, queue, ledger = self._scheduler, self._scheduler.queue, self._scheduler.cache.ledger
+        needed, wanted = queue.memory_demand()
         stats = Stats(
             memory_budget=ledger.budget,
             context=self._context,
             memory_used=ledger.used,
             live_bytes=ledger.live,
             prefix_bytes=ledger.cached,
-            running=scheduler.num_running,
-            waiting=scheduler.num_waiting + len(self._background),
-            preemptions=scheduler.queue.preemptions,
+            running=len(queue.running),
+            waiting=queue.num_waiting + len(self._background),
+            preemptions=queue.preemptions,
             memory_needed=needed,
             memory_wanted=wanted,
-            memory_full=scheduler.memory_full,
+            memory_full=queue.memory_full,
             computed_tokens=scheduler.computed_tokens,
             drafts={
                 each.name: (each.drafted, each.accepted)

@@ -125,12 +125,15 @@ def test_a_cancel_frees_the_slot_within_a_step(tiny_model, stage):
         worker.step(2)
         leaving = worker.submit(raw(prompt, 1000, endless()))
         worker.step(3)
-        reached = {"queued": worker.scheduler.num_waiting, "prefill": leaving.progress and not leaving.tokens}
+        reached = {
+            "queued": worker.scheduler.queue.num_waiting,
+            "prefill": leaving.progress and not leaving.tokens,
+        }
         assert reached.get(stage, leaving.tokens)
         worker.cancel(leaving)
         worker.step(2)  # one of them may finish a pass that had been started ahead
         assert {each.request.id for each in worker.scheduler.cache.sequences} == {o.id for o in others}
-        assert not worker.scheduler.num_waiting
+        assert not worker.scheduler.queue.num_waiting
 
 
 def test_streams_flow_and_short_prompts_pass_while_a_long_one_is_read(tiny_model):

@@ -124,7 +124,7 @@ def test_a_chunk_still_skips_the_layers_that_share_keys(tmp_path, monkeypatch):
         monkeypatch.setattr("mlxd.worker.model.attention.timings.ON_METAL", True)
         monkeypatch.setattr(mx, "async_eval", lambda arrays: None)
         monkeypatch.setattr(mx, "eval", lambda arrays: (mx.export_to_dot(graph, arrays), evaluate(arrays)))
-        runner.execute([Forward(0, [Segment(0, 0, [1, 2, 3], False)]), Sample(0, [], [])])
+        runner.execute([Forward(0, [Segment(0, 0, [1, 2, 3])]), Sample(0, [], [])])
         monkeypatch.undo()
         del runner.caches[0]
     assert graph.getvalue().count("Softmax") == 1  # the second layer's keys need only the first's attention

@@ -15,7 +15,7 @@ from mlxd.worker.model.kv.batch import BatchCache
 from mlxd.worker.model.measure import nbytes
 from mlxd.worker.plan.footprint import capacity_for
 from support import zoo
-from support.drafts import Informed, always_draft
+from support.drafts import Informed, always_draft, draft_at_depth
 from support.worker import Worker, endless, random_tokens, raw
 
 SHARING = ["deepseek_v32", "glm_moe_dsa", "longcat_flash", "minimax_m3_vl", "mistral4"]
@@ -48,8 +48,7 @@ def test_every_path_gives_the_librarys_own_logprobs(tmp_path, name):
         outcomes = [worker.submit(request(prompt, 10)) for prompt in prompts]
         rows = widest_batch(worker, outcomes)
         spoilt = [token ^ (at % 4 == 3) for at, token in enumerate(outcomes[0].tokens)]
-        drafter = Informed(defaultdict(lambda: spoilt), 0, rng)
-        worker.scheduler.speculator.choose = lambda batch, *_, **__: {0: (drafter, 2)}
+        draft_at_depth(worker, Informed(defaultdict(lambda: spoilt), 0, rng), 2)
         again = worker.run(request(prompts[0], 10))
         worker.assert_accounts_balance()
     assert rows == (3 if model.spec.can_batch else 1)

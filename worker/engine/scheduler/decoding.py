@@ -4,8 +4,6 @@ A plain pass, one with no drafts, needs only the last token, which is already on
 before the host has read that token, and run while the host records it.
 """
 
-from collections import Counter
-
 from ...plan.footprint import MAX_PASS_WIDTH
 from ...plan.ops import Plan
 from ...plan.spec import ModelSpec
@@ -28,7 +26,7 @@ class DecodePlanner:
         self._spec, self._cache, self._costs, self._speculator = spec, cache, costs, speculator
         self._drafter = spec.cached_drafter
         self._widest = 1  # the most tokens that memory allowed each row in the last step
-        self._plain_steps: Counter[int] = Counter()  # in a row, by batch
+        self._plain_steps = 0  # in a row
 
     def merge(self, plan: Plan, decoding: list[Batch]) -> list[Batch]:
         """Join all batches. Where they would all be padded to the longest, only those that gain by it."""
@@ -56,7 +54,7 @@ class DecodePlanner:
 
     def pause(self) -> None:
         """A prefill chunk is about to hold up every batch."""
-        self._plain_steps.clear()
+        self._plain_steps = 0
 
     def step(self, plan: Plan, batch: Batch) -> ScheduledPass:
         workspace, rows = self._cache.workspace, len(batch.sequences)
@@ -64,28 +62,26 @@ class DecodePlanner:
         if self._lag(batch) >= min(self._widest, _MOST_DRAFT_LAG):
             catch_up_drafter(plan, self._cache, batch, self._drafter)
         drafts = self._speculator.choose(batch, self._widest - batch.carried)
-        self._plain_steps[batch.id] = 0 if drafts else self._plain_steps[batch.id] + 1
+        self._plain_steps = 0 if drafts else self._plain_steps + 1
         shape = pass_shape(rows, batch.context, drafts, batch.carried)
         workspace.reserve_step(plan, batch, max(shape.width, self._lag(batch) + 1 if shape.drafter else 1))
-        return ScheduledPass(batch, shape).forward(plan, [1 + batch.carried] * rows, drafts, self._drafter)
+        return ScheduledPass(batch, shape, drafts).forward(plan, [1 + batch.carried] * rows, self._drafter)
 
-    def overlap(self, plan: Plan, batch: Batch, continuing: bool) -> ScheduledPass | None:
+    def overlap(self, plan: Plan, current: ScheduledPass) -> ScheduledPass | None:
         """Start the batch's next pass behind the `Sample` that was just planned, if it would be plain."""
-        if (
-            self._plain_steps[batch.id] < _PLAIN_STEPS
-            or batch.outgrown
-            or self._lag(batch) >= _MOST_DRAFT_LAG
-        ):
+        batch = current.batch
+        if self._plain_steps < _PLAIN_STEPS or batch.outgrown or self._lag(batch) >= _MOST_DRAFT_LAG:
             return None
         # A first token must not wait behind another pass, and a last one needs none after it.
         if not all(sequence.num_generated and sequence.remaining > 1 for sequence in batch.sequences):
             return None
-        if continuing:
+        if current.overlapped:
             if self._speculator.choose(batch, self._widest, overlapped=True):
                 return None
         elif not self._cache.workspace.reserve_overlap(plan, batch):
             return None
-        return ScheduledPass(batch, Shape(len(batch.sequences), 1, batch.context)).forward_overlapped(plan)
+        shape = Shape(len(batch.sequences), 1, batch.context)
+        return ScheduledPass(batch, shape, {}, overlapped=True).forward_overlapped(plan)
 
     def _lag(self, batch: Batch) -> int:
         return draft_lag(batch) if self._drafter else 0

@@ -27,40 +27,31 @@ from .speculator import Drafts
 
 
 class ScheduledPass:
-    def __init__(self, batch: Batch, shape: Shape) -> None:
-        self.batch, self.shape = batch, shape
+    def __init__(self, batch: Batch, shape: Shape, offers: Drafts, overlapped: bool = False) -> None:
+        """An `overlapped` pass starts before the host has read the tokens that are its inputs."""
+        self.batch, self.shape, self.overlapped = batch, shape, overlapped
         self.segments: list[Segment] = []
-        self._drafters: Drafts = {}
-        self._drafts: dict[int, list[int] | int] = {}  # by row; a count until the runner has made them
-        self._masks: dict[int, bytes | None] = {}  # by row, for its next token
+        self.resampling: list[int] = []  # the rows that wait to be sampled with their real masks
+        self._offers = offers
+        self._logits_width = 1 + max((depth for _, depth in offers.values()), default=0)
         self._guessed_masks: dict[int, bytes | None] = {}  # by row, for the positions after its drafts
         self._first: dict[int, int] = {}  # by sampled row, the index of its first sample
         self._kept = [1] * len(batch.sequences)  # by row, how many of its inputs were right
         self._samples = Result()
-        self._resampling: list[int] = []  # the rows that wait to be sampled with their real masks
 
     @property
     def has_drafts(self) -> bool:
-        return bool(self._drafts)
+        return bool(self._offers)
 
-    @property
-    def resampling(self) -> bool:
-        return bool(self._resampling)
-
-    def forward(self, plan: Plan, counts: list[int], drafters: Drafts, cached_drafter: str | None) -> Self:
+    def forward(self, plan: Plan, counts: list[int], cached_drafter: str | None) -> Self:
         """Compute so many tokens of each row. `cached_drafter` keeps up with a prefill as it goes."""
-        sequences, self._drafters = self.batch.sequences, drafters
-        for row, (drafter, depth) in drafters.items():
-            try:
-                if drafts := drafter.propose(sequences[row], depth):
-                    self._drafts[row] = drafts
-            except Exception as error:
-                sequences[row].request.fail(error)
+        sequences = self.batch.sequences
+        drafts = {row: offer.tokens[:depth] or depth for row, (offer, depth) in self._offers.items()}
         ends = [sequence.num_computed + count for sequence, count in zip(sequences, counts, strict=True)]
         if name := self.shape.drafter:
             tokens = [sequence.tokens[-1:].tolist() for sequence in sequences]
-            requests = [each.sample_request(self._mask(row)) for row, each in enumerate(sequences)]
-            depth = max(each for each in self._drafts.values() if isinstance(each, int))
+            requests = [each.sample_request(each.next_mask()) for each in sequences]
+            depth = max(each for each in drafts.values() if isinstance(each, int))
             unseen = _advance_drafter(self.batch, ends) if name == cached_drafter else tokens
             plan.append(Draft(self.batch.id, name, unseen, depth, requests))
         elif cached_drafter and max(counts) > 1:
@@ -69,14 +60,14 @@ class ScheduledPass:
             start, images = sequence.num_computed, sequence.remaining_images if self.shape.prefill else ()
             image = images[0] if images and any(images[0].overlaps(start, end)) else None
             sequence.num_computed, sequence.num_carried = end, 0
-            tokens, sample = sequence.tokens[start:end].tolist(), end == len(sequence.tokens)
-            drafts, adapter = self._drafts.get(row, 0), sequence.request.adapter.number
-            self.segments.append(Segment(sequence.id, start, tokens, sample, drafts, image, adapter))
+            tokens = sequence.tokens[start:end].tolist()
+            adapter = sequence.request.adapter.number
+            self.segments.append(Segment(sequence.id, start, tokens, drafts.get(row, 0), image, adapter))
         plan.append(Forward(self.batch.id, self.segments))
         return self
 
     def forward_overlapped(self, plan: Plan) -> Self:
-        """Compute the tokens that the plan has just sampled, which only the device knows as yet."""
+        """Compute the tokens that the plan has just sampled."""
         for sequence in self.batch.sequences:
             sequence.num_computed += 1
         plan.append(OverlappedForward(self.batch.id))
@@ -84,14 +75,13 @@ class ScheduledPass:
 
     def sample(self) -> Sample:
         cells, requests = [], []
-        width = self._logits_width
         for row, sequence in enumerate(self.batch.sequences):
             if sequence.num_computed < len(sequence.tokens) or sequence.finished:
                 continue
-            self._first[row], cell = len(cells), row * width
+            self._first[row], cell = len(cells), row * self._logits_width
             cells.append(cell)
-            requests.append(sequence.sample_request(self._mask(row)))
-            if row in self._drafts:
+            requests.append(sequence.sample_request(sequence.next_mask()))
+            if row in self._offers:
                 cells += range(cell + 1, cell + 1 + self.segments[row].num_drafts)
                 requests += self._after_drafts(row, cell + 1)
         return Sample(self.batch.id, cells, requests)
@@ -104,48 +94,30 @@ class ScheduledPass:
         """
         sequence = self.batch.sequences[row]
         truncates, steady = sequence.request.params.truncates, sequence.mask_is_steady
-        self._guessed_masks[row] = guess = self._masks[row] if truncates and steady else None
+        self._guessed_masks[row] = guess = sequence.next_mask() if truncates and steady else None
         for count in range(1, 1 + self.segments[row].num_drafts):
             request = sequence.sample_request(guess, (start, start + count))
             request.check_clear_winner = truncates and not steady
             yield request
 
     def resample(self) -> Sample:
-        width, sequences = self._logits_width, self.batch.sequences
-        cells = [row * width + self._kept[row] - 1 for row in self._resampling]
-        requests = [sequences[row].sample_request(self._masks[row]) for row in self._resampling]
-        return Sample(self.batch.id, cells, requests)
-
-    @property
-    def _logits_width(self) -> int:
-        return 1 + max((self.segments[row].num_drafts for row in self._drafts), default=0)
-
-    def _mask(self, row: int) -> bytes | None:
-        """The row's next mask, computed once. A fault in its grammar ends only its own request."""
-        if row not in self._masks:
-            sequence = self.batch.sequences[row]
-            try:
-                self._masks[row] = None if sequence.finished else sequence.advance_mask()
-            except Exception as error:
-                self._masks[row] = None
-                sequence.request.fail(error)
-        return self._masks[row]
+        cells = [row * self._logits_width + self._kept[row] - 1 for row in self.resampling]
+        sequences = [self.batch.sequences[row] for row in self.resampling]
+        return Sample(self.batch.id, cells, [each.sample_request(each.next_mask()) for each in sequences])
 
     def record(self, result: Result, now: float, events: list[RequestEvent]) -> None:
         """Emit what was sampled. Afterwards, either the pass is `resampling` or it can be committed."""
         for row in result.overflowed:
             self.batch.sequences[row].overflow()
-        rows, self._resampling = self._resampling, []
-        for index, row in enumerate(rows):
+        resampled, self.resampling = self.resampling, []
+        if not resampled:
+            self._samples = result
+        for index, row in enumerate(resampled):
             at = self._first[row] + self._kept[row] - 1
             self._samples.tokens[at] = result.tokens[index]
             if index in result.logprobs:
                 self._samples.logprobs[at] = result.logprobs[index]
-        if not rows:
-            self._samples = result
-            for row, drafts in self._drafts.items():
-                self._drafts[row] = result.drafts[row][:drafts] if isinstance(drafts, int) else drafts
-        for row in rows or self._first:
+        for row in resampled or self._first:
             sequence = self.batch.sequences[row]
             if sequence.finished:
                 continue
@@ -157,33 +129,32 @@ class ScheduledPass:
     def _emit(self, row: int, sequence: Sequence, now: float, events: list[RequestEvent]) -> None:
         """Emit a row's tokens up to its first wrong draft, or to one that must be sampled with its mask."""
         tokens, logprobs, first = self._samples.tokens, self._samples.logprobs, self._first[row]
-        drafts, accepted = self._drafts.get(row) or [], self._kept[row] - 1
-        assert isinstance(drafts, list)
-        delta = sequence.new_delta()
+        offer, depth = self._offers.get(row, (None, 0))
+        drafts = (offer.tokens or self._samples.drafts[row]) if offer else []
+        accepted, delta = self._kept[row] - 1, sequence.new_delta()
         while True:
             sequence.emit(token := tokens[first + accepted], logprobs.get(first + accepted), delta)
-            if accepted == len(drafts) or token != drafts[accepted]:
+            if accepted == depth or token != drafts[accepted]:
                 break
             accepted += 1
             if sequence.finished:
                 break
             self._kept[row] += 1
             sequence.num_computed += 1
-            del self._masks[row]
-            mask = self._mask(row)
+            mask = sequence.next_mask()
             if sequence.finished:
                 return  # its grammar failed
             at = first + accepted
             clear_winner = not sequence.request.params.truncates or at in self._samples.clear_winners
             if mask != self._guessed_masks[row] and not _survives_mask(tokens[at], mask, clear_winner):
-                self._resampling.append(row)
+                self.resampling.append(row)
                 break
         sequence.first_token_at = sequence.first_token_at or now
-        if drafts and row not in self._resampling[-1:]:
-            drafted = min(len(drafts), self._kept[row]) if sequence.finished else len(drafts)
+        if offer and row not in self.resampling[-1:]:
+            drafted = min(depth, self._kept[row]) if sequence.finished else depth
             sequence.usage.drafted_tokens += drafted
             sequence.usage.accepted_drafts += accepted
-            self._drafters[row][0].learn(sequence, drafted, accepted)
+            offer.drafter.learn(sequence, drafted, accepted)
         events.append(delta)
         if sequence.finished:
             events.append(sequence.finish_event(now))

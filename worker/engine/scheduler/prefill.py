@@ -65,7 +65,7 @@ class PrefillPlanner:
 
     def _forward(self, plan: Plan, batch: Batch, counts: list[int]) -> ScheduledPass:
         shape = Shape(len(counts), max(counts), batch.context, prefill=True)
-        return ScheduledPass(batch, shape).forward(plan, counts, {}, self._spec.cached_drafter)
+        return ScheduledPass(batch, shape, {}).forward(plan, counts, self._spec.cached_drafter)
 
     def _to_next_stop(self, sequence: Sequence) -> int:
         """The tokens up to where the sequence's prefill must next stop."""

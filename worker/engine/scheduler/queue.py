@@ -23,11 +23,11 @@ def _priority(request: Request) -> tuple[int, int]:
 
 
 class RequestQueue:
-    def __init__(self, cache: CacheManager, cached_drafter: str | None) -> None:
+    def __init__(self, cache: CacheManager, max_batch: int, cached_drafter: str | None) -> None:
         self.requests: dict[int, Request] = {}  # every one that has not ended
-        self.blocked: Request | None = None  # the one that last found no slot or no memory
         self.preemptions = 0
-        self._cache, self._cached_drafter = cache, cached_drafter
+        self._blocked: Request | None = None  # the one that last found no slot or no memory
+        self._cache, self._max_batch, self._cached_drafter = cache, max_batch, cached_drafter
         self._arrivals = count()
 
     @property
@@ -39,11 +39,16 @@ class RequestQueue:
     def num_waiting(self) -> int:
         return sum(request.num_waiting for request in self.requests.values() if not request.is_prefetch)
 
-    def demand(self, slots: int) -> tuple[int, int]:
+    @property
+    def memory_full(self) -> bool:
+        """Whether a request that has a slot waits for memory."""
+        return bool(self._blocked and self._blocked.num_waiting) and len(self.running) < self._max_batch
+
+    def memory_demand(self) -> tuple[int, int]:
         requests = sorted((each for each in self.requests.values() if not each.is_prefetch), key=_priority)
         waiting = ((request, length) for request in requests for length in request.waiting_lengths())
         running = self.running
-        return self._cache.demand(running, list(islice(waiting, max(0, slots - len(running)))))
+        return self._cache.demand(running, list(islice(waiting, max(0, self._max_batch - len(running)))))
 
     def add(self, request: Request) -> None:
         request.arrival = next(self._arrivals)
@@ -60,8 +65,9 @@ class RequestQueue:
             request.unstarted.clear()
             request.cancelled = True
 
-    def update(self, plan: Plan, slots: int, now: float, events: list[RequestEvent]) -> None:
+    def update(self, plan: Plan, only_one: bool, now: float, events: list[RequestEvent]) -> None:
         """Let the finished go, preempt what does not fit, and start what does."""
+        slots = 1 if only_one else self._max_batch
         if len(self.requests) > 1:
             self.cancel(PREFETCH_ID)
         leaving = {sequence for sequence in self._cache.sequences if sequence.finished}
@@ -72,8 +78,8 @@ class RequestQueue:
         self.release(plan, leaving)
         self._admit(plan, slots, now, events)
         # A request with many running choices gives up a slot to one with few, until they are within one.
-        while self.blocked and (running := self._cache.sequences):
-            if len((victim := _victim(running)).request.running) < len(self.blocked.running) + 2:
+        while self._blocked and (running := self._cache.sequences):
+            if len((victim := _victim(running)).request.running) < len(self._blocked.running) + 2:
                 break
             self.release(plan, {victim})
             self._admit(plan, slots, now, events)
@@ -96,7 +102,7 @@ class RequestQueue:
                 del self.requests[request.id]
 
     def _admit(self, plan: Plan, slots: int, now: float, events: list[RequestEvent]) -> None:
-        self.blocked = None
+        self._blocked = None
         free = slots - len(self._cache.sequences)
         waiting = (each for each in self.requests.values() if each.num_waiting and not each.error)
         heap = [(_priority(request), request) for request in waiting]
@@ -112,7 +118,7 @@ class RequestQueue:
             elif request.is_prefetch:
                 self.cancel(request.id)
             elif allocation in (Allocation.NO_ROOM, Allocation.AWAITS_WRITES):
-                self.blocked = request if allocation is Allocation.NO_ROOM else None
+                self._blocked = request if allocation is Allocation.NO_ROOM else None
                 return
 
     def _allocate(self, plan: Plan, request: Request) -> Allocation | None:

@@ -7,9 +7,6 @@ Always true:
 - Batches change only while no pass is open, so a sequence that ends keeps its row until the device is done.
 """
 
-import math
-from dataclasses import dataclass
-
 from ....protocol.commands import Load
 from ....protocol.events import Progress, RequestEvent
 from ...plan.ops import Encode, EntryKey, Plan, Result
@@ -19,7 +16,8 @@ from ..cache_manager import Batch, CacheManager
 from ..sequence import PREFETCH_ID, Request
 from .costs import CostModel, Shape
 from .decoding import DecodePlanner
-from .drafters import DraftSource, ForcedDrafter, NetworkDrafter, NgramDrafter, PredictionDrafter
+from .drafters import DraftSource, ForcedDrafter, NgramDrafter, PredictionDrafter
+from .network_drafter import NetworkDrafter
 from .passes import ScheduledPass
 from .prefill import PrefillPlanner
 from .queue import RequestQueue
@@ -27,18 +25,6 @@ from .speculator import Speculator
 from .time_sharing import TimeSharing
 
 _RELIEF_SECONDS = 1.0  # between evictions under pressure, which gives the system time to report a new level
-
-
-@dataclass
-class InFlight:
-    """The passes that the device has been given and the scheduler is not done with."""
-
-    current: ScheduledPass | None = None  # being sampled
-    overlapped: ScheduledPass | None = None  # started behind the current one, before its tokens are read
-    ended: ScheduledPass | None = None  # recorded. The next plan commits its drafts or saves its chunk
-    current_was_overlapped: bool = False
-    overlap_until: float = 0.0  # no pass is overlapped later than this, when another batch is due
-    began: float = 0.0  # when the device's time began to count for the current pass
 
 
 class Scheduler:
@@ -51,12 +37,15 @@ class Scheduler:
         drafters += map(NetworkDrafter, spec.drafters if spec.can_undo else ())
         speculates = settings.speculation and (spec.can_undo or spec.can_rewind)
         self.speculator = Speculator(drafters if speculates else [], self.costs, spec.can_undo)
-        self.queue = RequestQueue(cache, spec.cached_drafter)
+        self.queue = RequestQueue(cache, settings.max_batch, spec.cached_drafter)
         self.computed_tokens = 0
         self._prefill = PrefillPlanner(spec, cache, self.costs)
         self._decoding = DecodePlanner(spec, cache, self.costs, self.speculator)
-        self._time, self._in_flight = TimeSharing(), InFlight()
-        self._max_batch, self._can_undo = settings.max_batch, spec.can_undo
+        self._time, self._can_undo = TimeSharing(), spec.can_undo
+        self._open: ScheduledPass | None = None  # from its first `Sample` until the plan after its last
+        self._next: ScheduledPass | None = None  # overlapped behind the open one
+        self._began = 0.0  # when the device's time began to count for the open pass
+        self._overlap_until = 0.0  # no pass is overlapped later than this, when other work is due
         self._events: list[RequestEvent] = []
         self._pressure, self._relief_at = Pressure.NORMAL, 0.0
         self._changed = False  # something has happened that may let sequences start or leave
@@ -66,23 +55,6 @@ class Scheduler:
     def busy(self) -> bool:
         """Whether there is more to do at once."""
         return bool(self.cache.batches or self._changed)
-
-    @property
-    def num_running(self) -> int:
-        return len(self.queue.running)
-
-    @property
-    def num_waiting(self) -> int:
-        return self.queue.num_waiting
-
-    @property
-    def memory_full(self) -> bool:
-        """Whether a request that has a slot waits for memory."""
-        blocked = self.queue.blocked
-        return bool(blocked and blocked.num_waiting) and self.num_running < self._max_batch
-
-    def memory_demand(self) -> tuple[int, int]:
-        return self.queue.demand(self._max_batch)
 
     def add(self, request: Request) -> None:
         if not request.is_prefetch or self._prefill.prefetch_widths(len(request.prompt)):
@@ -101,27 +73,22 @@ class Scheduler:
     def schedule(self, now: float, pressure: Pressure) -> Plan:
         """Sample the open pass again, or the one that was overlapped, or else start a new one."""
         plan: Plan = []
-        flight = self._in_flight
         self.cache.begin_step(plan, now)
+        if self._open and self._open.resampling:
+            return [*plan, self._open.resample()]
         self._close_pass(plan)
         if pressure != self._pressure or (pressure and now >= self._relief_at):
             self._relieve(plan, pressure, now)
-        if flight.current:
-            plan.append(flight.current.resample())
-            return plan
-        flight.began, flight.current_was_overlapped = flight.began or now, flight.overlapped is not None
-        work, flight.overlapped = flight.overlapped or self._start_work(plan, now), None
-        if isinstance(work, Encode):
-            plan.append(work)
-        elif work:
-            flight.current = work
-            plan.append(work.sample())
-            if now < flight.overlap_until and not self._changed and not self.cache.shrinking:
-                flight.overlapped = self._decoding.overlap(plan, work.batch, flight.current_was_overlapped)
+        self._began = self._began or now
+        self._open, self._next = self._next or self._start_work(plan, now), None
+        if self._open:
+            plan.append(self._open.sample())
+            if now < self._overlap_until and not self._changed and not self.cache.shrinking:
+                self._next = self._decoding.overlap(plan, self._open)
         return plan
 
     def _close_pass(self, plan: Plan) -> None:
-        ended, self._in_flight.ended = self._in_flight.ended, None
+        ended, self._open = self._open, None
         if ended and ended.has_drafts:
             plan.append(ended.commit(self._can_undo))
         elif ended and ended.shape.prefill:
@@ -133,8 +100,8 @@ class Scheduler:
         if pressure:
             self.cache.relieve_pressure(plan, critical=pressure is Pressure.CRITICAL)
 
-    def _start_work(self, plan: Plan, now: float) -> ScheduledPass | Encode | None:
-        """Let sequences leave and start, then plan what is due. None means that nothing can run."""
+    def _start_work(self, plan: Plan, now: float) -> ScheduledPass | None:
+        """Let sequences leave and start, then plan what is due: a pass, an image's encoding, or nothing."""
         if self._changed or self.cache.shrinking or any(batch.outgrown for batch in self.cache.batches):
             self._update_queue(plan, now)
         prefilling = [batch for batch in self.cache.batches if batch.prefilling]
@@ -148,16 +115,15 @@ class Scheduler:
         if self._pressure:
             self.queue.cancel(PREFETCH_ID)
         critical = self._pressure is Pressure.CRITICAL
-        self.queue.update(plan, 1 if critical else self._max_batch, now, self._events)
+        self.queue.update(plan, critical, now, self._events)
         if critical:
             self._relieve(plan, self._pressure, now)  # evicts what the preempted sequences have just saved
         self._changed, self._may_merge = False, True
 
     def _start_prefill(
         self, plan: Plan, prefilling: list[Batch], beside_streams: bool
-    ) -> ScheduledPass | Encode | None:
+    ) -> ScheduledPass | None:
         images, seconds = self.cache.images, self._time.prefill_seconds
-        self._in_flight.overlap_until = -math.inf
         self._decoding.pause()
         batch = self._time.next_prefill(each for each in prefilling if images.can_prefill(each.sequences[0]))
         sequence = batch.sequences[0]
@@ -167,7 +133,8 @@ class Scheduler:
             return chunk
         images.open_next(plan, sequence)
         if images.needs_encoding(sequence):
-            return Encode(seconds)
+            plan.append(Encode(seconds))
+            return None
         return self._prefill.chunk(plan, batch, prefilling, seconds, beside_streams)
 
     def _start_decode(
@@ -176,44 +143,41 @@ class Scheduler:
         if self._may_merge:
             decoding = self._decoding.merge(plan, decoding)
             self._may_merge = any(batch.carried for batch in decoding)  # such a batch joins later
-        batch = self._time.next_decode(decoding)
+        batch = self._time.take_turn(decoding)
         seconds = self.costs.seconds(Shape(len(batch.sequences), 1, batch.context))
-        deadline = self._time.overlap_deadline(prompts_wait, len(decoding) > 1, now, seconds)
-        self._in_flight.overlap_until = deadline
+        self._overlap_until = self._time.overlap_deadline(prompts_wait, len(decoding) > 1, now, seconds)
         return self._decoding.step(plan, batch)
 
     def update(self, result: Result, now: float) -> list[RequestEvent]:
         """Record what the last plan gave. Returns the events for clients."""
-        flight = self._in_flight
         self.cache.record(result)
-        self._changed |= bool(result.disk and (self.num_waiting or self.cache.shrinking))
-        flight.began += result.other_seconds
+        self._changed |= bool(result.disk and (self.queue.num_waiting or self.cache.shrinking))
+        self._began += result.other_seconds
         if result.encoded is not None:
-            self._time.charge_prefill(now - flight.began)
-            flight.began = now
+            self._time.charge_prefill(now - self._began)
+            self._began = now
             self.computed_tokens += 1  # so that the watchdog sees progress
-        if scheduled := flight.current:
-            scheduled.record(result, now, self._events)
-            if not scheduled.resampling:
-                self._end_pass(scheduled, result, now)
+        if self._open:
+            self._open.record(result, now, self._events)
+            if not self._open.resampling:
+                self._end_pass(self._open, result, now)
         if not self.cache.batches:
-            flight.began = 0.0
+            self._began = 0.0
         self._collect_failures()
         events, self._events = self._events, []
         return events
 
     def _end_pass(self, scheduled: ScheduledPass, result: Result, now: float) -> None:
-        flight, batch, shape = self._in_flight, scheduled.batch, scheduled.shape
-        seconds = now - flight.began
-        flight.current, flight.ended, flight.began = None, scheduled, now
+        batch, shape = scheduled.batch, scheduled.shape
+        seconds, self._began = now - self._began, now
         # The first step of an overlapped run launches two passes and the last launches none, so neither
         # takes the time of one pass.
-        if flight.current_was_overlapped == bool(flight.overlapped):
+        if scheduled.overlapped == bool(self._next):
             self.costs.observe(shape, seconds)
         self._changed |= shape.prefill or any(sequence.finished for sequence in batch.sequences)
         self.computed_tokens += sum(len(segment.tokens) for segment in scheduled.segments) or shape.rows
         if not shape.prefill:
-            self._time.charge_step(batch, seconds)
+            self._time.charge_step(seconds)
             return
         self._time.charge_prefill(seconds)
         if result.workspace is not None:
@@ -233,9 +197,7 @@ class Scheduler:
     def shut_down(self) -> Plan:
         """Save what is running, and write all that the disk lacks."""
         plan: Plan = []
-        flight = self._in_flight
-        flight.ended = flight.ended or flight.current  # one that was to be sampled again ends as it stands
-        self._close_pass(plan)
+        self._close_pass(plan)  # one that was to be sampled again ends as it stands
         self.queue.release(plan, set(self.cache.sequences))
         self.cache.flush(plan)
         return plan

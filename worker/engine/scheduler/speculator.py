@@ -2,25 +2,30 @@
 
 Only a step that runs an option can correct the estimates of its cost and acceptance. So an option that seems
 worse is explored now and then, as often as loses a thousandth of the decoding time.
+
+Asking the drafters takes the host's time for every row. So while their offers do not pay, they are asked less
+and less often, in proportion to what the asking costs beside a pass.
 """
 
-from itertools import accumulate, pairwise
+from itertools import pairwise
 from typing import NamedTuple
 
 from ...plan.spec import DrafterSpec
 from ..cache_manager import Batch
 from .costs import CostModel, Shape
-from .drafters import DraftSource
+from .drafters import DraftSource, Offer
 
 _WIDTHS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 24)  # few, as each compiles kernels and has to be explored
 _MARGIN = 1.01  # drafts must beat plain decoding by more than the noise in the estimates
 _EXPLORATION_SHARE = 0.001  # for each option, so that all the widths of a drafter lose about 1%
 _FIRST_TRY = 0.1  # of a step: what an option that never ran may lose at once, so that short replies find it
 _PLAIN_RUN = 4  # steps of plain decoding in one try, as its passes overlap only from the third on
+_ASKING_SECONDS = 60e-6  # for each row, nearly all of it for the n-gram lookup's search
+_LONGEST_DROUGHT = 200  # steps. After so many, asking takes one part in this many of the time
 
-Drafts = dict[int, tuple[DraftSource, int]]  # by row: who drafts, and how many tokens
+Drafts = dict[int, tuple[Offer, int]]  # by row: the offer that is taken, and how many of its tokens
+_Offers = dict[int, list[Offer]]  # by row
 _Key = tuple[str | None, int, int]  # an option's drafter network, its class of batch size and its width
-_Gains = list[tuple[DraftSource, list[float]]]  # the expected number of accepted drafts at each depth
 
 
 class _Option(NamedTuple):
@@ -37,18 +42,18 @@ class Speculator:
         self._costs, self._can_undo = costs, can_undo
         self._elapsed = 0.0  # seconds of decoding in which there was a choice
         self._tried: dict[_Key, float] = {}  # the value of `_elapsed` at each option's last try
-        self._plain_steps = _PLAIN_RUN  # left in this try. A model starts with one, as the baseline
+        self._rest = _PLAIN_RUN  # plain steps before drafters are asked. The first ones are the baseline
+        self._drought = 0  # steps since drafts last seemed to pay
 
     def choose(self, batch: Batch, widest: int, overlapped: bool = False) -> Drafts:
         """Pick a step's drafts and record the try.
 
         An `overlapped` pass cannot have drafts. Picking some calls that pass off, so they count as no try.
         """
-        self._plain_steps -= 1
-        may_draft = self._can_undo or len(batch.sequences) == 1
-        if self._plain_steps >= 0 or not may_draft or not (gains := self._follow(batch, widest)):
+        self._rest -= 1
+        if self._rest >= 0 or not (self.drafters and (self._can_undo or len(batch.sequences) == 1)):
             return {}
-        plain, *others = options = self._options(batch, gains, widest)
+        plain, *others = options = self._options(batch, self._ask_drafters(batch, widest), widest)
         best = max(others, key=lambda option: option.tokens / option.seconds, default=plain)
         if best.tokens / best.seconds < _MARGIN * plain.tokens / plain.seconds:
             best = plain
@@ -57,8 +62,11 @@ class Speculator:
         if chosen is plain or not overlapped:
             self._elapsed += chosen.seconds
             self._tried[chosen.key] = self._elapsed
-        if chosen is plain and best is not plain:
-            self._plain_steps = _PLAIN_RUN - 1
+        if best is plain:
+            self._rest = int(self._drought * len(batch.sequences) * _ASKING_SECONDS / plain.seconds)
+            self._drought = min(self._drought + 1 + self._rest, _LONGEST_DROUGHT)
+        else:
+            self._rest, self._drought = _PLAIN_RUN - 1 if chosen is plain else 0, 0
         return chosen.drafts
 
     def _due(self, option: _Option, best: _Option, plain: _Option) -> bool:
@@ -72,46 +80,42 @@ class Speculator:
             allowed += _FIRST_TRY * plain.seconds
         return loss * (_PLAIN_RUN if option is plain else 1) <= allowed
 
-    def _follow(self, batch: Batch, widest: int) -> dict[int, _Gains]:
-        """Have the drafters catch up with each row, and return their offers. An error fails its request."""
-        gains: dict[int, _Gains] = {}
+    def _ask_drafters(self, batch: Batch, widest: int) -> _Offers:
+        """An error fails only its row's request."""
+        offers: _Offers = {}
         for row, sequence in enumerate(batch.sequences):
             depth = min(widest, sequence.remaining) - 1
             if sequence.request.speculate and not sequence.finished and depth > 0:
                 try:
-                    for drafter in self.drafters:
-                        drafter.follow(sequence, depth)
-                        if chances := drafter.chances(sequence, depth):
-                            gains.setdefault(row, []).append((drafter, list(accumulate(chances))))
+                    offers[row] = [offer for each in self.drafters if (offer := each.draft(sequence, depth))]
                 except Exception as error:
                     sequence.request.fail(error)
-        return gains
+        return offers
 
-    def _options(self, batch: Batch, gains: dict[int, _Gains], widest: int) -> list[_Option]:
+    def _options(self, batch: Batch, offers: _Offers, widest: int) -> list[_Option]:
         """Plain decoding, and then each width with each network or none."""
         rows, context = len(batch.sequences), batch.context
         size = rows.bit_length()
         options = [_Option((None, size, 1), {}, rows, self._costs.seconds(Shape(rows, 1, context)))]
         for network in {None, *(drafter.network for drafter in self.drafters)}:
             for narrower, width in pairwise(_WIDTHS):
-                drafts, expected = _best_drafts(gains, network, min(width, widest) - 1)
+                drafts, expected = _best_drafts(offers, network, min(width, widest) - 1)
                 shape = pass_shape(rows, context, drafts)
                 if shape.width <= narrower or (network and not shape.drafter):
                     break
                 seconds = (
-                    self._costs.seconds(shape) if self._can_undo else self._with_carry(batch, drafts, gains)
+                    self._costs.seconds(shape) if self._can_undo else self._with_carry(batch, *drafts[0])
                 )
                 options.append(_Option((shape.drafter, size, width), drafts, rows + expected, seconds))
         return options
 
-    def _with_carry(self, batch: Batch, drafts: Drafts, gains: dict[int, _Gains]) -> float:
+    def _with_carry(self, batch: Batch, offer: Offer, depth: int) -> float:
         """A lone row's pass, with what its carry will add to the next one, less what it already owed."""
 
         def seconds(more: int) -> float:
             return self._costs.seconds(Shape(1, 1 + more, batch.context))
 
-        (drafter, depth), carried = drafts[0], batch.carried
-        expected = [0.0, *dict(gains[0])[drafter]]
+        carried, expected = batch.carried, [0.0, *offer.gains]
         all_right = expected[depth] - expected[depth - 1]
         accepted_if_not = (expected[depth] - depth * all_right) / max(1 - all_right, 1e-9)
         owed_later = (1 - all_right) * (seconds(carried + 1 + round(accepted_if_not)) - seconds(0))
@@ -119,24 +123,24 @@ class Speculator:
         return seconds(0) + max(0, seconds(carried + depth) - seconds(carried) + owed_later)
 
 
-def _best_drafts(gains: dict[int, _Gains], network: DrafterSpec | None, deepest: int) -> tuple[Drafts, float]:
-    """Each row's best drafter, of this network and those that need none, and the expected accepted drafts."""
+def _best_drafts(offers: _Offers, network: DrafterSpec | None, deepest: int) -> tuple[Drafts, float]:
+    """Each row's best offer, of this network's and those that need none, and the expected accepted drafts."""
     drafts: Drafts = {}
     total = 0.0
-    for row, each in gains.items():
+    for row, own in offers.items():
         most = 0.0
-        for drafter, expected in each:
-            depth = min(deepest, len(expected))
-            if expected[depth - 1] > most and (drafter.network is None or drafter.network is network):
-                most, drafts[row] = expected[depth - 1], (drafter, depth)
+        for offer in own:
+            depth = min(deepest, len(offer.gains))
+            if offer.gains[depth - 1] > most and offer.drafter.network in (None, network):
+                most, drafts[row] = offer.gains[depth - 1], (offer, depth)
         total += most
     return drafts, total
 
 
 def pass_shape(rows: int, context: int, drafts: Drafts, carried: int = 0) -> Shape:
     width, name, steps = 1, None, 0
-    for drafter, depth in drafts.values():
+    for offer, depth in drafts.values():
         width = max(width, 1 + depth)
-        if drafter.network:
-            name, steps = drafter.name, 1 if drafter.network.block else max(steps, depth)
+        if network := offer.drafter.network:
+            name, steps = network.name, 1 if network.block else max(steps, depth)
     return Shape(rows, carried + width, context, False, name, steps)

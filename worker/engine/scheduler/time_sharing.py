@@ -3,8 +3,6 @@
 A stream is a sequence that is decoding. While there are both prompts and streams, a slice of prefill
 alternates with a slice of decoding in which every stream gets at least one step. Streams are one batch,
 unless the model cannot group its rows or memory is too short to join them.
-
-Only `begin_step` and the two `charge_` methods change state.
 """
 
 import math
@@ -31,24 +29,22 @@ class TimeSharing:
     def __init__(self) -> None:
         self.prefill_seconds = 0.0  # how long this step's chunk may last, or 0 if the step is to decode
         self._paused = 0.0  # seconds of prefill since the streams last ran
-        self._owed: set[int] = set()  # batches that get a step before the next chunk
-        self._decode_until = 0.0
+        self._decode_until = 0.0  # the end of the streams' slice, or 0 while there are no prompts or streams
         self._has_streams = False
         self._step_seconds = 0.0  # of the last decoding step
-        self._waiting: list[Batch] = []  # the decoding batches, in the order of their next slices
+        self._round: list[Batch] = []  # the decoding batches that get a turn before any gets another
         self._chunks = 0
 
     def begin_step(self, prefilling: list[Batch], decoding: list[Batch], now: float) -> None:
         """Take in which batches are running, and set `prefill_seconds`."""
-        self._owed.intersection_update(batch.id for batch in decoding)
+        self._round = [batch for batch in self._round if batch in decoding]
         self._has_streams = bool(decoding)
-        self._waiting = [batch for batch in dict.fromkeys(self._waiting + decoding) if batch in decoding]
         if not decoding or not prefilling:
             self._paused = self._decode_until = 0.0
             self.prefill_seconds = _SLICE_ALONE if prefilling else 0.0
             return
         self.prefill_seconds = 0.0
-        if self._owed or now + self._step_seconds < self._decode_until:
+        if (self._round and self._decode_until) or now + self._step_seconds < self._decode_until:
             return
         prompts, streams = (sum(len(batch.sequences) for batch in each) for each in (prefilling, decoding))
         left = _SLICE_BESIDE_STREAMS * min(prompts, _MOST_PROMPTS) - self._paused
@@ -56,7 +52,7 @@ class TimeSharing:
             self.prefill_seconds = min(left, _SLICE_ALONE)
         else:
             share = min(_STREAM_SHARE * streams / prompts, _MOST_STREAM_SHARE)
-            self._owed = {batch.id for batch in decoding}
+            self._round = decoding[:]
             self._decode_until, self._paused = now + share * self._paused, 0.0
 
     def next_prefill(self, ready: Iterable[Batch]) -> Batch:
@@ -65,9 +61,10 @@ class TimeSharing:
             return min(ready, key=lambda batch: max(each.shortest_wait for each in batch.sequences))
         return min(ready, key=lambda batch: min(each.request.arrival for each in batch.sequences))
 
-    def next_decode(self, decoding: list[Batch]) -> Batch:
-        """Batches take turns, so each of those that are owed a step gets it before any gets another."""
-        return min(decoding, key=self._waiting.index)
+    def take_turn(self, decoding: list[Batch]) -> Batch:
+        """The decoding batch whose turn it is."""
+        self._round = [batch for batch in self._round if batch in decoding] or decoding[:]
+        return self._round.pop(0)
 
     def overlap_deadline(self, prefilling: bool, several: bool, now: float, step_seconds: float) -> float:
         """Until when a decoding step may start its batch's next pass, so that both end within the slice."""
@@ -78,7 +75,5 @@ class TimeSharing:
         self._chunks += 1
         self._paused += seconds if self._has_streams else 0.0
 
-    def charge_step(self, batch: Batch, seconds: float) -> None:
-        self._owed.discard(batch.id)
+    def charge_step(self, seconds: float) -> None:
         self._step_seconds = seconds
-        self._waiting.sort(key=lambda each: each is batch)  # it goes to the back

@@ -24,9 +24,6 @@ _NEAREST = 100  # tokens added to every distance, so that the last few do not ou
 # After an edit, a copy goes on near where it broke. So when a match this long breaks, the places just past
 # the break weigh more for some tokens. They reach as far as the reply has gone since, and a little further.
 _LONG_MATCH, _RESUME_WEIGHT, _RESUME_TOKENS, _RESUME_REACH = 6, 30, 24, 12
-# Where nothing repeats, searching only takes the host's time. So it pauses for one more token after every so
-# many guesses, up to a limit, until a guess from a match of some length is right.
-_GUESSES_PER_PAUSE, _LONGEST_PAUSE, _PROMISING_MATCH = 32, 15, 3
 
 FIRST_WEIGHTS = (-0.5, 1.0, 3.3, 0.8, 0.5, 0.2)  # of the features in `NgramLookup._guess`
 _SLOTS = 8192  # in the hashed table of what is learnt by token. A collision only blurs a chance
@@ -57,42 +54,34 @@ class NgramLookup:
         self._text = array("I", [0] * (_LONGEST + 1)) + unnumbered + tokens
         self._start, self._seen = len(self._text) - len(tokens), len(tokens)
         self._offset, self.by_token = 0.0, array("f", [0]) * _SLOTS
-        self.guesses: list[Guess] = []  # as of the last `follow`
-        self._guessed_at = 0  # the length of the sequence at the last search
-        self._fruitless = 0  # searches in a row
+        self._guesses: list[Guess] = []  # of the last search
         self._break, self._broke_at = 0, -_RESUME_TOKENS  # a place in the text, and a length of the sequence
 
     def continues(self, earlier: "NgramLookup") -> bool:
         """Whether this sequence starts with all that the other learnt from, so may have its `by_token`."""
         return self._tokens[: earlier._seen] == earlier._tokens[: earlier._seen]
 
-    def follow(self, depth: int, least_chance: float) -> None:
+    def search(self, depth: int, least_chance: float) -> list[Guess]:
         """Learn from the new tokens, and guess up to `depth` more, until they fall under `least_chance`."""
-        for token in self._tokens[self._seen :]:
-            self._observe(token)
-        if self._seen > self._guessed_at:
-            self.guesses = []
-        if self._seen - self._guessed_at > min(self._fruitless // _GUESSES_PER_PAUSE, _LONGEST_PAUSE):
-            self.guesses, self._guessed_at = self._guess(depth, least_chance), self._seen
-            self._fruitless += 1
-
-    def _observe(self, token: int) -> None:
-        if self.guesses:
-            guess = self.guesses.pop(0)
-            error = (guess.token == token) - guess.rate
-            self._offset += _OFFSET_RATE * error
-            for index, feature in enumerate(guess.features):
-                self._weights[index] += _SHARED_RATE * error * feature
-            for slot in guess.slots:
-                self.by_token[slot] += _TOKEN_RATE * error
+        new = self._tokens[self._seen :]
+        for position, (guess, token) in enumerate(zip(self._guesses, new, strict=False), self._seen):
+            self._learn(guess, right=guess.token == token)
             if guess.token != token:
-                self.guesses.clear()
                 if guess.length >= _LONG_MATCH:
-                    self._break, self._broke_at = guess.place, self._seen
-            elif guess.length >= _PROMISING_MATCH:
-                self._fruitless = 0
-        self._text.append(token)
-        self._seen += 1
+                    self._break, self._broke_at = guess.place, position
+                break
+        self._text += new
+        self._seen += len(new)
+        self._guesses = self._guess(depth, least_chance)
+        return self._guesses
+
+    def _learn(self, guess: Guess, right: bool) -> None:
+        error = right - guess.rate
+        self._offset += _OFFSET_RATE * error
+        for index, feature in enumerate(guess.features):
+            self._weights[index] += _SHARED_RATE * error * feature
+        for slot in guess.slots:
+            self.by_token[slot] += _TOKEN_RATE * error
 
     def _candidates(self, resumed: range) -> list[_Candidate]:
         """The best first."""

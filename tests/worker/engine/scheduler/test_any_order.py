@@ -92,7 +92,7 @@ def run_at_random(seed, lacks=()):
         for _ in range(rng.choice([0, 1, 5, 60])):
             mac.step()
             assert mac.runner.used <= mac.runner.budget
-            scheduler.memory_demand()
+            scheduler.queue.memory_demand()
         texts.append(client.prompt + client.tokens[0])
         if (event := rng.random()) < 0.15:
             mac.cancel(rng.choice(mac.clients[-4:]))

@@ -73,7 +73,7 @@ def test_interrupted_at_random_in_little_memory(name):
         start_reading(mac, request, chat)
         for _ in range(rng.randrange(5)):
             mac.step()
-            assert not mac.scheduler.num_running
+            assert not mac.scheduler.queue.running
         chat += mac.text(10)
     mac.drain()
     assert cached and not mac.scheduler.cache.ledger.live and not mac.scheduler.cache.ledger.pinned

@@ -1,4 +1,3 @@
-import pickle
 import random
 from array import array
 from types import SimpleNamespace
@@ -19,14 +18,11 @@ class Followed:
         self.drafter = drafter or NgramDrafter()
         for token in reply:
             self.tokens.append(token)
-            self.drafter.follow(self, 8)
-        self.drafter.follow(self, 8)
-
-    def chances(self, depth):
-        return self.drafter.chances(self, depth)
+            self.drafter.draft(self, 8)
 
     def guess(self, depth):
-        return self.drafter.propose(self, depth)
+        self.drafter.draft(self, depth)
+        return [each.token for each in self.drafter._lookups[self]._guesses]
 
 
 def test_lookup_finds_a_passage_anywhere_in_a_long_prompt():
@@ -42,21 +38,14 @@ def test_lookup_finds_a_distant_passage_among_very_common_tokens():
     assert Followed([*digits, 9], digits[500:530]).guess(8) == digits[530:538]
 
 
-def test_asking_the_lookup_changes_nothing():
-    followed = Followed([1, 2, 3, 4, 5], [1, 2])
-    followed.tokens.append(3)
-    before = pickle.dumps(lookup := followed.drafter._lookups[followed])
-    assert followed.chances(2) and followed.guess(2)
-    assert pickle.dumps(lookup) == before
-
-
 def test_lookup_continues_a_loop_in_the_reply():
     assert Followed([9], [1, 2, 3, 1, 2, 3, 1, 2]).guess(7) == [3, 1, 2, 3, 1, 2, 3]
 
 
 def test_lookup_learns_that_its_guesses_are_poor():
     rng = random.Random(1)
-    assert not Followed([1], [rng.randrange(300) for _ in range(2000)]).chances(1)
+    followed = Followed([1], [rng.randrange(300) for _ in range(2000)])
+    assert followed.guess(1) and not followed.drafter.draft(followed, 1)
 
 
 def test_lookup_finds_a_copy_after_a_long_stretch_with_no_repeats():
@@ -87,7 +76,7 @@ def test_what_is_learnt_by_token_passes_only_to_one_who_has_the_whole_text():
         reply = [token for other in range(200, 210) for token in (other, secret, other + 100)]
         known = [token for other in range(200, 210) for token in (other, 5, other + 100)] * knows
         later = Followed([*prompt, *known, *probe], [], drafter := Followed(prompt, reply).drafter)
-        return drafter._lookups[later].guesses[0].rate
+        return drafter.draft(later, 1).gains[0]
 
     assert chance_after(5, knows=False) == pytest.approx(chance_after(8, knows=False), abs=1e-4)
     assert chance_after(5, knows=True) < 0.9 * chance_after(8, knows=True)

@@ -14,7 +14,7 @@ from mlxd.worker.model.attention.forms import FORMS
 from mlxd.worker.model.kv.batch import Stack
 from mlxd.worker.model.kv.recurrent import RecurrentState
 from support import drafters, vision
-from support.drafts import Informed, always_draft
+from support.drafts import Informed, always_draft, draft_at_depth
 from support.worker import Worker, endless, raw
 
 SCHEMA = {
@@ -228,10 +228,7 @@ def test_a_draft_model_with_another_vocabulary_is_refused(tiny_model):
 def test_the_limit_does_not_hide_an_earlier_stop_in_the_same_step(tmp_path):
     request = Generation(Chat((Message("user", "Go"),)), Sampling(temperature=0), stop=("2",), max_tokens=33)
     with Worker(drafters.reciter("recurrent", tmp_path, mtp=True)) as worker:
-        mtp = worker.scheduler.speculator.drafters[-1]
-        worker.scheduler.speculator.choose = lambda batch, _: (
-            {0: (mtp, 16)} if batch.sequences[0].remaining > 1 else {}
-        )
+        draft_at_depth(worker, worker.scheduler.speculator.drafters[-1], 16)
         outcome = worker.run(request)
         budgeted = worker.run(replace(request, thinking=Thinking(budget=4), stop=(), max_tokens=8))
     assert (outcome.finished.reason, outcome.usage.completion_tokens) == ("stop", 31)
@@ -243,7 +240,7 @@ def test_a_request_that_fails_while_a_pass_is_ahead_leaves_the_draft_model_usabl
     with Worker(tiny_model("full"), draft_folder=str(tiny_model("full"))) as worker:
         failing = worker.submit(raw([1, 2, 3], 50, choices=2, speculate=False))
         worker.step(6)
-        assert worker.scheduler._in_flight.overlapped is not None
+        assert worker.scheduler._next is not None
         worker.scheduler.cache.sequences[0].reply.push = None  # its next token raises
         worker.drain()
         assert failing.failed and len(worker.run(raw([1, 2, 3], 5)).tokens) == 5

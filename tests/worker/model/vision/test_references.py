@@ -11,6 +11,7 @@ from mlxd.worker.engine.scheduler.drafters import DraftSource
 from mlxd.worker.model.vision.inputs import ImagePass
 from mlxd.worker.plan.spans import Layout
 from support import vision
+from support.drafts import draft_at_depth
 from support.worker import Worker, raw
 
 DECODED = 20  # the prompt's last tokens, which are generated
@@ -37,11 +38,8 @@ class RightThenWrong(DraftSource):
     def __init__(self, tokens):
         self._tokens = tokens
 
-    def chances(self, sequence, depth):
-        return [1.0] * depth
-
-    def propose(self, sequence, depth):
-        return [self._tokens[len(sequence.tokens)], 250, 251][:depth]
+    def draft(self, sequence, depth):
+        return self._offer([self._tokens[len(sequence.tokens)], 250, 251][:depth], [1.0] * depth)
 
 
 def largest_error(folder, kind, chunk=11):
@@ -60,11 +58,7 @@ def largest_error(folder, kind, chunk=11):
         scheduler, runner, drafter = worker.scheduler, worker.engine.executor.runner, RightThenWrong(tokens)
         scheduler._prefill._sizer.width = lambda whole, *_: min(chunk, whole.width)
         scheduler.costs.merge_saving = lambda *_: 1
-        scheduler.speculator.choose = lambda batch, *_, **__: {
-            row: (drafter, 3)
-            for row, each in enumerate(batch.sequences)
-            if each is ours and each.remaining > 3
-        }
+        draft_at_depth(worker, drafter, 3, lambda each: each is ours and each.remaining > 3)
         scheduler._decoding.overlap = lambda *_, **__: None
         forward = runner._forward
 
