@@ -172,4 +172,5 @@ class Generation(Struct, frozen=True):
     thinks: bool = False  # the profile says that the model thinks, whatever its template shows
     traced: bool = False  # report the prompt and the reply as raw text too
     read_ahead: bool = False  # the worker may prepare this chat's next turn
+    sibling: bool = False  # a later prompt of one client request, which has no claim of its own to time
     resume: tuple[Sent, ...] = ()  # one per choice; replayed, and not sent again

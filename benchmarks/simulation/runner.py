@@ -202,13 +202,10 @@ class SimulatedRunner:
         present, absent = ([key for key in op.keys if (key in self.disk) is each] for each in (True, False))
         return DiskReport(isinstance(op, ops.Read), present, absent)
 
-    def _startencoding(self, op: ops.StartEncoding, _: Result) -> None:
-        key = ops.features_key(op.image.digest)
-        assert key not in self._to_encode
-        self._to_encode |= {ops.TOWER_KEY: 0.0, key: _IMAGE_SECONDS}
-
     def _encode(self, op: ops.Encode, result: Result) -> None:
-        (key,) = (key for key, left in self._to_encode.items() if left)
+        key = ops.features_key(op.image.digest)
+        self._to_encode = {ops.TOWER_KEY: 0.0, key: _IMAGE_SECONDS} | self._to_encode
+        assert [each for each, left in self._to_encode.items() if left] == [key]
         self._allocate(IMAGE_COST.workspace)
         self.now += (seconds := min(op.seconds, self._to_encode[key]))
         self._to_encode[key] -= seconds

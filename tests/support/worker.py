@@ -186,7 +186,7 @@ class Worker:
         self.drain()
 
     def assert_accounts_balance(self) -> None:
-        entries, stored = self.ledger.entries, self.engine.executor.runner.store.entries
+        entries, stored = list(self.ledger._resident), self.engine.executor.runner.store.entries
         stats = self.service.stats()
         assert (stats.live_bytes, stats.running, stats.waiting) == (0, 0, 0)
         assert not self.scheduler.queue.requests

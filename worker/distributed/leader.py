@@ -209,7 +209,7 @@ def _for_other_ranks(plan: Plan) -> Plan:
     shared: Plan = []
     for op in plan:
         match op:
-            case ops.Draft() | ops.StartEncoding() | ops.Encode():
+            case ops.Draft() | ops.Encode():
                 pass
             case ops.Sample(batch):
                 shared.append(ops.Sample(batch, [], []))

@@ -13,23 +13,16 @@ class Engine:
     def __init__(self, executor: Executor, settings: Load) -> None:
         self.executor = executor
         self.scheduler = Scheduler(executor.spec, settings, executor.on_disk)
-        self._limit = 0  # the budget that the device was last given
-        self._follow_budget()
+        executor.set_limits(self.scheduler.cache.ledger.budget)
 
     def step(self, time_attention: bool = False) -> list[RequestEvent]:
-        now = time.perf_counter()
+        now, ledger = time.perf_counter(), self.scheduler.cache.ledger
         plan = self.scheduler.schedule(now, self.executor.pressure(now))
-        self._follow_budget()
+        self.executor.set_limits(ledger.budget)  # which falls only with the plan that reaches a lower one
         if time_attention and not self.scheduler.busy:
-            plan.append(TimeAttention(self._limit - self.scheduler.cache.ledger.used))
+            plan.append(TimeAttention(ledger.budget - ledger.used))
         result = self.executor.execute(plan)
         return self.scheduler.update(result, time.perf_counter())
-
-    def _follow_budget(self) -> None:
-        """The device's limits fall with the plan that reaches a lower budget, and no sooner."""
-        if (budget := self.scheduler.cache.ledger.budget) != self._limit:
-            self.executor.set_limits(budget)
-            self._limit = budget
 
     def close(self) -> None:
         self.executor.execute(self.scheduler.shut_down())

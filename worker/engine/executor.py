@@ -40,6 +40,7 @@ class Executor:
         self.runner = new_runner(model, Store(disk, lambda: link.call_soon(lambda: None)), images)
         self.runner.reset_peak_memory()
         self._gauge, self._wire = device.PressureGauge(), load.wire_memory
+        self._limit = 0  # the budget that the device was last given
 
     def execute(self, plan: Plan) -> Result:
         return self.runner.execute(plan)
@@ -56,7 +57,9 @@ class Executor:
         return granted
 
     def set_limits(self, budget: int) -> None:
-        device.set_limits(budget, max(0, budget - self.spec.footprint.weight_bytes), self._wire)
+        if budget != self._limit:
+            device.set_limits(budget, max(0, budget - self.spec.footprint.weight_bytes), self._wire)
+            self._limit = budget
 
     def report(self, stats: Stats) -> Stats:
         """Add the executor's figures to the scheduler's, on their way to the pool."""

@@ -19,7 +19,7 @@ from ..plan.sampling import Logprobs, SampleRequest, SamplingParams
 from ..plan.spans import ImageSpan, cache_keys
 from ..plan.spec import NO_ADAPTER, AdapterSpec
 from ..text.output.reply import Reply
-from .speculation.prediction import PredictedText, Prediction
+from .speculation.prediction import Prediction
 
 PREFETCH_ID = -1  # of the request that only fills the prefix cache, for a turn that no client has sent yet
 _ids = count()
@@ -39,9 +39,10 @@ class Request:
     boundaries: list[int] = field(default_factory=list)  # prefixes that later prompts are likely to share
     top_logprobs: int | None = None
     speculate: bool = True
-    predicted: PredictedText | None = None
+    predicted: list[int] = field(default_factory=list)  # the reply that the client expects
     images: PromptImages = field(default_factory=PromptImages)
     traced: bool = False
+    sibling: bool = False  # see `Generation`
     adapter: AdapterSpec = NO_ADAPTER
     unnumbered: "array[int]" = field(default_factory=lambda: array("I"))  # more text to draft from
 
@@ -113,6 +114,7 @@ class Sequence:
         self.num_draft_computed = 0  # tokens in the cache of a drafter that has its own
         self.overflowed = False  # then its cache is spoilt, and must not be saved
         self.save_points: set[int] = set()  # lengths at which the cache manager will save it
+        self.snapshot_at = 0  # the length of its latest snapshot, or of the prefix that it started from
         self.waiters: dict[Sequence, int] = {}  # queued sequences, and how much of its prefix each waits for
         self.started_at: float | None = None
         self.first_token_at: float | None = None

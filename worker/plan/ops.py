@@ -129,12 +129,11 @@ class Delete(_Op):
 # Images. One is encoded at a time, and its features stay until they are evicted.
 
 
-class StartEncoding(_Op):
-    image: PreparedImage
-
-
 class Encode(_Op):
-    seconds: float  # how long to go on for. `Result.encoded` says whether that was enough
+    """Begin an image, or go on with it. `Result.encoded` says whether the time was enough."""
+
+    image: PreparedImage
+    seconds: float
 
 
 # Passes.
@@ -202,7 +201,7 @@ class TimeAttention(_Op):
 
 
 CacheOp = Restore | Save | Regroup | Free | Evict | Write | Read | Delete
-Op = CacheOp | StartEncoding | Encode | Draft | Forward | Sample | OverlappedForward | Commit | TimeAttention
+Op = CacheOp | Encode | Draft | Forward | Sample | OverlappedForward | Commit | TimeAttention
 Plan = list[Op]
 
 

@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-import msgspec
 import xxhash
 from msgspec import Struct
 
@@ -11,16 +10,16 @@ from ...protocol.errors import RequestError
 from ...protocol.generation import Sampling
 
 _COLDEST = 1e-4  # below this, dividing by the temperature could overflow
-_NEUTRAL = Sampling(1.0, 0, 1.0, 0.0, 1.0, 0.0, 0.0, seed=0)
-_DECLARABLE = (
-    "temperature",
-    "top_k",
-    "top_p",
-    "min_p",
-    "repetition_penalty",
-    "presence_penalty",
-    "frequency_penalty",
-)
+# The settings that a checkpoint may declare, and the values that change nothing.
+_NEUTRAL = {
+    "temperature": 1.0,
+    "top_k": 0,
+    "top_p": 1.0,
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
+    "presence_penalty": 0.0,
+    "frequency_penalty": 0.0,
+}
 
 
 class SamplingParams(Struct, frozen=True, gc=False):
@@ -74,10 +73,10 @@ class Logprobs(Struct, array_like=True):
 
 def model_defaults(folder: Path) -> Sampling:
     declared = read_json(folder / "generation_config.json")
-    values = {name: declared[name] for name in _DECLARABLE if declared.get(name) is not None}
+    values = _NEUTRAL | {name: declared[name] for name in _NEUTRAL if declared.get(name) is not None}
     if declared.get("do_sample") is False:
         values["temperature"] = 0.0
-    return msgspec.structs.replace(_NEUTRAL, **values)
+    return Sampling(**values, seed=0)
 
 
 def resolve(asked: Sampling, defaults: Sampling, vocabulary_size: int) -> SamplingParams:

@@ -5,7 +5,7 @@ from array import array
 from pathlib import Path
 
 from ...protocol.commands import Cancel, Command, Detokenize, Generate, Load, SetBudget, Tokenize
-from ...protocol.errors import RequestError
+from ...protocol.errors import RequestError, context_overflow
 from ...protocol.events import Accepted, ModelInfo, RequestEvent, Stats
 from ...protocol.generation import Generation
 from ...protocol.vision import image_error
@@ -15,7 +15,6 @@ from ..engine.executor import Executor
 from ..engine.read_ahead.prefetcher import NextTurnPrefetcher
 from ..engine.sequence import Request, Sequence
 from ..engine.speculation.line_numbers import UnnumberedLines
-from ..engine.speculation.prediction import PredictedText
 from ..model import loading
 from ..model.vision.encoder import ImageEncoder
 from ..plan.budget import SHORTEST_CONTEXT, budget_for, check_usable, context_for
@@ -117,9 +116,10 @@ class GenerationService:
             prepared.boundaries,
             generation.top_logprobs,
             generation.speculate is not False and bool(self.info.drafters),
-            PredictedText(frontend.encode_text(prediction, context)) if prediction else None,
+            frontend.encode_text(prediction, context) if prediction else [],
             PromptImages(prepared.spans, prepared.by_digest),
             traced=generation.traced,
+            sibling=generation.sibling,
             adapter=adapter,
         )
         if request.speculate:
@@ -128,13 +128,10 @@ class GenerationService:
 
     def _enqueue(self, request: Request, finished: list[Sequence], context: int, resumed: bool) -> None:
         if request.images.spans:
-            try:
-                self._measure_images(request.images)
-                context = context if resumed else self._context_beside_images(request, context)
-            except Exception as error:
-                self._fail(request.id, error)
-                return
-            request.max_length = min(request.max_length, context)
+            self._measure_images(request.images)
+        if not resumed:
+            context = self._context_now(request, context)
+        request.max_length = min(request.max_length, context)
         prompt = b"".join(map(request.token_bytes, request.prompt)) if request.traced else None
         self.events.append(Accepted(request.id, len(request.prompt), context, prompt))
         self.events += [sequence.finish_event(time.perf_counter()) for sequence in finished]
@@ -151,9 +148,14 @@ class GenerationService:
                 cost = cost._replace(workspace=max(cost.workspace, chunk))
             images.costs[span.digest] = cost
 
-    def _context_beside_images(self, request: Request, context: int) -> int:
-        """A sequence that is preempted at any length must be able to read its images again."""
-        nbytes, ceiling = request.images.nbytes(), self._usable.memory_ceiling
+    def _context_now(self, request: Request, context: int) -> int:
+        """The context that a request is accepted under. The ceiling may have fallen while it was prepared."""
+        if len(request.prompt) >= (context := min(context, self._context)):
+            raise context_overflow(len(request.prompt), context)
+        if not (nbytes := request.images.nbytes()):
+            return context
+        # A sequence that is preempted at any length must be able to read its images again.
+        ceiling = self._usable.memory_ceiling
         context = context_for(self._footprint, ceiling - nbytes, context)
         if len(request.prompt) >= context:
             needed = budget_for(self._footprint, len(request.prompt) + 1) + nbytes

@@ -4,7 +4,7 @@ import random
 import mlx.core as mx
 import pytest
 
-from mlxd.protocol.commands import DiskCache
+from mlxd.protocol.commands import DiskCache, SetBudget
 from mlxd.protocol.errors import Fault
 from mlxd.worker.plan.budget import budget_for, least_workspace
 from mlxd.worker.plan.spec import Pressure
@@ -63,6 +63,13 @@ def test_the_context_is_what_the_budget_holds(tiny_model):
         assert 600 <= context < 750
         assert worker.run(raw([1] * context, 1)).failed.fault == Fault.CONTEXT_OVERFLOW
         assert len(worker.run(raw([1] * (context - 5), None, endless())).tokens) == 5
+
+
+def test_a_prompt_that_the_ceiling_falls_under_before_it_is_accepted_is_refused(tiny_model):
+    with Worker(tiny_model("full")) as worker:
+        handle, lower = worker.service.handle, SetBudget(*[budget_for(worker.footprint, 200)] * 2)
+        worker.service.handle = lambda command: (handle(command), handle(lower))
+        assert worker.run(raw([1] * 600, 1)).failed.fault == Fault.CONTEXT_OVERFLOW
 
 
 def test_a_budget_below_the_weights_is_refused_with_the_figures(tiny_model):

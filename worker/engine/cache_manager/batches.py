@@ -107,7 +107,7 @@ class Batches:
         self._ledger.charge(-self._nbytes(batch.groups))
         self.all.remove(batch)
 
-    def resize(self, plan: Plan, leaving: Collection[Sequence]) -> None:
+    def resize(self, plan: Plan, leaving: Collection[Sequence], keep_spare: bool = True) -> None:
         """Drop these rows, and give the others room for their next step. The caller knows that they fit."""
         resizing = []
         for batch in self.all:
@@ -115,15 +115,11 @@ class Batches:
             nbytes = self._nbytes(tight_groups(staying, self._can_group))
             resizing.append((nbytes - self._nbytes(batch.groups), batch, staying))
         # One batch's spare slots must not take the memory that the next one needs to grow.
-        spare = self._ledger.room >= 2 * (sum(max(0, more) for more, _, _ in resizing) + self.least_workspace)
+        growth = sum(max(0, more) for more, _, _ in resizing)
+        spare = keep_spare and self._ledger.room >= 2 * (growth + self.least_workspace)
         for _, batch, staying in sorted(resizing, key=lambda each: each[0]):  # those that shrink go first
             if not (spare and self._regroup(plan, [batch], staying, spare=True)):
                 self._regroup(plan, [batch], staying, must=True)
-
-    def trim(self, plan: Plan) -> None:
-        """Give up all spare slots and capacity."""
-        for batch in self.all:
-            self._regroup(plan, [batch], batch.sequences, must=True)
 
     def merge(self, plan: Plan, batches: list[Batch], chunk_end: int) -> Batch | None:
         sequences = [sequence for batch in batches for sequence in batch.sequences]

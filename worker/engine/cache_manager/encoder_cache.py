@@ -11,11 +11,10 @@ Always true:
 from dataclasses import dataclass
 
 from ....protocol.errors import RequestError
-from ...plan.ops import TOWER_KEY, EntryKey, Evict, Plan, Result, StartEncoding, features_key
+from ...plan.ops import TOWER_KEY, Encode, EntryKey, Evict, Plan, Result, features_key
 from ...plan.spans import ImageSpan
 from ..sequence import Sequence
 from .batches import image_bytes
-from .index import Entry
 from .ledger import Ledger, Tier
 
 _NEAR = 512  # tokens; an image this near opens early, so that the text before it needs no pass of its own
@@ -31,18 +30,13 @@ class _OpenImage:
 class EncoderCache:
     def __init__(self, ledger: Ledger) -> None:
         self.reserved = 0
-        self.num_encoded = 0  # images that have been through the tower
         self._ledger = ledger
         self._open: _OpenImage | None = None
         self._tower_bytes = 0  # while the tower is loaded, and counted in `reserved`
-        self._cached: dict[EntryKey, Entry] = {}
 
     def can_prefill(self, sequence: Sequence) -> bool:
         """False while it waits for another sequence's image to close."""
         return self.next_stop(sequence) > sequence.num_computed or not self._open or self._is_open(sequence)
-
-    def needs_encoding(self, sequence: Sequence) -> bool:
-        return bool(self._open and self._is_open(sequence) and not self._open.encoded)
 
     def next_stop(self, sequence: Sequence) -> int:
         """How far the sequence's next chunk may go: to the first image that is not open for it."""
@@ -52,16 +46,18 @@ class EncoderCache:
     def _is_open(self, sequence: Sequence) -> bool:
         return self._open is not None and self._open.sequence is sequence
 
-    def open_next(self, plan: Plan, sequence: Sequence) -> None:
-        """Open the sequence's next image, if it is near and no other is open."""
+    def encode_next(self, plan: Plan, sequence: Sequence, seconds: float) -> bool:
+        """Open the sequence's next image if it is near, and run the tower. False if there is no need to."""
         spans, images = sequence.remaining_images, sequence.request.images
-        if self._open or not spans or spans[0].start - sequence.num_computed >= _NEAR:
-            return
-        digest = spans[0].digest
-        self._open = _OpenImage(sequence, spans[0], encoded=bool(self._take(features_key(digest))))
-        if not self._open.encoded:
-            self._tower_bytes = images.costs[digest].tower
-            plan.append(StartEncoding(images.by_digest[digest]))
+        if not self._open and spans and spans[0].start - sequence.num_computed < _NEAR:
+            self._open = _OpenImage(
+                sequence, spans[0], encoded=bool(self._take(features_key(spans[0].digest)))
+            )
+        if not self._open or self._open.sequence is not sequence or self._open.encoded:
+            return False
+        self._tower_bytes = images.costs[spans[0].digest].tower
+        plan.append(Encode(images.by_digest[spans[0].digest], seconds))
+        return True
 
     def record(self, result: Result) -> None:
         """Take in what an `Encode` of the open image gave."""
@@ -70,7 +66,6 @@ class EncoderCache:
             self._open.sequence.request.fail(RequestError(*result.encode_error))
         elif result.encoded:
             self._open.encoded = True
-            self.num_encoded += 1
 
     def reserve(self, plan: Plan, running: list[Sequence]) -> None:
         """Fit the reservation to these sequences, and close the open image if they are done with it."""
@@ -94,16 +89,14 @@ class EncoderCache:
 
     def _take(self, key: EntryKey) -> int:
         """Move a cached entry into the reservation. Returns its size, or 0 if it is not cached."""
-        entry = self._cached.pop(key, None)
-        if not (entry and entry.in_memory):
+        if not (entry := self._ledger.index.get(key)):
             return 0
         self._ledger.release([entry])
         return entry.nbytes
 
     def _keep(self, plan: Plan, key: EntryKey, nbytes: int) -> None:
         """Move something from the reservation to the cached entries, or free it if they have no room."""
-        self._cached = {kept: entry for kept, entry in self._cached.items() if entry.in_memory}
         if self._ledger.make_room(plan, nbytes):
-            self._cached[key] = self._ledger.add(plan, key, nbytes)
+            self._ledger.add(plan, key, nbytes)
         else:
             plan.append(Evict([key]))

@@ -23,10 +23,15 @@ class Entry:
     writing: bool = False
     loading: bool = False
     used_at: float = 0.0
-    pins: int = 0  # sequences that will want it soon
+    pins: int = 0  # holders that will want it soon
     # The snapshots taken before and after one reply, this one among them. The next turn resumes at one of
     # them, and then neither is worth writing to the disk.
     same_turn: tuple["Entry", ...] = ()
+
+    @property
+    def busy(self) -> bool:
+        """Whether a job of the disk has it."""
+        return self.writing or self.loading
 
 
 @dataclass

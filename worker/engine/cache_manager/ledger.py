@@ -3,7 +3,6 @@
 Always true:
 - Weights, live batches, cached entries and the next operation's workspace fit in `budget`. Nothing is set
   aside: cached entries fill what is free, and give way to whatever needs it.
-- `cached` is the sum over the entries in memory and those being loaded into it.
 - An entry is in the index as long as it is in memory, on disk, or on its way to either.
 - A block was used at least as recently as the blocks after it, so eviction shortens a prefix from its end.
 """
@@ -11,7 +10,7 @@ Always true:
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from enum import IntEnum
-from itertools import islice, takewhile
+from itertools import chain, islice, takewhile
 
 from ...plan.blocks import BLOCK
 from ...plan.footprint import Footprint
@@ -42,11 +41,11 @@ class Ledger:
         self.budget = budget  # what the worker keeps to now
         self.target = budget  # what it was last given. If that is lower, `approach_target` works towards it
         self.live = 0  # running sequences' batches, and the reservation for their images
-        self.cached = 0
-        self.pinned = 0  # the part of `cached` that is pinned or being loaded
+        self.pins: dict[object, list[Entry]] = {}  # by holder: a sequence, or a call that is making room
         self.weights = footprint.weight_bytes
         self._max_entries = _MAX_ARRAYS // max(1, footprint.arrays)
         self._resident: dict[Entry, None] = {}  # least recently used first
+        self._in_memory = self._loading = 0  # the bytes of those entries, and of the ones being read
         self._now = 0.0
         self._shrink_by: float | None = None
 
@@ -56,12 +55,19 @@ class Ledger:
         return self.target - self.weights - self.live
 
     @property
+    def cached(self) -> int:
+        return self._in_memory + self._loading
+
+    @property
     def used(self) -> int:
         return self.weights + self.live + self.cached
 
     @property
-    def entries(self) -> list[Entry]:
-        return list(self._resident)
+    def pinned(self) -> int:
+        """The part of `cached` that is pinned or being loaded."""
+        return self._loading + sum(
+            entry.nbytes for entry in set(chain(*self.pins.values())) if entry.in_memory
+        )
 
     def is_ample(self, nbytes: int) -> bool:
         """Whether so much may go to something that only saves time."""
@@ -145,32 +151,31 @@ class Ledger:
     def _clean(self, entries: Iterable[Entry]) -> Iterator[Entry]:
         return (entry for entry in entries if self._tier(entry) is Tier.CLEAN)
 
-    def pin(self, entries: Iterable[Entry], count: int = 1) -> None:
+    def pin(self, holder: object, entries: list[Entry]) -> None:
+        """Keep these entries in memory for the holder, in place of any that it had."""
+        self.unpin(holder)
+        self.pins[holder] = entries
         for entry in entries:
-            was_pinned, entry.pins = bool(entry.pins), entry.pins + count
-            if entry.in_memory:
-                self.pinned += (bool(entry.pins) - was_pinned) * entry.nbytes
+            entry.pins += 1
 
-    def unpin(self, entries: Iterable[Entry]) -> None:
-        self.pin(entries, -1)
+    def unpin(self, holder: object) -> list[Entry]:
+        for entry in (entries := self.pins.pop(holder, [])):
+            entry.pins -= 1
+        return entries
 
     @contextmanager
     def pinning(self, entries: list[Entry]) -> Iterator[None]:
-        self.pin(entries)
-        try:
-            yield
-        finally:
-            self.unpin(entries)
+        self.pin(holder := object(), entries)
+        yield
+        self.unpin(holder)
 
     def add(self, plan: Plan, key: EntryKey, nbytes: int) -> Entry:
-        """Count an entry that the plan makes. Only spans and snapshots are indexed and go to the disk."""
+        """Count an entry that the plan makes. Only spans and snapshots go to the disk."""
         self._limit_entries(plan, 1)
         if not (entry := self.index.get(key)):
-            entry = Entry(key, nbytes)
             if key.kind is EntryKind.SPAN:
                 self._supersede(plan, key)
-            if key.kind <= EntryKind.SNAPSHOT:
-                self.index.add(entry)
+            self.index.add(entry := Entry(key, nbytes))
         if key.kind <= EntryKind.SNAPSHOT:
             self.disk.defer(entry, self._now)
         self._enter(entry)
@@ -179,7 +184,7 @@ class Ledger:
     def _supersede(self, plan: Plan, span: EntryKey) -> None:
         """Remove the partial blocks that a new span extends."""
         for entry in self.index.covered_by(span):
-            if not (entry.pins or entry.loading or entry.writing):
+            if not (entry.pins or entry.busy):
                 # A partial block is written late, so until the block is whole the disk keeps the shorter one.
                 if entry.on_disk and span.num_tokens == BLOCK:
                     self.disk.delete(plan, entry)
@@ -192,8 +197,7 @@ class Ledger:
 
     def _enter(self, entry: Entry) -> None:
         entry.in_memory, entry.used_at, self._resident[entry] = True, self._now, None
-        self.cached += entry.nbytes
-        self.pinned += entry.nbytes if entry.pins else 0
+        self._in_memory += entry.nbytes
 
     def _evict(self, plan: Plan, entries: list[Entry]) -> None:
         if entries:
@@ -206,13 +210,11 @@ class Ledger:
         for entry in entries:
             del self._resident[entry]
             entry.in_memory = False
-            self.cached -= entry.nbytes
-            self.pinned -= entry.nbytes if entry.pins else 0
+            self._in_memory -= entry.nbytes
             self._drop_if_gone(entry)
 
     def _drop_if_gone(self, entry: Entry) -> None:
-        somewhere = entry.in_memory or entry.on_disk or entry.writing or entry.loading
-        if not somewhere and self.index.get(entry.key) is entry:
+        if not (entry.in_memory or entry.on_disk or entry.busy) and self.index.get(entry.key) is entry:
             self.index.remove(entry)
 
     def touch(self, plan: Plan, entries: list[Entry]) -> None:
@@ -225,12 +227,8 @@ class Ledger:
     def load(self, plan: Plan, entries: list[Entry]) -> None:
         """Bring entries from the disk into memory. The caller has made room."""
         self._limit_entries(plan, len(entries))
-        self._count_loading(sum(entry.nbytes for entry in entries))
+        self._loading += sum(entry.nbytes for entry in entries)
         self.disk.load(plan, entries)
-
-    def _count_loading(self, nbytes: int) -> None:
-        self.cached += nbytes
-        self.pinned += nbytes
 
     def record(self, report: DiskReport) -> None:
         keys = dict.fromkeys(report.present, True) | dict.fromkeys(report.absent, False)
@@ -238,7 +236,7 @@ class Ledger:
         self.disk.end_job(report.was_read, on_disk)
         for entry, present in on_disk.items():
             if report.was_read:
-                self._count_loading(-entry.nbytes)
+                self._loading -= entry.nbytes
                 if present:
                     self._enter(entry)
             self._drop_if_gone(entry)

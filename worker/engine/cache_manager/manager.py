@@ -16,7 +16,7 @@ from ..sequence import Request, Sequence
 from .batches import Batch, Batches, image_bytes
 from .encoder_cache import EncoderCache
 from .groups import needed_capacity, roomy_capacity
-from .index import Entry, Match
+from .index import Match
 from .ledger import Ledger, Tier
 from .prefixes import WORTH_SHARING, Prefixes
 from .workspace import Workspace
@@ -46,7 +46,6 @@ class CacheManager:
         self._prefixes = (
             Prefixes(spec.footprint, spec.context, ledger, batches) if self.caches_prefixes else None
         )
-        self._loaded: dict[Sequence, list[Entry]] = {}  # from the disk, and pinned until the sequence starts
 
     # Questions, which change nothing.
 
@@ -99,7 +98,7 @@ class CacheManager:
         if sequence.request.is_prefetch:
             return self._allocate_prefetch(plan, sequence, match)
         if ledger.room < self._bytes_to_start(sequence, match):
-            self._batches.trim(plan)
+            self._batches.resize(plan, (), keep_spare=False)
         if ledger.room < (nbytes := self._bytes_to_start(sequence, match)):
             return Allocation.NO_ROOM
         with ledger.pinning(match.entries):
@@ -112,9 +111,9 @@ class CacheManager:
             return Allocation.AWAITS_WRITES
         if self.batches:
             return Allocation.NO_ROOM
-        if self._loaded:  # what was loaded for later sequences must not cost this one its prefix
-            for other in list(self._loaded):
-                self.unpin_loaded(other)
+        if ledger.pins:  # what was loaded for later sequences must not cost this one its prefix
+            for holder in list(ledger.pins):
+                ledger.unpin(holder)
             return self.allocate(plan, sequence, match)
         ledger.make_room(plan, nbytes, Tier.PINNED)  # nothing else will free memory, so it goes without a hit
         self._start(plan, sequence, Match(), needed_capacity([sequence]))
@@ -135,15 +134,13 @@ class CacheManager:
 
     def _load(self, plan: Plan, sequence: Sequence, match: Match) -> bool:
         """Have the disk bring the match into memory. False if there is no room for it."""
-        absent = [entry for entry in match.entries if not (entry.in_memory or entry.loading or entry.writing)]
+        absent = [entry for entry in match.entries if not (entry.in_memory or entry.busy)]
         nbytes = sum(entry.nbytes for entry in absent) + self._batches.least_workspace
         if nbytes > self.ledger.room or not self.ledger.make_room(plan, nbytes):
             return False
         if absent:
             self.ledger.load(plan, absent)
-        self.unpin_loaded(sequence)
-        self._loaded[sequence] = match.entries
-        self.ledger.pin(match.entries)
+        self.ledger.pin(sequence, match.entries)  # until it starts
         return True
 
     def _restore(self, plan: Plan, sequence: Sequence, match: Match, nbytes: int) -> bool:
@@ -189,14 +186,13 @@ class CacheManager:
 
     def _start(self, plan: Plan, sequence: Sequence, match: Match, capacity: int, move: bool = False) -> None:
         self._batches.restore(plan, sequence, match, capacity, move)
-        self.unpin_loaded(sequence)
         if self._prefixes:
             self._prefixes.start(plan, sequence, match)
         self.images.reserve(plan, self.sequences)
 
     def unpin_loaded(self, sequence: Sequence) -> None:
-        """Unpin what the disk read for a waiting sequence, which has started or no longer needs it."""
-        self.ledger.unpin(self._loaded.pop(sequence, []))
+        """Unpin what the disk read for a waiting sequence, which no longer needs it."""
+        self.ledger.unpin(sequence)
 
     def save_at(self, sequence: Sequence, length: int) -> None:
         """Have a running sequence's prefix cached when its prefill reaches this length."""

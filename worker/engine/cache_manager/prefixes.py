@@ -3,9 +3,9 @@
 Whole blocks are written at once. Snapshots are large and partial blocks soon grow, and in a conversation the
 next turn replaces both. So they are written only when the conversation stops, when memory needs their room,
 when the worker exits, or when enough tokens have passed to pay for one.
-"""
 
-from typing import NamedTuple
+A running sequence pins its latest snapshot for the next turn, as that state cannot be made again.
+"""
 
 from ...plan.blocks import BLOCK
 from ...plan.footprint import ENTRY_OVERHEAD, Footprint
@@ -27,17 +27,9 @@ _MOST_UNWRITTEN = 8192  # tokens past the last snapshot on disk, which is the mo
 _Missing = list[tuple[int, EntryKey]]  # spans that the cache lacks, each with its first token's position
 
 
-class _ResumePoint(NamedTuple):
-    """A running sequence's latest snapshot. It is pinned for the next turn, as it cannot be made again."""
-
-    snapshot: Entry | None
-    length: int
-
-
 class Prefixes:
     def __init__(self, footprint: Footprint, context: int, ledger: Ledger, batches: Batches) -> None:
         self._footprint, self._ledger, self._batches = footprint, ledger, batches
-        self._resume_points: dict[Sequence, _ResumePoint] = {}
         snapshot, token = footprint.snapshot_bytes(context), footprint.token_bytes
         interval = _SNAPSHOT_SHARE * snapshot // max(1, token)
         self._interval = min(max(interval, _SHORTEST_INTERVAL), _LONGEST_INTERVAL)
@@ -67,11 +59,11 @@ class Prefixes:
         Blocks leave `workspace` free, or the next chunk would evict them before they are written.
         """
         sequence = batch.sequences[row]
-        length, latest = sequence.num_computed, self._resume_points[sequence].length
+        length = sequence.num_computed
         wanted = any(start < at <= length for at in sequence.save_points)
         if not self._footprint.needs_snapshots:
             wanted = wanted or (sequence.num_uncomputed <= 1 and sequence.remaining > _ABOUT_TO_END)
-        elif wanted := wanted or length >= self._next_after(latest, self._interval):
+        elif wanted := wanted or length >= self._next_after(sequence.snapshot_at, self._interval):
             self._take_snapshot(plan, batch, row)
         if wanted or length // BLOCK > start // BLOCK:
             end = length if wanted else length // BLOCK * BLOCK
@@ -80,21 +72,21 @@ class Prefixes:
                 fitting = self._make_room(plan, missing, workspace)
             self._save(plan, Save(batch.id, row, fitting, None, move=False), length)
             if wanted:
-                self._settle(plan, sequence, end, self._resume_points[sequence].snapshot)
+                self._settle(plan, sequence, end, self._ledger.pins[sequence])
 
     def _take_snapshot(self, plan: Plan, batch: Batch, row: int) -> None:
         sequence, ledger = batch.sequences[row], self._ledger
-        length, earlier = sequence.num_computed, self._unpin(sequence)
+        length, earlier = sequence.num_computed, ledger.unpin(sequence)
         key = sequence.blocks.snapshot(length)
         if _lacks(ledger.index.get(key)):
             # Dirty blocks can be copied again later, but the next chunk overwrites this state.
             if not ledger.make_room(plan, self._footprint.snapshot_bytes(length), Tier.DIRTY):
-                self._pin(sequence, *earlier)
+                ledger.pin(sequence, earlier)
                 return
             self._save(plan, Save(batch.id, row, [], key, move=False), length)
         self._pin(sequence, ledger.index.get(key), length)
-        if earlier.snapshot:
-            ledger.disk.skip(earlier.snapshot.same_turn)  # the conversation has gone past that turn
+        for snapshot in earlier:
+            ledger.disk.skip(snapshot.same_turn)  # the conversation has gone past that turn
 
     def save_leaving(self, plan: Plan, batch: Batch, row: int, last: bool) -> None:
         """Save a sequence that ends or is preempted. The `last` of a batch may move its buffers instead."""
@@ -102,13 +94,13 @@ class Prefixes:
         # A failed sequence's overlapped pass may have gone past its tokens.
         if 0 < sequence.num_computed <= len(sequence.tokens) and not sequence.overflowed:
             self._save_whole(plan, batch, row, may_move=last)
-        self._unpin(sequence)
+        self._ledger.unpin(sequence)
 
     def _save_whole(self, plan: Plan, batch: Batch, row: int, may_move: bool) -> None:
         sequence, ledger, footprint = batch.sequences[row], self._ledger, self._footprint
-        length, (before, before_length) = sequence.num_computed, self._resume_points[sequence]
+        length, before = sequence.num_computed, ledger.pins[sequence]
         path, missing = self._find_spans(sequence, length, leaving=True)
-        worth = footprint.needs_snapshots and length - before_length >= WORTH_SHARING
+        worth = footprint.needs_snapshots and length - sequence.snapshot_at >= WORTH_SHARING
         key = sequence.blocks.snapshot(length) if worth else None
         snapshot = key if key and _lacks(ledger.index.get(key)) else None
         extra, spare = footprint.snapshot_bytes(length) if snapshot else 0, 0
@@ -123,10 +115,10 @@ class Prefixes:
             if fitting != missing or not ledger.make_room(plan, self._nbytes(missing) + spare + extra):
                 snapshot = None
         self._save(plan, Save(batch.id, row, fitting, snapshot, move), length)
-        after = ledger.index.get(key) if key else None
-        for entry in (same_turn := tuple(filter(None, (before, after)))):
-            entry.same_turn = same_turn
-        ledger.touch(plan, [before] if before else [])
+        after = [entry] if key and (entry := ledger.index.get(key)) else []
+        for each in before + after:
+            each.same_turn = (*before, *after)
+        ledger.touch(plan, before)
         self._settle(plan, sequence, length, after)
 
     def _find_spans(self, sequence: Sequence, length: int, leaving: bool) -> tuple[list[Entry], _Missing]:
@@ -158,31 +150,26 @@ class Prefixes:
         entries = [ledger.add(plan, key, footprint.span_bytes(key.num_tokens)) for _, key in save.spans]
         ledger.disk.write(plan, [entry for entry in entries if entry.key.num_tokens == BLOCK])
 
-    def _settle(self, plan: Plan, sequence: Sequence, length: int, snapshot: Entry | None) -> None:
-        """Mark a sequence's prefix as just used, and write its snapshot if that is due."""
+    def _settle(self, plan: Plan, sequence: Sequence, length: int, latest: list[Entry]) -> None:
+        """Mark a sequence's prefix as just used, and write its `latest` snapshot if that is due."""
         ledger = self._ledger
         path, _ = self._find_spans(sequence, length, leaving=False)
-        if snapshot:
+        if latest:
             snapshots = ledger.index.snapshots(sequence.blocks, length)
             written = next((at for at, entry in snapshots if entry.on_disk or entry.writing), 0)
             if length >= self._next_after(written, self._write_interval):
-                ledger.disk.write(plan, [*path, snapshot])
-        ledger.touch(plan, [*([snapshot] if snapshot else []), *reversed(path)])
+                ledger.disk.write(plan, path + latest)
+        ledger.touch(plan, [*latest, *reversed(path)])
 
     def _next_after(self, last: int, interval: int) -> int:
         """An opaque snapshot holds all before it, so at fixed intervals their sum would be quadratic."""
         return last + max(interval, last // 2 if self._footprint.opaque else 0)
 
     def _pin(self, sequence: Sequence, snapshot: Entry | None, length: int) -> None:
-        self._resume_points[sequence] = _ResumePoint(snapshot, length)
-        self._ledger.pin([snapshot] if snapshot else [])
-
-    def _unpin(self, sequence: Sequence) -> _ResumePoint:
-        point = self._resume_points.pop(sequence)
-        self._ledger.unpin([point.snapshot] if point.snapshot else [])
-        return point
+        sequence.snapshot_at = length
+        self._ledger.pin(sequence, [snapshot] if snapshot else [])
 
 
 def _lacks(entry: Entry | None) -> bool:
     """Whether a row may be saved under this entry's key: it is not in memory, and no disk job has it."""
-    return entry is None or not (entry.in_memory or entry.loading or entry.writing)
+    return entry is None or not (entry.in_memory or entry.busy)

@@ -3,6 +3,8 @@
 Workspace is not counted in the ledger. It is the memory left free, and one pass uses it at a time.
 """
 
+from collections.abc import Iterable
+
 from ...plan.budget import least_workspace
 from ...plan.footprint import Footprint, capacity_for
 from ...plan.ops import Plan
@@ -26,10 +28,16 @@ class Workspace:
         least = least_workspace(self._footprint, 1, capacity_for(length))
         return max(least, self.chunk_bytes(1, min(length, width), length))
 
-    def chunk_fits(self, rows: int, width: int, end: int) -> bool:
-        """Pinned prefixes are evicted for a chunk only where no batch could go on otherwise."""
-        room, nbytes = self._ledger.room, self.chunk_bytes(rows, width, end)
-        return nbytes <= room - self._ledger.pinned or nbytes <= min(room, self._batches.least_workspace)
+    def reserve_chunk(self, plan: Plan, rows: int, widths: Iterable[int], context: int) -> int:
+        """Make room for the first of these widths that fits, and return it.
+
+        Pinned prefixes are evicted for a chunk only where no batch could go on otherwise.
+        """
+        ledger = self._ledger
+        room = max(ledger.room - ledger.pinned, min(ledger.room, self._batches.least_workspace))
+        width = next((each for each in widths if self.chunk_bytes(rows, each, context + each) <= room), 1)
+        ledger.make_room(plan, self.chunk_bytes(rows, width, context + width), Tier.PINNED)
+        return width
 
     def shared_chunk_fits(self, rows: int, width: int, end: int) -> bool:
         """Half of the room is left for the padded rows that sharing a pass needs."""
@@ -41,9 +49,6 @@ class Workspace:
         while wanted > 1 and self._step_bytes(batch, wanted) > available:
             wanted = wanted * 2 // 3
         return wanted
-
-    def reserve_chunk(self, plan: Plan, rows: int, width: int, end: int) -> None:
-        self._ledger.make_room(plan, self.chunk_bytes(rows, width, end), Tier.PINNED)
 
     def reserve_step(self, plan: Plan, batch: Batch, width: int) -> None:
         self._ledger.make_room(plan, self._step_bytes(batch, width), Tier.PINNED)

@@ -58,8 +58,8 @@ class DiskTier:
         self._known.pop(key.name, None)
         _delete(self._path(key))
 
-    def keep(self, key: EntryKey, stored: Stored | None, trimmed: list[EntryKey]) -> bool:
-        """Write the entry, or touch its file. Returns if it is on disk. Deleted entries join `trimmed`."""
+    def keep(self, key: EntryKey, stored: Stored | None, present: dict[EntryKey, bool]) -> bool:
+        """Write the entry, or touch its file. Returns if it is on disk. Those it deletes go in `present`."""
         with suppress(OSError):
             now = time.time_ns()  # the kernel's own clock is too coarse to keep an order
             os.utime(self._path(key), ns=(now, now))
@@ -69,7 +69,7 @@ class DiskTier:
         nbytes = entry_file.entry_bytes(stored)
         try:
             self._make_folder()
-            if not self._make_room(nbytes, trimmed):
+            if not self._make_room(nbytes, present):
                 return False
             entry_file.write(self._path(key), self._identity, key, stored)
         except OSError as error:
@@ -102,7 +102,7 @@ class DiskTier:
         self._high_water = max(self._high_water, self._bytes) if spare <= 0 else 0
         return min(self._max_bytes, max(self._high_water, self._bytes + spare))
 
-    def _make_room(self, nbytes: int, trimmed: list[EntryKey]) -> bool:
+    def _make_room(self, nbytes: int, present: dict[EntryKey, bool]) -> bool:
         fits = self._bytes + nbytes <= self._update_limit() and self._files < _MAX_FILES
         if fits and time.monotonic() < self._recount_at:
             return True
@@ -118,7 +118,7 @@ class DiskTier:
             _delete(path)
             self._bytes, self._files = self._bytes - size, self._files - 1
             if path.parent == self._folder and (key := self._known.pop(path.stem, None)):
-                trimmed.append(key)
+                present[key] = False
         return self._bytes + nbytes <= limit
 
     def _recount(self) -> list[tuple[int, int, Path]]:

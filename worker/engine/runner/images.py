@@ -18,20 +18,17 @@ class ImageRunner:
         """`share` gives a chunk's features to the other ranks of a split."""
         self.encoder, self._share = encoder, share
         self.encodings: dict[bytes, Encoding] = {}  # by digest, finished or not
-        self._newest = b""
 
-    def start(self, image: PreparedImage) -> None:
-        self._newest = image.digest
-        self.encodings[image.digest] = self.encoder.start(image)
-
-    def encode(self, seconds: float) -> bool:
-        return self.encodings[self._newest].advance(seconds)
+    def encode(self, image: PreparedImage, seconds: float) -> bool:
+        if image.digest not in self.encodings:
+            self.encodings[image.digest] = self.encoder.start(image)
+        return self.encodings[image.digest].advance(seconds)
 
     def evict(self, key: EntryKey) -> None:
         if key == TOWER_KEY:
             self.encoder.unload()
         else:
-            del self.encodings[key.parent]
+            self.encodings.pop(key.parent, None)  # one that failed may not have begun
 
     def prefill(self, network: Network, segment: Segment, stack: Stack) -> mx.array:
         """`Network.prefill`, for a chunk that holds image tokens."""

@@ -91,11 +91,9 @@ class Runner:
                 self._logits, self._tentative = _NOTHING, False
             case ops.TimeAttention(free_bytes):
                 self.timings.time_next(free_bytes)
-            case ops.StartEncoding(image):
-                self.images.start(image)
-            case ops.Encode(seconds):
+            case ops.Encode(image, seconds):
                 try:
-                    result.encoded = self.images.encode(seconds)
+                    result.encoded = self.images.encode(image, seconds)
                 except RequestError as error:  # such as a tower whose files have changed
                     result.encoded, result.encode_error = False, (error.message, error.fault)
 

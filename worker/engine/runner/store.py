@@ -14,7 +14,9 @@ from . import entry_file
 from .disk import DiskTier
 
 _WRITER_SECONDS = 2  # the longest wait for one entry, so that a stalled disk does not stop the replies
-_Finish = Callable[[], DiskReport]  # the part of a job that must run on the engine's thread
+_Job = tuple[
+    DiskReport, dict[EntryKey, entry_file.Unpacked]
+]  # one that has ended, and the files that it read
 
 
 class Store:
@@ -25,39 +27,34 @@ class Store:
         self._writing: tuple[EntryKey, threading.Event] | None = None
         self._writer = ThreadPoolExecutor(1, "cache-writer")
         self._reader = ThreadPoolExecutor(1, "cache-reader")
-        self._finished: queue.SimpleQueue[Future[_Finish]] = queue.SimpleQueue()
+        self._finished: queue.SimpleQueue[Future[_Job]] = queue.SimpleQueue()
 
     def write(self, keys: list[EntryKey]) -> None:
-        def work(disk: DiskTier) -> _Finish:
-            # An entry is looked up just before it is written, so the job keeps no evicted entry in memory.
-            present: dict[EntryKey, bool] = {}
-            for key in keys:
-                trimmed: list[EntryKey] = []
-                self._writing = key, (done := threading.Event())
-                try:
-                    kept = disk.keep(key, self.entries.get(key), trimmed)
-                finally:
-                    done.set()
-                present |= dict.fromkeys(trimmed, False) | {key: kept}
-            return lambda: _report(False, present)
-
-        self._start(self._writer, work)
+        self._writer.submit(self._write, keys).add_done_callback(self._finish)
 
     def read(self, keys: list[EntryKey]) -> None:
-        def work(disk: DiskTier) -> _Finish:
-            files = {key: disk.read(key) for key in keys}
-            return lambda: arrive(files)
-
-        def arrive(files: dict[EntryKey, entry_file.Unpacked | None]) -> DiskReport:
-            self.reads -= 1
-            present = {key: unpacked is not None for key, unpacked in files.items()}
-            for key in keys:
-                if unpacked := files.pop(key):
-                    self.entries[key] = entry_file.assemble(unpacked)
-            return _report(True, present)
-
         self.reads += 1
-        self._start(self._reader, work)
+        self._reader.submit(self._read, keys).add_done_callback(self._finish)
+
+    def _write(self, keys: list[EntryKey]) -> _Job:
+        assert self._disk
+        present: dict[EntryKey, bool] = {}
+        for key in keys:
+            # An entry is looked up just before it is written, so the job keeps no evicted entry in memory.
+            self._writing = key, (done := threading.Event())
+            present[key] = self._disk.keep(key, self.entries.get(key), present)
+            done.set()
+        absent = [key for key in present if not present[key]]
+        return DiskReport(False, [key for key in present if present[key]], absent), {}
+
+    def _read(self, keys: list[EntryKey]) -> _Job:
+        assert self._disk
+        files = {key: file for key in keys if (file := self._disk.read(key)) is not None}
+        return DiskReport(True, list(files), [key for key in keys if key not in files]), files
+
+    def _finish(self, job: Future[_Job]) -> None:
+        self._finished.put(job)
+        self._wake()
 
     def drop(self, keys: list[EntryKey]) -> None:
         """Free those of these entries that are in memory."""
@@ -71,21 +68,14 @@ class Store:
         assert self._disk
         self._writer.submit(self._disk.delete, key)
 
-    def _start(self, threads: ThreadPoolExecutor, work: Callable[[DiskTier], _Finish]) -> None:
-        def done(future: Future[_Finish]) -> None:
-            self._finished.put(future)
-            self._wake()
-
-        assert self._disk
-        threads.submit(work, self._disk).add_done_callback(done)
-
     def take_reports(self) -> list[DiskReport]:
-        return [self._finished.get().result()() for _ in range(self._finished.qsize())]
+        """What was read becomes an entry here, as its arrays must be evaluated on the engine's thread."""
+        jobs = [self._finished.get().result() for _ in range(self._finished.qsize())]
+        for report, files in jobs:
+            self.reads -= report.was_read
+            self.entries |= {key: entry_file.assemble(files.pop(key)) for key in list(files)}
+        return [report for report, _ in jobs]
 
     def close(self) -> None:
         self._reader.shutdown(cancel_futures=True)
         self._writer.shutdown()
-
-
-def _report(was_read: bool, present: dict[EntryKey, bool]) -> DiskReport:
-    return DiskReport(was_read, *([key for key in present if present[key] is each] for each in (True, False)))

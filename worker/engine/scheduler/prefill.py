@@ -29,7 +29,7 @@ class PrefillPlanner:
         self, plan: Plan, batch: Batch, prefilling: list[Batch], seconds: float, beside_streams: bool
     ) -> ScheduledPass:
         """The next chunk of this batch, which others that are prefilling may join."""
-        shape, spec, workspace = self._shape(batch), self._spec, self._cache.workspace
+        shape, spec = self._shape(batch), self._spec
         unstarted = all(each.num_computed <= each.usage.cached_tokens for each in batch.sequences)
         width = self._sizer.width(shape, seconds, beside_streams, unstarted)
         texts = [each for each in prefilling if not each.sequences[0].remaining_images]
@@ -37,11 +37,9 @@ class PrefillPlanner:
             parts, merged = self._best_merge(batch, texts, seconds)
             if len(parts) > 1 and (joined := self._cache.regroup(plan, parts, merged.context + merged.width)):
                 batch, width = joined, self._shape(joined).width
-        rows, context = len(batch.sequences), batch.context
-        width = min(width, batch.capacity - context)
+        width = min(width, batch.capacity - batch.context)
         widths = (width, *(each for each in reversed(WIDTHS) if each < width))
-        width = next((each for each in widths if workspace.chunk_fits(rows, each, context + each)), 1)
-        workspace.reserve_chunk(plan, rows, width, context + width)
+        width = self._cache.workspace.reserve_chunk(plan, len(batch.sequences), widths, batch.context)
         counts = [_keep_image_whole(each, min(width, self._to_next_stop(each))) for each in batch.sequences]
         return self._forward(plan, batch, counts)
 

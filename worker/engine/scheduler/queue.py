@@ -1,8 +1,8 @@
 """Holds every request, and alone moves sequences between waiting and running.
 
 Always true:
-- The request with the fewest running sequences starts first, and of those the oldest. Nothing overtakes one
-  that waits for memory, or a large one would wait for ever.
+- The request with the fewest running sequences starts first, and of those the oldest, with siblings last.
+  Nothing overtakes one that waits for memory, or a large one would wait for ever.
 - A preempted sequence waits again and resumes from its tokens, so its reply is the same.
 - A prefetch has the lowest priority: it runs only alone, and is dropped where another request would wait.
 """
@@ -18,8 +18,8 @@ from ..sequence import PREFETCH_ID, Request, Sequence
 from .passes import catch_up_drafter
 
 
-def _priority(request: Request) -> tuple[int, int]:
-    return len(request.running), request.arrival
+def _priority(request: Request) -> tuple[int, bool, int]:
+    return len(request.running), request.sibling, request.arrival
 
 
 class RequestQueue:

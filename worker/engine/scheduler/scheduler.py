@@ -9,7 +9,7 @@ Always true:
 
 from ....protocol.commands import Load
 from ....protocol.events import Progress, RequestEvent
-from ...plan.ops import Encode, EntryKey, Plan, Result
+from ...plan.ops import EntryKey, Plan, Result
 from ...plan.spec import ModelSpec, Pressure
 from ...runtime.link import failure
 from ..cache_manager import Batch, CacheManager
@@ -131,9 +131,7 @@ class Scheduler:
             if not (chunk := self._prefill.prefetch_chunk(plan, batch)):
                 self.cancel(PREFETCH_ID)
             return chunk
-        images.open_next(plan, sequence)
-        if images.needs_encoding(sequence):
-            plan.append(Encode(seconds))
+        if images.encode_next(plan, sequence, seconds):
             return None
         return self._prefill.chunk(plan, batch, prefilling, seconds, beside_streams)
 

@@ -46,11 +46,12 @@ class TimeSharing:
         self.prefill_seconds = 0.0
         if (self._round and self._decode_until) or now + self._step_seconds < self._decode_until:
             return
-        prompts, streams = (sum(len(batch.sequences) for batch in each) for each in (prefilling, decoding))
+        prompts = max(1, sum(not each.request.sibling for batch in prefilling for each in batch.sequences))
         left = _SLICE_BESIDE_STREAMS * min(prompts, _MOST_PROMPTS) - self._paused
         if left >= _SLICE_BESIDE_STREAMS / 2:  # a shorter chunk would be mostly fixed cost
             self.prefill_seconds = min(left, _SLICE_ALONE)
         else:
+            streams = sum(len(batch.sequences) for batch in decoding)
             share = min(_STREAM_SHARE * streams / prompts, _MOST_STREAM_SHARE)
             self._round = decoding[:]
             self._decode_until, self._paused = now + share * self._paused, 0.0

@@ -116,7 +116,7 @@ def run_at_random(seed, lacks=()):
         assert client.ended and (not client.failed or client.new_reply is FaultyReply)
         assert all(tokens == client.right_tokens(choice) for choice, tokens in enumerate(client.tokens))
     assert (ledger.live, ledger.pinned, ledger.used) == (0, 0, mac.runner.used)
-    assert not scheduler.queue.requests and not any(entry.pins for entry in ledger.entries)
+    assert not scheduler.queue.requests and not ledger.pins
 
 
 @pytest.mark.parametrize("seed", range(24))

@@ -145,11 +145,11 @@ def test_a_warning_takes_nothing_in_use_in_place_of_what_is_not_written_yet():
     ledger = mac.scheduler.cache.ledger
     mac.ask(mac.text(600), 50)
     mac.step()
-    earlier = ledger.entries
+    earlier = list(ledger._resident)
     mac.runner.now += 60
     mac.ask(mac.text(5000), 50)
     mac.step()
-    in_use = [entry for entry in ledger.entries if entry.used_at == ledger.entries[-1].used_at]
+    in_use = [entry for entry in ledger._resident if entry.used_at == list(ledger._resident)[-1].used_at]
     mac.pressure = Pressure.WARNING
     for _ in range(20):
         mac.runner.now += 1

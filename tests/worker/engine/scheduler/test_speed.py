@@ -109,6 +109,16 @@ def test_a_stream_that_waited_for_a_chunk_does_not_also_wait_for_a_pass_run_ahea
     assert len(mac.runner.passes) == passes + 1
 
 
+def test_the_many_prompts_of_one_request_hold_up_others_no_more_than_one_prompt_would():
+    mac = Mac(CODER, max_batch=8).warm_up()
+    stream = scenarios.start_stream(mac, 15)
+    many = [mac.submit(mac.text(1000), 1, sibling=index > 0) for index in range(40)]
+    mac.step()
+    assert mac.ask(mac.text(20), 1).seconds < 1.5
+    mac.run_until(lambda: all(client.ended for client in many))
+    assert stream.longest_gap < 1
+
+
 def test_the_last_chunk_gives_the_first_token():
     mac = Mac(CODER).warm_up()
     before = len(mac.runner.passes)

@@ -7,7 +7,7 @@ import pytest
 from mlxd.protocol.generation import Chat, Message
 from mlxd.worker.engine.scheduler.drafters import NgramDrafter
 from mlxd.worker.engine.speculation.line_numbers import UnnumberedLines
-from mlxd.worker.engine.speculation.prediction import PredictedText, Prediction
+from mlxd.worker.engine.speculation.prediction import Prediction
 
 
 class Followed:
@@ -76,7 +76,8 @@ def test_what_is_learnt_by_token_passes_only_to_one_who_has_the_whole_text():
         reply = [token for other in range(200, 210) for token in (other, secret, other + 100)]
         known = [token for other in range(200, 210) for token in (other, 5, other + 100)] * knows
         later = Followed([*prompt, *known, *probe], [], drafter := Followed(prompt, reply).drafter)
-        return drafter.draft(later, 1).gains[0]
+        later.guess(1)
+        return drafter._lookups[later]._guesses[0].rate
 
     assert chance_after(5, knows=False) == pytest.approx(chance_after(8, knows=False), abs=1e-4)
     assert chance_after(5, knows=True) < 0.9 * chance_after(8, knows=True)
@@ -89,7 +90,7 @@ def test_what_is_learnt_by_token_passes_only_to_one_who_has_the_whole_text():
 )
 def test_a_prediction_finds_its_place_again(edit):
     expected = list(range(100))
-    prediction, reply = Prediction(PredictedText(expected)), edit(expected)[:-5]
+    prediction, reply = Prediction(expected), edit(expected)[:-5]
     for token in reply:
         prediction.observe(token)
     assert prediction.guess(9) == expected[-5:]

@@ -4,6 +4,7 @@ import gc
 import os
 import random
 import shutil
+from unittest.mock import Mock
 
 import mlx.core as mx
 import pytest
@@ -42,7 +43,7 @@ def slice_by_slice(worker):
     """Every step of the tower is as short as it can be."""
     images = worker.engine.executor.runner.images
     encode = images.encode
-    images.encode = lambda seconds: encode(0)
+    images.encode = lambda image, seconds: encode(image, 0)
 
 
 @pytest.mark.parametrize("kind", ["qwen3.5", "qwen3-vl", "gemma3"])
@@ -86,18 +87,20 @@ def test_a_picture_is_encoded_once_and_never_taken_for_another(vision_model, tmp
     with Worker(folder, disk_cache=disk) as worker:
         worker.run(chat(question("Hello")))
         assert worker.engine.executor.runner.images.encoder._tower is None
+        encoder = worker.engine.executor.runner.images.encoder
+        encoder.start = Mock(wraps=encoder.start)
         first = worker.run(chat(opening))
         through_the_picture = worker.service._frontend.prepare(chat(opening), 999).spans[0].end
         assert worker.run(chat(question("And its colour?", 0))).usage.cached_tokens >= through_the_picture
         worker.run(chat(question("Words come first: ", 0, at=18)))
-        assert worker.scheduler.cache.images.num_encoded == 1
+        assert encoder.start.call_count == 1
 
         other = worker.run(chat(question("What is this?", 1)))
         assert other.usage.cached_tokens < 10 and not same(other, first)
         expected = worker.run(later)
     with Worker(folder, disk_cache=disk) as restarted:
         assert same(restarted.run(later), expected)
-        assert not restarted.scheduler.cache.images.num_encoded
+        assert not restarted.engine.executor.runner.images.encodings
 
 
 def test_a_tower_whose_files_change_before_it_runs_fails_only_that_request(vision_model, tmp_path):
@@ -119,12 +122,12 @@ def test_streams_flow_while_a_picture_is_encoded(vision_model):
         worker.scheduler._time.charge_prefill = lambda seconds: charge(0.6)  # as if each slice were slow
         stream = worker.submit(raw([1, 2, 3], 30_000, Sampling(logit_bias=NO_MARKERS)))
         worker.step(3)
-        worker.submit(chat(question("What?", 0)))
+        seeing = worker.submit(chat(question("What?", 0)))
         encode, at_each_slice = worker.engine.executor.runner.images.encode, []
-        worker.engine.executor.runner.images.encode = lambda seconds: (
-            at_each_slice.append(len(stream.tokens)) or encode(0)
+        worker.engine.executor.runner.images.encode = lambda image, seconds: (
+            at_each_slice.append(len(stream.tokens)) or encode(image, 0)
         )
-        while not worker.scheduler.cache.images.num_encoded:
+        while not seeing.tokens:
             worker.step()
     assert len(set(at_each_slice)) == len(at_each_slice) > 10
 
