@@ -123,7 +123,10 @@ class Runner:
 
     def _with_drafts(self, segments: list[Segment]) -> mx.array:
         """The pass's inputs. A network's drafts join them on the device, so nothing waits for them."""
-        known = [each.drafts if isinstance(each.drafts, list) else [0] * each.drafts for each in segments]
+        known = [
+            each.drafts if isinstance(each.drafts, list) else each.tokens[-1:] * each.drafts
+            for each in segments
+        ]
         inputs = padded([[*segment.tokens, *drafts] for segment, drafts in zip(segments, known, strict=True)])
         if self._drafts is not None:
             from_network = mx.array([[isinstance(segment.drafts, int)] for segment in segments])

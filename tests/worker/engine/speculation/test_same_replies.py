@@ -202,8 +202,14 @@ def test_the_comparison_fails_when_recurrent_state_is_not_undone(tiny_model, mon
 
 
 def test_the_comparison_fails_when_rejected_keys_are_kept(tiny_model, monkeypatch):
-    commit = Stack.commit
-    monkeypatch.setattr(Stack, "commit", lambda self, keep: commit(self, [max(keep)] * len(keep)))
+    commit, spoilt = Stack.commit, []
+
+    def keep_one_more(stack, keep):
+        if min(keep) < max(keep) and len(spoilt) < 12:  # more would overrun a row's capacity
+            spoilt.append(keep := [min(each + 1, max(keep)) for each in keep])
+        commit(stack, keep)
+
+    monkeypatch.setattr(Stack, "commit", keep_one_more)
     with pytest.raises(AssertionError):
         compare(tiny_model("full", family="qwen3.6"), 1, mixed)
 
