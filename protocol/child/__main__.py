@@ -8,6 +8,7 @@ import signal
 import sys
 import threading
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, BinaryIO
 
@@ -15,7 +16,7 @@ from ..heap import release_soon
 
 _IDLE_SECONDS = 300  # then the child exits, and the next call starts another
 
-Call = tuple[Any, tuple[Any, ...], float]  # a function, its arguments, and the CPU seconds that it may take
+Call = tuple[Callable[[], Any], float]  # a function with its arguments, and the CPU seconds that it may take
 
 
 def _receive(calls: "queue.SimpleQueue[Call]") -> None:
@@ -31,10 +32,10 @@ def _receive(calls: "queue.SimpleQueue[Call]") -> None:
 
 
 def _answer(call: Call, replies: BinaryIO) -> None:
-    function, arguments, seconds = call
+    function, seconds = call
     signal.setitimer(signal.ITIMER_PROF, seconds)  # the kernel ends the process, even if it holds the GIL
     try:
-        outcome = function(*arguments), None
+        outcome = function(), None
     except Exception as error:
         outcome = None, error.with_traceback(None)  # the frames would keep their memory
     signal.setitimer(signal.ITIMER_PROF, 0)

@@ -6,7 +6,6 @@ from here, because macOS does not enforce `RLIMIT_AS`.
 
 import asyncio
 import pickle
-import selectors
 import signal
 import subprocess
 import sys
@@ -16,6 +15,8 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from contextvars import copy_context
 from functools import partial
+from multiprocessing import connection
+from subprocess import PIPE
 from typing import Any, NamedTuple, TypeVar, TypeVarTuple
 
 import psutil
@@ -23,21 +24,20 @@ import psutil
 from ..cancellation import raise_if_cancelled, run_cancellable
 
 T = TypeVar("T")
-Arguments = TypeVarTuple("Arguments")
+Args = TypeVarTuple("Args")
 
+_COMMAND = (sys.executable, "-P", "-m", str(__package__))
 _WATCH_SECONDS = 0.005  # a process can touch about 20 MB of new memory in this time
 _QUEUED_WATCH_SECONDS = 0.05
-_IDLE_BYTES = 80_000_000  # a child that holds more after a call is replaced, which returns all of its memory
+_IDLE_BYTES = 80_000_000  # a child that holds more after a call is ended, which returns all of its memory
 
 
 class ChildFailed(Exception):
     """The child was killed, or crashed. The message completes a sentence: "takes more than 2 s"."""
 
 
-class _Call(NamedTuple):
-    function: Callable[..., Any]
-    arguments: tuple[Any, ...]
-    cpu_seconds: float
+class Limits(NamedTuple):
+    cpu_seconds: float  # not wall time, so a busy Mac refuses nothing more
     max_bytes: int
 
 
@@ -49,50 +49,41 @@ class ChildProcess:
     """
 
     def __init__(self, cpu_seconds: float, max_bytes: int) -> None:
-        """The limits of a call that names none. Time is CPU time, so a busy Mac refuses nothing more."""
-        self._cpu_seconds, self._max_bytes = cpu_seconds, max_bytes
+        self._limits = Limits(cpu_seconds, max_bytes)  # of a call that names none
         self._thread = ThreadPoolExecutor(1, "child")  # the only one that touches the process
         self._process: subprocess.Popen[bytes] | None = None
 
-    def run(
-        self,
-        function: Callable[[*Arguments], T],
-        *arguments: *Arguments,
-        cpu_seconds: float = 0,
-        max_bytes: int = 0,
-    ) -> T:
+    def run(self, function: Callable[[*Args], T], *arguments: *Args, limits: Limits | None = None) -> T:
         """Raises the function's exception, `ChildFailed`, or `CancelledError` if the request ends."""
-        call = _Call(function, arguments, cpu_seconds or self._cpu_seconds, max_bytes or self._max_bytes)
-        future = self._thread.submit(copy_context().run, self._call, call)
+        call = partial(function, *arguments)
+        future = self._thread.submit(copy_context().run, self._call, call, limits or self._limits)
         while not wait([future], _QUEUED_WATCH_SECONDS).done:
             raise_if_cancelled()
         return future.result()
 
-    async def run_async(self, function: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
+    async def run_async(self, function: Callable[[*Args], T], *arguments: *Args) -> T:
         """Like `run`, for the daemon. Cancelling the task ends the call."""
-        work = partial(self._call, _Call(function, arguments, self._cpu_seconds, self._max_bytes))
-        cancelled = threading.Event()
+        work, cancelled = partial(self._call, partial(function, *arguments), self._limits), threading.Event()
         try:
             return await asyncio.wrap_future(self._thread.submit(run_cancellable, work, cancelled))
         finally:
             cancelled.set()
 
-    def _call(self, call: _Call) -> Any:
+    def _call(self, call: Callable[[], T], limits: Limits) -> T:
         raise_if_cancelled()
         is_new = self._process is None
-        if is_new:
-            self._replace()
-        assert self._process
+        # With `close_fds` Python would fork before it executes. Our descriptors close on execution anyway.
+        self._process = self._process or subprocess.Popen(_COMMAND, stdin=PIPE, stdout=PIPE, close_fds=False)
         try:
-            result, error = self._exchange(call)
+            result, error = _exchange(self._process, call, limits)
             if _resident_bytes(self._process) > _IDLE_BYTES:
-                self._replace()
+                self._kill()
         except (EOFError, BrokenPipeError, pickle.UnpicklingError, psutil.NoSuchProcess):
             if self._kill() == -signal.SIGPROF:
-                raise ChildFailed(f"takes more than {call.cpu_seconds:g} s") from None
+                raise ChildFailed(f"takes more than {limits.cpu_seconds:g} s") from None
             if is_new:
                 raise ChildFailed("crashed the process that ran it") from None
-            return self._call(call)  # the process may have ended before this call
+            return self._call(call, limits)  # the process may have ended before this call
         except BaseException:
             self._kill()
             raise
@@ -100,37 +91,24 @@ class ChildProcess:
             raise error
         return result
 
-    def _exchange(self, call: _Call) -> Any:
-        process = self._process
-        assert process and process.stdin and process.stdout
-        pickle.dump((call.function, call.arguments, call.cpu_seconds), process.stdin, pickle.HIGHEST_PROTOCOL)
-        process.stdin.flush()
-        with selectors.DefaultSelector() as replies:
-            replies.register(process.stdout, selectors.EVENT_READ)
-            while not replies.select(_WATCH_SECONDS):
-                raise_if_cancelled()
-                if _resident_bytes(process) > call.max_bytes:
-                    raise ChildFailed(f"takes more than {call.max_bytes / 1e6:,.0f} MB of memory")
-        return pickle.load(process.stdout)
-
-    def _replace(self) -> None:
-        self._kill()
-        # With `close_fds` Python would fork before it executes. Our descriptors close on execution anyway.
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", str(__package__)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            close_fds=False,
-        )
-
-    def _kill(self) -> int | None:
+    def _kill(self) -> int:
         """Returns the exit status, which tells of an earlier death."""
         process, self._process = self._process, None
-        if process is None:
-            return None
+        assert process
         with suppress(BrokenPipeError), process:  # leaving closes its pipes
             process.kill()
         return process.wait()
+
+
+def _exchange(process: subprocess.Popen[bytes], call: Callable[[], Any], limits: Limits) -> Any:
+    assert process.stdin and process.stdout
+    pickle.dump((call, limits.cpu_seconds), process.stdin, pickle.HIGHEST_PROTOCOL)
+    process.stdin.flush()
+    while not connection.wait([process.stdout.fileno()], _WATCH_SECONDS):
+        raise_if_cancelled()
+        if _resident_bytes(process) > limits.max_bytes:
+            raise ChildFailed(f"takes more than {limits.max_bytes / 1e6:,.0f} MB of memory")
+    return pickle.load(process.stdout)
 
 
 def _resident_bytes(process: subprocess.Popen[bytes]) -> int:

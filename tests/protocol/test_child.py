@@ -20,7 +20,7 @@ from mlxd.protocol.child.process import ChildFailed, ChildProcess
 def child():
     child = ChildProcess(cpu_seconds=30, max_bytes=110_000_000)
     yield child
-    child._thread.submit(child._kill)
+    child._thread.submit(lambda: child._process and child._kill())
 
 
 def until(condition):

@@ -36,17 +36,10 @@ class ImageExpander:
         self._image_id, self._tokenize = controls.get(self._processor.image_token), tokenize
 
     def read(self, chat: Chat, context: int | None) -> tuple[Chat, list[PreparedImage]]:
-        """In the conversation that is returned, an image's source is its index in the list."""
-        sent = [image for message in chat.messages for image in message.images]
-        images: list[PreparedImage] = []
-        parts: list[str | Image] = []
-        for image in self._reader.read(sent, context):
-            if isinstance(image, str):
-                parts.append(image)
-            else:
-                parts.append(Image(str(len(images))))
-                images.append(image)
-        return chat.with_images(parts), images
+        """In the conversation that is returned, an image's source is the digest of one in the list."""
+        read = self._reader.read([image for message in chat.messages for image in message.images], context)
+        parts = [each if isinstance(each, str) else Image(each.digest.hex()) for each in read]
+        return chat.with_images(parts), [each for each in read if not isinstance(each, str)]
 
     def expand(self, text: str, shown: Sequence[Image], read: list[PreparedImage]) -> Expanded:
         """`shown` has the conversation's images in the order of the text, which may be another.
@@ -59,7 +52,8 @@ class ImageExpander:
         first, *rest = text.split(self._processor.placeholder)
         if len(rest) != len(shown):
             raise RequestError(f"the model's chat template shows {len(rest)} of the {len(shown)} images")
-        images = [read[int(image.source)] for image in shown]
+        by_digest = {image.digest: image for image in read}
+        images = [by_digest[bytes.fromhex(image.source)] for image in shown]
         parts = (image.layout.text + after for image, after in zip(images, rest, strict=True))
         short = self._tokenize(first + "".join(parts))
 
@@ -75,4 +69,4 @@ class ImageExpander:
             spans.append(ImageSpan(image.digest, image.layout, tuple(starts)))
         if copied == len(short):  # a decoding step takes the last token, and reads no features
             raise RequestError("the model's chat template ends the prompt with an image")
-        return Expanded(tokens + short[copied:], tuple(spans), {each.digest: each for each in images})
+        return Expanded(tokens + short[copied:], tuple(spans), by_digest)

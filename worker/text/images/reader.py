@@ -13,7 +13,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 
-from ....protocol.child.process import ChildFailed, ChildProcess
+from ....protocol.child.process import ChildFailed, ChildProcess, Limits
 from ....protocol.errors import context_overflow
 from ....protocol.files import BadFile, is_heif, start_of
 from ....protocol.generation import Image
@@ -24,16 +24,18 @@ from ...plan.spans import Layout, PreparedImage
 from .decoding import Size, decode, read_size
 from .processors import Processor, Tiles
 
-_DECODING_BYTES = 340_000_000  # above what the limits on pixels allow, for what no header shows
-_HEIF_BYTES = 450_000_000  # libheif takes 390 MB for a 48 MP photo with 10 bits a sample
-_DECODING_SECONDS = 10  # several times what the largest ordinary file takes
-_HEADER_SECONDS = 1  # a file that fills the body takes 0.2 s, and loading the decoder of HEIC as much
+# Several times what the largest ordinary file takes, and more memory than the limits on pixels allow.
+_DECODING = Limits(cpu_seconds=10, max_bytes=340_000_000)
+_HEIF = _DECODING._replace(max_bytes=450_000_000)  # libheif takes 390 MB for a 48 MP photo of 10 bits
+_HEADER = _DECODING._replace(cpu_seconds=1)  # a file that fills the body takes 0.2 s
+# The request has been accepted by then, so an image that just kept within the limits must not fail.
+_DECODING_AGAIN = Limits(cpu_seconds=100, max_bytes=680_000_000)
 _REMEMBERED_IMAGES = 4096
 _WAITING_TILE_BYTES = 64 << 20
 
 _Key = tuple[bytes, bool]  # a hash of the file, and whether low detail was asked for
 
-_child = ChildProcess(_DECODING_SECONDS, _DECODING_BYTES)
+_child = ChildProcess(*_DECODING)
 
 
 class ImageReader:
@@ -87,7 +89,7 @@ class ImageReader:
 
     def _read_header(self, image: Image) -> Size | str:
         try:
-            size = _child.run(read_size, image.source, cpu_seconds=_HEADER_SECONDS)
+            size = _child.run(read_size, image.source, limits=_HEADER)
         except BadFile as error:
             return str(error)
         except ChildFailed as error:
@@ -96,8 +98,8 @@ class ImageReader:
 
     def _decode(self, image: Image, size: Size) -> tuple[bytes, Layout] | str:
         try:
-            max_bytes = _HEIF_BYTES if is_heif(start_of(image.source)) else _DECODING_BYTES
-            layout, tiles = self._pixels(image.source, size, max_bytes=max_bytes)
+            limits = _HEIF if is_heif(start_of(image.source)) else _DECODING
+            layout, tiles = self._pixels(image.source, size, limits)
         except BadFile as error:
             return str(error)
         except ChildFailed as error:
@@ -109,14 +111,12 @@ class ImageReader:
         return hashed.digest(), layout
 
     def _decode_again(self, image: PreparedImage) -> Tiles:
-        """The request has been accepted, so an image that just kept within the limits must not fail now."""
-        limits = {"cpu_seconds": 10 * _DECODING_SECONDS, "max_bytes": 2 * _DECODING_BYTES}
-        size = self.processor.resized(_child.run(read_size, image.source, **limits), image.low_detail)
-        return self._pixels(image.source, size, **limits)[1]
+        size = _child.run(read_size, image.source, limits=_DECODING_AGAIN)
+        return self._pixels(image.source, self.processor.resized(size, image.low_detail), _DECODING_AGAIN)[1]
 
-    def _pixels(self, source: str, size: Size, **limits: int) -> tuple[Layout, Tiles]:
+    def _pixels(self, source: str, size: Size, limits: Limits) -> tuple[Layout, Tiles]:
         self._has_decoded = True
-        upright, data = _child.run(decode, source, size, int(self.processor.settings.resample), **limits)
+        upright, data = _child.run(decode, source, size, int(self.processor.settings.resample), limits=limits)
         pixels = np.frombuffer(data, np.uint8).reshape(upright[1], upright[0], 3)
         return self.processor.layout(upright), self.processor.tiles(pixels)
 

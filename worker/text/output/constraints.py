@@ -77,14 +77,17 @@ class _Writer:
     def __init__(self, start: ReplyStart, strongest: Strength) -> None:
         self._format, self._marker_tokens, self._opening = start.format, start.marker_tokens, start.opening
         self._has_call_token = start.has_call_token
-        self._strengths = [strength for strength in Strength if Strength.NONE < strength <= strongest]
+        self._strengths = [strength for strength in Strength if strength <= strongest]
         self._trial = Trial(start.marker_tokens.values())
 
     def write(self, constraint: Constraint | None, chat: Chat) -> ReplyGrammar:
         answer = self._answer(constraint) if constraint and chat.tool_choice != "required" else None
         may_call = chat.tools and chat.tool_choice != "none"
         calls = self._calls(chat, beside_answer=answer is not None) if may_call else None
-        return ReplyGrammar(answer, calls, self._thought_calls(chat, calls) if calls else "")
+        if not (calls and self._has_call_token and self._format.may_think(self._opening)):
+            return ReplyGrammar(answer, calls)
+        bare = self._calls_sources(calls.schemas, allows_parallel_calls(chat), optional=False, thought=False)
+        return ReplyGrammar(answer, calls, bare[0])
 
     def _answer(self, constraint: Constraint) -> AnswerGrammar:
         if constraint.kind != "json_schema":
@@ -141,12 +144,6 @@ class _Writer:
             _check_schema(f"the tool {name!r}", schema)
         return result
 
-    def _thought_calls(self, chat: Chat, calls: CallGrammar) -> str:
-        if not (self._has_call_token and self._format.may_think(self._opening)):
-            return ""
-        parallel = allows_parallel_calls(chat)
-        return self._calls_sources(calls.schemas, parallel, optional=False, thought=False)[0]
-
     def _needs_check(self, arguments: Enforced) -> bool:
         assert self._format.calls
         return arguments.loose or not (self._format.calls.layout.is_json or rules_are_exact(arguments.schema))
@@ -162,7 +159,7 @@ class _Writer:
             with suppress(Unenforceable):
                 self._trial.check(source_of(enforced.schema))
                 return enforced
-        return enforceable(schema, Strength.NONE)
+        return Enforced({}, loose=True)
 
     def _answer_source(self, value: Callable[[Lark], str]) -> str:
         lark = Lark(self._marker_tokens)

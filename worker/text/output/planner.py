@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 
 from ....protocol.errors import RequestError
 from ....protocol.generation import Chat, Generation, Infill, Thinking
@@ -16,7 +17,7 @@ from ..prompt.vocabulary import TURN_ENDS, Vocabulary
 from ..steering.grammar import Compiler
 from ..steering.lark import SPACE
 from ..steering.masks import without
-from ..steering.thinking import ThinkingLimit, TokenTables
+from ..steering.thinking import ThinkingLimit, character_ends
 from .constraints import ReplyStart, allows_parallel_calls
 from .grammar_cache import GrammarCache, needs_grammar
 from .reply import ReplyPlan
@@ -63,7 +64,7 @@ class Planner:
             for thinks, each in ((False, format), (True, thinking_format))
             for opening in Opening
         }
-        self._tables = TokenTables(table)
+        self._character_ends = cache(lambda: character_ends(table))  # only a limit on thinking needs them
 
     def completion(self, generation: Generation, more_ends: frozenset[int] = frozenset()) -> ReplyPlan:
         """All that follows a raw prompt is content, control tokens too."""
@@ -144,8 +145,7 @@ class Planner:
             lambda text: self._encoder.exact(text.encode()),
             without(forbidden | self._own_token(format.thought.open, others), width),
             width,
-            self._tables.character_ends,
-            self._tables.sentence_ends if graceful else b"",
+            self._character_ends(),
         )
 
     def _controls_in(self, *texts: str) -> list[str]:

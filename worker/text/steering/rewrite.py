@@ -10,7 +10,7 @@ from typing import Any
 
 from ....protocol.errors import RequestError
 from .logic import LOGIC, as_alternatives, unique_lists
-from .schema import check_limits, followed, resolve
+from .schema import followed, resolve
 from .strings import rewrite_string, string_patterns
 from .unions import are_exclusive
 
@@ -49,7 +49,6 @@ class Strength(IntEnum):
     ALL = 3
     SIMPLE = 2  # no conditions, and none of the keywords that compile only in some places
     STRUCTURE = 1  # types, keys and listed values
-    NONE = 0
 
 
 @dataclass(frozen=True)
@@ -59,13 +58,11 @@ class Enforced:
 
 
 def enforceable(schema: Any, strength: Strength) -> Enforced:
+    """Takes a schema from `with_portable_patterns`, which has checked its limits."""
     if schema is True:
         return Enforced({}, False)
     if not isinstance(schema, dict):
         raise RequestError("a JSON schema must be an object")
-    check_limits(schema)
-    if strength is Strength.NONE:
-        return Enforced({}, True)
     try:
         return _Rewriter(schema, strength).run()
     except (TypeError, ValueError, AttributeError, KeyError):

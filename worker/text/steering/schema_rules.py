@@ -182,13 +182,9 @@ def _merged(schema: Any, other: Any, keyword: str) -> Any:
 
 
 def _both(first: Any, second: Any) -> Any:
-    return (
-        second
-        if first is True
-        else False
-        if first is False or second is False
-        else {"allOf": [first, second]}
-    )
+    if first is False or second is False:
+        return False
+    return second if first is True else {"allOf": [first, second]}
 
 
 def _constant(value: Any) -> dict[str, Any]:

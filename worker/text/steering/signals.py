@@ -5,7 +5,7 @@ _FULL_STOPS = frozenset(".!?…。！？．｡؟۔।॥։።፧။។།\u037e"
 _AFTER_A_STOP = " \t\"')]*”’»」』）"
 
 
-def ends_sentence(text: str) -> bool:
+def _ends_sentence(text: str) -> bool:
     last = text.rstrip(_AFTER_A_STOP)[-1:]
     return last == "\n" or last in _FULL_STOPS
 
@@ -13,21 +13,17 @@ def ends_sentence(text: str) -> bool:
 class Sentences:
     """Knows when a thought is between sentences and outside a code fence."""
 
-    def __init__(self, sentence_ends: bytes) -> None:
-        self._sentence_ends = sentence_ends
+    def __init__(self) -> None:
         self.at_boundary = False
         self._tail = ""
         self._in_fence = False
         self._backticks = 0
 
-    def observe(self, token: int, text: str) -> None:
-        if self._backticks or "`" in text:
-            for character in text:
-                self._backticks = self._backticks + 1 if character == "`" else 0
-                self._in_fence ^= self._backticks == 3
-        # A character that takes several tokens is in no one token's entry.
-        ended = bool(self._sentence_ends[token]) if text.isascii() else ends_sentence(text)
-        ended |= self._after_number() and text.isspace()
+    def observe(self, text: str) -> None:
+        for character in text:
+            self._backticks = self._backticks + 1 if character == "`" else 0
+            self._in_fence ^= self._backticks == 3
+        ended = _ends_sentence(text) or (self._after_number() and text.isspace())
         self._tail = (self._tail + text)[-2:]
         self.at_boundary = ended and not self._in_fence and not self._after_number()
 

@@ -2,39 +2,27 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 
 from .masks import Mask, only
-from .signals import ConfidentRun, Loop, Sentences, ends_sentence
+from .signals import ConfidentRun, Loop, Sentences
 
 _LONGEST_WAIT = 64
 _BUDGET_OVERRUN = 3
 _LIMIT_WITHOUT_BUDGET = 2048
 
 
-class TokenTables:
-    """Built once per vocabulary, on first use."""
-
-    def __init__(self, table: list[bytes]) -> None:
-        self._width, self._bytes = len(table), table
-
-    @cached_property
-    def sentence_ends(self) -> bytes:
-        return bytes(ends_sentence(data.decode(errors="replace")) for data in self._bytes)
-
-    @cached_property
-    def character_ends(self) -> dict[int, Mask]:
-        """By the number of bytes that a character lacks: the tokens that add to it and start no other."""
-        tokens: dict[int, list[int]] = {1: [], 2: [], 3: []}
-        continuation = bytes(range(0x80, 0xC0))
-        for token, data in enumerate(self._bytes):
-            if data and data[0] in continuation:
-                rest = data.lstrip(continuation)
-                given = len(data) - len(rest)
-                for lacking, fitting in tokens.items():
-                    if (given < lacking and not rest) or (given == lacking and _is_text(rest)):
-                        fitting.append(token)
-        return {lacking: only(fitting, self._width) for lacking, fitting in tokens.items() if fitting}
+def character_ends(table: list[bytes]) -> dict[int, Mask]:
+    """By the number of bytes that a character lacks: the tokens that add to it and start no other."""
+    tokens: dict[int, list[int]] = {1: [], 2: [], 3: []}
+    continuation = bytes(range(0x80, 0xC0))
+    for token, data in enumerate(table):
+        if data and data[0] in continuation:
+            rest = data.lstrip(continuation)
+            given = len(data) - len(rest)
+            for lacking, fitting in tokens.items():
+                if (given < lacking and not rest) or (given == lacking and _is_text(rest)):
+                    fitting.append(token)
+    return {lacking: only(fitting, len(table)) for lacking, fitting in tokens.items() if fitting}
 
 
 @dataclass(frozen=True)
@@ -48,7 +36,6 @@ class ThinkingLimit:
     mask_after_close: Mask | None
     width: int
     character_ends: dict[int, Mask]
-    sentence_ends: bytes  # read only if graceful
 
 
 class ThoughtCloser:
@@ -67,7 +54,7 @@ class ThoughtCloser:
         self._begun = 0
         self._wrap_up: list[int] = []
         self._forced: list[list[int]] = []
-        self._confident, self._loop, self._sentences = ConfidentRun(), Loop(), Sentences(limit.sentence_ends)
+        self._confident, self._loop, self._sentences = ConfidentRun(), Loop(), Sentences()
         if opened is not None:
             self.consider(b"", 0)
 
@@ -93,7 +80,7 @@ class ThoughtCloser:
             self._count += 1
             self._written = _ending(self._written + text)
             if self.limit.graceful:
-                self._sentences.observe(token, text)
+                self._sentences.observe(text)
                 settled = self._confident.observe(confidence) | self._loop.observe(token)
                 if settled and self._armed_at is None:
                     self._armed_at = self._count
