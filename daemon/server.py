@@ -5,8 +5,6 @@ import errno
 import gc
 import logging
 import math
-from pathlib import Path
-from typing import Any
 
 from aiohttp import web
 
@@ -15,7 +13,7 @@ from .app import build_app
 from .catalog.live import LiveConfig
 from .config.schema import Config
 from .home import StartError, under_launchd
-from .lifetime import Lifetime, on_stop_signal, run_daemon
+from .lifetime import Lifetime, on_stop_signal
 from .pool import Pool
 
 log = logging.getLogger(__name__)
@@ -26,11 +24,7 @@ _LONGEST_SERVICE_DRAIN_SECONDS = 28  # leaves workers time to stop within the jo
 _WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
-def run(models: dict[str, Path], flags: dict[str, Any]) -> None:
-    run_daemon(_serve, models, flags)
-
-
-async def _serve(live: LiveConfig, lifetime: Lifetime) -> None:
+async def run_server(live: LiveConfig, lifetime: Lifetime) -> None:
     on_stop_signal(lifetime.stopping.set)
     pool = Pool(live, lifetime.on_outdated)
     runner = web.AppRunner(

@@ -3,16 +3,18 @@
 import os
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, get_args
 
 import click
 
-from .. import server
 from ..config.schema import NODE_PORT, ReasoningFormat
 from ..config.units import parse_duration, parse_size
 from ..home import under_launchd
-from ..node import server as node_server
+from ..lifetime import run_daemon
+from ..node.server import run_node
+from ..server import run_server
 from .locate import locate, locate_all
 from .temporary import stop_when_unused
 
@@ -73,7 +75,7 @@ def given_flags(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def resolve(models: tuple[str, ...], options: dict[str, Any]) -> tuple[dict[str, Path], dict[str, Any]]:
-    """What `server.run` takes, with every model downloaded."""
+    """What `run_daemon` takes, with every model downloaded."""
     flags = given_flags(options)
     budget = parse_size(flags["memory_budget"]) if "memory_budget" in flags else None
     folders = locate_all(models, budget, flags.get("speculation", True) and "draft_model" not in flags)
@@ -114,7 +116,7 @@ def serve(
     _trim_service_output()
     if temporary:
         stop_when_unused()
-    server.run(*resolve(models + also, options | {"api_keys": list(api_keys) or None}))
+    run_daemon(run_server, *resolve(models + also, options | {"api_keys": list(api_keys) or None}))
 
 
 @click.command()
@@ -130,4 +132,4 @@ def node(host: str, port: int, memory_budget: int | None) -> None:
     this Mac in `nodes`. Listen only on a private link: the model's activations cross it in the clear.
     """
     _trim_service_output()
-    node_server.run(host, port, {"memory_budget": memory_budget} if memory_budget else {})
+    run_daemon(partial(run_node, host, port), {}, {"memory_budget": memory_budget} if memory_budget else {})

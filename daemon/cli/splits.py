@@ -38,12 +38,9 @@ def check_splits(catalog: Catalog, config: Config, budget: int) -> Iterator[tupl
 async def _plan(model: ServedModel, config: Config, budget: int) -> str:
     from ..split.session import LEADER, Session  # ZeroMQ would slow the start of every other command
 
-    session = Session(model, config)
-    try:
+    async with Session(model, config) as session:
         await session.check_nodes()
         division = session.divide(survey(model.load), min(budget, model.load.memory_budget or budget))
-    finally:
-        session.close()
     names = [LEADER, *(node.node for node in session.nodes)]
     parts = [
         f"{f'{layers} layers, ' * (division.mode == 'pipeline')}{format_size(weights)} on {name}"

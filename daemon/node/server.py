@@ -4,8 +4,6 @@ import asyncio
 import logging
 import os
 import socket
-from functools import partial
-from typing import Any
 
 import msgspec
 import zmq
@@ -15,7 +13,7 @@ from ...protocol.codec import encode
 from ...protocol.curve import guard
 from ..catalog.live import LiveConfig
 from ..home import NODE_SCHEME, StartError
-from ..lifetime import Lifetime, on_stop_signal, run_daemon
+from ..lifetime import Lifetime, on_stop_signal
 from ..split import SplitError
 from ..split.key import shared_secret
 from ..split.messages import MAX_MESSAGE_BYTES, Refusal, decode_request
@@ -25,11 +23,7 @@ from .node import Node
 log = logging.getLogger(__name__)
 
 
-def run(host: str, port: int, flags: dict[str, Any]) -> None:
-    run_daemon(partial(_serve, host, port), {}, flags)
-
-
-async def _serve(host: str, port: int, live: LiveConfig, lifetime: Lifetime) -> None:
+async def run_node(host: str, port: int, live: LiveConfig, lifetime: Lifetime) -> None:
     versions()  # caches them now, before an upgrade can replace the code on disk
     secret, key = secret_or_refuse(live), live.config.node_key
 

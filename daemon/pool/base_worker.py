@@ -112,7 +112,7 @@ class BaseWorker(ABC):
             await asyncio.wait([process.exit], timeout=_TICK_SECONDS)
             computing = not watchdog.heard and probe.active()
             if watchdog.loading:  # a load sends no reports, so it is judged by its activity
-                watchdog.advanced = computing and process.greeted  # connecting is no progress
+                watchdog.advanced = computing and bool(process.hello)  # connecting is no progress
             if verdict := watchdog.tick(_TICK_SECONDS, computing, self._live.config.hang_timeout):
                 process.kill(verdict)
         exit = await process.exit
@@ -120,7 +120,7 @@ class BaseWorker(ABC):
         return exit
 
     def _send(self, message: bytes) -> None:
-        if self.process and self.process.greeted:
+        if self.process and self.process.hello:
             self.process.link.send(message)
 
     def _receive(self, process: Process, watchdog: Watchdog, report: Report) -> None:

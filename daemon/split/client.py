@@ -14,7 +14,8 @@ from ...protocol.codec import encode
 from ...protocol.curve import prove
 from .. import mac
 from . import NodeLost, SplitError
-from .messages import MAX_MESSAGE_BYTES, SILENCE_SECONDS, Refusal, Request, decode_reply
+from .messages import MAX_MESSAGE_BYTES, SILENCE_SECONDS, Handshake, Refusal, Request, decode_reply
+from .sameness import check_versions, versions
 
 T = TypeVar("T")
 
@@ -42,7 +43,7 @@ class NodeClient:
             self._poller.register(each, zmq.POLLIN)
 
     async def connect(self) -> None:
-        """Tries a plain connection first, since ZeroMQ does not say why one has failed."""
+        """Checks versions too. A plain connection comes first, as ZeroMQ does not say why one fails."""
         host, _, port = self.node.rpartition(":")
         try:
             self.address, self.own_address = await asyncio.to_thread(_try_route, host, int(port))
@@ -52,6 +53,7 @@ class NodeClient:
             cause = getattr(error, "strerror", None) or error
             raise self._lose(with_permission_hint(f"cannot be reached: {cause}")) from None
         self._socket.connect(f"tcp://{self.address}:{port}")
+        check_versions(self.name, (await self.ask(Handshake(versions()), Handshake)).versions)
 
     async def ask(self, request: Request, kind: type[T], seconds: float = SILENCE_SECONDS) -> T:
         if self.lost:

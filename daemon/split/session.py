@@ -15,8 +15,8 @@ from . import NodeLost, SplitError, rdma
 from .client import NodeClient
 from .division import Division, divide, usable_modes
 from .key import shared_secret
-from .messages import Describe, End, Handshake, Offer, PartState, Start
-from .sameness import check_files, check_versions, digest_files, versions
+from .messages import Describe, End, Offer, PartState, Start
+from .sameness import check_files, digest_files
 
 T = TypeVar("T")
 
@@ -44,7 +44,8 @@ class Session:
     async def __aexit__(self, *_: object) -> None:
         self.ended = True
         await _all(map(self._end_part, self.states))
-        self.close()
+        for node in self.nodes:
+            node.close()
 
     @property
     def lost(self) -> NodeLost | None:
@@ -59,14 +60,14 @@ class Session:
         """Whether no node is lost. Anything else that is wrong is for the next load to report."""
         try:
             async with cls(model, config) as session:
-                await _all(map(session._greet, session.nodes))
+                await _all(node.connect() for node in session.nodes)
         except SplitError as error:
             return not isinstance(error, NodeLost)
         return True
 
     async def check_nodes(self) -> None:
         """Checks that each node answers, and has the same versions and weights as this Mac."""
-        await _all(map(self._greet, self.nodes))
+        await _all(node.connect() for node in self.nodes)
         describe = Describe(list(self._model.shared_names))
         self._offers = await _all(node.ask(describe, Offer, _DISK_SECONDS) for node in self.nodes)
         files = await asyncio.to_thread(digest_files, self._model.checkpoint.folder)
@@ -75,10 +76,6 @@ class Session:
         if self._split.rdma:
             own = await asyncio.to_thread(rdma.own_ports)
             self.devices = rdma.mesh([own, *(offer.rdma for offer in self._offers)])
-
-    async def _greet(self, node: NodeClient) -> None:
-        await node.connect()
-        check_versions(node.name, (await node.ask(Handshake(versions()), Handshake)).versions)
 
     def divide(self, layer_sizes: LayerSizes, own_free: int) -> Division:
         """The ranks of a tensor split exchange data twice in every layer, which only RDMA makes cheap."""
@@ -110,10 +107,6 @@ class Session:
     async def _end_part(self, node: NodeClient) -> None:
         with suppress(SplitError):  # a node that cannot be told ends its part when it hears no more
             self.states[node] = await node.ask(End(), PartState)
-
-    def close(self) -> None:
-        for node in self.nodes:
-            node.close()
 
 
 async def _all(work: Iterable[Awaitable[T]]) -> list[T]:

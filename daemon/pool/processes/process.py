@@ -49,12 +49,11 @@ class Process:
             self.link.close()
             raise
         self.pid = self._child.pid
-        self.greeted = False  # it has connected, and takes commands
+        self.hello: Hello | None = None  # once it has connected, and takes commands
         self.failure: Exit | None = None  # known from its reports, which say more than its exit status
         self.exit = asyncio.create_task(self._clean_up_at_exit())
         self._name = "the spare worker"
-        self._early: list[Report] = []
-        self._on_report: Callable[[Report], None] = self._early.append
+        self._on_report: Callable[[Report], None] = lambda report: None
         self._last_line = ""
         self._verdict: str | None = None
         self._deadline: asyncio.TimerHandle | None = None
@@ -66,10 +65,10 @@ class Process:
         return self._child.returncode is not None
 
     def attach(self, name: str, on_report: Callable[[Report], None]) -> None:
-        """Give the process to a model. `on_report` first gets the reports that it sent as the spare."""
+        """Give the process to a model. `on_report` first gets any `Hello` that it sent as the spare."""
         self._name, self._on_report = name, on_report
-        while self._early:
-            on_report(self._early.pop(0))
+        if self.hello:
+            on_report(self.hello)
 
     def stop(self, seconds: float = STOP_SECONDS) -> None:
         """It has this long to end its pass and write its cache. A later call can only shorten that."""
@@ -108,7 +107,7 @@ class Process:
     def _receive(self, message: bytes) -> None:
         report = decode_report(message)
         if type(report) is Hello:
-            self.greeted = True
+            self.hello = report
             self.link.remove_address()
         self._on_report(report)
 
