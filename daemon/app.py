@@ -3,7 +3,7 @@
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from .api import admin, routes
+from .api import routes
 from .api.errors import error_middleware
 from .api.guards import add_cors_headers, guard_middleware
 from .catalog.live import LIVE_CONFIG, LiveConfig
@@ -21,7 +21,6 @@ def build_app(live: LiveConfig, pool: Pool) -> web.Application:
     )
     app[LIVE_CONFIG], app[POOL] = live, pool
     app.on_response_prepare.append(add_cors_headers)
-    app.add_routes(route.definition() for route in admin.ROUTES)
     routes.add_routes(app)
     add_page_routes(app)
     return app

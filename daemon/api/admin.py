@@ -13,14 +13,12 @@ from ..config.file import ConfigError
 from ..library.names import is_offered
 from ..pool import POOL
 from ..pool.records import ModelCard, State
-from . import library, profiles, removal
+from . import removal
 from .body import Body
 from .fields import ModelName
 from .guards import has_key
 from .owner import require_owner_key, why_not_owner
-from .route import Route
-from .trace import watch
-from .wire import JSON_LINES, json_response
+from .wire import json_response
 
 
 class ModelRequest(Body):
@@ -102,19 +100,3 @@ async def rescan(request: web.Request) -> web.Response:
     live = request.app[LIVE_CONFIG]
     await live.rescan()
     return json_response({"models": list(live.catalog.models)})
-
-
-ROUTES = [
-    Route("GET", "/health", health, "Whether requests can be served"),
-    Route("GET", "/admin/status", status, "Models, memory, running requests and totals"),
-    Route("GET", "/admin/requests", watch, "Watch rendered prompts and raw replies", JSON_LINES),
-    Route("POST", "/admin/load", load, "Load a model, and wait until it is ready"),
-    Route("POST", "/admin/unload", unload, "Unload a model once its running requests end"),
-    Route("POST", "/admin/pin", pin, "Keep a model loaded, or stop doing so"),
-    Route("POST", "/admin/cancel", cancel, "Cancel a running request"),
-    Route("POST", "/admin/settings", profiles.settings, "Read or change a model's keys, or make a profile"),
-    Route("POST", "/admin/search", library.search, "Find MLX conversions on Hugging Face"),
-    Route("POST", "/admin/remove", removal.remove, "Begin to delete a model or a profile, or call that off"),
-    Route("POST", "/admin/reload", reload, "Read config.toml again"),
-    Route("POST", "/admin/rescan", rescan, "Look for models on disk now"),
-]

@@ -19,7 +19,7 @@ from ..pool import POOL
 from .body import Items
 from .fields import MAX_INPUTS, ModelFields, TokenLimit, Tokens
 from .ollama.request import KeepAlive
-from .queries import ask
+from .route import ask
 from .wire import encode, json_response
 
 Texts = Annotated[Items[str], Field(max_length=MAX_INPUTS)]
@@ -33,19 +33,25 @@ class RetrievalFields(ModelFields):
     )
 
 
-class EmbeddingsRequest(RetrievalFields):
+class EmbedFields(RetrievalFields):
     kind: ClassVar = "embed"
 
+    dimensions: TokenLimit | None = None
+
+    async def embed(
+        self, request: web.Request, inputs: list[Any], keep_alive: float | None = None
+    ) -> Embedded:
+        query = Embed(0, inputs, self.truncate, self.dimensions)
+        return await ask(request, self.model, query, Embedded, keep_alive)
+
+
+class EmbeddingsRequest(EmbedFields):
     input: str | Texts | Tokens | Annotated[Items[Tokens], Field(max_length=MAX_INPUTS)]
     encoding_format: Literal["float", "base64"] = "float"
-    dimensions: TokenLimit | None = None
 
 
-class OllamaEmbedFields(RetrievalFields):
-    kind: ClassVar = "embed"
-
+class OllamaEmbedFields(EmbedFields):
     truncate: bool | None = Field(default=True, description="false: refuse a text over the model's length")
-    dimensions: TokenLimit | None = None
     keep_alive: KeepAlive | None = None
 
 
@@ -61,17 +67,15 @@ async def embeddings(request: web.Request, body: EmbeddingsRequest) -> web.Respo
     given: Any = body.input
     if not given:
         raise RequestError("input: there is nothing to embed")
-    answer, headers = await _embed(
-        request, body, [given] if isinstance(given, str) or isinstance(given[0], int) else given
+    answer = await body.embed(
+        request, [given] if isinstance(given, str) or isinstance(given[0], int) else given
     )
     vectors = await _encode(answer, _base64 if body.encoding_format == "base64" else _floats)
     data = [
         {"object": "embedding", "index": index, "embedding": vector} for index, vector in enumerate(vectors)
     ]
     usage = {"prompt_tokens": answer.prompt_tokens, "total_tokens": answer.prompt_tokens}
-    return json_response(
-        {"object": "list", "model": body.model, "data": data, "usage": usage}, headers=headers
-    )
+    return json_response({"object": "list", "model": body.model, "data": data, "usage": usage})
 
 
 async def ollama_embed(request: web.Request, body: OllamaEmbedRequest) -> web.Response:
@@ -79,34 +83,19 @@ async def ollama_embed(request: web.Request, body: OllamaEmbedRequest) -> web.Re
     if not body.input:
         await request.app[POOL].load(body.model, keep_alive=body.keep_alive)
         return json_response({"model": body.model, "embeddings": []})
-    inputs: Any = [body.input] if isinstance(body.input, str) else body.input
-    answer, headers = await _embed(request, body, inputs, body.keep_alive)
+    inputs = [body.input] if isinstance(body.input, str) else body.input
+    answer = await body.embed(request, inputs, body.keep_alive)
     reply = {"model": body.model, "embeddings": await _encode(answer, _unit_length)}
     counts = {"prompt_eval_count": answer.prompt_tokens, "total_duration": time.monotonic_ns() - started}
-    return json_response(reply | counts, headers=headers)
+    return json_response(reply | counts)
 
 
 async def ollama_embedding(request: web.Request, body: OllamaEmbeddingRequest) -> web.Response:
     if not body.prompt:
         await request.app[POOL].load(body.model, keep_alive=body.keep_alive)
         return json_response({"embedding": []})
-    answer, headers = await _embed(request, body, [body.prompt], body.keep_alive)
-    return json_response({"embedding": _floats(answer.vectors[0])}, headers=headers)
-
-
-async def _embed(
-    request: web.Request,
-    body: EmbeddingsRequest | OllamaEmbedFields,
-    inputs: list[str | list[int]],
-    keep_alive: float | None = None,
-) -> tuple[Embedded, dict[str, str]]:
-    return await ask(
-        request,
-        body.model,
-        Embed(0, inputs, body.truncate, body.dimensions),
-        Embedded,
-        keep_alive,
-    )
+    answer = await body.embed(request, [body.prompt], body.keep_alive)
+    return json_response({"embedding": _floats(answer.vectors[0])})
 
 
 async def _encode(answer: Embedded, convert: Callable[[bytes], Any]) -> list[Raw]:

@@ -179,6 +179,7 @@ class ModelFields(Body):
 class GenerationFields(ModelFields):
     kind: ClassVar = "generate"
 
+    stream: bool = False
     speculation: bool | None = Field(default=None, description="false: use no drafts. The reply is the same")
 
 

@@ -7,17 +7,15 @@ from aiohttp import web
 from msgspec.structs import replace
 from pydantic import AliasChoices, Field
 
-from ...protocol.errors import RequestError
 from ...protocol.events import Channel, Finished
 from ...protocol.generation import Generation, Infill, SourceFile, Thinking
 from .body import Body, Items
-from .errors import openai_error
 from .fields import MAX_COUNT, MAX_INPUTS, NUMBER, REPLY_LIMIT_NAMES, ReplyLimit
 from .openai.chunks import timings
 from .openai.options import CompletionOptions
 from .output import Output
-from .relay import relay
-from .wire import EVENT_STREAM, data_event
+from .relay import Writer, relay
+from .wire import data_event
 
 _MAX_FIELDS = 100
 
@@ -52,17 +50,12 @@ class InfillRequest(CompletionOptions):
 
 
 async def infill(request: web.Request, body: InfillRequest) -> web.StreamResponse:
-    return await relay(request, body.model, [body.generation()], InfillWriter(body), streamed=body.stream)
+    return await relay(request, body, [body.generation()], InfillWriter(body))
 
 
-class InfillWriter:
-    content_type = EVENT_STREAM
-
+class InfillWriter(Writer):
     def __init__(self, body: InfillRequest) -> None:
         self._body = body
-
-    def start(self, request_id: str, prompt_tokens: int) -> bytes:
-        return b""
 
     def write(self, output: Output) -> bytes:
         text = self._text(output)
@@ -71,12 +64,6 @@ class InfillWriter:
 
     def ping(self) -> bytes:
         return data_event({"index": 0, "content": "", "stop": False})
-
-    def end(self) -> bytes:
-        return b""
-
-    def fail(self, error: RequestError) -> bytes:
-        return data_event(openai_error(error))
 
     def whole(self, outputs: list[Output]) -> dict[str, Any]:
         (output,) = outputs

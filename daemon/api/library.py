@@ -5,7 +5,6 @@ import logging
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 from aiohttp import web
 from pydantic import Field
@@ -13,15 +12,15 @@ from pydantic import Field
 from ...protocol.errors import Fault, RequestError
 from ..catalog.checkpoint import Unusable
 from ..catalog.live import LIVE_CONFIG
-from ..library import LibraryError, NotFound, Unsuitable
 from ..library.child import Done, DownloadProgress, pull_command, read_report, search_command
 from ..library.names import hub_name, is_offered, split_name
 from ..library.stored import find_stored, sweep_partial_files, was_altered
 from ..pool import POOL
 from .body import Body
-from .errors import ollama_error
+from .errors import ollama_error_line
 from .ollama.models import OllamaModelRequest
 from .owner import require_owner, why_not_owner
+from .route import send_stream
 from .wire import JSON_LINES, json_line, json_response, success
 
 log = logging.getLogger(__name__)
@@ -43,34 +42,23 @@ class SearchRequest(Body):
 
 async def pull(request: web.Request, body: PullRequest) -> web.StreamResponse:
     """Many apps pull a model before each use, so one that is on offer succeeds at once, for any caller."""
-    with as_request_errors():
-        name = hub_name(body.model)
-        offered = is_offered(request.app[LIVE_CONFIG].catalog, name)
-        if offered and not await _wants_repair(request, name, body.force):
-            return success()
-        require_owner(request, f"{name[:200]} is not on offer, and cannot be pulled")
-        async with aclosing(_pull(request, name, body.force)) as updates:
-            first = await anext(updates)  # before the headers, so that a refusal is an HTTP error
-            if not body.stream:
-                async for _ in updates:
-                    pass
-                return success()
-            response = web.StreamResponse(headers={"Content-Type": JSON_LINES, "X-Accel-Buffering": "no"})
-            with suppress(ConnectionError):  # the client left, which stops the download
-                await response.prepare(request)
-                await response.write(json_line(first))
-                try:
-                    async for update in updates:
-                        await response.write(json_line(update))
-                except LibraryError as error:
-                    await response.write(json_line(ollama_error(RequestError(str(error)))))
-            return response
+    name = hub_name(body.model)
+    offered = is_offered(request.app[LIVE_CONFIG].catalog, name)
+    if offered and not await _wants_repair(request, name, body.force):
+        return success()
+    require_owner(request, f"{name[:200]} is not on offer, and cannot be pulled")
+    lines = _pull(request, name, body.force)
+    if body.stream:
+        return await send_stream(request, JSON_LINES, lines, ollama_error_line)
+    async for _ in lines:
+        pass
+    return success()
 
 
 async def search(request: web.Request, body: SearchRequest) -> web.Response:
     require_owner(request, "Hugging Face cannot be searched")
     command = search_command(body.words, request.app[POOL].status().memory_budget)
-    with as_request_errors(), busy(request, f"a search for {body.words!r}"):
+    with busy(request, f"a search for {body.words!r}"):
         (done,) = [report async for report in run_child(command) if isinstance(report, Done)]
     return json_response({"models": done.found})
 
@@ -89,7 +77,7 @@ async def _wants_repair(request: web.Request, name: str, force: bool) -> bool:
     return await asyncio.to_thread(needs_check)
 
 
-async def _pull(request: web.Request, name: str, force: bool) -> AsyncGenerator[dict[str, Any], None]:
+async def _pull(request: web.Request, name: str, force: bool) -> AsyncGenerator[bytes, None]:
     live, budget = request.app[LIVE_CONFIG], request.app[POOL].status().memory_budget
     names = [name]  # and the variant's, if one is chosen
     with busy(request, name):
@@ -98,19 +86,19 @@ async def _pull(request: web.Request, name: str, force: bool) -> AsyncGenerator[
                 if isinstance(report, DownloadProgress):
                     # Ollama's clients keep a bar for each digest.
                     counts = {"digest": report.name, "total": report.total, "completed": report.completed}
-                    yield {"status": f"pulling {report.name}", **counts}
+                    yield json_line({"status": f"pulling {report.name}", **counts})
                 else:
                     names.append(report.name)
                     for note in report.notes:
                         log.info("%s: %s", name, note)
-                        yield {"status": note}
+                        yield json_line({"status": note})
     log.info("pulled %s", name)
     await live.rescan()
     for each in names:
         if each not in {*live.catalog.models, *live.catalog.unusable}:  # `serve MODEL` discovers no others
             with suppress(Unusable):
                 await live.offer(each)
-    yield {"status": "success"}
+    yield json_line({"status": "success"})
 
 
 async def run_child(command: list[str]) -> AsyncGenerator[DownloadProgress | Done, None]:
@@ -140,15 +128,3 @@ def busy(request: web.Request, name: str) -> Iterator[None]:
         yield
     finally:
         names.discard(name)
-
-
-@contextmanager
-def as_request_errors() -> Iterator[None]:
-    try:
-        yield
-    except Unsuitable as error:
-        raise RequestError(f'{error}. To download it anyway, send "force": true') from None
-    except NotFound as error:
-        raise RequestError(str(error), Fault.UNKNOWN_MODEL) from None
-    except LibraryError as error:
-        raise RequestError(str(error)) from None

@@ -1,8 +1,9 @@
-"""A worker's events, joined by choice. A stream joins each batch; an unstreamed reply joins them all."""
+"""A worker's events, joined by choice into blocks of thought, text and calls: what every dialect writes.
+
+A stream joins each batch of events as it arrives. An unstreamed reply joins them all as one batch.
+"""
 
 from collections.abc import Iterable
-from itertools import groupby
-from operator import attrgetter
 
 import msgspec
 from msgspec import Raw, Struct
@@ -10,63 +11,103 @@ from msgspec import Raw, Struct
 from ...protocol.events import Channel, Delta, Finished, Logprob, Piece, Progress
 
 
+class Block(Struct, gc=False):
+    channel: Channel  # REASONING, CONTENT, or CALL_ARGUMENTS for a call
+    name: str = ""  # of the tool
+    parts: list[str] = []  # of its text, from its start
+    written: int = 0  # how many of the parts came in earlier batches
+    is_new: bool = True  # it starts in this batch
+    ended: bool = False
+    whole: bool = True  # False for a call until the model closes it, and for what the token limit cut off
+
+    @property
+    def is_call(self) -> bool:
+        return self.channel is Channel.CALL_ARGUMENTS
+
+    @property
+    def text(self) -> str:
+        return "".join(self.parts)
+
+    @property
+    def new_text(self) -> str:
+        return "".join(self.parts[self.written :])
+
+    def arguments(self) -> Raw:
+        """A whole call's, for a dialect that sends an object. Parsing them could alter a number."""
+        return Raw(msgspec.json.format(self.text.encode(), indent=-1))
+
+
 class Output(Struct, gc=False):
+    """What one batch adds to one choice. Its first block may have started in an earlier batch."""
+
     choice: int
-    pieces: list[Piece]  # neighbouring text of one channel is merged
-    logprobs: list[Logprob]
+    blocks: list[Block] = []
+    logprobs: list[Logprob] = []
+    checks: list[str] = []  # the texts of `Channel.CHECK`, which must pass before any of this is sent
     finished: Finished | None = None
 
     def text(self, channel: Channel) -> str:
-        return "".join(piece.text for piece in self.pieces if piece.channel is channel)
+        return "".join([block.new_text for block in self.blocks if block.channel is channel])
+
+    def add(self, piece: Piece) -> None:
+        channel, blocks = piece.channel, self.blocks
+        if channel is Channel.CHECK:
+            self.checks.append(piece.text)
+        elif channel is Channel.CALL_END:
+            blocks[-1].whole = blocks[-1].ended = True
+        elif channel is Channel.CALL_NAME:
+            self._drop_broken_call()
+            blocks.append(Block(Channel.CALL_ARGUMENTS, piece.text, whole=False))
+        elif piece.text:
+            if channel is not Channel.CALL_ARGUMENTS:
+                self._drop_broken_call()
+            if not blocks or blocks[-1].channel is not channel:
+                blocks.append(Block(channel))
+            blocks[-1].parts.append(piece.text)
+
+    def finish(self, finished: Finished) -> None:
+        self.finished = finished
+        if finished.reason != "length":
+            self._drop_broken_call()
+        elif self.blocks and not self.blocks[-1].ended:
+            self.blocks[-1].whole = False
+
+    def _drop_broken_call(self) -> None:
+        """The reply is moving on. A call that it leaves open is left out, if none of it has been sent."""
+        if self.blocks and self.blocks[-1].is_new and not self.blocks[-1].whole:
+            self.blocks.pop()
 
 
-def join(events: Iterable[Progress | Delta | Finished], first_choice: int = 0) -> list[Output]:
-    outputs: dict[int, Output] = {}
-    for event in events:
-        if isinstance(event, Progress):
-            continue
-        output = outputs.get(event.choice)
-        if output is None:
-            output = outputs[event.choice] = Output(first_choice + event.choice, [], [])
-        if isinstance(event, Delta):
-            output.pieces += event.pieces
-            if event.logprobs:
-                output.logprobs += event.logprobs
-        else:
-            output.finished = event
-    for output in outputs.values():
-        if len(output.pieces) > 1:
-            output.pieces = _merge(output.pieces)
-    return list(outputs.values())
+class Joiner:
+    """Joins the batches of one generation, whose choices are numbered from `first_choice`."""
 
+    def __init__(self, first_choice: int = 0) -> None:
+        self._first_choice = first_choice
+        self._latest: dict[int, Output] = {}
 
-def _merge(pieces: list[Piece]) -> list[Piece]:
-    merged = []
-    for channel, run in groupby(pieces, attrgetter("channel")):
-        if channel in (Channel.CALL_NAME, Channel.CHECK):
-            merged += run  # each one stands alone
-        else:
-            merged.append(Piece(channel, "".join([piece.text for piece in run])))
-    return merged
+    def join(self, events: Iterable[Progress | Delta | Finished]) -> list[Output]:
+        outputs: dict[int, Output] = {}
+        for event in events:
+            if isinstance(event, Progress):
+                continue
+            if (output := outputs.get(event.choice)) is None:
+                output = outputs[event.choice] = self._next_output(event.choice)
+            if isinstance(event, Finished):
+                output.finish(event)
+                continue
+            output.logprobs += event.logprobs or ()
+            for piece in event.pieces:
+                output.add(piece)
+        for output in outputs.values():
+            for block in output.blocks if output.finished else output.blocks[:-1]:
+                block.ended = True
+        return list(outputs.values())
 
-
-def without_broken_calls(output: Output, keep_cut_off: bool = True) -> Output:
-    """Leaves out the calls that start in a finished output and never end."""
-    kept: list[Piece] = []
-    call: list[Piece] = []
-    for piece in output.pieces:
-        if piece.channel is Channel.CALL_NAME:
-            call = [piece]
-        elif call and piece.channel is Channel.CALL_ARGUMENTS:
-            call.append(piece)
-        else:
-            kept += [*call, piece] if piece.channel is Channel.CALL_END else [piece]
-            call = []
-    cut_off = output.finished is not None and output.finished.reason == "length"
-    output.pieces = kept + call if cut_off and keep_cut_off else kept
-    return output
-
-
-def arguments_object(text: str) -> Raw:
-    """A whole call's arguments, for a dialect that sends an object. Parsing them could alter a number."""
-    return Raw(msgspec.json.format(text.encode(), indent=-1))
+    def _next_output(self, choice: int) -> Output:
+        """It starts with the block that the choice's last output left open."""
+        output, latest = Output(self._first_choice + choice), self._latest.get(choice)
+        if latest and latest.blocks and not (block := latest.blocks[-1]).ended:
+            block.is_new, block.written = False, len(block.parts)
+            output.blocks.append(block)
+        self._latest[choice] = output
+        return output

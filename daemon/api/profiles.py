@@ -13,7 +13,7 @@ from ...protocol.errors import Fault, RequestError
 from ..catalog.discovery import find_models, search_folders
 from ..catalog.live import LIVE_CONFIG, LiveConfig
 from ..config.edit import EDITABLE, own_tables, written_tables
-from ..config.file import ConfigError, validate
+from ..config.file import validate
 from ..config.names import alias_owners
 from ..config.schema import ModelSettings
 from ..library.names import is_offered
@@ -94,12 +94,9 @@ async def editing(request: web.Request) -> AsyncIterator[LiveConfig]:
     """One block runs at a time, and starts with the file's own text in force."""
     require_owner(request, "settings and profiles cannot be changed")
     live = request.app[LIVE_CONFIG]
-    try:
-        async with live.edit_lock:
-            await live.catch_up()
-            yield live
-    except ConfigError as error:
-        raise RequestError(str(error)) from None
+    async with live.edit_lock:
+        await live.catch_up()
+        yield live
 
 
 def _table_name(live: LiveConfig, model: str) -> str:

@@ -17,7 +17,7 @@ from ..library.names import hub_name
 from ..library.stored import StoredModel, removable
 from ..pool import POOL
 from .errors import as_request_error
-from .library import as_request_errors, busy, run_child
+from .library import busy, run_child
 from .ollama.models import OllamaModelRequest
 from .owner import require_owner
 from .profiles import editing
@@ -95,8 +95,7 @@ async def _find(live: LiveConfig, name: str) -> StoredModel | None:
     """None where there is only a table to delete."""
     if _is_only_a_table(live, name.removesuffix(":latest")):
         return None
-    with as_request_errors():
-        return await asyncio.to_thread(removable, name, live.config, live.home)
+    return await asyncio.to_thread(removable, name, live.config, live.home)
 
 
 async def _remove_in_background(request: web.Request, name: str, removal: Removal) -> None:
@@ -116,7 +115,7 @@ async def _remove(request: web.Request, reference: str, removal: Removal) -> Non
             removal.waiting_for = None
             await live.write_table(name, None)
         return
-    with as_request_errors(), busy(request, name := hub_name(reference)):
+    with busy(request, name := hub_name(reference)):
         removal.names = [card.name for card in pool.all_cards() if stored.holds(card.folder)]
         # The model serves on while it waits for these, so calling the removal off has nothing to undo.
         awaited = {each.id for each in pool.status().requests if each.model in removal.names}

@@ -1,17 +1,18 @@
 """Reranking, as Cohere's clients and those of Text Embeddings Inference (TEI) ask for it."""
 
 import math
-from typing import Annotated, ClassVar, Self
+from typing import Annotated, Any, ClassVar
 
 from aiohttp import web
-from pydantic import AliasChoices, Field, model_validator
+from pydantic import AliasChoices, Field
 
 from ...protocol.commands import Rerank
+from ...protocol.errors import RequestError
 from ...protocol.events import Ranked
 from .body import Body, Items
 from .embeddings import RetrievalFields
 from .fields import MAX_INPUTS, TokenLimit
-from .queries import ask
+from .route import REQUEST_ID, ask
 from .wire import json_response
 
 
@@ -24,9 +25,7 @@ class RerankRequest(RetrievalFields):
     unsupported: ClassVar = RetrievalFields.unsupported | {"rank_fields": (["text"],)}
 
     query: str
-    documents: Annotated[Items[str | RankedDocument], Field(min_length=1, max_length=MAX_INPUTS)] | None = (
-        None
-    )
+    documents: Items[str | RankedDocument] | None = Field(default=None, min_length=1, max_length=MAX_INPUTS)
     texts: Annotated[Items[str], Field(min_length=1, max_length=MAX_INPUTS)] | None = Field(
         default=None, description="TEI's name for `documents`. The reply is then TEI's too"
     )
@@ -38,46 +37,30 @@ class RerankRequest(RetrievalFields):
     raw_scores: bool = Field(default=False, description="Give logits, and not their sigmoids")
     instruction: str | None = Field(default=None, description="Replaces the checkpoint's default prompt")
 
-    @model_validator(mode="after")
-    def _has_one_list(self) -> Self:
-        if (self.documents is None) == (self.texts is None):
-            raise ValueError("give either `documents` or `texts`")
-        return self
-
 
 async def rerank(request: web.Request, body: RerankRequest) -> web.Response:
+    if (body.documents is None) == (body.texts is None):
+        raise RequestError("give either `documents` or `texts`")
     texts = body.texts or [each if isinstance(each, str) else each.text for each in body.documents or ()]
-    answer, headers = await ask(
-        request,
-        body.model,
-        Rerank(0, body.query, texts, body.truncate, body.max_tokens_per_doc, body.instruction),
-        Ranked,
-    )
+    query = Rerank(0, body.query, texts, body.truncate, body.max_tokens_per_doc, body.instruction)
+    answer = await ask(request, body.model, query, Ranked)
     scores = answer.logits if body.raw_scores else [(1 + math.tanh(logit / 2)) / 2 for logit in answer.logits]
     # By logit, since the scores of very good documents all round to 1.
     best_first = sorted(range(len(texts)), key=lambda index: -answer.logits[index])[: body.top_n or None]
-    if body.texts:
-        ranks = [
-            {"index": index, "score": scores[index]}
-            | ({"text": texts[index]} if body.return_documents else {})
-            for index in best_first
-        ]
-        return json_response(ranks, headers=headers)
-    bare = _is_infinity_client(request)
-    results = [
-        {"index": index, "relevance_score": scores[index]}
-        | ({"document": texts[index] if bare else {"text": texts[index]}} if body.return_documents else {})
-        for index in best_first
-    ]
-    usage = {"prompt_tokens": answer.prompt_tokens, "total_tokens": answer.prompt_tokens}
+    score_key, text_key = ("score", "text") if body.texts else ("relevance_score", "document")
+    results: list[dict[str, Any]] = [{"index": index, score_key: scores[index]} for index in best_first]
+    if body.return_documents:
+        is_bare = body.texts or _is_infinity_client(request)
+        for result, index in zip(results, best_first, strict=True):
+            result[text_key] = texts[index] if is_bare else {"text": texts[index]}
     reply = {
-        "id": f"rerank_{headers['X-Request-Id']}",
+        "id": f"rerank_{request[REQUEST_ID]}",
         "model": body.model,
         "results": results,
-        "usage": usage,
+        "usage": {"prompt_tokens": answer.prompt_tokens, "total_tokens": answer.prompt_tokens},
         "meta": {"tokens": {"input_tokens": answer.prompt_tokens}},
     }
-    return json_response(reply, headers=headers)
+    return json_response(results if body.texts else reply)
 
 
 def _is_infinity_client(request: web.Request) -> bool:

@@ -1,11 +1,10 @@
-"""Every route of the dialects."""
+"""Every route of the API."""
 
-from dataclasses import replace
 from functools import cache
 
 from aiohttp import web
 
-from . import admin, embeddings, infill, library, openapi, profiles, removal, rerank, tokens
+from . import admin, embeddings, infill, library, openapi, profiles, removal, rerank, tokens, trace
 from .anthropic import messages
 from .ollama import generate as ollama
 from .ollama import models as ollama_models
@@ -45,6 +44,18 @@ ROUTES = (
     Route("POST", "/api/copy", profiles.copy, "Give a model or a profile another name"),
     Route("DELETE", "/api/delete", removal.delete, "Delete a downloaded model, or a profile"),
     Route("GET", "/api/version", ollama_models.version, "The release of Ollama whose API this is"),
+    Route("GET", "/health", admin.health, "Whether requests can be served"),
+    Route("GET", "/admin/status", admin.status, "Models, memory, running requests and totals"),
+    Route("GET", "/admin/requests", trace.watch, "Watch rendered prompts and raw replies", JSON_LINES),
+    Route("POST", "/admin/load", admin.load, "Load a model, and wait until it is ready"),
+    Route("POST", "/admin/unload", admin.unload, "Unload a model once its running requests end"),
+    Route("POST", "/admin/pin", admin.pin, "Keep a model loaded, or stop doing so"),
+    Route("POST", "/admin/cancel", admin.cancel, "Cancel a running request"),
+    Route("POST", "/admin/settings", profiles.settings, "Read or change a model's keys, or make a profile"),
+    Route("POST", "/admin/search", library.search, "Find MLX conversions on Hugging Face"),
+    Route("POST", "/admin/remove", removal.remove, "Begin to delete a model or a profile, or call that off"),
+    Route("POST", "/admin/reload", admin.reload, "Read config.toml again"),
+    Route("POST", "/admin/rescan", admin.rescan, "Look for models on disk now"),
 )
 
 
@@ -52,13 +63,10 @@ def add_routes(app: web.Application) -> None:
     app[STORE] = ResponseStore()
     app[library.BUSY] = set()
     app[removal.REMOVALS] = {}
-    app.add_routes(route.definition() for route in ROUTES)
-    # Base URLs are often given without the version, since llama.cpp's server needs none.
-    app.add_routes(
-        replace(route, path=route.path.removeprefix("/v1")).definition()
-        for route in ROUTES
-        if route.path.startswith("/v1/")
-    )
+    for route in ROUTES:
+        # Base URLs are often given without /v1, since llama.cpp's server needs none.
+        for path in {route.path, route.path.removeprefix("/v1")}:
+            app.add_routes([web.route(route.method, path, route.handle)])
     app.router.add_get("/openapi.json", _openapi)
 
 
@@ -68,4 +76,4 @@ async def _openapi(request: web.Request) -> web.Response:
 
 @cache
 def _document() -> bytes:
-    return encode(openapi.document((*ROUTES, *admin.ROUTES)))
+    return encode(openapi.document(ROUTES))

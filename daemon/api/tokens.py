@@ -16,7 +16,7 @@ from .body import Items
 from .fields import MAX_MESSAGES, ModelFields, TokenId
 from .openai.chat_request import ChatMessage, ChatPrompt
 from .prompts import admit_prompts
-from .queries import ask
+from .route import ask
 from .wire import encode, json_response
 
 MAX_IDS = 1 << 20  # the longest context of a model that a Mac can run
@@ -41,28 +41,21 @@ async def tokenize(request: web.Request, body: TokenizeRequest) -> web.Response:
     if (body.prompt is None) == (not body.messages):
         raise RequestError("give either `prompt` or `messages`")
     prompt = body.chat() if body.prompt is None else RawText(body.prompt, body.add_special_tokens)
-    tokens, headers = await encode_prompt(request, body.model, prompt, body.thinking_settings())
+    tokens = await encode_prompt(request, body.model, prompt, body.thinking_settings())
     context = request.app[POOL].card(body.model).context
     ids = await asyncio.to_thread(_as_json, tokens)
-    return json_response({"tokens": ids, "count": len(tokens), "max_model_len": context}, headers=headers)
+    return json_response({"tokens": ids, "count": len(tokens), "max_model_len": context})
 
 
 async def detokenize(request: web.Request, body: DetokenizeRequest) -> web.Response:
-    text, headers = await decode_tokens(request, body.model, body.tokens)
-    return json_response({"prompt": text, "content": text}, headers=headers)
+    answer = await ask(request, body.model, Detokenize(0, body.tokens), Detokenized)
+    return json_response({"prompt": answer.text, "content": answer.text})
 
 
-async def encode_prompt(
-    request: web.Request, model: str, prompt: Prompt, thinking: Thinking
-) -> tuple[memoryview, dict[str, str]]:
+async def encode_prompt(request: web.Request, model: str, prompt: Prompt, thinking: Thinking) -> memoryview:
     (prompt,) = await admit_prompts(request, model, [prompt])
-    answer, headers = await ask(request, model, Tokenize(0, prompt, thinking), Tokenized)
-    return memoryview(answer.tokens).cast("i"), headers
-
-
-async def decode_tokens(request: web.Request, model: str, tokens: list[int]) -> tuple[str, dict[str, str]]:
-    answer, headers = await ask(request, model, Detokenize(0, tokens), Detokenized)
-    return answer.text, headers
+    answer = await ask(request, model, Tokenize(0, prompt, thinking), Tokenized)
+    return memoryview(answer.tokens).cast("i")
 
 
 def _as_json(tokens: memoryview) -> Raw:

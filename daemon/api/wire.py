@@ -17,11 +17,6 @@ def json_response(body: Any, *, status: int = 200, headers: Mapping[str, str] | 
     return web.Response(body=encode(body), status=status, headers=headers, content_type="application/json")
 
 
-def stream_response(content_type: str, request_id: str) -> web.StreamResponse:
-    unbuffered = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-    return web.StreamResponse(headers={"Content-Type": content_type, "X-Request-Id": request_id} | unbuffered)
-
-
 def data_event(data: Any) -> bytes:
     return b"data: %b\n\n" % encode(data)
 

@@ -6,13 +6,12 @@ from aiohttp import web
 
 from ....protocol.errors import Fault, RequestError
 from ....protocol.events import Channel, Finished, Usage
-from ..blocks import Block, BlockWriter
 from ..errors import anthropic_error
-from ..output import Output, arguments_object, without_broken_calls
-from ..relay import relay
+from ..output import Block, Output
+from ..relay import Writer, relay
 from ..sealed import seal
 from ..tokens import encode_prompt
-from ..wire import EVENT_STREAM, json_response, named_event, new_id
+from ..wire import json_response, named_event, new_id
 from .request import CountTokensRequest, MessagesRequest, ThinkingConfig
 
 _DELTAS = {
@@ -24,13 +23,13 @@ _DELTAS = {
 
 async def messages(request: web.Request, body: MessagesRequest) -> web.StreamResponse:
     _read_thinking_switch(request, body)
-    return await relay(request, body.model, [body.generation()], MessageWriter(body), streamed=body.stream)
+    return await relay(request, body, [body.generation()], MessageWriter(body))
 
 
 async def count_tokens(request: web.Request, body: CountTokensRequest) -> web.Response:
     _read_thinking_switch(request, body)
-    tokens, headers = await encode_prompt(request, body.model, body.chat(), body.thinking_settings())
-    return json_response({"input_tokens": len(tokens)}, headers=headers)
+    tokens = await encode_prompt(request, body.model, body.chat(), body.thinking_settings())
+    return json_response({"input_tokens": len(tokens)})
 
 
 def _read_thinking_switch(request: web.Request, body: CountTokensRequest) -> None:
@@ -39,14 +38,12 @@ def _read_thinking_switch(request: web.Request, body: CountTokensRequest) -> Non
         body.thinking = ThinkingConfig(type="disabled")
 
 
-class MessageWriter(BlockWriter):
-    content_type = EVENT_STREAM
-
+class MessageWriter(Writer):
     def __init__(self, body: MessagesRequest) -> None:
-        super().__init__()
         self._max_tokens = body.max_tokens
         self._omits_thought = body.thinking is not None and body.thinking.display == "omitted"
-        self._has_broken_call = False
+        self._has_broken_call = self._is_thinking = False
+        self._index = -1  # of the latest block
         self._content: list[dict[str, Any]] = []
         self._message: dict[str, Any] = {
             "type": "message",
@@ -63,13 +60,9 @@ class MessageWriter(BlockWriter):
         return named_event("message_start", message=self._message)
 
     def write(self, output: Output) -> bytes:
-        if output.finished:
-            # This dialect cannot mark a call as unfinished.
-            output = without_broken_calls(output, keep_cut_off=False)
-        data = self.write_pieces(output.pieces)
+        data = b"".join(map(self._write_block, output.blocks))
         if output.finished is None:
             return data
-        data += self.end_block()
         if self._has_broken_call and output.finished.reason != "length":
             # The SDKs make an object of any start of the arguments, so only an error disowns the call.
             raise RequestError("the model broke off a tool call that was already being sent", Fault.INTERNAL)
@@ -83,9 +76,9 @@ class MessageWriter(BlockWriter):
 
     def ping(self) -> bytes:
         # The SDKs swallow pings, so an agent that times the gaps in an omitted thought needs a delta too.
-        block = self.open_block
-        thinking = block is not None and block.channel is Channel.REASONING
-        return named_event("ping") + (_delta(block, "") if block and thinking else b"")
+        return named_event("ping") + (
+            self._delta("thinking_delta", thinking="") if self._is_thinking else b""
+        )
 
     def end(self) -> bytes:
         return named_event("message_stop")
@@ -97,7 +90,18 @@ class MessageWriter(BlockWriter):
         self.write(outputs[0])
         return self._message
 
-    def block_started(self, block: Block) -> bytes:
+    def _write_block(self, block: Block) -> bytes:
+        if block.is_call and block.is_new and block.ended and not block.whole:
+            return b""  # the token limit cut it off, and this dialect cannot mark a call as unfinished
+        is_thought = block.channel is Channel.REASONING
+        self._is_thinking = is_thought and not block.ended
+        data = self._start_block(block) if block.is_new else b""
+        if (text := block.new_text) and not (is_thought and self._omits_thought):
+            kind, key = _DELTAS[block.channel]
+            data += self._delta(kind, **{key: text})
+        return data + self._end_block(block) if block.ended else data
+
+    def _start_block(self, block: Block) -> bytes:
         match block.channel:
             case Channel.REASONING:
                 content = {"type": "thinking", "thinking": "", "signature": ""}
@@ -106,28 +110,28 @@ class MessageWriter(BlockWriter):
             case _:
                 content = {"type": "tool_use", "id": new_id("toolu"), "name": block.name, "input": {}}
         self._content.append(content)
-        return named_event("content_block_start", index=block.index, content_block=content)
+        self._index += 1
+        return named_event("content_block_start", index=self._index, content_block=content)
 
-    def block_grew(self, block: Block, text: str) -> bytes:
-        return b"" if self._omits_thought and block.channel is Channel.REASONING else _delta(block, text)
-
-    def block_ended(self, block: Block) -> bytes:
-        content, stop = self._content[-1], named_event("content_block_stop", index=block.index)
+    def _end_block(self, block: Block) -> bytes:
+        content, stop = self._content[-1], named_event("content_block_stop", index=self._index)
         match block.channel:
             case Channel.REASONING:
                 shown, hidden = ("", block.text) if self._omits_thought else (block.text, "")
                 content |= {"thinking": shown, "signature": seal(hidden)}
-                signature = {"type": "signature_delta", "signature": content["signature"]}
-                return named_event("content_block_delta", index=block.index, delta=signature) + stop
+                return self._delta("signature_delta", signature=content["signature"]) + stop
             case Channel.CONTENT:
                 content["text"] = block.text
             case _ if block.whole:
-                content["input"] = arguments_object(block.text)
+                content["input"] = block.arguments()
             case _:
                 self._content.pop()
                 self._has_broken_call = True
                 return b""  # agents run a call as soon as its block stops
         return stop
+
+    def _delta(self, kind: str, **fields: str) -> bytes:
+        return named_event("content_block_delta", index=self._index, delta={"type": kind, **fields})
 
     def _stop_reason(self, finished: Finished) -> str:
         match finished.reason:
@@ -138,11 +142,6 @@ class MessageWriter(BlockWriter):
             case "length":
                 had_room = self._max_tokens is None or finished.usage.completion_tokens >= self._max_tokens
                 return "max_tokens" if had_room else "model_context_window_exceeded"
-
-
-def _delta(block: Block, text: str) -> bytes:
-    kind, key = _DELTAS[block.channel]
-    return named_event("content_block_delta", index=block.index, delta={"type": kind, key: text})
 
 
 def _usage(usage: Usage) -> dict[str, Any]:

@@ -108,7 +108,6 @@ class CountTokensRequest(GenerationFields, ThinkingFields):
 
 
 class MessagesRequest(CountTokensRequest, SamplingFields):
-    stream: bool = False
     max_tokens: ReplyLimit | None = Field(default=None, validation_alias=AliasChoices(*REPLY_LIMIT_NAMES))
     stop_sequences: Stops = Field(default=[], validation_alias=AliasChoices("stop_sequences", "stop"))
     output_format: OutputFormat | None = None

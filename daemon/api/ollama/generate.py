@@ -1,7 +1,6 @@
 """`/api/chat` and `/api/generate`."""
 
 import time
-from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from itertools import count
 from typing import Any
@@ -11,14 +10,14 @@ from aiohttp import web
 from ....protocol.errors import RequestError
 from ....protocol.events import Channel, Finished
 from ...pool import POOL
-from ..errors import ollama_error
+from ..errors import ollama_error_line
 from ..logprobs import describe_logprobs
-from ..output import Output, arguments_object
-from ..relay import relay
+from ..output import Block, Output
+from ..relay import Writer, relay
 from ..wire import JSON_LINES, json_line, json_response, new_id
-from .request import OllamaChatRequest, OllamaGenerateRequest
+from .request import OllamaChatRequest, OllamaFields, OllamaGenerateRequest
 
-_NOTHING = Output(0, [], [])
+_NOTHING = Output(0)
 
 
 async def chat(request: web.Request, body: OllamaChatRequest) -> web.StreamResponse:
@@ -29,38 +28,27 @@ async def generate(request: web.Request, body: OllamaGenerateRequest) -> web.Str
     return await _answer(request, body)
 
 
-async def _answer(
-    request: web.Request, body: OllamaChatRequest | OllamaGenerateRequest
-) -> web.StreamResponse:
-    pool = request.app[POOL]
-    model, prompt, writer = body.model, body.prompt(), LineWriter(body)
-    if prompt is not None:
-        generations = [body.generation(prompt)]
-        return await relay(
-            request, model, generations, writer, streamed=body.stream, keep_alive=body.keep_alive
-        )
+async def _answer(request: web.Request, body: OllamaFields) -> web.StreamResponse:
+    pool, writer = request.app[POOL], LineWriter(body)
+    if (prompt := body.prompt()) is not None:
+        return await relay(request, body, [body.generation(prompt)], writer, body.keep_alive)
     unload = body.keep_alive == 0
-    await (pool.unload(model) if unload else pool.load(model, keep_alive=body.keep_alive))
+    await (pool.unload(body.model) if unload else pool.load(body.model, keep_alive=body.keep_alive))
     return json_response(writer.line() | {"done": True, "done_reason": "unload" if unload else "load"})
 
 
-class LineWriter:
+class LineWriter(Writer):
     content_type = JSON_LINES
 
-    def __init__(self, body: OllamaChatRequest | OllamaGenerateRequest) -> None:
+    def __init__(self, body: OllamaFields) -> None:
         self._body = body
         self._received_at = time.monotonic_ns()
         self._content: list[str] = []  # of every line so far
-        self._call: list[str] = []  # the latest call's name, and then the parts of its arguments
         self._call_indexes = count()
 
-    def start(self, request_id: str, prompt_tokens: int) -> bytes:
-        return b""
-
     def write(self, output: Output) -> bytes:
-        calls = list(self._ended_calls(output))
-        has_news = calls or output.logprobs or output.text(Channel.CONTENT) or output.text(Channel.REASONING)
-        data = json_line(self.line(output, calls)) if has_news else b""
+        has_news = output.logprobs or output.text(Channel.CONTENT) or output.text(Channel.REASONING)
+        data = json_line(self.line(output)) if has_news or _whole_calls(output) else b""
         if output.finished:
             data += json_line(self.line() | self._summary(output.finished))
         return data
@@ -68,23 +56,21 @@ class LineWriter:
     def ping(self) -> bytes:
         return json_line(self.line())
 
-    def end(self) -> bytes:
-        return b""
-
     def fail(self, error: RequestError) -> bytes:
-        return json_line(ollama_error(error))
+        return ollama_error_line(error)
 
     def whole(self, outputs: list[Output]) -> dict[str, Any]:
         (output,) = outputs
         assert output.finished
-        return self.line(output, list(self._ended_calls(output))) | self._summary(output.finished)
+        return self.line(output) | self._summary(output.finished)
 
-    def line(self, output: Output = _NOTHING, calls: Sequence[dict[str, Any]] = ()) -> dict[str, Any]:
+    def line(self, output: Output = _NOTHING) -> dict[str, Any]:
         content, thinking = output.text(Channel.CONTENT), output.text(Channel.REASONING)
         self._content.append(content)
         said: dict[str, Any] = {"thinking": thinking} if thinking else {}
         if isinstance(self._body, OllamaChatRequest):
-            said |= {"tool_calls": calls} if calls else {}
+            if calls := _whole_calls(output):
+                said["tool_calls"] = list(map(self._call, calls))
             said = {"message": {"role": "assistant", "content": content} | said}
         else:
             said["response"] = content
@@ -93,21 +79,9 @@ class LineWriter:
             line["logprobs"] = logprobs
         return line
 
-    def _ended_calls(self, output: Output) -> Iterator[dict[str, Any]]:
-        """This dialect cannot mark a call as unfinished, so a call waits until it is whole.
-
-        If it never is, `length` or the call's own text shows what happened.
-        """
-        for piece in output.pieces:
-            match piece.channel:
-                case Channel.CALL_NAME:
-                    self._call = [piece.text]
-                case Channel.CALL_ARGUMENTS:
-                    self._call.append(piece.text)
-                case Channel.CALL_END:
-                    name, arguments = self._call[0], arguments_object("".join(self._call[1:]))
-                    function = {"index": next(self._call_indexes), "name": name, "arguments": arguments}
-                    yield {"id": new_id("call"), "function": function}
+    def _call(self, block: Block) -> dict[str, Any]:
+        function = {"index": next(self._call_indexes), "name": block.name, "arguments": block.arguments()}
+        return {"id": new_id("call"), "function": function}
 
     def _summary(self, finished: Finished) -> dict[str, Any]:
         usage, body = finished.usage, self._body
@@ -126,6 +100,11 @@ class LineWriter:
             "eval_count": usage.completion_tokens,
             "eval_duration": decode,
         }
+
+
+def _whole_calls(output: Output) -> list[Block]:
+    """This dialect cannot mark a call as unfinished, so a call waits until it is whole."""
+    return [block for block in output.blocks if block.is_call and block.whole]
 
 
 def _nanoseconds(seconds: float) -> int:

@@ -2,6 +2,7 @@
 
 import math
 import re
+from abc import abstractmethod
 from collections import defaultdict, deque
 from functools import cached_property
 from typing import Annotated, Any, ClassVar, Literal
@@ -83,6 +84,10 @@ class OllamaFields(GenerationFields, ThinkingFields):
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
 
+    @abstractmethod
+    def prompt(self) -> Prompt | None:
+        """None where the request only loads or unloads the model."""
+
     def generation(self, prompt: Prompt) -> Generation:
         think = self.think
         return Generation(
@@ -129,7 +134,6 @@ class OllamaChatRequest(OllamaFields):
     tools: Items[OllamaTool] = Field(default=[], max_length=MAX_TOOLS)
 
     def prompt(self) -> Chat | None:
-        """None where the request only loads or unloads the model."""
         if not self.messages:
             return None
         conversation = Conversation([tool.function.tool() for tool in self.tools])
@@ -170,7 +174,6 @@ class OllamaGenerateRequest(OllamaFields):
         return Context(self.system or context.system, context.turns)
 
     def prompt(self) -> Prompt | None:
-        """None where the request only loads or unloads the model."""
         if self.suffix:
             if self.system or self.context or self.images:
                 raise RequestError(

@@ -3,7 +3,7 @@
 import html
 import math
 import re
-from contextlib import suppress
+from collections.abc import AsyncGenerator
 from typing import Any, ClassVar, Literal
 
 import msgspec
@@ -18,10 +18,11 @@ from ...catalog.architectures import why_no_speech
 from ...catalog.live import LIVE_CONFIG, LiveConfig
 from ...pool import POOL
 from ...pool.requests.transcript import Transcript
-from ..errors import openai_error
+from ..errors import openai_error_event
 from ..fields import ModelFields
+from ..route import REQUEST_ID, send_stream
 from ..upload import read_upload
-from ..wire import EVENT_STREAM, data_event, json_response, stream_response
+from ..wire import EVENT_STREAM, data_event, json_response
 
 _OPENAI_NAME = re.compile(r"whisper-1|gpt-.*transcribe.*")
 
@@ -55,12 +56,10 @@ async def transcribe(request: web.Request, translate: bool = False) -> web.Strea
         )
         model = await _choose_model(request.app[LIVE_CONFIG], form.model)
         with request.app[POOL].transcribe(model, command) as transcript:
+            request[REQUEST_ID] = transcript.id
             if form.stream:
-                response = await _stream(request, transcript)
-            else:
-                response = _whole([window async for window in transcript], form.response_format, command)
-                response.headers["X-Request-Id"] = transcript.id
-            return response
+                return await send_stream(request, EVENT_STREAM, _events(transcript), openai_error_event)
+            return _whole([window async for window in transcript], form.response_format, command)
 
 
 async def translate(request: web.Request) -> web.StreamResponse:
@@ -80,23 +79,14 @@ async def _choose_model(live: LiveConfig, name: str) -> str:
     return name
 
 
-async def _stream(request: web.Request, transcript: Transcript) -> web.StreamResponse:
-    """No header is sent before the first window, so that a bad file is an ordinary HTTP error."""
-    response, text = stream_response(EVENT_STREAM, transcript.id), ""
-    with suppress(ConnectionError):  # the client left
-        try:
-            async for window in transcript:
-                await response.prepare(request)
-                delta = _text(window.segments) if text else _text(window.segments).lstrip()
-                text += delta
-                progress = {"seconds": window.seconds, "duration": window.duration}
-                await response.write(data_event({"type": "transcript.text.delta", "delta": delta} | progress))
-            await response.write(data_event({"type": "transcript.text.done", "text": text}))
-        except RequestError as error:
-            if not response.prepared:
-                raise
-            await response.write(data_event(openai_error(error)))
-    return response
+async def _events(transcript: Transcript) -> AsyncGenerator[bytes, None]:
+    text = ""
+    async for window in transcript:
+        delta = _text(window.segments) if text else _text(window.segments).lstrip()
+        text += delta
+        progress = {"seconds": window.seconds, "duration": window.duration}
+        yield data_event({"type": "transcript.text.delta", "delta": delta} | progress)
+    yield data_event({"type": "transcript.text.done", "text": text})
 
 
 def _whole(windows: list[Transcribed], form: str, command: Transcribe) -> web.Response:

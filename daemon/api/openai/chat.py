@@ -1,15 +1,16 @@
 """`/v1/chat/completions`."""
 
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 from aiohttp import web
 
-from ....protocol.events import Channel, Piece
+from ....protocol.events import Channel
 from ...config.schema import ReasoningFormat
 from ...pool import POOL
 from ..logprobs import describe_logprobs
-from ..output import Output
+from ..output import Block, Output
 from ..relay import relay
 from ..wire import new_id
 from .chat_request import ChatRequest
@@ -19,7 +20,7 @@ from .chunks import ChunkWriter
 async def chat_completions(request: web.Request, body: ChatRequest) -> web.StreamResponse:
     card = request.app[POOL].card(body.model)
     writer = ChatWriter(body, body.chosen_reasoning_format() or card.reasoning_format)
-    return await relay(request, body.model, [body.generation()], writer, streamed=body.stream)
+    return await relay(request, body, [body.generation()], writer)
 
 
 class ChatWriter(ChunkWriter):
@@ -32,7 +33,6 @@ class ChatWriter(ChunkWriter):
         self._wants_logprobs = body.logprobs
         self._reasoning_format = reasoning_format
         self._calls: Counter[int] = Counter()  # by choice
-        self._in_raw_thought: set[int] = set()
 
     def start(self, request_id: str, prompt_tokens: int) -> bytes:
         super().start(request_id, prompt_tokens)
@@ -56,7 +56,7 @@ class ChatWriter(ChunkWriter):
         choices = [
             {
                 "index": output.choice,
-                "message": _message(self._deltas(output)),
+                "message": self._message(output),
                 "logprobs": self._logprobs(output) if self._wants_logprobs else None,
                 "finish_reason": output.finished.reason,
             }
@@ -65,37 +65,38 @@ class ChatWriter(ChunkWriter):
         ]
         return self.completion(choices, outputs)
 
-    def _deltas(self, output: Output) -> list[dict[str, Any]]:
-        deltas = []
-        for piece in self._inline_thought(output) if self._reasoning_format == "raw" else output.pieces:
-            match piece.channel:
-                case Channel.CONTENT:
-                    deltas.append({"content": piece.text})
-                case Channel.REASONING if self._reasoning_format == "parsed":
-                    deltas.append({"reasoning_content": piece.text})
-                case Channel.CALL_NAME:
-                    function = {"name": piece.text, "arguments": ""}
-                    call = {"id": new_id("call"), "type": "function", "function": function}
-                    deltas.append({"tool_calls": [{"index": self._calls[output.choice], **call}]})
-                    self._calls[output.choice] += 1
-                case Channel.CALL_ARGUMENTS:
-                    call = {"index": self._calls[output.choice] - 1, "function": {"arguments": piece.text}}
-                    deltas.append({"tool_calls": [call]})
-        return deltas
+    def _deltas(self, output: Output) -> Iterator[dict[str, Any]]:
+        for block in output.blocks:
+            if not block.is_call:
+                key, text = self._shown(block)
+                if text:
+                    yield {key: text}
+                continue
+            self._calls[output.choice] += block.is_new
+            index = self._calls[output.choice] - 1
+            if block.is_new:
+                yield {"tool_calls": [{"index": index} | _call(block.name, "")]}
+            if arguments := block.new_text:
+                yield {"tool_calls": [{"index": index, "function": {"arguments": arguments}}]}
 
-    def _inline_thought(self, output: Output) -> list[Piece]:
-        """Reasoning as content between think tags, whatever markers the model itself uses."""
-        pieces, was_thinking = [], output.choice in self._in_raw_thought
-        for piece in output.pieces:
-            thinking = piece.channel is Channel.REASONING
-            if thinking != was_thinking:
-                pieces.append(Piece(Channel.CONTENT, "<think>" if thinking else "</think>"))
-            pieces.append(Piece(Channel.CONTENT, piece.text) if thinking else piece)
-            was_thinking = thinking
-        if was_thinking and output.finished:
-            pieces.append(Piece(Channel.CONTENT, "</think>"))
-        (self._in_raw_thought.add if was_thinking else self._in_raw_thought.discard)(output.choice)
-        return pieces
+    def _message(self, output: Output) -> dict[str, Any]:
+        texts = [self._shown(block) for block in output.blocks if not block.is_call]
+        content = "".join(text for key, text in texts if key == "content")
+        calls = [_call(block.name, block.text) for block in output.blocks if block.is_call]
+        message: dict[str, Any] = {"role": "assistant", "content": None if calls and not content else content}
+        if reasoning := "".join(text for key, text in texts if key == "reasoning_content"):
+            message["reasoning_content"] = reasoning
+        if calls:
+            message["tool_calls"] = calls
+        return message
+
+    def _shown(self, block: Block) -> tuple[str, str]:
+        """The key that a text or a thought goes under, and what is new of it."""
+        if block.channel is Channel.CONTENT:
+            return "content", block.new_text
+        if self._reasoning_format == "raw":  # between these tags, whatever markers the model itself uses
+            return "content", "<think>" * block.is_new + block.new_text + "</think>" * block.ended
+        return "reasoning_content", block.new_text if self._reasoning_format == "parsed" else ""
 
     def _logprobs(self, output: Output) -> dict[str, Any]:
         if self._reasoning_format == "raw":
@@ -112,18 +113,5 @@ def _choice(index: int, delta: dict[str, Any], finish_reason: str | None = None)
     return {"index": index, "delta": delta, "finish_reason": finish_reason}
 
 
-def _message(deltas: list[dict[str, Any]]) -> dict[str, Any]:
-    """Adds deltas up, as a streaming client does."""
-    calls: list[dict[str, Any]] = []
-    for call in (call for delta in deltas for call in delta.get("tool_calls", ())):
-        if call.pop("index") == len(calls):
-            calls.append(call)
-        else:
-            calls[-1]["function"]["arguments"] += call["function"]["arguments"]
-    content = "".join(delta.get("content", "") for delta in deltas)
-    message: dict[str, Any] = {"role": "assistant", "content": None if calls and not content else content}
-    if reasoning := "".join(delta.get("reasoning_content", "") for delta in deltas):
-        message["reasoning_content"] = reasoning
-    if calls:
-        message["tool_calls"] = calls
-    return message
+def _call(name: str, arguments: str) -> dict[str, Any]:
+    return {"id": new_id("call"), "type": "function", "function": {"name": name, "arguments": arguments}}

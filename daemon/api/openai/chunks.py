@@ -3,16 +3,14 @@
 import time
 from typing import Any, ClassVar
 
-from ....protocol.errors import RequestError
 from ....protocol.events import Finished, Usage
-from ..errors import openai_error
 from ..output import Output
-from ..wire import EVENT_STREAM, data_event, encode
+from ..relay import Writer
+from ..wire import data_event, encode
 from .options import CompletionOptions
 
 
-class ChunkWriter:
-    content_type = EVENT_STREAM
+class ChunkWriter(Writer):
     id_prefix: ClassVar[str]
     chunk_object: ClassVar[str]
     whole_object: ClassVar[str]
@@ -50,9 +48,6 @@ class ChunkWriter:
         if not self._options.stream_options.include_usage:
             return b"data: [DONE]\n\n"
         return data_event(self._envelope | {"choices": []} | self._totals()) + b"data: [DONE]\n\n"
-
-    def fail(self, error: RequestError) -> bytes:
-        return data_event(openai_error(error))
 
     def completion(self, choices: list[dict[str, Any]], outputs: list[Output]) -> dict[str, Any]:
         self._usages = {output.choice: output.finished.usage for output in outputs if output.finished}

@@ -6,15 +6,16 @@ from aiohttp import web
 from msgspec import Raw
 from pydantic import Field
 
+from ....protocol.commands import Detokenize
 from ....protocol.errors import RequestError
-from ....protocol.events import Channel, Logprob
+from ....protocol.events import Channel, Detokenized, Logprob
 from ....protocol.generation import Generation, Infill, RawText, RawTokens, Thinking
 from ..body import Items
 from ..fields import MAX_CHOICES, Tokens, TopLogprobs
 from ..logprobs import finite
 from ..output import Output
 from ..relay import relay
-from ..tokens import decode_tokens
+from ..route import ask
 from ..wire import encode
 from .chunks import ChunkWriter
 from .options import CompletionOptions
@@ -58,14 +59,13 @@ async def completions(request: web.Request, body: CompletionRequest) -> web.Stre
     prompts = body.prompts()
     generations = [body.generation(prompt) for prompt in prompts]
     echoes = [await _text_of(request, body.model, prompt) if body.echo else "" for prompt in prompts]
-    return await relay(request, body.model, generations, CompletionWriter(body, echoes), streamed=body.stream)
+    return await relay(request, body, generations, CompletionWriter(body, echoes))
 
 
 async def _text_of(request: web.Request, model: str, prompt: RawText | RawTokens) -> str:
     if isinstance(prompt, RawText):
         return prompt.text
-    text, _ = await decode_tokens(request, model, prompt.tokens)
-    return text
+    return (await ask(request, model, Detokenize(0, prompt.tokens), Detokenized)).text
 
 
 class CompletionWriter(ChunkWriter):
@@ -81,7 +81,7 @@ class CompletionWriter(ChunkWriter):
     def write(self, output: Output) -> bytes:
         if output.finished:
             return self.last_chunk(self._choice(output), output.finished)
-        return self.chunk(self._choice(output)) if output.pieces or output.logprobs else b""
+        return self.chunk(self._choice(output)) if output.text(Channel.CONTENT) or output.logprobs else b""
 
     def ping(self) -> bytes:
         return self.chunk({"index": 0, "text": "", "logprobs": None, "finish_reason": None})

@@ -114,7 +114,6 @@ class CompletionOptions(GenerationFields, SamplingFields):
         "use_beam_search": (False,),
     }
 
-    stream: bool = False
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
     max_completion_tokens: ReplyLimit | None = None
     max_tokens: ReplyLimit | None = Field(default=None, validation_alias=AliasChoices(*REPLY_LIMIT_NAMES))

@@ -27,7 +27,7 @@ async def create_response(request: web.Request, body: ResponsesRequest) -> web.S
         loop.call_soon_threadsafe(store.add, client, items, response)  # a writer may finish on another thread
 
     writer = ResponseWriter(body, toolbox, keep)
-    return await relay(request, body.model, [body.generation(items, toolbox)], writer, streamed=body.stream)
+    return await relay(request, body, [body.generation(items, toolbox)], writer)
 
 
 async def get_response(request: web.Request) -> web.Response:

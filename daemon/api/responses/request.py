@@ -65,7 +65,6 @@ class ResponsesRequest(GenerationFields, SamplingFields, ThinkingFields):
     instructions: str | None = None
     previous_response_id: str | None = None
     store: bool = True
-    stream: bool = False
     max_output_tokens: ReplyLimit | None = Field(
         default=None, validation_alias=AliasChoices("max_output_tokens", *REPLY_LIMIT_NAMES)
     )

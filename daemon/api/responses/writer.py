@@ -10,23 +10,20 @@ from msgspec import Raw
 
 from ....protocol.errors import RequestError
 from ....protocol.events import Channel, Finished
-from ..blocks import Block, BlockWriter
 from ..logprobs import describe_logprobs
-from ..output import Output
+from ..output import Block, Output
+from ..relay import Writer
 from ..sealed import seal
-from ..wire import EVENT_STREAM, named_event, new_id
+from ..wire import named_event, new_id
 from .request import ResponsesRequest
 from .store import item_id
 from .tools import Toolbox
 
 
-class ResponseWriter(BlockWriter):
-    content_type = EVENT_STREAM
-
+class ResponseWriter(Writer):
     def __init__(
         self, body: ResponsesRequest, toolbox: Toolbox, keep: Callable[[dict[str, Any]], None]
     ) -> None:
-        super().__init__()
         self._body = body
         self._toolbox = toolbox
         self._keep = keep
@@ -52,9 +49,8 @@ class ResponseWriter(BlockWriter):
     def write(self, output: Output) -> bytes:
         if output.logprobs:
             self._unsent_logprobs += describe_logprobs(output.logprobs, Channel.CONTENT)
-        data = self.write_pieces(output.pieces)
+        data = b"".join(map(self._write_block, output.blocks))
         if output.finished:
-            data += self.end_block(cut_off=output.finished.reason == "length")
             self._finish(output.finished)
         return data
 
@@ -72,16 +68,22 @@ class ResponseWriter(BlockWriter):
         self.write(outputs[0])
         return self._response
 
-    def block_started(self, block: Block) -> bytes:
+    def _write_block(self, block: Block) -> bytes:
+        data = self._start_item(block) if block.is_new else b""
+        if text := block.new_text:
+            data += self._delta(text)
+        return data + self._end_item(block) if block.ended else data
+
+    def _start_item(self, block: Block) -> bytes:
         self._item = self._new_item(block)
-        data = self._event("output_item.added", output_index=block.index, item=self._item)
-        if block.channel is not Channel.CALL_ARGUMENTS:
-            data += self._item_event("content_part.added", content_index=0, part=self._part(block))
+        data = self._event("output_item.added", output_index=len(self._items), item=self._item)
+        if not block.is_call:
+            data += self._item_event("content_part.added", content_index=0, part=self._part(block, ""))
         if block.channel is Channel.REASONING and self._body.summary:
             data += self._item_event("reasoning_summary_part.added", summary_index=0, part=_summary(""))
         return data
 
-    def block_grew(self, block: Block, text: str) -> bytes:
+    def _delta(self, text: str) -> bytes:
         match self._item["type"]:
             case "message":
                 logprobs, self._unsent_logprobs = self._unsent_logprobs, []
@@ -97,12 +99,13 @@ class ResponseWriter(BlockWriter):
             case _:
                 return b""  # a custom tool's input is sent once it is out of its JSON string
 
-    def block_ended(self, block: Block) -> bytes:
+    def _end_item(self, block: Block) -> bytes:
         ends = {Channel.CONTENT: self._end_text, Channel.REASONING: self._end_thought}
         data = ends.get(block.channel, self._end_call)(block)
         self._item["status"] = "completed" if block.whole else "incomplete"
+        data += self._event("output_item.done", output_index=len(self._items), item=self._item)
         self._items.append(self._item)
-        return data + self._event("output_item.done", output_index=block.index, item=self._item)
+        return data
 
     def _new_item(self, block: Block) -> dict[str, Any]:
         item: dict[str, Any]
@@ -121,12 +124,12 @@ class ResponseWriter(BlockWriter):
             item["call_id"] = new_id("call")
             if callee.namespace:
                 item["namespace"] = callee.namespace
-        return item | {"id": item_id(prefix, self._response["id"], block.index), "status": "in_progress"}
+        return item | {"id": item_id(prefix, self._response["id"], len(self._items)), "status": "in_progress"}
 
-    def _part(self, block: Block) -> dict[str, Any]:
+    def _part(self, block: Block, text: str) -> dict[str, Any]:
         if block.channel is Channel.REASONING:
-            return {"type": "reasoning_text", "text": block.text}
-        return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": self._item_logprobs}
+            return {"type": "reasoning_text", "text": text}
+        return {"type": "output_text", "text": text, "annotations": [], "logprobs": self._item_logprobs}
 
     def _end_text(self, block: Block) -> bytes:
         self._item_logprobs += self._unsent_logprobs
@@ -149,7 +152,7 @@ class ResponseWriter(BlockWriter):
         return data
 
     def _end_part(self, block: Block) -> bytes:
-        part = self._part(block)
+        part = self._part(block, block.text)
         self._item["content"] = [part]
         return self._item_event("content_part.done", content_index=0, part=part)
 

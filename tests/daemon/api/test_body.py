@@ -3,7 +3,6 @@ import json
 import jsonschema
 import pytest
 
-from mlxd.daemon.api import admin
 from mlxd.daemon.api.routes import ROUTES
 from support.dialects import CHAT_TOOLS, END, user
 
@@ -109,7 +108,7 @@ def test_unknown_routes_and_methods_answer_in_the_dialect(echo_server):
 
 def test_the_openapi_document_describes_the_requests(echo_server):
     document = echo_server.get("/openapi.json").json()
-    assert sum(map(len, document["paths"].values())) == len(ROUTES) + len(admin.ROUTES)
+    assert sum(map(len, document["paths"].values())) == len(ROUTES)
     reference = document["paths"][CHAT]["post"]["requestBody"]["content"]["application/json"]["schema"]
     validator = jsonschema.Draft202012Validator(document | reference)
     assert validator.is_valid({"model": "m", "messages": user("Hi"), "tools": CHAT_TOOLS, "max_tokens": 1})

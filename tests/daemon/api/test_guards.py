@@ -2,7 +2,7 @@ import socket
 
 import pytest
 
-from mlxd.daemon.api import admin, routes
+from mlxd.daemon.api import routes
 from mlxd.daemon.api.guards import host_allowed, origin_allowed
 from mlxd.daemon.config.schema import Config
 from support.server import Server, wait_until
@@ -77,7 +77,6 @@ def test_an_allowed_page_passes_preflight_and_can_read_errors(server):
 
 def test_every_route_needs_the_key_but_health_and_the_page(server):
     calls = [(route.method, route.path.split("{")[0] + "x" * ("{" in route.path)) for route in routes.ROUTES]
-    calls += [(route.method, route.path) for route in admin.ROUTES]
     calls += [("GET", path) for path in ("/", "/metrics", "/openapi.json", "/unknown")]
     assert {path for method, path in calls if server.request(method, path).status != 401} == {"/", "/health"}
     assert server.get("/health").json() == {"status": "ok"}

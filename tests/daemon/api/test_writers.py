@@ -17,7 +17,7 @@ from mlxd.daemon.api.ollama.generate import LineWriter
 from mlxd.daemon.api.ollama.request import OllamaChatRequest
 from mlxd.daemon.api.openai.chat import ChatWriter
 from mlxd.daemon.api.openai.chat_request import ChatRequest
-from mlxd.daemon.api.output import join
+from mlxd.daemon.api.output import Joiner
 from mlxd.daemon.api.responses.request import ResponsesRequest
 from mlxd.daemon.api.responses.writer import ResponseWriter
 from mlxd.daemon.api.wire import encode
@@ -48,11 +48,12 @@ def both_ways(make_writer, batches):
     """The stream's JSON objects, with a ping after every batch but the last, and the whole reply."""
     streaming, whole = make_writer(), make_writer()
     data = streaming.start("id", 5)
+    joiner = Joiner()
     for batch in batches:
-        data += streaming.ping() + b"".join(map(streaming.write, join(batch)))
+        data += streaming.ping() + b"".join(map(streaming.write, joiner.join(batch)))
     lines = [line.removeprefix(b"data: ") for line in (data + streaming.end()).split(b"\n")]
     whole.start("id", 5)
-    reply = whole.whole(join(event for batch in batches for event in batch))
+    reply = whole.whole(Joiner().join(event for batch in batches for event in batch))
     return [json.loads(_same_ids(line)) for line in lines if line.startswith(b"{")], json.loads(
         _same_ids(encode(reply))
     )
