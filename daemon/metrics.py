@@ -4,16 +4,15 @@ Every label value is a name that the owner offers or one of a fixed set, so no r
 """
 
 from collections import Counter as Tally
-from collections.abc import Iterator
+from collections.abc import Iterable
 from functools import partial
 
 from aiohttp import web
-from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, disable_created_metrics
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from .pool import Pool, RequestRecord
-from .pool.records import State, Status
+from .pool.records import ModelCard, State, Status
 
 _MODEL = ["model_name"]
 _SECONDS = [step * 10**power / 1000 for power in range(6) for step in (1, 2.5, 5)]  # 1 ms to 500 s
@@ -51,6 +50,17 @@ _TRAFFIC = {
 }
 
 
+class _Scrape:
+    """Gathers samples into their families: a counter if the name ends in `_total`, and otherwise a gauge."""
+
+    def __init__(self) -> None:
+        self.families: dict[str, Metric] = {}
+
+    def add(self, name: str, text: str, value: float, **labels: str) -> None:
+        family = Metric(name.removesuffix("_total"), text, "counter" if name.endswith("_total") else "gauge")
+        self.families.setdefault(name, family).add_sample(name, labels, value)
+
+
 class Metrics:
     """Ended requests are counted as they end. All else is read from the pool at each scrape."""
 
@@ -77,16 +87,18 @@ class Metrics:
         body = generate_latest(self._registry)
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 
-    def collect(self) -> Iterator[Metric]:
-        status = self._pool.status()
-        yield from self._request_metrics(status)
-        yield from _worker_metrics(status)
-        yield from _split_metrics(status)
-        yield GaugeMetricFamily("mlxd_memory_budget_bytes", "Memory for all workers.", status.memory_budget)
-        yield GaugeMetricFamily("mlxd_memory_used_bytes", "Memory that workers hold.", status.memory_used)
-        yield CounterMetricFamily(
-            "mlxd_worker_restarts", "Workers restarted.", status.counters.worker_restarts
-        )
+    def collect(self) -> Iterable[Metric]:
+        status, scrape = self._pool.status(), _Scrape()
+        _add_requests(scrape, status, self._written.copy())
+        for card in status.models:
+            is_ready = card.state is State.READY
+            scrape.add("mlxd_model_loaded", "1 if the model is ready.", is_ready, model_name=card.name)
+        for card in {card.worker: card for card in status.models}.values():  # names can share a worker
+            _add_worker(scrape, card)
+        scrape.add("mlxd_memory_budget_bytes", "Memory for all workers.", status.memory_budget)
+        scrape.add("mlxd_memory_used_bytes", "Memory that workers hold.", status.memory_used)
+        scrape.add("mlxd_worker_restarts_total", "Workers restarted.", status.counters.worker_restarts)
+        return scrape.families.values()
 
     def _start_at_zero(self) -> None:
         """Exports each series at zero, as Prometheus computes rates from a series' first value on."""
@@ -110,29 +122,6 @@ class Metrics:
                 self._counters[name].labels(record.model).inc(value)
             else:
                 self._histograms[name].labels(record.model).observe(value)
-
-    def _request_metrics(self, status: Status) -> Iterator[Metric]:
-        written, running, waiting = self._written.copy(), Tally[str](), Tally[str]()
-        for request in status.requests:
-            written[request.model] += request.completion_tokens
-            (running if request.phase in ("prefill", "decode") else waiting)[request.model] += 1
-        tokens = _counter("vllm:generation_tokens", "Tokens written so far.")
-        computed = _gauge("vllm:num_requests_running", "Requests being computed.")
-        queued = _gauge("vllm:num_requests_waiting", "Requests queued or paused.")
-        for name in sorted({card.name for card in status.models}.union(written)):
-            tokens.add_metric([name], written[name])
-            computed.add_metric([name], running[name])
-            queued.add_metric([name], waiting[name])
-        yield from (tokens, computed, queued)
-
-
-def _gauge(name: str, text: str, *labels: str) -> GaugeMetricFamily:
-    """A family with a series for each model, and for each value of the further labels."""
-    return GaugeMetricFamily(name, text, labels=[*_MODEL, *labels])
-
-
-def _counter(name: str, text: str) -> CounterMetricFamily:
-    return CounterMetricFamily(name, text, labels=_MODEL)
 
 
 def _measure(record: RequestRecord) -> dict[str, float]:
@@ -160,41 +149,37 @@ def _measure(record: RequestRecord) -> dict[str, float]:
     return values
 
 
-def _worker_metrics(status: Status) -> Iterator[Metric]:
-    loaded = _gauge("mlxd_model_loaded", "1 if the model is ready.")
-    memory = _gauge("mlxd_model_memory_bytes", "Memory of a worker.", "use")
-    cache = _gauge("vllm:kv_cache_usage_perc", "Share of a worker's room that running requests hold, 0 to 1.")
-    preemptions = _counter("vllm:num_preemptions", "Requests paused to free memory.")
-    for card in status.models:
-        loaded.add_metric([card.name], card.state is State.READY)
-    for name, card in {card.worker: card for card in status.models}.items():  # names can share a worker
-        if card.info and (stats := card.stats):
-            weights = card.info.weight_bytes
-            sizes = {"weights": weights, "requests": stats.live_bytes, "prefixes": stats.prefix_bytes}
-            for use, size in sizes.items():
-                memory.add_metric([name, use], size)
-            cache.add_metric([name], stats.live_bytes / max(1, stats.memory_budget - weights))
-            preemptions.add_metric([name], stats.preemptions)
-    yield from (loaded, memory, cache, preemptions)
+def _add_requests(scrape: _Scrape, status: Status, written: Tally[str]) -> None:
+    running, waiting = Tally[str](), Tally[str]()
+    for request in status.requests:
+        written[request.model] += request.completion_tokens
+        (running if request.phase in ("prefill", "decode") else waiting)[request.model] += 1
+    for name in sorted({card.name for card in status.models}.union(written)):
+        add = partial(scrape.add, model_name=name)
+        add("vllm:generation_tokens_total", "Tokens written so far.", written[name])
+        add("vllm:num_requests_running", "Requests being computed.", running[name])
+        add("vllm:num_requests_waiting", "Requests queued or paused.", waiting[name])
 
 
-def _split_metrics(status: Status) -> Iterator[Metric]:
-    ready = _gauge("mlxd_part_ready", "1 if a Mac's part is ready.", "node", "split", "link", "layers")
-    memory = _gauge("mlxd_part_memory_bytes", "Memory of a Mac's part.", "node", "use")
-    delay = _gauge("mlxd_node_round_trip_seconds", "Of the last heartbeat.", "node")
-    traffic = {name: _counter(f"mlxd_plan_{name}", text) for name, text in _TRAFFIC.items()}
-    for name, card in {card.worker: card for card in status.models}.items():
-        for part in card.parts:
-            own = [name, part.node or "leader"]
-            ready.add_metric(
-                [*own, part.split, part.link, "-".join(map(str, part.layers))], part.state == "ready"
-            )
-            sizes = {"weights": part.weight_bytes, "used": part.memory_used, "budget": part.memory_budget}
-            for use, size in sizes.items():
-                memory.add_metric([*own, use], size)
-            if part.round_trip is not None:
-                delay.add_metric(own, part.round_trip)
-        if card.stats and card.stats.traffic:
-            for field, family in traffic.items():
-                family.add_metric([name], getattr(card.stats.traffic, field))
-    yield from (ready, memory, delay, *traffic.values())
+def _add_worker(scrape: _Scrape, card: ModelCard) -> None:
+    add, stats = partial(scrape.add, model_name=card.worker), card.stats
+    if card.info and stats:
+        weights = card.info.weight_bytes
+        sizes = {"weights": weights, "requests": stats.live_bytes, "prefixes": stats.prefix_bytes}
+        for use, size in sizes.items():
+            add("mlxd_model_memory_bytes", "Memory of a worker.", size, use=use)
+        share = stats.live_bytes / max(1, stats.memory_budget - weights)
+        add("vllm:kv_cache_usage_perc", "Share of a worker's room that running requests hold, 0 to 1.", share)
+        add("vllm:num_preemptions_total", "Requests paused to free memory.", stats.preemptions)
+    if stats and stats.traffic:
+        for field, text in _TRAFFIC.items():
+            add(f"mlxd_plan_{field}_total", text, getattr(stats.traffic, field))
+    for part in card.parts:
+        add_part = partial(add, node=part.node or "leader")
+        labels = {"split": part.split, "link": part.link, "layers": "-".join(map(str, part.layers))}
+        add_part("mlxd_part_ready", "1 if a Mac's part is ready.", part.state == "ready", **labels)
+        sizes = {"weights": part.weight_bytes, "used": part.memory_used, "budget": part.memory_budget}
+        for use, size in sizes.items():
+            add_part("mlxd_part_memory_bytes", "Memory of a Mac's part.", size, use=use)
+        if part.round_trip is not None:
+            add_part("mlxd_node_round_trip_seconds", "Of the last heartbeat.", part.round_trip)

@@ -1,7 +1,7 @@
 """Collects a dialect's messages into a neutral `Chat`."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -38,6 +38,7 @@ class ToolChange:
 
 
 Part = str | Image | Attachment | ToolChange
+Role = Literal["system", "developer", "user", "assistant", "tool", "function"]
 
 
 @dataclass(frozen=True)
@@ -51,38 +52,46 @@ class ToolChoice:
 class Conversation:
     """An attachment in the newest user message is refused. Others become placeholders, so agents go on.
 
-    Only `tools` are listed at the start of the prompt, and that list never changes, so the cached prefix
-    survives. Any other tool, such as one of the `deferred`, is described in the message that loads it.
+    The tools that are not `deferred` are listed at the start of the prompt, and that list never changes, so
+    the cached prefix survives. Any other tool is described in the message that loads it.
     """
 
-    def __init__(self, tools: Sequence[Tool] = (), deferred: Sequence[Tool] = ()) -> None:
-        for name, count in Counter(tool.name for tool in (*tools, *deferred)).items():
+    def __init__(self, tools: Sequence[Tool] = (), deferred: Collection[str | None] = ()) -> None:
+        for name, count in Counter(tool.name for tool in tools).items():
             if count > 1:
                 raise RequestError(f"tools: more than one tool is named {name!r}")
-        self._listed = tuple(tools)
-        self._declared = {tool.name: tool for tool in (*tools, *deferred)}
-        self._callable = {tool.name: tool for tool in tools}
-        self._unloaded = {tool.name for tool in deferred}
+        self._unloaded = set(deferred)
+        self._listed = tuple(tool for tool in tools if tool.name not in self._unloaded)
+        self._declared = {tool.name: tool for tool in tools}
+        self._callable = {tool.name: tool for tool in self._listed}
         self.messages: list[Message] = []
         self._unread: Attachment | None = None
 
-    def system(self, parts: Sequence[Part]) -> None:
-        if parts:
-            self.messages.append(self._message("system", parts))
-
-    def user(self, parts: Sequence[Part], name: str | None = None, from_agent: bool = False) -> None:
-        self._unread = None if from_agent else next((p for p in parts if isinstance(p, Attachment)), None)
-        self.messages.append(self._message("user", parts, name=name))
-
-    def assistant(self, parts: Sequence[Part], reasoning: str = "", calls: Iterable[ToolCall] = ()) -> None:
-        # The model wrote these parts as one text, and the prefix cache holds them that way.
-        self.messages.append(
-            self._message("assistant", parts, "", reasoning=reasoning, tool_calls=tuple(calls))
-        )
-
-    def tool_result(self, parts: Sequence[Part], call_id: str | None, name: str | None = None) -> None:
-        self._unread = None  # the model has already acted on the user's message
-        self.messages.append(self._message("tool", parts, tool_call_id=call_id, name=name))
+    def add(
+        self,
+        role: Role,
+        parts: Sequence[Part],
+        name: str | None = None,
+        call_id: str | None = None,
+        reasoning: str = "",
+        calls: Iterable[ToolCall] = (),
+        from_agent: bool = False,
+    ) -> None:
+        """Each role takes the fields that templates know for it. An agent's attachments are never refused."""
+        match role:
+            case "system" | "developer" if parts:
+                self._append(Message("system"), parts)
+            case "user":
+                self._unread = (
+                    None if from_agent else next((p for p in parts if isinstance(p, Attachment)), None)
+                )
+                self._append(Message("user", name=name), parts)
+            case "assistant":
+                # The model wrote these parts as one text, and the prefix cache holds them that way.
+                self._append(Message("assistant", reasoning=reasoning, tool_calls=tuple(calls)), parts, "")
+            case "tool" | "function":
+                self._unread = None  # the model has already acted on the user's message
+                self._append(Message("tool", tool_call_id=call_id, name=name), parts)
 
     @property
     def ends_with_prefill(self) -> bool:
@@ -99,7 +108,7 @@ class Conversation:
         if not self.messages:
             raise RequestError("the conversation has no messages")
         named = dict.fromkeys([choice.name] if choice.name else choice.allowed or ())
-        self.system([ToolChange(name) for name in named if name in self._unloaded])  # to name a tool loads it
+        self.add("system", [ToolChange(name) for name in named if name in self._unloaded])  # naming loads it
         if unknown := named.keys() - self._callable:
             raise RequestError(
                 f"tool_choice: {min(unknown)!r} is not among the tools that the model can call"
@@ -124,10 +133,8 @@ class Conversation:
             template_kwargs=template_kwargs,
         )
 
-    def _message(self, role: Any, parts: Sequence[Part], separator: str = "\n", **fields: Any) -> Message:
-        if len(parts) == 1 and isinstance(parts[0], str):
-            return Message(role, parts[0], **fields)
-        return Message(role, **fields).with_parts(map(self._readable, parts), separator)
+    def _append(self, message: Message, parts: Sequence[Part], separator: str = "\n") -> None:
+        self.messages.append(message.with_parts(map(self._readable, parts), separator))
 
     def _readable(self, part: Part) -> str | Image:
         if isinstance(part, ToolChange):

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import AfterValidator, AliasChoices, AliasPath, BeforeValidator, Field
 
 from ...protocol.commands import ModelKind
-from ...protocol.generation import Constraint, Effort, Sampling, Thinking
+from ...protocol.generation import Constraint, Effort, Generation, Prompt, Sampling, Thinking
 from .body import Body, Items
 from .wire import encode
 
@@ -44,6 +44,8 @@ ModelName = Annotated[str, Field(min_length=1, max_length=1_024)]
 ToolName = Annotated[str, Field(min_length=1, max_length=256)]
 TokenId = Annotated[int, Field(ge=0, le=MAX_COUNT)]
 Tokens = Annotated[Items[TokenId], Field(min_length=1)]
+Count = Annotated[int, Field(ge=0, le=MAX_COUNT), NUMBER]
+CountOrAll = Annotated[int, Field(ge=-1, le=MAX_COUNT), NUMBER]
 TokenLimit = Annotated[int, Field(ge=1, le=MAX_COUNT), NUMBER]
 ReplyLimit = Annotated[
     TokenLimit | Literal[-1],
@@ -55,7 +57,6 @@ Probability = Annotated[float, Field(ge=0, le=1), NUMBER]
 Penalty = Annotated[float, Field(ge=-2, le=2), NUMBER]
 StopString = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
 Stops = StopString | Annotated[Items[StopString], Field(max_length=MAX_STOPS)]
-Budget = Annotated[int, Field(ge=-1, le=MAX_COUNT, description="-1: no budget"), NUMBER]
 EffortOrNone = Effort | Literal["none"]
 
 REPLY_LIMIT_NAMES = ("max_tokens", "n_predict", "max_new_tokens")
@@ -84,16 +85,18 @@ CHAT_ONLY_FIELDS: dict[str, tuple[Any, ...]] = FOREIGN_FIELDS | {
 
 
 class SamplingFields(Body):
+    """How tokens are chosen, and where the reply ends. Ollama has these in `options`."""
+
+    max_tokens: ReplyLimit | None = Field(default=None, validation_alias=AliasChoices(*REPLY_LIMIT_NAMES))
+    stop: Stops = []
     temperature: Annotated[float, Field(ge=0, le=100), NUMBER] | None = None
-    top_k: Annotated[int, Field(ge=-1, le=MAX_COUNT, description="0 or -1: every token"), NUMBER] | None = (
-        None
-    )
+    top_k: CountOrAll | None = Field(default=None, description="0 or -1: every token")
     top_p: Probability | None = None
     min_p: Probability | None = None
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100), NUMBER] | None = Field(
         default=None, validation_alias=AliasChoices("repetition_penalty", "repeat_penalty")
     )
-    repeat_last_n: Annotated[int, Field(ge=-1, le=MAX_COUNT), NUMBER] | None = Field(
+    repeat_last_n: CountOrAll | None = Field(
         default=None,
         validation_alias=AliasChoices("repeat_last_n", "repetition_context_size"),
         description="How many of the last tokens the repetition penalty counts. -1: all. 0: no penalties",
@@ -101,13 +104,16 @@ class SamplingFields(Body):
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
     logit_bias: dict[TokenId, Annotated[float, Field(ge=-100, le=100)]] = {}
-    seed: Annotated[int, Field(ge=-(2**63), le=2**64 - 1, description="-1: a random one"), NUMBER] | None = (
-        None
-    )
-    min_tokens: Annotated[int, Field(ge=0, le=MAX_COUNT), NUMBER] = 0
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**64, description="-1: a random one"), NUMBER] | None = None
+    min_tokens: Count = 0
     ignore_eos: bool = False
 
-    def sampling(self) -> Sampling:
+    def generation_for(self, prompt: Prompt, **others: Any) -> Generation:
+        """`others` are the fields of `Generation` that each dialect spells in its own way."""
+        stops = tuple(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop))
+        return Generation(prompt, self._sampling(), max_tokens=self.max_tokens, stop=stops, **others)
+
+    def _sampling(self) -> Sampling:
         penalized = self.repeat_last_n != 0
         return Sampling(
             temperature=self.temperature,
@@ -135,8 +141,9 @@ class ThinkingFields(Body):
             "enable_thinking", AliasPath("chat_template_kwargs", "enable_thinking")
         ),
     )
-    thinking_token_budget: Budget | None = Field(
+    thinking_token_budget: CountOrAll | None = Field(
         default=None,
+        description="-1: no budget",
         validation_alias=AliasChoices(
             "thinking_token_budget",
             "thinking_budget",
@@ -154,9 +161,9 @@ class ThinkingFields(Body):
         default=None, max_length=2_000, description="Said before a forced close"
     )
 
-    def _thinking(self, enabled: bool | None = None, effort: EffortOrNone | None = None) -> Thinking:
-        """A switch outranks an effort, which otherwise turns thinking on, or off if it is `none`."""
-        switches = (self.enable_thinking, enabled, None if effort is None else effort != "none")
+    def _thinking(self, *switches: bool | None, effort: EffortOrNone | None = None) -> Thinking:
+        """The first switch that is set decides. With none, an effort turns thinking on, or off if `none`."""
+        switches = (self.enable_thinking, *switches, None if effort is None else effort != "none")
         return Thinking(
             enabled=next((switch for switch in switches if switch is not None), None),
             effort=None if effort == "none" else effort,
@@ -181,10 +188,6 @@ class GenerationFields(ModelFields):
 
     stream: bool = False
     speculation: bool | None = Field(default=None, description="false: use no drafts. The reply is the same")
-
-
-def stop_strings(stops: str | list[str]) -> tuple[str, ...]:
-    return tuple(filter(None, [stops] if isinstance(stops, str) else stops))
 
 
 def schema_constraint(schema: dict[str, Any]) -> Constraint:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from pydantic import AliasChoices, Field
 
 from ...protocol.events import Channel, Finished
-from ...protocol.generation import Generation, Infill, SourceFile, Thinking
+from ...protocol.generation import Generation, Infill, SourceFile
 from .body import Body, Items
 from .fields import MAX_COUNT, MAX_INPUTS, NUMBER, REPLY_LIMIT_NAMES, ReplyLimit
 from .openai.chunks import timings
@@ -45,7 +45,7 @@ class InfillRequest(CompletionOptions):
     def generation(self) -> Generation:
         files = tuple(SourceFile(file.filename, file.text) for file in self.input_extra)
         prompt = Infill(self.input_prefix + self.prompt, self.input_suffix, files, self.n_indent)
-        generation = self._generation(prompt, Thinking(), None)
+        generation = self._generation(prompt)
         return replace(generation, max_tokens=1) if self.max_tokens == 0 else generation
 
 

@@ -39,10 +39,13 @@ class Route:
     async def handle(self, request: web.Request) -> web.StreamResponse:
         if self.body is None:
             return _with_id(request, await self.handler(request))
+        reply_bytes = 0
         try:
-            return _with_id(request, await self.handler(request, await _read(request, self.body)))
+            response = await self.handler(request, await _read(request, self.body))
+            reply_bytes = response.content_length or 0
+            return _with_id(request, response)
         finally:
-            release_if_large(request.content.total_bytes)
+            release_if_large(request.content.total_bytes + reply_bytes)
 
 
 async def ask(

@@ -7,17 +7,9 @@ from pydantic import AliasChoices, AliasPath, Field
 from ....protocol.errors import RequestError
 from ....protocol.generation import Image, Tool
 from ..body import Body, Items
+from ..content import Content, OrUnknown, TextPart, parts_of
 from ..conversation import Attachment, File, Part, ToolChange
 from ..fields import JsonObject, ToolName
-from ..unknown import OrUnknown, Unknown
-
-
-class Text(Body):
-    type: Literal["text"]
-    text: str
-
-    def parts(self) -> list[Part]:
-        return [self.text]
 
 
 class ImageSource(Body):
@@ -25,7 +17,7 @@ class ImageSource(Body):
     url: str = ""
 
 
-class ImageBlock(Body):
+class ImageBlock(Content):
     type: Literal["image"]
     source: ImageSource = Field(default_factory=ImageSource)
 
@@ -35,10 +27,10 @@ class ImageBlock(Body):
 
 class DocumentSource(ImageSource):
     type: str
-    content: str | Items[OrUnknown[Text | ImageBlock]] = ""
+    content: str | Items[OrUnknown[TextPart | ImageBlock]] = ""
 
 
-class Document(Body):
+class Document(Content):
     type: Literal["document"]
     source: DocumentSource
     title: str = ""
@@ -52,17 +44,17 @@ class Document(Body):
         return [self.context, file] if self.context else [file]
 
 
-class SearchResult(Body):
+class SearchResult(Content):
     type: Literal["search_result"]
     source: str
     title: str
-    content: Items[Text]
+    content: Items[TextPart]
 
     def parts(self) -> list[Part]:
         return [f"{self.title} ({self.source})", *parts_of(self.content)]
 
 
-class Upload(Body):
+class Upload(Content):
     """A file for the container in which Anthropic runs code."""
 
     type: Literal["container_upload"]
@@ -89,7 +81,7 @@ class ToolDefinition(Body):
         return Tool(self.name, self.description, self.input_schema, self.strict)
 
 
-class ToolUpdate(Body):
+class ToolUpdate(Content):
     type: Literal["tool_reference", "tool_addition", "tool_removal"]
     name: str = Field(default="", validation_alias=AliasChoices("tool_name", AliasPath("tool", "name")))
     definition: ToolDefinition | None = Field(default=None, validation_alias=AliasPath("tool", "definition"))
@@ -101,7 +93,7 @@ class ToolUpdate(Body):
         return [ToolChange(self.name, removed=self.type == "tool_removal")] if self.name else []
 
 
-class Compaction(Body):
+class Compaction(Content):
     """A summary of earlier turns, with the changes that they made to the tools."""
 
     type: Literal["compaction"]
@@ -112,10 +104,10 @@ class Compaction(Body):
         return [self.content + "\n", *parts_of(self.tool_changes)]
 
 
-Readable = Text | ImageBlock | Document | SearchResult | Upload | ToolUpdate | Compaction
+Readable = TextPart | ImageBlock | Document | SearchResult | Upload | ToolUpdate | Compaction
 
 
-class ToolResult(Body):
+class ToolResult(Content):
     type: Literal["tool_result"]
     tool_use_id: str
     content: str | Items[OrUnknown[Readable]] = ""
@@ -126,23 +118,17 @@ class ToolResult(Body):
         return ["Error:", *parts_of(self.content)] if self.is_error else parts_of(self.content)
 
 
-class ToolUse(Body):
+class ToolUse(Content):
     type: Literal["tool_use"]
     id: str
     name: ToolName
     input: dict[str, Any] = {}
 
 
-class Thought(Body):
+class Thought(Content):
     type: Literal["thinking", "redacted_thinking"]
     thinking: str = ""
     signature: str = ""
 
 
 ContentBlock = OrUnknown[Readable | ToolResult | ToolUse | Thought]
-
-
-def parts_of(content: str | list[Any]) -> list[Part]:
-    if isinstance(content, str):
-        return [content]
-    return [part for block in content if isinstance(block, Readable | Unknown) for part in block.parts()]

@@ -40,24 +40,16 @@ def _read_thinking_switch(request: web.Request, body: CountTokensRequest) -> Non
 
 class MessageWriter(Writer):
     def __init__(self, body: MessagesRequest) -> None:
-        self._max_tokens = body.max_tokens
+        self._body = body
         self._omits_thought = body.thinking is not None and body.thinking.display == "omitted"
         self._has_broken_call = self._is_thinking = False
         self._index = -1  # of the latest block
-        self._content: list[dict[str, Any]] = []
-        self._message: dict[str, Any] = {
-            "type": "message",
-            "role": "assistant",
-            "model": body.model,
-            "content": self._content,
-            "stop_reason": None,
-            "stop_sequence": None,
-        }
+        self._id = ""
 
     def start(self, request_id: str, prompt_tokens: int) -> bytes:
+        self._id = f"msg_{request_id}"
         # The cached share is not known yet. Clients overwrite these counts with those of `message_delta`.
-        self._message |= {"id": f"msg_{request_id}", "usage": _usage(Usage(prompt_tokens))}
-        return named_event("message_start", message=self._message)
+        return named_event("message_start", message=self._message([], Usage(prompt_tokens)))
 
     def write(self, output: Output) -> bytes:
         data = b"".join(map(self._write_block, output.blocks))
@@ -66,19 +58,13 @@ class MessageWriter(Writer):
         if self._has_broken_call and output.finished.reason != "length":
             # The SDKs make an object of any start of the arguments, so only an error disowns the call.
             raise RequestError("the model broke off a tool call that was already being sent", Fault.INTERNAL)
-        stop = {
-            "stop_reason": self._stop_reason(output.finished),
-            "stop_sequence": output.finished.stop_string,
-        }
         usage = _usage(output.finished.usage)
-        self._message |= stop | {"usage": usage}
-        return data + named_event("message_delta", delta=stop, usage=usage)
+        return data + named_event("message_delta", delta=self._stop(output.finished), usage=usage)
 
     def ping(self) -> bytes:
         # The SDKs swallow pings, so an agent that times the gaps in an omitted thought needs a delta too.
-        return named_event("ping") + (
-            self._delta("thinking_delta", thinking="") if self._is_thinking else b""
-        )
+        delta = self._delta("thinking_delta", thinking="") if self._is_thinking else b""
+        return named_event("ping") + delta
 
     def end(self) -> bytes:
         return named_event("message_stop")
@@ -87,61 +73,63 @@ class MessageWriter(Writer):
         return named_event("error", **anthropic_error(error))
 
     def whole(self, outputs: list[Output]) -> dict[str, Any]:
-        self.write(outputs[0])
-        return self._message
+        (output,) = outputs
+        assert output.finished
+        content = [self._content(block) for block in output.blocks if not _is_unfinished_call(block)]
+        return self._message(content, output.finished.usage) | self._stop(output.finished)
 
     def _write_block(self, block: Block) -> bytes:
-        if block.is_call and block.is_new and block.ended and not block.whole:
-            return b""  # the token limit cut it off, and this dialect cannot mark a call as unfinished
-        is_thought = block.channel is Channel.REASONING
+        if block.is_new and _is_unfinished_call(block):
+            return b""
+        data, is_thought = b"", block.channel is Channel.REASONING
         self._is_thinking = is_thought and not block.ended
-        data = self._start_block(block) if block.is_new else b""
+        if block.is_new:
+            self._index += 1
+            empty = self._content(Block(block.channel, block.name))
+            data += named_event("content_block_start", index=self._index, content_block=empty)
         if (text := block.new_text) and not (is_thought and self._omits_thought):
             kind, key = _DELTAS[block.channel]
             data += self._delta(kind, **{key: text})
-        return data + self._end_block(block) if block.ended else data
-
-    def _start_block(self, block: Block) -> bytes:
-        match block.channel:
-            case Channel.REASONING:
-                content = {"type": "thinking", "thinking": "", "signature": ""}
-            case Channel.CONTENT:
-                content = {"type": "text", "text": ""}
-            case _:
-                content = {"type": "tool_use", "id": new_id("toolu"), "name": block.name, "input": {}}
-        self._content.append(content)
-        self._index += 1
-        return named_event("content_block_start", index=self._index, content_block=content)
-
-    def _end_block(self, block: Block) -> bytes:
-        content, stop = self._content[-1], named_event("content_block_stop", index=self._index)
-        match block.channel:
-            case Channel.REASONING:
-                shown, hidden = ("", block.text) if self._omits_thought else (block.text, "")
-                content |= {"thinking": shown, "signature": seal(hidden)}
-                return self._delta("signature_delta", signature=content["signature"]) + stop
-            case Channel.CONTENT:
-                content["text"] = block.text
-            case _ if block.whole:
-                content["input"] = block.arguments()
-            case _:
-                self._content.pop()
-                self._has_broken_call = True
-                return b""  # agents run a call as soon as its block stops
-        return stop
+        if block.ended and is_thought:
+            data += self._delta("signature_delta", signature=self._content(block)["signature"])
+        if _is_unfinished_call(block):  # it never stops, as agents run a call as soon as its block does
+            self._has_broken_call = True
+        elif block.ended:
+            data += named_event("content_block_stop", index=self._index)
+        return data
 
     def _delta(self, kind: str, **fields: str) -> bytes:
         return named_event("content_block_delta", index=self._index, delta={"type": kind, **fields})
 
-    def _stop_reason(self, finished: Finished) -> str:
+    def _message(self, content: list[dict[str, Any]], usage: Usage) -> dict[str, Any]:
+        message = {"id": self._id, "type": "message", "role": "assistant", "model": self._body.model}
+        no_stop = {"stop_reason": None, "stop_sequence": None}
+        return message | no_stop | {"content": content, "usage": _usage(usage)}
+
+    def _content(self, block: Block) -> dict[str, Any]:
+        if block.channel is Channel.CONTENT:
+            return {"type": "text", "text": block.text}
+        if block.channel is Channel.REASONING:
+            shown, hidden = ("", block.text) if self._omits_thought else (block.text, "")
+            return {"type": "thinking", "thinking": shown, "signature": seal(hidden) if block.ended else ""}
+        arguments = block.arguments() if block.ended else {}
+        return {"type": "tool_use", "id": new_id("toolu"), "name": block.name, "input": arguments}
+
+    def _stop(self, finished: Finished) -> dict[str, str | None]:
         match finished.reason:
             case "tool_calls":
-                return "tool_use"
+                reason = "tool_use"
             case "stop":
-                return "end_turn" if finished.stop_string is None else "stop_sequence"
+                reason = "end_turn" if finished.stop_string is None else "stop_sequence"
             case "length":
-                had_room = self._max_tokens is None or finished.usage.completion_tokens >= self._max_tokens
-                return "max_tokens" if had_room else "model_context_window_exceeded"
+                had_room = finished.usage.completion_tokens >= (self._body.max_tokens or 0)
+                reason = "max_tokens" if had_room else "model_context_window_exceeded"
+        return {"stop_reason": reason, "stop_sequence": finished.stop_string}
+
+
+def _is_unfinished_call(block: Block) -> bool:
+    """This dialect cannot mark a call as unfinished, so one is left out where it can be."""
+    return block.is_call and block.ended and not block.whole
 
 
 def _usage(usage: Usage) -> dict[str, Any]:

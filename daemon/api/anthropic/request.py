@@ -1,32 +1,29 @@
 """A Messages request, and the generation that it asks for."""
 
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import AliasChoices, Field, model_validator
 
 from ....protocol.errors import RequestError
 from ....protocol.generation import Chat, Effort, Generation, Thinking, ToolCall
 from ..body import B, Body, Items
+from ..content import READABLE_HISTORY, OrUnknown, TextPart, parts_of
 from ..conversation import Conversation, Part, ToolChoice
 from ..fields import (
     CHAT_ONLY_FIELDS,
     MAX_MESSAGES,
     MAX_TOOLS,
-    REPLY_LIMIT_NAMES,
     GenerationFields,
-    ReplyLimit,
     SamplingFields,
     Stops,
     ThinkingFields,
     ToolName,
-    schema_constraint,
-    stop_strings,
 )
 from ..openai.chat_request import ThinkingSwitch
+from ..openai.options import ResponseFormat
 from ..sealed import unseal
-from ..unknown import READABLE_HISTORY, OrUnknown
 from ..wire import encode
-from .content import ContentBlock, Text, Thought, ToolDefinition, ToolResult, ToolUse, parts_of
+from .content import ContentBlock, Thought, ToolDefinition, ToolResult, ToolUse
 
 # Claude Code starts its system prompt with this line, which differs between conversations.
 _BILLING_LINE = "x-anthropic-billing-header:"
@@ -69,21 +66,16 @@ class ThinkingConfig(ThinkingSwitch):
     )
 
 
-class OutputFormat(Body):
-    type: Literal["json_schema"]
-    schema_: dict[str, Any] = Field(alias="schema")
-
-
 class OutputConfig(Body):
     effort: Effort | None = None
-    format: OutputFormat | None = None
+    format: ResponseFormat | None = None
 
 
 class CountTokensRequest(GenerationFields, ThinkingFields):
     unsupported: ClassVar = CHAT_ONLY_FIELDS | {"mcp_servers": ([],)}
 
     messages: Annotated[Items[MessageParam], Field(min_length=1, max_length=MAX_MESSAGES), READABLE_HISTORY]
-    system: str | Items[OrUnknown[Text]] = ""
+    system: str | Items[OrUnknown[TextPart]] = ""
     tools: Items[ToolDefinition] = Field(default=[], max_length=MAX_TOOLS)
     tool_choice: ToolUseChoice = Field(default_factory=ToolUseChoice)
     thinking: ThinkingConfig | None = None
@@ -93,59 +85,53 @@ class CountTokensRequest(GenerationFields, ThinkingFields):
         own = [tool for tool in self.tools if not tool.is_built_in]
         # Anthropic's own tool search cannot run here, so the tools that it would find are all listed.
         defers = not any(tool.type.startswith("tool_search") for tool in self.tools)
-        conversation = Conversation(
-            [tool.tool() for tool in own if not (defers and tool.defer_loading)],
-            [tool.tool() for tool in own if defers and tool.defer_loading],
-        )
-        conversation.system(_without_billing_line(parts_of(self.system)))
+        deferred = [tool.name for tool in own if defers and tool.defer_loading]
+        conversation = Conversation([tool.tool() for tool in own], deferred)
+        _add_system(conversation, parts_of(self.system))
         for turn in self.messages:
             _add_turn(conversation, turn)
         choice = self.tool_choice.choice()
         return conversation.chat(choice, self.chat_template_kwargs, conversation.ends_with_prefill)
 
     def thinking_settings(self) -> Thinking:
-        return self._thinking(self.thinking.enabled if self.thinking else None, self.output_config.effort)
+        return self._thinking(self.thinking and self.thinking.enabled, effort=self.output_config.effort)
 
 
 class MessagesRequest(CountTokensRequest, SamplingFields):
-    max_tokens: ReplyLimit | None = Field(default=None, validation_alias=AliasChoices(*REPLY_LIMIT_NAMES))
-    stop_sequences: Stops = Field(default=[], validation_alias=AliasChoices("stop_sequences", "stop"))
-    output_format: OutputFormat | None = None
+    stop: Stops = Field(default=[], validation_alias=AliasChoices("stop_sequences", "stop"))
+    output_format: ResponseFormat | None = None
 
     def generation(self) -> Generation:
         output_format = self.output_config.format or self.output_format
-        return Generation(
-            prompt=self.chat(),
-            sampling=self.sampling(),
+        return self.generation_for(
+            self.chat(),
             thinking=self.thinking_settings(),
-            constraint=schema_constraint(output_format.schema_) if output_format else None,
-            max_tokens=self.max_tokens,
-            stop=stop_strings(self.stop_sequences),
+            constraint=output_format and output_format.constraint(),
             speculate=self.speculation,
         )
 
 
-def _without_billing_line(parts: list[Part]) -> list[Part]:
-    kept = (
-        part.partition("\n")[2].lstrip("\n")
-        if isinstance(part, str) and part.startswith(_BILLING_LINE)
-        else part
-        for part in parts
-    )
-    return [part for part in kept if part]
+def _add_system(conversation: Conversation, parts: list[Part]) -> None:
+    conversation.add("system", [*filter(None, map(_without_billing_line, parts))])
+
+
+def _without_billing_line(part: Part) -> Part:
+    if isinstance(part, str) and part.startswith(_BILLING_LINE):
+        return part.partition("\n")[2].lstrip("\n")
+    return part
 
 
 def _add_turn(conversation: Conversation, turn: MessageParam) -> None:
     parts, results, uses = parts_of(turn.content), turn.blocks(ToolResult), turn.blocks(ToolUse)
     match turn.role:
         case "system":
-            conversation.system(_without_billing_line(parts))
+            _add_system(conversation, parts)
         case "user":
             for result in results:
-                conversation.tool_result(result.result(), result.tool_use_id)
+                conversation.add("tool", result.result(), call_id=result.tool_use_id)
             if parts or not results:
-                conversation.user(parts, from_agent=bool(results))
+                conversation.add("user", parts, from_agent=bool(results))
         case "assistant":
             reasoning = "".join(block.thinking or unseal(block.signature) for block in turn.blocks(Thought))
             calls = [ToolCall(use.id, use.name, encode(use.input).decode()) for use in uses]
-            conversation.assistant(parts, reasoning, calls)
+            conversation.add("assistant", parts, reasoning=reasoning, calls=calls)

@@ -7,11 +7,12 @@ from collections import defaultdict, deque
 from functools import cached_property
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import AliasChoices, BeforeValidator, Field
+from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field
 
 from ....protocol.errors import RequestError
 from ....protocol.generation import Chat, Constraint, Generation, Image, Infill, Prompt, RawText, ToolCall
 from ..body import Body, Items
+from ..content import READABLE_HISTORY
 from ..conversation import Conversation, Part, ToolChoice
 from ..fields import (
     ANY_JSON_OBJECT,
@@ -25,14 +26,11 @@ from ..fields import (
     EffortOrNone,
     GenerationFields,
     SamplingFields,
-    Stops,
     ThinkingFields,
     TopLogprobs,
     schema_constraint,
-    stop_strings,
 )
 from ..openai.chat_request import Function, PastCall
-from ..unknown import READABLE_HISTORY
 from .context import Context, unpack
 
 _SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
@@ -59,18 +57,20 @@ KeepAlive = Annotated[
 ]
 
 
+def _reply_limit(num_predict: int) -> int | None:
+    return MAX_COUNT if num_predict < 0 else num_predict or None
+
+
 class Options(SamplingFields):
     """Options that size Ollama's runner (`num_ctx`, `num_gpu` and their like) are ignored."""
 
     unsupported: ClassVar = CHAT_ONLY_FIELDS
 
-    num_predict: Annotated[int, NUMBER] = Field(
-        default=0,
-        le=MAX_COUNT,
+    max_tokens: Annotated[int, Field(le=MAX_COUNT), NUMBER, AfterValidator(_reply_limit)] | None = Field(
+        default=None,
         validation_alias=AliasChoices("num_predict", *REPLY_LIMIT_NAMES),
         description="Below 0: no limit",
     )
-    stop: Stops = []
 
 
 class OllamaFields(GenerationFields, ThinkingFields):
@@ -90,15 +90,10 @@ class OllamaFields(GenerationFields, ThinkingFields):
 
     def generation(self, prompt: Prompt) -> Generation:
         think = self.think
-        return Generation(
-            prompt=prompt,
-            sampling=self.options.sampling(),
-            thinking=self._thinking(effort=think)
-            if isinstance(think, str)
-            else self._thinking(enabled=think),
+        return self.options.generation_for(
+            prompt,
+            thinking=self._thinking(effort=think) if isinstance(think, str) else self._thinking(think),
             constraint=self._constraint(),
-            max_tokens=MAX_COUNT if self.options.num_predict < 0 else self.options.num_predict or None,
-            stop=stop_strings(self.options.stop),
             top_logprobs=self.top_logprobs if self.logprobs else None,
             speculate=self.speculation,
         )
@@ -139,22 +134,22 @@ class OllamaChatRequest(OllamaFields):
         conversation = Conversation([tool.function.tool() for tool in self.tools])
         unanswered, thought = _OpenCalls([]), ""
         for turn, message in enumerate(self.messages):
+            if (
+                message.role == "thinking"
+            ):  # Continue sends a thought as a message of its own, before the answer
+                thought += message.content
+                continue
+            past, call_id = enumerate(message.tool_calls), message.tool_call_id
+            calls = [call.function.call(call.id or f"call_{turn}_{index}") for index, call in past]
+            if message.role == "assistant":
+                unanswered = _OpenCalls(calls)
+            elif message.role == "tool":
+                call_id = call_id or unanswered.answer(message.tool_name)
             parts = _parts(message.content, message.images)
-            match message.role:
-                case "system" | "developer":
-                    conversation.system(parts)
-                case "user":
-                    conversation.user(parts)
-                case "assistant":
-                    past = enumerate(message.tool_calls)
-                    calls = [call.function.call(call.id or f"call_{turn}_{index}") for index, call in past]
-                    conversation.assistant(parts, message.thinking or thought, calls)
-                    unanswered = _OpenCalls(calls)
-                case "tool":
-                    call_id = message.tool_call_id or unanswered.answer(message.tool_name)
-                    conversation.tool_result(parts, call_id, message.tool_name)
-            # Continue sends a thought as a message of its own, before the answer.
-            thought = thought + message.content if message.role == "thinking" else ""
+            conversation.add(
+                message.role, parts, message.tool_name, call_id, message.thinking or thought, calls
+            )
+            thought = ""
         return conversation.chat(ToolChoice(), self.chat_template_kwargs, conversation.ends_with_prefill)
 
 
@@ -182,18 +177,19 @@ class OllamaGenerateRequest(OllamaFields):
             return Infill(self.text, self.suffix)
         if not self.text and not self.images:
             return None
-        conversation = Conversation()
-        conversation.system([self._earlier.system] if self._earlier.system else [])
-        for prompt, response in self._earlier.turns:
-            conversation.user([prompt])
-            conversation.assistant([response])
-        conversation.user(_parts(self.text, self.images))
-        chat = conversation.chat(ToolChoice(), self.chat_template_kwargs)
         if self.raw and self.images:
             raise RequestError("Could not process image: `raw` uses no template, so it has no place for one")
         if self.raw and (self.system or self.context):
             raise RequestError("`raw` uses no template, so it cannot take `system` or `context`")
-        return RawText(self.text) if self.raw else chat
+        if self.raw:
+            return RawText(self.text)
+        conversation = Conversation()
+        conversation.add("system", [self._earlier.system] if self._earlier.system else [])
+        for prompt, response in self._earlier.turns:
+            conversation.add("user", [prompt])
+            conversation.add("assistant", [response])
+        conversation.add("user", _parts(self.text, self.images))
+        return conversation.chat(ToolChoice(), self.chat_template_kwargs)
 
     def context_after(self, response: str) -> list[int]:
         return Context(self._earlier.system, (*self._earlier.turns, (self.text, response))).pack()

@@ -68,9 +68,7 @@ class ChatWriter(ChunkWriter):
     def _deltas(self, output: Output) -> Iterator[dict[str, Any]]:
         for block in output.blocks:
             if not block.is_call:
-                key, text = self._shown(block)
-                if text:
-                    yield {key: text}
+                yield from self._text_deltas(block)
                 continue
             self._calls[output.choice] += block.is_new
             index = self._calls[output.choice] - 1
@@ -80,23 +78,27 @@ class ChatWriter(ChunkWriter):
                 yield {"tool_calls": [{"index": index, "function": {"arguments": arguments}}]}
 
     def _message(self, output: Output) -> dict[str, Any]:
-        texts = [self._shown(block) for block in output.blocks if not block.is_call]
-        content = "".join(text for key, text in texts if key == "content")
+        deltas = [delta for block in output.blocks for delta in self._text_deltas(block)]
+        content = "".join(delta.get("content", "") for delta in deltas)
         calls = [_call(block.name, block.text) for block in output.blocks if block.is_call]
         message: dict[str, Any] = {"role": "assistant", "content": None if calls and not content else content}
-        if reasoning := "".join(text for key, text in texts if key == "reasoning_content"):
+        if reasoning := "".join(delta.get("reasoning_content", "") for delta in deltas):
             message["reasoning_content"] = reasoning
         if calls:
             message["tool_calls"] = calls
         return message
 
-    def _shown(self, block: Block) -> tuple[str, str]:
-        """The key that a text or a thought goes under, and what is new of it."""
+    def _text_deltas(self, block: Block) -> list[dict[str, str]]:
+        """A raw thought is content between think tags, whatever markers the model itself uses."""
         if block.channel is Channel.CONTENT:
-            return "content", block.new_text
-        if self._reasoning_format == "raw":  # between these tags, whatever markers the model itself uses
-            return "content", "<think>" * block.is_new + block.new_text + "</think>" * block.ended
-        return "reasoning_content", block.new_text if self._reasoning_format == "parsed" else ""
+            key, texts = "content", [block.new_text]
+        elif block.is_call or self._reasoning_format == "hidden":
+            return []
+        elif self._reasoning_format == "raw":
+            key, texts = "content", ["<think>" * block.is_new, block.new_text, "</think>" * block.ended]
+        else:
+            key, texts = "reasoning_content", [block.new_text]
+        return [{key: text} for text in texts if text]
 
     def _logprobs(self, output: Output) -> dict[str, Any]:
         if self._reasoning_format == "raw":

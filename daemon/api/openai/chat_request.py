@@ -8,11 +8,11 @@ from ....protocol.errors import RequestError
 from ....protocol.generation import Chat, Generation, Image, Thinking, Tool, ToolCall
 from ...config.schema import ReasoningFormat
 from ..body import Body, Items
-from ..conversation import Conversation, File, Part, ToolChoice
+from ..content import READABLE_HISTORY, Content, OrUnknown, TextPart, parts_of
+from ..conversation import Conversation, File, Part, Role, ToolChoice
 from ..fields import MAX_MESSAGES, MAX_TOOLS, EffortOrNone, JsonObject, ThinkingFields, ToolName, TopLogprobs
-from ..unknown import READABLE_HISTORY, OrUnknown, Unknown
 from ..wire import encode
-from .options import CompletionOptions, TextPart
+from .options import CompletionOptions
 
 
 class ImageUrl(Body):
@@ -26,7 +26,7 @@ _IMAGE_KEYS = AliasChoices(
 )
 
 
-class ImagePart(Body):
+class ImagePart(Content):
     """Chat completions nest the address and the detail in `image_url`, and Responses does not."""
 
     type: Literal["image_url", "input_image", "image"]
@@ -44,7 +44,7 @@ def _file_keys(*names: str) -> AliasChoices:
     return AliasChoices(*names, *(AliasPath("file", name) for name in names))
 
 
-class FilePart(Body):
+class FilePart(Content):
     type: Literal["file", "input_file"]
     file_data: str = Field(
         default="",
@@ -57,15 +57,7 @@ class FilePart(Body):
         return [File(self.file_data, name=self.filename)]
 
 
-ContentPart = OrUnknown[TextPart | ImagePart | FilePart]
-
-
-def parts_of(content: str | list[Any]) -> list[Part]:
-    """What the model is given of a message's content, in chat completions or in Responses."""
-    if isinstance(content, str):
-        return [content]
-    others = ImagePart | FilePart | Unknown
-    return [each for part in content for each in (part.parts() if isinstance(part, others) else [part.text])]
+MessageContent = str | Items[OrUnknown[TextPart | ImagePart | FilePart]]
 
 
 class CalledFunction(Body):
@@ -85,8 +77,8 @@ class PastCall(Body):
 class ChatMessage(Body):
     unsupported: ClassVar = {"function_call": ()}
 
-    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: str | Items[ContentPart] = ""
+    role: Role
+    content: MessageContent = ""
     reasoning_content: str = Field(
         default="", validation_alias=AliasChoices("reasoning_content", "reasoning")
     )
@@ -164,16 +156,15 @@ class ChatPrompt(ThinkingFields):
     def chat(self) -> Chat:
         conversation = Conversation([tool.function.tool() for tool in self.tools])
         for message in self.messages:
-            match message.role:
-                case "system" | "developer":
-                    conversation.system(message.parts())
-                case "user":
-                    conversation.user(message.parts(), message.name)
-                case "assistant":
-                    calls = [past.function.call(past.id) for past in message.tool_calls]
-                    conversation.assistant(message.parts(), message.reasoning_content, calls)
-                case "tool" | "function":
-                    conversation.tool_result(message.parts(), message.tool_call_id, message.name)
+            calls = [past.function.call(past.id) for past in message.tool_calls]
+            conversation.add(
+                message.role,
+                message.parts(),
+                message.name,
+                message.tool_call_id,
+                message.reasoning_content,
+                calls,
+            )
         if self.continue_final_message and not conversation.ends_with_prefill:
             raise RequestError(
                 "`continue_final_message` needs a last message from the assistant, with no calls"
@@ -186,8 +177,7 @@ class ChatPrompt(ThinkingFields):
 
     def thinking_settings(self) -> Thinking:
         switches = (self.thinking.enabled if self.thinking else None, self.think, self.reasoning.enabled)
-        enabled = next((switch for switch in switches if switch is not None), None)
-        return self._thinking(enabled, self.reasoning_effort or self.reasoning.effort)
+        return self._thinking(*switches, effort=self.reasoning_effort or self.reasoning.effort)
 
     def _choice(self) -> ToolChoice:
         parallel = self.parallel_tool_calls
@@ -195,9 +185,8 @@ class ChatPrompt(ThinkingFields):
             case FunctionTool(function=function):
                 return ToolChoice("required", function.name, parallel)
             case AllowedToolsChoice(allowed_tools=allowed):
-                return ToolChoice(
-                    allowed.mode, None, parallel, [tool.function.name for tool in allowed.tools]
-                )
+                names = [tool.function.name for tool in allowed.tools]
+                return ToolChoice(allowed.mode, None, parallel, names)
             case mode:
                 return ToolChoice(mode, None, parallel)
 
@@ -223,7 +212,7 @@ class ChatRequest(CompletionOptions, ChatPrompt):
         if self.top_logprobs and not self.logprobs:
             raise RequestError("`top_logprobs` needs `logprobs: true`")
         top_logprobs = self.top_logprobs if self.logprobs else None
-        return self._generation(self.chat(), self.thinking_settings(), top_logprobs)
+        return self._generation(self.chat(), thinking=self.thinking_settings(), top_logprobs=top_logprobs)
 
     def chosen_reasoning_format(self) -> ReasoningFormat | None:
         return "hidden" if self.reasoning.exclude or not self.include_reasoning else self.reasoning_format

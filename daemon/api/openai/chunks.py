@@ -54,18 +54,13 @@ class ChunkWriter(Writer):
         return self._envelope | {"object": self.whole_object, "choices": choices} | self._totals()
 
     def _totals(self) -> dict[str, Any]:
-        total = _add([self._usages[index] for index in range(self._choice_count)], self._options.n)
+        total = Usage.of_choices(list(self._usages.values()))
+        # A prompt counts once however many choices share it.
+        n, usages = self._options.n, [self._usages[index] for index in range(self._choice_count)]
+        prompts = [Usage.of_choices(usages[start : start + n]) for start in range(0, len(usages), n)]
+        total.prompt_tokens = sum(prompt.prompt_tokens for prompt in prompts)
+        total.cached_tokens = sum(prompt.cached_tokens for prompt in prompts)
         return {"usage": _usage(total), "timings": timings(total, self._choice_count)}
-
-
-def _add(usages: list[Usage], choices_per_prompt: int) -> Usage:
-    """A prompt counts once however many choices share it, and choices take their time side by side."""
-    starts = range(0, len(usages), choices_per_prompt)
-    prompts = [Usage.of_choices(usages[start : start + choices_per_prompt]) for start in starts]
-    total = Usage.of_choices(usages)
-    total.prompt_tokens = sum(prompt.prompt_tokens for prompt in prompts)
-    total.cached_tokens = sum(prompt.cached_tokens for prompt in prompts)
-    return total
 
 
 def _usage(usage: Usage) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from pydantic import Field
 from ....protocol.commands import Detokenize
 from ....protocol.errors import RequestError
 from ....protocol.events import Channel, Detokenized, Logprob
-from ....protocol.generation import Generation, Infill, RawText, RawTokens, Thinking
+from ....protocol.generation import Generation, Infill, RawText, RawTokens
 from ..body import Items
 from ..fields import MAX_CHOICES, Tokens, TopLogprobs
 from ..logprobs import finite
@@ -49,10 +49,10 @@ class CompletionRequest(CompletionOptions):
         if self.echo and self.logprobs is not None:
             raise RequestError("`echo` with `logprobs` is not supported: prompts are not scored")
         if not self.suffix:
-            return self._generation(prompt, Thinking(), self.logprobs)
+            return self._generation(prompt, top_logprobs=self.logprobs)
         if isinstance(prompt, RawTokens):
             raise RequestError("`suffix` needs a prompt of text, not token ids")
-        return self._generation(Infill(prompt.text, self.suffix), Thinking(), self.logprobs)
+        return self._generation(Infill(prompt.text, self.suffix), top_logprobs=self.logprobs)
 
 
 async def completions(request: web.Request, body: CompletionRequest) -> web.StreamResponse:

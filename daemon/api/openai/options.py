@@ -2,29 +2,23 @@
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AliasChoices, Field, model_validator
+from msgspec.structs import replace
+from pydantic import Field, model_validator
 
 from ....protocol.errors import RequestError
-from ....protocol.generation import Constraint, Generation, Prompt, Thinking
+from ....protocol.generation import Constraint, Generation, Prompt
 from ..body import Body, Items
+from ..content import TextPart
 from ..fields import (
     ANY_JSON_OBJECT,
     FOREIGN_FIELDS,
     MAX_CHOICES,
-    REPLY_LIMIT_NAMES,
     GenerationFields,
     ReplyLimit,
     SamplingFields,
-    Stops,
     schema_constraint,
-    stop_strings,
 )
 from ..wire import encode
-
-
-class TextPart(Body):
-    type: Literal["text"]
-    text: str
 
 
 class JsonSchema(Body):
@@ -116,26 +110,21 @@ class CompletionOptions(GenerationFields, SamplingFields):
 
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
     max_completion_tokens: ReplyLimit | None = None
-    max_tokens: ReplyLimit | None = Field(default=None, validation_alias=AliasChoices(*REPLY_LIMIT_NAMES))
     n: int = Field(default=1, ge=1, le=MAX_CHOICES)
-    stop: Stops = []
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
     prediction: PredictionParam | None = None
 
-    def _generation(self, prompt: Prompt, thinking: Thinking, top_logprobs: int | None) -> Generation:
-        return Generation(
-            prompt=prompt,
-            sampling=self.sampling(),
-            thinking=thinking,
+    def _generation(self, prompt: Prompt, **others: Any) -> Generation:
+        generation = self.generation_for(
+            prompt,
             constraint=self._constraint(),
-            max_tokens=self.max_completion_tokens or self.max_tokens,
             choices=self.n,
-            stop=stop_strings(self.stop),
-            top_logprobs=top_logprobs,
             prediction=self.prediction.text() if self.prediction else None,
             speculate=self.speculation,
+            **others,
         )
+        return replace(generation, max_tokens=self.max_completion_tokens or self.max_tokens)
 
     def _constraint(self) -> Constraint | None:
         from_format = self.response_format.constraint() if self.response_format else None

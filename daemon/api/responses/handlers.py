@@ -1,8 +1,5 @@
 """`/v1/responses`."""
 
-import asyncio
-from typing import Any
-
 from aiohttp import web
 
 from ....protocol.errors import RequestError
@@ -21,13 +18,12 @@ async def create_response(request: web.Request, body: ResponsesRequest) -> web.S
     if len(items) > MAX_ITEMS:
         raise RequestError(f"input: with those of earlier responses, there are more than {MAX_ITEMS} items")
     toolbox = body.toolbox(items)
-    loop, client = asyncio.get_running_loop(), client_of(request)
-
-    def keep(response: dict[str, Any]) -> None:
-        loop.call_soon_threadsafe(store.add, client, items, response)  # a writer may finish on another thread
-
-    writer = ResponseWriter(body, toolbox, keep)
-    return await relay(request, body, [body.generation(items, toolbox)], writer)
+    writer = ResponseWriter(body, toolbox)
+    try:
+        return await relay(request, body, [body.generation(items, toolbox)], writer)
+    finally:  # a client may leave as soon as it has the last event
+        if body.store and writer.response["status"] in ("completed", "incomplete"):
+            store.add(client_of(request), items, writer.response)
 
 
 async def get_response(request: web.Request) -> web.Response:

@@ -8,41 +8,33 @@ from pydantic import BeforeValidator, Field
 
 from ....protocol.generation import ToolCall
 from ..body import Body, Items
+from ..content import OrUnknown, TextPart, Unknown, parts_of
 from ..conversation import Conversation, Part, ToolChange
 from ..fields import MAX_MESSAGES, MAX_TOOLS, EffortOrNone, ToolName
-from ..openai.chat_request import FilePart, ImagePart, parts_of
+from ..openai.chat_request import MessageContent
 from ..sealed import unseal
-from ..unknown import OrUnknown, Unknown
 from ..wire import encode
 from .tools import Toolbox, ToolSpec
 
 MAX_ITEMS = 2 * MAX_MESSAGES  # a thought, a text and each call are items of one message
 
 
-class ItemText(Body):
-    type: Literal["input_text", "output_text", "text", "summary_text", "reasoning_text"]
-    text: str
-
-
-Content = str | Items[OrUnknown[ItemText | ImagePart | FilePart]]
-
-
 class MessageItem(Body):
     type: Literal["message"] = "message"
     role: Literal["system", "developer", "user", "assistant"]
-    content: Content
+    content: MessageContent
 
 
 class AgentMessage(Body):
     type: Literal["agent_message"]
     author: str = "another agent"
-    content: Content = ""
+    content: MessageContent = ""
 
 
 class ReasoningItem(Body):
     type: Literal["reasoning"]
-    content: Items[OrUnknown[ItemText]] = []
-    summary: Items[OrUnknown[ItemText]] = []
+    content: Items[OrUnknown[TextPart]] = []
+    summary: Items[OrUnknown[TextPart]] = []
     encrypted_content: str = ""
 
     def thought(self) -> str:
@@ -74,7 +66,7 @@ class CallOutputItem(Body):
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str | None = None
     name: str | None = None
-    output: Content = ""
+    output: MessageContent = ""
 
 
 class ToolsItem(Body):
@@ -132,7 +124,7 @@ class _AssistantTurn:
 
     def move_to(self, conversation: Conversation) -> None:
         if any(self.thoughts) or self.parts or self.calls:
-            conversation.assistant(self.parts, "".join(self.thoughts), self.calls)
+            conversation.add("assistant", self.parts, reasoning="".join(self.thoughts), calls=self.calls)
         self.thoughts, self.parts, self.calls = [], [], []
 
 
@@ -160,21 +152,18 @@ def add_items(conversation: Conversation, items: Iterable[Item], toolbox: Toolbo
 
 def _add_input(conversation: Conversation, item: Item, toolbox: Toolbox) -> None:
     match item:
-        case MessageItem(role="user"):
-            conversation.user(parts_of(item.content))
         case MessageItem():
-            conversation.system(parts_of(item.content))
+            conversation.add(item.role, parts_of(item.content))
         case CallOutputItem():
-            conversation.tool_result(parts_of(item.output), item.call_id, item.name)
+            conversation.add("tool", parts_of(item.output), item.name, item.call_id)
         case ToolsItem():
             loaded = [ToolChange(tool.name, tool) for tool in toolbox.tools(item.tools)]
             if item.type == "tool_search_output":
-                conversation.tool_result(loaded or ["No tools were found."], item.call_id)
+                conversation.add("tool", loaded or ["No tools were found."], call_id=item.call_id)
             else:
-                conversation.system(loaded)
-        case Unknown(text=""):
-            conversation.system(item.parts())
+                conversation.add("system", loaded)
         case AgentMessage():
-            conversation.user([f"Message from {item.author}:", *parts_of(item.content)], from_agent=True)
+            parts = [f"Message from {item.author}:", *parts_of(item.content)]
+            conversation.add("user", parts, from_agent=True)
         case Unknown():  # text of unknown origin must not have a system message's weight
-            conversation.user(item.parts())
+            conversation.add("user" if item.text else "system", item.parts())

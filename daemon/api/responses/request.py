@@ -7,6 +7,7 @@ from pydantic import AliasChoices, BeforeValidator, Field
 
 from ....protocol.generation import Generation
 from ..body import Body, Items
+from ..content import READABLE_HISTORY
 from ..conversation import Conversation, ToolChoice
 from ..fields import (
     CHAT_ONLY_FIELDS,
@@ -16,14 +17,11 @@ from ..fields import (
     GenerationFields,
     ReplyLimit,
     SamplingFields,
-    Stops,
     ThinkingFields,
     ToolName,
     TopLogprobs,
-    stop_strings,
 )
 from ..openai.options import ResponseFormat
-from ..unknown import READABLE_HISTORY
 from .items import MAX_ITEMS, ConfigurationUpdate, Item, MessageItem, ReasoningConfig, ToolsItem, add_items
 from .tools import HostedTool, Toolbox, ToolSpec, without_hosted
 
@@ -65,10 +63,9 @@ class ResponsesRequest(GenerationFields, SamplingFields, ThinkingFields):
     instructions: str | None = None
     previous_response_id: str | None = None
     store: bool = True
-    max_output_tokens: ReplyLimit | None = Field(
+    max_tokens: ReplyLimit | None = Field(
         default=None, validation_alias=AliasChoices("max_output_tokens", *REPLY_LIMIT_NAMES)
     )
-    stop: Stops = []
     tools: Items[ToolSpec] = Field(default=[], max_length=MAX_TOOLS)
     tool_choice: Literal["auto", "none", "required"] | NamedTool | ToolSubset = "auto"
     parallel_tool_calls: bool = True
@@ -93,23 +90,18 @@ class ResponsesRequest(GenerationFields, SamplingFields, ThinkingFields):
         specs = self.tools + _specs_in(leading)
         # A hosted tool search cannot run here, so the tools that it would find are all listed.
         hosted_search = any(isinstance(spec, HostedTool) and spec.type == "tool_search" for spec in specs)
-        listed = toolbox.tools(specs, deferred_too=hosted_search)
-        names = {tool.name for tool in listed}
-        conversation = Conversation(listed, [tool for tool in toolbox.tools(specs) if tool.name not in names])
-        conversation.system([self.instructions] if self.instructions else [])
+        conversation = Conversation(toolbox.tools(specs), [] if hosted_search else toolbox.deferred(specs))
+        conversation.add("system", [self.instructions] if self.instructions else [])
         add_items(conversation, items[len(leading) :], toolbox)
         effort = self.reasoning.effort
         for item in items:
             if isinstance(item, ConfigurationUpdate):
                 effort = item.reasoning.effort or effort
         wants_logprobs = self.top_logprobs or "message.output_text.logprobs" in self.include
-        return Generation(
-            prompt=conversation.chat(self._choice(toolbox), self.chat_template_kwargs),
-            sampling=self.sampling(),
+        return self.generation_for(
+            conversation.chat(self._choice(toolbox), self.chat_template_kwargs),
             thinking=self._thinking(effort=effort),
             constraint=self.text.format.constraint() if self.text.format else None,
-            max_tokens=self.max_output_tokens,
-            stop=stop_strings(self.stop),
             top_logprobs=self.top_logprobs if wants_logprobs else None,
             speculate=self.speculation,
         )
@@ -124,7 +116,7 @@ class ResponsesRequest(GenerationFields, SamplingFields, ThinkingFields):
             "tools": [tool.model_dump(exclude_none=True) for tool in tools],
             "text": {"format": text_format.model_dump(by_alias=True, exclude_none=True)},
             "reasoning": {"effort": self.reasoning.effort, "summary": self.summary},
-            "max_output_tokens": None if self.max_output_tokens == MAX_COUNT else self.max_output_tokens,
+            "max_output_tokens": None if self.max_tokens == MAX_COUNT else self.max_tokens,
         }
 
     @property

@@ -9,7 +9,7 @@ from aiohttp import web
 from pydantic import ConfigDict, TypeAdapter
 
 from ....protocol.errors import Fault, RequestError
-from ..unknown import Unknown
+from ..content import Unknown
 from ..wire import encode
 from .items import Item, ItemReference
 

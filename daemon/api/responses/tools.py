@@ -1,10 +1,10 @@
 """The tools of a Responses request, as the plain functions that templates know."""
 
 from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal
+from collections.abc import Iterable, Iterator
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
+from msgspec.structs import replace
 from pydantic import Discriminator, Field, Tag
 
 from ....protocol.errors import RequestError
@@ -50,6 +50,7 @@ class ToolSearch(Function):
     type: Literal["tool_search"]
     execution: Literal["client"]
     name: ToolName = Field(default="tool_search", exclude=True)
+    defer_loading: ClassVar = False
 
 
 class Namespace(Body):
@@ -68,10 +69,8 @@ class HostedTool(Body):
 def _kind(tool: Any) -> str:
     fields = tool if isinstance(tool, dict) else getattr(tool, "__dict__", {})
     kind = fields.get("type")
-    is_own = kind in ("function", "custom", "namespace") or (kind, fields.get("execution")) == (
-        "tool_search",
-        "client",
-    )
+    is_client_search = kind == "tool_search" and fields.get("execution") == "client"
+    is_own = is_client_search or kind in ("function", "custom", "namespace")
     return f"{kind} tool" if is_own else "hosted tool"
 
 
@@ -91,67 +90,55 @@ ToolSpec = Annotated[
 ]
 
 
-@dataclass(frozen=True)
-class Callee:
+class Callee(NamedTuple):
     """A tool as the client knows it."""
 
     name: str
     namespace: str | None = None
     type: str = "function"
-    deferred: bool = field(default=False, compare=False)
 
 
 class Toolbox:
     """A namespaced tool keeps its own name in the prompt, unless another tool has that name too."""
 
     def __init__(self, specs: Iterable[ToolSpec]) -> None:
-        members: dict[Callee, Tool] = {}
-        for spec in specs:
-            members.update(_members(spec))  # an input item may declare a tool again, and then replaces it
-            if len(members) > MAX_TOOLS:
-                raise RequestError(f"tools: there are more than {MAX_TOOLS}")
-        uses = Counter(callee.name for callee in members)
         self._tools: dict[Callee, Tool] = {}
-        self._callees: dict[str, Callee] = {}
-        self._prompt_names: dict[tuple[str | None, str], str] = {}
-        for callee, tool in members.items():
-            name = (
-                f"{callee.namespace}__{callee.name}"
-                if callee.namespace and uses[callee.name] > 1
-                else callee.name
-            )
-            self._tools[callee] = Tool(name, tool.description, tool.parameters, tool.strict)
-            self._prompt_names[callee.namespace, callee.name] = name
-            self._callees[name] = callee
-            if callee.namespace:  # an agent's instructions may spell the name in full
-                self._callees.setdefault(f"{callee.namespace}__{callee.name}", callee)
-                self._callees.setdefault(f"{callee.namespace}.{callee.name}", callee)
-
-    def tools(self, specs: Iterable[ToolSpec], deferred_too: bool = True) -> list[Tool]:
-        callees = dict.fromkeys(callee for spec in specs for callee, _ in _members(spec))
-        return [self._tools[callee] for callee in callees if deferred_too or not callee.deferred]
+        for callee, tool, _ in _members(specs):
+            self._tools[callee] = tool  # an input item may declare a tool again, and then replaces it
+            if len(self._tools) > MAX_TOOLS:
+                raise RequestError(f"tools: there are more than {MAX_TOOLS}")
+        uses = Counter(callee.name for callee in self._tools)
+        self._qualified = {(each.name, each.namespace) for each in self._tools if uses[each.name] > 1}
+        for callee, tool in self._tools.items():
+            self._tools[callee] = replace(tool, name=self.prompt_name(callee.name, callee.namespace))
 
     def prompt_name(self, name: str, namespace: str | None) -> str:
-        return self._prompt_names.get((namespace, name), name)
+        return f"{namespace}__{name}" if namespace and (name, namespace) in self._qualified else name
 
-    def callee(self, prompt_name: str) -> Callee:
-        return self._callees.get(prompt_name) or Callee(prompt_name)
+    def tools(self, specs: Iterable[ToolSpec]) -> list[Tool]:
+        return list({callee: self._tools[callee] for callee, _, _ in _members(specs)}.values())
+
+    def deferred(self, specs: Iterable[ToolSpec]) -> list[str]:
+        return [self._tools[callee].name for callee, _, is_deferred in _members(specs) if is_deferred]
+
+    def callee(self, called: str) -> Callee:
+        """The model may also spell a name in full, as an agent's instructions do."""
+        in_full = Callee(called)
+        for callee, tool in self._tools.items():
+            if called == tool.name:
+                return callee
+            if callee.namespace and called in (callee.namespace + mark + callee.name for mark in ("__", ".")):
+                in_full = callee
+        return in_full
 
 
-def _callee(spec: FlatFunction | CustomTool | ToolSearch, namespace: str | None = None) -> Callee:
-    deferred = not isinstance(spec, ToolSearch) and bool(spec.defer_loading)
-    return Callee(spec.name, namespace, spec.type, deferred)
-
-
-def _members(spec: ToolSpec) -> list[tuple[Callee, Tool]]:
-    if isinstance(spec, HostedTool):
-        return []
-    if not isinstance(spec, Namespace):
-        return [(_callee(spec), spec.tool())]
-    members = []
-    for index, member in enumerate(spec.tools):
-        label = f"{spec.name}: {spec.description}" if spec.description and index == 0 else spec.name
-        tool = member.tool()
-        described = Tool(tool.name, f"[{label}] {tool.description}".rstrip(), tool.parameters, tool.strict)
-        members.append((_callee(member, spec.name), described))
-    return members
+def _members(specs: Iterable[ToolSpec]) -> Iterator[tuple[Callee, Tool, bool | None]]:
+    """Each tool that the client runs, and whether it is deferred."""
+    for spec in specs:
+        if isinstance(spec, Namespace):
+            for index, member in enumerate(spec.tools):
+                label = f"{spec.name}: {spec.description}" if spec.description and index == 0 else spec.name
+                tool = replace(member.tool(), description=f"[{label}] {member.description}".rstrip())
+                yield Callee(member.name, spec.name, member.type), tool, member.defer_loading
+        elif not isinstance(spec, HostedTool):
+            yield Callee(spec.name, None, spec.type), spec.tool(), spec.defer_loading

@@ -2,9 +2,8 @@
 
 import json
 import time
-from collections.abc import Callable
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import Raw
 
@@ -20,19 +19,32 @@ from .store import item_id
 from .tools import Toolbox
 
 
+class _PartKind(NamedTuple):
+    """A part holds an item's text. Every kind of part has the same events, under names of its own."""
+
+    type: str
+    key: str  # under which the item lists it
+    part_events: str
+    text_events: str
+
+
+_TEXT = _PartKind("output_text", "content", "content_part", "output_text")
+_THOUGHT = _PartKind("reasoning_text", "content", "content_part", "reasoning_text")
+_SUMMARY = _PartKind("summary_text", "summary", "reasoning_summary_part", "reasoning_summary_text")
+
+
 class ResponseWriter(Writer):
-    def __init__(
-        self, body: ResponsesRequest, toolbox: Toolbox, keep: Callable[[dict[str, Any]], None]
-    ) -> None:
+    def __init__(self, body: ResponsesRequest, toolbox: Toolbox) -> None:
         self._body = body
         self._toolbox = toolbox
-        self._keep = keep
+        thought = [_THOUGHT, _SUMMARY] if body.summary else [_THOUGHT]
+        self._part_kinds = {Channel.CONTENT: [_TEXT], Channel.REASONING: thought, Channel.CALL_ARGUMENTS: []}
         self._sequence = count()
         self._items: list[dict[str, Any]] = []  # those that have ended
         self._item: dict[str, Any] = {}
-        self._unsent_logprobs: list[Raw] = []
-        self._item_logprobs: list[Raw] = []
-        self._response: dict[str, Any] = body.echo() | {
+        self._logprobs: list[Raw] = []  # of the open text, or else of the next
+        self._logprobs_sent = 0
+        self.response: dict[str, Any] = body.echo() | {
             "object": "response",
             "created_at": int(time.time()),
             "status": "in_progress",
@@ -43,65 +55,66 @@ class ResponseWriter(Writer):
         }
 
     def start(self, request_id: str, prompt_tokens: int) -> bytes:
-        self._response["id"] = f"resp_{request_id}"
-        return self._event("created", response=self._response) + self.ping()
+        self.response["id"] = f"resp_{request_id}"
+        return self._event("created", response=self.response) + self.ping()
 
     def write(self, output: Output) -> bytes:
         if output.logprobs:
-            self._unsent_logprobs += describe_logprobs(output.logprobs, Channel.CONTENT)
+            self._logprobs += describe_logprobs(output.logprobs, Channel.CONTENT)
         data = b"".join(map(self._write_block, output.blocks))
         if output.finished:
             self._finish(output.finished)
         return data
 
     def ping(self) -> bytes:
-        return self._event("in_progress", response=self._response)
+        return self._event("in_progress", response=self.response)
 
     def end(self) -> bytes:
-        return self._event(self._response["status"], response=self._response)
+        return self._event(self.response["status"], response=self.response)
 
     def fail(self, error: RequestError) -> bytes:
-        self._response |= {"status": "failed", "error": {"code": "server_error", "message": error.message}}
+        self.response |= {"status": "failed", "error": {"code": "server_error", "message": error.message}}
         return self.end()
 
     def whole(self, outputs: list[Output]) -> dict[str, Any]:
         self.write(outputs[0])
-        return self._response
+        return self.response
 
     def _write_block(self, block: Block) -> bytes:
         data = self._start_item(block) if block.is_new else b""
         if text := block.new_text:
-            data += self._delta(text)
+            data += self._delta(block, text)
         return data + self._end_item(block) if block.ended else data
 
     def _start_item(self, block: Block) -> bytes:
         self._item = self._new_item(block)
         data = self._event("output_item.added", output_index=len(self._items), item=self._item)
-        if not block.is_call:
-            data += self._item_event("content_part.added", content_index=0, part=self._part(block, ""))
-        if block.channel is Channel.REASONING and self._body.summary:
-            data += self._item_event("reasoning_summary_part.added", summary_index=0, part=_summary(""))
+        for kind in self._part_kinds[block.channel]:
+            data += self._part_event(kind, f"{kind.part_events}.added", part=_part(kind, "", []))
         return data
 
-    def _delta(self, text: str) -> bytes:
-        match self._item["type"]:
-            case "message":
-                logprobs, self._unsent_logprobs = self._unsent_logprobs, []
-                self._item_logprobs += logprobs
-                return self._item_event("output_text.delta", content_index=0, delta=text, logprobs=logprobs)
-            case "reasoning":
-                data = self._item_event("reasoning_text.delta", content_index=0, delta=text)
-                if self._body.summary:
-                    data += self._item_event("reasoning_summary_text.delta", summary_index=0, delta=text)
-                return data
-            case "function_call":
-                return self._item_event("function_call_arguments.delta", delta=text)
-            case _:
-                return b""  # a custom tool's input is sent once it is out of its JSON string
+    def _delta(self, block: Block, text: str) -> bytes:
+        if self._item["type"] == "function_call":  # other calls are sent once their JSON can be parsed
+            return self._item_event("function_call_arguments.delta", delta=text)
+        fields: dict[str, Any] = {"delta": text}
+        if block.channel is Channel.CONTENT:
+            fields["logprobs"] = self._logprobs[self._logprobs_sent :]
+            self._logprobs_sent = len(self._logprobs)
+        kinds = self._part_kinds[block.channel]
+        return b"".join([self._part_event(kind, f"{kind.text_events}.delta", **fields) for kind in kinds])
 
     def _end_item(self, block: Block) -> bytes:
-        ends = {Channel.CONTENT: self._end_text, Channel.REASONING: self._end_thought}
-        data = ends.get(block.channel, self._end_call)(block)
+        data = self._end_call(block) if block.is_call else b""
+        for kind in self._part_kinds[block.channel]:
+            part = _part(kind, block.text, self._logprobs)
+            self._item[kind.key] = [part]
+            fields = {key: part[key] for key in ("text", "logprobs") if key in part}
+            data += self._part_event(kind, f"{kind.text_events}.done", **fields)
+            data += self._part_event(kind, f"{kind.part_events}.done", part=part)
+        if block.channel is Channel.CONTENT:
+            self._logprobs, self._logprobs_sent = [], 0
+        elif block.channel is Channel.REASONING and "reasoning.encrypted_content" in self._body.include:
+            self._item["encrypted_content"] = seal(block.text)
         self._item["status"] = "completed" if block.whole else "incomplete"
         data += self._event("output_item.done", output_index=len(self._items), item=self._item)
         self._items.append(self._item)
@@ -124,37 +137,7 @@ class ResponseWriter(Writer):
             item["call_id"] = new_id("call")
             if callee.namespace:
                 item["namespace"] = callee.namespace
-        return item | {"id": item_id(prefix, self._response["id"], len(self._items)), "status": "in_progress"}
-
-    def _part(self, block: Block, text: str) -> dict[str, Any]:
-        if block.channel is Channel.REASONING:
-            return {"type": "reasoning_text", "text": text}
-        return {"type": "output_text", "text": text, "annotations": [], "logprobs": self._item_logprobs}
-
-    def _end_text(self, block: Block) -> bytes:
-        self._item_logprobs += self._unsent_logprobs
-        data = self._item_event(
-            "output_text.done", content_index=0, text=block.text, logprobs=self._item_logprobs
-        )
-        data += self._end_part(block)
-        self._item_logprobs, self._unsent_logprobs = [], []
-        return data
-
-    def _end_thought(self, block: Block) -> bytes:
-        text = block.text
-        data = self._item_event("reasoning_text.done", content_index=0, text=text) + self._end_part(block)
-        if self._body.summary:
-            self._item["summary"] = [_summary(text)]
-            data += self._item_event("reasoning_summary_text.done", summary_index=0, text=text)
-            data += self._item_event("reasoning_summary_part.done", summary_index=0, part=_summary(text))
-        if "reasoning.encrypted_content" in self._body.include:
-            self._item["encrypted_content"] = seal(text)
-        return data
-
-    def _end_part(self, block: Block) -> bytes:
-        part = self._part(block, block.text)
-        self._item["content"] = [part]
-        return self._item_event("content_part.done", content_index=0, part=part)
+        return item | {"id": item_id(prefix, self.response["id"], len(self._items)), "status": "in_progress"}
 
     def _end_call(self, block: Block) -> bytes:
         text = block.text
@@ -174,18 +157,19 @@ class ResponseWriter(Writer):
     def _finish(self, finished: Finished) -> None:
         usage = finished.usage
         if finished.reason == "length":
-            self._response |= {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
+            self.response |= {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
         else:
-            self._response |= {"status": "completed", "completed_at": int(time.time())}
-        self._response["usage"] = {
+            self.response |= {"status": "completed", "completed_at": int(time.time())}
+        self.response["usage"] = {
             "input_tokens": usage.prompt_tokens,
             "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
             "output_tokens": usage.completion_tokens,
             "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         }
-        if self._body.store:
-            self._keep(self._response)
+
+    def _part_event(self, kind: _PartKind, name: str, **fields: Any) -> bytes:
+        return self._item_event(name, **{f"{kind.key}_index": 0}, **fields)
 
     def _item_event(self, kind: str, **fields: Any) -> bytes:
         """An event of the open item, which comes after all that have ended."""
@@ -195,5 +179,6 @@ class ResponseWriter(Writer):
         return named_event(f"response.{kind}", sequence_number=next(self._sequence), **fields)
 
 
-def _summary(text: str) -> dict[str, str]:
-    return {"type": "summary_text", "text": text}
+def _part(kind: _PartKind, text: str, logprobs: list[Raw]) -> dict[str, Any]:
+    part = {"type": kind.type, "text": text}
+    return part | {"annotations": [], "logprobs": logprobs} if kind is _TEXT else part

@@ -94,7 +94,7 @@ def test_anthropic(batches):
 @given(replies())
 def test_responses(batches):
     body = ResponsesRequest(**BODY)
-    events, whole = both_ways(lambda: ResponseWriter(body, body.toolbox([]), keep=lambda _: None), batches)
+    events, whole = both_ways(lambda: ResponseWriter(body, body.toolbox([])), batches)
     assert events[-1]["response"]["output"] == whole["output"]
     for item in whole["output"]:
         deltas = "".join(event.get("delta", "") for event in events if event.get("item_id") == item["id"])

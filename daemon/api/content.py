@@ -1,9 +1,10 @@
-"""What becomes of the parts of a conversation that mlxd cannot read.
+"""The content of messages, and what becomes of content that is unknown or invalid.
 
 A client sends its whole history with every turn, so to refuse one item would end the conversation for good.
 The model gets the item's text instead, or a note that it was left out.
 """
 
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -19,7 +20,27 @@ _TEXTS = {"text", "content", "output", "summary", "message", "title", "query", "
 T = TypeVar("T")
 
 
-class Unknown(Body):
+class Content(Body):
+    """One element of a message's content."""
+
+    def parts(self) -> list[Part]:
+        """What it adds to the message's text and images."""
+        return []
+
+
+def parts_of(content: str | Sequence[Content]) -> list[Part]:
+    return [content] if isinstance(content, str) else [part for each in content for part in each.parts()]
+
+
+class TextPart(Content):
+    type: Literal["text", "input_text", "output_text", "summary_text", "reasoning_text"]
+    text: str
+
+    def parts(self) -> list[Part]:
+        return [self.text]
+
+
+class Unknown(Content):
     """Stands for a block or an item of any type that is not listed."""
 
     type: Literal["unknown"] = "unknown"
