@@ -64,11 +64,9 @@ async def relay(
     """Several generations run together, and their choices are numbered on from one to the next."""
     pool = request.app[POOL]
     prompts = await admit_prompts(request, body.model, [generation.prompt for generation in generations])
+    admitted = [replace(each, prompt=prompts[at], sibling=at > 0) for at, each in enumerate(generations)]
     with ExitStack() as stack:  # leaving it cancels whatever has not ended
-        streams = [
-            stack.enter_context(pool.generate(body.model, replace(generation, prompt=prompt), keep_alive))
-            for generation, prompt in zip(generations, prompts, strict=True)
-        ]
+        streams = [stack.enter_context(pool.generate(body.model, each, keep_alive)) for each in admitted]
         request[REQUEST_ID] = streams[0].id
         accepted = await _await_acceptance(pool, streams, body.stream)
         opening = writer.start(streams[0].id, sum(stream.prompt_tokens for stream in streams))
