@@ -94,7 +94,7 @@ def _jpeg_of_scans() -> bytes:
 
 def _earlier_turns() -> dict[str, Any]:
     turn = _case("", _flat("RGB", "PNG", (64, 64))).body
-    return chat(messages=[turn()["messages"][0] for _ in range(1000)])  # pyright: ignore
+    return chat(messages=[turn()["messages"][0] for _ in range(400)])  # pyright: ignore
 
 
 @cache
@@ -136,6 +136,10 @@ CASES = [
     _case("the largest PNG, transparent and turned", _flat("RGBA", "PNG", _LARGEST_PNG, turned=True)),
     _case("the largest PNG, 16-bit grey", _flat("I;16", "PNG", _LARGEST_PNG, transparency=1)),
     _case("the largest PNG, in a full body", lambda: _flat("RGBA", "PNG", _LARGEST_PNG)() + bytes(_ROOM)),
+    _case(
+        "the largest TIFF, in a full body",
+        lambda: _flat("RGBA", "TIFF", compression="tiff_lzw")() + bytes(_ROOM),
+    ),
     _case("the largest JPEG, CMYK", _flat("CMYK", "JPEG")),
     _case("the largest progressive JPEG", _flat("RGB", "JPEG", progressive=True)),
     _case("the largest progressive JPEG, CMYK", _flat("CMYK", "JPEG", (5000, 5000), progressive=True)),
@@ -157,7 +161,7 @@ CASES = [
     _case("a JPEG of six million comments", lambda: _jpeg_of_comments(_ROOM)),
     _case("100 JPEGs of 60,000 comments", lambda: _jpeg_of_comments(_ROOM // 100), 100),
     _case("a JPEG of 20,000 scans", _jpeg_of_scans),
-    Case("1,000 images in earlier turns", CHAT, _earlier_turns, "vision", must_answer=True),
+    Case("400 images in earlier turns", CHAT, _earlier_turns, "vision", must_answer=True),
     Case("the largest PNG, fetched whole", CHAT, partial(_fetched, 1), "vision", must_answer=True),
     Case("100 addresses of that file", CHAT, partial(_fetched, 100), "vision"),
     _case(

@@ -46,17 +46,20 @@ warnings.simplefilter("ignore", Image.DecompressionBombWarning)
 
 def read_size(source: str) -> Size:
     """From the header, as the image is stored. Its EXIF data may turn it later."""
-    return _open(source).size
+    return _open(from_base64(source)).size
 
 
-def decode(source: str, size: Size, resample: int) -> tuple[Size, bytes]:
-    """The size and the RGB bytes of the first frame, once it is opaque, resized and then turned upright."""
-    image = _open(source)
+def decode(source: list[str], size: Size, resample: int) -> tuple[Size, bytes]:
+    """The size and the RGB bytes of the first frame, once it is opaque, resized and then turned upright.
+
+    The base64 comes in a list, out of which it is taken, so that its 43 MB at most are freed for the pixels.
+    """
+    image = _open(data := from_base64(source.pop()))
     if is_huge := image.width * image.height > _HUGE_PIXELS:
         image.draft(None, size)  # a JPEG is then decoded at a half, a quarter or an eighth of its size
     try:
         if is_huge and image.format == "HEIF":
-            image = _halved_heif(source)
+            image = _halved_heif(data)
         image.load()
     except Exception as error:
         raise BadFile(f"the {image.format} file is damaged ({error})") from None
@@ -67,9 +70,8 @@ def decode(source: str, size: Size, resample: int) -> tuple[Size, bytes]:
     return image.size, image.tobytes()
 
 
-def _open(source: str) -> Image.Image:
+def _open(data: bytes) -> Image.Image:
     """The file's own bytes decide its format, whatever media type it came with."""
-    data = from_base64(source)
     try:
         image = Image.open(io.BytesIO(data), formats=_formats(data))
     except Image.DecompressionBombError:
@@ -99,11 +101,11 @@ def _formats(data: bytes) -> tuple[str, ...]:
     return (*_FORMATS, "HEIF")
 
 
-def _halved_heif(source: str) -> Image.Image:
+def _halved_heif(data: bytes) -> Image.Image:
     """The plugin would copy libheif's pixels whole, which for a 48 MP photo takes 195 MB more."""
     import pillow_heif
 
-    heif = pillow_heif.open_heif(from_base64(source), remove_stride=False)
+    heif = pillow_heif.open_heif(data, remove_stride=False)
     pixels, (width, height) = memoryview(heif.data or b""), heif.size
     halved = Image.new(heif.mode, (math.ceil(width / 2), math.ceil(height / 2)))
     for top in range(0, height, _HEIF_ROWS):

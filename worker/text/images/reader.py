@@ -116,7 +116,8 @@ class ImageReader:
 
     def _pixels(self, source: str, size: Size, limits: Limits) -> tuple[Layout, Tiles]:
         self._has_decoded = True
-        upright, data = _child.run(decode, source, size, int(self.processor.settings.resample), limits=limits)
+        resample = int(self.processor.settings.resample)
+        upright, data = _child.run(decode, [source], size, resample, limits=limits)
         pixels = np.frombuffer(data, np.uint8).reshape(upright[1], upright[0], 3)
         return self.processor.layout(upright), self.processor.tiles(pixels)
 

@@ -81,7 +81,9 @@ def test_a_huge_image_looks_as_if_it_had_only_been_resampled(monkeypatch, mode, 
     source = encoded(picture(2, 8, 6).resize((803, 601), Pillow.Resampling.BICUBIC).convert(mode), format)
 
     def seen():
-        return np.frombuffer(decoding.decode(source, (96, 64), Pillow.Resampling.BICUBIC)[1], np.uint8) * 1.0
+        return (
+            np.frombuffer(decoding.decode([source], (96, 64), Pillow.Resampling.BICUBIC)[1], np.uint8) * 1.0
+        )
 
     exact = seen()
     monkeypatch.setattr(decoding, "_STRIP_PIXELS", 20_000)

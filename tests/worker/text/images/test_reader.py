@@ -36,7 +36,7 @@ GREY = CLEAN.convert("L")
 
 
 def seen(source: str, size=None) -> np.ndarray:
-    size, pixels = decoding.decode(source, size or decoding.read_size(source), Pillow.Resampling.BICUBIC)
+    size, pixels = decoding.decode([source], size or decoding.read_size(source), Pillow.Resampling.BICUBIC)
     return np.asarray(Pillow.frombytes("RGB", size, pixels)).astype(int)
 
 
