@@ -11,8 +11,7 @@ import threading
 
 _DELAY_SECONDS = 0.5  # for the caller to let go of its copies. A burst of requests also costs one release
 _LARGE_BYTES = 1_000_000  # parsed, an input can take twenty times its size
-_KEPT_BYTES = 16 << 20
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_ARENA_MAX = -8
 
 _libc = ctypes.CDLL(None)
 _IS_GLIBC = hasattr(_libc, "malloc_trim")
@@ -20,10 +19,9 @@ _due = threading.Lock()  # held from a request for a release until that starts
 
 
 def limit_thread_heaps() -> None:
-    """glibc lets each thread keep up to 64 MB of freed memory, which no release reaches."""
+    """Call before threads start. glibc would give each its own heap, whose top no release reaches."""
     if _IS_GLIBC:
-        _libc.mallopt(_M_TRIM_THRESHOLD, _KEPT_BYTES)
-        _libc.mallopt(_M_MMAP_THRESHOLD, _KEPT_BYTES)
+        _libc.mallopt(_M_ARENA_MAX, 1)
 
 
 def release_if_large(input_bytes: int) -> None:

@@ -15,6 +15,7 @@ from ..protocol.checkpoint import stamp_checkpoint
 from ..protocol.codec import VERSION, installed_version
 from ..protocol.commands import Load
 from ..protocol.events import Hello, LoadFailed, Ready
+from ..protocol.heap import limit_thread_heaps
 from .runtime.blas import load_fast_blas
 from .runtime.link import Link
 from .runtime.loop import Service, serve
@@ -72,6 +73,7 @@ def main(endpoint: str) -> int:
     logging.basicConfig(level=logging.INFO, format="%(message)s")
     stop = threading.Event()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group; the daemon decides
+    limit_thread_heaps()
     threading.Thread(target=_exit_with_parent, args=(stop,), daemon=True).start()
     link = Link(endpoint)
     link.send(Hello(VERSION))

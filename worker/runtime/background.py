@@ -9,7 +9,6 @@ from typing import TypeVar
 
 from ...protocol.cancellation import run_cancellable
 from ...protocol.generation import Chat, Prompt
-from ...protocol.heap import limit_thread_heaps
 from .link import Link
 
 T = TypeVar("T")
@@ -46,7 +45,6 @@ class Background:
 
     def __init__(self, link: Link, fail: Callable[[int, Exception], None]) -> None:
         sys.setswitchinterval(_SWITCH_SECONDS)
-        limit_thread_heaps()
         self._link, self._fail = link, fail
         self._lanes = {lane: ThreadPoolExecutor(count, lane.name.lower()) for lane, count in _THREADS.items()}
         self._pending: dict[int, threading.Event] = {}  # set to cancel the work
