@@ -3,9 +3,13 @@
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from .api import routes
 from .api.errors import error_middleware
 from .api.guards import add_cors_headers, guard_middleware
+from .api.library import BUSY
+from .api.openapi import openapi
+from .api.removal import REMOVALS
+from .api.responses.store import STORE, ResponseStore
+from .api.routes import ROUTES
 from .catalog.live import LIVE_CONFIG, LiveConfig
 from .pool import POOL, Pool
 from .web import add_routes as add_page_routes
@@ -20,8 +24,13 @@ def build_app(live: LiveConfig, pool: Pool) -> web.Application:
         client_max_size=live.config.max_body,
     )
     app[LIVE_CONFIG], app[POOL] = live, pool
+    app[STORE], app[BUSY], app[REMOVALS] = ResponseStore(), set(), {}
     app.on_response_prepare.append(add_cors_headers)
-    routes.add_routes(app)
+    for route in ROUTES:
+        # Base URLs are often given without /v1, since llama.cpp's server needs none.
+        for path in {route.path, route.path.removeprefix("/v1")}:
+            app.add_routes([web.route(route.method, path, route.handle)])
+    app.router.add_get("/openapi.json", openapi)
     add_page_routes(app)
     return app
 

@@ -12,7 +12,7 @@ from ..catalog.live import LIVE_CONFIG
 from ..config.file import ConfigError
 from ..library.names import is_offered
 from ..pool import POOL
-from ..pool.records import ModelCard, State
+from ..pool.records import ModelCard, State, Status
 from . import removal
 from .body import Body
 from .fields import ModelName
@@ -49,11 +49,11 @@ async def health(request: web.Request) -> web.Response:
     return json_response(answer, status=200 if status in ("ok", "degraded") else 503)
 
 
-async def status(request: web.Request) -> web.Response:
-    return json_response(request.app[POOL].status())
+async def status(request: web.Request) -> Status:
+    return request.app[POOL].status()
 
 
-async def load(request: web.Request, body: LoadRequest) -> web.Response:
+async def load(request: web.Request, body: LoadRequest) -> ModelCard:
     live = request.app[LIVE_CONFIG]
     if body.folder:
         require_owner_key(request, "a folder cannot be named")
@@ -65,38 +65,38 @@ async def load(request: web.Request, body: LoadRequest) -> web.Response:
         except Unusable as error:
             raise RequestError(f"{body.model[:200]} cannot be loaded: {error}") from None
     await request.app[POOL].load(body.model, body.keep_alive)
-    return json_response(request.app[POOL].card(body.model))
+    return request.app[POOL].card(body.model)
 
 
-async def unload(request: web.Request, body: ModelRequest) -> web.Response:
+async def unload(request: web.Request, body: ModelRequest) -> ModelCard:
     await request.app[POOL].unload(body.model)
     if cause := request.app[LIVE_CONFIG].catalog.missing.get(body.model):
-        return json_response(ModelCard.of_missing(body.model, cause))
-    return json_response(request.app[POOL].card(body.model))
+        return ModelCard.of_missing(body.model, cause)
+    return request.app[POOL].card(body.model)
 
 
-async def pin(request: web.Request, body: PinRequest) -> web.Response:
+async def pin(request: web.Request, body: PinRequest) -> ModelCard:
     request.app[POOL].pin(body.model, body.pinned)
     if body.pinned:
         removal.call_off(request, body.model)
-    return json_response(request.app[POOL].card(body.model))
+    return request.app[POOL].card(body.model)
 
 
-async def cancel(request: web.Request, body: CancelRequest) -> web.Response:
+async def cancel(request: web.Request, body: CancelRequest) -> dict[str, object]:
     request.app[POOL].cancel(body.id)
-    return json_response({"id": body.id, "cancelled": True})
+    return {"id": body.id, "cancelled": True}
 
 
-async def reload(request: web.Request) -> web.Response:
+async def reload(request: web.Request) -> dict[str, object]:
     live = request.app[LIVE_CONFIG]
     try:
         await live.reload()
     except ConfigError as error:
         raise RequestError(f"the old config stays in force: {error}") from None
-    return json_response({"models": list(live.catalog.models)})
+    return {"models": list(live.catalog.models)}
 
 
-async def rescan(request: web.Request) -> web.Response:
+async def rescan(request: web.Request) -> dict[str, object]:
     live = request.app[LIVE_CONFIG]
     await live.rescan()
-    return json_response({"models": list(live.catalog.models)})
+    return {"models": list(live.catalog.models)}

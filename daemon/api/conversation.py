@@ -5,6 +5,8 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from msgspec.structs import replace
+
 from ...protocol.errors import RequestError
 from ...protocol.generation import Chat, Image, Message, Tool, ToolCall
 from .wire import encode
@@ -82,9 +84,8 @@ class Conversation:
             case "system" | "developer" if parts:
                 self._append(Message("system"), parts)
             case "user":
-                self._unread = (
-                    None if from_agent else next((p for p in parts if isinstance(p, Attachment)), None)
-                )
+                attachments = (part for part in parts if isinstance(part, Attachment))
+                self._unread = None if from_agent else next(attachments, None)
                 self._append(Message("user", name=name), parts)
             case "assistant":
                 # The model wrote these parts as one text, and the prefix cache holds them that way.
@@ -134,7 +135,10 @@ class Conversation:
         )
 
     def _append(self, message: Message, parts: Sequence[Part], separator: str = "\n") -> None:
-        self.messages.append(message.with_parts(map(self._readable, parts), separator))
+        if len(parts) == 1 and isinstance(parts[0], str):  # most are, in a history of thousands
+            self.messages.append(replace(message, content=parts[0]))
+        else:
+            self.messages.append(message.with_parts(map(self._readable, parts), separator))
 
     def _readable(self, part: Part) -> str | Image:
         if isinstance(part, ToolChange):

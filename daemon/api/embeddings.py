@@ -20,7 +20,7 @@ from .body import Items
 from .fields import MAX_INPUTS, ModelFields, TokenLimit, Tokens
 from .ollama.request import KeepAlive
 from .route import ask
-from .wire import encode, json_response
+from .wire import encode
 
 Texts = Annotated[Items[str], Field(max_length=MAX_INPUTS)]
 
@@ -63,39 +63,38 @@ class OllamaEmbeddingRequest(OllamaEmbedFields):
     prompt: str = ""
 
 
-async def embeddings(request: web.Request, body: EmbeddingsRequest) -> web.Response:
+async def embeddings(request: web.Request, body: EmbeddingsRequest) -> dict[str, Any]:
     given: Any = body.input
     if not given:
         raise RequestError("input: there is nothing to embed")
-    answer = await body.embed(
-        request, [given] if isinstance(given, str) or isinstance(given[0], int) else given
-    )
+    inputs = [given] if isinstance(given, str) or isinstance(given[0], int) else given
+    answer = await body.embed(request, inputs)
     vectors = await _encode(answer, _base64 if body.encoding_format == "base64" else _floats)
     data = [
         {"object": "embedding", "index": index, "embedding": vector} for index, vector in enumerate(vectors)
     ]
     usage = {"prompt_tokens": answer.prompt_tokens, "total_tokens": answer.prompt_tokens}
-    return json_response({"object": "list", "model": body.model, "data": data, "usage": usage})
+    return {"object": "list", "model": body.model, "data": data, "usage": usage}
 
 
-async def ollama_embed(request: web.Request, body: OllamaEmbedRequest) -> web.Response:
+async def ollama_embed(request: web.Request, body: OllamaEmbedRequest) -> dict[str, Any]:
     started = time.monotonic_ns()
     if not body.input:
         await request.app[POOL].load(body.model, keep_alive=body.keep_alive)
-        return json_response({"model": body.model, "embeddings": []})
+        return {"model": body.model, "embeddings": []}
     inputs = [body.input] if isinstance(body.input, str) else body.input
     answer = await body.embed(request, inputs, body.keep_alive)
     reply = {"model": body.model, "embeddings": await _encode(answer, _unit_length)}
     counts = {"prompt_eval_count": answer.prompt_tokens, "total_duration": time.monotonic_ns() - started}
-    return json_response(reply | counts)
+    return reply | counts
 
 
-async def ollama_embedding(request: web.Request, body: OllamaEmbeddingRequest) -> web.Response:
+async def ollama_embedding(request: web.Request, body: OllamaEmbeddingRequest) -> dict[str, Any]:
     if not body.prompt:
         await request.app[POOL].load(body.model, keep_alive=body.keep_alive)
-        return json_response({"embedding": []})
+        return {"embedding": []}
     answer = await body.embed(request, [body.prompt], body.keep_alive)
-    return json_response({"embedding": _floats(answer.vectors[0])})
+    return {"embedding": _floats(answer.vectors[0])}
 
 
 async def _encode(answer: Embedded, convert: Callable[[bytes], Any]) -> list[Raw]:

@@ -21,7 +21,7 @@ from .errors import ollama_error_line
 from .ollama.models import OllamaModelRequest
 from .owner import require_owner, why_not_owner
 from .route import send_stream
-from .wire import JSON_LINES, json_line, json_response, success
+from .wire import JSON_LINES, json_line, success
 
 log = logging.getLogger(__name__)
 
@@ -55,12 +55,12 @@ async def pull(request: web.Request, body: PullRequest) -> web.StreamResponse:
     return success()
 
 
-async def search(request: web.Request, body: SearchRequest) -> web.Response:
+async def search(request: web.Request, body: SearchRequest) -> dict[str, object]:
     require_owner(request, "Hugging Face cannot be searched")
     command = search_command(body.words, request.app[POOL].status().memory_budget)
     with busy(request, f"a search for {body.words!r}"):
         (done,) = [report async for report in run_child(command) if isinstance(report, Done)]
-    return json_response({"models": done.found})
+    return {"models": done.found}
 
 
 async def _wants_repair(request: web.Request, name: str, force: bool) -> bool:

@@ -1,25 +1,33 @@
 """The OpenAPI document, generated from the routes and their request models."""
 
 import re
-from collections.abc import Sequence
+from functools import cache
 from importlib.metadata import version
 from typing import Any
 
+from aiohttp import web
 from pydantic.json_schema import models_json_schema
 
 from .route import Route
+from .routes import ROUTES
+from .wire import json_response
 
 _PARAMETER = re.compile(r"\{(\w+)[^}]*\}")
 _JSON_OBJECT = {"application/json": {"schema": {"type": "object"}}}
 
 
-def document(routes: Sequence[Route]) -> dict[str, Any]:
+async def openapi(request: web.Request) -> web.Response:
+    return json_response(_document())
+
+
+@cache
+def _document() -> dict[str, Any]:
     references, definitions = models_json_schema(
-        [(model, "validation") for route in routes if (model := route.body or route.form)],
+        [(model, "validation") for route in ROUTES if (model := route.body or route.form)],
         ref_template="#/components/schemas/{model}",
     )
     paths: dict[str, dict[str, Any]] = {}
-    for route in routes:
+    for route in ROUTES:
         operation = _operation(route)
         if model := route.body or route.form:
             media_type = "multipart/form-data" if route.form else "application/json"

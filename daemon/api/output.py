@@ -4,11 +4,15 @@ A stream joins each batch of events as it arrives. An unstreamed reply joins the
 """
 
 from collections.abc import Iterable
+from typing import Any
 
 import msgspec
 from msgspec import Raw, Struct
 
 from ...protocol.events import Channel, Delta, Finished, Logprob, Piece, Progress
+from .wire import encode
+
+_IMPOSSIBLE = -9999.0  # JSON has no infinity, and this is what OpenAI sends
 
 
 class Block(Struct, gc=False):
@@ -49,9 +53,18 @@ class Output(Struct, gc=False):
     def text(self, channel: Channel) -> str:
         return "".join([block.new_text for block in self.blocks if block.channel is channel])
 
+    def encoded_logprobs(self, *channels: Channel) -> list[Raw]:
+        """In the shape that chat completions, Responses and Ollama share.
+
+        Each is encoded at once. A long reply's would be millions of objects, to collect and then to encode.
+        """
+        return [_encode_logprob(entry) for entry in self.logprobs if entry.channel in channels]
+
     def add(self, piece: Piece) -> None:
         channel, blocks = piece.channel, self.blocks
-        if channel is Channel.CHECK:
+        if blocks and blocks[-1].channel is channel:
+            blocks[-1].parts.append(piece.text)
+        elif channel is Channel.CHECK:
             self.checks.append(piece.text)
         elif channel is Channel.CALL_END:
             blocks[-1].whole = blocks[-1].ended = True
@@ -59,8 +72,7 @@ class Output(Struct, gc=False):
             self._drop_broken_call()
             blocks.append(Block(Channel.CALL_ARGUMENTS, piece.text, whole=False))
         elif piece.text:
-            if channel is not Channel.CALL_ARGUMENTS:
-                self._drop_broken_call()
+            self._drop_broken_call()  # the text before that call then goes on
             if not blocks or blocks[-1].channel is not channel:
                 blocks.append(Block(channel))
             blocks[-1].parts.append(piece.text)
@@ -111,3 +123,16 @@ class Joiner:
             output.blocks.append(block)
         self._latest[choice] = output
         return output
+
+
+def finite(logprob: float) -> float:
+    return max(_IMPOSSIBLE, logprob)
+
+
+def _encode_logprob(entry: Logprob) -> Raw:
+    alternatives = [_token(*top) for top in entry.top]
+    return Raw(encode(_token(entry.token, entry.logprob) | {"top_logprobs": alternatives}))
+
+
+def _token(token: bytes, logprob: float) -> dict[str, Any]:
+    return {"token": token.decode(errors="replace"), "logprob": finite(logprob), "bytes": list(token)}

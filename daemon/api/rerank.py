@@ -13,7 +13,6 @@ from .body import Body, Items
 from .embeddings import RetrievalFields
 from .fields import MAX_INPUTS, TokenLimit
 from .route import REQUEST_ID, ask
-from .wire import json_response
 
 
 class RankedDocument(Body):
@@ -38,7 +37,7 @@ class RerankRequest(RetrievalFields):
     instruction: str | None = Field(default=None, description="Replaces the checkpoint's default prompt")
 
 
-async def rerank(request: web.Request, body: RerankRequest) -> web.Response:
+async def rerank(request: web.Request, body: RerankRequest) -> object:
     if (body.documents is None) == (body.texts is None):
         raise RequestError("give either `documents` or `texts`")
     texts = body.texts or [each if isinstance(each, str) else each.text for each in body.documents or ()]
@@ -60,7 +59,7 @@ async def rerank(request: web.Request, body: RerankRequest) -> web.Response:
         "usage": {"prompt_tokens": answer.prompt_tokens, "total_tokens": answer.prompt_tokens},
         "meta": {"tokens": {"input_tokens": answer.prompt_tokens}},
     }
-    return json_response(results if body.texts else reply)
+    return results if body.texts else reply
 
 
 def _is_infinity_client(request: web.Request) -> bool:

@@ -17,6 +17,7 @@ from ..pool import POOL
 from .body import Body, read_body
 from .errors import as_request_error
 from .fields import ModelFields
+from .wire import json_response
 
 REQUEST_ID = web.RequestKey("id", str)  # names the request's line in the log, and is sent as X-Request-Id
 
@@ -27,7 +28,8 @@ A = TypeVar("A", bound=Answer)
 class Route:
     method: Literal["GET", "POST", "DELETE"]
     path: str
-    handler: Callable[..., Awaitable[web.StreamResponse]]  # takes the request, and `body` if it has one
+    # It takes the request, and `body` if it has one. It returns a response, or data to be sent as JSON.
+    handler: Callable[..., Awaitable[object]]
     summary: str
     stream_type: str | None = None  # the content type of its streamed reply
     form: type[Body] | None = None  # a multipart form that the handler reads itself, in place of `body`
@@ -38,12 +40,12 @@ class Route:
 
     async def handle(self, request: web.Request) -> web.StreamResponse:
         if self.body is None:
-            return _with_id(request, await self.handler(request))
+            return _response(request, await self.handler(request))
         reply_bytes = 0
         try:
-            response = await self.handler(request, await _read(request, self.body))
+            response = _response(request, await self.handler(request, await _read(request, self.body)))
             reply_bytes = response.content_length or 0
-            return _with_id(request, response)
+            return response
         finally:
             release_if_large(request.content.total_bytes + reply_bytes)
 
@@ -68,7 +70,7 @@ async def send_stream(
     headers = {"Content-Type": content_type, "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
     async with aclosing(chunks):
         first = await anext(chunks)
-        response = _with_id(request, web.StreamResponse(headers=headers))
+        response = _response(request, web.StreamResponse(headers=headers))
         with suppress(ConnectionError):  # the client left
             await response.prepare(request)
             await response.write(first)
@@ -93,7 +95,8 @@ async def _read(request: web.Request, model: type[Body]) -> Body:
     return body
 
 
-def _with_id(request: web.Request, response: web.StreamResponse) -> web.StreamResponse:
+def _response(request: web.Request, reply: object) -> web.StreamResponse:
+    response = reply if isinstance(reply, web.StreamResponse) else json_response(reply)
     if REQUEST_ID in request:
         response.headers["X-Request-Id"] = request[REQUEST_ID]
     return response

@@ -1,18 +1,13 @@
 """Every route of the API."""
 
-from functools import cache
-
-from aiohttp import web
-
-from . import admin, embeddings, infill, library, openapi, profiles, removal, rerank, tokens, trace
+from . import admin, embeddings, infill, library, profiles, removal, rerank, tokens, trace
 from .anthropic import messages
 from .ollama import generate as ollama
 from .ollama import models as ollama_models
 from .openai import audio, chat, completions, models
 from .responses import handlers as responses
-from .responses.store import STORE, ResponseStore
 from .route import Route
-from .wire import EVENT_STREAM, JSON_LINES, encode
+from .wire import EVENT_STREAM, JSON_LINES
 
 ROUTES = (
     Route("POST", "/v1/chat/completions", chat.chat_completions, "Answer a conversation", EVENT_STREAM),
@@ -57,23 +52,3 @@ ROUTES = (
     Route("POST", "/admin/reload", admin.reload, "Read config.toml again"),
     Route("POST", "/admin/rescan", admin.rescan, "Look for models on disk now"),
 )
-
-
-def add_routes(app: web.Application) -> None:
-    app[STORE] = ResponseStore()
-    app[library.BUSY] = set()
-    app[removal.REMOVALS] = {}
-    for route in ROUTES:
-        # Base URLs are often given without /v1, since llama.cpp's server needs none.
-        for path in {route.path, route.path.removeprefix("/v1")}:
-            app.add_routes([web.route(route.method, path, route.handle)])
-    app.router.add_get("/openapi.json", _openapi)
-
-
-async def _openapi(request: web.Request) -> web.Response:
-    return web.Response(body=_document(), content_type="application/json")
-
-
-@cache
-def _document() -> bytes:
-    return encode(openapi.document(ROUTES))

@@ -17,7 +17,7 @@ from .fields import MAX_MESSAGES, ModelFields, TokenId
 from .openai.chat_request import ChatMessage, ChatPrompt
 from .prompts import admit_prompts
 from .route import ask
-from .wire import encode, json_response
+from .wire import encode
 
 MAX_IDS = 1 << 20  # the longest context of a model that a Mac can run
 _IDS_AT_ONCE = 1 << 15  # encoding them holds the GIL
@@ -37,19 +37,19 @@ class DetokenizeRequest(ModelFields):
     tokens: Items[TokenId] = Field(max_length=MAX_IDS)
 
 
-async def tokenize(request: web.Request, body: TokenizeRequest) -> web.Response:
+async def tokenize(request: web.Request, body: TokenizeRequest) -> dict[str, object]:
     if (body.prompt is None) == (not body.messages):
         raise RequestError("give either `prompt` or `messages`")
     prompt = body.chat() if body.prompt is None else RawText(body.prompt, body.add_special_tokens)
     tokens = await encode_prompt(request, body.model, prompt, body.thinking_settings())
     context = request.app[POOL].card(body.model).context
     ids = await asyncio.to_thread(_as_json, tokens)
-    return json_response({"tokens": ids, "count": len(tokens), "max_model_len": context})
+    return {"tokens": ids, "count": len(tokens), "max_model_len": context}
 
 
-async def detokenize(request: web.Request, body: DetokenizeRequest) -> web.Response:
+async def detokenize(request: web.Request, body: DetokenizeRequest) -> dict[str, object]:
     answer = await ask(request, body.model, Detokenize(0, body.tokens), Detokenized)
-    return json_response({"prompt": answer.text, "content": answer.text})
+    return {"prompt": answer.text, "content": answer.text}
 
 
 async def encode_prompt(request: web.Request, model: str, prompt: Prompt, thinking: Thinking) -> memoryview:

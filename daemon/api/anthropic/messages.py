@@ -11,7 +11,7 @@ from ..output import Block, Output
 from ..relay import Writer, relay
 from ..sealed import seal
 from ..tokens import encode_prompt
-from ..wire import json_response, named_event, new_id
+from ..wire import named_event, new_id
 from .request import CountTokensRequest, MessagesRequest, ThinkingConfig
 
 _DELTAS = {
@@ -26,10 +26,10 @@ async def messages(request: web.Request, body: MessagesRequest) -> web.StreamRes
     return await relay(request, body, [body.generation()], MessageWriter(body))
 
 
-async def count_tokens(request: web.Request, body: CountTokensRequest) -> web.Response:
+async def count_tokens(request: web.Request, body: CountTokensRequest) -> dict[str, Any]:
     _read_thinking_switch(request, body)
     tokens = await encode_prompt(request, body.model, body.chat(), body.thinking_settings())
-    return json_response({"input_tokens": len(tokens)})
+    return {"input_tokens": len(tokens)}
 
 
 def _read_thinking_switch(request: web.Request, body: CountTokensRequest) -> None:

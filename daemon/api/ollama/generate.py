@@ -11,7 +11,6 @@ from ....protocol.errors import RequestError
 from ....protocol.events import Channel, Finished
 from ...pool import POOL
 from ..errors import ollama_error_line
-from ..logprobs import describe_logprobs
 from ..output import Block, Output
 from ..relay import Writer, relay
 from ..wire import JSON_LINES, json_line, json_response, new_id
@@ -75,7 +74,7 @@ class LineWriter(Writer):
         else:
             said["response"] = content
         line = {"model": self._body.model, "created_at": datetime.now(UTC), **said, "done": False}
-        if logprobs := describe_logprobs(output.logprobs, Channel.REASONING, Channel.CONTENT):
+        if logprobs := output.encoded_logprobs(Channel.REASONING, Channel.CONTENT):
             line["logprobs"] = logprobs
         return line
 

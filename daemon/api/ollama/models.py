@@ -18,7 +18,6 @@ from ...pool import POOL
 from ...pool.records import ModelCard, State
 from ..body import Body
 from ..fields import ModelName
-from ..wire import json_response
 
 # Apps compare this with Ollama's releases to decide which features to use, so it is not mlxd's own.
 _API_VERSION = "0.13.0"
@@ -41,15 +40,15 @@ class OllamaModelRequest(Body):
         return data | {"model": data.get("model") or data.get("name", "")}
 
 
-async def version(request: web.Request) -> web.Response:
-    return json_response({"version": _API_VERSION})
+async def version(request: web.Request) -> dict[str, Any]:
+    return {"version": _API_VERSION}
 
 
-async def tags(request: web.Request) -> web.Response:
-    return json_response({"models": [_entry(card) for card in request.app[POOL].cards()]})
+async def tags(request: web.Request) -> dict[str, Any]:
+    return {"models": [_entry(card) for card in request.app[POOL].cards()]}
 
 
-async def running(request: web.Request) -> web.Response:
+async def running(request: web.Request) -> dict[str, Any]:
     models = [
         _entry(card)
         | {
@@ -60,30 +59,28 @@ async def running(request: web.Request) -> web.Response:
         for card in request.app[POOL].cards()
         if card.state is State.READY
     ]
-    return json_response({"models": models})
+    return {"models": models}
 
 
-async def show(request: web.Request, body: OllamaModelRequest) -> web.Response:
+async def show(request: web.Request, body: OllamaModelRequest) -> dict[str, Any]:
     card = request.app[POOL].card(body.model)
     info = card.info
     if info is None and card.kind == "generate" and card.offered:
         key = request.app[LIVE_CONFIG].catalog.find(card.name).key
         info = await asyncio.get_running_loop().run_in_executor(_DESCRIBERS, _describe, key)
-    return json_response(
-        {
-            "modified_at": datetime.fromtimestamp(card.modified, UTC),
-            "details": _details(card),
-            "template": info.template + _INFILL_MARK * info.infill if info else "",
-            "chat_format": info.format if info else {},
-            "capabilities": _capabilities(card, info),
-            "model_info": {
-                "general.architecture": card.architecture,
-                "general.parameter_count": card.parameters,
-                f"{card.architecture}.embedding_length": card.embedding_length,
-                f"{card.architecture}.context_length": card.context,
-            },
-        }
-    )
+    return {
+        "modified_at": datetime.fromtimestamp(card.modified, UTC),
+        "details": _details(card),
+        "template": info.template + _INFILL_MARK * info.infill if info else "",
+        "chat_format": info.format if info else {},
+        "capabilities": _capabilities(card, info),
+        "model_info": {
+            "general.architecture": card.architecture,
+            "general.parameter_count": card.parameters,
+            f"{card.architecture}.embedding_length": card.embedding_length,
+            f"{card.architecture}.context_length": card.context,
+        },
+    }
 
 
 def _entry(card: ModelCard) -> dict[str, Any]:

@@ -134,22 +134,20 @@ class OllamaChatRequest(OllamaFields):
         conversation = Conversation([tool.function.tool() for tool in self.tools])
         unanswered, thought = _OpenCalls([]), ""
         for turn, message in enumerate(self.messages):
-            if (
-                message.role == "thinking"
-            ):  # Continue sends a thought as a message of its own, before the answer
-                thought += message.content
-                continue
-            past, call_id = enumerate(message.tool_calls), message.tool_call_id
-            calls = [call.function.call(call.id or f"call_{turn}_{index}") for index, call in past]
-            if message.role == "assistant":
-                unanswered = _OpenCalls(calls)
-            elif message.role == "tool":
-                call_id = call_id or unanswered.answer(message.tool_name)
             parts = _parts(message.content, message.images)
-            conversation.add(
-                message.role, parts, message.tool_name, call_id, message.thinking or thought, calls
-            )
-            thought = ""
+            match message.role:
+                case "system" | "developer" | "user":
+                    conversation.add(message.role, parts)
+                case "assistant":
+                    past = enumerate(message.tool_calls)
+                    calls = [call.function.call(call.id or f"call_{turn}_{index}") for index, call in past]
+                    conversation.add("assistant", parts, reasoning=message.thinking or thought, calls=calls)
+                    unanswered = _OpenCalls(calls)
+                case "tool":
+                    call_id = message.tool_call_id or unanswered.answer(message.tool_name)
+                    conversation.add("tool", parts, message.tool_name, call_id)
+            # Continue sends a thought as a message of its own, before the answer.
+            thought = thought + message.content if message.role == "thinking" else ""
         return conversation.chat(ToolChoice(), self.chat_template_kwargs, conversation.ends_with_prefill)
 
 

@@ -9,7 +9,6 @@ from aiohttp import web
 from ....protocol.events import Channel
 from ...config.schema import ReasoningFormat
 from ...pool import POOL
-from ..logprobs import describe_logprobs
 from ..output import Block, Output
 from ..relay import relay
 from ..wire import new_id
@@ -102,11 +101,9 @@ class ChatWriter(ChunkWriter):
 
     def _logprobs(self, output: Output) -> dict[str, Any]:
         if self._reasoning_format == "raw":
-            return {"content": describe_logprobs(output.logprobs, Channel.REASONING, Channel.CONTENT)}
-        logprobs = {"content": describe_logprobs(output.logprobs, Channel.CONTENT)}
-        if self._reasoning_format == "parsed" and (
-            thought := describe_logprobs(output.logprobs, Channel.REASONING)
-        ):
+            return {"content": output.encoded_logprobs(Channel.REASONING, Channel.CONTENT)}
+        logprobs = {"content": output.encoded_logprobs(Channel.CONTENT)}
+        if self._reasoning_format == "parsed" and (thought := output.encoded_logprobs(Channel.REASONING)):
             logprobs["reasoning_content"] = thought
         return logprobs
 

@@ -54,9 +54,9 @@ class ChunkWriter(Writer):
         return self._envelope | {"object": self.whole_object, "choices": choices} | self._totals()
 
     def _totals(self) -> dict[str, Any]:
-        total = Usage.of_choices(list(self._usages.values()))
-        # A prompt counts once however many choices share it.
         n, usages = self._options.n, [self._usages[index] for index in range(self._choice_count)]
+        total = Usage.of_choices(usages)
+        # A prompt counts once however many choices share it.
         prompts = [Usage.of_choices(usages[start : start + n]) for start in range(0, len(usages), n)]
         total.prompt_tokens = sum(prompt.prompt_tokens for prompt in prompts)
         total.cached_tokens = sum(prompt.cached_tokens for prompt in prompts)

@@ -12,8 +12,7 @@ from ....protocol.events import Channel, Detokenized, Logprob
 from ....protocol.generation import Generation, Infill, RawText, RawTokens
 from ..body import Items
 from ..fields import MAX_CHOICES, Tokens, TopLogprobs
-from ..logprobs import finite
-from ..output import Output
+from ..output import Output, finite
 from ..relay import relay
 from ..route import ask
 from ..wire import encode

@@ -7,16 +7,15 @@ from aiohttp import web
 
 from ...pool import POOL
 from ...pool.records import ModelCard
-from ..wire import json_response
 
 
-async def list_models(request: web.Request) -> web.Response:
+async def list_models(request: web.Request) -> dict[str, Any]:
     models = [_describe(card) for card in request.app[POOL].cards()]
-    return json_response({"object": "list", "data": models, "has_more": False})
+    return {"object": "list", "data": models, "has_more": False}
 
 
-async def get_model(request: web.Request) -> web.Response:
-    return json_response(_describe(request.app[POOL].card(request.match_info["model"])))
+async def get_model(request: web.Request) -> dict[str, Any]:
+    return _describe(request.app[POOL].card(request.match_info["model"]))
 
 
 def _describe(card: ModelCard) -> dict[str, Any]:

@@ -4,7 +4,6 @@ from aiohttp import web
 
 from ....protocol.errors import RequestError
 from ..relay import relay
-from ..wire import json_response
 from .items import MAX_ITEMS
 from .request import ResponsesRequest
 from .store import STORE, client_of
@@ -26,10 +25,10 @@ async def create_response(request: web.Request, body: ResponsesRequest) -> web.S
             store.add(client_of(request), items, writer.response)
 
 
-async def get_response(request: web.Request) -> web.Response:
-    return json_response(request.app[STORE].response(request.match_info["id"]))
+async def get_response(request: web.Request) -> dict[str, object]:
+    return request.app[STORE].response(request.match_info["id"])
 
 
-async def delete_response(request: web.Request) -> web.Response:
+async def delete_response(request: web.Request) -> dict[str, object]:
     request.app[STORE].delete(request.match_info["id"])
-    return json_response({"id": request.match_info["id"], "object": "response", "deleted": True})
+    return {"id": request.match_info["id"], "object": "response", "deleted": True}

@@ -9,7 +9,6 @@ from msgspec import Raw
 
 from ....protocol.errors import RequestError
 from ....protocol.events import Channel, Finished
-from ..logprobs import describe_logprobs
 from ..output import Block, Output
 from ..relay import Writer
 from ..sealed import seal
@@ -60,7 +59,7 @@ class ResponseWriter(Writer):
 
     def write(self, output: Output) -> bytes:
         if output.logprobs:
-            self._logprobs += describe_logprobs(output.logprobs, Channel.CONTENT)
+            self._logprobs += output.encoded_logprobs(Channel.CONTENT)
         data = b"".join(map(self._write_block, output.blocks))
         if output.finished:
             self._finish(output.finished)

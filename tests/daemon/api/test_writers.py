@@ -111,3 +111,19 @@ def test_ollama(batches):
     assert [use for part in parts for use in part.get("tool_calls", ())] == whole["message"].get(
         "tool_calls", []
     )
+
+
+@pytest.mark.parametrize("is_sent", [False, True])
+def test_a_call_that_breaks_off_is_left_out_of_a_stream_unless_it_was_sent(is_sent):
+    call = [Piece(Channel.CALL_NAME, "broken"), Piece(Channel.CALL_ARGUMENTS, "{")]
+    start = Delta(1, 0, [0], [Piece(Channel.CONTENT, "a"), *call])
+    end = [Delta(1, 0, [0], [Piece(Channel.CONTENT, "b")]), Finished(1, 0, "stop", None, Usage(5, 2, 9))]
+    body = ResponsesRequest(**BODY)
+    batches = [[start], end] if is_sent else [[start, *end]]
+    events, whole = both_ways(lambda: ResponseWriter(body, body.toolbox([])), batches)
+    streamed = events[-1]["response"]["output"]
+    assert [item["content"][0]["text"] for item in whole["output"]] == ["ab"]
+    if is_sent:
+        assert [item["status"] for item in streamed] == ["completed", "incomplete", "completed"]
+    else:
+        assert streamed == whole["output"]
