@@ -85,7 +85,7 @@ MODELS = {route.path: route.body for route in ROUTES}
 
 
 def translate(path, raw):
-    body = validate(_parse(raw), MODELS[path])
+    body = validate(_parse(bytearray(raw)), MODELS[path])
     if path == "/v1/responses":
         items = [item for item in body.items() if item.type != "item_reference"]  # the store resolves those
         return body.generation(items, body.toolbox(items))
@@ -133,7 +133,7 @@ def check_units(random):
         assert parse_duration(text) >= 0
     with suppress(RequestError):
         raw = json.dumps({"model": "m", "keep_alive": text}).encode()
-        assert abs(validate(_parse(raw), MODELS["/api/chat"]).keep_alive) < float("inf")
+        assert abs(validate(_parse(bytearray(raw)), MODELS["/api/chat"]).keep_alive) < float("inf")
 
 
 def check_config(random):
