@@ -10,7 +10,7 @@ Meanwhile one client streams from the same model, and another asks it short ques
     wait    the longest that a short question took
 
 Nothing is subtracted from the memory. Keys and values rightly take as much of it as the memory budget allows,
-so the cases that fill 64 rows with long prompts go to a model whose budget is 100 MB.
+so the cases that fill many rows with long prompts go to a model whose budget is 100 MB.
 """
 
 import argparse

@@ -25,11 +25,6 @@ def is_image(data: bytes) -> bool:
     return bool(_IMAGE.match(data))
 
 
-def is_heif(data: bytes) -> bool:
-    """The container of HEIC and AVIF."""
-    return data[4:8] == b"ftyp"
-
-
 def is_pdf(data: bytes) -> bool:
     return bool(_PDF.match(data))
 

@@ -15,7 +15,7 @@ from .errors import RequestError
 _LONGEST_MESSAGE = 300
 _OLDER_DRAFTS = (jsonschema_rs.Draft7Validator, jsonschema_rs.Draft4Validator)
 
-_child = ChildProcess(cpu_seconds=1.5, max_bytes=300_000_000)  # real schemas take milliseconds
+_child = ChildProcess(cpu_seconds=1, max_bytes=300_000_000)  # real schemas take milliseconds
 
 
 async def check(subject: str, schema: Any, value: str | None) -> None:

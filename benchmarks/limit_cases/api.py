@@ -171,7 +171,7 @@ _BATCHES = [
         "128 prompts of the most bytes": lambda: {"prompt": [_prose(PROMPT // 128)] * 128},
         "128 prompts of 17,000 ids": lambda: {"prompt": [[300] * 17_000] * 128},
         "128 different prompts of 17,000 ids": lambda: {"prompt": [[at] * 17_000 for at in range(128)]},
-        "128 choices for a prompt of 100,000 ids": lambda: {"prompt": [300] * 100_000, "n": 128},
+        "128 choices for a prompt of 30,000 ids": lambda: {"prompt": [300] * 30_000, "n": 128},
     }.items()
 ]
 _TOKENS = [

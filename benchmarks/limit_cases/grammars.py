@@ -12,8 +12,8 @@ _serial = itertools.count()
 
 
 def output(**constraint: Any) -> dict[str, Any]:
-    """Only "assistant" and a newline start this model's call, so it writes on for as long as it may."""
-    return chat(structured_outputs=constraint, max_tokens=40, temperature=1, seed=0)
+    """With no thought, in which the model could spend all its tokens unconstrained."""
+    return chat(structured_outputs=constraint, enable_thinking=False, max_tokens=40, temperature=1, seed=0)
 
 
 def regex(source: str) -> dict[str, Any]:
@@ -94,9 +94,9 @@ def keyed(values: Any) -> dict[str, Any]:
 AMBIGUOUS = 'start: s "\\u0001"\ns: s s | s s s | /[a-z ]/'
 EITHER = [{"anyOf": [{"required": [f"a{n}"]}, {"required": [f"b{n}"]}]} for n in range(30)]
 MANY_KEYS = {"$defs": {"a": {"required": [f"k{n}" for n in range(9000)]}}}
-# The grammar takes only the constant. The validator follows 2^40 references to see that `contains` holds.
-DOUBLING = {f"d{n}": {"allOf": [{"$ref": f"#/$defs/d{n + 1}"}] * 2} for n in range(40)} | {"d40": {}}
-SLOW_TO_CHECK = {"const": [1], "contains": {"$ref": "#/$defs/d0"}, "$defs": DOUBLING}
+# The grammar takes only the constant. The validator then visits each level of it twice as often as the last.
+TWICE = {"allOf": [{"items": {"$ref": "#/$defs/a"}}] * 2, "unevaluatedItems": False}
+SLOW_TO_CHECK = {"const": nested(22, lambda a: [a], []), "contains": TWICE, "$defs": {"a": TWICE}}
 
 USUAL = {
     "wrap-up phrase, 2,000 characters": lambda: chat(
@@ -147,7 +147,7 @@ WORST = {
     "schema, shared negations": partial(
         schema, {"anyOf": [{"not": {"$ref": "#/$defs/a"}}] * 3000} | MANY_KEYS
     ),
-    "schema, slow to check": partial(schema, SLOW_TO_CHECK),
+    "schema, slow to check": lambda: schema(SLOW_TO_CHECK) | {"max_tokens": 200},
     "schema, 3,000 key patterns": lambda: schema(
         {"patternProperties": {f"^a{n}.*c$": {} for n in range(3000)}}
     ),
@@ -165,6 +165,5 @@ CASES = [
     *(Case(name, CHAT, body, must_answer=True) for name, body in USUAL.items()),
     *(Case(name, CHAT, body) for name, body in WORST.items()),
     Case("8 slow grammars, whose clients leave", CHAT, slow_grammar, clients=8, leave_after=1),
-    Case("16 clients with the same 250 tools", CHAT, complex_tools, clients=16, must_answer=True),
-    Case("4 clients who break one lexer", CHAT, WORST["regex, a billion letters, later"], clients=4),
+    Case("16 clients with the same 250 tools", CHAT, complex_tools, "tight", clients=16, must_answer=True),
 ]

@@ -50,14 +50,14 @@ def _flat(mode: str, format: str, size: tuple[int, int] = _LARGEST, **options: A
     return lambda: _saved(Image.new(mode, size), format, **options)
 
 
-def _heic(bits: int) -> bytes:
+def _heic(bits: int, size: tuple[int, int] = _PHONE) -> bytes:
     """As an iPhone saves it: in tiles, and turned by the container."""
     pillow_heif.options.GRID_TILE_SIZE = 512
-    exif, file, pixels = Image.Exif(), io.BytesIO(), np.asarray(_photo(_PHONE))
+    exif, file, pixels = Image.Exif(), io.BytesIO(), np.asarray(_photo(size))
     exif[0x0112] = 6
     mode, pixels = ("RGB", pixels) if bits == 8 else ("RGB;16", pixels.astype(np.uint16) * 257)
     settings = {"quality": 30, "exif": exif.tobytes(), "enc_params": {"preset": "ultrafast"}}
-    pillow_heif.encode(mode, _PHONE, pixels.tobytes(), file, **settings)
+    pillow_heif.encode(mode, size, pixels.tobytes(), file, **settings)
     return file.getvalue()
 
 
@@ -124,7 +124,9 @@ CASES = [
         must_answer=True,
     ),
     _case("a 48 MP HEIC, turned", lambda: _heic(8), must_answer=True),
-    _case("a 48 MP HEIC of 10 bits, turned", lambda: _heic(10), must_answer=True),
+    _case("the largest HEIC, turned", lambda: _heic(8, (8320, 6240)), must_answer=True),
+    _case("the largest HEIC of 10 bits, turned", lambda: _heic(10, (6928, 5196)), must_answer=True),
+    _case("a 48 MP HEIC of 10 bits, turned", lambda: _heic(10)),
     _case("a 24 MP AVIF", lambda: _saved(_photo((5712, 4284)), "AVIF", speed=10), must_answer=True),
     _case("the largest TIFF, transparent", _flat("RGBA", "TIFF", compression="tiff_lzw")),
     _case("a 48 MP PNG, turned", _flat("RGB", "PNG", _PHONE, turned=True), must_answer=True),

@@ -8,13 +8,14 @@ import warnings
 from PIL import ExifTags, Image, UnidentifiedImageError
 from PIL.JpegImagePlugin import JpegImageFile
 
-from ....protocol.files import IMAGE_FORMATS, BadFile, from_base64, is_heif, is_image
+from ....protocol.files import IMAGE_FORMATS, BadFile, from_base64, is_image
 
 MAX_PIXELS = 64_000_000
 MAX_SIDE = 65_535  # as in JPEG and GIF. Resizing a longer line of pixels can take gigabytes.
 
 # Decoding takes about 4 bytes for each pixel, and 5 in HEIF, 9 in AVIF and 16 in WebP.
 _MOST_PIXELS = {"PNG": 52_000_000, "HEIF": 52_000_000, "AVIF": 26_000_000, "WEBP": 16_000_000}
+_MOST_DEEP_HEIF_PIXELS = 36_000_000  # with over 8 bits a sample, it takes 8 bytes
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "AVIF", "TIFF", "BMP")
 # A larger image is shrunk by whole factors before it is resampled, which takes far less time and memory.
 _HUGE_PIXELS = 16_000_000
@@ -82,9 +83,9 @@ def _open(data: bytes) -> Image.Image:
         raise BadFile(f"the file is damaged ({error})") from None
     if image.width * image.height > (most := _most_pixels(image)):
         kind = f"{'progressive ' * ('progressive' in image.info)}{image.format}"
-        raise BadFile(
-            f"it is {image.width}x{image.height}, over the limit of {most:,} pixels for this {kind}"
-        )
+        kind += f" of {bits} bits" if (bits := image.info.get("bit_depth", 8)) > 8 else ""
+        size = f"{image.width}x{image.height}"
+        raise BadFile(f"it is {size}, over the limit of {most:,} pixels for this {kind}. Scale it down")
     if max(image.size) > MAX_SIDE:
         raise BadFile(f"it is {image.width}x{image.height}, over the limit of {MAX_SIDE:,} pixels a side")
     if image.info.get("progressive") and data.count(b"\xff\xda") > _MAX_SCANS:
@@ -93,7 +94,7 @@ def _open(data: bytes) -> Image.Image:
 
 
 def _formats(data: bytes) -> tuple[str, ...]:
-    if not is_heif(data):
+    if data[4:8] != b"ftyp":  # the container of HEIC and AVIF
         return _FORMATS
     import pillow_heif  # here, so that only a child that needs it loads libheif
 
@@ -121,6 +122,8 @@ def _most_pixels(image: Image.Image) -> int:
         # The decoder holds two bytes for every sample. Most files have fewer samples of colour than of grey.
         samples = [across * down for _, across, down, _ in image.layer]
         return min(MAX_PIXELS, 100_000_000 * max(samples, default=1) // max(1, sum(samples)))
+    if image.info.get("bit_depth", 8) > 8:
+        return _MOST_DEEP_HEIF_PIXELS
     return _MOST_PIXELS.get(image.format or "", MAX_PIXELS)
 
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from ....protocol.child.process import ChildFailed, ChildProcess, Limits
 from ....protocol.errors import context_overflow
-from ....protocol.files import BadFile, is_heif, start_of
+from ....protocol.files import BadFile
 from ....protocol.generation import Image
 from ....protocol.heap import release_soon
 from ....protocol.lru_cache import LruCache
@@ -26,7 +26,6 @@ from .processors import Processor, Tiles
 
 # Several times what the largest ordinary file takes, and more memory than the limits on pixels allow.
 _DECODING = Limits(cpu_seconds=10, max_bytes=340_000_000)
-_HEIF = _DECODING._replace(max_bytes=450_000_000)  # libheif takes 390 MB for a 48 MP photo of 10 bits
 _HEADER = _DECODING._replace(cpu_seconds=1)  # a file that fills the body takes 0.2 s
 # The request has been accepted by then, so an image that just kept within the limits must not fail.
 _DECODING_AGAIN = Limits(cpu_seconds=100, max_bytes=680_000_000)
@@ -98,8 +97,7 @@ class ImageReader:
 
     def _decode(self, image: Image, size: Size) -> tuple[bytes, Layout] | str:
         try:
-            limits = _HEIF if is_heif(start_of(image.source)) else _DECODING
-            layout, tiles = self._pixels(image.source, size, limits)
+            layout, tiles = self._pixels(image.source, size, _DECODING)
         except BadFile as error:
             return str(error)
         except ChildFailed as error:

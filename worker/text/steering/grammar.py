@@ -20,6 +20,7 @@ from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from ....protocol.cancellation import raise_if_cancelled
 from ....protocol.errors import RequestError
+from ....protocol.heap import release_soon
 from .masks import Mask, only
 from .trial import Encode, TokenSource, cause_of, compiled
 
@@ -72,11 +73,14 @@ class Compiler:
 
 class _Compiled:
     def __init__(self, tokenizer: LLTokenizer, sources: list[str], thought_calls: str) -> None:
-        self._tokenizer, self._sources = tokenizer, sources
+        self._tokenizer, self._sources, self._calls_source = tokenizer, sources, thought_calls
         self._alternatives: list[LLMatcher] = []
         self._users = 0
-        # Matches calls made inside a thought. It masks nothing, and only lets the reply end after valid ones.
-        self.thought_calls = compiled(tokenizer, thought_calls) if thought_calls else None
+
+    @cached_property
+    def thought_calls(self) -> LLMatcher | None:
+        """Matches calls made inside a thought, which few replies have, so that one may end after them."""
+        return compiled(self._tokenizer, self._calls_source) if self._calls_source else None
 
     def alternatives(self) -> list[LLMatcher]:
         """They are separate matchers, since in one grammar the greedy lexer would pick too early."""
@@ -160,6 +164,8 @@ class Grammar:
         elif not self._may_end():
             self._alive = []
         if not self._alive or self._credit.seconds < 0:
+            self._shared.discard(self._origins)  # its lexer may have grown to 100 MB
+            release_soon()
             too_slow = f"it takes over {_SECONDS_PER_TOKEN * 1000:g} ms for each token"
             raise RequestError(f"the grammar cannot be followed any further: {self._cause or too_slow}")
         self._credit.seconds = min(self._credit.seconds + _SECONDS_PER_TOKEN, _CREDIT_SECONDS)
@@ -203,9 +209,8 @@ class Grammar:
 
     def _follow_thought_calls(self, token: int, in_thought: bool) -> None:
         """Matches from the thought's first call on, since every call after that one is sent to the client."""
-        origin = self._shared.thought_calls
-        if not self._thought_calls and in_thought and origin and token in self._compiler.call_openers:
-            self._thought_calls = origin.deep_copy()
+        if not self._thought_calls and in_thought and token in self._compiler.call_openers:
+            self._thought_calls = self._shared.thought_calls and self._shared.thought_calls.deep_copy()
         if self._thought_calls:
             began = time.thread_time()
             self._thought_calls.consume_token(token)

@@ -1,12 +1,14 @@
 """One request's images cost the others little, and nothing once it has ended."""
 
 import base64
+import io
 import struct
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pillow_heif
 import psutil
 import pytest
 from PIL import Image as Pillow
@@ -15,6 +17,7 @@ from limit_cases import images as files
 from mlxd.protocol.cancellation import run_cancellable
 from mlxd.protocol.commands import Cancel, Generate, Tokenize
 from mlxd.protocol.errors import Fault, RequestError
+from mlxd.protocol.files import BadFile
 from mlxd.protocol.generation import Chat, Generation, Image, Message, Thinking
 from mlxd.worker.runtime.background import Lane
 from mlxd.worker.text.images import decoding
@@ -61,6 +64,17 @@ def test_a_progressive_jpeg_is_limited_by_its_samples(reader, options, side, lim
     file = encoded(picture(0), "JPEG", progressive=True, **options)
     with pytest.raises(RequestError, match=f"limit of {limit} pixels for this progressive JPEG"):
         reader.read([with_size(file, b"\xff\xc2", 5, struct.pack(">HH", side, side))])
+
+
+def test_a_heic_of_ten_bits_has_a_lower_limit(monkeypatch):
+    def size(mode, bytes_each):
+        pillow_heif.encode(mode, (64, 64), bytes(64 * 64 * bytes_each), file := io.BytesIO())
+        return decoding.read_size(image(file.getvalue()).source)
+
+    monkeypatch.setattr(decoding, "_MOST_DEEP_HEIF_PIXELS", 4000)
+    assert size("RGB", 3) == (64, 64)
+    with pytest.raises(BadFile, match=r"4,000 pixels for this HEIF of 1\d bits. Scale it down"):
+        size("RGB;16", 6)
 
 
 def test_a_jpeg_of_endless_scans_is_refused(reader):
