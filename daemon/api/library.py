@@ -12,7 +12,7 @@ from pydantic import Field
 from ...protocol.errors import Fault, RequestError
 from ..catalog.checkpoint import Unusable
 from ..catalog.live import LIVE_CONFIG
-from ..library.child import Done, DownloadProgress, pull_command, read_report, search_command
+from ..library.child import Done, DownloadProgress, child_command, read_report
 from ..library.names import hub_name, is_offered, split_name
 from ..library.stored import find_stored, sweep_partial_files, was_altered
 from ..pool import POOL
@@ -57,7 +57,7 @@ async def pull(request: web.Request, body: PullRequest) -> web.StreamResponse:
 
 async def search(request: web.Request, body: SearchRequest) -> dict[str, object]:
     require_owner(request, "Hugging Face cannot be searched")
-    command = search_command(body.words, request.app[POOL].status().memory_budget)
+    command = child_command("search", words=body.words, budget=request.app[POOL].status().memory_budget)
     with busy(request, f"a search for {body.words!r}"):
         (done,) = [report async for report in run_child(command) if isinstance(report, Done)]
     return {"models": done.found}
@@ -80,8 +80,9 @@ async def _wants_repair(request: web.Request, name: str, force: bool) -> bool:
 async def _pull(request: web.Request, name: str, force: bool) -> AsyncGenerator[bytes, None]:
     live, budget = request.app[LIVE_CONFIG], request.app[POOL].status().memory_budget
     names = [name]  # and the variant's, if one is chosen
+    command = child_command("pull", name=name, budget=budget, force=force)
     with busy(request, name):
-        async with aclosing(run_child(pull_command(name, budget, force))) as reports:
+        async with aclosing(run_child(command)) as reports:
             async for report in reports:
                 if isinstance(report, DownloadProgress):
                     # Ollama's clients keep a bar for each digest.

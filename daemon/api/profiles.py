@@ -14,7 +14,6 @@ from ..catalog.discovery import find_models, search_folders
 from ..catalog.live import LIVE_CONFIG, LiveConfig
 from ..config.edit import EDITABLE, own_tables, written_tables
 from ..config.file import validate
-from ..config.names import alias_owners
 from ..config.schema import ModelSettings
 from ..library.names import is_offered
 from .body import Body
@@ -103,7 +102,7 @@ def _table_name(live: LiveConfig, model: str) -> str:
     if not is_offered(live.catalog, model):
         raise RequestError(f"model {model[:200]!r} not found among those on offer", Fault.UNKNOWN_MODEL)
     name = live.catalog.find(model).name
-    return alias_owners(live.config).get(name, name)
+    return live.config.alias_owners.get(name, name)
 
 
 async def _save(
@@ -137,5 +136,5 @@ async def _check_new_name(live: LiveConfig, name: str) -> None:
     on_disk = await asyncio.to_thread(lambda: find_models(search_folders(live.config, live.home)))
     # A table's `model` may be a relative folder, and a profile of that name would take the folder's place.
     in_use = (table.model for each, table in live.config.models.items() if each in catalog.models)
-    if {name, f"{name}:latest"} & {*catalog.models, *catalog.missing, *catalog.unusable, *on_disk, *in_use}:
+    if {name, f"{name}:latest"} & {*catalog.entries, *on_disk, *in_use}:
         raise RequestError(f"{name} already names a model or a table of config.toml: choose another name")

@@ -12,9 +12,9 @@ from ..catalog.discovery import hugging_face_cache
 from ..catalog.live import LIVE_CONFIG, LiveConfig
 from ..config.edit import own_tables
 from ..config.file import ConfigError
-from ..library.child import remove_command
+from ..library.child import child_command
 from ..library.names import hub_name
-from ..library.stored import StoredModel, removable
+from ..library.stored import StoredModel, removable, removable_tables
 from ..pool import POOL
 from .errors import as_request_error
 from .library import busy, run_child
@@ -83,17 +83,16 @@ def removable_names(live: LiveConfig) -> list[str]:
     """Profiles of mlxd's own, and models in the Hugging Face cache. It touches no disk, as the page polls."""
     folders = (live.catalog.on_disk or {}).items()
     stored = (name for name, folder in folders if folder.is_relative_to(hugging_face_cache()))
-    return [*stored, *(name for name in own_tables(live.text) if _is_only_a_table(live, name))]
+    return [*stored, *_tables(live)]
 
 
-def _is_only_a_table(live: LiveConfig, name: str) -> bool:
-    is_own = name in own_tables(live.text)
-    return is_own and bool(live.config.models[name].model or name in live.catalog.missing)
+def _tables(live: LiveConfig) -> set[str]:
+    return removable_tables(live.text, live.config, live.catalog)
 
 
 async def _find(live: LiveConfig, name: str) -> StoredModel | None:
     """None where there is only a table to delete."""
-    if _is_only_a_table(live, name.removesuffix(":latest")):
+    if name.removesuffix(":latest") in _tables(live):
         return None
     return await asyncio.to_thread(removable, name, live.config, live.home)
 
@@ -110,7 +109,7 @@ async def _remove(request: web.Request, reference: str, removal: Removal) -> Non
     live, pool = request.app[LIVE_CONFIG], request.app[POOL]
     if not (stored := await _find(live, reference)):
         async with editing(request):
-            if not _is_only_a_table(live, name := reference.removesuffix(":latest")):
+            if (name := reference.removesuffix(":latest")) not in _tables(live):
                 raise RequestError(f"{name} changed in config.toml meanwhile", Fault.UNKNOWN_MODEL)
             removal.waiting_for = None
             await live.write_table(name, None)
@@ -131,7 +130,7 @@ async def _remove(request: web.Request, reference: str, removal: Removal) -> Non
 
 
 async def _delete_files(live: LiveConfig, name: str) -> None:
-    async for _ in run_child(remove_command(name)):
+    async for _ in run_child(child_command("remove", name=name)):
         pass
     log.info("deleted %s", name)
     await live.rescan()

@@ -3,8 +3,7 @@
 import os
 from pathlib import Path
 
-from ..config.file import ConfigError
-from ..config.names import check_names
+from ..config.file import ConfigError, check_names
 from ..config.schema import Config
 from ..home import Home
 from .catalog import Catalog, CommandLine, Entry, Refusal, ServedModel

@@ -16,9 +16,7 @@ from ...protocol.commands import ModelKind
 from ...protocol.errors import Fault, RequestError
 from ...protocol.stamps import stamp
 from ..config.edit import replace_file, with_table
-from ..config.file import ConfigError, parse_config, read_text, validate
-from ..config.names import check_names
-from ..config.network import check_exposure
+from ..config.file import ConfigError, check_exposure, check_names, parse_config, read_text, validate
 from ..config.schema import Config, ModelSettings
 from ..home import Home
 from . import deadline

@@ -9,7 +9,6 @@ from typing import Any
 
 from ...protocol.commands import ModelKind
 from ..config.file import key_path, suggestion
-from ..config.names import alias_owners
 from ..config.schema import Config, ModelTable
 from ..home import Home
 from .catalog import CommandLine
@@ -41,7 +40,7 @@ class Resolver:
     ) -> None:
         """Without the result of an earlier `search` of the disks, one is made when it is first needed."""
         self.config, self.home, self.command_line, self.search = config, home, command_line, search
-        self._named, self._aliases = command_line.models, alias_owners(config)
+        self._named, self._aliases = command_line.models, config.alias_owners
         self.written = dict.fromkeys((*self._named, *config.models, *self._aliases))  # the owner's own names
         self.defaults = config.defaults.stated() | ({} if self._named else command_line.settings)
         self.model_folders = [self.path(folder) for folder in config.model_folders]

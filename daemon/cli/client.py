@@ -4,10 +4,11 @@ import functools
 import http.client
 import json
 import os
+import secrets
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import IO, Any
 from urllib.parse import quote, urlsplit
 
 import click
@@ -16,7 +17,6 @@ from ..config.file import ConfigError, read_config
 from ..home import OWNER_KEY_HEADER, Home
 from .display import printable
 from .download import no_models_yet
-from .form import Form
 
 _PATIENCE_SECONDS = 30  # for a GET. A POST may load a model or read a long prompt, so it has no limit.
 _OTHER_USES = {
@@ -24,6 +24,22 @@ _OTHER_USES = {
     "rerank": "ranks documents, at /v1/rerank",
     "transcribe": "transcribes speech, with `mlxd run MODEL FILE`, or at /v1/audio/transcriptions",
 }
+
+
+class Form:
+    """A multipart form with one file, which is sent as it is read."""
+
+    def __init__(self, file: IO[bytes], **fields: Any) -> None:
+        self._file, self._fields, self._boundary = file, fields, secrets.token_hex(16)
+        self.content_type = f"multipart/form-data; boundary={self._boundary}"
+
+    def __iter__(self) -> Iterator[bytes]:
+        opening = f"--{self._boundary}\r\nContent-Disposition: form-data; name="
+        for name, value in self._fields.items():
+            yield f'{opening}"{name}"\r\n\r\n{value}\r\n'.encode()
+        yield f'{opening}"file"; filename="file"\r\n\r\n'.encode()
+        yield from iter(lambda: self._file.read(1 << 20), b"")
+        yield f"\r\n--{self._boundary}--\r\n".encode()
 
 
 @dataclass(frozen=True)

@@ -19,8 +19,7 @@ from ...protocol.cache_folder import keep_free, read_warnings
 from ..catalog.budget import guess_floor
 from ..catalog.catalog import Catalog
 from ..catalog.formats import describe_models
-from ..config.file import ConfigError
-from ..config.network import check_exposure
+from ..config.file import ConfigError, check_exposure
 from ..config.schema import Config
 from ..config.units import format_size
 from ..home import Home

@@ -9,7 +9,7 @@ from rich import progress
 
 from ..config.units import format_size
 from ..library import Unsuitable
-from ..library.child import Done, pull_command, read_report
+from ..library.child import Done, child_command, read_report
 from ..library.fit import suggestions
 from ..library.stored import sweep_partial_files
 from .children import child
@@ -46,9 +46,10 @@ def _download(name: str, budget: int, force: bool, drafter: bool) -> Done:
         progress.TransferSpeedColumn(),
         progress.TimeRemainingColumn(),
     )
+    command = child_command("pull", name=name, budget=budget, force=force, drafter=drafter)
     cleanup = ExitStack()
     cleanup.callback(sweep_partial_files)  # after the child has ended, however it did
-    with cleanup, bar, child(pull_command(name, budget, force, drafter), stdout=subprocess.PIPE) as process:
+    with cleanup, bar, child(command, stdout=subprocess.PIPE) as process:
         assert process.stdout
         task = bar.add_task(printable(name), total=None)
         while not isinstance(report := read_report(process.stdout.readline()), Done):

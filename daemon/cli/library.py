@@ -17,8 +17,8 @@ from ..library.stored import (
     StoredModel,
     downloaded,
     find_stored,
-    is_only_a_table,
     removable,
+    removable_tables,
     sweep_partial_files,
 )
 from .client import Daemon, own_daemon, own_key_option
@@ -99,7 +99,7 @@ def rm(models: tuple[str, ...], yes: bool, api_key: str | None) -> None:
 def _find_removable(reference: str, local: Local) -> StoredModel | None:
     """None where there is only a table to delete."""
     name = hub_name(reference).removesuffix(":latest")
-    if is_only_a_table(name, read_text(local.home), local.config, local.catalog) and not find_stored(name):
+    if name in removable_tables(read_text(local.home), local.config, local.catalog) and not find_stored(name):
         return None
     return removable(reference, local.config, local.home)
 

@@ -8,7 +8,6 @@ import click
 from ..catalog.checkpoint import is_whole, other_format
 from ..catalog.discovery import is_path
 from ..config.file import suggestion
-from ..config.names import alias_owners
 from ..library import LibraryError
 from ..library.names import hub_name, names_like
 from .client import Daemon
@@ -21,7 +20,7 @@ def locate_all(
     references: tuple[str, ...], budget: int | None = None, drafter: bool = True
 ) -> dict[str, Path]:
     """Folders by the name to serve them under. An alias stands for the name that it belongs to."""
-    owners, folders = alias_owners(Local().config), {}
+    owners, folders = Local().config.alias_owners, {}
     for typed in references:
         reference = typed if is_path(typed) or hub_name(typed) != typed else served_name(typed)
         try:
@@ -81,7 +80,7 @@ def find_on_disk(reference: str) -> Path | None:
     """`reference` is a name from the config, a folder, or the name of a model that was downloaded."""
     local = Local()
     table = local.config.models.get(reference)
-    if (table and table.model) or reference in alias_owners(local.config):
+    if (table and table.model) or reference in local.config.alias_owners:
         if cause := local.catalog.missing.get(reference):
             raise click.ClickException(f"{reference} cannot be loaded: {cause}")
         return local.catalog.models[reference].checkpoint.folder

@@ -5,9 +5,8 @@ from typing import Any
 
 import click
 
-from .client import Daemon
+from .client import Daemon, Form
 from .display import print_json, printable, progress_bar
-from .form import Form
 
 _ROUTE = "/v1/audio/transcriptions"
 

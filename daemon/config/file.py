@@ -5,13 +5,14 @@ import json
 import re
 import tomllib
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from ..home import Home, StartError
+from .network import is_loopback
 from .schema import Config, ModelSettings, ModelTable
 
 Table = TypeVar("Table", bound=BaseModel)
@@ -50,6 +51,32 @@ def validate(table: type[Table], data: dict[str, Any], source: str) -> Table:
         return table.model_validate(data)
     except ValidationError as error:
         raise ConfigError(f"{source}: " + "; ".join(map(_describe, error.errors()))) from None
+
+
+def check_names(config: Config, home: Home, command_line: Collection[str] = ()) -> None:
+    """Refuses aliases that clash and profiles that form a loop. The disk, which may change, is not read."""
+    taken = {*config.models, *command_line}
+    for name, table in config.models.items():
+        for alias in table.aliases:
+            if alias in taken:
+                key = key_path("models", name, "aliases")
+                raise ConfigError(f"{home.config}: {key}: {alias!r} is already a name")
+            taken.add(alias)
+    for name in config.models:
+        trail = [name]
+        while (table := config.models.get(trail[-1])) and table.model and table.model != trail[-1]:
+            trail.append(config.alias_owners.get(table.model, table.model))
+            if trail[-1] in trail[:-1]:
+                key = key_path("models", trail[-1], "model")
+                raise ConfigError(f"{home.config}: {key}: the names form a loop: {' -> '.join(trail)}")
+
+
+def check_exposure(config: Config) -> None:
+    if not (is_loopback(config.host) or config.api_keys or config.allow_no_key):
+        raise ConfigError(
+            f"host: other machines can reach {config.host}, so it needs an API key. "
+            "Set api_keys, or allow_no_key = true to serve anyone on the network."
+        )
 
 
 def key_path(*steps: str | int) -> str:

@@ -176,3 +176,7 @@ class Config(_Table):
     fallback: Text | None = None
     defaults: ModelSettings = ModelSettings()
     models: dict[Text, ModelTable] = {}
+
+    @property
+    def alias_owners(self) -> dict[str, str]:
+        return {alias: name for name, table in self.models.items() for alias in table.aliases}

@@ -1,10 +1,11 @@
-"""The command lines and reports of the child process that searches for, downloads or removes a model.
+"""The command line and reports of the child process that searches for, downloads or removes a model.
 
 A download cannot be stopped within a process, but a child can be killed. It reports in lines of JSON.
 """
 
+import json
 import sys
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -20,8 +21,8 @@ class DownloadProgress(msgspec.Struct, tag=True):
 
 
 class Done(msgspec.Struct, tag=True):
-    folder: str
-    size: int
+    folder: str = ""
+    size: int = 0
     name: str = ""  # with the variant, if one was chosen
     notes: list[str] = []  # sentences for the user, on the variant, repairs and the drafter
     found: list[dict[str, Any]] = []  # by a search
@@ -32,20 +33,9 @@ class ErrorReport(msgspec.Struct, tag=True):
     message: str
 
 
-def pull_command(name: str, budget: int, force: bool, drafter: bool = True) -> list[str]:
-    return _command("force" if force else "pull", name, str(budget), "drafter" if drafter else "")
-
-
-def remove_command(name: str) -> list[str]:
-    return _command("remove", name)
-
-
-def search_command(words: str, budget: int) -> list[str]:
-    return _command("search", words, str(budget))
-
-
-def sweep_command() -> list[str]:
-    return _command("sweep")
+def child_command(action: Literal["pull", "search", "remove", "sweep"], **arguments: object) -> list[str]:
+    """`arguments` are those of the action's function in `__main__.py`."""
+    return [sys.executable, "-P", "-m", str(__package__), action, json.dumps(arguments)]
 
 
 def read_report(line: bytes) -> DownloadProgress | Done:
@@ -56,7 +46,3 @@ def read_report(line: bytes) -> DownloadProgress | Done:
     if isinstance(report, ErrorReport):
         raise _ERRORS[report.kind](report.message)
     return report
-
-
-def _command(*arguments: str) -> list[str]:
-    return [sys.executable, "-P", "-m", __name__.rpartition(".")[0], *arguments]

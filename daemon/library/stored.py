@@ -89,9 +89,9 @@ def find_stored(name: str) -> StoredModel | None:
     return StoredModel(folder, variant if has_others else "")
 
 
-def is_only_a_table(name: str, text: str, config: Config, catalog: Catalog) -> bool:
-    """Whether mlxd made the name's table in the config's `text`, for a profile or a model that is gone."""
-    return name in own_tables(text) and bool(config.models[name].model or name in catalog.missing)
+def removable_tables(text: str, config: Config, catalog: Catalog) -> set[str]:
+    """The tables that mlxd made in the config's `text` with no files to delete: profiles, and lost models."""
+    return {name for name in own_tables(text) if config.models[name].model or name in catalog.missing}
 
 
 def removable(reference: str, config: Config, home: Home) -> StoredModel:

@@ -23,7 +23,7 @@ import mlx.core as mx
 from huggingface_hub import snapshot_download
 
 from mlxd.daemon.api.upload import _store
-from mlxd.daemon.cli.form import Form
+from mlxd.daemon.cli.client import Form
 from mlxd.daemon.config.schema import Config
 from mlxd.protocol.errors import RequestError
 from mlxd.worker.model.hooks.speech import load_transcriber
