@@ -7,6 +7,8 @@ import weakref
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import mlx.core as mx
+
 from mlxd.protocol.commands import Cancel, Generate, Load, SetBudget
 from mlxd.protocol.events import Channel, Delta, Failed, Finished, Logprob, Progress, Usage
 from mlxd.protocol.generation import Generation, RawTokens, Sampling
@@ -21,6 +23,7 @@ from .tiny import FIRST_MARKER, VOCABULARY
 # A GPU frees what a command buffer used only when it ends, and that is more than a tiny model's budget.
 IN_FLIGHT = 40 << 20 if ON_GPU else 0
 _STUCK_SECONDS = 120
+_NO_LIMIT = mx.get_memory_limit()
 
 
 def join(batches):
@@ -88,6 +91,7 @@ class Outcome:
 
 class Worker:
     def __init__(self, folder: Path, memory_budget: int = 8 << 30, **settings) -> None:
+        others = mx.get_active_memory()
         self.link = Link("inproc://nobody")
         # Also after a load that fails: ZeroMQ hangs if an open socket is collected as part of a cycle.
         self._close_link = weakref.finalize(self, self.link.close)
@@ -95,6 +99,11 @@ class Worker:
             Load(str(folder), memory_budget=memory_budget, **settings), self.link
         )
         self.engine = self.service.engine
+        # Over its memory limit, MLX waits for each operation, which on busy cores is 50 times as slow.
+        # The limit is the whole process's, so it must leave room for the arrays of earlier tests.
+        set_limits = self.engine.executor.set_limits
+        self.engine.executor.set_limits = lambda budget: set_limits(budget + others)
+        self.engine.executor.set_limits(memory_budget)
         self.scheduler, self.ledger = self.engine.scheduler, self.engine.scheduler.cache.ledger
         self.footprint = self.service.model.spec.footprint
         self._outcomes: dict[int, Outcome] = {}
@@ -109,6 +118,7 @@ class Worker:
     def close(self) -> None:
         self.service.close()
         self._close_link()
+        mx.set_memory_limit(_NO_LIMIT)
 
     def submit(self, generation: Generation) -> Outcome:
         """Returns once the request is in the queue, or refused."""

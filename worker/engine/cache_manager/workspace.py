@@ -61,7 +61,10 @@ class Workspace:
         pass_bytes = self._footprint.pass_bytes
         return sum(pass_bytes(len(rows), width, capacity, width > 1) for rows, _, capacity in batch.groups)
 
-    def record(self, rows: int, width: int, end: int, nbytes: int) -> None:
-        """The estimate comes from small probes at load. A real chunk that took more raises it."""
-        ratio = _MARGIN * nbytes / self._footprint.pass_bytes(rows, width, end)
+    def record(self, rows: int, width: int, end: int, nbytes: int | None) -> None:
+        """The estimate comes from small probes at load. A real chunk that took more raises it.
+
+        Narrow chunks are not measured. They too let it fall, or one outlier would keep all chunks narrow.
+        """
+        ratio = _MARGIN * (nbytes or 0) / self._footprint.pass_bytes(rows, width, end)
         self._correction = max(1.0, ratio, self._correction**_DECAY)

@@ -17,6 +17,9 @@ _MOST_DRAFT_LAG = 16  # tokens; a drafter's cache catches up in one wide pass, w
 # to have them again. One that has just waited for a chunk would wait longer still for its token, as MLX
 # returns from queuing a pass only when most of it has run.
 _PLAIN_STEPS = 2
+# Text is copied in bursts, and a pass that is overlapped delays the next burst's drafts by a step. On
+# recorded agents, this longer wait decodes 1.6% faster where overlapping itself gains nothing.
+_PLAIN_STEPS_AFTER_COPY = 4
 
 
 class DecodePlanner:
@@ -26,7 +29,7 @@ class DecodePlanner:
         self._spec, self._cache, self._costs, self._speculator = spec, cache, costs, speculator
         self._drafter = spec.cached_drafter
         self._widest = 1  # the most tokens that memory allowed each row in the last step
-        self._plain_steps = 0  # in a row
+        self._until_overlap = _PLAIN_STEPS  # plain steps
 
     def merge(self, plan: Plan, decoding: list[Batch]) -> list[Batch]:
         """Join all batches. Where they would all be padded to the longest, only those that gain by it."""
@@ -54,7 +57,7 @@ class DecodePlanner:
 
     def pause(self) -> None:
         """A prefill chunk is about to hold up every batch."""
-        self._plain_steps = 0
+        self._until_overlap = _PLAIN_STEPS
 
     def step(self, plan: Plan, batch: Batch) -> ScheduledPass:
         workspace, rows = self._cache.workspace, len(batch.sequences)
@@ -62,15 +65,17 @@ class DecodePlanner:
         if self._lag(batch) >= min(self._widest, _MOST_DRAFT_LAG):
             catch_up_drafter(plan, self._cache, batch, self._drafter)
         drafts = self._speculator.choose(batch, self._widest - batch.carried)
-        self._plain_steps = 0 if drafts else self._plain_steps + 1
         shape = pass_shape(rows, batch.context, drafts, batch.carried)
+        self._until_overlap -= 1
+        if drafts:
+            self._until_overlap = _PLAIN_STEPS if shape.drafter else _PLAIN_STEPS_AFTER_COPY
         workspace.reserve_step(plan, batch, max(shape.width, self._lag(batch) + 1 if shape.drafter else 1))
         return ScheduledPass(batch, shape, drafts).forward(plan, [1 + batch.carried] * rows, self._drafter)
 
     def overlap(self, plan: Plan, current: ScheduledPass) -> ScheduledPass | None:
         """Start the batch's next pass behind the `Sample` that was just planned, if it would be plain."""
         batch = current.batch
-        if self._plain_steps < _PLAIN_STEPS or batch.outgrown or self._lag(batch) >= _MOST_DRAFT_LAG:
+        if self._until_overlap > 0 or batch.outgrown or self._lag(batch) >= _MOST_DRAFT_LAG:
             return None
         # A first token must not wait behind another pass, and a last one needs none after it.
         if not all(sequence.num_generated and sequence.remaining > 1 for sequence in batch.sequences):

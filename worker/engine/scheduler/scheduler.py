@@ -178,10 +178,7 @@ class Scheduler:
             self._time.charge_step(seconds)
             return
         self._time.charge_prefill(seconds)
-        if result.workspace is not None:
-            self.cache.workspace.record(
-                shape.rows, shape.width, shape.context + shape.width, result.workspace
-            )
+        self.cache.workspace.record(shape.rows, shape.width, shape.context + shape.width, result.workspace)
         for each in batch.sequences:
             if not (each.finished or each.num_generated or each.request.is_prefetch):
                 self._events.append(Progress(each.request.id, each.num_computed, each.usage.cached_tokens))

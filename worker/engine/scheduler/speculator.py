@@ -3,7 +3,7 @@
 Only a step that runs an option can correct the estimates of its cost and acceptance. So an option that seems
 worse is explored now and then, as often as loses a thousandth of the decoding time.
 
-Asking the drafters takes the host's time for every row. So while their offers do not pay, they are asked less
+Asking the drafters takes the host's time for every row. So while no drafts are accepted, they are asked less
 and less often, in proportion to what the asking costs beside a pass.
 """
 
@@ -20,8 +20,8 @@ _MARGIN = 1.01  # drafts must beat plain decoding by more than the noise in the 
 _EXPLORATION_SHARE = 0.001  # for each option, so that all the widths of a drafter lose about 1%
 _FIRST_TRY = 0.1  # of a step: what an option that never ran may lose at once, so that short replies find it
 _PLAIN_RUN = 4  # steps of plain decoding in one try, as its passes overlap only from the third on
-_ASKING_SECONDS = 60e-6  # for each row, nearly all of it for the n-gram lookup's search
-_LONGEST_DROUGHT = 200  # steps. After so many, asking takes one part in this many of the time
+_ASKING_SECONDS = 100e-6  # for each row, nearly all of it for the n-gram lookup's search
+_LONGEST_DROUGHT = 400  # steps. After so many, asking takes one part in this many of the time
 
 Drafts = dict[int, tuple[Offer, int]]  # by row: the offer that is taken, and how many of its tokens
 _Offers = dict[int, list[Offer]]  # by row
@@ -43,15 +43,16 @@ class Speculator:
         self._elapsed = 0.0  # seconds of decoding in which there was a choice
         self._tried: dict[_Key, float] = {}  # the value of `_elapsed` at each option's last try
         self._rest = _PLAIN_RUN  # plain steps before drafters are asked. The first ones are the baseline
-        self._drought = 0  # steps since drafts last seemed to pay
+        self._drought = 0  # steps since accepted drafts last added up to a token for each row
+        self._accepted = 0  # by all drafters, at that time
 
     def choose(self, batch: Batch, widest: int, overlapped: bool = False) -> Drafts:
         """Pick a step's drafts and record the try.
 
         An `overlapped` pass cannot have drafts. Picking some calls that pass off, so they count as no try.
         """
-        self._rest -= 1
-        if self._rest >= 0 or not (self.drafters and (self._can_undo or len(batch.sequences) == 1)):
+        rows = len(batch.sequences)
+        if self._is_resting(rows) or not self.drafters or (rows > 1 and not self._can_undo):
             return {}
         plain, *others = options = self._options(batch, self._ask_drafters(batch, widest), widest)
         best = max(others, key=lambda option: option.tokens / option.seconds, default=plain)
@@ -62,12 +63,17 @@ class Speculator:
         if chosen is plain or not overlapped:
             self._elapsed += chosen.seconds
             self._tried[chosen.key] = self._elapsed
-        if best is plain:
-            self._rest = int(self._drought * len(batch.sequences) * _ASKING_SECONDS / plain.seconds)
-            self._drought = min(self._drought + 1 + self._rest, _LONGEST_DROUGHT)
-        else:
-            self._rest, self._drought = _PLAIN_RUN - 1 if chosen is plain else 0, 0
+            self._rest = int(self._drought * rows * _ASKING_SECONDS / plain.seconds)
+        if chosen is plain and best is not plain:
+            self._rest = _PLAIN_RUN - 1
         return chosen.drafts
+
+    def _is_resting(self, rows: int) -> bool:
+        """Count a step, and say whether it goes without asking the drafters."""
+        self._rest, self._drought = self._rest - 1, min(self._drought + 1, _LONGEST_DROUGHT)
+        if (accepted := sum([each.accepted for each in self.drafters])) >= self._accepted + rows:
+            self._rest, self._drought, self._accepted = -1, 0, accepted
+        return self._rest >= 0
 
     def _due(self, option: _Option, best: _Option, plain: _Option) -> bool:
         """Whether enough time has passed since the option's last try to pay for what another would lose."""

@@ -28,7 +28,7 @@ _LONG_MATCH, _RESUME_WEIGHT, _RESUME_TOKENS, _RESUME_REACH = 6, 30, 24, 12
 FIRST_WEIGHTS = (-0.5, 1.0, 3.3, 0.8, 0.5, 0.2)  # of the features in `NgramLookup._guess`
 _SLOTS = 8192  # in the hashed table of what is learnt by token. A collision only blurs a chance
 # Learning rates: of the model's weights, of an offset for the conversation, and of the table.
-_SHARED_RATE, _OFFSET_RATE, _TOKEN_RATE = 0.001, 0.03, 0.25
+_SHARED_RATE, _OFFSET_RATE, _TOKEN_RATE = 0.001, 0.06, 0.25
 
 
 class _Candidate(NamedTuple):

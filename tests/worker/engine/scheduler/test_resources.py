@@ -50,6 +50,13 @@ def test_the_padding_of_short_rows_does_not_keep_a_request_waiting():
     assert mac.ask(mac.text(18_000), 1).seconds < 1.5 * scenarios.fixed_chunk_seconds(CODER, 18_000)
 
 
+def test_one_chunk_that_took_far_more_memory_does_not_keep_later_ones_narrow():
+    mac = Mac(CODER, budget=budget_for(CODER.spec().footprint, 3000))
+    mac.scheduler.cache.workspace.record(1, 32, 32, 20 * mac.spec.footprint.pass_bytes(1, 32, 32))
+    mac.ask(mac.text(2900), 1)
+    assert len(mac.runner.passes) < 2 * 2900 / 32
+
+
 def test_a_choice_that_cannot_start_ends_only_its_request():
     replies = [PlainReply()]
     mac = Mac(CODER)

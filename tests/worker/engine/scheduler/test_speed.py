@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 from pkgutil import resolve_name
+from statistics import mean
+from unittest.mock import Mock
 
 import pytest
 
@@ -165,10 +167,16 @@ def test_a_turn_copies_its_cached_conversation_once():
     assert 1 < copies < 1.2
 
 
+def mean_speed_ups(curve, acceptance):
+    """Over two seeds, as one run's luck with its drafts is a few percent."""
+    runs = [scenarios.draft_speed_ups(on_curve(curve), acceptance, seed=seed) for seed in range(2)]
+    return map(mean, zip(*runs, strict=True))
+
+
 @pytest.mark.parametrize("curve", ["experts", "dense", "latent"])
 @pytest.mark.parametrize("acceptance", [0.3, 0.6, 0.9])
 def test_draft_depth_is_near_the_best_fixed_one(curve, acceptance):
-    speed, best = scenarios.draft_speed_ups(on_curve(curve), acceptance)
+    speed, best = mean_speed_ups(curve, acceptance)
     assert speed > max(0.97, 0.95 * best)
 
 
@@ -203,7 +211,7 @@ def test_short_rows_are_not_padded_to_a_long_one_whose_context_is_dear(seed, lac
 
 
 def test_drafts_go_deeper_where_six_tokens_cost_less_than_five():
-    speed, best = scenarios.draft_speed_ups(on_curve("dip"), 0.8)
+    speed, best = mean_speed_ups("dip", 0.8)
     assert speed > 0.9 * best > 1.2
 
 
@@ -224,6 +232,15 @@ def test_drafts_hold_on_a_held_out_curve(curve, acceptance):
 @pytest.mark.parametrize("name", HEURISTICS)
 def test_each_heuristic_that_the_simulator_switches_off_exists(name):
     assert resolve_name(f"mlxd.worker.engine.{HEURISTICS[name].target}") != HEURISTICS[name].off
+
+
+@pytest.mark.parametrize(("curve", "rows", "least", "most"), [("tiny", 32, 0, 0.1), ("dense", 1, 0.9, 1)])
+def test_drafters_that_gain_nothing_are_asked_only_as_often_as_costs_little(curve, rows, least, most):
+    mac = Mac(on_curve(curve)).warm_up()
+    lookup = mac.scheduler.speculator.drafters[-1]
+    lookup.draft = Mock(wraps=lookup.draft)
+    scenarios.seconds_for(mac, [mac.text(20) for _ in range(rows)], 200)
+    assert least < lookup.draft.call_count / (200 * rows) < most
 
 
 def test_a_drafter_that_has_become_right_is_used_again():
