@@ -11,7 +11,8 @@ import threading
 
 _DELAY_SECONDS = 0.5  # for the caller to let go of its copies. A burst of requests also costs one release
 _LARGE_BYTES = 1_000_000  # parsed, an input can take twenty times its size
-_M_ARENA_MAX = -8
+_KEPT_BYTES = 16 << 20
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 _libc = ctypes.CDLL(None)
 _IS_GLIBC = hasattr(_libc, "malloc_trim")
@@ -22,6 +23,8 @@ def limit_thread_heaps() -> None:
     """Call before threads start. glibc would give each its own heap, whose top no release reaches."""
     if _IS_GLIBC:
         _libc.mallopt(_M_ARENA_MAX, 1)
+        _libc.mallopt(_M_TRIM_THRESHOLD, _KEPT_BYTES)
+        _libc.mallopt(_M_MMAP_THRESHOLD, _KEPT_BYTES)  # a larger block goes back to the system when freed
 
 
 def release_if_large(input_bytes: int) -> None:

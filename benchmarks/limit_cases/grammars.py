@@ -50,13 +50,18 @@ def usual_tool(n: int) -> dict[str, Any]:
     return {"type": "object", "properties": properties, "required": [f"path_{n}"]}
 
 
-def complex_tools() -> dict[str, Any]:
-    def tool(n: int) -> dict[str, Any]:
-        members = {"a": STRING | {"pattern": f"^[a-z]{{1,{n + 2}}}$"}, "b": STRING | {"format": "email"}}
-        more = {"items": {"type": "array", "items": {"type": "object", "properties": members}}}
-        return usual_tool(n) | {"properties": usual_tool(n)["properties"] | more}
+def complex_tool(n: int) -> dict[str, Any]:
+    members = {"a": STRING | {"pattern": f"^[a-z]{{1,{n + 2}}}$"}, "b": STRING | {"format": "email"}}
+    more = {"items": {"type": "array", "items": {"type": "object", "properties": members}}}
+    return usual_tool(n) | {"properties": usual_tool(n)["properties"] | more}
 
-    return tools([tool(n) for n in range(250)]) | {"max_tokens": 40}
+
+def complex_tools() -> dict[str, Any]:
+    return tools([complex_tool(n) for n in range(250)]) | {"max_tokens": 40}
+
+
+def complex_schema() -> dict[str, Any]:
+    return schema({"anyOf": [complex_tool(n) for n in range(250)]})
 
 
 def slow_grammar() -> dict[str, Any]:
@@ -94,9 +99,8 @@ def keyed(values: Any) -> dict[str, Any]:
 AMBIGUOUS = 'start: s "\\u0001"\ns: s s | s s s | /[a-z ]/'
 EITHER = [{"anyOf": [{"required": [f"a{n}"]}, {"required": [f"b{n}"]}]} for n in range(30)]
 MANY_KEYS = {"$defs": {"a": {"required": [f"k{n}" for n in range(9000)]}}}
-# The grammar takes only the constant. The validator then visits each level of it twice as often as the last.
-TWICE = {"allOf": [{"items": {"$ref": "#/$defs/a"}}] * 2, "unevaluatedItems": False}
-SLOW_TO_CHECK = {"const": nested(22, lambda a: [a], []), "contains": TWICE, "$defs": {"a": TWICE}}
+# The grammar takes only the constant, and the validator then backtracks through each pattern.
+SLOW_TO_CHECK = {"const": "a" * 30, "not": {"anyOf": [{"pattern": rf"^(a*)*\1b{n}"} for n in range(500)]}}
 
 USUAL = {
     "wrap-up phrase, 2,000 characters": lambda: chat(
@@ -147,7 +151,7 @@ WORST = {
     "schema, shared negations": partial(
         schema, {"anyOf": [{"not": {"$ref": "#/$defs/a"}}] * 3000} | MANY_KEYS
     ),
-    "schema, slow to check": lambda: schema(SLOW_TO_CHECK) | {"max_tokens": 200},
+    "schema, slow to check": partial(schema, SLOW_TO_CHECK),
     "schema, 3,000 key patterns": lambda: schema(
         {"patternProperties": {f"^a{n}.*c$": {} for n in range(3000)}}
     ),
@@ -163,7 +167,8 @@ WORST = {
 
 CASES = [
     *(Case(name, CHAT, body, must_answer=True) for name, body in USUAL.items()),
+    Case("16 clients with one schema of 250 tools", CHAT, complex_schema, clients=16, must_answer=True),
+    Case("8 clients with the same 250 tools", CHAT, complex_tools, clients=8, must_answer=True),
     *(Case(name, CHAT, body) for name, body in WORST.items()),
     Case("8 slow grammars, whose clients leave", CHAT, slow_grammar, clients=8, leave_after=1),
-    Case("16 clients with the same 250 tools", CHAT, complex_tools, "tight", clients=16, must_answer=True),
 ]

@@ -7,6 +7,7 @@ from typing import Protocol
 
 from ...protocol.commands import Command, SetBudget
 from ...protocol.events import Accepted, ModelInfo, RequestEvent, Stats, Update
+from ...protocol.heap import release_soon
 from .link import Link
 
 _STATS_SECONDS = 0.5
@@ -35,6 +36,8 @@ def serve(service: Service, link: Link, stopping: Callable[[], bool]) -> None:
             if isinstance(command, SetBudget):
                 stats_due, granted = 0.0, command.memory_budget
         was_busy, busy = busy, service.step()
+        if was_busy and not busy:
+            release_soon()
         stats = None
         # The pool hears at once of what may change the need for memory: a new request, or a stall.
         accepted = any(type(event) is Accepted for event in service.events)

@@ -29,7 +29,7 @@ T = TypeVar("T")
 # Masks are computed on the engine's loop, so a slow grammar slows every stream. A request starts with this
 # much CPU time for them, and each token earns some back. With a vocabulary of 262,144, a pattern takes
 # 3 ms a token on x86, and a grammar that is written letter by letter takes 17 ms.
-_CREDIT_SECONDS, _SECONDS_PER_TOKEN = 0.5, 0.05
+_CREDIT_SECONDS, _SECONDS_PER_TOKEN = 0.4, 0.05
 _PREFILL_SECONDS = 0.25  # enough for 100 kB of JSON
 _PAUSE_SECONDS = 0.05  # long enough for the engine to finish a step
 
