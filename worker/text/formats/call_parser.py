@@ -38,9 +38,9 @@ def read_calls(
             return read
         yield from cursor.allow(calls.separator)
         found = yield from cursor.allow(*calls.closes)
-        if needs_marker and not (cursor.unread or (found and found.text == calls.close)):
-            raise Malformed
         if found or not cursor.unread:
+            if needs_marker and not (found and found.text == calls.close):
+                raise Malformed
             return read
 
 

@@ -1,6 +1,7 @@
 """Reads a reply that is a series of messages, each with a header that names its channel and recipient."""
 
 import re
+from contextlib import suppress
 
 from ....protocol.events import Channel
 from ..formats.calls import OpenCall
@@ -39,23 +40,24 @@ class ChannelReader:
             yield from cursor.skip()
             if not (yield from cursor.peek(format.channel)):
                 raise Ended if cursor.cut_off else EndOfReply  # another role's turn
-        parts = [(yield from cursor.skip(_BLANKS))]
+        space = yield from cursor.skip(_BLANKS)
+        if not (yield from cursor.peek(format.channel, format.message, "to=")):
+            cursor.put_back(space)
+            return Channel.CONTENT
+        parts: list[str] = []
 
         def collect(text: str) -> None:
             parts.append(text)
             if "\n" in text or sum(map(len, parts)) > _LONGEST_HEADER:
                 raise Malformed
 
-        try:
-            if not (yield from cursor.peek(format.channel, format.message, "to=")):
-                raise Malformed
+        found = None
+        with suppress(Malformed, Ended):
             found = yield from cursor.seek((format.message, "{", format.message_end), collect)
-            if found.text == format.message_end:
-                raise Malformed
-        except (Malformed, Ended):
-            return Channel.CONTENT if cursor.cut_off else self._end_open_header("".join(parts))
-        cursor.take(len(found.raw) * (found.text == format.message))
         header = "".join(parts)
+        if not found or found.text == format.message_end:
+            return Channel.CONTENT if cursor.cut_off else (yield from self._reread_open_header(header))
+        yield from cursor.accept(format.message)
         recipients = [name for name in _RECIPIENT.findall(header) if name not in ("assistant", "user")]
         if recipients and (yield from self._read_call(recipients[-1])):
             return Channel.CONTENT
@@ -63,13 +65,13 @@ class ChannelReader:
         channel = header.rpartition(cursor.markers.spell(format.channel))[2].lstrip()
         return Channel.REASONING if channel.startswith("analysis") else Channel.CONTENT
 
-    def _end_open_header(self, text: str) -> Channel:
+    def _reread_open_header(self, header: str) -> Reading[Channel]:
         """The marker after the header was forgotten, so the message starts after the channel's name."""
-        channel = re.escape(self._cursor.markers.spell(self._format.channel))
-        named = re.match(rf"\s*{channel}(analysis|commentary|final)\s*", text)
-        is_thought = named is not None and named[1] == "analysis"
-        (self._router.reasoning if is_thought else self._router.content)(text[named.end() if named else 0 :])
-        return Channel.REASONING if is_thought else Channel.CONTENT
+        self._cursor.put_back(header)
+        yield from self._cursor.accept(self._format.channel)
+        if name := (yield from self._cursor.accept("analysis", "commentary", "final")):
+            yield from self._cursor.skip()
+        return Channel.REASONING if name and name.text == "analysis" else Channel.CONTENT
 
     def _read_call(self, recipient: str) -> Reading[bool]:
         router, tools = self._router, self._router.expectation.tools

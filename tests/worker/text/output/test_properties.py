@@ -109,6 +109,20 @@ def test_text_after_a_bad_key_is_read_the_same_in_one_token_or_many(player):
         assert play(player("qwen3"), script, split).calls == [("f", {"n": 1})]
 
 
+def test_text_after_a_header_with_no_end_is_read_the_same_in_one_token_or_many(player):
+    script = "<|channel|>final\n\nYes<|channel|>analysis<|message|>Hm<|return|>"
+    for split in (whole, lambda data: [bytes([byte]) for byte in data]):
+        outcome = play(player("harmony"), script, split)
+        assert (outcome.content, outcome.reasoning) == ("Yes", "Hm")
+
+
+def test_a_call_with_neither_of_its_markers_is_text_in_one_token_or_many(player):
+    script = '<|ns|><invoke name="g"><|ns|></invoke>\n</calls> and so on<|im_end|>'
+    for split in (whole, lambda data: [bytes([byte]) for byte in data]):
+        outcome = play(player("nested-tags"), script, split)
+        assert not outcome.calls and outcome.content.endswith("</calls> and so on")
+
+
 @pytest.mark.parametrize(("name", "tag"), [("qwen3.6", "</function>"), ("glm4.5", "</arg_value>")])
 def test_a_slip_in_every_call_costs_the_same_for_each(player, name, tag):
     style, work = STYLES[name], []
