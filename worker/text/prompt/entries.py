@@ -38,6 +38,7 @@ class ShapedTemplate:
     arguments: Literal["object", "text"] = "object"
     ids: Literal["given", "short", "named"] = "given"
     plain_schemas: bool = False  # it walks a tool's schema by hand
+    null_type: bool = True  # it can show the type `null`, on which Hermes 3's recurses for ever
     no_tools: tuple[()] | None = None
     text_as_part: bool = False  # it shows no content that is a plain string
     # A template that takes images knows best where they go. For other roles, `image_text` is put in the text.
@@ -146,7 +147,7 @@ class Entries:
     def _function(self, tool: Tool) -> Entry:
         by_hand = self._shapes.plain_schemas
         described = {"description": tool.description} if tool.description or by_hand else {}
-        parameters = plain_schema(tool.parameters) if by_hand else tool.parameters
+        parameters = plain_schema(tool.parameters, self._shapes.null_type) if by_hand else tool.parameters
         return {"name": tool.name, **described, "parameters": parameters}
 
 
@@ -207,9 +208,11 @@ def find_shapes(template: Template, vision: ImageMarkup | None = None) -> Shaped
     settle(names_call, {"ids": "short"}, {"ids": "named"})
     others = ({"reasoning_fields": (name,)} for name in ("reasoning", "thought", "tool_plan"))
     settle(shows_thought, *others, {"reasoning_as_part": True})
+    plain = {"plain_schemas": True}
+    odd = (Tool("zqbare"), Tool("zqtool", "", {"properties": {"x": {"type": ["string", "null"]}}}))
+    settle(lambda shapes: render(shapes, [user], odd), plain, plain | {"null_type": False})
     nested = {"type": "object", "properties": {"x": {"$ref": "#/$defs/x"}}, "$defs": {"x": field}}
-    awkward = (Tool("zqtool", "", nested), Tool("zqbare"))
-    settle(lambda shapes: "zqfield" in render(shapes, [user], awkward), {"plain_schemas": True})
+    settle(lambda shapes: "zqfield" in render(shapes, [user], [Tool("zqtool", "", nested)]), plain)
     if not vision:
         return shapes
 

@@ -1,7 +1,7 @@
 """Tool schemas for the templates that walk them by hand, as Gemma 4's and gpt-oss's do.
 
 These show a `$ref` as "any", so the model would never see the fields of a nested type, and they fail on
-a keyword of the wrong type. A schema with neither is left as it is.
+a keyword of the wrong type or on a tool with no `properties`. Any other schema is left as it is.
 """
 
 import json
@@ -13,7 +13,7 @@ _MOST_GROWTH = 8  # references let a small schema stand for a huge one
 _USUAL_TYPES = {"type": (str, list), "required": list, "description": str, "properties": dict}
 
 
-def plain_schema(root: dict[str, Any]) -> dict[str, Any]:
+def plain_schema(root: dict[str, Any], null_type: bool) -> dict[str, Any]:
     room = _MOST_GROWTH * len(json.dumps(root))
 
     def plain(schema: Any, within: tuple[str, ...]) -> Any:
@@ -33,11 +33,15 @@ def plain_schema(root: dict[str, Any]) -> dict[str, Any]:
             schema["properties"] = {key: plain(value, within) for key, value in schema["properties"].items()}
         if schema.keys() & {"enum", "oneOf"} and not isinstance(schema.get("default", ""), str):
             schema["default"] = json.dumps(schema["default"])  # gpt-oss concatenates it as text
-        if "items" in schema:
-            schema["items"] = plain(schema["items"], within)
+        types = ["null"] if schema.get("type") == "null" else schema.get("type")
+        if not null_type and isinstance(types, list) and "null" in types:
+            schema |= {"type": [kind for kind in types if kind != "null"], "nullable": True}
+        for keyword in schema.keys() & {"items", "additionalProperties"}:
+            schema[keyword] = plain(schema[keyword], within)
         return schema
 
-    return plain(root or {"type": "object", "properties": {}}, ("#",))
+    shown = plain(root or {"type": "object"}, ("#",))
+    return shown | {"properties": shown.get("properties", {})}
 
 
 def _without_optional(schema: dict[str, Any]) -> dict[str, Any]:

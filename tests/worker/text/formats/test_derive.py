@@ -156,6 +156,15 @@ def test_an_effort_becomes_the_nearest_level_of_the_template(tmp_path, lines, le
         assert f"[{level}]" in prompt(frontend, USER, thinking=Thinking(True, effort))
 
 
+@pytest.mark.parametrize("field", ["", "{{ raise_exception('no') if 'null' in field.type }}"])
+def test_a_template_that_walks_schemas_takes_a_tool_with_no_arguments_or_a_nullable_one(tmp_path, field):
+    walk = "{% for t in tools or () %}{% for field in t.function.parameters.properties.values() %}"
+    frontend = frontend_for(tmp_path, walk + field + "{% endfor %}{% endfor %}" + STYLES["qwen3"].template)
+    nullable = Tool("@nullable", "", closed(x={"type": ["string", "null"]}))
+    text = prompt(frontend, USER, tools=(Tool("@bare", "", {"type": "object"}), nullable))
+    assert "@bare" in text and ('"nullable": true' if field else '["string", "null"]') in text
+
+
 def test_a_switch_of_another_name_is_found(tmp_path):
     template = STYLES["qwen3"].template.replace("enable_thinking is false", "think_mode == 'disabled'")
     assert prompt(frontend_for(tmp_path, template), USER, thinking=Thinking(False)).endswith("</think>\n\n")

@@ -291,3 +291,6 @@ def test_further_families_take_tools_and_every_effort(real_templates, tmp_path):
         assert ("tools_in_system" in frontend.format) == (path.stem in TOOLS_IGNORED), path.stem
         text = frontend.detokenize(frontend.tokenize(Chat((USER, CALLS, *RESULTS), TOOLS), Thinking()))
         assert in_order(text, "@user", "@remark", "@oslo", "@cold", "@warm"), (path.stem, text)
+        awkward = (Tool("@bare"), Tool("@null", "", {"properties": {"x": {"type": ["string", "null"]}}}))
+        text = frontend.detokenize(frontend.tokenize(Chat((USER,), awkward), Thinking()))
+        assert "@bare" in text and "@null" in text, path.stem
