@@ -75,28 +75,17 @@ class Frontend:
         if isinstance(prompt, Chat):
             _, _, expanded = self._encode_chat(prompt, thinking, context=None)
             return expanded.tokens
-        if isinstance(prompt, Infill):
-            return array("i", self._infills.encode(prompt)[0])
-        if isinstance(prompt, RawText):
-            return self._encoder.raw(prompt.text, prompt.add_special_tokens)
-        return _checked(array("i", prompt.tokens), self._vocabulary.width)
+        tokens, _ = self._encode_raw(prompt, context=None)
+        return tokens
 
     def detokenize(self, tokens: list[int]) -> str:
         return self._vocabulary.decode(_checked(array("i", tokens), len(self._vocabulary.bytes)).tolist())
 
     def prepare(self, generation: Generation, context: int) -> Prepared:
         prompt, thinking = generation.prompt, generation.thinking
-        if isinstance(prompt, Infill):
-            texts = [prompt.prefix, prompt.suffix, *(file.name + file.text for file in prompt.files)]
-            self._encoder.refuse_oversized("".join(texts), context)
-            tokens, shared = self._infills.encode(prompt)
-            plan = self._planner.completion(generation, self._infills.ends)
-            return Prepared(self._fitting(array("i", tokens), context), sorted(set(shared) - {0}), plan)
         if not isinstance(prompt, Chat):
-            if not isinstance(prompt, RawTokens):
-                self._encoder.refuse_oversized(prompt.text, context)
-            tokens = self._fitting(self.packed_tokens(prompt, thinking), context)
-            return Prepared(tokens, [], self._planner.completion(generation))
+            tokens, shared = self._encode_raw(prompt, context)
+            return Prepared(self._fitting(tokens, context), shared, self._planner.completion(generation))
 
         chat, rendered, expanded = self._encode_chat(prompt, thinking, context)
         renderer = self._templates.renderer(chat)
@@ -112,6 +101,19 @@ class Frontend:
         }
         inside = sorted(at for at in boundaries if 0 < at < len(tokens))
         return Prepared(tokens, inside, plan, expanded.spans, expanded.by_digest)
+
+    def _encode_raw(
+        self, prompt: RawTokens | RawText | Infill, context: int | None
+    ) -> tuple["array[int]", list[int]]:
+        """Also returns the lengths of the prefixes that later prompts are likely to share."""
+        if isinstance(prompt, RawTokens):
+            return _checked(array("i", prompt.tokens), self._vocabulary.width), []
+        if isinstance(prompt, RawText):
+            self._encoder.refuse_oversized(prompt.text, context)
+            return self._encoder.raw(prompt.text, prompt.add_special_tokens), []
+        texts = [prompt.prefix, prompt.suffix, *(file.name + file.text for file in prompt.files)]
+        self._encoder.refuse_oversized("".join(texts), context)
+        return self._infills.encode(prompt)
 
     def _encode_chat(
         self, chat: Chat, thinking: Thinking, context: int | None

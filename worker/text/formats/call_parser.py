@@ -6,7 +6,7 @@ brace is kept back, so a call that goes wrong never looks whole.
 
 from .calls import Calls, CallSink, OpenCall, Toolset
 from .cursor import Cursor, Malformed, Reading
-from .markers import ID, NAME, TAG, without_last_bracket, without_one_tag
+from .markers import ID, NAME, TAG, slips_of
 
 
 def read_calls(
@@ -47,9 +47,7 @@ def read_calls(
 def _read_head(call: OpenCall, head: str) -> Reading[None]:
     if not head.strip():
         return
-    heads = [head, *without_one_tag(head), *without_last_bracket(head)]
-    if ID in head:
-        heads += without_one_tag(head.replace(ID, ""))
+    heads = [head, *slips_of(head), *(slips_of(head.replace(ID, "")) if ID in head else ())]
     found = yield from call.cursor.expect(*heads)
     if NAME in head:
         if found.text != head and found.slot("name") not in call.tools.schemas:

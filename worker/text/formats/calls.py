@@ -15,7 +15,7 @@ import msgspec
 
 from ..steering.lark import Lark
 from .cursor import Cursor, Malformed, Reading
-from .markers import ID, NAME, SLOT, TAG, without_one_tag
+from .markers import ID, NAME, SLOT, TAG, slips_of
 
 Schemas = Mapping[str, Any]
 CallSink = Callable[["OpenCall"], object]  # is told each time that a call has grown
@@ -160,9 +160,8 @@ class Calls:
     def last_tag(self) -> str:
         """The tag that closes what the opener began, if there is one."""
         tags = TAG.findall(self.tail + self.close)
-        return (
-            tags[-1] if tags and tags[-1] not in self.open + self.head and not SLOT.search(tags[-1]) else ""
-        )
+        is_own = tags and tags[-1] not in self.open + self.head and not SLOT.search(tags[-1])
+        return tags[-1] if is_own else ""
 
     @cached_property
     def tails(self) -> tuple[str, ...]:
@@ -175,7 +174,7 @@ class Calls:
 
     def _with_slips(self, text: str) -> tuple[str, ...]:
         """The text, and then the ways to forget a tag of it that could not be the start of another call."""
-        slips = without_one_tag(text)
+        slips = slips_of(text)
         return text, *(slip for slip in slips if not (slip.strip() and self.head.startswith(slip.strip())))
 
     @property

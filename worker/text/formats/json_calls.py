@@ -117,24 +117,17 @@ class JsonEnvelope(ArgumentLayout):
             count = (count or 0) + 1
 
     def rule(self, lark: Lark, name: str, schema: dict[str, Any] | None) -> str:
-        def member(key: str, value: str) -> str:
-            return f"{lark.quote(json.dumps(key) + ':')} {lark.space()} {value}"
-
         comma = f'"," {lark.space()}'
-        note = r'/"[A-Za-z0-9_:.-]{0,40}"|[0-9]{1,4}/'
         needed = {
             self.name_key: lark.quote(json.dumps(name, ensure_ascii=False)),
             self.arguments_key: lark.arguments(schema),
         }
-        parts, started = [], False
-        for key in self.keys:
-            if key in needed:
-                parts.append(f"{comma if started else ''} {member(key, needed[key])}")
-                started = True
-            else:
-                parts.append(
-                    f"({comma} {member(key, note)})?" if started else f"({member(key, note)} {comma})?"
-                )
+        parts, first = [], min(map(self.keys.index, needed))
+        for place, key in enumerate(self.keys):
+            value = needed.get(key, r'/"[A-Za-z0-9_:.-]{0,40}"|[0-9]{1,4}/')  # the other keys hold ids
+            member = f"{lark.quote(json.dumps(key) + ':')} {lark.space()} {value}"
+            member = f"{comma if place > first else ''} {member} {comma if place < first else ''}"
+            parts.append(member if key in needed else f"({member})?")
         return f'"{{" {lark.space()} {" ".join(parts)} {lark.space()} "}}"'
 
     def write(self, name: str, arguments: dict[str, Any]) -> str:

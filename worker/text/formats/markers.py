@@ -115,16 +115,11 @@ def _may_have_gap(before: str, after: str) -> bool:
     )
 
 
-def without_one_tag(text: str) -> list[str]:
-    """The ways to write the text with one of its tags forgotten."""
+def slips_of(text: str) -> list[str]:
+    """The ways to write the text with one tag forgotten, or the bracket of a last `<parameter=KEY>`."""
     tags = (tag for tag in TAG.finditer(text) if not SLOT.search(tag[0]))
-    return [text[: tag.start()] + text[tag.end() :] for tag in tags]
-
-
-def without_last_bracket(text: str) -> list[str]:
-    """A tag that ends in a name or a key, such as `<parameter=KEY>`, with a newline for its bracket."""
-    tag = text.rstrip()
-    return [tag[:-1] + "\n"] if tag.endswith((NAME + ">", KEY + ">")) else []
+    slips = [text[: tag.start()] + text[tag.end() :] for tag in tags]
+    return [*slips, text.rstrip()[:-1] + "\n"] if text.rstrip().endswith((NAME + ">", KEY + ">")) else slips
 
 
 def leading_space(text: str) -> str:

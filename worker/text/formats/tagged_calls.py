@@ -54,7 +54,9 @@ class TaggedArguments(Tags, ArgumentLayout):
         if self.wrapper[0] and (yield from cursor.accept(self.wrapper[0], exact=True)):
             yield from cursor.seek((self.wrapper[1] + self.closer,), value.write)
             cursor.take(len(self.wrapper[1]))
-        doubtful = (self.closer, self.key_open, *self._closer_tokens(call), *filter(str.strip, calls.tails))
+        # A control token of the closer that comes without the rest of it means that the model slipped.
+        closer_tokens = map(cursor.markers.plain, SYMBOL.findall(cursor.markers.spell(self.closer)))
+        doubtful = (self.closer, self.key_open, *closer_tokens, *filter(str.strip, calls.tails))
         found = yield from cursor.seek(doubtful, value.write)
         if found.text == self.closer:
             closer = cursor.take(len(found.raw)) + (yield from cursor.skip())
@@ -77,11 +79,6 @@ class TaggedArguments(Tags, ArgumentLayout):
             value.end(argument.closed)
         cursor.put_back(text[arguments[-1].end : end])
         return None
-
-    def _closer_tokens(self, call: OpenCall) -> list[str]:
-        """The closer's control tokens. One that comes without the rest means that the model slipped."""
-        markers = call.cursor.markers
-        return [markers.plain(symbol) for symbol in SYMBOL.findall(markers.spell(self.closer))]
 
     # The grammar
 

@@ -12,8 +12,9 @@ from functools import cached_property
 
 from ..steering.schema import declared_keys, required_keys
 from .calls import OpenCall
-from .markers import KEY, SYMBOL, Found, Markers, trailing_space, without_last_bracket, without_one_tag
+from .markers import KEY, SYMBOL, Found, Markers, slips_of, trailing_space
 
+_NOT_SPACE = re.compile(r"\S")
 _WORD_IN_TAG = re.compile(r"""([\w.-]+)["']?\s*[<>\ud800-\udfff"]""")
 _LAST_CLOSING_TAG = re.compile(r"</([\w.-]{1,64})(=[\w.-]{0,64})?>?\s{0,8}\Z")
 
@@ -36,10 +37,10 @@ class Tags:
     def headers(self) -> tuple[str, ...]:
         """The ways to write a header. Those with a part forgotten come last."""
         whole = list(dict.fromkeys((self.header, *self.typed_headers.values())))
-        slips = [slip for each in whole for slip in without_one_tag(each) if slip.startswith(self.key_open)]
+        slips = [slip for each in whole for slip in slips_of(each) if slip.startswith(self.key_open)]
         if len(whole) > 1:
             slips.append(self.key_open + KEY + '">')  # the attribute that gives the type was left out
-        return *whole, *slips, *without_last_bracket(self.header)
+        return *whole, *slips
 
     @cached_property
     def keyless_headers(self) -> tuple[str, ...]:
@@ -98,9 +99,7 @@ class _Scanner:
         return next((Found(text, match) for text, match in matches if match), None)
 
     def after_space(self, at: int) -> int:
-        while at < len(self.text) and self.text[at].isspace():
-            at += 1
-        return at
+        return found.start() if (found := _NOT_SPACE.search(self.text, at)) else len(self.text)
 
     def outer_closers(self, start: int) -> Iterator[re.Match[str]]:
         """The closers that belong to no header inside the value."""

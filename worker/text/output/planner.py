@@ -13,6 +13,7 @@ from ..formats.markers import Markers
 from ..prompt.chat import Rendered
 from ..prompt.encoder import PromptEncoder
 from ..prompt.escape import any_of
+from ..prompt.infill import INFILL_MARKERS
 from ..prompt.vocabulary import TURN_ENDS, Vocabulary
 from ..steering.grammar import Compiler
 from ..steering.lark import SPACE
@@ -66,12 +67,16 @@ class Planner:
         }
         self._character_ends = cache(lambda: character_ends(table))  # only a limit on thinking needs them
 
-    def completion(self, generation: Generation, more_ends: frozenset[int] = frozenset()) -> ReplyPlan:
+    def completion(self, generation: Generation) -> ReplyPlan:
         """All that follows a raw prompt is content, control tokens too."""
-        plan = self.plan(generation, Chat(()), Rendered("", Opening.ANSWER), budget=None)
-        return replace(plan, markers=Markers(), symbols={}, ends=self._ends | more_ends)
+        plan = self.plan(generation, Chat(()), Rendered("", Opening.ANSWER))
+        # A model that has filled a gap may go on to the next file or gap, instead of writing its end token.
+        gap_ends = self._vocabulary.ids(INFILL_MARKERS if isinstance(generation.prompt, Infill) else ())
+        return replace(plan, markers=Markers(), symbols={}, ends=self._ends | gap_ends)
 
-    def plan(self, generation: Generation, chat: Chat, rendered: Rendered, budget: int | None) -> ReplyPlan:
+    def plan(
+        self, generation: Generation, chat: Chat, rendered: Rendered, budget: int | None = None
+    ) -> ReplyPlan:
         """`budget` is the most tokens that a thought may have."""
         tools = {tool.name: tool.parameters for tool in chat.tools if chat.tool_choice != "none"}
         required = chat.tool_choice == "required"
@@ -96,13 +101,13 @@ class Planner:
             Expectation(
                 rendered.opening,
                 Toolset(tools, enforced, calls.checked if calls else {}),
-                allows_parallel_calls(chat),
-                constrained,
-                "" if rendered.prefill.strip() else padding,
-                generation.stop,
-                answer.checked if answer else None,
-                rendered.prefill,
-                generation.prompt.min_indent if isinstance(generation.prompt, Infill) else 0,
+                parallel_calls=allows_parallel_calls(chat),
+                constrained=constrained,
+                padding="" if rendered.prefill.strip() else padding,
+                stops=generation.stop,
+                checked_answer=answer.checked if answer else None,
+                prefill=rendered.prefill,
+                min_indent=generation.prompt.min_indent if isinstance(generation.prompt, Infill) else 0,
             ),
             generation.sampling,
             needs_call=required,

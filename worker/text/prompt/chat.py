@@ -36,7 +36,7 @@ class ChatRenderer:
         self._template, self._format, self._escaper = shaped.template, format, escaper
         self._entries = Entries(shaped, escaper)
         # A model that is taught the common format must not also see what the template writes for calls.
-        self.abilities = Abilities(shaped, use_its_calls=format.calls is not COMMON_CALLS)
+        self._abilities = Abilities(shaped, use_its_calls=format.calls is not COMMON_CALLS)
         self.controls = ThinkingControls(shaped, format)
         self._request_to_think = self._find_request_to_think(shaped)
 
@@ -78,7 +78,7 @@ class ChatRenderer:
     def _fitted(self, chat: Chat, messages: Sequence[Message]) -> list[Message]:
         if chat.template_tools and self._format.tools_in_system and messages and messages[0].role != "system":
             messages = [_DEFAULT_SYSTEM, *messages]  # the tools are described there
-        return fit(messages, self.abilities, bool(chat.template_tools))
+        return fit(messages, self._abilities, bool(chat.template_tools))
 
     def _new_turn(self, chat: Chat, thinking: Thinking, messages: list[Message]) -> Rendered:
         text = self._text(chat, thinking, messages)
@@ -105,18 +105,18 @@ class ChatRenderer:
         )
         return self._with_remarks(text, remarks) if remarks else text
 
-    def _entries_of(self, messages: list[Message]) -> tuple[list[Entry], list[str]]:
-        """Also returns the texts before calls that the template would lose or misplace."""
-        if not self.abilities.calls:
+    def _entries_of(self, messages: list[Message]) -> tuple[list[Entry], dict[int, str]]:
+        """Also returns remarks: the texts before calls that the template would lose, by entry."""
+        if not self._abilities.calls:
             entries = self._entries.messages(replace(message, tool_calls=()) for message in messages)
             for message, entry in zip(messages, entries, strict=True):
                 if message.tool_calls:
                     _extend(entry, self._written_calls(message))
-            return entries, []
+            return entries, {}
         held: list[Message] = []
         remarks: dict[int, str] = {}
         for message in messages:
-            if message.tool_calls and message.content and not self.abilities.text_before_call:
+            if message.tool_calls and message.content and not self._abilities.text_before_call:
                 if self._call_start:
                     remarks[len(held)] = self._escaper.text(message.content)
                 else:
@@ -124,17 +124,16 @@ class ChatRenderer:
                 message = replace(message, content="")
             held.append(message)
         entries = self._entries.messages(held)
-        for number, place in enumerate(remarks):
-            entries[place]["tool_calls"][0]["function"]["name"] += REMARK.format(number)
-        return entries, list(remarks.values())
+        for place in remarks:
+            entries[place]["tool_calls"][0]["function"]["name"] += REMARK.format(place)
+        return entries, remarks
 
     def _written_calls(self, message: Message) -> str:
         """For a template that drops calls: they go into the message's text, as the model writes them."""
         calls = self._format.calls
         assert calls
-        named = [
-            (self._escaper.text(call.name), self._entries.arguments(call)) for call in message.tool_calls
-        ]
+        escape, arguments = self._escaper.text, self._entries.arguments
+        named = [(escape(call.name), arguments(call)) for call in message.tool_calls]
         return (calls.lead if message.content else "") + calls.write(named)
 
     @property
@@ -144,15 +143,14 @@ class ChatRenderer:
             return ""
         return calls.opener or SLOT.split(calls.open + calls.head)[0]
 
-    def _with_remarks(self, prompt: str, remarks: list[str]) -> str:
+    def _with_remarks(self, prompt: str, remarks: dict[int, str]) -> str:
         """Puts each remark before the call whose name has its mark, and not before a result's copy of it."""
         first, *rest = _REMARK.split(prompt)
-        parts, placed = [first], set()
-        for number, text in zip(map(int, rest[::2]), rest[1::2], strict=True):
-            if number not in placed:
-                placed.add(number)
+        parts = [first]
+        for place, text in zip(rest[::2], rest[1::2], strict=True):
+            if remark := remarks.pop(int(place), ""):
                 head, start, call = parts[-1].rpartition(self._call_start)
-                parts[-1] = head + self._format.remark(remarks[number]) + start + call
+                parts[-1] = head + self._format.remark(remark) + start + call
             parts.append(text)
         return "".join(parts)
 

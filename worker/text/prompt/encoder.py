@@ -8,6 +8,7 @@ import re
 from array import array
 from collections.abc import Iterable, Iterator
 from itertools import chain
+from sys import getsizeof
 
 from tokenizers import AddedToken, Tokenizer, normalizers
 
@@ -19,6 +20,7 @@ from .vocabulary import Vocabulary
 from .windows import WINDOW, token_runs
 
 _REMEMBERED_BYTES = 32 << 20
+_ENTRY_BYTES = 200  # what the cache itself takes for each segment
 _LONGEST_REMEMBERED = 2 << 20  # characters. A longer text would push out every other conversation
 
 
@@ -62,7 +64,8 @@ class PromptEncoder:
             for segment, ids in zip(new, self._encode(new), strict=True):
                 known[segment] = array("i", self._without_forgeries(segment, ids))
                 if len(text) <= _LONGEST_REMEMBERED:
-                    self._remembered.put(segment, known[segment], _cost(segment, known[segment]))
+                    size = getsizeof(segment) + getsizeof(known[segment]) + _ENTRY_BYTES
+                    self._remembered.put(segment, known[segment], size)
             for segment in segments:
                 tokens += known[segment]
         return tokens
@@ -153,7 +156,3 @@ def _batches(segments: Iterable[str]) -> Iterator[list[str]]:
         batch.append(segment)
         size += len(segment)
     yield batch
-
-
-def _cost(segment: str, tokens: "array[int]") -> int:
-    return segment.__sizeof__() + tokens.__sizeof__() + 200

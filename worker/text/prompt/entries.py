@@ -1,15 +1,15 @@
 """Turns messages and tools into the dicts that a template reads, in the shapes that it takes."""
 
 import json
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 import msgspec
 import xxhash
 
 from ....protocol.errors import RequestError
-from ....protocol.generation import Image, Message, Tool, ToolCall
+from ....protocol.generation import Message, Tool, ToolCall
 from ....protocol.lru_cache import LruCache
 from .escape import Escaper
 from .plain_schema import plain_schema
@@ -17,7 +17,6 @@ from .template import Template
 
 Entry = dict[str, Any]
 
-_USUAL_FIELDS = ("reasoning_content", "thinking")
 _NO_ESCAPES = Escaper(())
 _REMEMBERED_TOOL_BYTES = 8 << 20
 
@@ -31,7 +30,7 @@ class ShapedTemplate:
     """A chat template, with the shapes in which it takes a conversation."""
 
     template: Template
-    reasoning_fields: tuple[str, ...] = _USUAL_FIELDS
+    reasoning_fields: tuple[str, ...] = ("reasoning_content", "thinking")
     reasoning_as_part: bool = False
     empty_as_part: bool = False  # it fails on an answer that is an empty string
     content_beside_calls: Literal["", None] = ""
@@ -39,7 +38,7 @@ class ShapedTemplate:
     ids: Literal["given", "short", "named"] = "given"
     plain_schemas: bool = False  # it walks a tool's schema by hand
     null_type: bool = True  # it can show the type `null`, on which Hermes 3's recurses for ever
-    no_tools: tuple[()] | None = None
+    no_tools: tuple[()] | None = None  # what it takes when there are none
     text_as_part: bool = False  # it shows no content that is a plain string
     # A template that takes images knows best where they go. For other roles, `image_text` is put in the text.
     image_roles: tuple[str, ...] = ()
@@ -158,68 +157,3 @@ class ImageMarkup:
     image_token: ClassVar[str]
     markers: ClassVar[tuple[str, ...]] = ()  # the other control tokens around an image
     frame: ClassVar[str] = "{}"  # what a template puts around the placeholder
-
-
-def find_shapes(template: Template, vision: ImageMarkup | None = None) -> ShapedTemplate:
-    """Changes one thing at a time, and keeps the first shape in which the template shows a sample."""
-    shapes = ShapedTemplate(template)
-    user = Message("user", "zquser")
-    field = {"type": "object", "properties": {"zqfield": {"type": "string", "description": "A field."}}}
-    tools = (Tool("zqtool", "A tool.", field | {"required": []}),)
-
-    def render(shapes: ShapedTemplate, messages: Sequence[Message], tools: Sequence[Tool] = tools) -> str:
-        return shapes.sample(messages, tools, usual_switches(True), prompt=False)
-
-    def settle(works: Callable[[ShapedTemplate], object], *changes: dict[str, Any]) -> None:
-        nonlocal shapes
-        shapes = next(filter(works, (replace(shapes, **change) for change in ({}, *changes))), shapes)
-
-    def loop(call_id: str, reasoning: str = "") -> list[Message]:
-        call = ToolCall(call_id, "zqcalled", '{"zqkey": "zqvalue"}')
-        return [
-            user,
-            Message("assistant", "", reasoning, (call,)),
-            Message("tool", "zqresult", tool_call_id=call_id),
-        ]
-
-    def shows_call(shapes: ShapedTemplate) -> bool:
-        text = render(shapes, loop("zqid0000a"))
-        return "zqvalue" in text and "{'zqkey'" not in text
-
-    def shows_thought(shapes: ShapedTemplate) -> bool:
-        texts = (
-            render(shapes, [user, Message("assistant", "Yes.", "zqthought")]),
-            render(shapes, loop("zqid0000a", "zqthought")),
-        )
-        return any(
-            "zqthought" in text and not any(f"{mark}zqthought" in text for mark in "'\"") for text in texts
-        )
-
-    def names_call(shapes: ShapedTemplate) -> bool:
-        """Kimi's id holds the tool's name. A result must quote that id, and not the client's."""
-        text = render(shapes, loop("call_zq_long_id"))
-        return "zqcalled" in text and (shapes.ids == "named" or "functions.zqcalled:0" not in text)
-
-    settle(lambda shapes: render(shapes, [user], ()), {"no_tools": ()})
-    settle(lambda shapes: "zquser" in render(shapes, [user], ()), {"text_as_part": True})
-    settle(lambda shapes: render(shapes, [user, Message("assistant"), user]), {"empty_as_part": True})
-    as_text, no_content = {"arguments": "text"}, {"content_beside_calls": None}
-    settle(shows_call, as_text, no_content, as_text | no_content)
-    settle(names_call, {"ids": "short"}, {"ids": "named"})
-    others = ({"reasoning_fields": (name,)} for name in ("reasoning", "thought", "tool_plan"))
-    settle(shows_thought, *others, {"reasoning_as_part": True})
-    plain = {"plain_schemas": True}
-    odd = (Tool("zqbare"), Tool("zqtool", "", {"properties": {"x": {"type": ["string", "null"]}}}))
-    settle(lambda shapes: render(shapes, [user], odd), plain, plain | {"null_type": False})
-    nested = {"type": "object", "properties": {"x": {"$ref": "#/$defs/x"}}, "$defs": {"x": field}}
-    settle(lambda shapes: "zqfield" in render(shapes, [user], [Tool("zqtool", "", nested)]), plain)
-    if not vision:
-        return shapes
-
-    def shows_image(*earlier: Message, last: Message) -> bool:
-        last = msgspec.structs.replace(last, content="zqbeforezqafter", images=(Image("", at=8),))
-        text = render(replace(shapes, image_roles=(last.role,)), [*earlier, last], ())
-        return all(text.count(part) == 1 for part in ("zqbefore", vision.placeholder, "zqafter"))
-
-    roles = [last.role for *earlier, last in ([user], loop("zqid0000a")) if shows_image(*earlier, last=last)]
-    return replace(shapes, image_roles=tuple(roles), image_text=vision.frame.format(vision.placeholder))

@@ -1,5 +1,6 @@
 """Fill in the middle. A model shows that it can, and how, by the markers in its vocabulary."""
 
+from array import array
 from typing import NamedTuple
 
 from ....protocol.errors import RequestError
@@ -49,10 +50,8 @@ class InfillPrompts:
             (each for each in _LAYOUTS if vocabulary.controls.keys() >= {*each.markers}), None
         )
         self.supported = self._layout is not None
-        # A model that is done may go on to the next file or gap, instead of writing its end token.
-        self.ends = vocabulary.ids(INFILL_MARKERS)
 
-    def encode(self, infill: Infill) -> tuple[list[int], list[int]]:
+    def encode(self, infill: Infill) -> tuple["array[int]", list[int]]:
         """The prompt, and the lengths of it that the next keystrokes are likely to share."""
         layout = self._layout
         if layout is None:
@@ -66,8 +65,9 @@ class InfillPrompts:
         prefix = self._marker(layout.prefix) + self._text(infill.prefix)
         start = [*self._encoder.opening, *self._files(infill), *(suffix if layout.suffix_first else ())]
         line_ends = (at for at in reversed(range(len(prefix))) if b"\n" in self._vocabulary.bytes[prefix[at]])
-        shared = [len(start), len(start) + next(line_ends, 0)]
-        return start + prefix + ([] if layout.suffix_first else suffix) + self._marker(layout.middle), shared
+        shared = {len(start), len(start) + next(line_ends, 0)}
+        end = ([] if layout.suffix_first else suffix) + self._marker(layout.middle)
+        return array("i", start + prefix + end), sorted(shared - {0})
 
     def _files(self, infill: Infill) -> list[int]:
         if not infill.files:

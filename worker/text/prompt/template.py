@@ -12,7 +12,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import SandboxedEnvironment
-from jinja2.utils import Namespace
+from jinja2.utils import Namespace, missing
 
 from ....protocol.cancellation import raise_if_cancelled
 from ....protocol.errors import RequestError
@@ -115,11 +115,9 @@ class _Sandbox(SandboxedEnvironment):
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
         if attribute in _PLAIN_ATTRIBUTES.get(type(obj), ()):
             return getattr(obj, attribute)
-        if type(obj) is Namespace and attribute[0] != "_":
-            try:
-                return getattr(obj, attribute)
-            except AttributeError:
-                return self.undefined(obj=obj, name=attribute)
+        is_variable = type(obj) is Namespace and attribute[0] != "_"
+        if is_variable and (value := getattr(obj, attribute, missing)) is not missing:
+            return value
         return super().getattr(obj, attribute)
 
 

@@ -6,9 +6,10 @@ from ....protocol.errors import RequestError
 from ....protocol.generation import Chat, Message, Tool
 from ..formats.derive import Samples, derive
 from ..formats.format import Format
+from .abilities import find_shapes
 from .chat import ChatRenderer
 from .checkpoint import TextFiles
-from .entries import ImageMarkup, find_shapes, usual_switches
+from .entries import ImageMarkup, usual_switches
 from .escape import Escaper
 from .infill import INFILL_MARKERS
 from .template import Template
