@@ -5,7 +5,7 @@ spelt in ordinary tokens never match it. A marker that the vocabulary has no tok
 """
 
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 # Slots in a format's fixed text, for a tool's name, a call's id and an argument's key.
@@ -53,10 +53,14 @@ class Found:
 class Markers:
     """`tokens` are the control tokens, those of the format first. The `hidden` never reach a client."""
 
-    def __init__(self, tokens: Sequence[str] = (), hidden: Collection[str] = ()) -> None:
-        self.symbols = {token: chr(code) for token, code in zip(tokens, _SYMBOLS, strict=False)}
+    def __init__(self, tokens: Mapping[str, int], hidden: Collection[str] = ()) -> None:
+        self._symbols = {token: chr(code) for token, code in zip(tokens, _SYMBOLS, strict=False)}
+        # What the parser gets for each id. There are only 2,048 symbols, so further tokens are read as text.
+        self.by_id = {
+            id: self._symbols.get(token, "" if token in hidden else token) for token, id in tokens.items()
+        }
         self.hidden = hidden
-        self._plain = {ord(symbol): token for token, symbol in self.symbols.items()}
+        self._plain = {ord(symbol): token for token, symbol in self._symbols.items()}
         self._visible = {code: "" if token in hidden else token for code, token in self._plain.items()}
         self._patterns: dict[tuple[str, bool], Pattern] = {}
 
@@ -68,8 +72,8 @@ class Markers:
 
     def spell(self, text: str) -> str:
         """The text as the parser would receive it."""
-        for token in sorted((token for token in self.symbols if token in text), key=len, reverse=True):
-            text = text.replace(token, self.symbols[token])
+        for token in sorted((token for token in self._symbols if token in text), key=len, reverse=True):
+            text = text.replace(token, self._symbols[token])
         return text
 
     def find_all(self, texts: Iterable[str], within: str) -> Iterator[Found]:

@@ -39,9 +39,8 @@ class TaggedArguments(Tags, ArgumentLayout):
         found = yield from cursor.allow(*self.headers)
         if found is None and (yield from cursor.sees_one_of(declared_keys(call.schema))):
             found = yield from cursor.accept(*self.keyless_headers)
-        if found is None and not (
-            call.name in call.tools.schemas or (yield from cursor.peek(call.calls.tail))
-        ):
+        is_known = call.name in call.tools.schemas
+        if not (found or is_known or (yield from cursor.peek(call.calls.tail))):
             raise cursor.failure()
         keys: list[str] = []
         while found:
@@ -72,7 +71,8 @@ class TaggedArguments(Tags, ArgumentLayout):
         cursor.repairs += 1
         end = len(text) if cursor.repairs <= _FULL_REPAIRS else _end_of_lookahead(call, text)
         cursor.put_back(text[end:])
-        arguments = Repair(self, call, keys, text[:end]).arguments()
+        if not (arguments := Repair(self, call, keys, text[:end]).arguments()):
+            raise cursor.failure()
         for argument in arguments:
             value = TaggedValue(self, call, argument.header, keys) if argument.header else value
             value.write(argument.value)

@@ -124,26 +124,21 @@ class Repair(_Scanner):
         self._next_headers = [tags.separator + header for header in tags.headers]
 
     def arguments(self) -> list[Argument]:
-        """The rest of the open value, and the other arguments."""
-        cursor = self._call.cursor
+        """The rest of the open value, and the other arguments. Empty if no reading can be trusted."""
         if self._call.name in self._call.tools.enforced:  # a grammar lets no tag be forgotten
-            if arguments := self._split(self._balanced if self._nested else self._flat):
-                return arguments
-            raise cursor.failure()
+            return self._split(self._balanced if self._nested else self._flat)
         arguments = self._split(self._balanced)
         if arguments and not self._swallows_by_closer(arguments):
             return arguments
-        # In a reply that was cut off, the tag that seems forgotten may have been yet to come.
-        if not cursor.cut_off:
-            arguments = self._split(self._flat)
-            if arguments and not (self._swallows_by_closer(arguments) or self._swallows_by_header(arguments)):
-                return arguments
-            arguments = self._split(self._repaired)
-            unclosed = [argument.value for argument in arguments if not argument.closed]
-            # A missing closer has no certain place among nested tags, or if a token of it is in the value.
-            if arguments and not any(self._nested or SYMBOL.search(value) for value in unclosed):
-                return arguments
-        raise cursor.failure()
+        if self._call.cursor.cut_off:
+            return []  # the tag that seems forgotten may have been yet to come
+        arguments = self._split(self._flat)
+        if arguments and not (self._swallows_by_closer(arguments) or self._swallows_by_header(arguments)):
+            return arguments
+        arguments = self._split(self._repaired)
+        unclosed = [argument.value for argument in arguments if not argument.closed]
+        # A missing closer has no certain place among nested tags, or if a token of it is in the value.
+        return [] if any(self._nested or SYMBOL.search(value) for value in unclosed) else arguments
 
     def _split(self, find_closer: Callable[[int], tuple[int, int] | None]) -> list[Argument]:
         """One reading, or nothing if it fails. `find_closer` takes the place where a value starts."""
@@ -167,14 +162,17 @@ class Repair(_Scanner):
     # The readings
 
     def _balanced(self, start: int) -> tuple[int, int] | None:
+        """The value may hold whole arguments, each with its header and its closer."""
         closers = self.outer_closers(start)
         return next((closer.span() for closer in closers if self._ends_value(closer.end())), None)
 
     def _flat(self, start: int) -> tuple[int, int] | None:
+        """The value may hold single tags, and ends at the first closer that can end it."""
         closers = self.closer.finditer(self.text, start)
         return next((closer.span() for closer in closers if self._ends_value(closer.end())), None)
 
     def _repaired(self, start: int) -> tuple[int, int] | None:
+        """The value holds no tag. If its closer was forgotten, the span is empty."""
         calls = self._call.calls
         for tag in self.starts((self.tags.closer, self.tags.key_open, calls.tail)).finditer(self.text, start):
             at = tag.start()

@@ -25,7 +25,7 @@ _BRACKETS = {"{": "}", "[": "]", "(": ")"}
 _HEX_DIGITS = {"u": 4, "x": 2, "U": 8}
 _ESCAPES = {letter: "\\" + letter for letter in '"\\/bfnrt'} | {"'": "'"}
 _PYTHON_ESCAPES = _ESCAPES | {"a": r"\u0007", "v": r"\u000b", "\n": ""}
-_NO_MARKERS = Markers()
+_NO_MARKERS = Markers({})
 # Models often write these into strings as they are.
 _UNESCAPED = {code: json.dumps(chr(code))[1:-1] for code in (*range(0x20), ord('"'))}
 

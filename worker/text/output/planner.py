@@ -42,13 +42,7 @@ class Planner:
         has_tokens = {_USUAL_THOUGHT.open, _USUAL_THOUGHT.close} <= controls.keys()
         self._format = format = thinking_format if has_tokens else format
         self._marker_tokens = {name: controls[name] for name in self._controls_in(*format.texts)}
-        self._markers = Markers([*dict.fromkeys([*self._marker_tokens, *controls])], vocabulary.hidden)
-        # The parser reads a control token as one private character. There are only 2,048 of those, so any
-        # further token is read as the text that the client would see.
-        self._symbols = {
-            token: self._markers.symbols.get(name, "" if name in vocabulary.hidden else name)
-            for name, token in controls.items()
-        }
+        self._markers = Markers(self._marker_tokens | controls, vocabulary.hidden)
 
         declared = {end for end in declared_ends if 0 <= end < vocabulary.width}
         self._ends = (vocabulary.ids({*TURN_ENDS, *format.ends}) | declared) - {*self._marker_tokens.values()}
@@ -72,7 +66,7 @@ class Planner:
         plan = self.plan(generation, Chat(()), Rendered("", Opening.ANSWER))
         # A model that has filled a gap may go on to the next file or gap, instead of writing its end token.
         gap_ends = self._vocabulary.ids(INFILL_MARKERS if isinstance(generation.prompt, Infill) else ())
-        return replace(plan, markers=Markers(), symbols={}, ends=self._ends | gap_ends)
+        return replace(plan, markers=Markers({}), ends=self._ends | gap_ends)
 
     def plan(
         self, generation: Generation, chat: Chat, rendered: Rendered, budget: int | None = None
@@ -92,11 +86,12 @@ class Planner:
         enforced = {name for name, schema in calls.schemas.items() if schema is not None} if calls else ()
         forbidden = self._call_openers if chat.tools and not tools else frozenset()
         starts_text = rendered.opening is not Opening.ANSWER and not constrained
+        thought = start.format.thought if rendered.opening is Opening.THOUGHT else None
+        opened = rendered.text[-256:].rpartition(thought.open.strip())[2] if thought else None
         return ReplyPlan(
             self._vocabulary,
             start.format,
             self._markers,
-            self._symbols,
             self._chat_ends,
             Expectation(
                 rendered.opening,
@@ -114,15 +109,9 @@ class Planner:
             strips_first_space=self._vocabulary.strips_first_space and starts_text,
             usual_mask=without(forbidden, self._vocabulary.width),
             limit=self._limit(start.format, generation.thinking, budget, [*tools], bool(grammar), forbidden),
-            opened_thought=self._opened_thought(rendered),
+            opened_thought=opened,
             grammar=grammar,
         )
-
-    def _opened_thought(self, rendered: Rendered) -> str | None:
-        thought = self._format.thought
-        if thought is None or rendered.opening is not Opening.THOUGHT:
-            return None
-        return rendered.text[-256:].rpartition(thought.open.strip())[2]
 
     def _limit(
         self,

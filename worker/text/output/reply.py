@@ -4,7 +4,6 @@ A reply is a function of the tokens and confidences pushed into it, so a replay 
 """
 
 from codecs import getincrementaldecoder
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -31,7 +30,6 @@ class ReplyPlan:
     vocabulary: Vocabulary
     format: Format
     markers: Markers
-    symbols: Mapping[int, str]  # what the parser gets for each control token
     ends: frozenset[int]
     expectation: Expectation
     sampling: Sampling
@@ -57,16 +55,14 @@ class Reply:
 
         self._plan = plan
         self._length = 0
-        self._bytes, self._symbols = plan.vocabulary.bytes, plan.symbols
+        self._bytes, self._symbols = plan.vocabulary.bytes, plan.markers.by_id
         self._decoder = getincrementaldecoder("utf-8")(errors="replace")
         self._strips_space = plan.strips_first_space
         self._maybe_close = 0  # the last tokens, if they may be the start of a closing tag spelt as text
-        self._router = Router(plan.markers, plan.expectation)
+        self._router = router = Router(plan.markers, plan.expectation)
         format = plan.format
         reader = (
-            ChannelReader(self._router, format)
-            if isinstance(format, ChannelFormat)
-            else Reader(self._router, format)
+            ChannelReader(router, format) if isinstance(format, ChannelFormat) else Reader(router, format)
         )
         self._parser = reader.read()
         next(self._parser)
@@ -120,8 +116,9 @@ class Reply:
             next(self._parser)
         except EndOfReply:
             self.channel = router.phase
-            return self._conclude(cut_off=False)
+            return self._end(cut_off=False)
 
+        # A token is reasoning if the thought was open before it, or if it gave some of the thought's text.
         pieces = router.pieces
         in_thought = (
             router.phase is Channel.REASONING
@@ -131,7 +128,7 @@ class Reply:
         if in_thought:
             self.reasoning_tokens += 1
             self._maybe_close = self._maybe_close + 1 if 0 < len(text) <= len(router.cursor.unread) else 0
-        elif self._maybe_close:
+        elif self._maybe_close:  # if the last tokens spelt the closing tag, they were no reasoning
             were_text = closing or any(piece.channel is Channel.REASONING for piece in pieces)
             self.reasoning_tokens -= 0 if were_text else self._maybe_close
             self._maybe_close = 0
@@ -161,7 +158,7 @@ class Reply:
         return text
 
     def _end(self, cut_off: bool) -> list[Piece]:
-        cursor = self._router.cursor
+        router, cursor = self._router, self._router.cursor
         cursor.unread += self._decoder.decode(b"", final=True)
         cursor.ended, cursor.cut_off = True, cut_off
         try:
@@ -170,10 +167,6 @@ class Reply:
             pass
         except EndOfReply:
             cut_off = False
-        return self._conclude(cut_off)
-
-    def _conclude(self, cut_off: bool) -> list[Piece]:
-        router = self._router
         router.flush_content()
         self.stop_string = router.stops.matched
         if cut_off:

@@ -54,10 +54,8 @@ class Passage:
         self._newlines += len(text) - len(body)
 
     def flush(self) -> None:
-        """No marker followed, so the held newlines are text."""
-        newlines, self._newlines = self._newlines, 0
-        if newlines:
-            self._sink("\n" * newlines)
+        """The reply ended with no marker, so the held newlines are text."""
+        self._sink("\n" * self._newlines)
 
 
 class Router:

@@ -122,7 +122,7 @@ def reads_back(samples: Samples, format: Format, ends: str) -> bool:
         text = _calls_text(samples, format, *arguments)
         if len(arguments) > 1 and NAMES[1] not in text:
             continue
-        cursor = Cursor(Markers(), text.removesuffix(ends).strip())
+        cursor = Cursor(Markers({}), text.removesuffix(ends).strip())
         read: list[OpenCall] = []
         with suppress(Malformed, Ended):
             while cursor.unread:
