@@ -305,6 +305,12 @@ def test_the_owner_runs_and_loads_other_models_under_serve_model(served, server,
     shutil.rmtree(server.home / "cache")
 
 
+def test_a_profile_that_rm_deleted_is_no_longer_offered(served, server):
+    assert server.post("/api/copy", {"source": "echo", "destination": "twin"}).status == 200
+    assert served("rm", "-y", "twin").stdout == "Deleted the profile twin.\n"
+    assert "twin" not in server.get("/v1/models").text
+
+
 def test_the_servers_errors_are_passed_on(served):
     assert "'nobody' not found" in served("chat", "nobody", "Hi", status=1).stderr
     assert "'nobody' not found" in served("load", "nobody", status=1).stderr
