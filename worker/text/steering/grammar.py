@@ -143,15 +143,15 @@ class Grammar:
 
     def mask(self) -> Mask:
         """A grammar that has failed allows an end token, and `consume` then reports the failure."""
-        if self._mask is None:
-            ends = self._compiler.end_mask
+        ends = self._compiler.end_mask
+        if self._mask is None and self._credit.seconds >= 0:
             mask = np.zeros_like(ends)
             for allowed in self._each(LLMatcher.compute_bitmask):
                 mask |= np.frombuffer(allowed, np.int32, len(ends))
             if self._may_end():
                 mask |= ends
             self._mask = mask if mask.any() else ends
-        return self._mask
+        return ends if self._mask is None else self._mask
 
     def expected_tokens(self) -> list[int]:
         return next(iter(self._each(LLMatcher.compute_ff_tokens)), []) if len(self._alive) == 1 else []
@@ -176,8 +176,6 @@ class Grammar:
 
     def _each(self, step: Callable[[LLMatcher], T]) -> list[T]:
         """Takes a step in each alternative, and drops those that fail."""
-        if self._credit.seconds < 0:
-            return []
         deadline = time.thread_time() + self._credit.seconds
         results = {matcher: step(matcher) for matcher in self._alive}
         while self._lexer_failed() and self._shared.discard(self._origins) and self._replay(deadline):
