@@ -1,4 +1,4 @@
-"""Whether a model gives its own results with the engine's caches. Each check gives the cause if it does not.
+"""Whether a model gives its own results with the engine's caches. Each check raises the cause if it does not.
 
 All of them run the same three passes, which stand for a prompt, a pass with a draft, and a plain step. On a
 miniature (`hooks/miniature.py`), the first already goes past every window and sparse budget.
@@ -74,7 +74,7 @@ def check_batching(
 
 
 def can_group(network: Network, expected: mx.array) -> bool:
-    """It is no fault if not: latent and sparse attention read their keys, as a model's own code may."""
+    """A failure is not logged, as it is usual: latent and sparse attention need all keys in one array."""
     with suppress(Exception):
         check_batching(network, expected, grouped=True)
         return True

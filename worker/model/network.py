@@ -61,7 +61,7 @@ class Network:
 
     @property
     def num_own_layers(self) -> int:
-        """Of its cache. The observers' layers come after them."""
+        """How many of the layer caches are the model's. The observers' come after them."""
         return len(self.cache_template) - sum(len(observer.layers) for observer in self.observers)
 
     def with_observer(self, observer: PassObserver) -> "Network":
@@ -112,7 +112,7 @@ class Network:
 
 
 def opaque_network(parts: ModelParts, logits_width: int, abilities: Abilities) -> Network:
-    """One that runs on the model's own caches."""
+    """A network that runs on the model's own caches."""
     template: list[LayerCache] = [OpaqueCache(each) for each in native_caches(parts.module)]
     return Network(parts, template, logits_width, abilities, bundles=[0] * len(template))
 

@@ -39,7 +39,7 @@ class ProbeStore:
         self._write("", (abilities, spec))
 
     def timings(self) -> Timings:
-        """Those of attention, which are added to while the model serves."""
+        """The timings of attention's forms, which are saved as they are taken while the model serves."""
         return Timings(self._read(_TIMINGS, Timed), partial(self._write, _TIMINGS))
 
     def _read(self, suffix: str, kind: Any) -> Any:

@@ -106,7 +106,7 @@ class Assistant(Head):
         caches[0].remember(hidden.final)
 
     def skip(self, cache: BatchCache) -> None:
-        # Unless this state is wanted, a chunk never runs the layers that share their keys: most of E2B's.
+        # Dropping the last hidden state lets a chunk skip the layers that write no keys, as most of E2B's do.
         (state,) = self.own_layers(cache)[0].arrays()
         self.own_layers(cache)[0].rewind([mx.zeros(state.shape, state.dtype)])
 

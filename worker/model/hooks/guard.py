@@ -18,7 +18,7 @@ _losses: ContextVar[dict[str, str]] = ContextVar("losses")
 
 # Relative errors that rounding explains, once it has added up over all of a model's layers.
 _FULL_PRECISION, _HALF_PRECISION = 1e-3, 0.2
-_ROUNDINGS = 50  # the same, as a multiple of one product's error
+_ROUNDINGS = 50  # the tolerance where float32 is rounded, as a multiple of one matrix product's error
 
 
 def internal(name: str) -> Any:

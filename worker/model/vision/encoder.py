@@ -122,7 +122,7 @@ class Encoding:
         return self.features is not None
 
     def finish(self) -> mx.array:
-        """The features. A runner that follows another's plans may be slower than that one, and ends here."""
+        """The features. Work is left only where a runner replays the plans of a faster one."""
         while self.features is None:
             self.advance(1)
         return self.features

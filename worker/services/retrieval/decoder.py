@@ -1,5 +1,6 @@
 """A language model of mlx-lm's, as the backbone of an embedder or a reranker."""
 
+import re
 from typing import Any
 
 import mlx.core as mx
@@ -8,10 +9,11 @@ import mlx.nn as nn
 from ...model.hooks import loader
 from ...model.hooks.caches import native_caches
 from ...model.hooks.parts import plain_weight
+from ...model.weights import Weights, renamed
 from .backbone import PaddedBatch, Sliced
 from .recipe import Config
 
-_HEADS = ("lm_head.", "score.")
+_HEAD = r"^(lm_head|score)\."
 _CHUNK = 512  # tokens of a long row that go through at once
 _CACHE_STEP = 256  # mlx-lm's caches grow by this many tokens
 
@@ -21,20 +23,18 @@ def decoder_classes(config: Config) -> tuple[type[nn.Module], type]:
     kind = config.get("model_type", "")
     if config.get("use_bidirectional_attention") or config.get("is_causal") is False:
         raise ValueError(f"a {kind} embedder with bidirectional attention is not supported")
+    unsupported = ValueError(f"embedders of model type {kind!r} are not supported")
     try:
         architecture = loader.architecture(kind)
     except ImportError as error:
-        raise ValueError(f"embedders of model type {kind!r} are not supported") from error
+        raise unsupported from error
 
     class Network(architecture.Model):
-        def __init__(self, args: Any) -> None:
-            super().__init__(args)
+        def sanitize(self, weights: Weights) -> Weights:
             if "model" not in self:
-                raise ValueError(f"embedders of model type {kind!r} are not supported")
-
-        def sanitize(self, weights: dict[str, mx.array]) -> dict[str, mx.array]:
-            heads = {name: weight for name, weight in weights.items() if name.startswith(_HEADS)}
-            trunk = {f"model.{name.removeprefix('model.')}": weights[name] for name in weights.keys() - heads}
+                raise unsupported
+            heads = {name: weight for name, weight in weights.items() if re.match(_HEAD, name)}
+            trunk = renamed(weights, {_HEAD: None, r"^(model\.)?": "model."})
             if hasattr(architecture.Model, "sanitize"):
                 trunk = super().sanitize(trunk)
             self.pop("lm_head", None)
@@ -42,8 +42,7 @@ def decoder_classes(config: Config) -> tuple[type[nn.Module], type]:
                 return trunk
             # Either head is a matrix with a row for each label or token.
             for name in heads.keys() & {"score.weight", "lm_head.weight"}:
-                head = nn.Linear(config["hidden_size"], heads[name].shape[0], bias=False)
-                setattr(self, name.partition(".")[0], head)
+                self[name.partition(".")[0]] = nn.Linear(config["hidden_size"], len(heads[name]), bias=False)
             return trunk | heads
 
     return Network, architecture.ModelArgs

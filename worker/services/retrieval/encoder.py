@@ -8,6 +8,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from ...model.activations import ACTIVATIONS
+from ...model.weights import Weights
 from .attention import QUERY_BLOCK, Bias, attend
 from .backbone import PaddedBatch, Sliced, through_layers
 from .families import EncoderArgs, LayerArgs, encoder_weights
@@ -81,7 +82,7 @@ class Encoder(nn.Module):
                 self.pooler_norm = _norm(args)
             self.classifier = nn.Linear(args.hidden_size, args.labels)
 
-    def sanitize(self, weights: dict[str, mx.array]) -> dict[str, mx.array]:
+    def sanitize(self, weights: Weights) -> Weights:
         """Rename a checkpoint's weights, and drop the heads that it was trained with."""
         ours = encoder_weights(weights)
         return {name: weight for name, weight in ours.items() if name.partition(".")[0] in self}
