@@ -20,7 +20,7 @@ from .body import Body
 from .fields import FOREIGN_FIELDS, ModelName
 from .ollama.models import OllamaModelRequest
 from .owner import require_owner
-from .wire import json_response, success
+from .wire import success
 
 _NAME = re.compile(r"\w[\w.-]{0,99}(/\w[\w.-]{0,99}){0,2}(:\w[\w.-]{0,99})?")  # so it is never a path
 _MAX_SYSTEM = 100_000  # characters. tomlkit parses about 300,000 a second, on the event loop
@@ -51,7 +51,7 @@ class CopyRequest(Body):
     destination: ModelName
 
 
-async def settings(request: web.Request, body: SettingsRequest) -> web.Response:
+async def settings(request: web.Request, body: SettingsRequest) -> dict[str, Any]:
     """Answers with the keys that the model's table states, and with the values that are in force."""
     async with editing(request) as live:
         name = _table_name(live, body.model)
@@ -63,12 +63,10 @@ async def settings(request: web.Request, body: SettingsRequest) -> web.Response:
         elif body.settings:
             await _save(live, name, name, body.settings)
         stated, in_force = written_tables(live.text).get(name, {}), live.catalog.find(name).settings
-        return json_response(
-            {
-                "stated": {key: stated[key] for key in EDITABLE if key in stated},
-                "in_force": {key: getattr(in_force, key) for key in EDITABLE},
-            }
-        )
+        return {
+            "stated": {key: stated[key] for key in EDITABLE if key in stated},
+            "in_force": {key: getattr(in_force, key) for key in EDITABLE},
+        }
 
 
 async def create(request: web.Request, body: CreateRequest) -> web.Response:
