@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer
+from tokenizers.processors import TemplateProcessing
 from transformers import PreTrainedTokenizerFast
 
 from ....protocol.checkpoint import read_json
 from ....protocol.model_config import needs_mlx_vlm
-from .frame import settle_frame
 from .supplied import deepseek_v4_template, with_generation_prompt
 
 _JSON_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "vocab.json")
@@ -34,7 +34,7 @@ def read_text_files(folder: Path, trust_remote_code: bool = False) -> TextFiles:
         raise ValueError(f"the tokenizer in {_file_at_fault(folder)} cannot be loaded: {error}") from error
     tokenizer.no_padding()
     tokenizer.no_truncation()
-    opening = settle_frame(tokenizer, settings, loaded.bos_token_id, loaded.eos_token_id)
+    opening = _add_bos_and_eos(tokenizer, settings, loaded.bos_token_id, loaded.eos_token_id)
 
     templates = loaded.chat_template or read_json(folder / "chat_template.json").get("chat_template") or {}
     if isinstance(templates, str):
@@ -77,6 +77,33 @@ def _load_tokenizer(folder: Path, has_own_code: bool, trust_remote_code: bool) -
         raise ValueError("tokenizer.json is missing")
     fast = isinstance(loaded, PreTrainedTokenizerFast)
     return loaded, loaded.backend_tokenizer if fast else convert_tokenizer(loaded, folder)
+
+
+def _add_bos_and_eos(
+    tokenizer: Tokenizer, config: dict[str, Any], bos: int | None, eos: int | None
+) -> list[int]:
+    """Honours `add_bos_token` and `add_eos_token`, and returns the tokens that then go before a text.
+
+    They count on a side where `tokenizer.json` puts nothing. transformers 4 read them so, and models were
+    trained that way. Version 5 ignores both.
+    """
+    framed = tokenizer.encode("a")
+    text_at = [at for at, sequence in enumerate(framed.sequence_ids) if sequence is not None] or [0]
+    own = before, after = framed.ids[: text_at[0]], framed.ids[text_at[-1] + 1 :]
+    if not before and config.get("add_bos_token") and bos is not None:
+        before = [bos]
+    if not after and config.get("add_eos_token") and eos is not None:
+        after = [eos]
+    if (before, after) != own:
+        tokenizer.post_processor = TemplateProcessing(
+            single="before $A after",
+            pair="before $A after before:1 $B:1 after:1",
+            special_tokens=[
+                {"id": side, "ids": ids, "tokens": [tokenizer.id_to_token(token) for token in ids]}
+                for side, ids in (("before", before), ("after", after))
+            ],
+        )
+    return before
 
 
 def _file_at_fault(folder: Path) -> Path:
