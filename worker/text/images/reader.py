@@ -17,7 +17,6 @@ from ....protocol.child.process import ChildFailed, ChildProcess, Limits
 from ....protocol.errors import context_overflow
 from ....protocol.files import BadFile
 from ....protocol.generation import Image
-from ....protocol.heap import release_soon
 from ....protocol.lru_cache import LruCache
 from ....protocol.vision import image_error, image_note
 from ...plan.spans import Layout, PreparedImage
@@ -45,7 +44,6 @@ class ImageReader:
         self._sizes: LruCache[_Key, Size | str] = LruCache(_REMEMBERED_IMAGES)  # once resized
         self._decoded: LruCache[_Key, tuple[bytes, Layout] | str] = LruCache(_REMEMBERED_IMAGES)
         self._tiles: LruCache[bytes, Tiles] = LruCache(_WAITING_TILE_BYTES)  # by digest
-        self._has_decoded = False  # since the tiles were last dropped
 
     def read(self, images: Sequence[Image], context: int | None = None) -> list[PreparedImage | str]:
         """Each image, or the note for an optional one that cannot be read.
@@ -82,9 +80,7 @@ class ImageReader:
 
     def drop_tiles(self) -> None:
         """Call when no request is left to need them."""
-        if self._has_decoded:
-            self._tiles, self._has_decoded = LruCache(_WAITING_TILE_BYTES), False
-            release_soon()
+        self._tiles = LruCache(_WAITING_TILE_BYTES)
 
     def _read_header(self, image: Image) -> Size | str:
         try:
@@ -113,7 +109,6 @@ class ImageReader:
         return self._pixels(image.source, self.processor.resized(size, image.low_detail), _DECODING_AGAIN)[1]
 
     def _pixels(self, source: str, size: Size, limits: Limits) -> tuple[Layout, Tiles]:
-        self._has_decoded = True
         resample = int(self.processor.settings.resample)
         upright, data = _child.run(decode, [source], size, resample, limits=limits)
         pixels = np.frombuffer(data, np.uint8).reshape(upright[1], upright[0], 3)
