@@ -11,9 +11,9 @@ from typing import Annotated, Any, ClassVar, TypeVar
 
 from aiohttp import web
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
-from pydantic_core import ErrorDetails
 
 from ...protocol.errors import Fault, RequestError
+from .problems import describe
 
 MAX_DEPTH = 100
 MAX_VALUES = 2_200_000  # a full batch of inputs, with 1,024 token ids in each
@@ -67,12 +67,7 @@ def validate(data: dict[str, Any], model: type[B]) -> B:
     try:
         return model.model_validate(data)
     except ValidationError as error:
-        # Every branch of a union reports; the one that got furthest is the one that the caller meant.
-        # A list that is only too long got furthest of all.
-        problems = [(_path(data, problem), problem) for problem in error.errors(include_url=False)]
-        problems = [pair for pair in problems if pair[1]["type"] == "too_long"] or problems
-        path, problem = max(problems, key=lambda pair: (len(pair[0]), not pair[1]["type"].endswith("_type")))
-        raise RequestError(_describe(path, problem)) from None
+        raise RequestError(describe(data, error)) from None
 
 
 async def _read(request: web.Request) -> bytearray:
@@ -187,23 +182,3 @@ def _well_formed(text: str) -> str:
 
 def _too_deep() -> RequestError:
     return RequestError(f"the request body is nested more than {MAX_DEPTH} levels deep")
-
-
-def _path(data: Any, problem: ErrorDetails) -> list[str]:
-    """Where the problem is in the request, without the names that pydantic gives to union branches."""
-    path = []
-    steps = problem["loc"]
-    for at, step in enumerate(steps, 1):
-        if isinstance(data, dict) and step == data.get("type") and at < len(steps) and steps[at] in data:
-            continue  # the branch of {"type": "thinking", "thinking": ...} is not that key
-        if (isinstance(data, dict) and step in data) or (isinstance(data, list) and isinstance(step, int)):
-            data = data[step]  # pyright: ignore[reportArgumentType, reportCallIssue]
-            path.append(str(step))
-    return [*path, str(problem["loc"][-1])] if problem["type"] == "missing" else path
-
-
-def _describe(path: list[str], problem: ErrorDetails) -> str:
-    cause = problem["msg"].removeprefix("Value error, ")
-    if problem["type"] in ("model_type", "model_attributes_type"):
-        cause = "Input should be an object"
-    return f"{'.'.join(path)[:200]}: {cause[:500]}" if path else cause

@@ -55,6 +55,7 @@ ReplyLimit = Annotated[
 TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS), NUMBER]
 Probability = Annotated[float, Field(ge=0, le=1), NUMBER]
 Penalty = Annotated[float, Field(ge=-2, le=2), NUMBER]
+Seed = Annotated[int, Field(ge=-(2**63), le=2**64 - 1, description="-1: a random one"), NUMBER]
 StopString = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
 Stops = StopString | Annotated[Items[StopString], Field(max_length=MAX_STOPS)]
 EffortOrNone = Effort | Literal["none"]
@@ -104,7 +105,7 @@ class SamplingFields(Body):
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
     logit_bias: dict[TokenId, Annotated[float, Field(ge=-100, le=100)]] = {}
-    seed: Annotated[int, Field(ge=-(2**63), lt=2**64, description="-1: a random one"), NUMBER] | None = None
+    seed: Seed | None = None
     min_tokens: Count = 0
     ignore_eos: bool = False
 
