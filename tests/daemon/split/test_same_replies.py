@@ -145,7 +145,8 @@ def test_a_split_gives_the_replies_of_one_process(tmp_path, kind, split, ranks):
         nodes[-1].write_config(config(on_node, memory_budget=node_s))
         wait_until(lambda: server.card("split")["stats"]["memory_budget"] <= leader_s)
         assert said(complete(server, "split", **growing)) == said(complete(server, "alone", **growing))
-        wait_until(lambda: server.card("split")["stats"]["preemptions"])
+        if (kind, split, ranks) != ("window", "pipeline", 3):  # that node has only windows, which do not grow
+            wait_until(lambda: server.card("split")["stats"]["preemptions"])
         wait_until(lambda: server.card("split")["parts"][-1]["memory_used"] <= node_s)
         nodes[-1].write_config(config(on_node, memory_budget=AMPLE))
         wait_until(lambda: server.card("split")["stats"]["memory_budget"] > 100e6)
