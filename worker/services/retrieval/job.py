@@ -1,5 +1,6 @@
 """One request for vectors or scores, from its texts to its answer."""
 
+import time
 from collections.abc import Iterator
 from itertools import groupby
 
@@ -11,6 +12,7 @@ from ....protocol.events import Embedded, Ranked
 from .inputs import CHARACTERS_PER_TOKEN, MAX_WINDOWED_TOKENS, Row, text_name, too_long
 from .model import Outputs, RetrievalModel
 
+_TURN_SECONDS = 0.05  # of tokenizing, which gives about as many tokens as the largest step computes
 _MAX_WINDOWED_CHARACTERS = 4_000_000  # prose reaches this limit first, which is checked with no tokenizing
 _TOO_MANY_WINDOWS = (
     f"the request is too long: it has over {MAX_WINDOWED_TOKENS} tokens or {_MAX_WINDOWED_CHARACTERS} "
@@ -22,17 +24,27 @@ class RetrievalJob:
     """A text has one row for each of its windows."""
 
     def __init__(self, command: Embed | Rerank, model: RetrievalModel, context: int) -> None:
-        """Tokenizes every text, so runs on a background thread. `context` is what the memory budget holds."""
+        """`context` is as much of the model's length as the memory budget holds."""
         self.command, self._model = command, model
         dimensions = command.dimensions if isinstance(command, Embed) else None
         if dimensions is not None and not 0 < dimensions <= model.dimensions:
             raise RequestError(f"dimensions must be between 1 and {model.dimensions} for this model")
-        self.rows = list(self._read(model.max_length if command.truncate is None else context, context))
+        self.rows: list[Row] = []
+        self._unread = self._read(model.max_length if command.truncate is None else context, context)
         self._outputs: dict[int, Outputs] = {}
 
     @property
     def computed(self) -> bool:
         return len(self._outputs) == len(self.rows)
+
+    def tokenize_more(self) -> bool:
+        """Takes one turn on a background thread. Returns whether every text has been read."""
+        deadline = time.perf_counter() + _TURN_SECONDS
+        for row in self._unread:
+            self.rows.append(row)
+            if time.perf_counter() > deadline:
+                return False
+        return True
 
     def record(self, position: int, output: Outputs) -> None:
         if not np.isfinite(output).all():

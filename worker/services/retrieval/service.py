@@ -7,7 +7,6 @@ The memory of every pass is counted against the budget before it starts.
 import time
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
-from functools import partial
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -28,7 +27,7 @@ _STEP_SECONDS = 0.2
 _MIN_STEP_TOKENS, _MAX_STEP_TOKENS = 256, 16384
 _MIN_CONTEXT = 8  # room for the tokenizer's frame and a few words
 _BUFFER_CACHE_BYTES = 256 << 20
-_BULK_TEXTS, _BULK_CHARACTERS = 1000, 256 << 10  # up to a tenth of a second of tokenizing
+_BULK_CHARACTERS = 256 << 10  # up to a tenth of a second of tokenizing
 
 
 class _LongPass(NamedTuple):
@@ -66,8 +65,10 @@ class RetrievalService:
     def handle(self, command: Command) -> None:
         match command:
             case Embed() | Rerank() if isinstance(command, Embed) == (self.info.kind == "embed"):
-                read = partial(RetrievalJob, command, self._model, self._context)
-                self._background.run(command.id, read, self._enqueue, _lane(command))
+                try:
+                    self._tokenize(RetrievalJob(command, self._model, self._context), _lane(command))
+                except RequestError as error:
+                    self._fail(command.id, error)
             case Tokenize() | Detokenize():
                 answer_query(command, self._model.inputs, self._background, self.events.append)
             case Cancel():
@@ -103,6 +104,17 @@ class RetrievalService:
 
     def close(self) -> None:
         self._background.close()
+
+    def _tokenize(self, job: RetrievalJob, lane: Lane) -> None:
+        """After each turn the job goes to the back of its lane, so none waits for the whole of another."""
+
+        def after_turn(done: bool) -> None:
+            if done:
+                self._enqueue(job)
+            else:
+                self._tokenize(job, lane)
+
+        self._background.run(job.command.id, job.tokenize_more, after_turn, lane)
 
     def _enqueue(self, job: RetrievalJob) -> None:
         """Nothing is computed until every text has been read, so a bad one wastes no pass."""
@@ -195,6 +207,9 @@ class RetrievalService:
 
 
 def _lane(command: Embed | Rerank) -> Lane:
-    """A query is never tokenized behind an indexing job."""
-    texts = command.inputs if isinstance(command, Embed) else [command.query, *command.documents]
-    return Lane.BULK if len(texts) > _BULK_TEXTS or sum(map(len, texts)) > _BULK_CHARACTERS else Lane.TEXT
+    """A turn cannot end inside a text, so requests that may hold a huge one keep to threads of their own."""
+    if isinstance(command, Embed):
+        texts = command.inputs
+    else:
+        texts = [command.instruction or "", command.query, *command.documents]
+    return Lane.BULK if sum(map(len, texts)) > _BULK_CHARACTERS else Lane.TEXT

@@ -124,6 +124,19 @@ def test_a_small_request_is_answered_in_the_next_step(start, tmp_path, build, bi
     assert [event.id for event in driver.service.events] == [2]
 
 
+@pytest.mark.parametrize("text", ["a", "a" * 300_000], ids=["short", "bulk"])
+def test_requests_take_turns_to_be_tokenized(start, tmp_path, monkeypatch, text):
+    monkeypatch.setattr("mlxd.worker.services.retrieval.job._TURN_SECONDS", 0)
+    driver = start(encoder(tmp_path), context=10)
+    for id in range(4):
+        driver.service.handle(Embed(id, [text] * 1000, truncate=True))
+    driver.service.handle(Embed(4, [text], truncate=True))
+    while not driver.service.stats().running:
+        driver.link.receive(0.01)
+    assert driver.service.stats().waiting == 4
+    assert driver.answers(1)[0].id == 4
+
+
 @pytest.mark.parametrize("steps", [None, 0, 1])
 def test_a_cancelled_request_stops_and_gets_no_answer(start, tmp_path, steps):
     driver = start(decoder(tmp_path))
