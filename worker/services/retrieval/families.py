@@ -22,7 +22,7 @@ class EncoderArgs(msgspec.Struct):
     intermediate_size: int
     layers: list[LayerArgs]
     labels: int  # of the classifier; an embedder has none
-    max_position_embeddings: int  # the size of the table, which rotary families lack
+    max_position_embeddings: int = 0  # the size of the table, which rotary families lack
     first_position: int = 0
     type_vocab_size: int = 2
     distance_buckets: int = 0
@@ -46,6 +46,11 @@ class EncoderArgs(msgspec.Struct):
         return args
 
 
+def _common(config: Config) -> Config:
+    """Only the keys that all families share. Fine-tunes often keep others that mean nothing to their own."""
+    return {key: config[key] for key in _COMMON_KEYS if key in config}
+
+
 def _require(config: Config, **expected: object) -> None:
     """Refuses the variants of a family that the network would compute wrongly."""
     for key, value in expected.items():
@@ -62,10 +67,14 @@ def _rope_base(rope: Config, default: float) -> float:
 
 def _bert(config: Config) -> Config:
     _require(config, position_embedding_type="absolute")
-    ours = {"layers": [LayerArgs()] * config["num_hidden_layers"], "first_position": first_position(config)}
+    ours = _common(config) | {
+        "layers": [LayerArgs()] * config["num_hidden_layers"],
+        "max_position_embeddings": config["max_position_embeddings"],
+        "first_position": first_position(config),
+    }
     if config["model_type"] == "mpnet":
         ours |= {"type_vocab_size": 0, "distance_buckets": config.get("relative_attention_num_buckets", 32)}
-    return config | ours
+    return ours
 
 
 def _nomic(config: Config) -> Config:
@@ -73,9 +82,8 @@ def _nomic(config: Config) -> Config:
     _require(config, rotary_emb_fraction=1, rotary_emb_interleaved=False, use_rms_norm=False)
     config = {ours: config[theirs] for theirs, ours in _GPT2_KEYS.items() if theirs in config} | config
     base = _rope_base(config.get("rope_parameters") or {}, config.get("rotary_emb_base", 1000))
-    return config | {
+    return _common(config) | {
         "layers": [LayerArgs(base)] * config["num_hidden_layers"],
-        "max_position_embeddings": 0,
         "hidden_act": config.get("hidden_act", "silu"),
         "gated": True,
         "attention_bias": config.get("qkv_proj_bias", False),
@@ -94,11 +102,10 @@ def _modernbert(config: Config) -> Config:
     period = config.get("global_attn_every_n_layers", 3)
     is_full = [kind == "full_attention" for kind in config.get("layer_types") or ()]
     is_full = is_full or [depth % period == 0 for depth in range(config["num_hidden_layers"])]
-    defaults = dict.fromkeys(("attention_bias", "mlp_bias", "norm_bias", "classifier_bias"), False)
-    config = defaults | config
-    return config | {
+    biases = ("attention_bias", "mlp_bias", "norm_bias", "classifier_bias")
+    return _common(config) | {
+        **{key: bool(config.get(key)) for key in biases},
         "layers": [full if sees_all else local for sees_all in is_full],
-        "max_position_embeddings": 0,
         "type_vocab_size": 0,
         "hidden_act": config.get("hidden_activation", "gelu"),
         "layer_norm_eps": config.get("norm_eps", 1e-5),
@@ -109,6 +116,10 @@ def _modernbert(config: Config) -> Config:
     }
 
 
+_COMMON_KEYS = (
+    *("vocab_size", "hidden_size", "num_attention_heads", "intermediate_size", "labels"),
+    *("type_vocab_size", "hidden_act", "layer_norm_eps"),
+)
 _GPT2_KEYS = {
     "n_embd": "hidden_size",
     "n_head": "num_attention_heads",

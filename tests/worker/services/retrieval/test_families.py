@@ -97,6 +97,14 @@ def test_nomics_own_spelling_of_its_config(start, tmp_path):
         start(edit_config(folder, moe_every_n_layers=2))
 
 
+@pytest.mark.parametrize("name", ["mpnet", "nomic-bert"])
+def test_keys_that_only_other_families_define_are_ignored(start, tmp_path, name):
+    strays = {"pre_norm": True, "norm_bias": False, "classifier_bias": None, "pooler_activation": "swish"}
+    assert_allclose(
+        outputs(start(edit_config(FAMILIES[name](tmp_path), **strays))), REFERENCE[name], atol=2e-4
+    )
+
+
 def test_roberta_advertises_the_positions_that_it_can_use(tmp_path):
     assert read_checkpoint(encoder(tmp_path, "xlm-roberta", positions=512)).context == 512
 
