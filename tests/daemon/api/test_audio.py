@@ -20,13 +20,16 @@ pytest.importorskip("av", reason="the audio extra is not installed")
 pytest.importorskip("mlx_audio", reason="the audio extra is not installed")
 
 import mlx.core as mx
+import mlx.nn as nn
 from huggingface_hub import snapshot_download
+from mlx.utils import tree_flatten
+from mlx_audio.stt.models.whisper import Model, ModelConfig
 
 from mlxd.daemon.api.upload import _store
 from mlxd.daemon.cli.client import Form
 from mlxd.daemon.config.schema import Config
 from mlxd.protocol.errors import RequestError
-from mlxd.worker.model.hooks.speech import load_transcriber
+from mlxd.worker.model.hooks.speech import _with_weights, load_transcriber
 from mlxd.worker.services.transcription.recording import Recording
 from support import speech
 from support.server import Server, wait_until
@@ -234,6 +237,21 @@ def test_a_checkpoint_runs_no_code_and_needs_all_its_weights(folder, tmp_path):
     mx.save_safetensors(str(copy / "model.safetensors"), weights)
     with pytest.raises(ValueError, match=r"lacks 1 of its weights, such as model\.norm"):
         load_transcriber(copy)
+
+
+@pytest.mark.parametrize(("mode", "global_scale"), [("affine", 1), ("mxfp4", 1), ("nvfp4", 3)])
+def test_a_quantized_whisper_computes_what_was_saved(tmp_path, mode, global_scale):
+    sizes = {"state": 64, "head": 2, "layer": 1, "ctx": 4}
+    config = {f"n_{part}_{name}": size for part in ("audio", "text") for name, size in sizes.items()}
+    saved, fresh = (Model(ModelConfig(n_mels=8, n_vocab=8, **config), mx.float32) for _ in range(2))
+    nn.quantize(saved, mode=mode)
+    weights = dict(tree_flatten(saved.parameters()))
+    if global_scale != 1:
+        weights["decoder.blocks.0.attn.key.weight_scale_2"] = mx.array(float(global_scale))
+    mx.save_safetensors(str(tmp_path / "model.safetensors"), weights)
+    x = mx.arange(64.0)[None]
+    result, plain = (each.decoder.blocks[0].attn.key(x) for each in (_with_weights(fresh, tmp_path), saved))
+    assert mx.allclose(result, global_scale * plain, atol=1e-3)
 
 
 def test_whisper_loses_no_word_of_speech_that_begins_at_a_window_s_end(audio, whisper):

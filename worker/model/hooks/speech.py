@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 import mlx.core as mx
 import msgspec
 import numpy as np
+from mlx_audio.quantization.nvfp4 import replace_scaled_quantized_linears
 from mlx_audio.stt.models import parakeet, qwen3_asr, whisper
 from mlx_audio.stt.models.whisper.tokenizer import LANGUAGES, TO_LANGUAGE_CODE
 from transformers import AutoTokenizer, WhisperFeatureExtractor
@@ -130,8 +131,11 @@ def load_transcriber(folder: Path) -> Transcriber:
 
 def _with_weights(model: Any, folder: Path) -> Any:
     weights = read_weights(shard_paths(folder))
-    weights = model.sanitize(weights) if hasattr(model, "sanitize") else weights
+    if hasattr(model, "sanitize"):
+        # Whisper's would cast the scales of mxfp4, mxfp8 and nvfp4 to floats, and they must stay bytes.
+        weights = model.sanitize(weights) | {name: w for name, w in weights.items() if w.dtype == mx.uint8}
     load_weights(model, weights, allow_spare=True)
+    replace_scaled_quantized_linears(model, weights)  # NVIDIA's nvfp4 has one more scale for each layer
     del weights  # or a cast would keep each tensor in both types
     use_fastest_dtype(model)
     mx.eval(model.parameters())
