@@ -4,6 +4,8 @@ A plain pass, one with no drafts, needs only the last token, which is already on
 before the host has read that token, and run while the host records it.
 """
 
+from collections import defaultdict
+
 from ...plan.footprint import MAX_PASS_WIDTH
 from ...plan.ops import Plan
 from ...plan.spec import ModelSpec
@@ -29,7 +31,7 @@ class DecodePlanner:
         self._spec, self._cache, self._costs, self._speculator = spec, cache, costs, speculator
         self._drafter = spec.cached_drafter
         self._widest = 1  # the most tokens that memory allowed each row in the last step
-        self._until_overlap = _PLAIN_STEPS  # plain steps
+        self._until_overlap: dict[int, int] = defaultdict(lambda: _PLAIN_STEPS)  # plain steps, by batch
 
     def merge(self, plan: Plan, decoding: list[Batch]) -> list[Batch]:
         """Join all batches. Where they would all be padded to the longest, only those that gain by it."""
@@ -57,7 +59,7 @@ class DecodePlanner:
 
     def pause(self) -> None:
         """A prefill chunk is about to hold up every batch."""
-        self._until_overlap = _PLAIN_STEPS
+        self._until_overlap.clear()
 
     def step(self, plan: Plan, batch: Batch) -> ScheduledPass:
         workspace, rows = self._cache.workspace, len(batch.sequences)
@@ -66,16 +68,16 @@ class DecodePlanner:
             catch_up_drafter(plan, self._cache, batch, self._drafter)
         drafts = self._speculator.choose(batch, self._widest - batch.carried)
         shape = pass_shape(rows, batch.context, drafts, batch.carried)
-        self._until_overlap -= 1
+        self._until_overlap[batch.id] -= 1
         if drafts:
-            self._until_overlap = _PLAIN_STEPS if shape.drafter else _PLAIN_STEPS_AFTER_COPY
+            self._until_overlap[batch.id] = _PLAIN_STEPS if shape.drafter else _PLAIN_STEPS_AFTER_COPY
         workspace.reserve_step(plan, batch, max(shape.width, self._lag(batch) + 1 if shape.drafter else 1))
         return ScheduledPass(batch, shape, drafts).forward(plan, [1 + batch.carried] * rows, self._drafter)
 
     def overlap(self, plan: Plan, current: ScheduledPass) -> ScheduledPass | None:
         """Start the batch's next pass behind the `Sample` that was just planned, if it would be plain."""
         batch = current.batch
-        if self._until_overlap > 0 or batch.outgrown or self._lag(batch) >= _MOST_DRAFT_LAG:
+        if self._until_overlap[batch.id] > 0 or batch.outgrown or self._lag(batch) >= _MOST_DRAFT_LAG:
             return None
         # A first token must not wait behind another pass, and a last one needs none after it.
         if not all(sequence.num_generated and sequence.remaining > 1 for sequence in batch.sequences):

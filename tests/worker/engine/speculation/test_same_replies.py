@@ -78,6 +78,11 @@ def mixed(own, replies, rng):
     return [*own, Informed(replies, 0.25, rng), Informed(replies, 0, rng)]
 
 
+def often_wrong(own, replies, rng):
+    """Even a few dozen of these drafts include both right and wrong ones."""
+    return [*own, *[Informed(replies, 0.25, rng)] * 3]
+
+
 def always_wrong(own, replies, rng):
     return [Informed(replies, 1, rng)]
 
@@ -94,7 +99,7 @@ def test_any_drafts_on_any_cache(tiny_model, kind):
 @pytest.mark.parametrize("kind", ["mamba", "opaque"])
 def test_drafts_on_a_cache_that_can_only_be_rewound(tiny_model, kind):
     """Only a row that is alone drafts, so few run at once."""
-    drafted, accepted = compare(tiny_model(kind), 0, mixed, max_batch=2)
+    drafted, accepted = compare(tiny_model(kind), 0, often_wrong, max_batch=2)
     assert drafted > accepted > 0
 
 
