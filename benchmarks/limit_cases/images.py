@@ -140,7 +140,7 @@ CASES = [
     _case("the largest PNG, in a full body", lambda: _flat("RGBA", "PNG", _LARGEST_PNG)() + bytes(_ROOM)),
     _case(
         "the largest TIFF, in a full body",
-        lambda: _flat("RGBA", "TIFF", compression="tiff_lzw")() + bytes(_ROOM),
+        lambda: _flat("RGBA", "TIFF", compression="tiff_lzw")().ljust(_ROOM),
     ),
     _case("the largest JPEG, CMYK", _flat("CMYK", "JPEG")),
     _case("the largest progressive JPEG", _flat("RGB", "JPEG", progressive=True)),
