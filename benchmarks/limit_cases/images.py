@@ -128,7 +128,7 @@ CASES = [
     _case("the largest HEIC of 10 bits, turned", lambda: _heic(10, (6928, 5196)), must_answer=True),
     _case("a 48 MP HEIC of 10 bits, turned", lambda: _heic(10)),
     _case("a 24 MP AVIF", lambda: _saved(_photo((5712, 4284)), "AVIF", speed=10), must_answer=True),
-    _case("the largest TIFF, transparent", _flat("RGBA", "TIFF", compression="tiff_lzw")),
+    _case("the largest TIFF, transparent", _flat("RGBA", "TIFF", _LARGEST_PNG, compression="tiff_lzw")),
     _case("a 48 MP PNG, turned", _flat("RGB", "PNG", _PHONE, turned=True), must_answer=True),
     _case("a 12 MP WebP photo", lambda: _saved(_photo((4032, 3024)), "WEBP", method=0), must_answer=True),
     _case("ten 12 MP photos", lambda: _saved(_photo((4032, 3024)), "JPEG", quality=40), 10, must_answer=True),
@@ -140,7 +140,7 @@ CASES = [
     _case("the largest PNG, in a full body", lambda: _flat("RGBA", "PNG", _LARGEST_PNG)() + bytes(_ROOM)),
     _case(
         "the largest TIFF, in a full body",
-        lambda: _flat("RGBA", "TIFF", compression="tiff_lzw")().ljust(_ROOM),
+        lambda: _flat("RGBA", "TIFF", _LARGEST_PNG, compression="tiff_lzw")().ljust(_ROOM),
     ),
     _case("the largest JPEG, CMYK", _flat("CMYK", "JPEG")),
     _case("the largest progressive JPEG", _flat("RGB", "JPEG", progressive=True)),

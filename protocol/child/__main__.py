@@ -12,7 +12,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, BinaryIO
 
-from ..heap import release_soon
+from ..heap import limit_thread_heaps, release_soon
 
 _IDLE_SECONDS = 300  # then the child exits, and the next call starts another
 
@@ -46,6 +46,7 @@ def _answer(call: Call, replies: BinaryIO) -> None:
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group; the daemon decides
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    limit_thread_heaps()
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # what a library prints goes to the log
     calls: queue.SimpleQueue[Call] = queue.SimpleQueue()

@@ -14,7 +14,7 @@ MAX_PIXELS = 64_000_000
 MAX_SIDE = 65_535  # as in JPEG and GIF. Resizing a longer line of pixels can take gigabytes.
 
 # Decoding takes about 4 bytes for each pixel, and 5 in HEIF, 9 in AVIF and 16 in WebP.
-_MOST_PIXELS = {"PNG": 52_000_000, "HEIF": 52_000_000, "AVIF": 26_000_000, "WEBP": 16_000_000}
+_MOST_PIXELS = dict.fromkeys(("PNG", "TIFF", "HEIF"), 52_000_000) | {"AVIF": 26_000_000, "WEBP": 16_000_000}
 _MOST_DEEP_HEIF_PIXELS = 36_000_000  # with over 8 bits a sample, it takes 8 bytes
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "AVIF", "TIFF", "BMP")
 # A larger image is shrunk by whole factors before it is resampled, which takes far less time and memory.
