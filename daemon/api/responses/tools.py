@@ -118,8 +118,10 @@ class Toolbox:
     def tools(self, specs: Iterable[ToolSpec]) -> list[Tool]:
         return list({callee: self._tools[callee] for callee, _, _ in _members(specs)}.values())
 
-    def deferred(self, specs: Iterable[ToolSpec]) -> list[str]:
-        return [self._tools[callee].name for callee, _, is_deferred in _members(specs) if is_deferred]
+    def deferred(self, specs: list[ToolSpec]) -> list[str]:
+        """A tool that is declared twice is deferred only if both declarations say so."""
+        loaded = {callee for callee, _, is_deferred in _members(specs) if not is_deferred}
+        return [self._tools[callee].name for callee, _, _ in _members(specs) if callee not in loaded]
 
     def callee(self, called: str) -> Callee:
         """The model may also spell a name in full, as an agent's instructions do."""

@@ -255,6 +255,13 @@ def test_tools_that_only_a_hosted_search_could_load_are_listed(prompt, path, hos
     assert "@late" in prompt(path, user("Go."), tools=[TOOLS[path][0], block(hosted)])
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_tool_that_is_declared_twice_is_deferred_only_if_both_say_so(prompt, order):
+    declared, added = [DEFERRED, DEFERRED | {"defer_loading": True}][::order]
+    items = [block("additional_tools", role="developer", tools=[added]), *user("Go.")]
+    assert prompt(RESPONSES, items, tools=[declared, SEARCH]).count("@late") == 1
+
+
 def test_to_force_a_deferred_tool_loads_it(send):
     fields = {"tool_choice": block("tool", name="verdict"), "thinking": block("disabled"), "max_tokens": 99}
     (use,) = send(MESSAGES, user("Go."), tools=TOOLS[MESSAGES], **fields).json()["content"]
