@@ -8,9 +8,10 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from pydantic import Field
 
-from ..api.body import Body, read_body
+from ..api.body import Body
 from ..api.owner import why_not_owner
 from ..api.removal import REMOVALS, removable_names
+from ..api.route import Route
 from ..api.wire import json_response
 from ..catalog.live import LIVE_CONFIG
 from ..library.fit import suggestions
@@ -57,9 +58,8 @@ class MarkdownRequest(Body):
     text: str = Field(max_length=_MAX_MARKDOWN)
 
 
-async def _parse_markdown(request: web.Request) -> web.Response:
-    body = await read_body(request, MarkdownRequest)
-    return json_response(await asyncio.wrap_future(_PARSER.submit(markdown.parse, body.text)))
+async def _parse_markdown(request: web.Request, body: MarkdownRequest) -> object:
+    return await asyncio.wrap_future(_PARSER.submit(markdown.parse, body.text))
 
 
 async def _library(request: web.Request) -> web.Response:
@@ -82,6 +82,7 @@ def add_routes(app: web.Application) -> None:
     for file in _STATIC.iterdir():
         if file.suffix in _CONTENT_TYPES:
             app.router.add_get("/" if file.name == "index.html" else f"/static/{file.name}", _serve(file))
-    app.router.add_post("/page/markdown", _parse_markdown)
+    parse = Route("POST", "/page/markdown", _parse_markdown, "Parse a reply")
+    app.router.add_post(parse.path, parse.handle)
     app.router.add_get("/page/library", _library)
     app.router.add_get("/metrics", Metrics(app[POOL]).scrape)
