@@ -31,15 +31,19 @@ TEXT = st.text(min_size=1, max_size=4)
 @st.composite
 def replies(draw):
     """Batches of events."""
-    pieces = []
-    for channel in draw(st.lists(st.sampled_from([Channel.REASONING, Channel.CONTENT, None]), max_size=6)):
-        if channel is not None:
-            pieces.append(Piece(channel, draw(TEXT)))
-            continue
-        arguments = json.dumps({"a": draw(TEXT)}, ensure_ascii=False)
+    steps = []  # the pieces of each event
+    kinds = st.sampled_from([Channel.REASONING, Channel.CONTENT, "call", "broken call"])
+    for kind in draw(st.lists(kinds, max_size=6)):
+        text = draw(TEXT)
+        name, arguments = Piece(Channel.CALL_NAME, "f"), json.dumps({"a": text}, ensure_ascii=False)
         halves = [Piece(Channel.CALL_ARGUMENTS, half) for half in (arguments[:7], arguments[7:])]
-        pieces += [Piece(Channel.CALL_NAME, "f"), *halves, Piece(Channel.CALL_END, "")]
-    events = [*(Delta(1, 0, [0], [piece]) for piece in pieces), Finished(1, 0, "stop", None, Usage(5, 2, 9))]
+        if kind == "call":
+            steps += [[piece] for piece in (name, *halves, Piece(Channel.CALL_END, ""))]
+        elif kind == "broken call":  # within one event, so that none of it is sent
+            steps.append([name, halves[0], Piece(Channel.CONTENT, text)])
+        else:
+            steps.append([Piece(kind, text)])
+    events = [*(Delta(1, 0, [0], pieces) for pieces in steps), Finished(1, 0, "stop", None, Usage(5, 2, 9))]
     cuts = sorted(draw(st.sets(st.integers(0, len(events)))) | {0, len(events)})
     return [events[start:end] for start, end in pairwise(cuts)]
 
