@@ -18,7 +18,12 @@ from huggingface_hub import (
     hf_hub_download,
     set_client_factory,
 )
-from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
+from huggingface_hub.errors import (
+    GatedRepoError,
+    HFValidationError,
+    LocalEntryNotFoundError,
+    RepositoryNotFoundError,
+)
 from huggingface_hub.utils import httpx
 
 from ...protocol.checkpoint import IncompleteCheckpoint, read_json, select_files
@@ -198,5 +203,7 @@ def explained(failure: str) -> Iterator[None]:
     """Turns an error of the network or the disk into a `LibraryError` that starts with `failure`."""
     try:
         yield
-    except (OSError, ValueError, httpx.HTTPError) as error:
+    except (LocalEntryNotFoundError, ValueError) as error:  # the library wraps a failed request in these
+        raise LibraryError(f"{failure}: {error.__cause__ or error}") from None
+    except (OSError, httpx.HTTPError) as error:
         raise LibraryError(f"{failure}: {error}") from None

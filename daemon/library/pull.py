@@ -1,8 +1,10 @@
 """Downloads one model of a repository to the Hugging Face cache, and replaces files that are damaged."""
 
+import filecmp
 import glob
 import hashlib
 import os
+import secrets
 import shutil
 import time
 from collections.abc import Callable
@@ -86,6 +88,9 @@ class _Download:
             for file in damaged
         ]
         self._fetch(damaged, force=True)
+        for link in (self.snapshot / file.path for file in damaged):
+            if link.is_symlink() and not _linked_blob(link):  # the library leaves a link to the user's file
+                link.unlink()
         # The shards come last, so a folder that has them all is whole.
         absent = [file for file in self._model.files if not (self.snapshot / file.path).exists()]
         self._fetch([file for file in absent if file.path not in self._model.shards])
@@ -100,18 +105,26 @@ class _Download:
         return notes
 
     def _keep(self, file: RepoFile) -> Path:
-        """Damage cannot be told from the user's own edit, so a file is set aside before it is replaced.
+        """Damage cannot be told from the user's own edit, so a file is backed up before it is replaced.
 
-        That holds for a blob too, since a program that saves over a link writes to the blob.
+        That holds for a blob too, since a program that saves over a link writes to the blob. The file stays
+        in its place meanwhile, so a repair that fails or is stopped leaves the model as it was.
         """
-        local, kept = self._local_copy(file), self.snapshot / f"{file.path}.{time.time_ns()}.bak"
-        if local.is_relative_to(self.snapshot) and not _linked_blob(local):
-            return local.rename(kept)
+        local = self._local_copy(file)
+        for earlier in self.snapshot.glob(f"{glob.escape(file.path)}.*.bak"):
+            if earlier.is_file() and filecmp.cmp(earlier, local, shallow=False):
+                return earlier
+        is_blob = _linked_blob(local) or not local.is_relative_to(self.snapshot)
+        source = local.resolve() if is_blob else local
+        kept = self.snapshot / f"{file.path}.{time.time_ns()}.bak"
         kept.parent.mkdir(parents=True, exist_ok=True)
         try:
-            kept.hardlink_to(local.resolve())  # the download is a new file, so this one stays as it is
+            os.link(source, kept, follow_symlinks=False)  # the download is a new file, so this one stays
         except OSError:  # exFAT and network shares have no hard links
-            shutil.copyfile(local, kept)
+            # Until it is whole, the copy is named like a partial download, so that it is swept like one.
+            partial = self._repository / "blobs" / f"{_listed_hash(file)}.{secrets.token_hex(4)}.incomplete"
+            shutil.copyfile(source, partial, follow_symlinks=False)
+            partial.rename(kept)
         return kept
 
     def _local_copy(self, file: RepoFile) -> Path:

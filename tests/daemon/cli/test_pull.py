@@ -1,6 +1,8 @@
 """A pull fetches one model, strands nothing, and repairs what is damaged."""
 
+import errno
 import json
+import os
 import shutil
 import subprocess
 from pathlib import Path
@@ -135,6 +137,48 @@ def test_a_damaged_file_is_repaired_and_the_old_one_is_kept(hub_in_process, tmp_
     assert not was_altered(pulled.checkpoint.folder)
     hub.fetched = []
     assert (pull_here("maker/echo").notes, [each for each in hub.fetched if "/resolve/" in each]) == ([], [])
+
+
+@pytest.mark.parametrize("has_hard_links", [True, False])
+@pytest.mark.parametrize("edit", ["in place", "replaced", "linked elsewhere"])
+def test_a_repair_that_fails_leaves_the_model_as_it_was(
+    hub_in_process, tmp_path, monkeypatch, edit, has_hard_links
+):
+    def refuse(*_, **__):
+        raise OSError(errno.ENOTSUP, "Operation not supported")
+
+    hub, path = hub_in_process, "tokenizer_config.json"
+    file = pull_here("maker/echo").checkpoint.folder / path
+    if edit != "in place":
+        file.unlink()
+    if edit == "linked elsewhere":
+        file.symlink_to(tmp_path / "mine")
+    file.write_text("{}")
+    if not has_hard_links:
+        monkeypatch.setattr(os, "link", refuse)
+    hub.broken = {path}
+    with pytest.raises(LibraryError, match="Bad request"):
+        pull_here("maker/echo")
+    assert file.read_text() == "{}"
+    hub.broken = set()
+    (note,) = pull_here("maker/echo").notes
+    (kept,) = file.parent.glob("*.bak")
+    assert str(kept) in note and not partial_files()
+    assert (kept.read_text(), file.read_bytes()) == ("{}", hub.repositories["maker/echo"][path])
+
+
+def test_a_drafter_is_repaired_with_its_model(hub_in_process):
+    name, repositories = "mlx/Qwen3-8B-4bit", hub_in_process.repositories
+    config = json.loads(repositories[name]["config.json"]) | {"architectures": ["DFlashDraftModel"]}
+    published = {"config.json": json.dumps(config).encode(), "model.safetensors": b"1"}
+    repositories["z-lab/Qwen3-8B-DFlash"] = published
+    model = pull_here(name).checkpoint
+    assert "Repaired" not in pull_drafter(name, model, BUDGET, print)
+    for path, data in published.items():
+        (file,) = downloaded()["z-lab/Qwen3-8B-DFlash"].glob(f"snapshots/*/{path}")
+        file.write_bytes(b"2")
+        assert f"Repaired {path}" in pull_drafter(name, model, BUDGET, print)
+        assert file.read_bytes() == data
 
 
 @pytest.mark.parametrize("killed", ["command", "download", "both"])
