@@ -1,13 +1,15 @@
 """Builds the catalog from the config, the command line and the models on disk."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from ..config.file import ConfigError, check_names
 from ..config.schema import Config
 from ..home import Home
 from .catalog import Catalog, CommandLine, Entry, Refusal, ServedModel
-from .checkpoint import Checkpoint, Unusable, is_whole
+from .checkpoint import Checkpoint, Unusable
+from .deadline import read_in_time
 from .discovery import current_revision, find_models
 from .resolver import Resolver, read_model
 from .serving import served_model
@@ -63,25 +65,31 @@ def _find_unwritten(resolver: Resolver, previous: Catalog) -> tuple[dict[str, Pa
             if resolver.why_out_of_reach(previous.found[name]):
                 found[name] = previous.found[name]
     added = {name: current_revision(folder) for name, folder in resolver.command_line.added.items()}
-    folders = sorted(found.items()) + [each for each in sorted(added.items()) if is_whole(each[1])]
+    folders = sorted(found.items()) + [each for each in sorted(added.items()) if not _is_deleted(each[1])]
     return {name: folder for name, folder in folders if name not in resolver.written}, problems
+
+
+def _is_deleted(folder: Path) -> bool:
+    with suppress(TimeoutError):
+        return not read_in_time(os.path.lexists, folder)
+    return False
 
 
 def _entry(name: str, folder: Path | None, resolver: Resolver, previous: Catalog) -> Entry:
     """`folder` is where the model was found. With none, the config or the command line says what it is."""
     is_wanted = not folder or name in (*resolver.command_line.added, resolver.config.fallback)
+    # One that was served is expected back, as its files are probably being replaced.
+    is_expected = is_wanted or (name in previous.found and name in previous.kinds)
     try:
         if folder and (cause := resolver.why_out_of_reach(folder)):
             raise Unusable(cause)
         resolved = read_model(folder) if folder else resolver.follow(name, "fallback")
     except Unusable as error:
-        # One that was served is expected back, as its files are probably being replaced.
-        was_served = name in previous.found and name in previous.kinds
         table = resolver.config.models.get(name)
         kind = (table and table.kind) or previous.kinds.get(name, "generate")
-        return Refusal(str(error), is_wanted or was_served, kind)
+        return Refusal(str(error), is_expected, kind)
     if cause := resolved.checkpoint.unsupported or (not is_wanted and _doubt(resolved.checkpoint, resolver)):
-        return Refusal(cause, is_wanted, resolved.kind)
+        return Refusal(cause, is_expected, resolved.kind)
     try:
         return served_model(name, resolved, resolver)
     except Unusable as error:

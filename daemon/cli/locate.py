@@ -86,7 +86,8 @@ def find_on_disk(reference: str) -> Path | None:
         return local.catalog.models[reference].checkpoint.folder
     if os.path.exists(path := os.path.expanduser(reference)):
         return Path(path).absolute()
-    folder = local.folders.get(reference.removesuffix(":latest"))
+    folder = local.folders.get(reference) or local.folders.get(reference.removesuffix(":latest"))
     if folder and (cause := other_format(folder)):
         raise click.ClickException(printable(cause))
-    return folder.resolve() if folder and is_whole(folder) else None  # a download may have been cut short
+    # A download may have been cut short. A link is not resolved, so that a server follows it when it moves.
+    return folder.absolute() if folder and is_whole(folder) else None

@@ -11,6 +11,7 @@ import pytest
 from mlxd.daemon.catalog import deadline
 from mlxd.daemon.catalog import live as live_module
 from mlxd.daemon.catalog.live import LiveConfig
+from mlxd.daemon.cli.locate import locate, locate_all
 from mlxd.daemon.home import Home
 from mlxd.protocol.errors import Fault, RequestError
 from support import tiny
@@ -108,6 +109,36 @@ def test_a_name_follows_a_link_and_a_new_revision_at_once(tmp_path, start):
     (tmp_path / "current").unlink()
     (tmp_path / "current").symlink_to(new)
     assert request(live, "linked").checkpoint.folder == new
+
+
+def test_a_name_that_was_typed_follows_its_link(tmp_path, start, monkeypatch):
+    monkeypatch.setenv("MLXD_HOME", str(tmp_path))
+    old, new = model(tmp_path / "old"), model(tmp_path / "new")
+    links = [tmp_path / "models" / name for name in ("served", "loaded:latest")]
+    (tmp_path / "models").mkdir()
+    for link in links:
+        link.symlink_to(old)
+    Home(tmp_path).config.write_text('model_folders = ["models"]')
+    live = LiveConfig(Home(tmp_path), locate_all(("served",)), {})
+    asyncio.run(live.offer("loaded:latest", locate("loaded:latest")))
+    for link in links:
+        link.unlink()
+        link.symlink_to(new)
+        assert request(live, link.name).checkpoint.folder == new
+
+
+def test_a_half_copied_model_is_expected_back_however_it_came_to_be_offered(tmp_path, start):
+    found, added = model(tmp_path / "models/found"), model(tmp_path / "added")
+    live = start('model_folders = ["models"]')
+    asyncio.run(live.offer("added", added))
+    (found / "tokenizer.json").unlink()
+    (added / "model.safetensors").unlink()
+    for _ in range(2):
+        asyncio.run(live.rescan())
+        assert live.catalog.missing.keys() == {"found", "added"}
+    shutil.rmtree(added)
+    asyncio.run(live.rescan())
+    assert list(live.catalog.entries) == ["found"]
 
 
 @pytest.mark.parametrize("name", ["found", "named", "unknown"])
