@@ -1,5 +1,6 @@
 """What a model's `config.json` means: which library has its code, and how many tokens it takes."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,7 @@ def text_config(config: dict[str, Any]) -> dict[str, Any]:
 def declared_context(config: dict[str, Any]) -> int | None:
     """The most tokens that the model takes, by its `config.json`."""
     text = text_config(config)
-    limits = [limit for limit in map(text.get, _CONTEXT_KEYS) if isinstance(limit, int) and limit > 0]
+    limits = [limit for key in _CONTEXT_KEYS if (limit := _as_limit(text.get(key)))]
     rope = text.get("rope_scaling") or text.get("rope_parameters") or {}
     if rope.get("rope_type", rope.get("type")) == "yarn":
         stretched = int((rope.get("factor") or 1) * (rope.get("original_max_position_embeddings") or 0))
@@ -53,5 +54,11 @@ def retrieval_context(folder: Path, config: dict[str, Any]) -> int | None:
         read_json(folder / "sentence_bert_config.json").get("max_seq_length")
         or read_json(folder / "tokenizer_config.json").get("model_max_length"),
     )
-    # A tokenizer with no limit declares 1e30.
-    return min((limit for limit in limits if isinstance(limit, int) and 0 < limit < 2**31), default=None)
+    return min(filter(None, map(_as_limit, limits)), default=None)
+
+
+def _as_limit(value: Any) -> int | None:
+    """A number of tokens may be written as 8192.0 or "8192". A tokenizer with no limit declares 1e30."""
+    with suppress(TypeError, ValueError, OverflowError):
+        return int(value) if 0 < int(value) < 2**31 else None
+    return None

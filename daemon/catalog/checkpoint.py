@@ -75,7 +75,7 @@ def _read_folder(read: Callable[[Path], T], folder: Path, key: str) -> T:
         cause = f"{error.filename} cannot be read: {error.strerror}"
     except (Unusable, ValueError) as error:
         cause = str(error)
-    except (AttributeError, KeyError, TypeError) as error:
+    except (ArithmeticError, AttributeError, LookupError, TypeError) as error:
         cause = f"the JSON files in {folder} have an unexpected shape: {error!r}"
     raise Unusable(f"{key}: {cause}" if key else cause)
 

@@ -10,6 +10,9 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
     ("config", "context"),
     [
         ({}, None),
+        ({"max_position_embeddings": 2048.0}, 2048),
+        ({"max_position_embeddings": "2048"}, 2048),
+        ({"model_max_length": 10**30}, None),
         ({"max_position_embeddings": None, "max_seq_len": 512}, 512),
         ({"max_position_embeddings": 64, "text_config": {"max_position_embeddings": 128}}, 128),
         ({"n_ctx": 256, "text_config": None, "rope_scaling": None}, 256),

@@ -127,6 +127,13 @@ def test_a_name_that_was_typed_follows_its_link(tmp_path, start, monkeypatch):
         assert request(live, link.name).checkpoint.folder == new
 
 
+def test_an_infinite_number_in_a_config_is_that_model_s_fault_alone(tmp_path, start):
+    model(tmp_path / "models/fine")
+    model(tmp_path / "models/odd", CAUSAL | {"quantization": {"bits": float("inf")}})
+    catalog = start('model_folders = ["models"]').catalog
+    assert list(catalog.models) == ["fine"] and "infinity" in catalog.unusable["odd"]
+
+
 def test_a_half_copied_model_is_expected_back_however_it_came_to_be_offered(tmp_path, start):
     found, added = model(tmp_path / "models/found"), model(tmp_path / "added")
     live = start('model_folders = ["models"]')
