@@ -84,7 +84,7 @@ _BODIES = [
     _chat("integers of 100 digits", lambda: {"chat_template_kwargs": {"a": [10**99] * 300_000}}),
     Case("an integer that fills the body", CHAT, lambda: b'{"a":%b}' % (b"9" * FULL)),
     Case("a float that fills the body", CHAT, lambda: b'{"a":0.%b}' % (b"9" * FULL)),
-    _chat("six clients with a full body", lambda: {"content": _prose(FULL)}, clients=6),
+    _chat("eight clients with a full body", lambda: {"content": _prose(FULL)}, clients=8),
     _chat("49 objects of 10,000 keys", lambda: {"chat_template_kwargs": {"a": _objects(49)}}),
     _chat("10,000 keys in logit_bias", lambda: {"logit_bias": dict.fromkeys(range(10_000), 1)}),
     _chat("two million keys", lambda: {"logit_bias": dict.fromkeys(range(2_000_000), 1)}),

@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AsyncExitStack, suppress
 from itertools import chain
 from typing import Annotated, Any, ClassVar, TypeVar
 
@@ -25,6 +26,9 @@ MAX_DIGITS = 100  # an integer takes time in the square of its digits, to read a
 _INLINE_BYTES = 64_000  # a larger body could hold up other streams, so a thread checks it
 # Parsing can take nine times a body's size, so bodies of megabytes take turns on one thread.
 _HUGE_BYTES, _HUGE_THREAD = 4_000_000, ThreadPoolExecutor(1, "body")
+# Only a few such bodies are received at a time, and the others wait in their sockets. The wait has an end, so
+# that clients whose uploads stall cannot shut the rest out.
+_HUGE_TURNS, _TURN_WAIT_SECONDS = asyncio.Semaphore(3), 5
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 T = TypeVar("T")
@@ -55,12 +59,13 @@ B = TypeVar("B", bound=Body)
 
 
 async def read_body(request: web.Request, model: type[B]) -> B:
-    raw = await _read(request)
-    if len(raw) <= _INLINE_BYTES:
-        return validate(_parse(raw), model)
-    model.model_rebuild()  # models are built on first use, which two threads must not do at once
-    threads = _HUGE_THREAD if len(raw) > _HUGE_BYTES else None
-    return await asyncio.get_running_loop().run_in_executor(threads, lambda: validate(_parse(raw), model))
+    async with AsyncExitStack() as turn:
+        raw = await _read(request, turn)
+        if len(raw) <= _INLINE_BYTES:
+            return validate(_parse(raw), model)
+        model.model_rebuild()  # models are built on first use, which two threads must not do at once
+        threads = _HUGE_THREAD if len(raw) > _HUGE_BYTES else None
+        return await asyncio.get_running_loop().run_in_executor(threads, lambda: validate(_parse(raw), model))
 
 
 def validate(data: dict[str, Any], model: type[B]) -> B:
@@ -70,7 +75,8 @@ def validate(data: dict[str, Any], model: type[B]) -> B:
         raise RequestError(describe(data, error)) from None
 
 
-async def _read(request: web.Request) -> bytearray:
+async def _read(request: web.Request, turn: AsyncExitStack) -> bytearray:
+    """A body that turns out to be huge waits for a turn, which lasts until `turn` is closed."""
     limit = request.client_max_size
     too_large = RequestError(f"the request body is over the limit of {limit} bytes", Fault.TOO_LARGE)
     if (request.content_length or 0) > limit:
@@ -78,6 +84,10 @@ async def _read(request: web.Request) -> bytearray:
     raw = bytearray()  # `request.read` would keep a copy for as long as the reply lasts
     try:
         async for chunk in request.content.iter_any():
+            if len(raw) <= _HUGE_BYTES < len(raw) + len(chunk):
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(_TURN_WAIT_SECONDS):
+                        await turn.enter_async_context(_HUGE_TURNS)
             raw += chunk
             if len(raw) > limit:
                 raise too_large

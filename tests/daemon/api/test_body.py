@@ -1,8 +1,11 @@
+import asyncio
 import json
+from types import SimpleNamespace
 
 import jsonschema
 import pytest
 
+from mlxd.daemon.api import body as bodies
 from mlxd.daemon.api.routes import ROUTES
 from support.dialects import CHAT_TOOLS, END, user
 
@@ -97,6 +100,35 @@ def test_too_many_values_are_refused(echo_server, cause):
 )
 def test_a_large_body_below_the_limits_is_read(echo_server, qwen, extra):
     assert echo_server.post("/tokenize", {"model": qwen.name, "prompt": "a", "x": extra}).status == 200
+
+
+def test_huge_bodies_take_turns_and_a_stalled_one_shuts_no_other_out(monkeypatch):
+    monkeypatch.setattr(bodies, "_HUGE_BYTES", 1)
+    monkeypatch.setattr(bodies, "_HUGE_TURNS", asyncio.Semaphore(1))
+
+    async def upload(stalls=False):
+        async def chunks():
+            yield b"{ "
+            if stalls:
+                await asyncio.Event().wait()
+            yield b"}"
+
+        content = SimpleNamespace(iter_any=chunks)
+        request = SimpleNamespace(client_max_size=9, content_length=None, content=content)
+        return await bodies.read_body(request, bodies.Body)
+
+    async def crowd():
+        stalled, waiting = asyncio.create_task(upload(stalls=True)), asyncio.create_task(upload())
+        await asyncio.sleep(0)
+        monkeypatch.setattr(bodies, "_TURN_WAIT_SECONDS", 0)
+        assert await upload() == bodies.Body()
+        assert not waiting.done()
+        stalled.cancel()
+        assert await waiting == bodies.Body()
+        assert not bodies._HUGE_TURNS.locked()
+
+    monkeypatch.setattr(bodies, "_TURN_WAIT_SECONDS", 600)
+    asyncio.run(crowd())
 
 
 def test_unknown_routes_and_methods_answer_in_the_dialect(echo_server):
