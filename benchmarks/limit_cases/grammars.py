@@ -170,5 +170,6 @@ CASES = [
     Case("16 clients with one schema of 250 tools", CHAT, complex_schema, clients=16, must_answer=True),
     Case("8 clients with the same 250 tools", CHAT, complex_tools, clients=8, must_answer=True),
     *(Case(name, CHAT, body) for name, body in WORST.items()),
+    Case("4 clients who break one lexer", CHAT, WORST["regex, a billion letters, later"], clients=4),
     Case("8 slow grammars, whose clients leave", CHAT, slow_grammar, clients=8, leave_after=1),
 ]

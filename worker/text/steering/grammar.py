@@ -2,14 +2,15 @@
 
 A grammar of 250 tools takes 0.3 s and 30 MB to compile, so the requests that have the same one share it.
 Copies of an llguidance matcher also share its lexer, which grows with use, and fails for all of them at its
-limit. The grammar is then compiled again, and each reply replays its tokens. Only a request that fails a
-lexer which no other has used is ended.
+limit. The grammar is then compiled again, and each reply replays its tokens. That leaves out what earlier
+masks added to the lexer, which is most of it. Only a reply that fails a new lexer at once is ended.
 """
 
 import copy
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeVar
@@ -22,7 +23,8 @@ from ....protocol.cancellation import raise_if_cancelled
 from ....protocol.errors import RequestError
 from ....protocol.heap import release_soon
 from .masks import Mask, only
-from .trial import Encode, TokenSource, cause_of, compiled
+from .schema import Unenforceable
+from .trial import LEXER_STATES, Encode, TokenSource, cause_of, compiled
 
 T = TypeVar("T")
 
@@ -31,6 +33,9 @@ T = TypeVar("T")
 # 3 ms a token on x86, and a grammar that is written letter by letter takes 17 ms.
 _CREDIT_SECONDS, _SECONDS_PER_TOKEN = 0.4, 0.05
 _PREFILL_SECONDS = 0.25  # enough for 100 kB of JSON
+# A grammar can fill a lexer in one step, which takes 0.4 s, and then does so for every reply that follows it.
+# Short replies are therefore replayed on a lexer that is quick to fill, and still ample for their text.
+_SHORT_REPLY_TOKENS, _SMALL_LEXER_STATES = 1000, 30_000
 _PAUSE_SECONDS = 0.05  # long enough for the engine to finish a step
 
 
@@ -71,31 +76,38 @@ class Compiler:
         return plain.with_slices(LLTokenizer.general_slices())
 
 
+@dataclass(frozen=True)
+class _Alternatives:
+    matchers: list[LLMatcher]  # separate, since in one grammar the greedy lexer would pick too early
+    lexer_states: int
+
+
 class _Compiled:
     def __init__(self, tokenizer: LLTokenizer, sources: list[str], thought_calls: str) -> None:
         self._tokenizer, self._sources, self._calls_source = tokenizer, sources, thought_calls
-        self._alternatives: list[LLMatcher] = []
-        self._users = 0
+        self._current: _Alternatives | None = None
 
     @cached_property
     def thought_calls(self) -> LLMatcher | None:
         """Matches calls made inside a thought, which few replies have, so that one may end after them."""
         return compiled(self._tokenizer, self._calls_source) if self._calls_source else None
 
-    def alternatives(self) -> list[LLMatcher]:
-        """They are separate matchers, since in one grammar the greedy lexer would pick too early."""
-        if not (matchers := self._alternatives):
-            matchers = [compiled(self._tokenizer, source) for source in self._sources]
-            self._alternatives, self._users = matchers, 0
-        self._users += 1
-        return matchers
+    def alternatives(self, lexer_states: int) -> tuple[_Alternatives, bool]:
+        """Their lexers may have at least that many states. Also returns whether they are new."""
+        if (current := self._current) and current.lexer_states >= lexer_states:
+            return current, False
+        try:
+            matchers = [compiled(self._tokenizer, source, lexer_states) for source in self._sources]
+        except Unenforceable:
+            if lexer_states == LEXER_STATES:
+                raise
+            return self.alternatives(LEXER_STATES)  # the first mask alone fills a small lexer
+        self._current = current = _Alternatives(matchers, lexer_states)
+        return current, True
 
-    def discard(self, failed: list[LLMatcher]) -> bool:
-        """Returns whether other requests had used them, and so may be to blame."""
-        if self._alternatives is not failed:
-            return True
-        self._alternatives = []
-        return self._users > 1
+    def discard(self, failed: _Alternatives) -> None:
+        if self._current is failed:
+            self._current = None
 
 
 @dataclass
@@ -103,6 +115,12 @@ class _Credit:
     """A request's choices share it, since a step computes all their masks. Once spent, it stays so."""
 
     seconds: float
+
+    @contextmanager
+    def spending(self) -> Iterator[None]:
+        began = time.thread_time()
+        yield
+        self.seconds -= time.thread_time() - began
 
 
 class Grammar:
@@ -115,7 +133,7 @@ class Grammar:
         self._mask: Mask | None = None
         self._credit = _Credit(_CREDIT_SECONDS)
         self._cause = ""  # why the last alternative was dropped
-        self._rewind()
+        self._rewind(LEXER_STATES)
 
     def start(self) -> "Grammar":
         """A copy, for one of the request's choices."""
@@ -166,7 +184,10 @@ class Grammar:
         if not self._alive or self._credit.seconds < 0:
             self._shared.discard(self._origins)  # its lexer may have grown to 100 MB
             release_soon()
-            too_slow = f"it takes over {_SECONDS_PER_TOKEN * 1000:g} ms for each token"
+            too_slow = (
+                f"it takes over {_SECONDS_PER_TOKEN * 1000:g} ms for each token, "
+                f"or {_CREDIT_SECONDS:g} s for one token of all `n` choices"
+            )
             raise RequestError(f"the grammar cannot be followed any further: {self._cause or too_slow}")
         self._credit.seconds = min(self._credit.seconds + _SECONDS_PER_TOKEN, _CREDIT_SECONDS)
 
@@ -176,11 +197,19 @@ class Grammar:
 
     def _each(self, step: Callable[[LLMatcher], T]) -> list[T]:
         """Takes a step in each alternative, and drops those that fail."""
-        deadline = time.thread_time() + self._credit.seconds
-        results = {matcher: step(matcher) for matcher in self._alive}
-        while self._lexer_failed() and self._shared.discard(self._origins) and self._replay(deadline):
+        with self._credit.spending():
             results = {matcher: step(matcher) for matcher in self._alive}
-        self._credit.seconds = deadline - time.thread_time()
+        is_new = False
+        while self._lexer_failed():
+            self._shared.discard(self._origins)
+            if is_new or self._credit.seconds < 0:
+                break
+            # The compiling is not charged, since a large grammar would spend the whole credit on it.
+            is_short = len(self._tokens) < _SHORT_REPLY_TOKENS
+            is_new = self._rewind(_SMALL_LEXER_STATES if is_short else LEXER_STATES)
+            with self._credit.spending():
+                if self._replay():
+                    results = {matcher: step(matcher) for matcher in self._alive}
         self._alive = [matcher for matcher in results if not matcher.is_error()]
         if results and not self._alive:
             self._cause = cause_of(next(iter(results)))
@@ -189,13 +218,15 @@ class Grammar:
     def _lexer_failed(self) -> bool:
         return any(matcher.get_error().startswith("lexer error") for matcher in self._alive)
 
-    def _rewind(self) -> None:
-        self._origins = self._shared.alternatives()
-        self._alive = [matcher.deep_copy() for matcher in self._origins]
+    def _rewind(self, lexer_states: int) -> bool:
+        """Returns whether the lexers are new."""
+        self._origins, is_new = self._shared.alternatives(lexer_states)
+        self._alive = [matcher.deep_copy() for matcher in self._origins.matchers]
+        return is_new
 
-    def _replay(self, deadline: float) -> bool:
+    def _replay(self) -> bool:
         """False if the credit runs out first, which ends the reply."""
-        self._rewind()
+        deadline = time.thread_time() + self._credit.seconds
         for token in self._tokens:
             if time.thread_time() > deadline:
                 return False
@@ -210,9 +241,8 @@ class Grammar:
         if not self._thought_calls and in_thought and token in self._compiler.call_openers:
             self._thought_calls = self._shared.thought_calls and self._shared.thought_calls.deep_copy()
         if self._thought_calls:
-            began = time.thread_time()
-            self._thought_calls.consume_token(token)
-            self._credit.seconds -= time.thread_time() - began
+            with self._credit.spending():
+                self._thought_calls.consume_token(token)
 
     def _may_end(self) -> bool:
         calls = [self._thought_calls] if self._thought_calls else []

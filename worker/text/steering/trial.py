@@ -8,7 +8,7 @@ import random
 import threading
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import cache, partial
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
@@ -16,15 +16,16 @@ from ....protocol.errors import RequestError
 from .schema import Unenforceable
 
 # "Fuel" counts the nodes of regular expressions that the lexer builds, and an item is an Earley parser's.
-_LIMITS = LLParserLimits(
+_limits = partial(
+    LLParserLimits,
     initial_lexer_fuel=1_000_000,  # to compile: about 100 MB
     max_grammar_size=500_000,  # symbols in all rules
     step_lexer_fuel=1_000_000,  # for one mask
     step_max_items=2_000_000,  # for one mask. An object with 1,000 optional properties needs this
     max_items_in_row=20_000,  # after one lexeme, for the same object
-    max_lexer_states=250_000,  # for all the replies that share a compiled grammar
     verbose_errors=False,
 )
+LEXER_STATES = 250_000  # for all the replies that share a compiled grammar
 _OVER_A_LIMIT = ("lexer error", "lexer precomputation", "parser error")  # how those messages start
 _STACK_BYTES = 4 << 20  # half of the smallest stack in a worker, so what passes here has room there
 _WALKS, _WALK_BYTES = 4, 48
@@ -49,8 +50,8 @@ class TokenSource:
         return self._encode(data)
 
 
-def compiled(tokenizer: LLTokenizer, source: str) -> LLMatcher:
-    matcher = LLMatcher(tokenizer, source, log_level=0, limits=_LIMITS)
+def compiled(tokenizer: LLTokenizer, source: str, lexer_states: int = LEXER_STATES) -> LLMatcher:
+    matcher = LLMatcher(tokenizer, source, log_level=0, limits=_limits(max_lexer_states=lexer_states))
     matcher.compute_bitmask()  # some faults show only here
     if matcher.is_error():
         cause = cause_of(matcher)

@@ -77,6 +77,55 @@ def test_a_reply_that_breaks_the_lexer_harms_no_other(player):
     assert beside.finish == masked.finish == "stop"
 
 
+@pytest.fixture
+def letters(monkeypatch):
+    """Starts a reply to a regex, with small lexers and a stopped clock. Tokens 0 to 2 are a, b and c."""
+    monkeypatch.setattr(grammar, "LEXER_STATES", 3000)
+    monkeypatch.setattr(grammar, "_SMALL_LEXER_STATES", 300)
+    monkeypatch.setattr(grammar, "_SHORT_REPLY_TOKENS", 10)
+    monkeypatch.setattr(grammar, "time", SimpleNamespace(thread_time=lambda: 0, sleep=lambda _: None))
+    table = [b"a", b"b", b"c", b"\xc3", b"\xe4", b"\xe4\xb8", b"\xf1", b"\xf1\x80", b"."]
+    compiler = grammar.Compiler(
+        table, frozenset(), frozenset({8}), frozenset(), lambda text: [byte - ord("a") for byte in text]
+    )
+    return lambda regex: compiler.grammar([f"start: /{regex}/"], "").start()
+
+
+def follow(reply, tokens):
+    for token in tokens:
+        allowed = reply.mask()[0] >> token & 1
+        reply.consume(token, in_thought=False)
+        assert allowed
+
+
+def test_a_long_reply_outlives_the_lexers_that_its_masks_fill(letters):
+    reply = letters("[^b]{0,2000}b")
+    first = reply._origins
+    follow(reply, [0] * 2000 + [1])
+    assert reply.complete and reply._origins is not first
+
+
+def test_replies_that_all_break_a_lexer_fill_only_one_large_one(letters, monkeypatch):
+    made, real = [], grammar.compiled
+    monkeypatch.setattr(grammar, "compiled", lambda *args: made.append(args[-1]) or real(*args))
+    *crowd, beside = [letters("ba{1000000000}|c[ab]c") for _ in range(5)]
+    for reply in crowd:
+        with pytest.raises(RequestError, match="too complex"):
+            follow(reply, [1, 0, 0])
+    assert made[0] == 3000 and set(made[1:]) == {300}
+    follow(beside, [2, 0, 2])
+    assert beside.complete
+
+
+def test_a_grammar_whose_start_fills_a_small_lexer_is_replayed_on_a_large_one(letters, monkeypatch):
+    monkeypatch.setattr(grammar, "_SHORT_REPLY_TOKENS", 1000)
+    breaker, beside = [letters("a{500}(ba{1000000000}|c)") for _ in range(2)]
+    with pytest.raises(RequestError, match="cannot be followed any further"):
+        follow(breaker, [0] * 500 + [1, 0, 0])
+    follow(beside, [0] * 500 + [2])
+    assert beside.complete
+
+
 def test_an_agents_next_turn_compiles_nothing(player, monkeypatch):
     constraint = Constraint("regex", "again|anew")
     assert obeys(player("llama"), "again", constraint=constraint).content == "again"
