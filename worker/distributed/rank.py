@@ -77,9 +77,9 @@ class RankService:
         parts = model.network.parts
         with reserve_port(part) as holder:
             facts = model.identity, lockstep.activation_type(parts), holder.getsockname()[1], self._room
+            self._wait_for(zmq.POLLOUT)  # the leader connects once its own part has loaded
             self._send(messages.Loaded(model.spec, *facts))
-            while not self._socket.poll(_LULL_MS):  # using a little CPU shows that it is not frozen
-                pass
+            self._wait_for(zmq.POLLIN)
         join = messages.decode_to_rank(self._socket.recv())
         assert isinstance(join, Join)
         self._lockstep = lockstep.Lockstep(parts, part, open_group(part, join.ring_ports))
@@ -91,6 +91,11 @@ class RankService:
         self.events: list[RequestEvent] = []
         self._executor.set_limits(self._room.budget)
         link.watch(self._socket)
+
+    def _wait_for(self, event: int) -> None:
+        """Polling uses a little CPU, which shows the node's watchdog that the load is not frozen."""
+        while not self._socket.poll(_LULL_MS, event):
+            pass
 
     def _send(self, message: messages.ToLeader) -> None:
         self._socket.send(encode(message))
