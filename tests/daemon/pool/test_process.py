@@ -37,3 +37,17 @@ def test_a_kill_from_outside_is_told_from_any_other_end(tmp_path, number, outsid
         return (await process.exit).from_outside
 
     assert uvloop.run(end()) == outside
+
+
+def test_a_command_for_a_process_that_has_just_exited_is_dropped(tmp_path):
+    async def send():
+        errors = []
+        asyncio.get_running_loop().set_exception_handler(lambda loop, context: errors.append(context))
+        process = Process(tmp_path)
+        process.kill("the test is over")
+        await process.exit
+        process.link.send(b"late")  # its worker learns of the exit only in a later turn of the loop
+        await asyncio.sleep(0)
+        return errors
+
+    assert uvloop.run(send()) == []
