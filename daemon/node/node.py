@@ -67,10 +67,12 @@ class Node(Lender[HostedPart]):
         model = self._find(names)
         files = await asyncio.to_thread(digest_files, model.checkpoint.folder)
         # An idle part gives way. So does one of the same model, whose leader has evidently lost it.
-        staying = [part for part in self._parts.values() if part.running and (part.busy or part.pinned)]
-        free = self.budget - sum(self.floor(part) for part in staying if part.name != model.name)
-        free = min(free, model.load.memory_budget or free)
-        return Offer(model.name, files, free, await asyncio.to_thread(rdma.own_ports))
+        others = [part for part in self._parts.values() if part.running and part.name != model.name]
+        ceiling = self.budget - sum(self.floor(part) for part in others if part.pinned)
+        free = ceiling - sum(self.floor(part) for part in others if part.busy and not part.pinned)
+        share = model.load.memory_budget or ceiling
+        ports = await asyncio.to_thread(rdma.own_ports)
+        return Offer(model.name, files, min(free, share), min(ceiling, share), ports)
 
     def _host(self, start: Start) -> HostedPart:
         model, part = self._find([start.name]), start.part

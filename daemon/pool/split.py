@@ -82,7 +82,7 @@ class SplitLaunch:
         if not session or (session.ended and not (session.lost and worker.error)):
             return []
         own = PartState(
-            "ready" if worker.state is State.READY else "loading",
+            "ready" if worker.state is State.READY else "loading" if worker.process else "waiting",
             pid=worker.pid,
             weight_bytes=worker.sizes.weights,
             memory_used=worker.stats.memory_used if worker.stats else 0,
@@ -114,9 +114,11 @@ class SplitLaunch:
         worker = self._worker
         async with Session(worker.model, self._live.config) as session:
             part = await worker.unless_stopped(self._start_parts(session))
+            if worker.running:
+                self._session, self._node_failure = session, None
+                await self._wait_for_nodes_memory(session)
             if not worker.running:
                 return _STOPPED
-            self._session, self._node_failure = session, None
             worker.load = msgspec.structs.replace(worker.load, part=part)
             # Each watcher ends between two requests, so its node can still be told to end its part.
             async with asyncio.TaskGroup() as watchers:
@@ -144,31 +146,38 @@ class SplitLaunch:
         )
         return await session.start(division)
 
+    async def _wait_for_nodes_memory(self, session: Session) -> None:
+        """The leader's process starts only after this, or each try would read its weights in vain."""
+        worker, deadline = self._worker, time.monotonic() + self._live.config.node_timeout
+        while worker.running and session.shortage:
+            await asyncio.sleep(POLL_SECONDS)
+            await session.poll_all(Poll(bool(worker.jobs), worker.pinned))
+            if time.monotonic() > deadline and (cause := session.shortage):
+                if not worker.jobs.interrupted:
+                    raise SplitError(cause)
+                # No reply is cut for memory. It joins this Mac's line, as the other model may need room here.
+                worker.stop(cause)
+
     async def _watch(self, session: Session, node: NodeClient) -> None:
-        deadline = time.monotonic() + self._live.config.node_timeout
         while (leader := self._worker.process) and not leader.exited:
-            if verdict := await self._poll(session, node, overdue=time.monotonic() > deadline):
+            if verdict := await self._poll(session, node):
                 leader.kill(verdict)
                 return
             if self._worker.state is State.READY:
                 self._lost_at = None
             await asyncio.wait([leader.exit], timeout=POLL_SECONDS)
 
-    async def _poll(self, session: Session, node: NodeClient, overdue: bool) -> str | None:
+    async def _poll(self, session: Session, node: NodeClient) -> str | None:
         """Why the leader's process must be killed, if it must."""
         worker = self._worker
         try:
-            part = session.states[node] = await node.ask(Poll(bool(worker.jobs), worker.pinned), PartState)
+            part = await session.poll(node, Poll(bool(worker.jobs), worker.pinned))
         except SplitError as error:
             return str(error)
-        out_of_time = part.state == "waiting" and overdue
-        if out_of_time and worker.jobs.interrupted:
-            # No reply is cut for memory. It waits in this Mac's line, as the other model may need room here.
-            worker.stop(f"{node.name}: {part.cause}")
-        elif out_of_time or part.state == "failed":
+        if part.state == "failed":
             self._node_failure = f"{node.name}: {part.cause}"
             return self._node_failure
-        elif part.wanted_by:
+        if part.wanted_by:
             worker.stop(f"{part.wanted_by} needs the memory of {node.name}")
         return f"the part on {node.name} is gone: {part.cause}" if part.state == "ended" else None
 

@@ -39,7 +39,8 @@ class RdmaPort(Struct, frozen=True):
 class Offer(_NodeMessage):
     name: str
     files: dict[str, str]  # a digest of each
-    free: int  # the memory that it could give the model
+    free: int  # the memory that it could give the model now
+    ceiling: int  # and once its busy models are idle
     rdma: list[RdmaPort]
 
 

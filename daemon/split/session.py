@@ -4,6 +4,7 @@ import asyncio
 import secrets
 from collections.abc import Awaitable, Iterable
 from contextlib import suppress
+from itertools import product
 from typing import Self, TypeVar
 
 from msgspec.structs import replace
@@ -15,7 +16,7 @@ from . import NodeLost, SplitError, rdma
 from .client import NodeClient
 from .division import Division, divide, usable_modes
 from .key import shared_secret
-from .messages import Describe, End, Offer, PartState, Start
+from .messages import Describe, End, Offer, PartState, Poll, Start
 from .sameness import check_files, digest_files
 
 T = TypeVar("T")
@@ -52,6 +53,12 @@ class Session:
         return next((node.lost for node in self.nodes if node.lost), None)
 
     @property
+    def shortage(self) -> str | None:
+        """Why some part still waits for its node's memory, if one does."""
+        waiting = (node for node, part in self.states.items() if part.state == "waiting")
+        return next((f"{node.name}: {self.states[node].cause}" for node in waiting), None)
+
+    @property
     def link(self) -> str:
         return "jaccl" if self.devices else "ring"
 
@@ -78,15 +85,18 @@ class Session:
             self.devices = rdma.mesh([own, *(offer.rdma for offer in self._offers)])
 
     def divide(self, layer_sizes: LayerSizes, own_free: int) -> Division:
-        """The ranks of a tensor split exchange data twice in every layer, which only RDMA makes cheap."""
+        """A division that fits now comes before one that must wait for a node's busy models."""
         modes = usable_modes(layer_sizes, self._split.mode)
+        if self.devices:  # a tensor split exchanges data twice in every layer, which only RDMA makes cheap
+            modes.reverse()
         names = [LEADER, *(node.name for node in self.nodes)]
-        free = [own_free, *(offer.free for offer in self._offers)]
-        *preferred, last = modes[::-1] if self.devices else modes
-        for mode in preferred:
+        now = [own_free, *(offer.free for offer in self._offers)]
+        later = [own_free, *(offer.ceiling for offer in self._offers)]
+        *preferred, (_, last) = product((now, later), modes)
+        for free, mode in preferred:
             with suppress(SplitError):  # a Mac that is too small for an equal share may fit a few layers
                 return divide(layer_sizes, mode, names, free, self._model.weight_bytes)
-        return divide(layer_sizes, last, names, free, self._model.weight_bytes)
+        return divide(layer_sizes, last, names, later, self._model.weight_bytes)
 
     async def start(self, division: Division) -> Part:
         """Have each node load its part. Returns the leader's."""
@@ -103,6 +113,13 @@ class Session:
             self.states[node] = await node.ask(start, PartState)
             peers[rank] = replace(peers[rank], port=self.states[node].port)
         return replace(part, peers=tuple(peers))
+
+    async def poll(self, node: NodeClient, poll: Poll) -> PartState:
+        self.states[node] = await node.ask(poll, PartState)
+        return self.states[node]
+
+    async def poll_all(self, poll: Poll) -> None:
+        await _all(self.poll(node, poll) for node in self.nodes)
 
     async def _end_part(self, node: NodeClient) -> None:
         with suppress(SplitError):  # a node that cannot be told ends its part when it hears no more

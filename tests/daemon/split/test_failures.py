@@ -5,6 +5,8 @@ import json
 import shutil
 import signal
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from socket import create_connection
 from types import SimpleNamespace
 from urllib.request import Request, urlopen
@@ -20,6 +22,7 @@ from mlxd.daemon.cli.splits import check_splits
 from mlxd.daemon.config.file import parse_config
 from mlxd.daemon.config.schema import Config
 from mlxd.daemon.home import Home
+from mlxd.daemon.pool.processes.watchdog import ActivityProbe
 from mlxd.daemon.split import messages
 from mlxd.daemon.split.key import shared_secret
 from mlxd.protocol.codec import encode
@@ -29,6 +32,8 @@ from support.server import Server, free_port, is_gone, scratch_environment, wait
 
 pytestmark = pytest.mark.timeout(600)
 OTHER_KEY = KEY[::-1]
+SETTINGS = {"memory_budget": "8GB", "hang_timeout": 5}
+ROOM_FOR_ONE = 20_000_000  # on the node, where one part's floor then takes it all
 REQUEST = {
     "prompt": [5, 6, 7],
     "max_tokens": 100,
@@ -45,14 +50,14 @@ def macs(tmp_path_factory):
     folder = tiny.build(kind, root / "model", **shape)
     copy = shutil.copytree(folder, root / "copy")
     retrained = tiny.build(kind, root / "retrained", seed=1, **shape)
-    on_node = table("split", copy) + table("second", copy) + table("retrained", retrained)
-    with Node(root / "node", config(on_node)) as node:
+    node_tables = table("split", copy) + table("second", copy) + table("retrained", retrained)
+    with Node(root / "node", config(node_tables)) as node:
         tables = table("alone", folder) + table("absent", folder, nodes=[f"127.0.0.1:{free_port()}"])
         for size, name in enumerate(("split", "second", "retrained", "unknown"), 4):  # a worker for each
             tables += table(name, folder, nodes=[node.address], max_batch=size, memory_share="1GB")
-        with Server(root / "leader", config=config(tables, memory_budget="8GB", hang_timeout=5)) as server:
+        with Server(root / "leader", config=config(tables, **SETTINGS)) as server:
             text = server.post("/v1/completions", REQUEST | {"model": "alone"}).json()["choices"][0]["text"]
-            yield SimpleNamespace(server=server, node=node, on_node=on_node, tables=tables, text=text)
+            yield SimpleNamespace(server=server, node=node, on_node=node_tables, tables=tables, text=text)
 
 
 def stream(server, interrupt):
@@ -69,6 +74,50 @@ def stream(server, interrupt):
                 interrupt()
             text += part
     return text, None
+
+
+@contextmanager
+def reconfigured(macs, **settings):
+    def reload(changes):
+        macs.server.write_config(config(macs.tables, **SETTINGS | changes))
+        assert macs.server.post("/admin/reload").status == 200
+
+    reload(settings)
+    yield
+    reload({})
+
+
+@contextmanager
+def suspended(process):
+    process.suspend()
+    try:
+        yield
+    finally:
+        with suppress(psutil.NoSuchProcess):
+            process.resume()
+
+
+@contextmanager
+def held_busy(macs, name):
+    """Yields the model's suspended process, which has a request. That must succeed after the block."""
+    with ThreadPoolExecutor() as threads:
+        with suspended(leader := psutil.Process(macs.server.card(name)["pid"])):
+            request = REQUEST | {"model": name, "max_tokens": 4}
+            reply = threads.submit(macs.server.post, "/v1/completions", request)
+            wait_until(lambda: name in [each["model"] for each in macs.server.status()["requests"]])
+            for _ in range(2):  # the second poll tells the node of the request, if the first did not
+                last = on_node(macs, name)["round_trip"]
+                wait_until(lambda last=last: on_node(macs, name)["round_trip"] != last)
+            yield leader
+        assert reply.result().status == 200, reply.result().text
+
+
+def on_node(macs, name):
+    return macs.server.card(name)["parts"][1]
+
+
+def set_node_budget(macs, budget):
+    macs.node.write_config(config(macs.on_node, memory_budget=budget))
 
 
 def ranks(macs):
@@ -134,6 +183,19 @@ def test_a_node_answers_only_the_leader_s_key_pair(macs, client):
             assert "no model named" in messages.decode_reply(socket.recv()).cause
 
 
+def test_a_rank_that_waits_for_a_slower_leader_does_not_look_hung(macs):
+    with reconfigured(macs, hang_timeout=600), ThreadPoolExecutor() as threads:
+        loading = threads.submit(macs.server.post, "/admin/load", {"model": "split"})
+        with suspended(psutil.Process(wait_until(lambda: macs.server.card("split")["pid"]))):
+            (rank,) = wait_until(macs.node.ranks)
+            probe = ActivityProbe(rank.pid)
+            wait_until(rank.net_connections)  # it has begun to load
+            for _ in range(3):
+                wait_until(lambda: not probe.active())
+                wait_until(probe.active, 20)
+        assert loading.result().status == 200
+
+
 def test_a_loaded_split_listens_only_for_plans_and_limits_their_size(macs):
     assert macs.server.post("/admin/load", {"model": "split"}).status == 200
     listening = [each for rank in ranks(macs) for each in rank.net_connections() if each.status == "LISTEN"]
@@ -197,22 +259,38 @@ def test_a_reply_outlasts_any_rank(macs, rank, number):
     assert all(map(is_gone, lost))
 
 
-def test_models_share_a_node_s_budget_and_an_idle_one_gives_way(macs):
-    def serve(name):
-        response = macs.server.post("/v1/completions", REQUEST | {"model": name, "max_tokens": 4})
-        assert response.status == 200, response.text
+def test_a_load_waits_for_a_busy_model_s_room_on_the_node_and_reads_nothing_meanwhile(macs):
+    assert macs.server.post("/admin/load", {"model": "split"}).status == 200
+    set_node_budget(macs, ROOM_FOR_ONE)
+    wait_until(lambda: on_node(macs, "split")["memory_budget"] == ROOM_FOR_ONE)
+    loads = macs.server.output().count("second: loading")
+    with reconfigured(macs, hang_timeout=600, node_timeout=1), held_busy(macs, "split"):
+        refused = macs.server.post("/admin/load", {"model": "second"})
+    assert refused.status == 503 and "of which other models hold: split" in refused.text
+    assert macs.server.output().count("second: loading") == loads
 
-    def on_node(name):
-        return macs.server.card(name)["parts"][1:]
 
-    for budget, fit_together in ((200_000_000, True), (50_000_000, False)):
-        macs.node.write_config(config(macs.on_node, memory_budget=budget))
-        serve("split")
-        wait_until(lambda: on_node("split")[0]["memory_budget"] == budget)  # noqa: B023
-        serve("second")
-        assert bool(on_node("split")) == fit_together
-        assert sum(part["memory_budget"] for part in on_node("split") + on_node("second")) <= budget
-        macs.server.post("/admin/unload", {"model": "second"})
+def test_models_share_a_node_s_budget_and_a_reply_waits_until_an_idle_one_gives_way(macs):
+    server, budget = macs.server, 200_000_000
+    set_node_budget(macs, budget)
+    assert server.post("/admin/load", {"model": "split"}).status == 200
+    wait_until(lambda: on_node(macs, "split")["memory_budget"] == budget)
+    assert server.post("/admin/load", {"model": "second"}).status == 200
+    assert on_node(macs, "split")["memory_budget"] + on_node(macs, "second")["memory_budget"] <= budget
+
+    with (
+        reconfigured(macs, hang_timeout=600, node_timeout=1),
+        held_busy(macs, "second") as interrupted,
+        held_busy(macs, "split"),
+    ):
+        set_node_budget(macs, ROOM_FOR_ONE)
+        wait_until(lambda: on_node(macs, "split")["memory_budget"] == ROOM_FOR_ONE)
+        loads = server.output().count("second: loading")
+        interrupted.kill()
+        wait_until(lambda: server.output().count("second: unloading (the node") >= 2)  # after node_timeout
+        assert server.output().count("second: loading") == loads
+    assert not server.card("split")["parts"] and on_node(macs, "second")["memory_budget"] <= ROOM_FOR_ONE
+    server.post("/admin/unload", {"model": "second"})
     macs.node.write_config(config(macs.on_node))
 
 
