@@ -21,7 +21,7 @@ from ..split.division import Division, survey
 from ..split.messages import POLL_SECONDS, PartState, Poll
 from ..split.session import Session
 from .memory.sizes import Sizes
-from .processes.process import Exit
+from .processes.process import START_ERRORS, Exit
 from .records import PartCard, State
 
 if TYPE_CHECKING:
@@ -64,6 +64,8 @@ class SplitLaunch:
             except SplitError as error:
                 self._lost_at = None
                 return Exit(str(error), fatal=True)
+            except START_ERRORS as error:  # such as having no file descriptor left for a node's socket
+                return Exit(f"it could not be started: {error}")
             await worker.unless_stopped(asyncio.sleep(_RETRY_SECONDS))
         return _STOPPED
 

@@ -1,5 +1,6 @@
 """What is checked before a load, and what happens when a node is lost. One leader and one node serve all."""
 
+import asyncio
 import errno
 import json
 import shutil
@@ -17,12 +18,15 @@ import zmq
 
 from mlxd.daemon.catalog.builder import build_catalog
 from mlxd.daemon.catalog.catalog import Catalog
+from mlxd.daemon.catalog.live import LiveConfig
 from mlxd.daemon.cli.children import MLXD
 from mlxd.daemon.cli.splits import check_splits
 from mlxd.daemon.config.file import parse_config
 from mlxd.daemon.config.schema import Config
 from mlxd.daemon.home import Home
+from mlxd.daemon.pool.processes.launcher import Launcher
 from mlxd.daemon.pool.processes.watchdog import ActivityProbe
+from mlxd.daemon.pool.worker import Worker
 from mlxd.daemon.split import messages
 from mlxd.daemon.split.key import shared_secret
 from mlxd.protocol.codec import encode
@@ -159,6 +163,26 @@ def test_a_denied_connection_names_the_local_network_permission(macs, monkeypatc
     ((passed, message),) = check_splits(Catalog({"split": model}), settings, 10**9)
     assert not passed and "No route to host" in message and "start `mlxd node`" not in message
     assert ("Local Network" in message and "--system" in message) == on_mac
+
+
+def test_a_leader_with_no_descriptor_left_fails_the_model_and_gives_its_memory_back(
+    macs, tmp_path, monkeypatch
+):
+    def exhausted(*_):
+        raise zmq.ZMQError(errno.EMFILE)
+
+    async def load():
+        live = LiveConfig(Home(tmp_path), {}, {})
+        worker = Worker(live.catalog.models["split"], live, Launcher(tmp_path, print), lambda: None)
+        worker.start(10**9, 10**9)
+        await worker.stopped()
+        return worker
+
+    Home(tmp_path).config.write_text(config(macs.tables, discover=False))
+    monkeypatch.setattr("mlxd.daemon.split.session.NodeClient", exhausted)
+    monkeypatch.setattr("mlxd.daemon.pool.backoff._MAX_RESTART_SECONDS", 0)
+    worker = asyncio.run(load())
+    assert (worker.state, worker.holds) == ("failed", 0) and "Too many open files" in worker.error
 
 
 def test_a_node_needs_a_key_to_start(tmp_path):
