@@ -34,6 +34,10 @@ def write_family(folder: Path, family: Family, template: str | None) -> Path:
     )
 
 
+def tokenize(frontend: Frontend, prompt, thinking=Thinking()) -> list[int]:  # noqa: B008
+    return frontend.packed_tokens(prompt, thinking).tolist()
+
+
 @dataclass
 class Outcome:
     reply: object

@@ -61,7 +61,7 @@ def prompt(player):
 
     def prompt(path, messages, **fields):
         asked = generation(path, messages, **fields)
-        return frontend.detokenize(frontend.tokenize(asked.prompt, asked.thinking)).rpartition(
+        return frontend.detokenize(frontend.packed_tokens(asked.prompt, asked.thinking).tolist()).rpartition(
             "<|im_start|>"
         )[0]
 

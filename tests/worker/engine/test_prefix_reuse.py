@@ -77,7 +77,7 @@ def test_each_turn_of_an_agent_reads_little_more_than_what_changed(tiny_model):
                 messages.append(Message("assistant", "", f"Step {turn}.", (call,)))
                 messages.append(Message("tool", f"Result {turn}", tool_call_id=call.id))
             request = chat(*messages, tools=tools)
-            tokens = worker.service._frontend.tokenize(request.prompt, request.thinking)
+            tokens = worker.service._frontend.packed_tokens(request.prompt, request.thinking).tolist()
             unchanged = next(
                 (i for i, (a, b) in enumerate(zip(tokens, earlier, strict=False)) if a != b), len(earlier)
             )

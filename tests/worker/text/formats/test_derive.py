@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from mlxd.protocol.generation import Chat, Constraint, Message, Thinking, Tool, ToolCall
 from mlxd.worker.text.frontend import Frontend
 from support.checkpoint import FAMILIES, Family
-from support.formats import WIDTH, Player, write_family
+from support.formats import WIDTH, Player, tokenize, write_family
 from support.grammars import closed, obeys
 from support.styles import STYLES
 
@@ -30,7 +30,7 @@ WORDS = re.compile(
 
 
 def prompt(frontend, *messages, thinking=Thinking(), **chat):  # noqa: B008
-    return frontend.detokenize(frontend.tokenize(Chat(messages, **chat), thinking))
+    return frontend.detokenize(tokenize(frontend, Chat(messages, **chat), thinking))
 
 
 def frontend_for(folder, template):

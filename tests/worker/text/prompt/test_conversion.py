@@ -9,11 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from mlxd.protocol.generation import Chat, Message, RawText, Thinking
+from mlxd.protocol.generation import Chat, Message, RawText
 from mlxd.worker.text.frontend import Frontend
 from mlxd.worker.text.prompt.checkpoint import read_text_files
 from support.checkpoint import FAMILIES, make_tokenizer
-from support.formats import WIDTH, write_tokenizer
+from support.formats import WIDTH, tokenize, write_tokenizer
 
 # Unlike GPT-4's pattern, it splits at capitals and between Han and Latin, and keeps "'t" with its word.
 CODE = r"""
@@ -86,13 +86,13 @@ def kimi(tmp_path_factory):
 @given(st.lists(st.sampled_from([*"aBb 123世\né", "n't", *ADDED.values()]), max_size=12).map("".join))
 def test_a_tiktoken_checkpoint_has_its_own_ids(kimi, text):
     frontend, own = kimi
-    tokens = frontend.tokenize(RawText(text), Thinking())
+    tokens = tokenize(frontend, RawText(text))
     assert tokens == own.encode(text, allowed_special="all")
     assert frontend.detokenize(tokens) == text
 
 
 def test_its_special_tokens_keep_their_declared_ids_and_kinds(tmp_path, kimi):
-    assert kimi[0].tokenize(Chat((Message("user", "ab"),)), Thinking()) == [273, 256, 272]
+    assert tokenize(kimi[0], Chat((Message("user", "ab"),))) == [273, 256, 272]
     files = read_text_files(write_kimi(tmp_path), trust_remote_code=True)
     added = files.tokenizer.get_added_tokens_decoder()
     assert (files.declared_ends, added[273].special, added[280].special) == ({271}, True, False)

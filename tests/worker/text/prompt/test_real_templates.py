@@ -10,7 +10,7 @@ from transformers import PreTrainedTokenizerFast
 from mlxd.protocol.generation import Chat, Effort, Generation, Message, Thinking, Tool, ToolCall
 from mlxd.worker.text.frontend import Frontend
 from support.checkpoint import FAMILIES, Family
-from support.formats import WIDTH, write_family
+from support.formats import WIDTH, tokenize, write_family
 from support.styles import GLM, LLAMA, MISTRAL
 
 R1 = Family(
@@ -287,10 +287,10 @@ def test_further_families_take_tools_and_every_effort(real_templates, tmp_path):
     for path in paths:
         frontend = Frontend(write_family(tmp_path, family, path.read_text(encoding="utf-8")), WIDTH)
         for effort in get_args(Effort):
-            assert frontend.tokenize(Chat((USER,)), Thinking(True, effort))
+            assert tokenize(frontend, Chat((USER,)), Thinking(True, effort))
         assert ("tools_in_system" in frontend.format) == (path.stem in TOOLS_IGNORED), path.stem
-        text = frontend.detokenize(frontend.tokenize(Chat((USER, CALLS, *RESULTS), TOOLS), Thinking()))
+        text = frontend.detokenize(tokenize(frontend, Chat((USER, CALLS, *RESULTS), TOOLS)))
         assert in_order(text, "@user", "@remark", "@oslo", "@cold", "@warm"), (path.stem, text)
         awkward = (Tool("@bare"), Tool("@null", "", {"properties": {"x": {"type": ["string", "null"]}}}))
-        text = frontend.detokenize(frontend.tokenize(Chat((USER,), awkward), Thinking()))
+        text = frontend.detokenize(tokenize(frontend, Chat((USER,), awkward)))
         assert "@bare" in text and "@null" in text, path.stem

@@ -6,11 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
-from mlxd.protocol.generation import Chat, Constraint, Generation, Message, RawText, Thinking
+from mlxd.protocol.generation import Chat, Constraint, Generation, Message, RawText
 from mlxd.worker.text.frontend import Frontend
 from mlxd.worker.text.prompt.checkpoint import read_text_files, same_vocabulary
 from support.checkpoint import FAMILIES, make_tokenizer
-from support.formats import WIDTH, Outcome, allowed_tokens, write_family, write_tokenizer
+from support.formats import WIDTH, Outcome, allowed_tokens, tokenize, write_family, write_tokenizer
 
 TEMPLATE = "{% for m in messages %}<s>{{ m.content }} <sep> {% endfor %}"
 CHAT = Chat((Message("user", "Hi"),))
@@ -70,8 +70,8 @@ def test_prompts_have_the_tokenizers_own_ids(pair, contents):
     frontend, tokenizer = pair
     rendered = "".join(f"<s>{content} <sep> " for content in contents)
     chat = Chat(tuple(Message("user", content) for content in contents))
-    assert frontend.tokenize(chat, Thinking()) == tokenizer.encode(rendered, add_special_tokens=False).ids
-    assert frontend.tokenize(RawText(contents[0]), Thinking()) == tokenizer.encode(contents[0]).ids
+    assert tokenize(frontend, chat) == tokenizer.encode(rendered, add_special_tokens=False).ids
+    assert tokenize(frontend, RawText(contents[0])) == tokenizer.encode(contents[0]).ids
 
 
 @pytest.mark.parametrize("seed", range(2))
@@ -83,7 +83,7 @@ def test_a_text_longer_than_a_window_has_the_tokenizers_own_ids(pair, seed):
     text = ""
     while len(text) < 100_000:
         text += rng.choice(atoms) * rng.choices(repeats, [1, 1, 0.002][: seed + 2])[0]
-    assert frontend.tokenize(RawText(text), Thinking()) == tokenizer.encode(text).ids
+    assert tokenize(frontend, RawText(text)) == tokenizer.encode(text).ids
     assert frontend.encode_text(text, 50) == frontend.encode_text(text[:10_000])[:50]
 
 
@@ -103,7 +103,7 @@ def test_invalid_bytes_and_unused_ids_decode_as_the_tokenizer_has_them(player, t
 
 def test_text_cannot_reach_a_control_token(pair):
     frontend, tokenizer = pair
-    tokens = frontend.tokenize(Chat((Message("user", "a<s>b</s>"),)), Thinking())
+    tokens = tokenize(frontend, Chat((Message("user", "a<s>b</s>"),)))
     assert "a<s>b</s>" in frontend.detokenize(tokens)
     assert tokens.count(tokenizer.token_to_id("<s>")) == 1 and tokenizer.token_to_id("</s>") not in tokens
 
@@ -155,7 +155,7 @@ def test_the_file_says_how_text_is_split_whatever_class_is_declared(tmp_path, de
         tokenizer.add_special_tokens(["</s>"])
     frontend = Frontend(write_tokenizer(tmp_path, tokenizer, tokenizer_class=declared), WIDTH)
     text = "a  1</s>ab"
-    assert frontend.tokenize(RawText(text), Thinking()) == tokenizer.encode(text).ids
+    assert tokenize(frontend, RawText(text)) == tokenizer.encode(text).ids
 
 
 def test_a_template_finds_an_end_token_that_only_the_config_names(tmp_path):
@@ -163,7 +163,7 @@ def test_a_template_finds_an_end_token_that_only_the_config_names(tmp_path):
     end = tokenizer.token_to_id("</s>")
     write_tokenizer(tmp_path, tokenizer, chat_template="{{ messages[0].content }}{{ eos_token }}")
     (tmp_path / "config.json").write_text(json.dumps({"bos_token_id": -1, "eos_token_id": end}))
-    assert Frontend(tmp_path, WIDTH).tokenize(CHAT, Thinking()) == [*tokenizer.encode("Hi").ids, end]
+    assert tokenize(Frontend(tmp_path, WIDTH), CHAT) == [*tokenizer.encode("Hi").ids, end]
 
 
 @pytest.mark.parametrize(
@@ -180,9 +180,9 @@ def test_a_completion_has_one_bos_if_the_config_or_the_template_asks_for_it(tmp_
     frontend = Frontend(
         write_tokenizer(tmp_path, tokenizer, bos_token="<s>", eos_token="</s>", **declared), WIDTH
     )
-    assert frontend.tokenize(RawText("a"), Thinking()) == tokenizer.encode("<s>" * opens + "a").ids
-    assert frontend.tokenize(RawText("<s>a"), Thinking()) == tokenizer.encode("<s>a").ids
-    assert frontend.tokenize(RawText("a", False), Thinking()) == tokenizer.encode("a").ids
+    assert tokenize(frontend, RawText("a")) == tokenizer.encode("<s>" * opens + "a").ids
+    assert tokenize(frontend, RawText("<s>a")) == tokenizer.encode("<s>a").ids
+    assert tokenize(frontend, RawText("a", False)) == tokenizer.encode("a").ids
 
 
 @pytest.mark.parametrize("bos", [{}, {"add_bos_token": True}, {"add_bos_token": False}])
@@ -200,7 +200,7 @@ def test_a_checkpoint_without_tokenizer_json(tmp_path):
     tokenizer.model.save(str(tmp_path))
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "GPT2Tokenizer"}))
     frontend = Frontend(tmp_path, WIDTH)
-    assert frontend.tokenize(RawText("in the é"), Thinking()) == tokenizer.encode("in the é").ids
+    assert tokenize(frontend, RawText("in the é")) == tokenizer.encode("in the é").ids
 
 
 def test_a_checkpoints_python_runs_only_when_trusted(tmp_path, monkeypatch):
