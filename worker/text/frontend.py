@@ -2,6 +2,7 @@
 
 from array import array
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,7 @@ from .prompt.chat import Rendered
 from .prompt.checkpoint import read_text_files
 from .prompt.encoder import PromptEncoder
 from .prompt.infill import InfillPrompts
+from .prompt.overflow import refuse_overflow
 from .prompt.templates import ChatTemplates
 
 _LONGEST_SUFFIX = 24  # the tokens that a template may add to ask for a reply
@@ -67,9 +69,6 @@ class Frontend:
         """The tokens that the model would write for this text, or the first `limit` of them."""
         head = text if limit is None else self._encoder.head(text, limit)
         return self._encoder.exact(head.encode())[:limit]
-
-    def tokenize(self, prompt: Prompt, thinking: Thinking) -> list[int]:
-        return self.packed_tokens(prompt, thinking).tolist()
 
     def packed_tokens(self, prompt: Prompt, thinking: Thinking) -> "array[int]":
         if isinstance(prompt, Chat):
@@ -132,8 +131,11 @@ class Frontend:
                 raise image_error(None, "this model reads only text")
             chat, images = self._expander.read(chat, context)
         renderer = self._templates.renderer(chat)
+        when_slow = (
+            partial(refuse_overflow, renderer, self._encoder, chat, thinking, context) if context else None
+        )
         try:
-            rendered = renderer.render(chat, thinking)
+            rendered = renderer.render(chat, thinking, when_slow)
         except RecursionError:
             raise RequestError("a tool, call or template argument is nested too deeply") from None
         self._encoder.refuse_oversized(rendered.text, context)

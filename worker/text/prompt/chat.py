@@ -15,6 +15,7 @@ from .abilities import Abilities
 from .entries import Entries, Entry, ShapedTemplate
 from .escape import END_OF_PREFILL, REMARK, Escaper
 from .history import RAW_CLOSE, fit, split_raw_reply
+from .template import WhenSlow
 from .thinking import QUESTION, ThinkingControls
 
 MAX_MESSAGES = 10_000  # some templates take time in the square of their number
@@ -40,25 +41,26 @@ class ChatRenderer:
         self.controls = ThinkingControls(shaped, format)
         self._request_to_think = self._find_request_to_think(shaped)
 
-    def render(self, chat: Chat, thinking: Thinking) -> Rendered:
+    def render(self, chat: Chat, thinking: Thinking, when_slow: WhenSlow | None = None) -> Rendered:
         messages = list(chat.messages)
         if not 0 < len(messages) <= MAX_MESSAGES:
             raise RequestError(f"a conversation must have from 1 to {MAX_MESSAGES} messages")
         if self._format.thought:
             messages = [split_raw_reply(message) for message in messages]
         if not chat.continue_last:
-            return self._new_turn(chat, thinking, messages)
+            return self._new_turn(chat, thinking, messages, when_slow)
 
         last, written = messages[-1], chat.messages[-1].content
         if last.role != "assistant" or last.tool_calls:
             raise RequestError("only a last assistant message without tool calls can be continued")
         raw = last.content != written
         if last.content or (raw and RAW_CLOSE in written):
-            text, found, _ = self._text(chat, thinking, messages, continued=True).rpartition(END_OF_PREFILL)
+            whole = self._text(chat, thinking, messages, when_slow, continued=True)
+            text, found, _ = whole.rpartition(END_OF_PREFILL)
             if not found:
                 raise RequestError("the model's chat template cannot continue an assistant message")
             return Rendered(text, Opening.ANSWER, last.content)
-        turn = self._new_turn(chat, thinking, messages[:-1])
+        turn = self._new_turn(chat, thinking, messages[:-1], when_slow)
         if not (self._format.thought and (last.reasoning or raw)):
             return turn
         opener = "" if turn.opening is Opening.THOUGHT else self._format.thought.open
@@ -80,11 +82,20 @@ class ChatRenderer:
             messages = [_DEFAULT_SYSTEM, *messages]  # the tools are described there
         return fit(messages, self._abilities, bool(chat.template_tools))
 
-    def _new_turn(self, chat: Chat, thinking: Thinking, messages: list[Message]) -> Rendered:
-        text = self._text(chat, thinking, messages)
+    def _new_turn(
+        self, chat: Chat, thinking: Thinking, messages: list[Message], when_slow: WhenSlow | None
+    ) -> Rendered:
+        text = self._text(chat, thinking, messages, when_slow)
         return Rendered(text, self._format.opening(text))
 
-    def _text(self, chat: Chat, thinking: Thinking, messages: list[Message], continued: bool = False) -> str:
+    def _text(
+        self,
+        chat: Chat,
+        thinking: Thinking,
+        messages: list[Message],
+        when_slow: WhenSlow | None = None,
+        continued: bool = False,
+    ) -> str:
         messages = self._fitted(chat, messages)
         if not messages:
             raise RequestError("the conversation has no message to reply to")
@@ -101,9 +112,14 @@ class ChatRenderer:
             raise RequestError(f"chat_template_kwargs cannot set {reserved[0]!r}")
         variables = self.controls.variables(thinking) | self._escaper.data(chat.template_kwargs)
         text = self._template.render(
-            entries, tools, variables, add_generation_prompt=not continued, date=chat.date
+            entries,
+            tools,
+            variables,
+            add_generation_prompt=not continued,
+            date=chat.date,
+            when_slow=when_slow and (lambda start: when_slow(self._with_remarks(start, remarks))),
         )
-        return self._with_remarks(text, remarks) if remarks else text
+        return self._with_remarks(text, remarks)
 
     def _entries_of(self, messages: list[Message]) -> tuple[list[Entry], dict[int, str]]:
         """Also returns remarks: the texts before calls that the template would lose, by entry."""
@@ -145,10 +161,13 @@ class ChatRenderer:
 
     def _with_remarks(self, prompt: str, remarks: dict[int, str]) -> str:
         """Puts each remark before the call whose name has its mark, and not before a result's copy of it."""
+        if not remarks:
+            return prompt
+        unplaced = dict(remarks)
         first, *rest = _REMARK.split(prompt)
         parts = [first]
         for place, text in zip(rest[::2], rest[1::2], strict=True):
-            if remark := remarks.pop(int(place), ""):
+            if remark := unplaced.pop(int(place), ""):
                 head, start, call = parts[-1].rpartition(self._call_start)
                 parts[-1] = head + self._format.remark(remark) + start + call
             parts.append(text)

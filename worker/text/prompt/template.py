@@ -3,8 +3,10 @@
 import io
 import json
 import time
+from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
 from datetime import datetime
+from itertools import islice
 from typing import Any, NoReturn
 
 from jinja2 import TemplateError, meta, nodes, pass_context
@@ -22,6 +24,10 @@ from .loops import shorten_loops, unsearched
 # CPU time, so a busy Mac refuses nothing more. Some templates search all messages for each tool result:
 # Cohere's, the slowest known, takes 0.5 ms a message at 1,600 messages, and 3.4 ms at the limit of 10,000.
 _RENDER_SECONDS, _SECONDS_PER_MESSAGE = 1.5, 0.01
+_SLOW_SECONDS = 0.5  # known templates that take linear time need less for 10,000 messages
+_STRINGS_PER_PART = 32  # reading the clock after each string would make rendering a quarter slower
+
+WhenSlow = Callable[[str], None]  # gets the text so far, and may raise to end the rendering
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 # The sandbox allows all of these as they are. It wraps only a string's two ways to format.
@@ -52,7 +58,9 @@ class Template:
         *,
         add_generation_prompt: bool = True,
         date: float | None = None,
+        when_slow: WhenSlow | None = None,
     ) -> str:
+        began = time.thread_time()
         now = datetime.now() if date is None else datetime.fromtimestamp(date)
         seconds = _RENDER_SECONDS + _SECONDS_PER_MESSAGE * len(messages)
         context = {
@@ -63,10 +71,21 @@ class Template:
             "add_generation_prompt": add_generation_prompt,
             "strftime_now": now.strftime,
             "_searched": {},
-            "_deadline": time.thread_time() + seconds,
+            "_deadline": began + seconds,
         }
+        written = io.StringIO()
+        for part in self._parts(context, seconds):
+            written.write(part)
+            if when_slow and time.thread_time() > began + _SLOW_SECONDS:
+                when_slow(written.getvalue())
+                when_slow = None
+        return written.getvalue()
+
+    def _parts(self, context: dict[str, Any], seconds: float) -> Iterator[str]:
         try:
-            return self._template.render(context)
+            strings = self._template.generate(context)
+            while part := list(islice(strings, _STRINGS_PER_PART)):
+                yield "".join(part)
         except CancelledError:
             raise
         except TimeoutError:
