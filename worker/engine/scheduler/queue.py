@@ -1,14 +1,16 @@
 """Holds every request, and alone moves sequences between waiting and running.
 
 Always true:
-- The request with the fewest running sequences starts first, and of those the oldest, with siblings last.
-  Nothing overtakes one that waits for memory, or a large one would wait for ever.
+- The request with the fewest running sequences starts first, and of those the oldest. Nothing overtakes one
+  that waits for memory, or a large one would wait for ever.
+- The oldest sibling has its place in that order, so that siblings never starve. The others yield theirs.
 - A preempted sequence waits again and resumes from its tokens, so its reply is the same.
 - A prefetch has the lowest priority: it runs only alone, and is dropped where another request would wait.
 """
 
 import heapq
 from collections import Counter
+from functools import partial
 from itertools import count, islice
 
 from ....protocol.events import Progress, RequestEvent
@@ -16,10 +18,6 @@ from ...plan.ops import Plan
 from ..cache_manager import WORTH_SHARING, Allocation, CacheManager
 from ..sequence import PREFETCH_ID, Request, Sequence
 from .passes import catch_up_drafter
-
-
-def _priority(request: Request) -> tuple[int, bool, int]:
-    return len(request.running), request.sibling, request.arrival
 
 
 class RequestQueue:
@@ -44,8 +42,13 @@ class RequestQueue:
         """Whether a request that has a slot waits for memory."""
         return bool(self._blocked and self._blocked.num_waiting) and len(self.running) < self._max_batch
 
+    @property
+    def _oldest_sibling(self) -> Request | None:
+        return next((request for request in self.requests.values() if request.sibling), None)
+
     def memory_demand(self) -> tuple[int, int]:
-        requests = sorted((each for each in self.requests.values() if not each.is_prefetch), key=_priority)
+        requests = [each for each in self.requests.values() if not each.is_prefetch]
+        requests.sort(key=partial(_priority, self._oldest_sibling))
         waiting = ((request, length) for request in requests for length in request.waiting_lengths())
         running = self.running
         return self._cache.demand(running, list(islice(waiting, max(0, self._max_batch - len(running)))))
@@ -105,7 +108,8 @@ class RequestQueue:
         self._blocked = None
         free = slots - len(self._cache.sequences)
         waiting = (each for each in self.requests.values() if each.num_waiting and not each.error)
-        heap = [(_priority(request), request) for request in waiting]
+        priority = partial(_priority, self._oldest_sibling)
+        heap = [(priority(request), request) for request in waiting]
         heapq.heapify(heap)
         while heap:
             _, request = heapq.heappop(heap)
@@ -114,7 +118,7 @@ class RequestQueue:
                 free -= 1
                 self._start(request, now, events)
                 if request.num_waiting:
-                    heapq.heappush(heap, (_priority(request), request))
+                    heapq.heappush(heap, (priority(request), request))
             elif request.is_prefetch:
                 self.cancel(request.id)
             elif allocation in (Allocation.NO_ROOM, Allocation.AWAITS_WRITES):
@@ -165,6 +169,11 @@ class RequestQueue:
     def _stop_waiting(self, waiter: Sequence) -> None:
         for source in self._cache.sequences:
             source.waiters.pop(waiter, None)
+
+
+def _priority(oldest_sibling: Request | None, request: Request) -> tuple[int, bool, int]:
+    yields = request.sibling and request is not oldest_sibling
+    return len(request.running), yields, request.arrival
 
 
 def _victim(running: list[Sequence]) -> Sequence:
