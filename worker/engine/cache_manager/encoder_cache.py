@@ -50,9 +50,8 @@ class EncoderCache:
         """Open the sequence's next image if it is near, and run the tower. False if there is no need to."""
         spans, images = sequence.remaining_images, sequence.request.images
         if not self._open and spans and spans[0].start - sequence.num_computed < _NEAR:
-            self._open = _OpenImage(
-                sequence, spans[0], encoded=bool(self._take(features_key(spans[0].digest)))
-            )
+            cached = self._take(features_key(spans[0].digest))
+            self._open = _OpenImage(sequence, spans[0], encoded=bool(cached))
         if not self._open or self._open.sequence is not sequence or self._open.encoded:
             return False
         self._tower_bytes = images.costs[spans[0].digest].tower

@@ -14,9 +14,7 @@ from . import entry_file
 from .disk import DiskTier
 
 _WRITER_SECONDS = 2  # the longest wait for one entry, so that a stalled disk does not stop the replies
-_Job = tuple[
-    DiskReport, dict[EntryKey, entry_file.Unpacked]
-]  # one that has ended, and the files that it read
+_Job = tuple[DiskReport, dict[EntryKey, entry_file.Unpacked]]  # a job's report, and the files that it read
 
 
 class Store:

@@ -58,7 +58,7 @@ class DecodePlanner:
         return [batch for batch in decoding if batch in self._cache.batches]
 
     def pause(self) -> None:
-        """A prefill chunk is about to hold up every batch."""
+        """A chunk is about to hold up every batch. No pass is overlapped behind it or just after it."""
         self._until_overlap.clear()
 
     def step(self, plan: Plan, batch: Batch) -> ScheduledPass:

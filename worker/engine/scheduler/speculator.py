@@ -4,7 +4,8 @@ Only a step that runs an option can correct the estimates of its cost and accept
 worse is explored now and then, as often as loses a thousandth of the decoding time.
 
 Asking the drafters takes the host's time for every row. So while no drafts are accepted, they are asked less
-and less often, in proportion to what the asking costs beside a pass.
+and less often, in proportion to what the asking costs beside a pass. Such a rest shortens as rows leave,
+and there is none after an accepted draft or while a reply follows its prediction.
 """
 
 from itertools import pairwise
@@ -40,11 +41,13 @@ class Speculator:
         """Unless the model `can_undo` part of a pass, only a row that is alone drafts, and it may carry."""
         self.drafters = drafters
         self._costs, self._can_undo = costs, can_undo
-        self._elapsed = 0.0  # seconds of decoding in which there was a choice
+        self._elapsed = 0.0  # seconds of decoding in which drafts were allowed
         self._tried: dict[_Key, float] = {}  # the value of `_elapsed` at each option's last try
-        self._rest = _PLAIN_RUN  # plain steps before drafters are asked. The first ones are the baseline
+        self._plain_steps = _PLAIN_RUN  # left in this try. A model starts with one, as the baseline
+        self._rest = 0.0  # steps that go without asking the drafters, for each row
+        self._rested = 0  # steps since they were asked
         self._drought = 0  # steps since accepted drafts last added up to a token for each row
-        self._accepted = 0  # by all drafters, at that time
+        self._accepted = self._accepted_before = 0  # by all drafters: so far, and before the drought
 
     def choose(self, batch: Batch, widest: int, overlapped: bool = False) -> Drafts:
         """Pick a step's drafts and record the try.
@@ -52,9 +55,15 @@ class Speculator:
         An `overlapped` pass cannot have drafts. Picking some calls that pass off, so they count as no try.
         """
         rows = len(batch.sequences)
-        if self._is_resting(rows) or not self.drafters or (rows > 1 and not self._can_undo):
+        self._plain_steps -= 1
+        if self._plain_steps >= 0 or not self.drafters or (rows > 1 and not self._can_undo):
+            return {}
+        if self._is_resting(batch):
+            self._rested += 1
             return {}
         plain, *others = options = self._options(batch, self._ask_drafters(batch, widest), widest)
+        self._elapsed += self._rested * plain.seconds
+        self._rest, self._rested = 0.0, 0
         best = max(others, key=lambda option: option.tokens / option.seconds, default=plain)
         if best.tokens / best.seconds < _MARGIN * plain.tokens / plain.seconds:
             best = plain
@@ -63,17 +72,22 @@ class Speculator:
         if chosen is plain or not overlapped:
             self._elapsed += chosen.seconds
             self._tried[chosen.key] = self._elapsed
-            self._rest = int(self._drought * rows * _ASKING_SECONDS / plain.seconds)
         if chosen is plain and best is not plain:
-            self._rest = _PLAIN_RUN - 1
+            self._plain_steps = _PLAIN_RUN - 1
+        elif chosen is plain or not overlapped:
+            self._rest = self._drought * _ASKING_SECONDS / plain.seconds
         return chosen.drafts
 
-    def _is_resting(self, rows: int) -> bool:
-        """Count a step, and say whether it goes without asking the drafters."""
-        self._rest, self._drought = self._rest - 1, min(self._drought + 1, _LONGEST_DROUGHT)
-        if (accepted := sum([each.accepted for each in self.drafters])) >= self._accepted + rows:
-            self._rest, self._drought, self._accepted = -1, 0, accepted
-        return self._rest >= 0
+    def _is_resting(self, batch: Batch) -> bool:
+        """Count a step of the drought, and say whether it goes without asking the drafters."""
+        rows, accepted = len(batch.sequences), sum([each.accepted for each in self.drafters])
+        predicted = any(each.prediction.run for each in batch.sequences if each.prediction)
+        if predicted or accepted > self._accepted:
+            self._rest = 0.0
+        self._accepted, self._drought = accepted, min(self._drought + 1, _LONGEST_DROUGHT)
+        if accepted >= self._accepted_before + rows:
+            self._accepted_before, self._drought = accepted, 0
+        return self._rested < int(self._rest * rows)
 
     def _due(self, option: _Option, best: _Option, plain: _Option) -> bool:
         """Whether enough time has passed since the option's last try to pay for what another would lose."""

@@ -121,6 +121,16 @@ def test_the_many_prompts_of_one_request_hold_up_others_no_more_than_one_prompt_
     assert stream.longest_gap < 1
 
 
+def test_the_many_prompts_of_one_request_advance_while_others_keep_the_queue_full():
+    mac = Mac(CODER, max_batch=2)
+    many = [mac.submit(mac.text(20), 5, sibling=index > 0) for index in range(3)]
+    for _ in range(100):
+        while mac.scheduler.queue.num_waiting < 5:
+            mac.submit(mac.text(20), 5)
+        mac.step()
+    assert all(client.ended for client in many)
+
+
 def test_the_last_chunk_gives_the_first_token():
     mac = Mac(CODER).warm_up()
     before = len(mac.runner.passes)
@@ -241,6 +251,23 @@ def test_drafters_that_gain_nothing_are_asked_only_as_often_as_costs_little(curv
     lookup.draft = Mock(wraps=lookup.draft)
     scenarios.seconds_for(mac, [mac.text(20) for _ in range(rows)], 200)
     assert least < lookup.draft.call_count / (200 * rows) < most
+
+
+def test_a_large_batch_that_had_no_use_for_drafts_does_not_keep_them_from_the_next_request():
+    mac = Mac(on_curve("tiny")).warm_up()
+    scenarios.seconds_for(mac, [mac.text(20) for _ in range(32)], 200)
+    lookup = mac.scheduler.speculator.drafters[-1]
+    lookup.draft = Mock(wraps=lookup.draft)
+    mac.ask(mac.text(20), 10)
+    assert lookup.draft.called
+
+
+def test_a_prediction_is_drafted_at_once_beside_replies_that_have_no_use_for_drafts():
+    mac = Mac(on_curve("tiny")).warm_up()
+    first = mac.ask(mac.text(30), 100)
+    others = [mac.submit(mac.text(20), 1000) for _ in range(3)]
+    mac.run_until(lambda: all(len(each.tokens[0]) >= 200 for each in others))
+    assert len(mac.ask(first.prompt, 100, predicted=first.tokens[0]).times) < 30
 
 
 def test_a_drafter_that_has_become_right_is_used_again():
