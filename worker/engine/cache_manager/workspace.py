@@ -3,8 +3,6 @@
 Workspace is not counted in the ledger. It is the memory left free, and one pass uses it at a time.
 """
 
-from collections.abc import Iterable
-
 from ...plan.budget import least_workspace
 from ...plan.footprint import Footprint, capacity_for
 from ...plan.ops import Plan
@@ -19,6 +17,7 @@ class Workspace:
     def __init__(self, footprint: Footprint, ledger: Ledger, batches: Batches) -> None:
         self._footprint, self._ledger, self._batches = footprint, ledger, batches
         self._correction = 1.0
+        self._narrowed = False  # the last chunk was made narrower for lack of memory
 
     def chunk_bytes(self, rows: int, width: int, end: int) -> int:
         return int(self._correction * self._footprint.pass_bytes(rows, width, end))
@@ -28,7 +27,7 @@ class Workspace:
         least = least_workspace(self._footprint, 1, capacity_for(length))
         return max(least, self.chunk_bytes(1, min(length, width), length))
 
-    def reserve_chunk(self, plan: Plan, rows: int, widths: Iterable[int], context: int) -> int:
+    def reserve_chunk(self, plan: Plan, rows: int, widths: tuple[int, ...], context: int) -> int:
         """Make room for the first of these widths that fits, and return it.
 
         Pinned prefixes are evicted for a chunk only where no batch could go on otherwise.
@@ -37,6 +36,7 @@ class Workspace:
         room = max(ledger.room - ledger.pinned, min(ledger.room, self._batches.least_workspace))
         width = next((each for each in widths if self.chunk_bytes(rows, each, context + each) <= room), 1)
         ledger.make_room(plan, self.chunk_bytes(rows, width, context + width), Tier.PINNED)
+        self._narrowed = width < widths[0]
         return width
 
     def shared_chunk_fits(self, rows: int, width: int, end: int) -> bool:
@@ -64,7 +64,10 @@ class Workspace:
     def record(self, rows: int, width: int, end: int, nbytes: int | None) -> None:
         """The estimate comes from small probes at load. A real chunk that took more raises it.
 
-        Narrow chunks are not measured. They too let it fall, or one outlier would keep all chunks narrow.
+        Narrow chunks are not measured, so a short prompt leaves it as it is. A chunk that was made narrow
+        lets it fall, or one outlier would keep all chunks too narrow to measure.
         """
+        if nbytes is None and not self._narrowed:
+            return
         ratio = _MARGIN * (nbytes or 0) / self._footprint.pass_bytes(rows, width, end)
         self._correction = max(1.0, ratio, self._correction**_DECAY)

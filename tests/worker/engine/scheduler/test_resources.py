@@ -57,6 +57,15 @@ def test_one_chunk_that_took_far_more_memory_does_not_keep_later_ones_narrow():
     assert len(mac.runner.passes) < 2 * 2900 / 32
 
 
+def test_short_prompts_do_not_undo_what_a_wide_chunk_showed_of_its_memory():
+    mac = Mac(CODER)
+    workspace, measured = mac.scheduler.cache.workspace, 2 * mac.spec.footprint.pass_bytes(1, 512, 512)
+    workspace.record(1, 512, 512, measured)
+    for _ in range(10):
+        mac.ask(mac.text(10), 1)
+    assert workspace.chunk_bytes(1, 512, 512) >= measured
+
+
 def test_a_choice_that_cannot_start_ends_only_its_request():
     replies = [PlainReply()]
     mac = Mac(CODER)
