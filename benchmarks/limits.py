@@ -177,7 +177,7 @@ def _neighbour(model: str) -> str:
 
 def warm_up(server: Server, model: str) -> None:
     """What a model's first request loads is no part of a later one's cost."""
-    url = f"data:image/png;base64,{vision.encoded(vision.picture(0))}"
+    url = f"data:image/png;base64,{vision.encoded(vision.sample_image(0))}"
     route, body = {
         "text": (CHAT, chat(response_format={"type": "json_object"})),
         "tight": (CHAT, chat(response_format={"type": "json_object"})),

@@ -47,30 +47,30 @@ def process(model_type: str, folder: Path) -> tuple[dict, list[str]]:
         inputs = dict(image_processor(images, return_tensors="pt", **options))
         holder = SimpleNamespace(image_processor=image_processor, **words)
         replace = getattr(transformers, f"{processor}Processor").replace_image_token
-        return inputs, [replace(holder, inputs, index) for index in range(len(vision.PICTURES))]
+        return inputs, [replace(holder, inputs, index) for index in range(len(vision.IMAGES))]
 
-    pictures = list(vision.PICTURES)
+    images = list(vision.IMAGES)
     if model_type.startswith("qwen"):
-        inputs, texts = run("Qwen2VL", "Qwen3VL", pictures, {"image_token": "<|image_pad|>"})
+        inputs, texts = run("Qwen2VL", "Qwen3VL", images, {"image_token": "<|image_pad|>"})
         return inputs, [f"<|vision_start|>{text}<|vision_end|>" for text in texts]
     if model_type == "gemma3":
         whole = f"\n\n<start_of_image>{'<image_soft_token>' * 16}<end_of_image>\n\n"
-        return run("Gemma3", "Gemma3", pictures, {"full_image_sequence": whole})
+        return run("Gemma3", "Gemma3", images, {"full_image_sequence": whole})
     if model_type.startswith("gemma4"):
         words = {"boi_token": "<|image>", "image_token": "<|image|>", "eoi_token": "<image|>"}
         # The unified models' patches are as large as a pooled square of the others'.
         options = {"patch_size": 8, "pooling_kernel_size": 1} if model_type == "gemma4_unified" else {}
-        return run("Gemma4", "Gemma4", pictures, words, **options)
+        return run("Gemma4", "Gemma4", images, words, **options)
     if model_type == "mistral3":  # its processor cannot even be imported without torchvision
         image_processor = transformers.PixtralImageProcessorPil.from_pretrained(folder)
-        inputs = dict(image_processor(pictures, return_tensors="pt", patch_size=8))
+        inputs = dict(image_processor(images, return_tensors="pt", patch_size=8))
         grids = (inputs["image_sizes"] // 8).tolist()
         return inputs, [
             "[IMG_BREAK]".join(["[IMG]" * columns] * rows) + "[IMG_END]" for rows, columns in grids
         ]
     words = {"image_token": "<image>", "fake_image_token": "<fake_token_around_image>"}
     words |= {"global_image_tag": "<global-img>", "image_seq_len": 4}
-    return run("Idefics3", "Idefics3", [pictures], words, return_row_col_info=True)
+    return run("Idefics3", "Idefics3", [images], words, return_row_col_info=True)
 
 
 def make(kind: str, scratch: Path) -> None:

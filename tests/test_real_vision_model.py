@@ -28,7 +28,7 @@ def shape(colour, sides):
 
 @pytest.mark.timeout(1200)  # the first run downloads 510 MB
 def test_it_names_the_colour_of_a_shape_through_each_sdk(tmp_path):
-    # The model as released, but with one tile for a picture in place of 17.
+    # The model as released, but with one tile for an image in place of 17.
     (folder := tmp_path / "smolvlm").mkdir()
     for file in Path(snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors"])).iterdir():
         if file.name == "preprocessor_config.json":

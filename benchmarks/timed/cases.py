@@ -45,7 +45,7 @@ def toolbox(size: int, strict: bool = False) -> list[Tool]:
     return [Tool(f"tool_{number}", text(400), form(8), strict) for number in range(size)]
 
 
-def picture(width: int, height: int) -> Image:
+def sample_image(width: int, height: int) -> Image:
     """Flat areas with specks, which compress about as a screenshot does."""
     chance = np.random.default_rng(random.getrandbits(32))
     pixels = chance.integers(0, 256, (height // 8, width // 8, 3), np.uint8).repeat(8, 0).repeat(8, 1)
@@ -96,12 +96,12 @@ def checked_schema() -> Iterator[Ask]:
 
 
 def one_picture(width: int, height: int) -> Iterator[Ask]:
-    return (Ask(question(50, picture(width, height)), "vision") for _ in count())
+    return (Ask(question(50, sample_image(width, height)), "vision") for _ in count())
 
 
 def screenshots(turns: int) -> Iterator[Ask]:
     messages = question() + [
-        message for _ in range(turns) for message in tool_turn(0, "", picture(1280, 800))
+        message for _ in range(turns) for message in tool_turn(0, "", sample_image(1280, 800))
     ]
     while True:
         messages = messages + tool_turn(0, text(10))

@@ -20,7 +20,7 @@ FORMATS = {
     "ogg": ("ogg", "libopus"),
     "webm": ("webm", "libopus"),
     "flac": ("flac", "flac"),
-    "mp4": ("mp4", "aac"),  # with a picture
+    "mp4": ("mp4", "aac"),  # with video frames
 }
 
 
@@ -48,8 +48,8 @@ def recorded(samples: np.ndarray | None, suffix: str = "wav", rate: int = 48_000
             frame.sample_rate, frame.pts = RATE, 0
             container.mux(stream.encode(frame) + stream.encode(None))
         if video:
-            picture = av.VideoFrame.from_ndarray(np.zeros((16, 16, 3), np.uint8))
-            container.mux(video.encode(picture) + video.encode(None))
+            frame = av.VideoFrame.from_ndarray(np.zeros((16, 16, 3), np.uint8))
+            container.mux(video.encode(frame) + video.encode(None))
     return data.getvalue()
 
 

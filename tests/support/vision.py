@@ -1,4 +1,4 @@
-"""Tiny vision checkpoints in Hugging Face's layout, pictures to show them, and transformers' logits.
+"""Tiny vision checkpoints in Hugging Face's layout, images to show them, and transformers' logits.
 
 The weights come from a seed. `references/` holds only their names and shapes, the prompt's ids and a few
 columns of the logits; make_vision_references.py writes it. This module imports neither MLX nor torch.
@@ -179,13 +179,13 @@ KINDS = {
 }
 
 
-def picture(seed: int, width: int = 60, height: int = 44) -> Image.Image:
+def sample_image(seed: int, width: int = 60, height: int = 44) -> Image.Image:
     """Random blotches of colour."""
     blotches = np.random.RandomState(seed).randint(0, 256, (height // 4 + 1, width // 4 + 1, 3), np.uint8)
     return Image.fromarray(blotches.repeat(4, 0).repeat(4, 1)[:height, :width])
 
 
-PICTURES = (picture(1, 61, 30), picture(2, 25, 70))
+IMAGES = (sample_image(1, 61, 30), sample_image(2, 25, 70))
 
 
 def encoded(image: Image.Image, format: str = "PNG", **options) -> str:

@@ -15,10 +15,10 @@ from support import vision
 from support.dialects import ANTHROPIC_TOOLS, anthropic_client, ollama_client, openai_client, user
 from support.documents import SCAN, b64, file_part, lines, pdf
 from support.server import Server, wait_until
-from support.vision import encoded, picture
+from support.vision import encoded, sample_image
 
 MODEL = "qwen3.5"
-FIRST, SECOND = encoded(picture(11)), encoded(picture(12))
+FIRST, SECOND = encoded(sample_image(11)), encoded(sample_image(12))
 ASCII_ONLY = dict.fromkeys(range(94, vision.VOCABULARY), -100)
 SETTINGS = {"logit_bias": ASCII_ONLY, "temperature": 0, "enable_thinking": False}
 MAX_BODY = 200_000
@@ -159,7 +159,7 @@ def test_a_screenshot_in_a_tool_result_reaches_the_model(server):
         )
         return message.content[0].text
 
-    # Plain pictures, and several, so that they outweigh the text about tools.
+    # Plain images, and several, so that they outweigh the text about tools.
     black, white = (encoded(Image.new("RGB", (60, 44), colour)) for colour in ("black", "white"))
     assert answer(black) == answer(black) != answer(white)
 
@@ -246,7 +246,7 @@ def test_the_oldest_of_too_many_images_become_notes_together(server):
 
 def test_only_listed_hosts_are_fetched_from(server, sites, tmp_path):
     listed, other, unlisted = sites
-    picture(11).save(tmp_path / "secret.png")
+    sample_image(11).save(tmp_path / "secret.png")
 
     def ask(*addresses):
         return chat(server, user([part(address) for address in addresses]))

@@ -182,8 +182,8 @@ def test_images_over_a_split(tmp_path, vision_model, kind, split):
     folder = shutil.copytree(vision_model(kind), tmp_path / "model")
     if split == "tensor":
         double_key_value_heads(folder)
-    pictures = [f"data:image/png;base64,{vision.encoded(picture)}" for picture in vision.PICTURES]
-    parts = [{"type": "image_url", "image_url": {"url": url}} for url in pictures]
+    images = [f"data:image/png;base64,{vision.encoded(image)}" for image in vision.IMAGES]
+    parts = [{"type": "image_url", "image_url": {"url": url}} for url in images]
     common = {
         "logit_bias": dict.fromkeys(range(vision.FIRST_MARKER, vision.VOCABULARY), -100),
         "max_tokens": 6,
@@ -198,7 +198,7 @@ def test_images_over_a_split(tmp_path, vision_model, kind, split):
         tables = table("alone", folder) + table("split", folder, nodes=[node.address], split=split)
         with Server(tmp_path / "leader", config=config(tables)) as server:
             expected = logprobs(together(server, "alone", requests))
-            assert not np.allclose(expected[0], expected[1], atol=1e-3), "the pictures make no difference"
+            assert not np.allclose(expected[0], expected[1], atol=1e-3), "the images make no difference"
             assert np.allclose(logprobs(together(server, "split", requests)), expected, atol=1e-3)
             assert server.card("split")["restarts"] == 0
 

@@ -13,7 +13,7 @@ from mlxd.daemon.cli import main
 from mlxd.daemon.cli.question import read_typed_paths
 from support.page import say
 from support.server import Server
-from support.vision import encoded, picture
+from support.vision import encoded, sample_image
 
 SEND_FILE = """(target, [kind, name, data]) => {
   const transfer = new DataTransfer();
@@ -34,7 +34,7 @@ def seeing(tmp_path_factory, vision_model, echo_folders):
 
 
 def test_pasted_and_dropped_images_are_sent_and_a_refused_one_is_named(visit, seeing):
-    page, pasted, dropped = visit(seeing), encoded(picture(1)), encoded(picture(2))
+    page, pasted, dropped = visit(seeing), encoded(sample_image(1)), encoded(sample_image(2))
     expect(page.get_by_role("button", name="Attach")).to_be_visible()
     page.get_by_label("Message").evaluate(SEND_FILE, ["paste", "pasted.png", pasted])
     page.locator("#transcript").evaluate(SEND_FILE, ["drop", "dropped.png", dropped])
@@ -75,7 +75,7 @@ def test_a_photo_is_scaled_down_and_a_text_model_says_what_it_cannot_read(visit,
 
 
 def test_the_command_line_sends_images(seeing, tmp_path):
-    picture(1).save(file := tmp_path / "Screenshot 1.png")
+    sample_image(1).save(file := tmp_path / "Screenshot 1.png")
 
     def prompt_tokens(*options):
         arguments = ["chat", "--url", seeing.url, "--json", *options, "seer", "What?"]
@@ -85,4 +85,4 @@ def test_the_command_line_sends_images(seeing, tmp_path):
     assert prompt_tokens("--image", str(file), "--image", str(file)) == prompt_tokens() + 2 * (24 + 2)
     for typed in (str(file), str(file).replace(" ", "\\ ") + " ", f"'{file}'"):
         (part,) = read_typed_paths(typed)
-        assert part["image_url"]["url"].partition(",")[2] == encoded(picture(1))
+        assert part["image_url"]["url"].partition(",")[2] == encoded(sample_image(1))

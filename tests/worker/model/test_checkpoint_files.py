@@ -41,7 +41,7 @@ def answer(worker, generation):
 
 
 def question(seed=None):
-    images = () if seed is None else (Image(vision.encoded(vision.picture(seed)), at=0),)
+    images = () if seed is None else (Image(vision.encoded(vision.sample_image(seed)), at=0),)
     chat = Chat((Message("user", "What?", images=images),))
     return Generation(chat, Sampling(temperature=0), max_tokens=2, top_logprobs=0)
 

@@ -146,7 +146,7 @@ def test_an_adapter_on_a_quantized_model_works_and_one_that_overflows_is_refused
 def test_an_overflow_in_a_tower_is_an_error(tmp_path):
     folder = vision.build("qwen3-vl", tmp_path)
     rewrite(folder, lambda name, weight: weight * 1e7 if "patch_embed" in name else weight)
-    message = Message("user", "Why?", images=(Image(vision.encoded(vision.picture(0))),))
+    message = Message("user", "Why?", images=(Image(vision.encoded(vision.sample_image(0))),))
     with Worker(folder, dtype="float16") as worker:
         assert "float16 overflows" in worker.run(Generation(Chat((message,)), max_tokens=2)).failed.message
         assert worker.run(Generation(Chat((Message("user", "Why?"),)), max_tokens=2)).tokens

@@ -51,7 +51,7 @@ def test_a_speed_up_that_no_longer_fits_costs_a_log_line(
 def test_images_are_refused_with_the_cause_and_text_is_served(vision_model, edit_mlx_lm, old, new, cause):
     folder = vision_model("qwen3-vl")
     edit_mlx_lm(old, new, "qwen3")
-    question = Message("user", "Why?", images=(Image(vision.encoded(vision.picture(0))),))
+    question = Message("user", "Why?", images=(Image(vision.encoded(vision.sample_image(0))),))
     with Worker(folder) as worker:
         failed = worker.run(Generation(Chat((question,)), max_tokens=2)).failed
         assert failed and "reading images does not fit" in failed.message and cause in failed.message

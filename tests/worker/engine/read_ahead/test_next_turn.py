@@ -167,7 +167,7 @@ def test_a_continued_reply_comes_back_whole(tiny_model):
 def test_after_a_picture_and_with_an_adapter(vision_model, tmp_path):
     folder = vision_model("qwen3.5")
     adapter = train(folder, tmp_path, keys=["self_attn.q_proj", "language_model.model.embed_tokens"])
-    question = Message("user", "What is this?", images=(Image(vision.encoded(vision.PICTURES[0])),))
+    question = Message("user", "What is this?", images=(Image(vision.encoded(vision.IMAGES[0])),))
 
     def second_turn(worker, **fields):
         first = replace(chat(tokens=40, **fields), prompt=Chat((question,)))

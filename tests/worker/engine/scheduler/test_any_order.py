@@ -49,8 +49,8 @@ def with_images(rng, prompt):
             digest = bytes([length % 256, rng.randrange(2)])
             spans.append(ImageSpan(digest, Layout(1, 8, 8, "", length, two_way=length == 64), (start,)))
             prompt[start : start + length] = [IMAGE_TOKEN] * length
-    pictures = {span.digest: PreparedImage(span.digest, span.layout, "", False) for span in spans}
-    return prompt, PromptImages(tuple(spans), pictures, dict.fromkeys(pictures, IMAGE_COST))
+    images = {span.digest: PreparedImage(span.digest, span.layout, "", False) for span in spans}
+    return prompt, PromptImages(tuple(spans), images, dict.fromkeys(images, IMAGE_COST))
 
 
 def run_at_random(seed, lacks=()):

@@ -186,7 +186,10 @@ def test_a_draft_model_with_another_cache(tiny_model, kind, draft):
     ],
 )
 def test_prompts_with_images(vision_model, tmp_path, kind, build, kv_bits):
-    folder, images = vision_model(kind), [Image(vision.encoded(vision.picture(n)), at=2) for n in range(3)]
+    folder, images = (
+        vision_model(kind),
+        [Image(vision.encoded(vision.sample_image(n)), at=2) for n in range(3)],
+    )
     draft = build(folder, tmp_path) if build else vision_model("smolvlm")
     settings = {"images": images, "draft_folder": str(draft), "kv_bits": kv_bits}
     drafted, accepted = compare(folder, 7, lambda own, *rest: [own[-1], *mixed([], *rest)], **settings)

@@ -17,12 +17,12 @@ from mlxd.worker.plan.budget import budget_for
 from support import vision
 from support.worker import IN_FLIGHT, Worker, raw
 
-SOURCES = [vision.encoded(vision.picture(seed)) for seed in range(4)]  # all of one size
+SOURCES = [vision.encoded(vision.sample_image(seed)) for seed in range(4)]  # all of one size
 NO_MARKERS = dict.fromkeys(range(vision.FIRST_MARKER, vision.VOCABULARY), -100.0)
 
 
-def question(text, *pictures, at=0):
-    return Message("user", text, images=tuple(Image(SOURCES[number], at=at) for number in pictures))
+def question(text, *images, at=0):
+    return Message("user", text, images=tuple(Image(SOURCES[number], at=at) for number in images))
 
 
 def chat(*messages, max_tokens=3, seed=0, **settings):
@@ -31,7 +31,7 @@ def chat(*messages, max_tokens=3, seed=0, **settings):
 
 
 def same(ours, theirs):
-    """A picture may change no token of a short reply, but it changes their probabilities."""
+    """An image may change no token of a short reply, but it changes their probabilities."""
     return all(
         a.reply == b.reply
         and all(abs(x.logprob - y.logprob) < 1e-3 for x, y in zip(a.logprobs, b.logprobs, strict=True))
@@ -55,7 +55,7 @@ def test_branching_conversations_with_images_equal_cold_runs(vision_model, tmp_p
         slice_by_slice(worker)
         requests = []
         for _ in range(rng.randint(1, 3)):
-            # Few texts, so that many prompts differ only in their pictures.
+            # Few texts, so that many prompts differ only in their images.
             turn = question(rng.choice(["Why?", "Why not?"]), *rng.sample(range(4), rng.randint(0, 2)), at=3)
             earlier = rng.choice(known)
             known.append((*earlier[-2:], turn, Message("assistant", "So.")))
@@ -146,7 +146,7 @@ def test_more_pictures_than_fit_stay_within_the_budget(vision_model, kind):
         outcomes = [worker.submit(request) for request in requests]
         request = worker.scheduler.queue.requests[0]
         budget = budget_for(worker.footprint, request.max_length + 600) + request.images.nbytes()
-        for steps in (3, 9, 14, 20, 35):  # so that pictures are given up at several stages
+        for steps in (3, 9, 14, 20, 35):  # so that images are given up at several stages
             worker.set_budget(budget)
             worker.step(steps)
             worker.set_budget(budget_for(worker.footprint, 64), ceiling=budget)

@@ -49,9 +49,7 @@ def largest_error(folder, kind, chunk=11):
     before, between, after = vision.PROMPT.split("{}")
     after = after.removesuffix(vision.TOKENIZER.decode(tokens[-DECODED:]))
     places = (len(before), len(before + between))
-    images = tuple(
-        Image(vision.encoded(each), at=at) for each, at in zip(vision.PICTURES, places, strict=True)
-    )
+    images = tuple(Image(vision.encoded(each), at=at) for each, at in zip(vision.IMAGES, places, strict=True))
     chat = Chat((Message("user", before + between + after, images=images),))
 
     with Worker(folder, chat_template=TEMPLATE.replace("IMAGE", vision.KINDS[kind].image)) as worker:

@@ -13,17 +13,17 @@ from mlxd.worker.model import device
 from mlxd.worker.model.vision.encoder import ImageEncoder
 from mlxd.worker.model.vision.towers import tower
 from mlxd.worker.text.images.prompt import image_reader
-from support.vision import KINDS, PICTURES, encoded, picture
+from support.vision import IMAGES, KINDS, encoded, sample_image
 
 TOWERS = ["qwen3-vl", "gemma3", "gemma4-small", "gemma4-unified", "mistral3", "smolvlm"]
 
 
-def prepare(folder, image=PICTURES[0]):
+def prepare(folder, image=IMAGES[0]):
     reader = image_reader(folder)
     return ImageEncoder(reader), reader.read([Image(encoded(image))])[0]
 
 
-def features(folder, image=PICTURES[0]):
+def features(folder, image=IMAGES[0]):
     encoder, read = prepare(folder, image)
     return encoder.start(read).finish()
 
@@ -92,7 +92,7 @@ def test_slices_change_nothing(vision_model, monkeypatch, kind):
 def test_memory_is_known_beforehand(vision_model, tmp_path, kind, processor):
     folder = variant(vision_model(kind), tmp_path / "model", dict, **processor)
     before = mx.get_active_memory()
-    encoder, read = prepare(folder, picture(1, 200, 128))
+    encoder, read = prepare(folder, sample_image(1, 200, 128))
     counted = sum(cost := encoder.cost(read.layout))
     assert mx.get_active_memory() - before < cost.tower / 4  # nothing is read until it is used
     mx.reset_peak_memory()

@@ -23,14 +23,14 @@ from mlxd.worker.runtime.background import Lane
 from mlxd.worker.text.images import decoding
 from mlxd.worker.text.images.prompt import image_reader
 from mlxd.worker.text.images.reader import _child
-from support.vision import encoded, picture
+from support.vision import encoded, sample_image
 from support.worker import Worker, raw
 
 
 @pytest.fixture(scope="module")
 def reader(vision_model):
     reader = image_reader(vision_model("smolvlm"))
-    reader.read([Image(encoded(picture(0)))])
+    reader.read([Image(encoded(sample_image(0)))])
     return reader
 
 
@@ -61,7 +61,7 @@ def with_size(file: str, marker: bytes, offset: int, size: bytes) -> Image:
     ("options", "side", "limit"), [({"subsampling": 0}, 6000, "33,333,333"), ({}, 8001, "64,000,000")]
 )
 def test_a_progressive_jpeg_is_limited_by_its_samples(reader, options, side, limit):
-    file = encoded(picture(0), "JPEG", progressive=True, **options)
+    file = encoded(sample_image(0), "JPEG", progressive=True, **options)
     with pytest.raises(RequestError, match=f"limit of {limit} pixels for this progressive JPEG"):
         reader.read([with_size(file, b"\xff\xc2", 5, struct.pack(">HH", side, side))])
 
@@ -78,13 +78,13 @@ def test_a_heic_of_ten_bits_has_a_lower_limit(monkeypatch):
 
 
 def test_a_jpeg_of_endless_scans_is_refused(reader):
-    file = base64.b64decode(encoded(picture(0), "JPEG", progressive=True))
+    file = base64.b64decode(encoded(sample_image(0), "JPEG", progressive=True))
     with pytest.raises(RequestError, match="500 scans"):
         reader.read([image(file[:-2] + file[file.rindex(b"\xff\xda") : -2] * 500 + file[-2:])])
 
 
 def test_images_over_the_context_are_refused_before_any_is_decoded(reader):
-    damaged_after_its_header = Image(encoded(picture(1))[:200])
+    damaged_after_its_header = Image(encoded(sample_image(1))[:200])
     with pytest.raises(RequestError) as refusal:
         reader.read([damaged_after_its_header] * 100, context=100)
     assert refusal.value.fault is Fault.CONTEXT_OVERFLOW
@@ -92,7 +92,9 @@ def test_images_over_the_context_are_refused_before_any_is_decoded(reader):
 
 @pytest.mark.parametrize(("mode", "format"), [("RGB", "JPEG"), ("RGB", "PNG"), ("RGBA", "PNG"), ("P", "GIF")])
 def test_a_huge_image_looks_as_if_it_had_only_been_resampled(monkeypatch, mode, format):
-    source = encoded(picture(2, 8, 6).resize((803, 601), Pillow.Resampling.BICUBIC).convert(mode), format)
+    source = encoded(
+        sample_image(2, 8, 6).resize((803, 601), Pillow.Resampling.BICUBIC).convert(mode), format
+    )
 
     def seen():
         return (
@@ -108,9 +110,9 @@ def test_a_huge_image_looks_as_if_it_had_only_been_resampled(monkeypatch, mode, 
 
 @pytest.mark.parametrize("size", [(61, 30), (25, 70), (64, 64), (500, 3), (3, 500), (1, 1), (97, 49)])
 def test_smolvlm_is_tiled_as_in_transformers(reader, size):
-    (read,) = reader.read([Image(encoded(picture(3, *size)))])
+    (read,) = reader.read([Image(encoded(sample_image(3, *size)))])
     options = {"do_rescale": False, "do_normalize": False, "input_data_format": "channels_last"}
-    expected = reader.processor.settings([[np.asarray(picture(3, *size))]], **options)["pixel_values"][0]
+    expected = reader.processor.settings([[np.asarray(sample_image(3, *size))]], **options)["pixel_values"][0]
     assert np.array_equal(reader.tiles(read).result(), np.transpose(expected, (0, 2, 3, 1)))
     assert read.layout.tiles == len(expected)
 
@@ -125,7 +127,7 @@ def test_text_passes_images_that_wait_and_their_work_ends_when_they_leave(vision
             while not (tmp_path / "started").exists():
                 time.sleep(0.01)
             for id in ids:
-                chat = Chat((Message("user", "What?", images=(Image(encoded(picture(id))),)),))
+                chat = Chat((Message("user", "What?", images=(Image(encoded(sample_image(id))),)),))
                 service.handle(Generate(id, Generation(chat)) if id % 2 else Tokenize(id, chat, Thinking()))
             assert len(worker.run(raw([1, 2, 3], 2)).tokens) == 2
             for id in ids:

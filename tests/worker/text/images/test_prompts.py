@@ -9,7 +9,7 @@ from mlxd.protocol.generation import Chat, Generation, Image, Message, Tool, Too
 from mlxd.worker.text.frontend import Frontend
 from support import vision
 
-SOURCES = [vision.encoded(vision.picture(seed)) for seed in range(5)]
+SOURCES = [vision.encoded(vision.sample_image(seed)) for seed in range(5)]
 TOOLS = (Tool("look", "Looks", {"type": "object", "properties": {}}),)
 CALLS = Message(
     "assistant", tool_calls=(ToolCall("first0001", "look", "{}"), ToolCall("second002", "look", "{}"))
@@ -24,7 +24,7 @@ def message(role, number, **fields):
 def shown(frontend, *messages, **chat):
     """The prompt's numbered words and images, in order."""
     prepared = frontend.prepare(Generation(Chat(messages, **chat)), 30_000)
-    numbers = {digest: SOURCES.index(picture.source) for digest, picture in prepared.by_digest.items()}
+    numbers = {digest: SOURCES.index(image.source) for digest, image in prepared.by_digest.items()}
     text, start = "", 0
     for span in prepared.spans:
         text += frontend.detokenize(prepared.tokens[start : span.start]) + f"@{numbers[span.digest]}i"

@@ -27,11 +27,11 @@ from mlxd.worker.text.images.processors import (
     SmolVlmProcessor,
 )
 from mlxd.worker.text.images.reader import ImageReader, _child
-from support.vision import KINDS, encoded, picture
+from support.vision import KINDS, encoded, sample_image
 
 pillow_heif.register_heif_opener()
 
-CLEAN = picture(5, 32, 16)
+CLEAN = sample_image(5, 32, 16)
 GREY = CLEAN.convert("L")
 
 
@@ -112,7 +112,7 @@ def test_a_file_shows_what_a_viewer_would(name):
 @pytest.mark.parametrize("mode", ["RGB", "RGBA", "L"])
 def test_a_huge_heic_is_shrunk_in_strips_to_the_same_image(monkeypatch, mode):
     monkeypatch.setattr(decoding, "_HUGE_PIXELS", 1000)
-    image = picture(3, 90, 74).convert(mode)
+    image = sample_image(3, 90, 74).convert(mode)
     expected = np.asarray(image.reduce(2).convert("RGB"))
     assert abs(seen(encoded(image, **HEIC), (45, 37)) - expected).max() <= 4
 
@@ -177,7 +177,7 @@ def png_header(width: int, height: int) -> str:
         (b64(b"Dear reader"), "not a PNG, JPEG, WebP, GIF, HEIC"),
         (b64(b"\x89PNG\r\n\x1a\nnothing more"), "damaged"),
         (encoded(CLEAN)[:200], "PNG file is damaged"),
-        (encoded(picture(1, 200, 200), "JPEG")[:2000], "JPEG file is damaged"),
+        (encoded(sample_image(1, 200, 200), "JPEG")[:2000], "JPEG file is damaged"),
         ("holiday photo.png", "not valid base64"),
         (png_header(9000, 8000), "9000x8000, over the limit of 52,000,000 pixels for this PNG"),
         (png_header(100_000, 100_000), "limit of 64,000,000 pixels"),
@@ -223,7 +223,7 @@ def test_an_image_is_decoded_once_until_its_pixels_are_needed_again(reader, monk
     calls, run = [], _child.run
     monkeypatch.setattr(_child, "run", lambda *call, **limits: calls.append(call[0]) or run(*call, **limits))
     for _ in range(3):
-        (read,) = reader.read([Image(encoded(picture(77)))])
+        (read,) = reader.read([Image(encoded(sample_image(77)))])
     first = reader.tiles(read).result()
     assert calls == [decoding.read_size, decoding.decode]
     assert (reader.tiles(read).result() == first).all()
