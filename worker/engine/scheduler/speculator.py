@@ -58,7 +58,8 @@ class Speculator:
         self._plain_steps -= 1
         if self._plain_steps >= 0 or not self.drafters or (rows > 1 and not self._can_undo):
             return {}
-        if self._is_resting(batch):
+        self._count_drought(batch)
+        if self._rested < int(self._rest * rows):
             self._rested += 1
             return {}
         plain, *others = options = self._options(batch, self._ask_drafters(batch, widest), widest)
@@ -78,8 +79,8 @@ class Speculator:
             self._rest = self._drought * _ASKING_SECONDS / plain.seconds
         return chosen.drafts
 
-    def _is_resting(self, batch: Batch) -> bool:
-        """Count a step of the drought, and say whether it goes without asking the drafters."""
+    def _count_drought(self, batch: Batch) -> None:
+        """Count a step of the drought. An accepted draft or a followed prediction ends any rest."""
         rows, accepted = len(batch.sequences), sum([each.accepted for each in self.drafters])
         predicted = any(each.prediction.run for each in batch.sequences if each.prediction)
         if predicted or accepted > self._accepted:
@@ -87,7 +88,6 @@ class Speculator:
         self._accepted, self._drought = accepted, min(self._drought + 1, _LONGEST_DROUGHT)
         if accepted >= self._accepted_before + rows:
             self._accepted_before, self._drought = accepted, 0
-        return self._rested < int(self._rest * rows)
 
     def _due(self, option: _Option, best: _Option, plain: _Option) -> bool:
         """Whether enough time has passed since the option's last try to pay for what another would lose."""
