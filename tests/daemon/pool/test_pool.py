@@ -176,7 +176,7 @@ def test_a_busy_model_finishes_and_leaves_for_a_waiting_one_and_a_pinned_one_sta
         first.resume()
         replies[0].result()
         replies[1].result()
-        assert not first.is_running()
+        wait_until(lambda: not first.is_running())  # `c` may start, and answer, while it is still exiting
         replies[2].result()
     assert server.card("b")["pid"] == pinned
     admin(server, "pin", model="a")
