@@ -57,8 +57,8 @@ class Worker(BaseWorker):
         self.backoff = Backoff()
         self.split = SplitLaunch(self, live) if load.split else None
         self._changed = changed
-        self._last_name = model.name  # the latest request's name and `keep_alive` say how long it may idle
-        self._keep_alive: float | None = None
+        self._used_at: dict[str, float] = {}  # by name
+        self._keep_alive: float | None = None  # the latest request's, which overrules every `idle_timeout`
         self._context: int | None = None  # as last reported
         self._interruptible: asyncio.Task[Any] | None = None  # of `unless_stopped`
 
@@ -88,12 +88,14 @@ class Worker(BaseWorker):
 
     @property
     def expiry(self) -> float:
-        """When it will have been idle for too long."""
+        """When it will have been idle for too long, for each of the names that have used it."""
         if self.state is not State.READY or self.jobs or self.pinned or not self.models:
             return math.inf
-        model = next((model for model in self.models if model.name == self._last_name), self.models[0])
-        timeout = model.settings.idle_timeout if self._keep_alive is None else self._keep_alive
-        return self.last_used + timeout if timeout >= 0 else math.inf
+        if self._keep_alive is not None:
+            return self.last_used + self._keep_alive if self._keep_alive >= 0 else math.inf
+        used = [model for model in self.models if model.name in self._used_at]
+        ends = [self._used_at[model.name] + model.settings.idle_timeout for model in used]
+        return max(ends, default=self.last_used + self.models[0].settings.idle_timeout)
 
     @property
     def refusal(self) -> str:
@@ -117,7 +119,7 @@ class Worker(BaseWorker):
         if not job.begun and self.state is State.FAILED and time.monotonic() < self.retry_at:
             job.fail(RequestError(self.refusal, Fault.UNAVAILABLE))
             return
-        self._last_name, self._keep_alive = job.model.name, job.keep_alive
+        self._keep_alive = job.keep_alive
         self.jobs.add(job)
         self.dispatch()
 
@@ -248,7 +250,7 @@ class Worker(BaseWorker):
         self._changed()
 
     def _job_left(self, job: Job) -> None:
-        self.last_used = time.monotonic()
+        self.last_used = self._used_at[job.model.name] = time.monotonic()
         if job.outcome in SUCCESSES and job.operation != "load":
             self.backoff.forget_crashes()
         if not self.jobs.active:

@@ -186,6 +186,15 @@ def test_a_busy_model_finishes_and_leaves_for_a_waiting_one_and_a_pinned_one_sta
     admin(server, "pin", model="b", pinned=False)
 
 
+def test_a_shared_worker_stays_for_the_idle_timeout_of_each_name_that_has_used_it(server):
+    with reloaded(server, 'models.lasting = { model = "a", idle_timeout = "never" }\n'):
+        assert admin(server, "load", model="a")["expires"]
+        for name in ("lasting", "a"):
+            assert admin(server, "load", model=name)["expires"] is None
+        assert admin(server, "load", model="a", keep_alive=3600)["expires"]
+    assert admin(server, "load", model="a")["expires"]
+
+
 def test_a_request_during_an_idle_unload_waits_and_succeeds(server):
     with frozen(server, "a") as leaving:
         admin(server, "load", model="a", keep_alive=0.1)
