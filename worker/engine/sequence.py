@@ -112,7 +112,7 @@ class Sequence:
         self.num_computed = 0  # tokens in the model's cache
         self.num_carried = 0  # right tokens of a pass that was undone, which the next pass repeats
         self.num_draft_computed = 0  # tokens in the cache of a drafter that has its own
-        self.overflowed = False  # then its cache is spoilt, and must not be saved
+        self.overflowed = False  # then its row is spoilt, and must leave without being saved
         self.save_points: set[int] = set()  # lengths at which the cache manager will save it
         self.snapshot_at = 0  # the length of its latest snapshot, or of the prefix that it started from
         self.waiters: dict[Sequence, int] = {}  # queued sequences, and how much of its prefix each waits for
@@ -131,13 +131,19 @@ class Sequence:
 
     def start(self, now: float) -> None:
         """It has been given a row, for the first time or after a preemption."""
+        self.overflowed = False
         if self.started_at is None:
             self.started_at, self.usage.cached_tokens = now, min(self.num_computed, self.usage.prompt_tokens)
 
-    def overflow(self) -> None:
-        """Its last pass gave no numbers. A finished sequence may still have a row, whose tokens go unused."""
+    def overflow(self, with_drafts: bool) -> None:
+        """Its last pass gave no numbers. A draft may be to blame, so it is then preempted and drafts no more.
+
+        No mask hides a NaN, so even the tokens before a draft that overflowed have to be computed again.
+        """
         self.overflowed = True
-        if not self.finished:
+        if with_drafts:
+            self.request.speculate = False
+        elif not self.finished:  # a finished sequence may still have a row, whose tokens go unused
             self.request.fail(not_finite("the model's output"))
 
     @property

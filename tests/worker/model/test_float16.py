@@ -14,7 +14,7 @@ from mlxd.protocol.generation import Chat, Generation, Image, Message
 from mlxd.worker.model import device, loading
 from mlxd.worker.plan.ops import Forward, Sample, Segment
 from support import adapters, drafters, tiny, vision
-from support.drafts import Informed, always_draft
+from support.drafts import Informed, always_draft, draft_at_depth
 from support.worker import Worker, endless, join, raw
 
 HUGE = 250  # the token whose embedding float16 cannot hold
@@ -113,6 +113,21 @@ def test_rows_of_unlike_width_are_not_padded_with_a_token_that_overflows(tmp_pat
         worker.drain()
     assert [len(each.tokens) for each in outcomes] == [12] * 3
     assert sum(each.usage.drafted_tokens for each in outcomes)
+
+
+@pytest.mark.parametrize("kind", ["full", "recurrent", "opaque"])
+def test_a_rejected_draft_that_overflows_changes_no_reply(tmp_path, kind):
+    folder = rewrite(tiny.build(kind, tmp_path), with_huge_token)
+    requests = [ask(prompt(seed, 30), 6) for seed in range(2)]
+    with Worker(folder, dtype="float16") as worker:
+        expected = [worker.run(replace(request, speculate=False)).tokens for request in requests]
+        wrong = Informed(defaultdict(lambda: [HUGE] * 6), 0, random.Random(0))
+        draft_at_depth(worker, wrong, 1, lambda row: row.request.speculate)
+        outcomes = [worker.submit(request) for request in requests]
+        worker.drain()
+        assert [each.tokens for each in outcomes] == expected
+        assert worker.service.stats().preemptions == 2
+        worker.assert_accounts_balance()
 
 
 def test_a_chunk_still_skips_the_layers_that_share_keys(tmp_path, monkeypatch):

@@ -108,7 +108,7 @@ class ScheduledPass:
     def record(self, result: Result, now: float, events: list[RequestEvent]) -> None:
         """Emit what was sampled. Afterwards, either the pass is `resampling` or it can be committed."""
         for row in result.overflowed:
-            self.batch.sequences[row].overflow()
+            self.batch.sequences[row].overflow(self.has_drafts)
         resampled, self.resampling = self.resampling, []
         if not resampled:
             self._samples = result
@@ -119,7 +119,7 @@ class ScheduledPass:
                 self._samples.logprobs[at] = result.logprobs[index]
         for row in resampled or self._first:
             sequence = self.batch.sequences[row]
-            if sequence.finished:
+            if sequence.finished or sequence.overflowed:
                 continue
             try:
                 self._emit(row, sequence, now, events)

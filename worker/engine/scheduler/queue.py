@@ -69,11 +69,11 @@ class RequestQueue:
             request.cancelled = True
 
     def update(self, plan: Plan, only_one: bool, now: float, events: list[RequestEvent]) -> None:
-        """Let the finished go, preempt what does not fit, and start what does."""
+        """Let the finished go, preempt what has overflowed or does not fit, and start what does."""
         slots = 1 if only_one else self._max_batch
         if len(self.requests) > 1:
             self.cancel(PREFETCH_ID)
-        leaving = {sequence for sequence in self._cache.sequences if sequence.finished}
+        leaving = {each for each in self._cache.sequences if each.finished or each.overflowed}
         staying = [sequence for sequence in self._cache.sequences if sequence not in leaving]
         while staying and (len(staying) > slots or not self._cache.fits(without=leaving)):
             staying.remove(victim := _victim(staying))

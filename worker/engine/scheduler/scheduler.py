@@ -172,7 +172,7 @@ class Scheduler:
         # takes the time of one pass.
         if scheduled.overlapped == bool(self._next):
             self.costs.observe(shape, seconds)
-        self._changed |= shape.prefill or any(sequence.finished for sequence in batch.sequences)
+        self._changed |= shape.prefill or any(each.finished or each.overflowed for each in batch.sequences)
         self.computed_tokens += sum(len(segment.tokens) for segment in scheduled.segments) or shape.rows
         if not shape.prefill:
             self._time.charge_step(seconds)
