@@ -1,7 +1,6 @@
 """Every form of attention gives one result, and the timings choose among them."""
 
 import random
-import time
 from dataclasses import replace
 
 import mlx.core as mx
@@ -72,16 +71,12 @@ def test_a_copy_of_quantized_keys_shortens_no_context(tiny_model):
     assert "dequantized" not in forms_for(call)
 
 
-def slowed(form):
-    return lambda call: time.sleep(0.02) or form(call)
-
-
 @pytest.mark.parametrize(("fault", "chosen"), [(None, "product"), ("wrong", "fused"), ("raises", "fused")])
-def test_the_fastest_form_is_chosen_unless_it_is_faulty(monkeypatch, fault, chosen):
-    product = FORMS["product"]
+def test_the_fastest_form_is_chosen_unless_it_is_faulty(monkeypatch, clock, fault, chosen):
+    product, fused = FORMS["product"], FORMS["fused"]
     faulty = {None: product, "wrong": lambda call: 2 * product(call), "raises": lambda call: 1 / 0}
     monkeypatch.setitem(FORMS, "product", faulty[fault])
-    monkeypatch.setitem(FORMS, "fused", slowed(FORMS["fused"]))
+    monkeypatch.setitem(FORMS, "fused", lambda call: clock.sleep(0.02) or fused(call))
     call = Call(mx.random.normal((1, 2, 1, 32)), *mx.random.normal((2, 1, 1, 50, 32)), 0.2, None)
     table = timings.Timings()
     table.choose(call, forms_for(call))
@@ -111,11 +106,13 @@ def test_a_form_that_is_far_behind_for_two_kinds_is_not_run_for_a_third(monkeypa
     assert table.choose(call(50), forms) == "product"
 
 
-def test_only_an_idle_worker_times_attention_and_a_later_load_remembers(tiny_model, tmp_path):
+def test_only_an_idle_worker_times_attention_and_a_later_load_remembers(tiny_model, tmp_path, clock):
     with Worker(tiny_model("full"), checks_folder=str(tmp_path)) as worker:
         first = worker.run(raw([1, 2, 3], 6))
         worker.run(raw([4, 5, 6], 6))
+        worker.step(3)
         assert not any(worker.service.stats().attention.values())
+        clock.sleep(2)
         while not all(worker.service.stats().attention.values()):
             worker.step()
         timed = worker.service.stats().attention

@@ -48,7 +48,7 @@ def unread(outcome):
 
 @pytest.fixture(autouse=True)
 def steady_chunks(monkeypatch):
-    """Their width follows measured times, which a loaded machine makes arbitrary."""
+    """Their width follows measured times, and these tests count tokens."""
     monkeypatch.setattr(PrefillPlanner, "prefetch_widths", lambda self, context: [32])
 
 

@@ -68,7 +68,7 @@ def compare(folder, seed, choose_drafters, images=(), choose_form=None, **settin
             worker.service.model.timings.choose = choose_form
         always_draft(worker, choose_drafters(worker.scheduler.speculator.drafters, replies, rng), rng)
         outcomes = worker.run_staggered(requests, rng)
-    assert [outcome.reply for outcome in outcomes] == [outcome.reply for outcome in expected]
+    assert [each.reply for each in outcomes] == [each.reply for each in expected], "replies differ"
     for ours, theirs in zip(outcomes[0].logprobs, expected[0].logprobs, strict=True):
         assert ours.logprob == pytest.approx(theirs.logprob, abs=0.1 if settings.get("kv_bits") else 1e-3)
     return sum(o.usage.drafted_tokens for o in outcomes), sum(o.usage.accepted_drafts for o in outcomes)
@@ -201,11 +201,13 @@ def test_quantized_keys_and_values(tiny_model):
 
 
 def test_the_comparison_fails_when_recurrent_state_is_not_undone(tiny_model, monkeypatch):
+    commit = RecurrentState.commit
+
     def break_undo(*arguments):  # after the load, whose checks would switch drafts off
-        monkeypatch.setattr(RecurrentState, "commit", lambda self, keep: None)
+        monkeypatch.setattr(RecurrentState, "commit", lambda self, keep: commit(self, [self.step.width]))
         return always_wrong(*arguments)
 
-    with pytest.raises(AssertionError):
+    with pytest.raises(AssertionError, match="replies differ"):
         compare(tiny_model("recurrent", family="qwen3.6"), 2, break_undo)
 
 
@@ -218,7 +220,7 @@ def test_the_comparison_fails_when_rejected_keys_are_kept(tiny_model, monkeypatc
         commit(stack, keep)
 
     monkeypatch.setattr(Stack, "commit", keep_one_more)
-    with pytest.raises(AssertionError):
+    with pytest.raises(AssertionError, match="replies differ"):
         compare(tiny_model("full", family="qwen3.6"), 1, mixed)
 
 
