@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 
 from mlxd.worker.runtime.blas import load_fast_blas
 from support import echo
@@ -25,6 +26,8 @@ settings.register_profile(
     "repeatable", derandomize=True, deadline=None, suppress_health_check=[HealthCheck.too_slow]
 )
 settings.load_profile("repeatable")
+# Hypothesis also draws on the constants of whichever source files are imported, which differs between runs.
+providers.is_local_module_file = lambda path: False
 
 
 @pytest.hookimpl(wrapper=True)

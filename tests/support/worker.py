@@ -91,7 +91,7 @@ class Outcome:
 
 class Worker:
     def __init__(self, folder: Path, memory_budget: int = 8 << 30, **settings) -> None:
-        others = mx.get_active_memory()
+        self.others = others = mx.get_active_memory()  # the bytes that earlier tests still hold
         self.link = Link("inproc://nobody")
         # Also after a load that fails: ZeroMQ hangs if an open socket is collected as part of a cycle.
         self._close_link = weakref.finalize(self, self.link.close)

@@ -1,3 +1,4 @@
+import mlx.core as mx
 import pytest
 
 from mlxd.worker.engine import engine
@@ -38,3 +39,8 @@ def clock():
         for module in (engine, runner, measure, timings, encoder, generation):
             patch.setattr(module, "time", simulated)
         yield simulated
+
+
+@pytest.fixture(autouse=True)
+def seeded_arrays():
+    mx.random.seed(0)

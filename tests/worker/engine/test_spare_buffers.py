@@ -12,13 +12,11 @@ def cache_limit():
 
 
 def test_on_metal_only_a_chunk_may_keep_spare_buffers_up_to_the_budget(tiny_model, monkeypatch):
-    folder = tiny_model("full")
-    others = mx.get_active_memory()  # which `Worker` adds to the limit
-    with Worker(folder, speculation=False) as worker:
+    with Worker(tiny_model("full"), speculation=False) as worker:
         network, usual, limits = worker.service.model.network, cache_limit(), []
         run = network.run
         monkeypatch.setattr(network, "run", lambda *inputs: limits.append(cache_limit()) or run(*inputs))
         monkeypatch.setattr(device, "ON_METAL", True)
         worker.run(raw([1] * 30, 3))
-        assert limits == [worker.ledger.budget + others, usual, usual]
+        assert limits == [worker.ledger.budget + worker.others, usual, usual]
         assert cache_limit() == usual < worker.ledger.budget
