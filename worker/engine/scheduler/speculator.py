@@ -2,10 +2,6 @@
 
 Only a step that runs an option can correct the estimates of its cost and acceptance. So an option that seems
 worse is explored now and then, as often as loses a thousandth of the decoding time.
-
-Asking the drafters takes the host's time for every row. So while no drafts are accepted, they are asked less
-and less often, in proportion to what the asking costs beside a pass. Such a rest shortens as rows leave,
-and there is none after an accepted draft or while a reply follows its prediction.
 """
 
 from itertools import pairwise
@@ -36,6 +32,42 @@ class _Option(NamedTuple):
     seconds: float
 
 
+class _Rest:
+    """Says which steps go without asking the drafters, as asking takes the host's time for every row.
+
+    While no drafts are accepted, they are asked less and less often, in proportion to what the asking costs
+    beside a pass. A rest shortens as rows leave, and there is none after an accepted draft or while a reply
+    follows its prediction.
+    """
+
+    def __init__(self) -> None:
+        self._length = 0.0  # steps, for each row
+        self._rested = 0  # steps since the drafters were asked
+        self._drought = 0  # steps since accepted drafts last added up to a token for each row
+        self._accepted = self._accepted_before = 0  # by all drafters: so far, and before the drought
+
+    def count_step(self, batch: Batch, accepted: int) -> bool:
+        """Count a step of the drought, and return whether it is one of rest."""
+        rows = len(batch.sequences)
+        predicted = any(each.prediction.run for each in batch.sequences if each.prediction)
+        if predicted or accepted > self._accepted:
+            self._length = 0.0
+        self._accepted, self._drought = accepted, min(self._drought + 1, _LONGEST_DROUGHT)
+        if accepted >= self._accepted_before + rows:
+            self._accepted_before, self._drought = accepted, 0
+        resting = self._rested < int(self._length * rows)
+        self._rested += resting
+        return resting
+
+    def begin(self, pass_seconds: float) -> None:
+        self._length = self._drought * _ASKING_SECONDS / pass_seconds
+
+    def end(self) -> int:
+        """Returns how many steps it lasted."""
+        steps, self._length, self._rested = self._rested, 0.0, 0
+        return steps
+
+
 class Speculator:
     def __init__(self, drafters: list[DraftSource], costs: CostModel, can_undo: bool) -> None:
         """Unless the model `can_undo` part of a pass, only a row that is alone drafts, and it may carry."""
@@ -44,10 +76,7 @@ class Speculator:
         self._elapsed = 0.0  # seconds of decoding in which drafts were allowed
         self._tried: dict[_Key, float] = {}  # the value of `_elapsed` at each option's last try
         self._plain_steps = _PLAIN_RUN  # left in this try. A model starts with one, as the baseline
-        self._rest = 0.0  # steps that go without asking the drafters, for each row
-        self._rested = 0  # steps since they were asked
-        self._drought = 0  # steps since accepted drafts last added up to a token for each row
-        self._accepted = self._accepted_before = 0  # by all drafters: so far, and before the drought
+        self._rest = _Rest()
 
     def choose(self, batch: Batch, widest: int, overlapped: bool = False) -> Drafts:
         """Pick a step's drafts and record the try.
@@ -58,13 +87,10 @@ class Speculator:
         self._plain_steps -= 1
         if self._plain_steps >= 0 or not self.drafters or (rows > 1 and not self._can_undo):
             return {}
-        self._count_drought(batch)
-        if self._rested < int(self._rest * rows):
-            self._rested += 1
+        if self._rest.count_step(batch, sum([each.accepted for each in self.drafters])):
             return {}
         plain, *others = options = self._options(batch, self._ask_drafters(batch, widest), widest)
-        self._elapsed += self._rested * plain.seconds
-        self._rest, self._rested = 0.0, 0
+        self._elapsed += self._rest.end() * plain.seconds
         best = max(others, key=lambda option: option.tokens / option.seconds, default=plain)
         if best.tokens / best.seconds < _MARGIN * plain.tokens / plain.seconds:
             best = plain
@@ -76,18 +102,8 @@ class Speculator:
         if chosen is plain and best is not plain:
             self._plain_steps = _PLAIN_RUN - 1
         elif chosen is plain or not overlapped:
-            self._rest = self._drought * _ASKING_SECONDS / plain.seconds
+            self._rest.begin(plain.seconds)
         return chosen.drafts
-
-    def _count_drought(self, batch: Batch) -> None:
-        """Count a step of the drought. An accepted draft or a followed prediction ends any rest."""
-        rows, accepted = len(batch.sequences), sum([each.accepted for each in self.drafters])
-        predicted = any(each.prediction.run for each in batch.sequences if each.prediction)
-        if predicted or accepted > self._accepted:
-            self._rest = 0.0
-        self._accepted, self._drought = accepted, min(self._drought + 1, _LONGEST_DROUGHT)
-        if accepted >= self._accepted_before + rows:
-            self._accepted_before, self._drought = accepted, 0
 
     def _due(self, option: _Option, best: _Option, plain: _Option) -> bool:
         """Whether enough time has passed since the option's last try to pay for what another would lose."""
