@@ -51,6 +51,19 @@ def test_rows_that_draft_and_are_preempted_stay_the_same_and_within_the_budget(t
     assert sum(outcome.usage.accepted_drafts for outcome in outcomes)
 
 
+def test_the_snapshots_of_past_turns_are_evicted_before_another_conversation(tiny_model):
+    rng = random.Random(0)
+    quiet, talkative = random_tokens(rng, 40), random_tokens(rng, 60)
+    with Worker(tiny_model("opaque"), speculation=False) as worker:
+        worker.run(raw(quiet, 1))
+        size = worker.ledger.cached
+        for _ in range(3):
+            worker.run(raw(talkative := talkative + random_tokens(rng, 30), 1))
+        worker.evict(worker.ledger.cached - size)
+        for prompt in (quiet, talkative):
+            assert worker.run(raw(prompt, 1)).usage.cached_tokens == len(prompt) - 1
+
+
 @pytest.mark.parametrize(
     ("new", "lost"),
     [

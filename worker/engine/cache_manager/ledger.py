@@ -7,6 +7,7 @@ Always true:
 - A block was used at least as recently as the blocks after it, so eviction shortens a prefix from its end.
 """
 
+from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from enum import IntEnum
@@ -44,7 +45,7 @@ class Ledger:
         self.pins: dict[object, list[Entry]] = {}  # by holder: a sequence, or a call that is making room
         self.weights = footprint.weight_bytes
         self._max_entries = _MAX_ARRAYS // max(1, footprint.arrays)
-        self._resident: dict[Entry, None] = {}  # least recently used first
+        self._resident = OrderedDict[Entry, None]()  # least recently used first
         self._in_memory = self._loading = 0  # the bytes of those entries, and of the ones being read
         self._now = 0.0
         self._shrink_by: float | None = None
@@ -223,6 +224,13 @@ class Ledger:
             if entry.in_memory:
                 entry.used_at, self._resident[entry] = self._now, self._resident.pop(entry)
         self.disk.touch(plan, entries)
+
+    def demote(self, entries: Iterable[Entry]) -> None:
+        """Mark entries as the least recently used of all."""
+        for entry in entries:
+            if entry.in_memory:
+                entry.used_at = 0.0
+                self._resident.move_to_end(entry, last=False)
 
     def load(self, plan: Plan, entries: list[Entry]) -> None:
         """Bring entries from the disk into memory. The caller has made room."""

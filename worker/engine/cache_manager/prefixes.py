@@ -7,6 +7,8 @@ when the worker exits, or when enough tokens have passed to pay for one.
 A running sequence pins its latest snapshot for the next turn, as that state cannot be made again.
 """
 
+from collections.abc import Collection
+
 from ...plan.blocks import BLOCK
 from ...plan.footprint import ENTRY_OVERHEAD, Footprint
 from ...plan.ops import EntryKey, Plan, Save
@@ -43,7 +45,7 @@ class Prefixes:
         if not self._footprint.needs_snapshots:
             return  # any prefix can be restored
         if sequence.request.is_prefetch:  # its snapshot will replace the one at the end of the reply
-            self._ledger.disk.skip(set(snapshot.same_turn) - {snapshot} if snapshot else [])
+            self._outdate(set(snapshot.same_turn) - {snapshot} if snapshot else [])
             return
         last = sequence.usage.prompt_tokens - 1
         lengths = {min(boundary, last) for boundary in sequence.request.boundaries}
@@ -86,7 +88,13 @@ class Prefixes:
             self._save(plan, Save(batch.id, row, [], key, move=False), length)
         self._pin(sequence, ledger.index.get(key), length)
         for snapshot in earlier:
-            ledger.disk.skip(snapshot.same_turn)  # the conversation has gone past that turn
+            self._outdate(snapshot.same_turn)
+
+    def _outdate(self, snapshots: Collection[Entry]) -> None:
+        """The conversation has gone past these snapshots, so only an edit of it would use them."""
+        self._ledger.disk.skip(snapshots)
+        if self._footprint.opaque:  # each is a whole cache, so a few turns would push out other conversations
+            self._ledger.demote(snapshots)
 
     def save_leaving(self, plan: Plan, batch: Batch, row: int, last: bool) -> None:
         """Save a sequence that ends or is preempted. The `last` of a batch may move its buffers instead."""
