@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import socket
+import time
 from collections.abc import Callable
 
 from msgspec.structs import replace
@@ -69,7 +70,7 @@ class Node(Lender[HostedPart]):
         # An idle part gives way. So does one of the same model, whose leader has evidently lost it.
         others = [part for part in self._parts.values() if part.running and part.name != model.name]
         ceiling = self.budget - sum(self.floor(part) for part in others if part.pinned)
-        free = ceiling - sum(self.floor(part) for part in others if part.busy and not part.pinned)
+        free = ceiling - sum(self.floor(part) for part in others if part.standing.busy and not part.pinned)
         share = model.load.memory_budget or ceiling
         ports = await asyncio.to_thread(rdma.own_ports)
         return Offer(model.name, files, min(free, share), min(ceiling, share), ports)
@@ -121,19 +122,23 @@ class Node(Lender[HostedPart]):
     def _claim(self, part: HostedPart, in_line: bool) -> Claim[HostedPart]:
         # A stalled part gives way like an idle one, or two that stall would wait for each other for ever.
         running = part.serving and not in_line
+        waited = self._line.waited(part, time.monotonic())
         return dataclasses.replace(
             super()._claim(part, in_line),
             running=running,
-            evictable=not (running or part in self._reserved),
-            recently_used=part.busy,
+            evictable=part not in self._reserved and (not running or part.standing.can_resume),
+            recently_used=part.standing.busy,
+            overdue=part.standing.busy and waited >= self._live.config.pause_after,
         )
 
     def _share_memory(self) -> None:
-        parts = self._parts.values()
+        now, parts = time.monotonic(), self._parts.values()
         self._reserve(part for part in parts if part.waiting or part.running)
-        line = [part for part in parts if part.stalled or (part.waiting and self._fits(part))]
+        waiting = [part for part in parts if part.stalled or (part.waiting and self._fits(part))]
+        line = self._line.update(waiting, now, self._live.config.pause_after)
         plan = self._plan_memory(parts, line)
-        self._grant(plan, parts, line)
+        for part in self._grant(plan, parts, line):
+            self._line.leave(part, now)
         wanted_by = {part: other.name if other else "a lower budget" for part, other in plan.evict.items()}
         for part in parts:
             part.status.wanted_by = wanted_by.get(part)  # only its leader can unload it

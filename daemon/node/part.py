@@ -28,7 +28,7 @@ class HostedPart(BaseWorker):
         assert load.part
         super().__init__(name, load, sizes, live, launcher)
         self.status = PartState("waiting", port=load.part.peers[load.part.rank].port)
-        self.busy = True  # as its leader last said
+        self.standing = Poll(busy=True, pinned=False)  # as its leader last said
         self.silent_seconds = 0.0  # since its leader was last heard
         self._suspended_seconds = 0.0
 
@@ -42,7 +42,15 @@ class HostedPart(BaseWorker):
 
     @property
     def serving(self) -> bool:
-        return self.running and self.busy
+        return self.running and self.standing.busy
+
+    @property
+    def ready(self) -> bool:
+        return self.status.state == "ready"
+
+    @property
+    def position(self) -> tuple[str, int] | None:
+        return self.standing.position
 
     @property
     def holds(self) -> int:
@@ -54,7 +62,7 @@ class HostedPart(BaseWorker):
         return replace(self.status, pid=self.pid, memory_used=used, memory_budget=self.budget)
 
     def heard(self, poll: Poll) -> None:
-        self.silent_seconds, self.busy, self.pinned = 0.0, poll.busy, poll.pinned
+        self.silent_seconds, self.standing, self.pinned = 0.0, poll, poll.pinned
         if poll.busy:
             self.last_used = time.monotonic()
 

@@ -5,6 +5,7 @@ import logging
 import time
 from abc import ABC, abstractmethod
 from functools import partial
+from typing import TypeVar
 
 from msgspec.structs import replace
 
@@ -19,6 +20,8 @@ from .processes.process import START_ERRORS, Exit, Process
 from .processes.watchdog import ActivityProbe, Watchdog
 
 log = logging.getLogger(__name__)
+
+W = TypeVar("W", bound="BaseWorker")
 
 _TICK_SECONDS = 0.5
 
@@ -44,6 +47,15 @@ class BaseWorker(ABC):
     @abstractmethod
     def serving(self) -> bool:
         """Whether its process has requests."""
+
+    @property
+    @abstractmethod
+    def ready(self) -> bool: ...
+
+    @property
+    @abstractmethod
+    def position(self) -> tuple[str, int] | None:
+        """The id of its oldest request, if that has begun, and how many tokens the reply has."""
 
     @abstractmethod
     async def _run(self) -> None:

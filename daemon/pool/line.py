@@ -1,10 +1,9 @@
 """The line of models that wait for memory, and the time slice in which each then cannot be paused."""
 
 from dataclasses import dataclass
+from typing import Generic
 
-from .records import State
-from .requests.job import Job
-from .worker import Worker
+from .base_worker import BaseWorker, W
 
 _BRIEF_SECONDS = 1  # a loaded model that gets its memory this soon has not waited, and earns no slice
 
@@ -18,25 +17,22 @@ class _TimeSlice:
 
     waiting_since: float
     granted: float
-    resumed: Job | None  # the oldest request, if it was paused
-    resumed_at_token: int
+    resumed_at: tuple[str, int] | None  # the worker's `position` at that time
     began: float | None = None
 
-    def has_caught_up(self, worker: Worker) -> bool:
-        job = self.resumed
-        behind = job and job in worker.jobs and job.usage().completion_tokens <= self.resumed_at_token
-        return worker.state is State.READY and not behind
+    def has_caught_up(self, worker: BaseWorker) -> bool:
+        return worker.ready and (self.resumed_at is None or worker.position != self.resumed_at)
 
     def is_over(self, now: float, seconds: float) -> bool:
         return self.began is not None and now - self.began >= max(seconds, self.began - self.granted)
 
 
-class Line:
+class Line(Generic[W]):
     def __init__(self) -> None:
-        self._since: dict[Worker, float] = {}
-        self._slices: dict[Worker, _TimeSlice] = {}
+        self._since: dict[W, float] = {}
+        self._slices: dict[W, _TimeSlice] = {}
 
-    def update(self, waiting: list[Worker], now: float, slice_seconds: float) -> list[Worker]:
+    def update(self, waiting: list[W], now: float, slice_seconds: float) -> list[W]:
         """Returns the line, with the longest wait first."""
         for worker, time_slice in list(self._slices.items()):
             if time_slice.began is None and time_slice.has_caught_up(worker):
@@ -51,17 +47,14 @@ class Line:
         self._since = since
         return sorted(since, key=since.__getitem__)
 
-    def waited(self, worker: Worker, now: float) -> float:
+    def waited(self, worker: W, now: float) -> float:
         return now - self._since.get(worker, now)
 
-    def has_slice(self, worker: Worker) -> bool:
+    def has_slice(self, worker: W) -> bool:
         return worker in self._slices
 
-    def leave(self, worker: Worker, now: float) -> None:
+    def leave(self, worker: W, now: float) -> None:
         """Takes a worker that has just got its memory out of the line, and starts its time slice."""
         since = self._since.pop(worker)
-        if worker not in self._slices and (worker.state is State.STARTING or now - since >= _BRIEF_SECONDS):
-            job = worker.jobs.oldest()
-            resumed = job if job and job.begun else None
-            tokens = resumed.usage().completion_tokens if resumed else 0
-            self._slices[worker] = _TimeSlice(since, now, resumed, tokens)
+        if worker not in self._slices and (not worker.ready or now - since >= _BRIEF_SECONDS):
+            self._slices[worker] = _TimeSlice(since, now, worker.position)

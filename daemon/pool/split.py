@@ -153,12 +153,16 @@ class SplitLaunch:
         worker, deadline = self._worker, time.monotonic() + self._live.config.node_timeout
         while worker.running and session.shortage:
             await asyncio.sleep(POLL_SECONDS)
-            await session.poll_all(Poll(bool(worker.jobs), worker.pinned))
+            await session.poll_all(self._standing())
             if time.monotonic() > deadline and (cause := session.shortage):
                 if not worker.jobs.interrupted:
                     raise SplitError(cause)
                 # No reply is cut for memory. It joins this Mac's line, as the other model may need room here.
                 worker.stop(cause)
+
+    def _standing(self) -> Poll:
+        worker = self._worker
+        return Poll(bool(worker.jobs), worker.pinned, worker.can_resume, worker.position)
 
     async def _watch(self, session: Session, node: NodeClient) -> None:
         while (leader := self._worker.process) and not leader.exited:
@@ -173,7 +177,7 @@ class SplitLaunch:
         """Why the leader's process must be killed, if it must."""
         worker = self._worker
         try:
-            part = await session.poll(node, Poll(bool(worker.jobs), worker.pinned))
+            part = await session.poll(node, self._standing())
         except SplitError as error:
             return str(error)
         if part.state == "failed":

@@ -10,7 +10,6 @@ from dataclasses import replace
 from ..catalog.catalog import ServedModel, WorkerKey
 from ..catalog.live import LiveConfig
 from ..config.units import format_size
-from .line import Line
 from .memory.lender import Lender
 from .memory.planner import Claim, MemoryPlan
 from .processes.process import STOP_SECONDS
@@ -31,7 +30,6 @@ class Supervisor(Lender[Worker]):
         self.workers: dict[WorkerKey, Worker] = {}  # in the catalog's order, in which pins are honoured
         self._past_restarts = 0  # of workers that have left the catalog
         self._pins: dict[str, bool] = {}  # by name, over the config's
-        self._line = Line()
         self._loop = asyncio.get_running_loop()
         self._plan_due = self._closed = False
         self._alarm: asyncio.TimerHandle | None = None
@@ -129,15 +127,12 @@ class Supervisor(Lender[Worker]):
 
     def _claim(self, worker: Worker, in_line: bool) -> Claim[Worker]:
         now = time.monotonic()
-        # Without its files, a model that is unloaded could never finish its replies.
-        replaceable = in_line or not worker.busy or self._live.catalog.has_files(worker.model.checkpoint)
         return replace(
             super()._claim(worker, in_line),
             running=worker.busy and not in_line,
-            evictable=worker not in self._reserved and replaceable,
+            evictable=worker not in self._reserved and (in_line or not worker.busy or worker.can_resume),
             recently_used=bool(worker.jobs) or now - worker.last_used < _RECENT_SECONDS,
             held=worker.held,
-            protected=self._line.has_slice(worker),
             overdue=bool(worker.jobs) and self._line.waited(worker, now) >= self._live.config.pause_after,
         )
 

@@ -81,6 +81,20 @@ class Worker(BaseWorker):
         return self.state is State.READY and bool(self.jobs.active)
 
     @property
+    def ready(self) -> bool:
+        return self.state is State.READY
+
+    @property
+    def position(self) -> tuple[str, int] | None:
+        job = self.jobs.oldest()
+        return (job.id, job.usage().completion_tokens) if job and job.begun else None
+
+    @property
+    def can_resume(self) -> bool:
+        """Without its files, a model that is unloaded could never finish its replies."""
+        return self._live.catalog.has_files(self.model.checkpoint)
+
+    @property
     def holds(self) -> int:
         if self.stats and self.state is State.STOPPING:
             return max(self.stats.memory_used, self.sizes.least)

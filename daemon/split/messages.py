@@ -65,6 +65,8 @@ class Start(_NodeMessage):
 class Poll(_NodeMessage):
     busy: bool  # the model has requests
     pinned: bool
+    can_resume: bool = True  # its replies may be paused
+    position: tuple[str, int] | None = None  # of its oldest reply, by which the node sees a turn begin
 
 
 class End(_NodeMessage):

@@ -7,15 +7,14 @@ What always holds:
 """
 
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Generic, TypeVar
+from typing import Generic
 
 from ...catalog.budget import machine_budget
 from ...catalog.live import LiveConfig
-from ..base_worker import BaseWorker
+from ..base_worker import W
+from ..line import Line
 from ..processes.launcher import Launcher
 from .planner import Claim, MemoryPlan, plan_memory
-
-W = TypeVar("W", bound=BaseWorker)
 
 
 class Lender(Generic[W]):
@@ -24,6 +23,7 @@ class Lender(Generic[W]):
         self._live = live
         self._machine_budget = machine_budget()
         self._reserved: dict[W, int] = {}  # the floors of the pinned workers that fit
+        self._line = Line[W]()
 
     @property
     def budget(self) -> int:
@@ -50,7 +50,7 @@ class Lender(Generic[W]):
         return plan_memory(self.budget, others, [self._claim(each, in_line=True) for each in line])
 
     def _claim(self, worker: W, /, in_line: bool) -> Claim[W]:
-        """Its sizes. A subclass adds its standing: whether it is busy, may be evicted, and has waited."""
+        """A subclass adds its standing: whether it is busy, may be evicted, and has waited."""
         sizes, stats, floor, ceiling = worker.sizes, worker.stats, self.floor(worker), self.ceiling(worker)
         needed = wanted = floor
         if stats and worker.serving:
@@ -70,6 +70,7 @@ class Lender(Generic[W]):
             outgrown_budget=stats.memory_budget if stats and worker.memory_full else 0,
             loaded=worker.resident,
             last_used=worker.last_used,
+            protected=self._line.has_slice(worker),
         )
 
     def _grant(self, plan: MemoryPlan[W], workers: Collection[W], line: Sequence[W]) -> list[W]:

@@ -1,14 +1,16 @@
 """A node lends its memory as a server does. Its parts' processes are never started here."""
 
 import asyncio
+from types import SimpleNamespace
 
 import pytest
+from msgspec.structs import replace
 
 from mlxd.daemon.catalog.live import LiveConfig
 from mlxd.daemon.home import Home
 from mlxd.daemon.node.node import Node
 from mlxd.daemon.node.part import HostedPart
-from mlxd.daemon.split.messages import Poll, Start
+from mlxd.daemon.split.messages import End, Poll, Start
 from mlxd.protocol.events import Stats
 from mlxd.protocol.split import Part, Peer
 from support.nodes import config, table
@@ -68,5 +70,36 @@ def test_a_part_that_stalls_gets_its_memory_from_another_that_is_not_running(nod
         node.tick(0)
         first, second = await node.answer(b"first", Poll(True, False)), await node.answer(b"second", poll)
         assert (first.wanted_by, bool(second.wanted_by)) == (None, leaves)
+
+    asyncio.run(scene())
+
+
+def test_two_busy_parts_take_turns_and_each_turn_makes_progress(node, monkeypatch):
+    monkeypatch.setattr("mlxd.daemon.node.node.time", SimpleNamespace(monotonic=lambda: now))
+    now, large = 0, replace(START, weight_bytes=600 * MB)
+
+    async def gives_way(name, after, **standing):
+        nonlocal now
+        now += after
+        return bool((await node.answer(name, Poll(True, False, **standing))).wanted_by)
+
+    async def scene():
+        await node.answer(b"first", large)
+        node._parts[b"first"].status.state = "ready"
+        assert (await node.answer(b"second", large)).state == "waiting"
+        assert not await gives_way(b"second", 0, position=("paused", 5))
+        assert not await gives_way(b"first", 29)
+        assert not await gives_way(b"first", 1, can_resume=False)
+        assert await gives_way(b"first", 0)
+
+        await node.answer(b"first", End())
+        assert (await node.answer(b"first", large)).state == "waiting"
+        assert node._parts[b"second"].status.state == "loading"
+        node._parts[b"second"].status.state = "ready"
+        for _ in range(2):  # prefilling again takes 100 s, and so does the turn that follows
+            assert not await gives_way(b"second", 50, position=("paused", 5))
+        assert not await gives_way(b"second", 0, position=("paused", 6))
+        assert not await gives_way(b"second", 99, position=("paused", 7))
+        assert await gives_way(b"second", 1, position=("paused", 8))
 
     asyncio.run(scene())
