@@ -157,9 +157,9 @@ def launch(
 
 
 def _run_agent(command: list[str], environment: dict[str, str]) -> int:
+    for number in (signal.SIGINT, signal.SIGQUIT):  # the terminal sends these to the agent too
+        signal.signal(number, lambda *_: None)  # the agent would inherit SIG_IGN
     with subprocess.Popen(command, env=environment) as agent:
-        for number in (signal.SIGINT, signal.SIGQUIT):  # the terminal sends these to the agent too
-            signal.signal(number, signal.SIG_IGN)
         for number in (signal.SIGTERM, signal.SIGHUP):
             signal.signal(number, lambda number, _: agent.send_signal(number))
     return agent.returncode if agent.returncode >= 0 else 128 - agent.returncode
