@@ -12,7 +12,6 @@ from typing import TextIO
 
 NODE_SCHEME = "node://"  # of the URL in the lock file, while it is a node that uses the home
 OWNER_KEY_HEADER = "X-Owner-Key"
-_LOCK_TRIES = 5  # `running_url` holds the lock for a moment, and must not be taken for a daemon
 
 
 def under_launchd() -> bool:
@@ -53,10 +52,10 @@ class Home:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
 
     def running_url(self) -> str | None:
-        """The address of the daemon that uses this home, if one does."""
+        """The address of the daemon that uses this home, if one does. Empty until it listens."""
         try:
             with self.lock.open(encoding="utf-8") as file:
-                return None if _try_lock(file, fcntl.LOCK_SH) else file.read() or None
+                return None if _try_lock(file, fcntl.LOCK_SH) else file.read()
         except FileNotFoundError:
             return None
 
@@ -69,17 +68,18 @@ class Home:
     def claim(self) -> Iterator[TextIO]:
         """Takes the lock that makes this process the home's only daemon. The URL goes in the file."""
         with self.lock.open("a+", encoding="utf-8") as file:
-            for _ in range(_LOCK_TRIES):
+            while _try_lock(file, fcntl.LOCK_SH):  # only a daemon's lock refuses this one
+                file.truncate(0)  # first, so that nobody takes the last daemon's address for this one's
                 if _try_lock(file, fcntl.LOCK_EX):
                     break
-                time.sleep(0.02)
+                fcntl.flock(file, fcntl.LOCK_UN)
+                time.sleep(0.02)  # `running_url` holds a shared lock for a moment
             else:
                 file.seek(0)
                 raise StartError(
                     f"another mlxd is already running on {self.root} ({file.read() or 'still starting'}). "
                     "Stop it, or set MLXD_HOME to another folder."
                 )
-            file.truncate(0)
             self.owner_key.unlink(missing_ok=True)
             self.owner_key.touch(0o600)
             self.owner_key.write_text(secrets.token_hex(), "utf-8")

@@ -146,7 +146,7 @@ def status(as_json: bool) -> None:
         "loaded": bool(state),
         "pid": state and state.pid,
         "last_exit": state and state.last_exit,
-        "url": read_plist(domain.plist)[1].running_url() if domain and state else None,
+        "url": read_plist(domain.plist)[1].running_url() or None if domain and state else None,
     }
     if as_json:
         print_json(facts)

@@ -23,7 +23,6 @@ from .client import Daemon, find_daemon, refuse_on_node
 from .display import printable
 
 _POLL_SECONDS = 0.02
-_RIVAL_SECONDS = 3  # the wait for the address of a server that another command started at the same moment
 
 
 @contextmanager
@@ -69,13 +68,11 @@ def _start(home: Home, api_key: str | None) -> subprocess.Popen[bytes]:
             stderr=output,
             start_new_session=True,  # Ctrl-C is for the reply, not for the server
         )
-        deadline = None
         while not home.running_url():
-            if server.poll() is not None:
-                deadline = deadline or time.monotonic() + _RIVAL_SECONDS
-                if time.monotonic() > deadline:
-                    output.seek(0)
-                    cause = output.read().decode(errors="replace").strip().removeprefix("Error: ")
-                    raise click.ClickException(f"The server did not start: {printable(cause)}")
+            # It may have lost the home to a server that another command started at the same moment.
+            if server.poll() is not None and home.running_url() is None:
+                output.seek(0)
+                cause = output.read().decode(errors="replace").strip().removeprefix("Error: ")
+                raise click.ClickException(f"The server did not start: {printable(cause)}")
             time.sleep(_POLL_SECONDS)
     return server

@@ -1,11 +1,13 @@
 """How the daemon starts and stops."""
 
+import fcntl
 import os
 import plistlib
 import signal
 import stat
 import subprocess
 import sys
+import threading
 
 import psutil
 import pytest
@@ -16,11 +18,11 @@ from mlxd.daemon.home import Home, StartError
 from mlxd.daemon.server import drain_seconds
 from mlxd.daemon.service.job import build_plist
 from support.recital import Listener, recital
-from support.server import MLXD, Server, free_port, is_gone, scratch_environment, wait_until
+from support.server import MLXD, Server, is_gone, scratch_environment, wait_until
 
 
-def failed_start(root, *arguments, port=None):
-    command = [*MLXD, "serve", *map(str, arguments), "--port", str(port or free_port())]
+def failed_start(root, *arguments, port=0):
+    command = [*MLXD, "serve", *map(str, arguments), "--port", str(port)]
     result = subprocess.run(
         command, env=scratch_environment(root), capture_output=True, text=True, timeout=90
     )
@@ -41,6 +43,15 @@ def test_a_second_daemon_says_so_and_exits(tmp_path):
         assert "already in use" in failed_start(tmp_path / "other", port=server.port)
         assert server.get("/health").status == 200
     assert Home(server.home).running_url() is None
+
+
+def test_a_slow_reader_of_the_address_is_not_taken_for_a_daemon(tmp_path):
+    home = Home(tmp_path)
+    home.lock.write_text("http://the-last-daemon")
+    fcntl.flock(reader := home.lock.open(), fcntl.LOCK_SH)
+    threading.Timer(0.2, reader.close).start()
+    with home.claim():
+        assert home.running_url() == ""
 
 
 def test_listening_beyond_loopback_needs_a_key(tmp_path):
@@ -74,7 +85,9 @@ def test_the_log_rotates(tmp_path):
 
 def test_sigterm_lets_replies_finish_and_leaves_only_private_files(tmp_path, echo_folders):
     name = str(echo_folders["qwen3"])
-    with Server(tmp_path / ("long name & more " * 8), name) as server:
+    config = 'drain_timeout = "1h"\nhang_timeout = "1h"'
+    with Server(tmp_path / ("long name & more " * 8), name, config=config) as server:
+        (server.home / "config.toml").chmod(0o600)  # the one file that the server did not make
         assert [model["id"] for model in server.get("/v1/models").json()["data"]] == [name]
         (worker,) = server.workers()
         assert server.workers(spare=True) == [worker]  # every model is loaded
@@ -82,7 +95,8 @@ def test_sigterm_lets_replies_finish_and_leaves_only_private_files(tmp_path, ech
         assert not os.path.exists(worker.cmdline()[-1].removeprefix("ipc://"))
         assert psutil.Process(server.process.pid).memory_info().rss < 100e6
         body, text = recital(name, 300)
-        endless, short = Listener(server, recital(name, 30_000)[0]), Listener(server, body)
+        endless = Listener(server, recital(name, 30_000)[0] | {"speculation": False})  # so that it lasts
+        short = Listener(server, body)
         endless.read(1)
         short.read(1)
         worker.suspend()
