@@ -23,12 +23,13 @@ async function transact(mode, work) {
   });
 }
 
-export const load = async (id) => (await transact("readonly", (store) => store.get(id))).result;
-export const forget = (id) => saving.then(() => transact("readwrite", (store) => store.delete(id)));
+const afterSaves = (mode, work) => saving.then(() => transact(mode, work));
+export const load = async (id) => (await afterSaves("readonly", (store) => store.get(id))).result;
+export const forget = (id) => afterSaves("readwrite", (store) => store.delete(id));
 
 /** The newest first. It reads only the index, since the records may hold many megabytes. */
 export const list = () =>
-  transact("readonly", (store) => {
+  afterSaves("readonly", (store) => {
     const entries = [];
     store.index("list").openKeyCursor(null, "prev").onsuccess = ({ target: { result: cursor } }) => {
       if (!cursor) return;
