@@ -12,6 +12,7 @@ from hypothesis.internal.conjecture import providers
 from mlxd.worker.runtime.blas import load_fast_blas
 from support import echo
 from support.checkpoint import FAMILIES
+from support.pacing import PACED
 from support.server import Server
 from support.styles import STYLES
 
@@ -68,8 +69,13 @@ def scripter(echo_folders):
 
 @pytest.fixture(scope="session")
 def echo_server(tmp_path_factory, echo_folders):
-    """One server, with default settings, that offers every echo model under the name of its folder."""
-    with Server(tmp_path_factory.mktemp("server"), *echo_folders.values()) as server:
+    """One server that offers every echo model under the name of its folder.
+
+    Its one setting is a seed, since a grammar can leave an echo model a choice among equally unlikely tokens.
+    """
+    root = tmp_path_factory.mktemp("server")
+    with Server(root, *echo_folders.values(), config="defaults.seed = 0", env=PACED) as server:
+        server.get("/v1/models")  # waits for the loads, during which a stream would open before its refusal
         yield server
 
 

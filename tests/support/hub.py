@@ -28,6 +28,8 @@ def _entry(path: str, data: bytes) -> dict:
 class Hub(ThreadingHTTPServer):
     """It has one model under several names. `environment` points a process at it."""
 
+    request_queue_size = 64  # a download opens more connections at once than the default lets wait
+
     def __init__(self, model_folder: Path) -> None:
         super().__init__(("127.0.0.1", 0), _Handler)
         model = {file.name: file.read_bytes() for file in model_folder.iterdir()}
@@ -82,8 +84,8 @@ class _Handler(BaseHTTPRequestHandler):
     server: Hub
 
     def do_GET(self):
+        self.server.fetched.append(self.path)  # first, as the headers may be all that the client waits for
         body = self.do_HEAD()
-        self.server.fetched.append(self.path)
         with suppress(ConnectionError):
             self.wfile.write(body[:-1])
             if self.path.endswith(".safetensors"):

@@ -8,6 +8,7 @@ import re
 import shutil
 import signal
 import socket
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 from types import SimpleNamespace
@@ -32,6 +33,7 @@ from mlxd.protocol.errors import RequestError
 from mlxd.worker.model.hooks.speech import _with_weights, load_transcriber
 from mlxd.worker.services.transcription.recording import Recording
 from support import speech
+from support.pacing import PACED, paused
 from support.server import Server, wait_until
 from support.speech import RATE, noise, recorded, spoken
 
@@ -49,7 +51,7 @@ def folder(tmp_path_factory) -> Path:
 @pytest.fixture(scope="module")
 def server(tmp_path_factory, folder):
     config = f'model_folders = ["{folder}"]\nmax_body = "100kB"\nmax_upload = "40MB"\nfallback = "parakeet"'
-    with Server(tmp_path_factory.mktemp("server"), config=config) as server:
+    with Server(tmp_path_factory.mktemp("server"), config=config, env=PACED) as server:
         yield server
 
 
@@ -179,20 +181,24 @@ def test_a_window_ends_in_a_pause(audio):
 
 
 def test_a_killed_worker_changes_no_word(server, audio, long):
-    expected, deltas = transcribe(audio, long).text, []
-    pid = server.card("parakeet")["pid"]
-    for event in transcribe(audio, long, stream=True):
-        if not deltas:
-            os.kill(pid, signal.SIGKILL)
-        deltas.append(getattr(event, "delta", ""))
-    assert "".join(deltas) == event.text == expected
+    expected = transcribe(audio, long).text
+    with paused(server, after="Transcribed"):
+        first = next(stream := transcribe(audio, long, stream=True))
+        os.kill(server.card("parakeet")["pid"], signal.SIGKILL)
+    *others, done = stream
+    assert "".join(event.delta for event in (first, *others)) == done.text == expected
     wait_until(lambda: re.search("transcribe .* resumes=1", server.output()))
 
 
-def test_a_short_recording_overtakes_a_long_one_which_stops_with_its_client(server, audio):
-    with transcribe(audio, recorded(noise(600), rate=8000), stream=True):
-        assert transcribe(audio).text
-        assert [request["operation"] for request in server.status()["requests"]] == ["transcribe"]
+def test_a_short_recording_overtakes_a_long_one_which_stops_with_its_client(server, audio, long):
+    with ThreadPoolExecutor() as clients, paused(server, after="Transcribed"):
+        stream, short = transcribe(audio, long, stream=True), clients.submit(transcribe, audio)
+        wait_until(lambda: len(server.status()["requests"]) == 2)
+        with paused(server, after="last=True"):
+            assert short.result().text
+            assert [request["operation"] for request in server.status()["requests"]] == ["transcribe"]
+            stream.close()
+            wait_until(lambda: not server.status()["requests"])
     wait_until(lambda: is_clean(server) and not server.card("parakeet")["stats"]["running"])
     wait_until(lambda: re.search("transcribe .* outcome=cancelled", server.output()))
 
@@ -200,10 +206,11 @@ def test_a_short_recording_overtakes_a_long_one_which_stops_with_its_client(serv
 def test_a_client_that_leaves_before_a_whole_reply_stops_it(server, long):
     cancelled = server.output().count("outcome=cancelled")
     form = Form(io.BytesIO(long), model="parakeet")
-    with closing(http.client.HTTPConnection("127.0.0.1", server.port)) as client:
-        client.request("POST", "/v1/audio/transcriptions", form, {"Content-Type": form.content_type})
-        wait_until(lambda: server.status()["requests"])
-    wait_until(lambda: is_clean(server) and server.output().count("outcome=cancelled") > cancelled)
+    with paused(server, after="Transcribed"):
+        with closing(http.client.HTTPConnection("127.0.0.1", server.port)) as client:
+            client.request("POST", "/v1/audio/transcriptions", form, {"Content-Type": form.content_type})
+            wait_until(lambda: server.status()["requests"])
+        wait_until(lambda: is_clean(server) and server.output().count("outcome=cancelled") > cancelled)
 
 
 def test_an_abandoned_upload_is_removed(server):

@@ -6,6 +6,7 @@ import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from support.dialects import CHAT_TOOLS, END, call, user
+from support.pacing import drafts_are_free
 from support.server import Server
 
 THOUGHT = f"<think>\nHm.\n</think>\n\nIt is 4.{END}"
@@ -234,9 +235,10 @@ def test_a_prediction_is_counted_and_changes_nothing(chat):
 def test_speculation_can_be_switched_off_for_one_request(echo_server, qwen):
     text = "0123456789abcdefghijklmnopqrstuvwxyz"
     body = {"model": qwen.name, "messages": user(qwen.message(text + END)), "prediction": {"content": text}}
-    on, off = (
-        echo_server.post("/v1/chat/completions", body | {"speculation": s}).json() for s in (True, False)
-    )
+    with drafts_are_free(echo_server):
+        on, off = (
+            echo_server.post("/v1/chat/completions", body | {"speculation": s}).json() for s in (True, False)
+        )
     assert on["timings"]["draft_n"] > off["timings"]["draft_n"] == 0
 
 

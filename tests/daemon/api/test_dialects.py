@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from support.dialects import ANTHROPIC_TOOLS, CHAT_TOOLS, END, RESPONSES_TOOLS, call, user
-from support.server import wait_until
+from support.pacing import paused
+from support.server import Response, wait_until
 
 CHAT, MESSAGES, RESPONSES, OLLAMA = PATHS = (
     "/v1/chat/completions",
@@ -98,7 +99,13 @@ def test_a_long_call_that_breaks_off_is_disowned(echo_server, qwen):
     messages = user(qwen.message(call("long", city="O" * 120 + "@").replace("@", '"x') + END))
     for path in PATHS:
         assert '"name":"long"' not in echo_server.post(path, request_body(path, qwen.name, messages)).text
-    events = echo_server.post(MESSAGES, request_body(MESSAGES, qwen.name, messages, stream=True)).events()
+    # A call that began and broke within one batch of events would simply be left out.
+    body = request_body(MESSAGES, qwen.name, messages, stream=True, speculation=False)
+    with paused(echo_server, after="CALL_NAME"):
+        stream = urllib.request.urlopen(echo_server.url + MESSAGES, json.dumps(body).encode())
+        next(line for line in stream if b'"name":"long"' in line)
+    with stream:
+        events = Response(stream.status, stream.headers, stream.read().decode()).events()
     assert events[-1]["type"] == "error" and not any(
         e == {"type": "content_block_stop", "index": 0} for e in events
     )

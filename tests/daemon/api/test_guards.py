@@ -118,5 +118,5 @@ def test_a_saved_config_applies_and_a_bad_one_does_not(server):
     assert "max_queue" in server.post("/admin/reload", None, new).text
     assert "max_queue" in server.get("/admin/status", new).json()["config_error"]
     assert server.get("/v1/models").status == 401
-    server.write_config(CONFIG)
-    assert server.post("/admin/reload", None, new).status == 200
+    server.write_config(CONFIG)  # which may revoke the new key at any moment
+    assert server.post("/admin/reload", None, BEARER).status == 200

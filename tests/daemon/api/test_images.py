@@ -68,6 +68,7 @@ def server(tmp_path_factory, vision_model, sites):
     with Server(
         root, config="\n".join([f"image_hosts = {hosts}", f"max_body = {MAX_BODY}", *tables])
     ) as running:
+        running.post("/admin/load", {"model": MODEL})  # or a stream could open before its refusal
         yield running
 
 

@@ -23,11 +23,17 @@ def hub(echo_folders):
 def server(tmp_path_factory, hub, echo_folders):
     """It was started with a model, so it discovers no others."""
     with Server(tmp_path_factory.mktemp("library"), echo_folders["qwen3"], env=hub.environment) as server:
+        offered(server)  # waits for the load
         yield server
 
 
 def offered(server):
     return [model["id"] for model in server.get("/v1/models").json()["data"]]
+
+
+def stored(server, pattern):
+    """Only the Hub's cache is walked, as folders come and go in the server's own home."""
+    return list((server.home.parent / "user/.cache/huggingface").rglob(pattern))
 
 
 def delete(server, name, headers=None):
@@ -54,8 +60,8 @@ def test_ollamas_client_pulls_uses_and_deletes_a_model(server, hub, scripter):
     assert client.delete("maker/echo").status == "success"
     assert server.get("/health").json()["status"] == "ok"
     assert "maker/echo" not in offered(server)
-    assert len(server.workers()) == workers - 1
-    assert not list(server.home.parent.rglob("*maker--echo*")) + list(server.home.rglob("*.kv"))
+    wait_until(lambda: len(server.workers()) == workers - 1)  # the spare that waited for it leaves too
+    assert not stored(server, "*maker--echo*") + list((server.home / "cache").rglob("*.kv"))
     assert delete(server, "maker/echo").status == 404
 
 
@@ -67,14 +73,14 @@ def test_a_variant_is_chosen_repaired_and_deleted(server, hub):
     assert {"maker/variants", "maker/variants/4bit"} <= {*offered(server)}
     fetched = len(hub.fetched)
     assert (json.loads(pull("maker/variants/4bit")), len(hub.fetched)) == ({"status": "success"}, fetched)
-    (weights,) = server.home.parent.rglob("4bit/model.safetensors")
+    (weights,) = stored(server, "4bit/model.safetensors")
     published = weights.read_bytes()
     weights.write_bytes(published[:-9] + b"123456789")
     assert "Repaired" in pull("maker/variants/4bit")
     assert weights.read_bytes() == published
     assert json.loads(pull("maker/variants/4bit")) == {"status": "success"}
     assert delete(server, "maker/variants/4bit").status == 200
-    assert not list(server.home.parent.rglob("*maker--variants*"))
+    assert not stored(server, "*maker--variants*")
     assert not [name for name in offered(server) if "variants" in name]
 
 
@@ -104,12 +110,12 @@ def test_a_download_stops_when_its_client_leaves(server, hub):
         connection.request("POST", "/api/pull", json.dumps(body))
         with connection.getresponse() as response:
             assert json.loads(response.readline())["total"]
-            wait_until(lambda: list(server.home.parent.rglob("*.incomplete")))
+            wait_until(lambda: stored(server, "*.incomplete"))
             children = psutil.Process(server.process.pid).children()
             (download,) = [child for child in children if "mlxd.daemon.library" in child.cmdline()]
             assert server.post("/api/pull", body).status == delete(server, body["model"]).status == 429
     wait_until(lambda: not download.is_running())
-    wait_until(lambda: not list(server.home.parent.rglob("*.incomplete")))
+    wait_until(lambda: not stored(server, "*.incomplete"))
     hub.flowing.set()
     wait_until(lambda: delete(server, body["model"]).status == 200)
 

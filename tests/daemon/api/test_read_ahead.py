@@ -50,20 +50,16 @@ def counts(server):
 
 
 def read_ahead(server, model):
-    """All the tokens that the worker has read beyond what the requests account for."""
-    stats, status = server.card(model)["stats"], server.get("/admin/status").json()
-    if stats["live_bytes"]:
-        return 0
-    return stats["computed_tokens"] - sum(counts(server)) + status["counters"]["requests"]
+    """All the tokens that the worker has read beyond what the requests account for, once it is at rest."""
+    stats = wait_until(lambda: not (stats := server.card(model)["stats"])["live_bytes"] and stats)
+    return stats["computed_tokens"] - sum(counts(server)) + server.status()["counters"]["requests"]
 
 
 @pytest.mark.parametrize("path", PATHS)
 @pytest.mark.parametrize("ending", [TEXT, TEXT + call(city="Tromsø")], ids=["answer", "call"])
 def test_the_next_turn_reads_only_what_is_new(server, qwen, path, ending):
     messages = user(path + qwen.message(f"<think>{len(ending)}</think>{ending}{END}"))
-    before = wait_until(lambda: not server.card(qwen.name)["stats"]["live_bytes"]) and read_ahead(
-        server, qwen.name
-    )
+    before = read_ahead(server, qwen.name)
     reply, results = exchange(server, path, qwen.name, messages)
     wait_until(lambda: read_ahead(server, qwen.name) >= before + qwen.count(TEXT) * (1 + len(results)))
     unread, _ = counts(server)

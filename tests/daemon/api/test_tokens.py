@@ -1,8 +1,9 @@
+import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 from support.dialects import END, user
-from support.server import Server
+from support.server import Server, wait_until
 
 
 def test_huge_texts_take_little_memory_and_hold_up_no_reply(tmp_path, qwen):
@@ -14,18 +15,19 @@ def test_huge_texts_take_little_memory_and_hold_up_no_reply(tmp_path, qwen):
         server.post("/v1/chat/completions", chat)
         (worker,) = server.workers()
         idle = peak = worker.memory_info().rss
+        worker.suspend()  # until all have arrived, with the reply last in line
         counts = [threads.submit(server.post, "/v1/messages/count_tokens", each) for each in counted]
         ids = threads.submit(server.post, "/tokenize", {"model": qwen.name, "prompt": text})
+        wait_until(lambda: len(server.status()["requests"]) == 6)
         prediction = {"prediction": {"content": text * 4}}
         reply = threads.submit(server.post, "/v1/chat/completions", chat | prediction)
-        queries, waiting_at_reply = [*counts, ids], None
-        while not all(future.done() for future in queries) or waiting_at_reply is None:
+        wait_until(lambda: len(server.status()["requests"]) == 7)
+        worker.resume()
+        while not all(future.done() for future in (*counts, ids, reply)):
             peak = max(peak, worker.memory_info().rss)
-            if reply.done() and waiting_at_reply is None:
-                waiting_at_reply = sum(not future.done() for future in queries)
             time.sleep(0.01)
     assert peak - idle < 100e6
-    assert waiting_at_reply >= 3
+    assert re.findall(r"(generate|tokenize) id=", server.output())[-3:] == ["tokenize"] * 3
     assert reply.result().json()["choices"][0]["message"]["content"] == "Hi"
     tokens = ids.result().json()["tokens"]
     assert tokens == qwen.tokenizer.encode(text, verbose=False)

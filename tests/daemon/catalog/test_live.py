@@ -1,6 +1,8 @@
 import asyncio
 import os
 import threading
+import time
+from contextlib import suppress
 
 import pytest
 
@@ -42,16 +44,27 @@ def test_a_disk_that_does_not_answer_delays_one_request_and_no_change_of_keys(li
 
 
 def test_a_folder_that_blocks_its_reader_is_that_model_s_fault_alone(tmp_path, echo_folders, monkeypatch):
-    monkeypatch.setattr(deadline, "SECONDS", 2)
     (tmp_path / "stuck").mkdir()
     os.mkfifo(pipe := tmp_path / "stuck/config.json")
     tables = f'models.stuck.model = "./stuck"\nmodels.fine.model = "{echo_folders["qwen3"]}"'
     Home(tmp_path).config.write_text(f"discover = false\n{tables}")
+    writers = []
+
+    def wait_until_done_or_stuck(reads, _seconds):
+        """The deadline passes when a read is in the pipe, and only once: it is not waited for again."""
+        while not reads[0].done():
+            with suppress(OSError):  # the pipe has no reader yet
+                if not writers:
+                    return writers.append(os.open(pipe, os.O_WRONLY | os.O_NONBLOCK))
+            time.sleep(0.01)
+        return None
+
+    monkeypatch.setattr(deadline, "wait", wait_until_done_or_stuck)
+    monkeypatch.setattr(live_module, "_RESCAN_PATIENCE_SECONDS", 1000)
     live = LiveConfig(Home(tmp_path), {}, {})
-    monkeypatch.setattr(deadline, "SECONDS", 1000)  # it is not waited for again
     asyncio.run(live.rescan())
     assert (list(live.catalog.models), "does not answer" in live.catalog.missing["stuck"]) == (["fine"], True)
-    pipe.write_text("{}")
+    os.close(writers[0])
 
 
 def test_no_part_of_a_file_that_is_being_saved_drops_the_keys(live, monkeypatch):
@@ -91,7 +104,7 @@ def test_a_key_is_revoked_by_a_copy_that_keeps_the_file_s_size_and_times(live, m
         await asyncio.sleep(0.05)
         live.home.config.write_text(KEYED.replace("one", "two"))
         os.utime(live.home.config, ns=(before.st_atime_ns, before.st_mtime_ns))
-        await asyncio.to_thread(wait_until, lambda: live.config.api_keys == ["two"], 10)
+        await asyncio.to_thread(wait_until, lambda: live.config.api_keys == ["two"])
         watching.cancel()
 
     asyncio.run(copy())

@@ -45,6 +45,7 @@ def start(tmp_path, monkeypatch):
         monkeypatch.delenv(name)
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setattr(live_module, "_FRESH_SECONDS", 1000)  # so that no full scan helps
+    monkeypatch.setattr(live_module, "_RESCAN_PATIENCE_SECONDS", 1000)
 
     def start(config=""):
         Home(tmp_path).config.write_text(config)
@@ -208,15 +209,16 @@ def test_a_disk_that_does_not_answer_holds_up_only_its_own_model(tmp_path, start
         waiting = [asyncio.create_task(live.check_files("stuck")) for _ in range(50)]
         await asyncio.sleep(0.05)
         assert threading.active_count() <= threads + 2
+        pipe = await asyncio.to_thread((stuck / "config.json").open, "w")  # returns once it has a reader
         swap(fine / "model.safetensors")
         await live.check_files("fine")
         assert live.catalog.find("fine").key != before and not any(task.done() for task in waiting)
         monkeypatch.setattr(deadline, "SECONDS", 0.01)
         with pytest.raises(RequestError, match="the disk that holds stuck does not answer"):
             await live.check_files("stuck")
+        pipe.close()  # lets the reader go
 
     asyncio.run(ask_both())
-    (stuck / "config.json").write_text("{}")  # lets the reader go
 
 
 @pytest.mark.parametrize("fault", ["adapter", "draft_model", "chat_template", "mtp_path", "model"])

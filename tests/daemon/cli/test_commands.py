@@ -21,6 +21,7 @@ from mlxd.daemon.cli.client import Daemon, find_daemon
 from mlxd.daemon.cli.locate import locate_all
 from mlxd.daemon.cli.question import attach_named_files
 from support.documents import lines, pdf
+from support.pacing import PACED, paused
 from support.retrieval import encoder
 from support.server import MLXD, Server, wait_until
 
@@ -42,7 +43,9 @@ def server(tmp_path_factory, echo_folders):
         stop = ["[b]"]
         seed = 7
     """
-    with Server(tmp_path_factory.mktemp("commands"), "parrot", config=config, api_key=KEY) as server:
+    with Server(
+        tmp_path_factory.mktemp("commands"), "parrot", config=config, env=PACED, api_key=KEY
+    ) as server:
         yield server
 
 
@@ -155,7 +158,7 @@ def test_ctrl_c_stops_only_the_reply(served, server):
     def running():
         return server.status()["requests"]
 
-    with chat_at_a_terminal("--no-history") as (chat, enter):
+    with chat_at_a_terminal("--no-history") as (chat, enter), paused(server, after="Delta"):
         enter("Go on for ever.\r", until=b"\n")
         request = wait_until(running)[0]
         table = served("ps").stdout
@@ -302,6 +305,8 @@ def test_the_owner_runs_and_loads_other_models_under_serve_model(served, server,
     assert json.loads(served("show", "maker/other", "--json").stdout)["abilities"] == shown["abilities"]
     shutil.rmtree(folder)
     wait_until(lambda: "maker/other" not in server.get("/v1/models").text)
+    # A scan that met the folder half deleted has it down as missing, until the next scan.
+    wait_until(lambda: "maker/other" not in server.get("/admin/status").text)
     shutil.rmtree(server.home / "cache")
 
 

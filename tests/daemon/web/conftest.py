@@ -1,12 +1,11 @@
 import shutil
-import threading
 from contextlib import suppress
 from urllib.parse import urljoin
 
-import psutil
 import pytest
 from playwright.sync_api import Error, expect, sync_playwright
 
+from support.pacing import PACED, paused
 from support.page import DESKTOP, KEY, ODD_NAME, unlock
 from support.retrieval import encoder
 from support.server import Server, keyed_config
@@ -33,7 +32,9 @@ def tab():
         browser = _launch(playwright)
         if browser is None:
             pytest.skip("neither Chromium nor Chrome is installed and able to start")
-        yield browser.new_context(reduced_motion="reduce").new_page()
+        context = browser.new_context(reduced_motion="reduce")
+        context.set_default_timeout(60_000)
+        yield context.new_page()
 
 
 def _launch(playwright):
@@ -76,7 +77,8 @@ def _reset(tab):
         empty = urljoin(tab.url, "/empty")
         tab.route(empty, lambda route: route.fulfill(body="", content_type="text/html"))
         tab.goto(empty)
-        tab.evaluate("sessionStorage.clear(), void indexedDB.deleteDatabase('mlxd')")
+        tab.evaluate("sessionStorage.clear()")
+        tab.evaluate("new Promise((done) => (indexedDB.deleteDatabase('mlxd').onsuccess = () => done()))")
     tab.unroute_all(behavior="ignoreErrors")
     tab.goto("about:blank")
     tab.mouse.move(0, 0)
@@ -88,30 +90,16 @@ def _reset(tab):
 def server(tmp_path_factory, echo_folders):
     root = tmp_path_factory.mktemp("page")
     models = {"echo": echo_folders["qwen3"], ODD_NAME: encoder(root / "embedder")}
-    with Server(root, config=keyed_config(KEY, models), api_key=KEY) as server:
+    config = 'hang_timeout = "1h"\n' + keyed_config(KEY, models)  # tests hold its worker
+    with Server(root, config=config, env=PACED, api_key=KEY) as server:
         yield server
 
 
 @pytest.fixture
 def slow_model(server):
-    """The echo model runs a tenth of the time. At full speed an endless reply soon fills its context."""
-    worker = psutil.Process(server.post("/admin/load", {"model": "echo"}).json()["pid"])
-    done = threading.Event()
-
-    def pace():
-        rested_at = sum(worker.cpu_times()[:2])
-        while not done.wait(0.01):
-            if (used := sum(worker.cpu_times()[:2])) > rested_at:
-                worker.suspend()
-                done.wait(min(9 * (used - rested_at), 0.3))
-                worker.resume()
-                rested_at = used
-
-    pacer = threading.Thread(target=pace)
-    pacer.start()
-    yield
-    done.set()
-    pacer.join()
+    """An endless reply then takes minutes to fill its context, on any machine."""
+    with paused(server, after="Delta", seconds=0.01):
+        yield
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ from playwright.sync_api import expect
 
 from support.page import PHONE, press, say, unlock
 
-ENDLESS = "on and on\n\n" * 30
+ENDLESS = "on and on\n\n" * 30 + "on"  # or the padding after it would show as a rule, and then as text
 DISTANCE_TO_END = "(box) => box.scrollHeight - box.scrollTop - box.clientHeight"
 
 
@@ -36,8 +36,11 @@ def test_a_refused_question_blocks_nothing_and_can_be_edited(page, scripter):
 
 
 def test_a_question_that_was_stopped_before_its_refusal_blocks_nothing(page, scripter):
-    page.route("**/chat/completions", lambda route: None, times=1)
+    held = []
+    page.route("**/chat/completions", lambda route: held.append(route), times=1)
     say(page, "x" * 40_000)
+    while not held:  # stopped any sooner, it would leave the route to catch the next request
+        page.wait_for_timeout(20)
     expect(page.get_by_role("button", name="Stop")).to_be_visible()
     page.keyboard.press("Escape")
     expect(page.locator(".reply")).to_contain_text("Stopped")
@@ -77,6 +80,7 @@ def test_think_stays_off_when_the_model_is_unloaded(page, server, scripter):
 def test_each_code_block_can_be_copied(page, scripter):
     page.context.grant_permissions(["clipboard-read", "clipboard-write"])
     reply = say(page, scripter().message("```py\n  one\n```\nand\n\n    two<|im_end|>"))
+    expect(reply.get_by_role("button", name="Source")).to_be_visible()  # it has ended, and is drawn
     expect(reply.locator(".speed")).to_contain_text("tokens/s")
     page.evaluate("window.board = navigator.clipboard")
     for block, code in enumerate(["  one", "two"]):

@@ -5,6 +5,20 @@ from playwright.sync_api import expect
 
 from support.server import Server
 
+# Makes `recorded` a promise that a recorder has been given 1.5 s of sound, which a clock cannot tell.
+LISTEN = """() => {
+    const start = MediaRecorder.prototype.start;
+    window.recorded = new Promise((done) => {
+        MediaRecorder.prototype.start = async function () {
+            start.call(this);
+            const track = this.stream.getAudioTracks()[0].clone();
+            const sound = new MediaStreamTrackProcessor({ track }).readable.getReader();
+            for (let seconds = 0; seconds < 1.5; ) seconds += (await sound.read()).value.duration / 1e6;
+            done(track.stop());
+        };
+    });
+}"""
+
 
 def test_there_is_no_button_without_a_model_that_transcribes(page):
     expect(page.locator("#dictate")).to_be_hidden()
@@ -22,9 +36,10 @@ def test_dictated_words_follow_what_was_typed(visit, tmp_path):
 
         page.context.grant_permissions(["microphone"])
         page.get_by_label("Message").fill("Typed")
+        page.evaluate(LISTEN)
         page.get_by_role("button", name="Dictate", exact=True).click()
         expect(stop := page.get_by_role("button", name="Stop recording")).to_be_visible()
-        page.wait_for_timeout(1500)  # the recording's length
+        page.evaluate("recorded")
         stop.click()
         expect(page.get_by_label("Message")).to_have_value(re.compile(r"Typed [a-e. ]+"))
         expect(page.locator("#dictation-error")).to_be_empty()

@@ -4,6 +4,7 @@ import base64
 import io
 import json
 
+import numpy as np
 import pytest
 from click.testing import CliRunner
 from PIL import Image
@@ -48,12 +49,14 @@ def test_pasted_and_dropped_images_are_sent_and_a_refused_one_is_named(visit, se
     *images, text = sent.value.post_data_json["messages"][0]["content"]
     assert [image["image_url"]["url"].partition(",")[2] for image in images] == [pasted, dropped]
     assert text == {"type": "text", "text": "Compare."}
-    assert page.locator(".question img").evaluate_all("(all) => all.map((i) => i.naturalWidth)") == [60, 60]
+    widths = "(all) => Promise.all(all.map((image) => image.decode().then(() => image.naturalWidth)))"
+    assert page.locator(".question img").evaluate_all(widths) == [60, 60]
     expect(page.locator("#attachments")).to_be_hidden()
 
 
 def test_a_photo_is_scaled_down_and_a_text_model_says_what_it_cannot_read(visit, seeing, tmp_path):
-    Image.effect_noise((4000, 3000), 60).save(photo := tmp_path / "photo.jpg", quality=98)
+    noise = np.random.RandomState(0).randint(32, 224, (3000, 4000), np.uint8)
+    Image.fromarray(noise).save(photo := tmp_path / "photo.jpg", quality=98)
     (notes := tmp_path / "notes.txt").write_text("Some notes")
     (broken := tmp_path / "broken.pdf").write_bytes(b"%PDF-1.4")
     page = visit(seeing)

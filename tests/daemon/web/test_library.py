@@ -31,6 +31,10 @@ def configure(server, text):
     assert server.post("/admin/reload").status == 200
 
 
+def stored(server, pattern):
+    return list(server.home.parent.glob(f"user/.cache/huggingface/hub/{pattern}"))
+
+
 def press_button(page, name):
     expect(page.locator("[aria-disabled]")).to_have_count(0)  # a button ignores keys while it is at work
     press(page.get_by_role("button", name=name, exact=True))
@@ -78,10 +82,10 @@ def test_the_page_suggests_finds_pulls_and_removes_models(visit, server, hub):
     expect(page.locator("#pulls .outcome")).to_contain_text(["Pulled", "Already here"])
 
     remove(page, "mlx/Qwen3-8B-alien", accept=False)
-    assert list(server.home.parent.rglob("models--mlx--*"))
+    assert stored(server, "models--mlx--*")
     remove(page, "mlx/Qwen3-8B-alien")
     expect(page.locator("#unusable")).to_be_hidden()
-    assert not list(server.home.parent.rglob("models--mlx--*"))
+    wait_until(lambda: not stored(server, "models--mlx--*"))  # a scan may find it gone before all of it is
 
 
 @pytest.fixture
@@ -108,6 +112,7 @@ def test_settings_are_changed_and_a_profile_is_made_and_removed(visit, server, p
     page.get_by_label("new profile").fill("quick")
     page.keyboard.press("Enter")
     expect(page.locator("#models")).to_contain_text("shares maker/echo")
+    expect(page.locator("#settings")).to_be_hidden()  # until then, it takes every key
     assert config.read_text().endswith('model = "maker/echo"\nthinking = false\n')
     assert "No weights" in remove(page, "quick")
     expect(page.locator("#models li")).to_have_count(1)
@@ -129,7 +134,7 @@ def test_remove_is_offered_only_where_it_would_work(visit, server, pulled, tmp_p
 
 
 def test_a_removal_says_what_it_waits_for_and_can_be_called_off(visit, server, pulled):
-    configure(server, '[models."maker/echo"]\n[models.quick]\nmodel = "maker/echo"')
+    configure(server, 'hang_timeout = "1h"\n[models."maker/echo"]\n[models.quick]\nmodel = "maker/echo"')
     worker = psutil.Process(server.post("/admin/load", {"model": "quick"}).json()["pid"])
     page = visit(server)
     line = page.locator("#models .removal").first
@@ -151,7 +156,7 @@ def test_a_removal_says_what_it_waits_for_and_can_be_called_off(visit, server, p
         finally:
             worker.resume()
     expect(page.locator("#connection")).to_have_text("2 models failed")
-    assert not list(server.home.parent.rglob("models--maker--echo"))
+    wait_until(lambda: not stored(server, "models--maker--echo"))
     for name in ("maker/echo", "quick"):
         press_button(page, f"Clear the failure of {name}")
     expect(page.locator("#connection")).to_have_text("Running")

@@ -1,12 +1,10 @@
 import re
-import time
 from concurrent.futures import ThreadPoolExecutor
 
-import psutil
 from playwright.sync_api import expect
 
+from support.pacing import paused
 from support.page import ODD_NAME, press, say, unlock
-from support.server import wait_until
 
 
 def test_the_files_are_public_and_carry_a_strict_policy(server):
@@ -43,6 +41,7 @@ def test_a_model_is_loaded_pinned_and_unloaded_by_keyboard(page, server):
     assert [card["name"] for card in server.status()["models"] if card["pinned"]] == [ODD_NAME]
     page.get_by_label("Message").focus()
     expect(page.locator("#models li").first).to_contain_text(ODD_NAME)
+    expect(page.locator("[aria-disabled]")).to_have_count(0)  # a button ignores keys while it is at work
     row.get_by_role("button", name="Pin").focus()
     page.keyboard.press("Tab")
     page.keyboard.press("Enter")
@@ -81,25 +80,12 @@ def test_escape_stops_a_reply(page, scripter, slow_model):
 
 
 def test_another_clients_prefill_shows_progress_and_can_be_cancelled(page, server):
-    worker = psutil.Process(server.post("/admin/load", {"model": "echo"}).json()["pid"])
-
-    def has_begun():
-        """The worker runs only in short bursts, so that no machine can finish the prefill unseen."""
-        worker.resume()
-        time.sleep(0.01)
-        worker.suspend()
-        return any(request["computed_tokens"] for request in server.status()["requests"])
-
-    with ThreadPoolExecutor() as clients:
+    with ThreadPoolExecutor() as clients, paused(server, after=r"Progress\(id=\d+, computed_tokens=[1-9]"):
         response = clients.submit(server.post, "/v1/completions", {"model": "echo", "prompt": "z" * 30_000})
-        try:
-            wait_until(has_begun)
-            expect(page.locator("#requests")).to_contain_text("of 30,000 prompt tokens")
-            expect(page.get_by_role("progressbar")).to_have_attribute("value", re.compile(r"0\.\d+"))
-            press(page.get_by_role("button", name="Cancel"))
-            assert "cancelled" in response.result().json()["error"]["message"]
-        finally:
-            worker.resume()
+        expect(page.locator("#requests")).to_contain_text("of 30,000 prompt tokens")
+        expect(page.get_by_role("progressbar")).to_have_attribute("value", re.compile(r"0\.\d+"))
+        press(page.get_by_role("button", name="Cancel"))
+        assert "cancelled" in response.result().json()["error"]["message"]
     expect(page.get_by_role("heading", name="Requests")).to_be_focused()
 
 
@@ -108,8 +94,10 @@ def test_the_page_fits_a_phone_and_follows_the_systems_look(visit, server):
     expect(page.locator("#models")).to_contain_text("echo")
     page.route("**/admin/pin", lambda route: route.fulfill(status=400, json={"error": "No " * 40}))
     page.get_by_role("button", name="Pin echo").click()
-    page.get_by_label("Model to find or pull").focus()
     notice, field = (page.locator(name) for name in ("#notice", "#pull-name"))
+    expect(notice).to_be_visible()
+    expect(page.locator("html")).not_to_have_css("--problems", "0px")  # the room that scrolling leaves it
+    page.get_by_label("Model to find or pull").focus()
     expect(notice).to_be_in_viewport()
     assert notice.bounding_box()["y"] + notice.bounding_box()["height"] < field.bounding_box()["y"]
     widest = "(badge) => ((badge.textContent = 'Config not applied'), document.documentElement.scrollWidth)"

@@ -3,23 +3,23 @@
 import http.client
 import json
 import shutil
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 
-import psutil
 import pytest
 from playwright.sync_api import expect
 
+from support.pacing import PACED, paused
 from support.page import KEY, say, unlock
 from support.server import Server, keyed_config, model_tables, wait_until
 
 
 @pytest.fixture
-def begin():
+def begin(scripter):
     """`begin(server)` starts an endless reply for another client, and gives its id."""
 
     def begin(server, model="echo"):
         connection = clients.enter_context(closing(http.client.HTTPConnection("127.0.0.1", server.port)))
-        body = json.dumps({"model": model, "prompt": "on and on", "stream": True})
+        body = json.dumps({"model": model, "prompt": scripter().prompt("on and on"), "stream": True})
         connection.request("POST", "/v1/completions", body, {"Authorization": f"Bearer {KEY}"})
         return connection.getresponse().headers["X-Request-Id"]
 
@@ -96,24 +96,20 @@ def test_a_failure_shows_and_stays_until_it_is_cleared(five_models, page, server
 
 
 def test_the_page_follows_a_server_through_its_life(visit, tmp_path, echo_folders, begin, scripter):
-    def start():
-        """Its worker is held, so that the server stays at its start."""
-        server.start()
-        (worker,) = wait_until(server.workers)
-        worker.suspend()
-        return worker
-
-    config = "drain_timeout = 100\n" + keyed_config(KEY, {"echo": echo_folders["qwen3"]})
-    server = Server(tmp_path, "echo", config=config, api_key=KEY)
-    worker = start()
-    try:
-        page = unlock(visit(server))
-        header, speed = page.locator("#connection"), page.locator(".plot", has_text="Tokens per second")
-        expect(header).to_have_text("Starting")
-        reply = say(page, scripter().message("on and on"))
-        expect(page.locator("#requests")).to_contain_text("Waiting for the model to load")
-        worker.resume()
+    config = 'drain_timeout = "1h"\nhang_timeout = "1h"\n' + keyed_config(
+        KEY, {"echo": echo_folders["qwen3"]}
+    )
+    server = Server(tmp_path, "echo", config=config, env=PACED, api_key=KEY)
+    with ExitStack() as stack:
+        with paused(server, after="Hello"):
+            page = unlock(visit(stack.enter_context(server)))
+            header, speed = page.locator("#connection"), page.locator(".plot", has_text="Tokens per second")
+            expect(header).to_have_text("Starting")
+            reply = say(page, scripter().message("on and on"))
+            expect(page.locator("#requests")).to_contain_text("Waiting for the model to load")
+        stack.enter_context(paused(server, after="Delta", seconds=0.01))
         expect(header).to_have_text("Running")
+        expect(reply.locator(".markdown")).to_contain_text("on and on")
         expect(speed).to_contain_text("peak")
         page.get_by_role("button", name="Unload echo").click()
         expect(page.locator("#models .badge")).to_have_text("Unloading")
@@ -138,7 +134,3 @@ def test_the_page_follows_a_server_through_its_life(visit, tmp_path, echo_folder
         begin(server)
         server.process.terminate()
         expect(header).to_have_text("Stopping")
-    finally:
-        with suppress(psutil.NoSuchProcess):
-            worker.resume()
-        server.stop()

@@ -15,12 +15,16 @@ RECORDS = """(added) => new Promise((resolve) => {
     };
 })"""
 
+# The page's list of conversations waits for the saves that have begun.
+SAVES = "import('./static/store.js').then((store) => store.list()).catch(() => null)"
+
 
 @pytest.fixture
 def answered(scripter):
     def answered(page, word):
         reply = say(page, scripter().message(f"**{word}**<|im_end|>"))
         expect(reply.get_by_role("button", name="Source")).to_be_visible()
+        page.evaluate(SAVES)
 
     return answered
 
@@ -66,6 +70,7 @@ def test_a_system_prompt_survives_a_reload_before_the_first_question(page):
 
 def test_a_reload_keeps_what_a_running_reply_has_written(page, scripter, slow_model):
     expect(say(page, scripter().message("on and on"))).to_contain_text("on and on")
+    page.evaluate(SAVES)
     wait_until(lambda: saved(page) != [[""]])
     page.reload()
     expect(page.locator(".reply .markdown")).to_contain_text("on")
