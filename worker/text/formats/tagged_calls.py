@@ -14,7 +14,7 @@ from ..steering.schema_rules import SchemaRules
 from .calls import ArgumentLayout, OpenCall
 from .cursor import ANYTHING, Reading
 from .markers import KEY, SLOT, SYMBOL, Found, trailing_space
-from .tagged_repair import Repair, Tags
+from .tagged_repair import Repair, Tags, key_of
 from .tagged_values import TaggedValue
 from .values import python_words
 
@@ -39,6 +39,8 @@ class TaggedArguments(Tags, ArgumentLayout):
         found = yield from cursor.allow(*self.headers)
         if found is None and (yield from cursor.sees_one_of(declared_keys(call.schema))):
             found = yield from cursor.accept(*self.keyless_headers)
+            if found and key_of(found) not in declared_keys(call.schema):  # it only starts like one
+                raise cursor.failure()
         is_known = call.name in call.tools.schemas
         if not (found or is_known or (yield from cursor.peek(call.calls.tail))):
             raise cursor.failure()

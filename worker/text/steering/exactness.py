@@ -22,6 +22,8 @@ def _is_exact(root: dict[str, Any], schema: dict[str, Any]) -> bool:
     # `SchemaRules` merges schemas only key by key, and does not test listed values against other keywords.
     if "allOf" in schema or (has_rules and schema.keys() & {"$ref", "anyOf", "enum", "const"}):
         return False
+    if not isinstance(schema.get("anyOf", []), list):
+        return False  # it is no valid schema, and the validator will say why
     # A string with no quotes may be read as a value of another type, which has rules of its own.
     types, _ = allowed_types(root, schema)
     if not types:

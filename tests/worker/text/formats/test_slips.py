@@ -151,6 +151,7 @@ def test_the_last_channel_of_a_header_counts(player):
         ("qwen3.6", "Write <function=other>\n</function>\n</tool_call>"),
         ("qwen3.6", xml("<parameter=a>\n1\n</parameter>\n<parameter=a>\n2\n</parameter>")),
         ("qwen3.6", xml('<parameter=a>\n1\n</parameter>\n<parameter name="b">\n2\n</parameter>')),
+        ("compound-tags", STYLES["compound-tags"].calls(("f", {"a": "1"})).replace("<|open|>arg", "arg")),
         ("mistral", '[TOOL_CALLS]fabcdefgh0[ARGS]{"a": "1"}'),
         ("ministral", '[TOOL_CALLS]f[ARGS]{"a": "1"}, "b": "2"}'),
         ("harmony", '<|channel|>commentary to=functions.f<|message|>{"a": "x"} y"}'),

@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 import jsonschema
 import pydantic
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from mlxd.protocol.errors import Fault, RequestError
@@ -301,6 +301,7 @@ nonsense = st.recursive(
 @pytest.mark.parametrize("name", ["qwen3", "qwen3.6", "gemma4"])
 @settings(max_examples=20)
 @given(value=st.dictionaries(st.sampled_from(KEYWORDS), nonsense, max_size=3))
+@example(value={"anyOf": {"anyOf": None, "type": "string"}})
 def test_any_schema_is_enforced_or_refused(player, name, value):
     try:
         outcome = player(name).start(tools=(Tool("f", "", closed(a=value)),), tool_choice="required")
