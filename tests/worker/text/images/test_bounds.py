@@ -39,8 +39,9 @@ def image(file: bytes, optional=False) -> Image:
 
 
 def family_bytes() -> int:
-    process = psutil.Process()
-    return sum(each.memory_info().rss for each in (process, *process.children()))
+    """Of this process and the child that opens images. Its other children are other tests' servers."""
+    pids = [None, *([_child._process.pid] if _child._process else [])]
+    return sum(psutil.Process(pid).memory_info().rss for pid in pids)
 
 
 def test_small_files_that_open_large_leave_no_memory_behind(reader):
