@@ -14,6 +14,9 @@ from .patterns import check_optional_parts
 # Strings, comments and regular expressions. One that is left open runs to the end of its line: if it failed
 # to match, the search would scan the same line again from each later quote.
 _LARK_TEXT = re.compile(r'"(?:\\.|[^"\\\n])*+"?|//.*|#.*|/(?:\\.|[^/\\\n])*+/?')
+# Before a mask, llguidance writes out all the text that must come next, and checks no limit meanwhile. Forty
+# rules that each name the next one twice make that terabytes. The last such option wins over the user's own.
+_NO_FORCING = '\n%llguidance {"no_forcing": true}'
 
 
 def as_lark(constraint: Constraint) -> str:
@@ -33,7 +36,7 @@ def as_lark(constraint: Constraint) -> str:
             raise RequestError(f"the grammar is not valid: {error}") from error
     if "<" in _LARK_TEXT.sub("", source):
         raise RequestError("a grammar cannot name special tokens")
-    return source
+    return source + _NO_FORCING
 
 
 def parse_json(source: str, kind: Any) -> Any:

@@ -4,6 +4,7 @@ import itertools
 import json
 import re
 import threading
+import time
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -34,14 +35,10 @@ COSTLY = {
     "optional parts": (Constraint("regex", "a?" * 12_000), "4000 optional"),
     "optional parts in a schema": (schema(closed(a={"pattern": "a?" * 12_000})), "4000 optional"),
     # A scan that took time in the square of these would be refused as too complex.
-    "open brackets": (schema({"type": "string", "pattern": "[" * 20_000}), "not valid at /pattern"),
-    "open strings": (Constraint("lark", '"\\' * 20_000), "cannot be enforced"),
+    "open brackets": (schema({"type": "string", "pattern": "[" * 200_000}), "not valid at /pattern"),
+    "open strings": (Constraint("lark", '"\\' * 100_000), "cannot be enforced"),
     "a stack overflow": (Constraint("lark", "start: r0" + rules(15_000, "{0}", '"a"')), "too complex"),
     "a cost after the start": (Constraint("regex", "[bc]{9}a{1000000000}"), "too complex"),
-    "endless forced text": (
-        Constraint("lark", 'start: ("b"|"c") r0' + rules(40, "{0} {0}", f'"{"a" * 1000}"')),
-        "compiling it takes more than",
-    ),
 }
 
 
@@ -51,6 +48,24 @@ def test_a_costly_grammar_is_refused_before_the_reply(player, case):
     with pytest.raises(RequestError, match=cause):
         player("llama").start(constraint=constraint)
     assert obeys(player("llama"), case, constraint=Constraint("choice", json.dumps([case]))).content == case
+
+
+def test_compiling_ends_at_its_limit_of_time(player, monkeypatch):
+    child = grammar_cache._CHILD
+    monkeypatch.setattr(child, "_limits", child._limits._replace(cpu_seconds=0.001))
+    with pytest.raises(RequestError, match="compiling it takes more than"):
+        player("llama").start(constraint=COSTLY["a cost after the start"][0])
+
+
+@pytest.mark.parametrize("option", ["", '\n%llguidance {"no_forcing": false}'])
+def test_a_mask_does_not_write_out_the_text_that_a_lark_grammar_forces(player, option):
+    # The trial's replies end before the text. It has 16,000 letters, and each further rule would double them.
+    source = "start: /[bc]{60}/ r0" + rules(4, "{0} {0}", f'"{"a" * 1000}"') + option
+    outcome = obeys(player("llama"), "b" * 60 + "a" * 10, constraint=Constraint("lark", source))
+    assert outcome.reply.expected_tokens() == []
+    assert {player("llama").frontend.token_bytes(token)[:1] for token in allowed_tokens(outcome.reply)} == {
+        b"a"
+    }
 
 
 def test_a_grammar_is_not_compiled_for_a_request_that_has_ended(player):
@@ -79,11 +94,10 @@ def test_a_reply_that_breaks_the_lexer_harms_no_other(player):
 
 @pytest.fixture
 def letters(monkeypatch):
-    """Starts a reply to a regex, with small lexers and a stopped clock. Tokens 0 to 2 are a, b and c."""
+    """Starts a reply to a regex, with small lexers. Tokens 0 to 2 are a, b and c."""
     monkeypatch.setattr(grammar, "LEXER_STATES", 3000)
     monkeypatch.setattr(grammar, "_SMALL_LEXER_STATES", 300)
     monkeypatch.setattr(grammar, "_SHORT_REPLY_TOKENS", 10)
-    monkeypatch.setattr(grammar, "time", SimpleNamespace(thread_time=lambda: 0, sleep=lambda _: None))
     table = [b"a", b"b", b"c", b"\xc3", b"\xe4", b"\xe4\xb8", b"\xf1", b"\xf1\x80", b"."]
     compiler = grammar.Compiler(
         table, frozenset(), frozenset({8}), frozenset(), lambda text: [byte - ord("a") for byte in text]
@@ -149,6 +163,7 @@ def test_requests_that_come_together_share_one_grammar(player, monkeypatch):
 
 
 def test_a_grammar_that_slows_down_with_every_token_ends_its_reply(player, monkeypatch):
+    monkeypatch.setattr(grammar, "time", time)  # 5,000 letters take cubic time, too long for any machine
     monkeypatch.setattr(grammar, "_CREDIT_SECONDS", 0.05)
     monkeypatch.setattr(grammar, "_PREFILL_SECONDS", 0.05)
     monkeypatch.setattr(grammar, "_SECONDS_PER_TOKEN", 0.001)
