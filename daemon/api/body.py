@@ -24,7 +24,8 @@ MAX_KEYS, MAX_ALL_KEYS = 10_000, 500_000  # in one object, and in all of them
 MAX_DIGITS = 100  # an integer takes time in the square of its digits, to read and to write
 
 _INLINE_BYTES = 64_000  # a larger body could hold up other streams, so a thread checks it
-# Parsing can take nine times a body's size, so bodies of megabytes take turns on one thread.
+# Parsing can take nine times a body's size, so bodies of megabytes take turns on one thread. The semaphore
+# below cannot do that alone, since its wait ends: eight full bodies then took 760 MB in place of 400.
 _HUGE_BYTES, _HUGE_THREAD = 4_000_000, ThreadPoolExecutor(1, "body")
 # Only a few such bodies are received at a time, and the others wait in their sockets. The wait has an end, so
 # that clients whose uploads stall cannot shut the rest out.
