@@ -18,6 +18,7 @@ import http.client
 import importlib
 import json
 import pkgutil
+import shutil
 import sys
 import tempfile
 import threading
@@ -43,12 +44,23 @@ BOUNDS = {"added": 400, "kept": 100, "pause": 1, "wait": 2}  # what is kept incl
 
 _SETTLE_SECONDS = 3
 _DRIFT_MB = 100  # memory that earlier cases left could hide a later one's, so the server then restarts
+# Like Solar's and Cohere's, this template searches all calls for each result.
+_SLOW_TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}"
+    "{% for call in m.tool_calls or [] %}<tool_call>\n{{ call.function | tojson }}\n</tool_call>{% endfor %}"
+    "{% if m.role == 'tool' %}{% for other in messages %}{% for call in other.tool_calls or [] %}"
+    "{% if call.id == m.tool_call_id %} from {{ call.function.name }}{% endif %}"
+    "{% endfor %}{% endfor %}{% endif %}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
 
 
 def build_models(root: Path) -> dict[str, Path]:
     folders = models.build(root, None)
     curve = {"pass_ms": [(1, 10), (2048, 20)], "tile": 1, "read": 0, "pair": 0, "expand": 0}
     _update(folders["text"] / "config.json", curve=curve, max_position_embeddings=CONTEXT)
+    folders["slow"] = shutil.copytree(folders["text"], root / "slow")
+    _update(folders["slow"] / "tokenizer_config.json", chat_template=_SLOW_TEMPLATE)
     # Images are resized to 4 megapixels, as for the released Qwen3-VL. Huge patches keep the tower cheap.
     patch, shapes = 128, json.loads(str(vision.reference("qwen3-vl")["shapes"]))
     name = next(name for name in shapes if name.endswith("patch_embed.proj.weight"))
@@ -181,6 +193,7 @@ def warm_up(server: Server, model: str) -> None:
     route, body = {
         "text": (CHAT, chat(response_format={"type": "json_object"})),
         "tight": (CHAT, chat(response_format={"type": "json_object"})),
+        "slow": (CHAT, chat()),
         "vision": (CHAT, chat([{"type": "image_url", "image_url": {"url": url}}])),
         "embed": ("/v1/embeddings", {"input": "Hi"}),
         "rerank": ("/v1/rerank", {"query": "Hi", "documents": ["Hi"]}),

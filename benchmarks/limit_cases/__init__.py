@@ -15,7 +15,8 @@ class Case:
     name: str
     route: str
     body: Callable[[], dict[str, Any] | bytes]  # a dict gets the model's name, and is sent as JSON
-    model: str = "text"  # or "vision", "embed", "rerank", or "tight": `text` in a memory budget of 100 MB
+    # Or "vision", "embed" or "rerank". "tight" is `text` in a budget of 100 MB, "slow" has a slow template.
+    model: str = "text"
     clients: int = 1  # how many send it at once. `body` is called for each
     leave_after: float | None = None  # seconds until they hang up
     must_answer: bool = False  # users send this, so a refusal is a failure

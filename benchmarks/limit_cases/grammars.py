@@ -87,6 +87,16 @@ def tool_loop(calls: int, arguments: str = "{}") -> dict[str, Any]:
     return body | {"messages": body["messages"] + exchange * calls}
 
 
+def parallel_calls(turns: int, calls: int) -> dict[str, Any]:
+    body, function = tools([{}], "auto"), {"name": "tool_0", "arguments": "{}"}
+    for turn in range(turns):
+        ids = [f"{turn}.{n}" for n in range(calls)]
+        made = [{"id": id, "type": "function", "function": function} for id in ids]
+        body["messages"].append({"role": "assistant", "tool_calls": made})
+        body["messages"] += [{"role": "tool", "tool_call_id": id, "content": "."} for id in ids]
+    return body
+
+
 def continued(body: dict[str, Any], text: str) -> dict[str, Any]:
     messages = [*body["messages"], {"role": "assistant", "content": text}]
     return body | {"messages": messages, "continue_final_message": True, "add_generation_prompt": False}
@@ -141,6 +151,9 @@ WORST = {
     "Lark, a chain of 15,000 rules": partial(grammar, "start: r0" + rules(15_000, "{0}", '"a"')),
     "Lark, doubling rules": partial(grammar, 'start: ("b"|"c") r0' + rules(40, "{0} {0}", '"a"')),
     "Lark, doubling text": partial(grammar, 'start: ("b"|"c") r0' + rules(40, "{0} {0}", f'"{"a" * 1000}"')),
+    "Lark, doubling text, late": lambda: (
+        grammar("start: /[bc]{60}/ r0" + rules(40, "{0} {0}", f'"{"a" * 1000}"')) | {"max_tokens": 80}
+    ),
     "Lark, a long literal": partial(grammar, f'start: ("b"|"c") "{"a b " * 60_000}"'),
     "Lark, ambiguous": partial(grammar, AMBIGUOUS),
     "Lark, ambiguous, 128 choices": lambda: grammar(AMBIGUOUS) | {"n": 128},
@@ -172,4 +185,9 @@ CASES = [
     *(Case(name, CHAT, body) for name, body in WORST.items()),
     Case("4 clients who break one lexer", CHAT, WORST["regex, a billion letters, later"], clients=4),
     Case("8 slow grammars, whose clients leave", CHAT, slow_grammar, clients=8, leave_after=1),
+    Case(
+        "slow template, 300 calls in a turn", CHAT, partial(parallel_calls, 1, 300), "slow", must_answer=True
+    ),
+    Case("slow template, 9,990 calls in a turn", CHAT, partial(parallel_calls, 1, 9990), "slow"),
+    Case("slow template, 160 turns of 60 calls", CHAT, partial(parallel_calls, 160, 60), "slow"),
 ]

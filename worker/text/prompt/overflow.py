@@ -15,8 +15,7 @@ from ....protocol.generation import Chat, Message, Thinking, Tool
 from .chat import ChatRenderer
 from .encoder import PromptEncoder
 
-_PIECE_MESSAGES = 32  # the slowest known template has written more than these when it counts as slow
-_LONGEST_PIECE = 256  # a longer run of results would be as slow by itself as in the whole
+_PIECE_MESSAGES = 32
 _ENDING_CHARACTERS = 256  # covers the messages that end a piece, and the request for a reply
 _MARGIN = 1.02  # a cut may change the tokens next to it
 _QUESTION, _ANSWER = Message("user", "."), Message("assistant", ".")
@@ -24,8 +23,8 @@ _QUESTION, _ANSWER = Message("user", "."), Message("assistant", ".")
 
 def refuse_overflow(
     renderer: ChatRenderer, encoder: PromptEncoder, chat: Chat, thinking: Thinking, context: int, written: str
-) -> None:
-    """`written` is what the template has written of the whole conversation so far."""
+) -> bool:
+    """`written` is the template's text of the whole so far. Returns whether that is too short to tell."""
 
     def render(messages: Sequence[Message], tools: tuple[Tool, ...] = chat.template_tools[:1]) -> str:
         piece = replace(chat, messages=tuple(messages), listed_tools=tools, continue_last=False)
@@ -42,21 +41,22 @@ def refuse_overflow(
         raise context_overflow(tokens, context)
     pieces = _pieces(chat.messages)
     first, ending = next(pieces)
-    if len(first) == len(chat.messages) or len(first) > _LONGEST_PIECE:
-        return
+    if len(first) == len(chat.messages):
+        return False
     # A template that shortens a long history starts with the oldest messages. Its pieces would not add up.
     start = render([*first, *ending], chat.template_tools)[:-_ENDING_CHARACTERS]
     if not (start and written.startswith(start)):
-        return
+        return start.startswith(written)
     # The tokens of what is added to a piece, such as the default system prompt.
     frame = cache(lambda ending: count(render([_QUESTION, *ending])))
     tokens, done = count(start), len(first)
     for piece, ending in pieces:
-        if len(piece) <= _LONGEST_PIECE and frame(ending):
+        if frame(ending):
             tokens += count(render([_QUESTION, *piece, *ending])) - frame(ending)
         done += len(piece)
         if tokens > _MARGIN * context:
             raise context_overflow(tokens * len(chat.messages) // done, context)
+    return False
 
 
 def _pieces(messages: Sequence[Message]) -> Iterator[tuple[Sequence[Message], tuple[Message, ...]]]:

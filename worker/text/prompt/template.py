@@ -6,7 +6,8 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
 from datetime import datetime
-from itertools import islice
+from itertools import groupby, islice
+from math import inf
 from typing import Any, NoReturn
 
 from jinja2 import TemplateError, meta, nodes, pass_context
@@ -24,10 +25,14 @@ from .loops import shorten_loops, unsearched
 # CPU time, so a busy Mac refuses nothing more. Some templates search all messages for each tool result:
 # Cohere's, the slowest known, takes 0.5 ms a message at 1,600 messages, and 3.4 ms at the limit of 10,000.
 _RENDER_SECONDS, _SECONDS_PER_MESSAGE = 1.5, 0.01
+# Gemma 4's searches a message's calls for each of their results, so one turn can take minutes. A conversation
+# with a longer turn than this, in messages or calls, gets a fixed time, however many messages it has.
+_LONGEST_TURN, _LONG_TURN_SECONDS = 64, 1.0
 _SLOW_SECONDS = 0.5  # known templates that take linear time need less for 10,000 messages
 _STRINGS_PER_PART = 32  # reading the clock after each string would make rendering a quarter slower
 
-WhenSlow = Callable[[str], None]  # gets the text so far, and may raise to end the rendering
+# Gets the text so far, and may raise to end the rendering. Returns whether it must see more of the text.
+WhenSlow = Callable[[str], bool]
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 # The sandbox allows all of these as they are. It wraps only a string's two ways to format.
@@ -63,6 +68,8 @@ class Template:
         began = time.thread_time()
         now = datetime.now() if date is None else datetime.fromtimestamp(date)
         seconds = _RENDER_SECONDS + _SECONDS_PER_MESSAGE * len(messages)
+        if _has_long_turn(messages):
+            seconds, when_slow = _LONG_TURN_SECONDS, None  # `when_slow` needs short turns to cut at
         context = {
             "documents": None,
             **(variables or {}),
@@ -73,12 +80,11 @@ class Template:
             "_searched": {},
             "_deadline": began + seconds,
         }
-        written = io.StringIO()
+        written, slow_at = io.StringIO(), began + _SLOW_SECONDS
         for part in self._parts(context, seconds):
             written.write(part)
-            if when_slow and time.thread_time() > began + _SLOW_SECONDS:
-                when_slow(written.getvalue())
-                when_slow = None
+            if when_slow and time.thread_time() > slow_at:
+                slow_at = time.thread_time() + _SLOW_SECONDS / 5 if when_slow(written.getvalue()) else inf
         return written.getvalue()
 
     def _parts(self, context: dict[str, Any], seconds: float) -> Iterator[str]:
@@ -89,11 +95,20 @@ class Template:
         except CancelledError:
             raise
         except TimeoutError:
-            raise RequestError(f"the model's chat template takes more than {seconds:.1f} s") from None
+            raise RequestError(
+                f"the model's chat template takes more than {seconds:.1f} s: "
+                "the conversation has too many messages or tool calls, in all or in one turn"
+            ) from None
         except Exception as error:  # a template is a program, and can fail in any way
             raise RequestError(
                 f"the model's chat template cannot render this conversation: {error}"
             ) from error
+
+
+def _has_long_turn(messages: list[dict[str, Any]]) -> bool:
+    turns = groupby(messages, key=lambda message: message.get("role") == "assistant")
+    sizes = (sum(len(message.get("tool_calls") or ()) or 1 for message in turn) for _, turn in turns)
+    return any(size > _LONGEST_TURN for size in sizes)
 
 
 def _add_time_checks(tree: nodes.Template) -> None:

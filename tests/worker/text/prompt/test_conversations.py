@@ -112,11 +112,13 @@ def test_a_prompt_must_leave_room_for_a_token(player, prompt):
     assert refusal.value.fault is Fault.CONTEXT_OVERFLOW
 
 
-# Counts as slow at the eightieth message, and fails if it goes on much longer when `hurried`.
+# Counts as slow at the tenth message, too soon for a verdict, and again at the eightieth.
+# It fails if it goes on much longer when `hurried`.
 SLOW = (
     "{% set last = messages | selectattr('role', 'eq', 'user') | list | last %}{% set ns = namespace() %}"
     "{% for m in messages %}{% if m is sameas last %}{% set ns.recent = true %}{% endif %}"
-    "{% if loop.index == 80 %}{% if wait() %}{% endif %}{% endif %}<|im_start|>{{ m.role }} SHOWN"
+    "{% if loop.index in (10, 80) and messages | length > 99 %}{% if wait() %}{% endif %}{% endif %}"
+    "<|im_start|>{{ m.role }} SHOWN"
     "{{ m.reasoning_content if ns.recent }}{{ (m.tool_calls or '') and m.tool_calls | tojson }}<|im_end|>"
     "{% if hurried and loop.index > 100 %}{{ raise_exception('it went on') }}{% endif %}{% endfor %}"
 )

@@ -2,6 +2,8 @@
 
 import threading
 from concurrent.futures import CancelledError
+from itertools import count
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
@@ -111,22 +113,34 @@ ENDLESS = [
 ]
 
 
+def tick(monkeypatch, seconds):
+    """Each reading of the clock moves it on."""
+    monkeypatch.setattr(rendering, "time", SimpleNamespace(thread_time=count(step=seconds).__next__))
+
+
 @pytest.mark.parametrize("source", ENDLESS)
 def test_rendering_ends_at_its_limit_or_with_its_request(source, monkeypatch):
-    monkeypatch.setattr(rendering, "_RENDER_SECONDS", 0.1)
-    template = Template(source, {})
-    with pytest.raises(RequestError, match=r"takes more than 0\.1 s"):
-        template.render([])
-    ended = threading.Event()
+    template, ended = Template(source, {}), threading.Event()
     threading.Timer(0.02, ended.set).start()
     with pytest.raises(CancelledError):
-        run_cancellable(lambda: template.render([{}] * 9000), ended)
+        run_cancellable(lambda: template.render([]), ended)
+    tick(monkeypatch, 0.1)
+    with pytest.raises(RequestError, match=r"takes more than 1\.5 s"):
+        template.render([])
 
 
-def test_a_long_conversation_has_time_for_a_template_that_searches_it_for_each_message(monkeypatch):
-    monkeypatch.setattr(rendering, "_RENDER_SECONDS", 0)
-    source = "{% for a in messages %}{% for b in messages if b == a %}.{% endfor %}{% endfor %}"
-    assert Template(source, {}).render([{"id": n} for n in range(500)]) == "." * 500
+def exchange(calls, results):
+    return [{"role": "assistant", "tool_calls": [{}] * calls}, *[{"role": "tool"}] * results]
+
+
+def test_a_conversation_has_time_for_each_message_unless_one_turn_is_very_long(monkeypatch):
+    tick(monkeypatch, 0.005)
+    template, usual = Template("{% for m in messages %}.{% endfor %}", {}), exchange(64, 64) * 10
+    assert template.render(usual) == "." * 650
+    for long_turn in (exchange(65, 1), exchange(1, 65)):
+        with pytest.raises(RequestError, match=r"takes more than 1\.0 s: .* in one turn"):
+            template.render(usual + long_turn)
+        assert template.render(long_turn) == "." * len(long_turn)
 
 
 def test_plain_text_never_queues_behind_a_long_conversation():
