@@ -67,9 +67,9 @@ class LiveConfig:
         if models and models.keys() <= self.catalog.missing.keys():
             raise ConfigError("; ".join(f"{name}: {self.catalog.missing[name]}" for name in models))
 
-    async def reload(self) -> None:
+    async def reload(self, may_drop_keys: bool = True) -> None:
         """Raises ConfigError, and then changes nothing. Keys take effect whatever state the disks are in."""
-        self._stamp = stamp(self.home.config)
+        before, self._stamp = self._stamp, stamp(self.home.config)
         try:
             text, written = self._read()
             # The socket stays bound, so the need for a key is judged by the address in use.
@@ -79,9 +79,12 @@ class LiveConfig:
             self.error = str(error)
             log.error("the old config stays in force: %s", error)
             raise
-        log.info("config reloaded" if written == config else "config reloaded; host and port need a restart")
         if self.config.api_keys and not config.api_keys:
+            if not may_drop_keys:
+                self._stamp = before  # so that `watch` comes back to it
+                raise ConfigError(f"{self.home.config} has just lost its API keys: try again in a moment")
             log.warning("the last API key was removed: requests now need no key")
+        log.info("config reloaded" if written == config else "config reloaded; host and port need a restart")
         self.config, self.text, self.error = config, text, None
         self._notify()
         await self.rescan()
@@ -89,9 +92,7 @@ class LiveConfig:
     async def catch_up(self) -> None:
         """Puts the file in force now, if it has changed. Raises ConfigError."""
         if self.error or self._stamp != stamp(self.home.config):
-            if self._would_drop_keys():
-                raise ConfigError(f"{self.home.config} has just lost its API keys: try again in a moment")
-            await self.reload()
+            await self.reload(may_drop_keys=False)
 
     async def write_table(self, name: str, keys: dict[str, Any] | None) -> None:
         """Sets or deletes `[models.NAME]`, unless a name would stop working. Raises ConfigError."""
@@ -112,9 +113,8 @@ class LiveConfig:
             if seen != previous:  # an editor may be halfway through saving a changing file
                 changed_at = time.monotonic()
             elif seen != self._stamp:
-                if time.monotonic() - changed_at >= _UNLOCK_SECONDS or not self._would_drop_keys():
-                    with suppress(ConfigError):
-                        await self.reload()
+                with suppress(ConfigError):
+                    await self.reload(may_drop_keys=time.monotonic() - changed_at >= _UNLOCK_SECONDS)
             elif self.catalog.missing and self._search_due():
                 self.scan_if_stale()
 
@@ -230,11 +230,6 @@ class LiveConfig:
         config = parse_config(text, self.home).model_copy(update=self._flags)
         check_names(config, self.home, self.command_line.models)
         return config
-
-    def _would_drop_keys(self) -> bool:
-        with suppress(ConfigError):
-            return bool(self.config.api_keys) and not self._read()[1].api_keys
-        return False
 
 
 LIVE_CONFIG = web.AppKey("live_config", LiveConfig)

@@ -83,6 +83,16 @@ def test_no_part_of_a_file_that_is_being_saved_drops_the_keys(live, monkeypatch)
     asyncio.run(save_slowly())
 
 
+def test_the_text_that_is_checked_for_keys_is_the_one_that_takes_effect(live, monkeypatch):
+    texts = iter(["", "discover = false"])  # a save gets further between any two reads
+    live.home.config.write_text("")
+    monkeypatch.setattr(live_module, "read_text", lambda home: next(texts))
+    for cause in ("missing or empty", "has just lost its API keys"):
+        with pytest.raises(ConfigError, match=cause):
+            asyncio.run(live.catch_up())
+        assert live.config.api_keys == ["one"]
+
+
 def test_only_a_file_with_something_in_it_drops_the_keys_and_the_log_says_so(live, caplog):
     for spoil in (lambda file: file.write_text("\ufeff \n"), lambda file: file.unlink()):
         spoil(live.home.config)
