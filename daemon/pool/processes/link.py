@@ -14,6 +14,7 @@ import zmq
 _MAX_PATH_BYTES = 103  # macOS's limit for a socket's path
 _NAME_BYTES = len("/mlxd-12345678/link")
 _MESSAGES_PER_READ = 32  # so that a fast worker cannot starve the event loop
+_DRAIN_TICKS, _DRAIN_TICK_SECONDS = 100, 0.05  # a limit, as a process's child may keep its connection open
 
 # A write to a client costs many times what a token does. So when many streams run faster than a screen
 # can show, their tokens gather for up to a frame and leave together.
@@ -52,6 +53,14 @@ class WorkerLink:
     def remove_address(self) -> None:
         """The connection outlives its file. Without the file nobody else can connect, and nothing is left."""
         shutil.rmtree(self._folder, ignore_errors=True)
+
+    async def drain(self) -> None:
+        """Waits until all that an exited process sent has been read. ZeroMQ's thread may lag behind."""
+        for _ in range(_DRAIN_TICKS):
+            self._read()
+            if not self._socket.get(zmq.EVENTS):  # it is writable until ZeroMQ has seen the connection end
+                return
+            await asyncio.sleep(_DRAIN_TICK_SECONDS)
 
     def close(self) -> None:
         if self._resting:

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 START_ERRORS = OSError, zmq.ZMQError
 STOP_SECONDS = 8  # added to the longest drain, this is within launchd's ExitTimeOut
-_LAST_WORDS_SECONDS = 0.05  # a message can arrive just after the news of its sender's exit
+_LAST_WORDS_SECONDS = 0.05  # its last line of output can arrive just after the news of a process's exit
 _MAX_LINE = 2000
 
 
@@ -88,6 +88,7 @@ class Process:
     async def _clean_up_at_exit(self) -> Exit:
         status = await asyncio.wrap_future(in_own_thread(self._child.wait))
         await asyncio.sleep(_LAST_WORDS_SECONDS)
+        await self.link.drain()
         assert self._child.stdin
         self._child.stdin.close()
         self.link.close()

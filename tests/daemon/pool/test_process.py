@@ -5,7 +5,9 @@ import signal
 import psutil
 import pytest
 import uvloop
+import zmq
 
+from mlxd.daemon.pool.processes.link import WorkerLink
 from mlxd.daemon.pool.processes.process import Process
 from support.server import wait_until
 
@@ -37,6 +39,25 @@ def test_a_kill_from_outside_is_told_from_any_other_end(tmp_path, number, outsid
         return (await process.exit).from_outside
 
     assert uvloop.run(end()) == outside
+
+
+def test_a_link_is_drained_only_when_its_connection_has_ended(tmp_path):
+    async def last_words():
+        link, received = WorkerLink(tmp_path), asyncio.Queue()
+        link.listen(received.put_nowait)
+        with zmq.Context() as context, context.socket(zmq.DEALER) as worker:
+            worker.connect(link.endpoint)
+            worker.send(b"first")
+            await received.get()
+            draining = asyncio.create_task(link.drain())
+            await asyncio.sleep(0)
+            assert not draining.done()
+            worker.send(b"last")
+        await draining
+        link.close()
+        return received.get_nowait()
+
+    assert uvloop.run(last_words()) == b"last"
 
 
 def test_a_command_for_a_process_that_has_just_exited_is_dropped(tmp_path):
