@@ -1,12 +1,15 @@
 """A real `mlxd serve` on a free port, which sees nothing of the user's own home, models or settings."""
 
+import functools
 import http.client
+import itertools
 import json
 import os
 import socket
 import subprocess
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -18,12 +21,33 @@ from mlxd.daemon.cli import main
 from mlxd.daemon.cli.children import MLXD
 
 _OWN_SETTINGS = ("MLXD_", "HF_", "HUGGINGFACE_", "OMLX_", "XDG_")
+# Below the ports that the system picks from, for a bind to port 0 or for a client's end of a connection.
+_PORT_BLOCKS = range(11_000, 16_000, 200)
+
+
+def _can_bind(holder: socket.socket, port: int) -> bool:
+    try:
+        holder.bind(("127.0.0.1", port))
+    except OSError:
+        return False
+    return True
+
+
+@functools.cache
+def _own_ports() -> tuple[socket.socket, Iterator[int]]:
+    """A block of ports for this process alone, which holds the block's first UDP port as its claim."""
+    claim = socket.socket(type=socket.SOCK_DGRAM)
+    first = next(port for port in _PORT_BLOCKS if _can_bind(claim, port))
+    return claim, itertools.cycle(range(first, first + _PORT_BLOCKS.step))
 
 
 def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """A port that stays free until its server binds it, and while that server restarts."""
+    for port in itertools.islice(_own_ports()[1], _PORT_BLOCKS.step):
+        with socket.socket() as probe:
+            if _can_bind(probe, port):
+                return port
+    raise OSError("all of this process's ports are in use")
 
 
 def wait_until(condition: Callable, seconds: float = 60):
@@ -40,6 +64,17 @@ def is_gone(process: psutil.Process) -> bool:
         return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+@contextmanager
+def suspended(process: psutil.Process) -> Iterator[psutil.Process]:
+    """The process stands still during the block, in which it may be killed."""
+    process.suspend()
+    try:
+        yield process
+    finally:
+        with suppress(psutil.NoSuchProcess):
+            process.resume()
 
 
 def scratch_environment(root: Path) -> dict[str, str]:
@@ -163,6 +198,12 @@ class Server(Daemon):
         children = psutil.Process(self.process.pid).children()
         skipped = None if spare else self.status()["spare_pid"]
         return [child for child in children if _is_worker(child) and child.pid != skipped]
+
+    def spare(self) -> psutil.Process:
+        """The process in which the next model will load, once it has connected."""
+        pid = wait_until(lambda: self.status()["spare_pid"])
+        wait_until(lambda: not any((self.home / "sockets").iterdir()))
+        return psutil.Process(pid)
 
     def get(self, path: str, headers: dict[str, str] | None = None) -> Response:
         return self.request("GET", path, None, headers)
