@@ -10,7 +10,7 @@ import pytest
 
 from mlxd.daemon.cli.client import Daemon
 from support.recital import Listener, recital
-from support.server import Server, is_gone, wait_until
+from support.server import Server, is_gone, suspended, wait_until
 
 CONFIG = """
 api_keys = ["key"]
@@ -68,9 +68,10 @@ def test_moving_the_config_leaves_the_keys_in_force(server):
 
 
 def test_list_and_doctor_say_why_a_model_is_not_offered(server, echo_folders):
-    folder = shutil.copytree(echo_folders["qwen3"], server.home / "disk/strange")
+    folder = shutil.copytree(echo_folders["qwen3"], server.home / "strange")
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"model_type": "qwen99"}))
+    folder.rename(server.home / "disk/strange")  # a model that a scan has seen working is expected back
     wait_until(lambda: "qwen99" in ask(server, "strange").text)
     assert "strange" not in offered(server)
     for command in ("list", "doctor"):
@@ -78,8 +79,27 @@ def test_list_and_doctor_say_why_a_model_is_not_offered(server, echo_folders):
         assert "strange is not offered: the installed mlx-lm" in result.output
 
 
-def test_a_reply_does_not_resume_on_other_weights_and_sockets_may_be_removed(server):
+def test_a_folder_that_vanishes_during_a_load_is_named_and_sockets_may_be_removed(server):
+    """The folder is back before the daemon looks, so only the worker can tell what happened."""
+    folder, daemon = server.home / "disk/found", psutil.Process(server.process.pid)
+    server.spare()  # one that has yet to connect would lose its address
     shutil.rmtree(server.home / "sockets")
+    assert ask(server, "away").status == 200
+    with suspended(spare := server.spare()):
+        listener = Listener(server, recital("found", 1)[0])
+        wait_until(lambda: server.card("found")["pid"] == spare.pid)
+        # One thread writes to all workers in turn, so after this the `Load` has left the daemon too.
+        assert ask(server, "away").status == 200
+        with suspended(daemon):
+            folder.rename(server.home / "elsewhere")
+            spare.resume()
+            wait_until(lambda: is_gone(spare))
+            (server.home / "elsewhere").rename(folder)
+    listener.read()
+    assert listener.error == f"found cannot be loaded: the folder {folder} is missing"
+
+
+def test_a_reply_does_not_resume_on_other_weights(server):
     body, text = recital("away", 30_000)
     listener = Listener(server, body)
     listener.read(1)
@@ -92,26 +112,6 @@ def test_a_reply_does_not_resume_on_other_weights_and_sockets_may_be_removed(ser
     worker.send_signal(signal.SIGKILL)
     assert text.startswith(listener.read())
     assert (listener.finish, "were replaced" in listener.error) == (None, True)
-
-
-def test_a_folder_that_vanishes_during_a_load_is_named(server):
-    """It is back before the daemon looks, so only the worker can tell what happened."""
-    folder, daemon = server.home / "disk/found", psutil.Process(server.process.pid)
-    spare = psutil.Process(wait_until(lambda: server.status()["spare_pid"]))
-    wait_until(lambda: not any((server.home / "sockets").iterdir()))  # it has connected
-    spare.suspend()
-    listener = Listener(server, recital("found", 1)[0])
-    wait_until(lambda: server.card("found")["pid"] == spare.pid)
-    daemon.suspend()
-    try:
-        folder.rename(server.home / "elsewhere")
-        spare.resume()
-        wait_until(lambda: is_gone(spare))
-        (server.home / "elsewhere").rename(folder)
-    finally:
-        daemon.resume()
-    listener.read()
-    assert listener.error == f"found cannot be loaded: the folder {folder} is missing"
 
 
 @pytest.fixture(scope="module")

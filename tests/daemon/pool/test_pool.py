@@ -11,11 +11,13 @@ import psutil
 import pytest
 
 from support.recital import Listener, copies, recital
-from support.server import Server, wait_until
+from support.server import Server, is_gone, suspended, wait_until
 
 SETTINGS = """
 memory_budget = "90MB"
 max_queue = 4
+hang_timeout = 300
+pause_after = 300
 model_folders = ["later"]
 defaults = { max_batch = 4, speculation = false, disk_cache = false }
 models.short = { model = "a", max_tokens = 7, context = 600 }
@@ -34,6 +36,14 @@ def server(tmp_path_factory, echo_folders):
         yield server
 
 
+@pytest.fixture(autouse=True)
+def no_earlier_requests(server):
+    """These tests count requests, and the end of an earlier test's client may not have been noticed yet."""
+    for request in server.status()["requests"]:
+        server.post("/admin/cancel", {"id": request["id"]})
+    wait_until(lambda: not server.status()["requests"])
+
+
 def admin(server, action, **body):
     response = server.post(f"/admin/{action}", body)
     assert response.status == 200, response.text
@@ -47,9 +57,13 @@ def complete(server, model, tokens=20, seed=0):
     assert response.json()["choices"][0]["text"] == text
 
 
+def completion_tokens(server):
+    return max(request["completion_tokens"] for request in server.status()["requests"])
+
+
 @contextmanager
-def reloaded(server, extra):
-    server.write_config(extra + server.config)
+def reloaded(server, extra="", hang_timeout=300):
+    server.write_config(extra + server.config.replace("hang_timeout = 300", f"hang_timeout = {hang_timeout}"))
     admin(server, "reload")
     try:
         yield
@@ -58,15 +72,8 @@ def reloaded(server, extra):
         admin(server, "reload")
 
 
-@contextmanager
 def frozen(server, model):
-    process = psutil.Process(admin(server, "load", model=model)["pid"])
-    process.suspend()
-    try:
-        yield process
-    finally:
-        if process.is_running():
-            process.resume()
+    return suspended(psutil.Process(admin(server, "load", model=model)["pid"]))
 
 
 def test_first_requests_start_one_worker_with_the_whole_budget_and_profiles_share_it(server):
@@ -82,7 +89,7 @@ def test_first_requests_start_one_worker_with_the_whole_budget_and_profiles_shar
 
 
 def test_the_next_model_loads_in_a_small_spare_process(server):
-    spare = psutil.Process(wait_until(lambda: server.status()["spare_pid"]))
+    spare = server.spare()
     wait_until(lambda: spare.memory_info().rss > 60e6 and not spare.cpu_percent(0.3))  # its imports are done
     assert spare.memory_info().rss < 200e6
     assert admin(server, "load", model="b")["pid"] == spare.pid
@@ -108,17 +115,19 @@ def test_the_wrong_kind_of_model_is_a_bad_request(server):
 
 
 def test_a_full_queue_answers_429_and_clients_that_leave_free_it(server):
+    listeners = [Listener(server, recital("a", ENDLESS)[0])]
+    listeners[0].read(1)  # so that it is one of the four that run
     with frozen(server, "a"):
-        listeners = [Listener(server, recital("a", ENDLESS)[0]) for _ in range(8)]
+        listeners += [Listener(server, recital("a", ENDLESS)[0]) for _ in range(7)]
         wait_until(lambda: len(server.status()["requests"]) == 8)
         refusal = server.post("/v1/completions", recital("a", 1)[0])
         assert (refusal.status, refusal.headers["Retry-After"]) == (429, "1")
-    listeners[0].read(1)
+    listeners[0].read(completion_tokens(server) + 1)
     for listener in listeners:
         listener.close()
-    wait_until(lambda: not server.status()["requests"], 5)
+    wait_until(lambda: not server.status()["requests"])
     complete(server, "a")
-    wait_until(lambda: server.card("a")["stats"]["running"] == server.card("a")["stats"]["waiting"] == 0, 5)
+    wait_until(lambda: server.card("a")["stats"]["running"] == server.card("a")["stats"]["waiting"] == 0)
 
 
 def test_the_owner_can_cancel_a_request(server):
@@ -137,7 +146,7 @@ def test_a_slow_reader_gives_up_its_place_and_loses_nothing(server):
     listener.read(1)
     wait_until(lambda: server.status()["requests"][0]["phase"] == "paused")
     wait_until(lambda: server.card("a")["stats"]["running"] == 0)
-    received = listener.read(server.status()["requests"][0]["completion_tokens"] + 50)
+    received = listener.read(completion_tokens(server) + 50)
     listener.close()
     assert (received, listener.error) == (text[: len(received)], None)
     wait_until(lambda: not server.status()["requests"])
@@ -149,15 +158,17 @@ def test_a_reply_resumes_after_a_kill_and_a_freeze_and_other_models_never_notice
     listener = Listener(server, body)
     listener.read(50)
     restarts = server.card("a")["restarts"]
-    os.kill(server.card("a")["pid"], signal.SIGKILL)
-    wait_until(lambda: server.get("/health").json()["models"]["a"]["error"])
-    assert server.get("/health").json()["status"] == "degraded"
-    complete(server, "b")
+    with suspended(server.spare()):  # or the error would show only for as long as a load takes
+        os.kill(server.card("a")["pid"], signal.SIGKILL)
+        wait_until(lambda: server.get("/health").json()["models"]["a"]["error"])
+        assert server.get("/health").json()["status"] == "degraded"
+        complete(server, "b")
     admin(server, "load", model="a")
-    listener.read(server.status()["requests"][0]["completion_tokens"] + 50)
-    with reloaded(server, "hang_timeout = 1\n"), frozen(server, "a"):
-        wait_until(lambda: "hung" in (server.card("a")["error"] or ""))
-    received = listener.read(server.status()["requests"][0]["completion_tokens"] + 50)
+    listener.read(completion_tokens(server) + 50)
+    with frozen(server, "a") as hung, reloaded(server, hang_timeout=1):
+        wait_until(lambda: is_gone(hung))
+    wait_until(lambda: "the worker is lost (it hung" in server.output())
+    received = listener.read(completion_tokens(server) + 50)
     listener.close()
     assert (received, listener.error) == (text[: len(received)], None)
     assert (server.card("a")["restarts"], server.card("b")["pid"]) == (restarts + 2, other)
@@ -252,14 +263,19 @@ def test_a_guess_at_a_size_counts_only_until_the_first_load(server, echo_folders
         assert server.card("overrated")["state"] == "ready"
 
 
-def test_a_model_that_keeps_crashing_backs_off_and_reports_why(server):
-    admin(server, "unload", model="c")
-    listener, killed = Listener(server, recital("c", 1)[0]), set()
-    while len(killed) < 5:
-        (pid,) = wait_until(lambda: {server.card("c")["pid"]} - killed - {None})
-        os.kill(pid, signal.SIGKILL)
-        killed.add(pid)
-    listener.read()
-    assert "crashed 5 times in a row" in listener.error
-    assert "signal 9" in server.get("/health").json()["models"]["c"]["error"]
+def test_a_model_that_keeps_crashing_backs_off_and_reports_why(server, echo_folders):
+    """Its own code never returns, so no process of it can be ready before it is killed."""
+    folder = shutil.copytree(echo_folders["qwen3"], server.home / "stuck")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"model_file": "own.py"}))
+    (folder / "own.py").write_text("import threading\nthreading.Event().wait()")
+    with reloaded(server, 'models.stuck = { model = "./stuck", trust_remote_code = true }\n'):
+        listener, killed = Listener(server, recital("stuck", 1)[0]), set()
+        while len(killed) < 5:
+            (pid,) = wait_until(lambda: {server.card("stuck")["pid"]} - killed - {None})
+            os.kill(pid, signal.SIGKILL)
+            killed.add(pid)
+        listener.read()
+        assert "crashed 5 times in a row" in listener.error
+        assert "signal 9" in server.get("/health").json()["models"]["stuck"]["error"]
     assert "starting another in 1.8 s" in server.output()

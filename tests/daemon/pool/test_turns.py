@@ -3,13 +3,13 @@
 import http.client
 import json
 
-import psutil
 import pytest
 
+from support.pacing import PACED, paused
 from support.recital import Listener, copies, recital
 from support.server import Server, wait_until
 
-SETTINGS = 'memory_budget = "3MB"\nhang_timeout = "5m"\ndefaults.speculation = false\n'
+SETTINGS = 'memory_budget = "3MB"\nhang_timeout = "5m"\npause_after = "5m"\ndefaults.speculation = false\n'
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "stream": True}
 STREAMS = {
     "/v1/chat/completions": (CHAT | {"max_tokens": 1}, "[DONE]"),
@@ -23,7 +23,7 @@ STREAMS = {
 def server(tmp_path_factory, echo_folders):
     root = tmp_path_factory.mktemp("turns")
     config = SETTINGS + copies(echo_folders["qwen3"], root, "ab")
-    with Server(root, config=config) as server:
+    with Server(root, config=config, env=PACED) as server:
         server.config = config
         yield server
 
@@ -40,13 +40,11 @@ def post(server, path, body):
 
 
 def test_waiting_streams_hear_from_the_server_and_a_long_reply_is_paused_and_never_cut(server):
-    loaded = server.post("/admin/load", {"model": "a"}).json()
-    worker, context = psutil.Process(loaded["pid"]), loaded["context"]
+    context = server.post("/admin/load", {"model": "a"}).json()["context"]
     body, text = recital("a", context - 512)
-    long = Listener(server, body)
-    long.read(1)
-    worker.suspend()  # so that the reply is long on any machine
-    try:
+    with paused(server, after="Delta"):  # so that the reply is long on any machine
+        long = Listener(server, body)
+        long.read(1)
         connections = {path: post(server, path, body | {"model": "b"}) for path, (body, _) in STREAMS.items()}
         wait_until(lambda: ("b", "memory, held by a") in waits(server))
         later_body, later_text = recital("a", 20)
@@ -55,10 +53,10 @@ def test_waiting_streams_hear_from_the_server_and_a_long_reply_is_paused_and_nev
         responses = {path: connection.getresponse() for path, connection in connections.items()}
         assert all(response.status == 200 and response.read1() for response in responses.values())
         assert (later.response.status, overlong.response.status) == (200, 200)
-        server.write_config("pause_after = 1\n" + server.config)
+        server.write_config(server.config.replace('pause_after = "5m"', "pause_after = 1"))
         wait_until(lambda: server.card("a")["state"] == "stopping")
-    finally:
-        worker.resume()
+        server.write_config(server.config)  # or the slower the machine, the more turns the models take
+        assert server.post("/admin/reload").status == 200
     for path, response in responses.items():
         assert STREAMS[path][1] in response.read().decode()
     assert (overlong.read(), "prompt is too long" in overlong.error) == ("", True)
@@ -70,10 +68,20 @@ def test_waiting_streams_hear_from_the_server_and_a_long_reply_is_paused_and_nev
 
 def test_a_request_that_waits_for_its_own_model_s_memory_says_so(server):
     context = server.post("/admin/load", {"model": "a"}).json()["context"]
-    recitals = [recital("a", context // 3, seed, context * 2 // 3) for seed in range(2)]
-    listeners = [Listener(server, body) for body, _ in recitals]
-    wait_until(lambda: ("a", "memory, held by running requests") in waits(server))
-    assert [listener.read() for listener in listeners] == [text for _, text in recitals]
+    listeners, texts = [], []
+
+    def one_waits():
+        """A wait can be over before anybody has looked, so two requests are kept in the pool."""
+        status = server.status()
+        if len(listeners) - (status["counters"]["requests"] - ended) < 2:
+            body, text = recital("a", context // 3, len(listeners), context * 2 // 3)
+            listeners.append(Listener(server, body))
+            texts.append(text)
+        return ("a", "memory, held by running requests") in waits(server)
+
+    ended = server.status()["counters"]["requests"]
+    wait_until(one_waits)
+    assert [listener.read() for listener in listeners] == texts
 
 
 def test_an_idle_model_costs_another_none_of_its_context(server):

@@ -8,6 +8,7 @@ import uvloop
 from mlxd.daemon.catalog.live import LiveConfig
 from mlxd.daemon.home import Home
 from mlxd.daemon.pool.processes.launcher import Launcher
+from mlxd.daemon.pool.processes.link import WorkerLink
 from mlxd.daemon.pool.processes.watchdog import ActivityProbe, Watchdog
 from mlxd.daemon.pool.worker import Worker
 from mlxd.protocol.events import Stats, Update
@@ -59,7 +60,7 @@ def test_a_process_that_gets_a_sliver_of_a_processor_has_a_pulse_and_a_blocked_o
             child.stdin.write(b"work\n")
             child.stdout.readline()
             assert probe.active()
-            wait_until(lambda: not probe.active(), 10)
+            wait_until(lambda: not probe.active())
         child.kill()
     assert not probe.active()
 
@@ -68,15 +69,16 @@ def test_a_worker_that_can_never_connect_is_hung(tmp_path, echo_folders, monkeyp
     # Its tries at connecting use a little CPU, which Linux counts too coarsely to show in so short a test.
     monkeypatch.setattr(ActivityProbe, "active", lambda self: True)
 
-    class Unreachable(Launcher):
-        def launch(self):
-            process = super().launch()
-            process.link.remove_address()  # as a cleaner of temporary files might
-            return process
+    class Unreachable(WorkerLink):
+        def __init__(self, sockets):
+            super().__init__(sockets)
+            self.remove_address()  # as a cleaner of temporary files might
+
+    monkeypatch.setattr("mlxd.daemon.pool.processes.process.WorkerLink", Unreachable)
 
     async def first_error():
         live = LiveConfig(Home(tmp_path), {"m": echo_folders["qwen3"]}, {"hang_timeout": 1})
-        launcher, restarted = Unreachable(live.home.sockets, print), asyncio.Event()
+        launcher, restarted = Launcher(live.home.sockets, print), asyncio.Event()
         worker = Worker(live.catalog.models["m"], live, launcher, restarted.set)
         worker.start(10**9, 10**9)
         try:

@@ -2,15 +2,13 @@
 
 import asyncio
 import errno
-import json
 import shutil
 import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from socket import create_connection
 from types import SimpleNamespace
-from urllib.request import Request, urlopen
 
 import psutil
 import pytest
@@ -32,18 +30,20 @@ from mlxd.daemon.split.key import shared_secret
 from mlxd.protocol.codec import encode
 from mlxd.protocol.curve import prove
 from support.nodes import CHECKPOINTS, KEY, Node, config, table
-from support.server import Server, free_port, is_gone, scratch_environment, wait_until
+from support.recital import Listener
+from support.server import Server, free_port, is_gone, scratch_environment, suspended, wait_until
 
 pytestmark = pytest.mark.timeout(600)
 OTHER_KEY = KEY[::-1]
-SETTINGS = {"memory_budget": "8GB", "hang_timeout": 5}
+SETTINGS = {"memory_budget": "8GB", "hang_timeout": 600, "node_timeout": 600}
 ROOM_FOR_ONE = 20_000_000  # on the node, where one part's floor then takes it all
 REQUEST = {
     "prompt": [5, 6, 7],
-    "max_tokens": 100,
+    "max_tokens": 4,
     "seed": 3,
-    "logit_bias": dict.fromkeys(range(311, 320), -100),
+    "logit_bias": dict.fromkeys(range(94, 320), -100),  # each token that is left is one character
 }
+ENDLESS = 30_000  # tokens, so that a reply is still running whenever a test gets to interrupt it
 
 
 @pytest.fixture(scope="module")
@@ -51,6 +51,7 @@ def macs(tmp_path_factory):
     from support import tiny
 
     root, (kind, shape) = tmp_path_factory.mktemp("macs"), CHECKPOINTS["full"]
+    shape = shape | {"max_position_embeddings": 2 * ENDLESS}
     folder = tiny.build(kind, root / "model", **shape)
     copy = shutil.copytree(folder, root / "copy")
     retrained = tiny.build(kind, root / "retrained", seed=1, **shape)
@@ -60,24 +61,33 @@ def macs(tmp_path_factory):
         for size, name in enumerate(("split", "second", "retrained", "unknown"), 4):  # a worker for each
             tables += table(name, folder, nodes=[node.address], max_batch=size, memory_share="1GB")
         with Server(root / "leader", config=config(tables, **SETTINGS)) as server:
-            text = server.post("/v1/completions", REQUEST | {"model": "alone"}).json()["choices"][0]["text"]
-            yield SimpleNamespace(server=server, node=node, on_node=node_tables, tables=tables, text=text)
+            assert server.post("/admin/load", {"model": "alone"}).status == 200
+            yield SimpleNamespace(server=server, node=node, on_node=node_tables, tables=tables)
 
 
-def stream(server, interrupt):
-    """The text, and any error that ended it. `interrupt` is called after its first part."""
-    body = json.dumps(REQUEST | {"model": "split", "stream": True}).encode()
-    text = ""
-    with urlopen(
-        Request(f"{server.url}/v1/completions", body, {"Content-Type": "application/json"})
-    ) as lines:
-        for event in (json.loads(line[6:]) for line in lines if line.startswith(b"data: {")):
-            if "error" in event:
-                return text, event["error"]["message"]
-            if (part := event["choices"][0]["text"]) and not text:
-                interrupt()
-            text += part
-    return text, None
+def complete(macs, model, tokens):
+    response = macs.server.post("/v1/completions", REQUEST | {"model": model, "max_tokens": tokens})
+    assert response.status == 200, response.text
+    return response.json()["choices"][0]["text"]
+
+
+def begun_reply(macs):
+    listener = Listener(macs.server, REQUEST | {"model": "split", "max_tokens": ENDLESS})
+    assert listener.read(1), listener.error
+    return listener
+
+
+@contextmanager
+def outlasted_by_a_reply(macs):
+    """Yields the ranks, which the block ends. The reply must go on as one process would have given it."""
+    with closing(begun_reply(macs)) as listener:
+        yield (lost := ranks(macs))
+        wait_until(lambda: macs.server.card("split")["pid"] != lost[0].pid)  # none of its tokens is to come
+        length = macs.server.status()["requests"][-1]["completion_tokens"] + 40
+        text = listener.read(length)[:length]
+    assert (text, listener.error) == (complete(macs, "alone", length), None)
+    assert all(map(is_gone, lost))
+    assert complete(macs, "split", 4) == text[:4]  # a reply that ends also starts the back-off afresh
 
 
 @contextmanager
@@ -87,18 +97,10 @@ def reconfigured(macs, **settings):
         assert macs.server.post("/admin/reload").status == 200
 
     reload(settings)
-    yield
-    reload({})
-
-
-@contextmanager
-def suspended(process):
-    process.suspend()
     try:
         yield
     finally:
-        with suppress(psutil.NoSuchProcess):
-            process.resume()
+        reload({})
 
 
 @contextmanager
@@ -106,14 +108,13 @@ def held_busy(macs, name):
     """Yields the model's suspended process, which has a request. That must succeed after the block."""
     with ThreadPoolExecutor() as threads:
         with suspended(leader := psutil.Process(macs.server.card(name)["pid"])):
-            request = REQUEST | {"model": name, "max_tokens": 4}
-            reply = threads.submit(macs.server.post, "/v1/completions", request)
+            reply = threads.submit(complete, macs, name, 4)
             wait_until(lambda: name in [each["model"] for each in macs.server.status()["requests"]])
             for _ in range(2):  # the second poll tells the node of the request, if the first did not
                 last = on_node(macs, name)["round_trip"]
                 wait_until(lambda last=last: on_node(macs, name)["round_trip"] != last)
             yield leader
-        assert reply.result().status == 200, reply.result().text
+        reply.result()
 
 
 def on_node(macs, name):
@@ -199,7 +200,8 @@ def test_a_node_answers_only_the_leader_s_key_pair(macs, client):
         if client == "another key pair":
             socket.curve_publickey, socket.curve_secretkey = zmq.curve_keypair()
         socket.connect(f"tcp://{macs.node.address}")
-        socket.send(b"not a message")
+        with suppress(zmq.Again):  # a socket that has already been refused would wait to send for ever
+            socket.send(b"not a message", zmq.NOBLOCK)
         assert bool(socket.poll(30_000 if client == "right" else 500)) == (client == "right")
         if client == "right":
             assert isinstance(messages.decode_reply(socket.recv()), messages.Refusal)
@@ -208,9 +210,9 @@ def test_a_node_answers_only_the_leader_s_key_pair(macs, client):
 
 
 def test_a_rank_that_waits_for_a_slower_leader_does_not_look_hung(macs):
-    with reconfigured(macs, hang_timeout=600), ThreadPoolExecutor() as threads:
-        loading = threads.submit(macs.server.post, "/admin/load", {"model": "split"})
-        with suspended(psutil.Process(wait_until(lambda: macs.server.card("split")["pid"]))):
+    with ThreadPoolExecutor() as threads:
+        with suspended(macs.server.spare()):
+            loading = threads.submit(macs.server.post, "/admin/load", {"model": "split"})
             (rank,) = wait_until(macs.node.ranks)
             probe = ActivityProbe(rank.pid)
             wait_until(rank.net_connections)  # it has begun to load
@@ -235,20 +237,13 @@ def test_a_loaded_split_listens_only_for_plans_and_limits_their_size(macs):
 
 
 def test_a_reply_resumes_when_a_killed_node_returns(macs):
-    lost = []
-
-    def kill_node():
-        lost.extend(ranks(macs))
+    with outlasted_by_a_reply(macs) as lost:
         macs.node.process.kill()
         wait_until(lambda: all(map(is_gone, lost)))
-        assert (
-            macs.server.post("/v1/completions", REQUEST | {"model": "alone", "max_tokens": 2}).status == 200
-        )
+        assert complete(macs, "alone", 2)
         assert macs.node.address in wait_until(lambda: macs.server.card("split")["error"])
         assert [part["state"] for part in macs.server.card("split")["parts"]] == ["ended", "lost"]
         macs.node.start()
-
-    assert stream(macs.server, kill_node) == (macs.text, None)
     assert macs.server.card("split")["restarts"] and not macs.server.card("alone")["restarts"]
 
 
@@ -273,14 +268,11 @@ def test_doctor_checks_every_split(macs):
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
 @pytest.mark.parametrize("rank", [0, 1])
 def test_a_reply_outlasts_any_rank(macs, rank, number):
-    lost = []
-
-    def hit():
-        lost.extend(ranks(macs))
+    with outlasted_by_a_reply(macs) as lost:
         lost[rank].send_signal(number)
-
-    assert stream(macs.server, hit) == (macs.text, None)
-    assert all(map(is_gone, lost))
+        if (rank, number) == (0, signal.SIGSTOP):  # only the watchdog ends a frozen leader
+            with reconfigured(macs, hang_timeout=3):
+                wait_until(lambda: is_gone(lost[0]))
 
 
 def test_a_load_waits_for_a_busy_model_s_room_on_the_node_and_reads_nothing_meanwhile(macs):
@@ -288,7 +280,7 @@ def test_a_load_waits_for_a_busy_model_s_room_on_the_node_and_reads_nothing_mean
     set_node_budget(macs, ROOM_FOR_ONE)
     wait_until(lambda: on_node(macs, "split")["memory_budget"] == ROOM_FOR_ONE)
     loads = macs.server.output().count("second: loading")
-    with reconfigured(macs, hang_timeout=600, node_timeout=1), held_busy(macs, "split"):
+    with reconfigured(macs, node_timeout=1), held_busy(macs, "split"):
         refused = macs.server.post("/admin/load", {"model": "second"})
     assert refused.status == 503 and "of which other models hold: split" in refused.text
     assert macs.server.output().count("second: loading") == loads
@@ -303,7 +295,7 @@ def test_models_share_a_node_s_budget_and_a_reply_waits_until_an_idle_one_gives_
     assert on_node(macs, "split")["memory_budget"] + on_node(macs, "second")["memory_budget"] <= budget
 
     with (
-        reconfigured(macs, hang_timeout=600, node_timeout=1),
+        reconfigured(macs, node_timeout=1),
         held_busy(macs, "second") as interrupted,
         held_busy(macs, "split"),
     ):
@@ -329,23 +321,12 @@ def test_the_failure_of_an_idle_model_clears_when_its_node_returns(macs):
 
 
 def test_a_frozen_node_ends_a_reply_with_the_cause_and_no_rank_is_left(macs):
-    macs.server.write_config(config(macs.tables, memory_budget="8GB", node_timeout="1s"))
-    assert macs.server.post("/admin/reload").status == 200
-    lost, frozen = [], []
-
-    def freeze():
-        lost.extend(ranks(macs))
-        frozen.extend([psutil.Process(macs.node.process.pid), *lost[1:]])
-        for process in frozen:
-            process.suspend()
-
-    try:
-        text, error = stream(macs.server, freeze)
-    finally:
-        for process in frozen:
-            process.resume()
-    assert macs.text.startswith(text)
-    assert macs.node.address in error and "node_timeout" in error
+    with closing(begun_reply(macs)) as listener, reconfigured(macs, node_timeout=1):
+        lost = ranks(macs)
+        with suspended(psutil.Process(macs.node.process.pid)), suspended(lost[1]):
+            text = listener.read()
+    assert text == complete(macs, "alone", len(text))
+    assert macs.node.address in listener.error and "node_timeout" in listener.error
     wait_until(lambda: all(map(is_gone, lost)))
 
 

@@ -20,6 +20,7 @@ from mlxd.worker.plan.budget import budget_for
 from mlxd.worker.plan.footprint import capacity_for
 from support import vision
 from support.nodes import CHECKPOINTS, Node, config, table
+from support.pacing import PACED, drafts_are_free
 from support.server import Server, wait_until
 
 # Ranks spin while they wait for each other, so on few cores each case takes a while.
@@ -63,6 +64,15 @@ def together(server, model, requests):
 def metric(server, name):
     line = next(line for line in server.get("/metrics").text.splitlines() if line.startswith(name))
     return float(line.rpartition(" ")[2])
+
+
+def cpu_seconds_in_a_second(processes):
+    def total():
+        return sum(sum(process.cpu_times()[:2]) for process in processes)
+
+    before = total()
+    time.sleep(1)
+    return total() - before
 
 
 def budgets_that_preempt(folder, cards, request):
@@ -116,7 +126,8 @@ def test_a_split_gives_the_replies_of_one_process(tmp_path, kind, split, ranks):
         ]
         tables = table("alone", folder, speculation=False, disk_cache=False, memory_share="100MB")
         tables += table("split", folder, nodes=[node.address for node in nodes], split=split)
-        server = stack.enter_context(Server(tmp_path / "leader", config=config(tables, memory_budget=AMPLE)))
+        settings = config(tables, memory_budget=AMPLE)
+        server = stack.enter_context(Server(tmp_path / "leader", config=settings, env=PACED))
 
         assert together(server, "split", mixed) == together(server, "alone", mixed)
         parts = wait_until(lambda: (own := server.card("split")["parts"])[-1]["memory_used"] and own)
@@ -136,7 +147,9 @@ def test_a_split_gives_the_replies_of_one_process(tmp_path, kind, split, ranks):
         regex = {"prompt": prompt(4, 20), "structured_outputs": {"regex": "[a-z]{16}"}, "max_tokens": 30}
         expected = complete(server, "alone", **regex)
         text = expected["choices"][0]["text"]
-        drafted = complete(server, "split", **regex, prediction={"content": text[:10] + "qq" + text[12:]})
+        prediction = {"content": text[:10] + "qq" + text[12:]}
+        with drafts_are_free(server):
+            drafted = complete(server, "split", **regex, prediction=prediction)
         assert said(drafted) == said(expected)
         assert metric(server, 'vllm:spec_decode_num_accepted_tokens_total{model_name="split"}') > 0
 
@@ -144,9 +157,14 @@ def test_a_split_gives_the_replies_of_one_process(tmp_path, kind, split, ranks):
         leader_s, node_s = budgets_that_preempt(folder, parts, growing)
         nodes[-1].write_config(config(on_node, memory_budget=node_s))
         wait_until(lambda: server.card("split")["stats"]["memory_budget"] <= leader_s)
-        assert said(complete(server, "split", **growing)) == said(complete(server, "alone", **growing))
-        if (kind, split, ranks) != ("window", "pipeline", 3):  # that node has only windows, which do not grow
-            wait_until(lambda: server.card("split")["stats"]["preemptions"])
+
+        def is_preempted():
+            """After a slow prefill, one row may run ahead and end before the others need its room."""
+            assert said(complete(server, "split", **growing)) == said(complete(server, "alone", **growing))
+            only_windows = (kind, split, ranks) == ("window", "pipeline", 3)  # that node's rows do not grow
+            return only_windows or server.card("split")["stats"]["preemptions"]
+
+        wait_until(is_preempted, 300)
         wait_until(lambda: server.card("split")["parts"][-1]["memory_used"] <= node_s)
         nodes[-1].write_config(config(on_node, memory_budget=AMPLE))
         wait_until(lambda: server.card("split")["stats"]["memory_budget"] > 100e6)
@@ -154,9 +172,7 @@ def test_a_split_gives_the_replies_of_one_process(tmp_path, kind, split, ranks):
         expected = said(complete(server, "alone", **long))
         assert said(complete(server, "split", **long)) == expected
         others = [other for node in nodes for other in node.ranks()]
-        before = sum(sum(other.cpu_times()[:2]) for other in others)
-        time.sleep(1)
-        assert sum(sum(other.cpu_times()[:2]) for other in others) - before < 0.3, "an idle rank spins"
+        wait_until(lambda: cpu_seconds_in_a_second(others) < 0.1)  # once its cache is written, it sleeps
         assert server.card("split")["restarts"] == 0
 
         assert server.stop() == 0
