@@ -113,6 +113,7 @@ class Sequence:
         self.num_carried = 0  # right tokens of a pass that was undone, which the next pass repeats
         self.num_draft_computed = 0  # tokens in the cache of a drafter that has its own
         self.overflowed = False  # then its row is spoilt, and must leave without being saved
+        self.retry_at = 0  # its length at an overflow, where its next pass must be free of any row's drafts
         self.save_points: set[int] = set()  # lengths at which the cache manager will save it
         self.snapshot_at = 0  # the length of its latest snapshot, or of the prefix that it started from
         self.waiters: dict[Sequence, int] = {}  # queued sequences, and how much of its prefix each waits for
@@ -142,7 +143,7 @@ class Sequence:
         """
         self.overflowed = True
         if with_drafts:
-            self.request.speculate = False
+            self.request.speculate, self.retry_at = False, len(self.tokens)
         elif not self.finished:  # a finished sequence may still have a row, whose tokens go unused
             self.request.fail(not_finite("the model's output"))
 

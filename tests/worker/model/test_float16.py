@@ -130,6 +130,18 @@ def test_a_rejected_draft_that_overflows_changes_no_reply(tmp_path, kind):
         worker.assert_accounts_balance()
 
 
+def test_a_true_overflow_beside_a_row_that_drafts_is_tried_again_only_once(tmp_path):
+    folder, cached = rewrite(tiny.build("full", tmp_path), with_huge_token), prompt(0, 30)
+    with Worker(folder, dtype="float16") as worker:
+        worker.run(ask([*cached, 1], 1))
+        drafter = Informed(defaultdict(list), 0, random.Random(0))
+        draft_at_depth(worker, drafter, 1, lambda row: row.request.speculate)
+        beside = worker.submit(ask([1], 10))
+        bad = worker.run(ask([*cached, HUGE], 10))
+        assert "float16 overflows" in bad.failed.message and len(beside.tokens) == 10
+        assert worker.service.stats().preemptions == 1
+
+
 def test_a_chunk_still_skips_the_layers_that_share_keys(tmp_path, monkeypatch):
     graph, evaluate = io.StringIO(), mx.eval
     with Worker(rewrite(tiny.build("shared-window", tmp_path)), dtype="float16") as worker:

@@ -66,7 +66,8 @@ class DecodePlanner:
         self._widest = workspace.widest_step(batch, MAX_PASS_WIDTH)
         if self._lag(batch) >= min(self._widest, _MOST_DRAFT_LAG):
             catch_up_drafter(plan, self._cache, batch, self._drafter)
-        drafts = self._speculator.choose(batch, self._widest - batch.carried)
+        retrying = any(each.retry_at == len(each.tokens) for each in batch.sequences)
+        drafts = {} if retrying else self._speculator.choose(batch, self._widest - batch.carried)
         shape = pass_shape(rows, batch.context, drafts, batch.carried)
         self._until_overlap[batch.id] -= 1
         if drafts:
