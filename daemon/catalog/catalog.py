@@ -94,8 +94,9 @@ class Catalog:
         refusals = ((name, each) for name, each in self.entries.items() if isinstance(each, Refusal))
         return {name: each.cause for name, each in refusals if each.is_expected == is_expected}
 
-    def has_files(self, checkpoint: Checkpoint) -> bool:
-        return any(model.checkpoint == checkpoint for model in self.models.values())
+    def has_files(self, model: ServedModel) -> bool:
+        files = model.checkpoint, model.adapter
+        return any((each.checkpoint, each.adapter) == files for each in self.models.values())
 
     def updated(self, entries: dict[str, Entry]) -> "Catalog":
         merged = replace(self, entries=self.entries | entries)

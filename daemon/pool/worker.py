@@ -57,7 +57,7 @@ class Worker(BaseWorker):
         self.backoff = Backoff()
         self.split = SplitLaunch(self, live) if load.split else None
         self._changed = changed
-        self._used_at: dict[str, float] = {}  # by name
+        self._used_at: dict[str, float] = {}  # by name, since it was loaded
         self._keep_alive: float | None = None  # the latest request's, which overrules every `idle_timeout`
         self._context: int | None = None  # as last reported
         self._interruptible: asyncio.Task[Any] | None = None  # of `unless_stopped`
@@ -91,8 +91,9 @@ class Worker(BaseWorker):
 
     @property
     def can_resume(self) -> bool:
-        """Without its files, a model that is unloaded could never finish its replies."""
-        return self._live.catalog.has_files(self.model.checkpoint)
+        """Once its checkpoint or its adapter has been replaced, a reply that is paused could never finish."""
+        jobs = (*self.jobs.active.values(), *self.jobs.waiting)
+        return bool(self.models) or all(self._live.catalog.has_files(job.model) for job in jobs)
 
     @property
     def holds(self) -> int:
@@ -144,7 +145,7 @@ class Worker(BaseWorker):
     def start(self, budget: int, ceiling: int) -> None:
         if ceiling != self.ceiling:
             self._context = None
-        self.state = State.STARTING
+        self.state, self._used_at = State.STARTING, {}
         super().start(budget, ceiling)
 
     def stop(self, why: str, seconds: float = _UNLOAD_SECONDS) -> None:
@@ -258,6 +259,7 @@ class Worker(BaseWorker):
         log.info("%s: ready%s", self.name, f", with a context of {info.context} tokens" * bool(info.context))
         self.state, self.info, self._context, self.error = State.READY, info, info.context, None
         self.sizes, self.last_used = Sizes.measured(info), time.monotonic()
+        self._used_at = dict.fromkeys(self._used_at, self.last_used)  # loading does not count as idling
         self.backoff.forget_failures()
         self.jobs.files = ready.files
         self.jobs.dispatch(admit_new=True)  # even if held, or two models would evict each other unused

@@ -13,6 +13,8 @@ from mlxd.daemon.catalog import live as live_module
 from mlxd.daemon.catalog.live import LiveConfig
 from mlxd.daemon.cli.locate import locate, locate_all
 from mlxd.daemon.home import Home
+from mlxd.daemon.pool.requests.job import Job
+from mlxd.daemon.pool.worker import Worker
 from mlxd.protocol.errors import Fault, RequestError
 from support import tiny
 from support.server import Server
@@ -87,6 +89,33 @@ def test_every_file_that_a_name_stands_on_gives_it_a_new_worker(tmp_path, start)
     assert request(live, "plain") == before
     (tmp_path / "base/chat_template.jinja").write_text("new")
     assert request(live, "plain").key != before.key
+
+
+@pytest.mark.parametrize(
+    ("name", "replaced", "can_resume"),
+    [
+        ("plain", "base/model.safetensors", False),
+        ("plain", "tune/adapters.safetensors", True),
+        ("tuned", "tune/adapters.safetensors", False),
+    ],
+)
+def test_a_reply_is_not_paused_once_its_own_files_are_replaced(tmp_path, start, name, replaced, can_resume):
+    model(tmp_path / "base")
+    (tmp_path / "tune").mkdir()
+    for file in ("adapter_config.json", "adapters.safetensors"):
+        (tmp_path / "tune" / file).write_text("{}")
+    live = start('models.plain.model = "./base"\nmodels.tuned = {model = "plain", adapter = "tune"}')
+
+    async def scene():
+        served = live.catalog.models[name]
+        worker = Worker(served, live, None, print)
+        worker.submit(Job(served, None, served.load))
+        assert worker.can_resume
+        swap(tmp_path / replaced)
+        await live.check_files("tuned")
+        assert worker.can_resume == can_resume
+
+    asyncio.run(scene())
 
 
 def test_a_name_follows_a_link_and_a_new_revision_at_once(tmp_path, start):
