@@ -125,7 +125,8 @@ def _formula_lines(state: StateBlock, start: int, end: int, silent: bool) -> boo
 
 
 def _table(state: StateBlock, start: int, end: int, silent: bool) -> bool:
-    """The cells that a row has beyond the header's go into its last one."""
+    """The cells that a row has beyond the header's go into its last one. If it has too few, what looked like
+    code or a formula may be the ends of two cells, as in `| $$ | 4.5 | $$ |`."""
     known = len(state.tokens)
     state.env["header_pipes"] = getLine(state, start).count("|")
     if not rules_block.table(state, start, end, silent):
@@ -135,9 +136,23 @@ def _table(state: StateBlock, start: int, end: int, silent: bool) -> bool:
     for first, last in pairwise([*rows, len(tokens)]):
         cells = [token for token in tokens[first:last] if token.type == "inline"]
         line = getLine(state, (tokens[first].map or [start])[0]).strip()
-        written = escapedSplit(line.removeprefix("|"))
-        cells[-1].content = "|".join(written[len(cells) - 1 : None if written[-1] else -1]).strip()
+        line = _CODE_OR_FORMULA.sub(_without_pipe_escapes, line)
+        written, plain = _cells(line), _cells(_shown(line))
+        parts = plain if len(plain) == len(cells) > len(written) else written
+        for index, cell in enumerate(cells):
+            cell.content = "|".join(parts[index : None if cell is cells[-1] else index + 1]).strip()
     return True
+
+
+def _without_pipe_escapes(span: re.Match[str]) -> str:
+    r"""In a table's code, `ls \| wc` is an escaped pipe, but `grep 'a\|b'` needs its backslash."""
+    is_code = span[0].startswith("`")
+    return re.sub(rf"(?<=[ `{inline.PIPE}])\\(?={inline.PIPE})", "", span[0]) if is_code else span[0]
+
+
+def _cells(row: str) -> list[str]:
+    cells = escapedSplit(row.removeprefix("|"))
+    return cells if cells[-1] else cells[:-1]
 
 
 def _table_end(state: StateBlock, start: int, end: int, silent: bool) -> bool:

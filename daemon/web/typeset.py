@@ -31,8 +31,9 @@ _COLOURS = {
 _ATTRIBUTES = {"accent", "columnalign", "display", "displaystyle", "form", "linethickness", "mathvariant"}
 _ATTRIBUTES |= {"movablelimits", "notation", "stretchy"}
 _PROSE = re.compile(r"[A-Za-z]{4}|\w [A-Za-z]{2,} \w")
+_PATTERN = re.compile(r"\.[*+]|\[\^|0-9\]|a-z\]")  # a regular expression, between escaped brackets
 _MACRO = re.compile(r"\\(?:def|(?:re)?new[a-z]+|Declare)")  # a few can expand to gigabytes
-_COMMAND = re.compile(r"\\(?:begin\{array\}|begin|end|color|textcolor|hspace)\{.*?\}|\\\\\[.*?\]|\\[A-Za-z]+")
+_COMMAND = re.compile(r"\\(?:begin\{array\}|begin|end|color|textcolor|hspace)\{.*?\}|\\[A-Za-z]+")
 
 
 class Element(Struct, array_like=True):
@@ -71,15 +72,18 @@ def typeset(formula: str) -> Element | None:
     """Takes a formula with its delimiters. None where typesetting would lose or garble a part of it."""
     latex = formula if formula.startswith("\\begin") else re.sub(r"\A(\$\$?|\\.)|(\$\$?|\\.)\Z", "", formula)
     is_prose = not re.search(r"\\[A-Za-z]|[_^=]", latex) and _PROSE.search(latex)
-    if is_prose or len(latex) > _MAX_FORMULA or _MACRO.search(latex):
+    if is_prose or len(latex) > _MAX_FORMULA or _MACRO.search(latex) or _PATTERN.search(latex):
         return None
     latex = re.sub(r"(?<!\\)%", r"\\%", latex)  # models mean a percentage, where TeX sees a comment
+    latex = re.sub(r"(?<=\\\\)\[[-\d.]+(pt|e[mx]|[cm]m)\]", "", latex)  # the library prints a row's spacing
     if "\\\\" in latex and "\\begin" not in latex:  # browsers break lines only in a table
         latex = rf"\begin{{align}}{latex}\end{{align}}"
     latex = re.sub(r"(\\begin|\\end)\{(align|aligned|gather|multline)\*?\}", r"\1{align*}", latex)
     display = "block" if formula.startswith(("$$", "\\[", "\\begin")) else "inline"
     try:
         root = convert_to_element(latex, display=display)
+        for words in root.iter("mtext"):  # the library leaves the escapes in `\text{top\_k}`
+            words.text = re.sub(r"\\([%$&#_])", r"\1", words.text or "")
         tree = _from_xml(root, depth=0)
     except Exception:  # the library's errors have no common class
         return None

@@ -36,6 +36,9 @@ AS_WRITTEN = [
     ">= 5",
     "fee ($), tax ($), **/node_modules and dist/**",
     r"f(a, **kwargs) returns x**-1 or 2**(n-1), \[\033[0m\]",
+    r"sed 's/\(a\)\(b\)/\2/' or \([0-9]+\) or \[(.*?)\], $@,$<",
+    "void *p and char *s, or void* p and char* s",
+    "5 $ a day or 9 $, and $ 5 or $ 6",
     "[1]: https:nowhere",
     "[a](javascript:void(0)) main.py x[1]",
 ]
@@ -59,6 +62,11 @@ CASES = {text: f"<p>{html.escape(text, quote=False)}</p>" for text in AS_WRITTEN
         "<p>⟨x2⟩, ⟨a*b*c⟩, ⟨a1b2⟩, <strong>⟨50%y⟩</strong></p>"
     ),
     "|a|b|\n|-|-|\n|\\(P(A\\|B)\\)|$|x|$|": TABLE.format("⟨P(A‖B)⟩", "⟨|x|⟩"),
+    r"$ x = 1 $, $\$5 + y$, \(\text{top\_k 5\%}\), \[a \\[4pt] b\]": (
+        "<p>⟨x=1⟩, ⟨$5+y⟩, ⟨top_k&nbsp;5%⟩, ⟨ab⟩</p>"
+    ),
+    "|a|b|\n|-|-|\n| $$ | $$ |": TABLE.format("$$", "$$"),
+    "|a|b|\n|-|-|\n|`ls \\| wc`|`a \\|\\| b`|": TABLE.format("<code>ls | wc</code>", "<code>a || b</code>"),
     "1. a\n1. b": '<ol><li value="1"><p>a</p></li><li><p>b</p></li></ol>',
     "**TCP**/**UDP**": "<p><strong>TCP</strong>/<strong>UDP</strong></p>",
     "**$PATH** and **$HOME**": "<p><strong>$PATH</strong> and <strong>$HOME</strong></p>",
