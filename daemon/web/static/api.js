@@ -4,19 +4,24 @@ const KEY = "mlxd-key";
 const TIMEOUT_MS = 10_000; // for what the daemon answers at once
 const LOST = "The connection to mlxd was lost. Check that it is running, with `mlxd doctor`, and try again.";
 
-/** What lasts through a reload of this tab. Where the browser blocks storage, it lasts until then. */
-export const tabStorage = (() => {
+function withStorage(use) {
   try {
-    return sessionStorage ?? {};
-  } catch {
-    return {};
-  }
-})();
+    return use(sessionStorage);
+  } catch {}
+}
+
+/** What lasts through a reload of this tab. Where the browser's storage is blocked or full, it lasts until then. */
+export const tabStorage = withStorage((stored) => ({ ...stored })) ?? {};
+
+export function keepInTab(key, text) {
+  tabStorage[key] = text;
+  withStorage((stored) => (stored.removeItem(key), text && stored.setItem(key, text)));
+}
 
 export const apiKey = {
   get: () => tabStorage[KEY],
-  set: (key) => (tabStorage[KEY] = key),
-  forget: () => delete tabStorage[KEY],
+  set: (key) => keepInTab(KEY, key),
+  forget: () => keepInTab(KEY, ""),
 };
 
 /** Browsers report a broken connection as a TypeError, each in words of its own. */

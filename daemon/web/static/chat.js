@@ -1,6 +1,6 @@
 // A conversation with one of the models: its transcript, asking, and keeping it in the browser.
 
-import { streamChat, tabStorage } from "./api.js";
+import { keepInTab, streamChat, tabStorage } from "./api.js";
 import { fileChip } from "./attachments.js";
 import { createComposer } from "./composer.js";
 import { imagesOf, messagesOf, withFileNames } from "./conversation.js";
@@ -42,7 +42,7 @@ export function chatPanel() {
   const showOptions = keyedList(choice, (model) => model.name, (name) => ({ node: new Option(name, name), update() {} }));
   return (status) => {
     // Nothing that was saved shows before the server has accepted the page's key.
-    if (!models && tabStorage.chat) store.load(tabStorage.chat).then(open, () => {});
+    if (!models && tabStorage.chat) store.load(tabStorage.chat).then(open).then(() => composer.resumeEdit(conversation.turns), () => {});
     latest?.observe(status.requests);
     if (running) keep(conversation);
     const chosen = choice.value;
@@ -70,10 +70,11 @@ async function keep(kept) {
 }
 
 /** For a reload. The settings go too, as a conversation is not stored before its first question. */
-const remember = () => Object.assign(tabStorage, { chat: conversation.id, settings: JSON.stringify(conversation.settings) });
+const remember = () => (keepInTab("chat", conversation.id), keepInTab("settings", JSON.stringify(conversation.settings)));
 
 /** Without a conversation that it can read, it begins one with the same settings. */
 function open(saved) {
+  if (running && saved?.id === conversation.id) return; // what was saved lags behind the reply
   running?.abort();
   composer.endEdit();
   conversation = store.isReadable(saved) ? saved : store.newConversation({ settings: conversation.settings });

@@ -1,7 +1,7 @@
 // The box in which a question is written, or an earlier one is edited.
 
 import { isRepeat, relabel } from "./actions.js";
-import { tabStorage } from "./api.js";
+import { keepInTab, tabStorage } from "./api.js";
 import { attachmentTray } from "./attachments.js";
 import { byId, setText } from "./dom.js";
 
@@ -13,21 +13,33 @@ export function createComposer({ ask, stop, changed }) {
   let editing = null; // the turn's place, and the draft that it displaced
   let canSend = false;
 
+  const remember = () => keepInTab(editing ? "edit" : "draft", prompt.value);
+
   function fill({ text, files }) {
-    prompt.value = tabStorage.draft = text;
+    prompt.value = text;
+    remember();
     tray.show(files);
   }
 
   function setEditing(state) {
     editing = state;
+    keepInTab("editAt", String(state?.at ?? ""));
     cancel.hidden = !state;
     byId("transcript").querySelector(".edited")?.classList.remove("edited");
     byId("transcript").children[state?.at]?.classList.add("edited");
   }
 
   function endEdit() {
-    if (editing) fill(editing.draft);
+    if (!editing) return;
+    const { draft } = editing;
     setEditing(null);
+    fill(draft);
+  }
+
+  function edit(turn, at) {
+    setEditing({ at, draft: editing?.draft ?? { text: prompt.value, files: tray.files() } });
+    fill(turn);
+    prompt.focus();
   }
 
   async function submit() {
@@ -40,7 +52,7 @@ export function createComposer({ ask, stop, changed }) {
   }
 
   prompt.value = tabStorage.draft ?? "";
-  prompt.oninput = () => (tabStorage.draft = prompt.value);
+  prompt.oninput = remember;
   cancel.onclick = () => (endEdit(), prompt.focus());
   send.onclick = (click) => {
     if (isRepeat(click)) click.preventDefault();
@@ -65,10 +77,10 @@ export function createComposer({ ask, stop, changed }) {
   return {
     endEdit,
     focus: () => prompt.focus(),
-    edit(turn, at) {
-      setEditing({ at, draft: editing?.draft ?? { text: prompt.value, files: tray.files() } });
-      fill(turn);
-      prompt.focus();
+    edit,
+    resumeEdit(turns) {
+      const { editAt, edit: text = "" } = tabStorage; // from before a reload
+      if (turns[editAt]) edit({ ...turns[editAt], text }, Number(editAt));
     },
     update({ model, running, hasImages }) {
       const isBlind = model && !model.vision;

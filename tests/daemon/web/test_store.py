@@ -58,6 +58,38 @@ def test_a_conversation_survives_a_reload_and_a_second_tab_until_it_is_deleted(p
     expect(page.locator("#transcript")).to_be_empty()
 
 
+def test_an_edit_and_the_draft_that_it_displaced_survive_a_reload(page, answered):
+    answered(page, "a")
+    wait_until(lambda: saved(page) == [["**a**"]])
+    page.get_by_label("Message").fill("a draft")
+    press(page.get_by_role("button", name="Edit"))
+    page.get_by_label("Message").fill("an edit")
+    page.reload()
+    expect(page.locator(".edited")).to_be_visible()
+    expect(page.get_by_label("Message")).to_have_value("an edit")
+    press(page.locator("#cancel-edit"))
+    expect(page.get_by_label("Message")).to_have_value("a draft")
+
+
+def test_opening_the_conversation_in_view_leaves_its_reply_running(page):
+    page.route("**/chat/completions", lambda route: None)
+    expect(reply := say(page, "a")).to_be_visible()
+    wait_until(lambda: saved(page))
+    press(page.get_by_role("button", name="Chats"))
+    press(page.locator("#history .title"))
+    expect(page.locator("#history")).to_be_hidden()
+    expect(reply).to_contain_text("Waiting for the first token")
+
+
+def test_a_question_is_sent_though_the_tabs_storage_is_full(page, answered):
+    page.evaluate("""() => {
+        for (let size = 2 ** 22, key = 0; size; key++) {
+            try { sessionStorage[key] = "x".repeat(size); } catch { size >>= 1; }
+        }
+    }""")
+    answered(page, "a")
+
+
 def test_a_system_prompt_survives_a_reload_before_the_first_question(page):
     press(page.locator("#chat-settings"))
     page.get_by_label("System prompt").fill("Be brief")
