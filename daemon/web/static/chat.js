@@ -42,7 +42,7 @@ export function chatPanel() {
   const showOptions = keyedList(choice, (model) => model.name, (name) => ({ node: new Option(name, name), update() {} }));
   return (status) => {
     // Nothing that was saved shows before the server has accepted the page's key.
-    if (!models && tabStorage.chat) store.load(tabStorage.chat).then(open).then(() => composer.resumeEdit(conversation.turns), () => {});
+    if (!models && tabStorage.chat) store.load(tabStorage.chat).then(open, () => {}).then(() => composer.resumeEdit(conversation.turns));
     latest?.observe(status.requests);
     if (running) keep(conversation);
     const chosen = choice.value;

@@ -79,8 +79,8 @@ export function createComposer({ ask, stop, changed }) {
     focus: () => prompt.focus(),
     edit,
     resumeEdit(turns) {
-      const { editAt, edit: text = "" } = tabStorage; // from before a reload
-      if (turns[editAt]) edit({ ...turns[editAt], text }, Number(editAt));
+      const { editAt, edit: text = "" } = tabStorage; // from before a reload, which the turn may not have survived
+      if (editAt) edit({ text, files: turns[editAt]?.files ?? [] }, Math.min(editAt, turns.length));
     },
     update({ model, running, hasImages }) {
       const isBlind = model && !model.vision;

@@ -67,6 +67,9 @@ def test_an_edit_and_the_draft_that_it_displaced_survive_a_reload(page, answered
     page.reload()
     expect(page.locator(".edited")).to_be_visible()
     expect(page.get_by_label("Message")).to_have_value("an edit")
+    page.evaluate("sessionStorage.chat = 'deleted in another tab'")
+    page.reload()
+    expect(page.get_by_label("Message")).to_have_value("an edit")
     press(page.locator("#cancel-edit"))
     expect(page.get_by_label("Message")).to_have_value("a draft")
 
