@@ -61,6 +61,7 @@ def test_replies_match_the_sdk_types_strictly(echo_server, qwen):
     body = {"model": qwen.name, "messages": user(qwen.message(script)), "tools": ANTHROPIC_TOOLS}
     Message.model_validate_json(echo_server.post("/v1/messages", body).text, strict=True)
     events = echo_server.post("/v1/messages?beta=true", body | {"stream": True}).events()
+    events = [event for event in events if event["type"] != "ping"]  # any two quiet seconds add one
     pydantic.TypeAdapter(list[RawMessageStreamEvent]).validate_python(events, strict=True)
     outline = [event["type"] for event in events if event["type"] != "content_block_delta"]
     blocks = ["content_block_start", "content_block_stop"] * 3

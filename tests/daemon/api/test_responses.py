@@ -74,6 +74,7 @@ def test_events_come_in_order_and_match_the_sdk_types_strictly(echo_server, qwen
     events = echo_server.post("/v1/responses", body | {"stream": True}).events()
     pydantic.TypeAdapter(list[ResponseStreamEvent]).validate_python(events, strict=True)
     assert [event["sequence_number"] for event in events] == list(range(len(events)))
+    events[2:] = [event for event in events[2:] if event["type"] != "response.in_progress"]  # the pings
     outline = " ".join(event["type"].removeprefix("response.") for event in events if "delta" not in event)
     assert outline == (
         "created in_progress"

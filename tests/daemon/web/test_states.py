@@ -36,7 +36,7 @@ def cancel_button(page, request_id):
 
 
 def test_only_the_chosen_request_is_cancelled(page, server, slow_model, begin):
-    page.set_viewport_size({"width": 1280, "height": 1200})
+    page.set_viewport_size({"width": 1560, "height": 1200})  # no row wraps as its figures grow
     wait_until(lambda: not running(server))
     first, second, third, fourth, fifth = (begin(server) for _ in range(5))
     expect(cancel_button(page, fifth)).to_be_visible()
