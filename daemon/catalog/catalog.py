@@ -1,5 +1,6 @@
 """The names that the server offers. A request's `model` is looked up here and is never used as a path."""
 
+import unicodedata
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -106,7 +107,9 @@ class Catalog:
         """The known name that a request means. With no name, one of the route's `kind` is preferred."""
         wanted = name or self._default(kind) or ""
         bare = wanted.removesuffix(":latest")  # to Ollama's users, these are one name
-        return next(filter(self.entries.__contains__, (wanted, bare, f"{bare}:latest", self.fallback)), None)
+        decomposed = unicodedata.normalize("NFD", bare[:1000])  # as the Finder stores a folder's accents
+        spellings = wanted, bare, f"{bare}:latest", decomposed, self.fallback
+        return next(filter(self.entries.__contains__, spellings), None)
 
     def find(self, name: str | None, kind: ModelKind | None = None) -> ServedModel:
         if known := self.resolve(name, kind):

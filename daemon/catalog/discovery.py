@@ -54,9 +54,7 @@ def _walk(folder: Path, names: tuple[str, ...]) -> Iterator[tuple[str, Path]]:
         elif len(names) == _DEPTH and not _has_weights(folder) and (variants := variants_in(folder)):
             yield name, _first_whole([folder / variant for variant in variants])
             yield from ((f"{name}/{variant}", folder / variant) for variant in variants)
-        elif (
-            (folder / "config.json").exists() or (folder / "modules.json").exists() or _is_gguf(folder, names)
-        ):
+        elif _is_model(folder, len(names)):
             yield name, folder
         elif len(names) < _DEPTH:
             for child in sorted(folder.iterdir()):
@@ -64,12 +62,16 @@ def _walk(folder: Path, names: tuple[str, ...]) -> Iterator[tuple[str, Path]]:
                     yield from _walk(child, (*names, child.name))
 
 
-def _is_gguf(folder: Path, names: tuple[str, ...]) -> bool:
-    """A folder of GGUF files is listed so that the user learns why it is not offered.
+def _is_model(folder: Path, depth: int) -> bool:
+    """A folder with only a config or GGUF files counts too, so that the user learns why it is not offered.
 
-    One that also has model subfolders is not, since a stray file must not hide those.
+    One that may hold other models does not, since a stray file must not hide those.
     """
-    return bool(names) and any(folder.glob("*.gguf")) and not any(folder.glob("*/config.json"))
+    has_config = (folder / "config.json").exists()
+    if (folder / "modules.json").exists() or (has_config and _has_weights(folder)):
+        return True
+    holds_others = not depth or (depth < _DEPTH and any(folder.glob("*/config.json")))
+    return not holds_others and (has_config or any(folder.glob("*.gguf")))
 
 
 def _repository_models(repository: Path) -> Iterator[tuple[str, Path]]:

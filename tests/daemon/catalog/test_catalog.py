@@ -63,6 +63,14 @@ def test_usable_models_are_found_where_other_programs_keep_them(tmp_path, catalo
     assert set(catalog("", CommandLine({"as given": current})).models) == {"as given"}
 
 
+@pytest.mark.parametrize("stray", ["config.json", "maker/config.json", "maker/model.gguf"])
+def test_a_stray_file_hides_no_model_and_accents_are_found_as_typed(tmp_path, catalog, stray):
+    model(tmp_path / "mine/maker/mode\u0300le")
+    (tmp_path / "mine" / stray).write_text("{}")
+    offered = catalog('model_folders = ["mine"]')
+    assert list(offered.entries) == [offered.find("maker/mod\u00e8le").name]
+
+
 @pytest.mark.parametrize(
     ("config", "modules", "kind"),
     [
