@@ -203,6 +203,8 @@ def test_a_shared_worker_stays_for_the_idle_timeout_of_each_name_that_has_used_i
         for name in ("lasting", "a"):
             assert admin(server, "load", model=name)["expires"] is None
         assert admin(server, "load", model="a", keep_alive=3600)["expires"]
+        admin(server, "unload", model="a")
+        assert admin(server, "load", model="a")["expires"]  # `lasting` has not used this load
     assert admin(server, "load", model="a")["expires"]
 
 
