@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 from ....protocol.errors import RequestError
-from .schema import Unenforceable, as_arguments
+from .schema import Unenforceable, as_arguments, declared_keys, required_keys
 
 SPACE = " \t\r\n"
 ANY_TEXT = "/(?s:.*)/"
@@ -94,7 +94,12 @@ class Lark:
         return self.rule("%json " + json.dumps({**schema, "x-guidance": _JSON_OPTIONS}, ensure_ascii=False))
 
     def arguments(self, schema: dict[str, Any] | None) -> str:
-        return self.json(as_arguments(schema or {}))
+        """As in the other layouts, a tool that lists its parameters gets no others: its code would fail."""
+        schema = as_arguments(schema or {})
+        is_plain = schema.keys() <= {"type", "properties", "required", "$defs"}
+        if is_plain and (declared := declared_keys(schema)) and required_keys(schema) <= declared:
+            schema["additionalProperties"] = False
+        return self.json(schema)
 
     def any_name(self, names: Iterable[str]) -> str:
         return f"({' | '.join(map(self.quote, names))})"

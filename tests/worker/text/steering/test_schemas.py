@@ -174,3 +174,16 @@ def test_the_most_optional_properties_can_be_followed(player, name):
 def test_unquoted_values_under_a_pattern_keep_their_type(player):
     parameters = {"patternProperties": {"^x": STRING}, "additionalProperties": False}
     assert call(player, "qwen3.6", parameters, "12").calls == [("f", {"x": "12"})]
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_forced_call_has_only_the_parameters_that_its_tool_lists(player, name):
+    def forced(**rules):
+        style, tool = STYLES[name], Tool("f", "", {"properties": {"x": STRING}} | rules)
+        script = style.thought.format("") + style.calls(("f", {"x": "a", "y": "b"})) + style.end
+        return obeys(player(name), script, tools=(tool,), tool_choice="required").calls
+
+    for rules in ({"additionalProperties": STRING}, {"required": ["y"]}, {"properties": {}}):
+        assert forced(**rules) == [("f", {"x": "a", "y": "b"})]
+    with pytest.raises(AssertionError):
+        forced()
