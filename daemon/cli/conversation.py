@@ -164,9 +164,11 @@ def _key_bindings(pasted: list[str]) -> KeyBindings:
 
     @keys.add(Keys.BracketedPaste)
     def paste(event: KeyPressEvent) -> None:
-        event.current_buffer.insert_text(text := re.sub(r"\r\n?", "\n", event.data))
-        if not is_dropped(text):
+        if not is_dropped(text := re.sub(r"\r\n?", "\n", event.data)):
             pasted.append(text)
+        elif text.startswith("/") and event.current_buffer.document.char_before_cursor.strip():
+            text = f" {text}"  # or the path would run on from the word before it
+        event.current_buffer.insert_text(text)
 
     @keys.add("escape", "enter")
     def add_line(event: KeyPressEvent) -> None:

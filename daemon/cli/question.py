@@ -16,9 +16,10 @@ from .display import aside, warn
 Part = dict[str, Any]
 
 # A path may hold spaces, so every word is tried as the start of one that ends at the next such suffix.
+# Only ASCII counts as a word, since Chinese and Japanese put no space around a path.
 _PATH = re.compile(
-    r"""(?<![^\s'"`(])(?=(\S.{0,1023}?\.(?:png|jpe?g|webp|gif|hei[cf]|avif|tiff?|bmp|pdf))(?![\w/]|\.\w))""",
-    re.IGNORECASE,
+    r"(?<![\w./\\~=-])(?=(\S.{0,1023}?\.(?:png|jpe?g|webp|gif|hei[cf]|avif|tiff?|bmp|pdf))(?![\w/]|\.\w))",
+    re.IGNORECASE | re.ASCII,
 )
 
 

@@ -219,6 +219,7 @@ def test_a_typed_or_dropped_path_is_attached_and_a_pasted_one_is_not(served, tmp
         assert "next message: 2" in enter(f"/image {dropped}\r")
         assert "Attached" in enter(f"What's in {file}?\r")
         assert "Attached" in enter(f"\x1b[200~{dropped} \x1b[201~Why?\r")
+        assert "Attached" in enter(f"Explain\x1b[200~{dropped} \x1b[201~\r")
         assert "Attached" not in enter(f"\x1b[200~Send me {dropped}\x1b[201~\r")
         assert "Attached" not in enter(f"\x1b[200~Send {dropped} now\x1b[201~\x7f\r")  # edited afterwards
         assert "Attached" not in enter(f"A log:\r{dropped}\r")
@@ -239,6 +240,9 @@ def test_a_typed_or_dropped_path_is_attached_and_a_pasted_one_is_not(served, tmp
         ("What is this? ./a.png", ["./a.png"]),
         ("Isn't 'my a.png' like (a.png), or a.png?", ["my a.png", "a.png"]),
         ("Shot\\ at\\ 9.41\u202fAM.PNG ", ["Shot at 9.41\u202fAM.PNG"]),
+        ("这是什么？./a.png里有什么", ["./a.png"]),
+        ("Compare:“my a.png”,[a.png]", ["my a.png", "a.png"]),
+        ("gone/a.png my-a.png https://example.com/?file=a.png", []),
         ("b.png a.png.bak data.png a.pngs https://example.com/a.png notes.txt", []),
     ],
 )
