@@ -1,7 +1,7 @@
 """`/tokenize` and `/detokenize`, which take vLLM's fields and llama.cpp's."""
 
 import asyncio
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
 from aiohttp import web
 from msgspec import Raw
@@ -13,6 +13,7 @@ from ...protocol.events import Detokenized, Tokenized
 from ...protocol.generation import Prompt, RawText, Thinking
 from ..pool import POOL
 from .body import Items
+from .content import READABLE_HISTORY
 from .fields import MAX_MESSAGES, ModelFields, TokenId
 from .openai.chat_request import ChatMessage, ChatPrompt
 from .prompts import admit_prompts
@@ -27,7 +28,7 @@ class TokenizeRequest(ModelFields, ChatPrompt):
     unsupported: ClassVar = {"parse_special": (True,), "return_token_strs": (False,), "with_pieces": (False,)}
 
     prompt: str | None = Field(default=None, validation_alias=AliasChoices("prompt", "content"))
-    messages: Items[ChatMessage] = Field(default=[], max_length=MAX_MESSAGES)
+    messages: Annotated[Items[ChatMessage], Field(max_length=MAX_MESSAGES), READABLE_HISTORY] = []
     add_special_tokens: bool = Field(
         default=True, validation_alias=AliasChoices("add_special_tokens", "add_special")
     )

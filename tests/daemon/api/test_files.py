@@ -28,6 +28,11 @@ def test_a_file_is_the_same_as_its_text_typed_in(echo_server, qwen):
     )
 
 
+def test_tokenize_reads_an_invalid_history_as_a_chat_does(echo_server, qwen):
+    messages = [{"role": "critic", "content": "Too long."}, *user("Why?")]
+    assert tokens(echo_server, qwen, messages) == tokens(echo_server, qwen, user("Too long.") + user("Why?"))
+
+
 def test_every_dialect_reads_a_pdf_into_the_same_cached_prefix(echo_server, qwen):
     def post(path, **body):
         return echo_server.post(path, {"model": qwen.name, "stream": False} | body).json()
