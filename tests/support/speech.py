@@ -20,6 +20,7 @@ FORMATS = {
     "ogg": ("ogg", "libopus"),
     "webm": ("webm", "libopus"),
     "flac": ("flac", "flac"),
+    "flv": ("flv", "aac"),
     "mp4": ("mp4", "aac"),  # with video frames
 }
 

@@ -16,7 +16,7 @@ _MAX_HOURS = 10
 _MIN_RATE = 4000  # too low for speech. Far below it, one frame would resample to gigabytes
 # By default FFmpeg also reads playlists, in which an upload could name any file or address.
 _ONLY_MEDIA = {
-    "format_whitelist": "aac,aiff,amr,asf,avi,caf,flac,matroska,mov,mp3,mpeg,mpegts,ogg,wav",
+    "format_whitelist": "aac,aiff,amr,asf,avi,caf,flac,flv,matroska,mov,mp3,mpeg,mpegts,ogg,wav",
     "protocol_whitelist": "none",
 }
 
