@@ -10,6 +10,7 @@ from pypdfium2 import raw
 from ...protocol.files import BadFile
 from ...protocol.generation import Image
 from ...protocol.vision import MAX_IMAGES, TEXT_ONLY, image_note
+from .annotations import annotation_lines
 
 _MAX_PAGES = 1000  # full pages then come to about a million tokens
 _PAGE_SIDE = 1540  # pixels. A letter page then has 140 to the inch, at which small print is legible
@@ -21,6 +22,7 @@ _LOCKED = (raw.FPDF_ERR_PASSWORD, raw.FPDF_ERR_SECURITY)
 def read_pdf(data: bytes, vision: bool) -> list[str | Image]:
     try:
         with pdfium.PdfDocument(data) as document:
+            document.init_forms()  # so that fields can be read and drawn
             return _pages(document, vision)
     except pdfium.PdfiumError as error:
         locked = error.err_code in _LOCKED
@@ -33,7 +35,10 @@ def _pages(document: pdfium.PdfDocument, vision: bool) -> list[str | Image]:
     """Each page's text under its number, and the image of each page that has to be seen."""
     if len(document) > _MAX_PAGES:
         raise BadFile(f"it has {len(document)} pages, and the limit is {_MAX_PAGES}. Send fewer of them")
-    pages = [_read_page(document, index) for index in range(len(document))]
+    pages = []
+    for page in document:
+        with closing(page):
+            pages.append(_read_page(page))
     scans = sum(is_scan for _, is_scan in pages)
     if scans and not vision and not any(text for text, is_scan in pages if not is_scan):
         raise BadFile(f"it is a scan, and {TEXT_ONLY}. Use a vision model, or run OCR on it")
@@ -47,23 +52,13 @@ def _pages(document: pdfium.PdfDocument, vision: bool) -> list[str | Image]:
     return parts
 
 
-def _read_page(document: pdfium.PdfDocument, index: int) -> tuple[str, bool]:
+def _read_page(page: pdfium.PdfPage) -> tuple[str, bool]:
     """A page's text, and whether it is a scan or a drawing, of which the text says nothing."""
-    # What was typed into a form or onto the page is kept apart from its text, until the page is flattened.
-    with closing(document[index]) as page:
-        if not raw.FPDFPage_GetAnnotCount(page):
-            return _text_of(page)
-        raw.FPDFPage_Flatten(page, raw.FLAT_NORMALDISPLAY)
-    with closing(document[index]) as page:
-        return _text_of(page)
-
-
-def _text_of(page: pdfium.PdfPage) -> tuple[str, bool]:
     characters, (_, low, _, high) = page.get_textpage(), page.get_bbox()
     # PDFium marks a hyphen at the end of a line with U+0002, and joins the two lines.
     text = characters.get_text_bounded().replace("\r\n", "\n").replace("\x02", "-").strip()
-    if not text:
-        return text, raw.FPDFPage_CountObjects(page) > 0
+    if not (text := "\n".join([text, *annotation_lines(page)]).strip()):
+        return text, raw.FPDFPage_CountObjects(page) + raw.FPDFPage_GetAnnotCount(page) > 0
     margin = _MARGIN * (high - low)
     if len(characters.get_text_bounded(bottom=low + margin, top=high - margin)) > _STAMP_CHARACTERS:
         return text, False

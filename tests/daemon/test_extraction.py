@@ -10,6 +10,17 @@ from mlxd.protocol.generation import Image
 from support.documents import LOGO, SCAN, b64, lines, pdf
 
 NOTES = "BMW, café, 日本語\nsecond line\n"
+ADDED = (
+    b"/Subtype/Widget/FT/Tx/T(f1)/TU(Interest)/V(31)",
+    b"/Subtype/Widget/FT/Tx/T(Tax)/V(840)",
+    b"/Subtype/Widget/FT/Tx/T(Empty)",
+    b"/Subtype/Widget/FT/Tx/T(Hidden)/V(1)/F 2",
+    b"/Subtype/Widget/FT/Btn/T(Married)/V/Yes/AS/Yes",
+    b"/Subtype/Widget/FT/Btn/T(Veteran)/V/Off/AS/Off",
+    b"/Subtype/Widget/FT/Ch/Ff 131072/T(Land)/V(NO)/Opt[[(IT)(Italy)][(NO)(Norway)]]",
+    b"/Subtype/FreeText/Contents(Caf\\351\\rtwo)",
+    b"/Subtype/Link/Contents(A link)",
+)
 OMITTED = "[image omitted: this model reads only text]"
 
 
@@ -23,10 +34,17 @@ def test_text_reads_the_same_however_it_was_saved(encoding, newline):
     assert read(NOTES.replace("\n", newline).encode(encoding)) == [NOTES]
 
 
-def test_a_pdf_gives_its_pages_and_what_was_typed_into_its_form():
-    file = pdf(lines("Café is well-", "known.", "Name:"), b"", lines("End") + b" " + LOGO, field="Ada")
-    expected = ["[Page 1]\nCafé is well-known.\nName:\nAda", "[Page 2]", "[Page 3]\nEnd"]
+def test_a_pdf_gives_its_pages():
+    file = pdf(lines("Café is well-", "known.", "Name:"), b"", lines("End") + b" " + LOGO)
+    expected = ["[Page 1]\nCafé is well-known.\nName:", "[Page 2]", "[Page 3]\nEnd"]
     assert read(file) == read(file, vision=True) == read(b"\r\n" + file) == expected
+
+
+def test_a_pdf_gives_each_filled_field_and_text_box_a_line():
+    filled = "Interest: 31\nTax: 840\nMarried: Yes\nLand: Norway\nCafé\ntwo"
+    assert read(pdf(lines("Return"), added=ADDED)) == [f"[Page 1]\nReturn\n{filled}"]
+    assert read(pdf(b"", added=ADDED[:2], form=False)) == ["[Page 1]\nField: 31\nField: 840"]
+    assert read(pdf(b"", added=(b"/Subtype/Ink",)), vision=True) == ["[Page 1]", Image]
 
 
 def test_only_scanned_pages_are_shown():
@@ -63,7 +81,7 @@ def test_a_refusal_names_the_cause(data, cause):
 def test_a_damaged_pdf_is_read_or_refused():
     rng, refused = random.Random(0), 0
     for _ in range(200):
-        file = bytearray(pdf(lines("One"), lines("Two"), field="Ada"))
+        file = bytearray(pdf(lines("One"), lines("Two"), added=ADDED))
         for _ in range(10):
             file[rng.randrange(9, len(file))] = rng.randrange(256)
         try:

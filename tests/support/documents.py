@@ -11,29 +11,26 @@ def lines(*texts: str) -> bytes:
     return TEXT % b" ".join(b"(%b) '" % text.encode("cp1252") for text in texts)
 
 
-def pdf(*pages: bytes, field: str = "", encrypted: bool = False) -> bytes:
-    """Each page is a content stream. `field` is what was typed into a form on the first one."""
+def pdf(*pages: bytes, added: tuple[bytes, ...] = (), form: bool = True, encrypted: bool = False) -> bytes:
+    """Each page is a content stream. `added` are the keys of the annotations on the first one."""
 
     def stream(data: bytes, keys: bytes = b"") -> bytes:
         return b"<<%b/Length %d>>stream\n%b\nendstream" % (keys, len(data), data)
 
     resources = b"/Resources<</Font<</F 3 0 R>>/XObject<</I 4 0 R>>>>"
-    kids = b" ".join(b"%d 0 R" % (8 + 2 * index) for index in range(len(pages)))
+    annotations = b"".join(b"<</Type/Annot/Rect[60 600 260 620]%b>>" % keys for keys in added)
+    kids = b" ".join(b"%d 0 R" % (6 + 2 * index) for index in range(len(pages)))
     objects = [
-        b"<</Type/Catalog/Pages 2 0 R>>",
+        b"<</Type/Catalog/Pages 2 0 R%b>>" % (b"/AcroForm<</Fields[]>>" * form),
         b"<</Type/Pages/Count %d/Kids[%b]>>" % (len(pages), kids),
         b"<</Type/Font/Subtype/Type1/BaseFont/Helvetica/Encoding/WinAnsiEncoding>>",
         stream(b"\0\xff\xff\0", b"/Subtype/Image/Width 2/Height 2/BitsPerComponent 8/ColorSpace/DeviceGray"),
         b"<</Filter/Standard/V 1/R 2/P -4/O<%b>/U<%b>>>" % (b"11" * 32, b"22" * 32),
-        b"<</Type/Annot/Subtype/Widget/FT/Tx/F 4/Rect[60 600 260 620]/AP<</N 7 0 R>>>>",
-        stream(
-            b"BT /F 11 Tf 2 5 Td (%b) Tj ET" % field.encode(), b"/Subtype/Form/BBox[0 0 200 20]" + resources
-        ),
     ]
     for index, page in enumerate(pages):
-        keys = resources + b"/Annots[6 0 R]" * bool(field and not index)
+        keys = resources + b"/Annots[%b]" % annotations * (not index)
         objects.append(
-            b"<</Type/Page/Parent 2 0 R/MediaBox[0 0 612 792]%b/Contents %d 0 R>>" % (keys, 9 + 2 * index)
+            b"<</Type/Page/Parent 2 0 R/MediaBox[0 0 612 792]%b/Contents %d 0 R>>" % (keys, 7 + 2 * index)
         )
         objects.append(stream(page))
     file, table = bytearray(b"%PDF-1.4\n"), b"0000000000 65535 f \n"
