@@ -54,6 +54,7 @@ def _pages(document: pdfium.PdfDocument, vision: bool) -> list[str | Image]:
 
 def _read_page(page: pdfium.PdfPage) -> tuple[str, bool]:
     """A page's text, and whether it is a scan or a drawing, of which the text says nothing."""
+    _use_page_coordinates(page)
     characters, (_, low, _, high) = page.get_textpage(), page.get_bbox()
     # PDFium marks a hyphen at the end of a line with U+0002, and joins the two lines.
     text = characters.get_text_bounded().replace("\r\n", "\n").replace("\x02", "-").strip()
@@ -65,6 +66,16 @@ def _read_page(page: pdfium.PdfPage) -> tuple[str, bool]:
     bounds = (image.get_bounds() for image in page.get_objects([raw.FPDF_PAGEOBJ_IMAGE]))
     covered = sum((right - left) * (top - bottom) for left, bottom, right, top in bounds)
     return text, covered > page.get_width() * page.get_height() / 2
+
+
+def _use_page_coordinates(page: pdfium.PdfPage, group: pdfium.PdfObject | None = None) -> None:
+    """PDFium ignores where a group (form XObject) lies, so it would join a flattened form's values."""
+    for each in page.get_objects(max_depth=1, form=group):
+        if group:
+            each.transform(group.get_matrix())
+        if each.type == raw.FPDF_PAGEOBJ_FORM:
+            _use_page_coordinates(page, each)
+            each.set_matrix(pdfium.PdfMatrix())
 
 
 def _render(document: pdfium.PdfDocument, index: int) -> Image:

@@ -7,7 +7,7 @@ import pytest
 from mlxd.daemon.extraction.files import extract
 from mlxd.protocol.files import BadFile
 from mlxd.protocol.generation import Image
-from support.documents import LOGO, SCAN, b64, lines, pdf
+from support.documents import GROUPED_SCAN, LOGO, SCAN, VALUE, b64, lines, pdf
 
 NOTES = "BMW, café, 日本語\nsecond line\n"
 ADDED = (
@@ -45,6 +45,12 @@ def test_a_pdf_gives_each_filled_field_and_text_box_a_line():
     assert read(pdf(lines("Return"), added=ADDED)) == [f"[Page 1]\nReturn\n{filled}"]
     assert read(pdf(b"", added=ADDED[:2], form=False)) == ["[Page 1]\nField: 31\nField: 840"]
     assert read(pdf(b"", added=(b"/Subtype/Ink",)), vision=True) == ["[Page 1]", Image]
+
+
+def test_grouped_content_is_read_where_it_lies():
+    assert read(pdf(b" ".join(VALUE % height for height in (700, 670, 640)))) == ["[Page 1]\n31\n31\n31"]
+    plain, grouped = (pdf(scan + b" " + lines("Scanned by an app")) for scan in (SCAN, GROUPED_SCAN))
+    assert extract(b64(grouped), True) == extract(b64(plain), True)
 
 
 def test_only_scanned_pages_are_shown():
