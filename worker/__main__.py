@@ -91,8 +91,8 @@ def main(endpoint: str) -> int:
         with stamps.unchanged():
             service = _start(load, link)
     except Exception as error:
+        link.send(LoadFailed(_cause(error, load)))  # first, as a missing folder may be back in a moment
         logging.exception("the model did not load")
-        link.send(LoadFailed(_cause(error, load)))
         link.close()
         return 1
     signal.signal(signal.SIGTERM, lambda *_: stop.set())
