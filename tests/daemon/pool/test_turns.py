@@ -68,20 +68,13 @@ def test_waiting_streams_hear_from_the_server_and_a_long_reply_is_paused_and_nev
 
 def test_a_request_that_waits_for_its_own_model_s_memory_says_so(server):
     context = server.post("/admin/load", {"model": "a"}).json()["context"]
-    listeners, texts = [], []
-
-    def one_waits():
-        """A wait can be over before anybody has looked, so two requests are kept in the pool."""
-        status = server.status()
-        if len(listeners) - (status["counters"]["requests"] - ended) < 2:
-            body, text = recital("a", context // 3, len(listeners), context * 2 // 3)
-            listeners.append(Listener(server, body))
-            texts.append(text)
-        return ("a", "memory, held by running requests") in waits(server)
-
-    ended = server.status()["counters"]["requests"]
-    wait_until(one_waits)
-    assert [listener.read() for listener in listeners] == texts
+    recitals = [recital("a", context // 3, seed, context * 2 // 3) for seed in range(2)]
+    with paused(server, after="Delta"):  # so that the first cannot end before the second has come
+        listeners = [Listener(server, body) for body, _ in recitals]
+        wait_until(lambda: len(server.status()["requests"]) == 2)
+        with paused(server, after="running=1,.*memory_full=True"):
+            wait_until(lambda: ("a", "memory, held by running requests") in waits(server))
+    assert [listener.read() for listener in listeners] == [text for _, text in recitals]
 
 
 def test_an_idle_model_costs_another_none_of_its_context(server):
