@@ -73,7 +73,7 @@ def _use_page_coordinates(page: pdfium.PdfPage, group: pdfium.PdfObject | None =
     for each in page.get_objects(max_depth=1, form=group):
         if group:
             each.transform(group.get_matrix())
-        if each.type == raw.FPDF_PAGEOBJ_FORM:
+        if raw.FPDFPageObj_GetType(each) == raw.FPDF_PAGEOBJ_FORM:
             _use_page_coordinates(page, each)
             each.set_matrix(pdfium.PdfMatrix())
 
