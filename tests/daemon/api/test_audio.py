@@ -190,7 +190,8 @@ def test_a_killed_worker_changes_no_word(server, audio, long):
     wait_until(lambda: re.search("transcribe .* resumes=1", server.output()))
 
 
-def test_a_short_recording_overtakes_a_long_one_which_stops_with_its_client(server, audio, long):
+def test_a_short_recording_overtakes_a_long_one_which_stops_with_its_client(server, audio):
+    long = recorded(noise(600), rate=8000)
     with ThreadPoolExecutor() as clients, paused(server, after="Transcribed"):
         stream, short = transcribe(audio, long, stream=True), clients.submit(transcribe, audio)
         wait_until(lambda: len(server.status()["requests"]) == 2)
