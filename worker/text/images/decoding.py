@@ -153,7 +153,7 @@ def _draw(image: Image.Image, background: str, factors: Size, target: Image.Imag
     rows, shows = factors[1] * max(1, _STRIP_PIXELS // (image.width * factors[1])), False
     for top in range(0, image.height, rows):
         strip = image.crop((0, top, image.width, min(top + rows, image.height)))
-        strip = (_eight_bits(strip) if strip.mode.startswith("I") else strip).convert("RGBA")
+        strip = (_eight_bits(strip) if strip.mode.startswith(("I", "F")) else strip).convert("RGBA")
         flat = Image.new("RGB", strip.size, background)
         flat.paste(strip, mask=strip)
         shows = shows or any(flat.convert("L").histogram()[:_FAINT])
@@ -162,11 +162,12 @@ def _draw(image: Image.Image, background: str, factors: Size, target: Image.Imag
 
 
 def _eight_bits(grey: Image.Image) -> Image.Image:
-    """For 16-bit grey, which `convert` would clip."""
+    """For 16-bit grey, which `convert` would clip, and floats from 0 to 1, which it would make black."""
     import numpy as np  # here, so that the child starts sooner for all other images
 
     values = np.asarray(grey)
-    image = Image.fromarray((values >> 8).astype(np.uint8))
+    levels = values.clip(0, 1) * 255 if grey.mode == "F" else values >> 8
+    image = Image.fromarray(levels.astype(np.uint8))
     if "transparency" in grey.info:
         image.putalpha(Image.fromarray(values != grey.info["transparency"]))
     return image

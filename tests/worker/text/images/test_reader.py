@@ -99,6 +99,7 @@ SAVED = {
     "grey": ({"image": GREY}, GREY),
     "grey with alpha": ({"image": GREY.convert("LA")}, GREY),
     "16-bit grey": ({"image": Pillow.fromarray(np.asarray(GREY).astype(np.uint16) * 257)}, GREY),
+    "float tiff": ({"image": Pillow.fromarray(np.asarray(GREY, np.float32) / 255), "format": "TIFF"}, GREY),
     "1-bit": ({"image": GREY.convert("1")}, GREY.convert("1")),
 }
 
