@@ -223,7 +223,7 @@ class Repair(_Scanner):
         return key not in self._given and (key in self._declared or not self._declared)
 
     def _swallows_by_closer(self, arguments: list[Argument]) -> bool:
-        """A value holds a closer, and an argument that may have come after it is missing."""
+        """A value holds a closer, and what follows may be a missing argument, or the next call's."""
         key_open = self.markers.pattern(self.tags.key_open).whole
         for value in (argument.value for argument in arguments):
             closer = self.closer.search(value)
@@ -231,8 +231,11 @@ class Repair(_Scanner):
                 continue
             if required_keys(self._call.schema) - self._given:
                 return True
-            words = _WORD_IN_TAG.findall(value[closer.end() :][:80])
-            if (self._declared - self._given) & {*words} and not key_open.search(value, 0, closer.start()):
+            if key_open.search(value, 0, closer.start()):
+                continue
+            rest = value[closer.end() :]
+            repeated = self._given & {*map(key_of, self.markers.find_all(self.tags.headers, rest))}
+            if repeated or (self._declared - self._given) & {*_WORD_IN_TAG.findall(rest[:80])}:
                 return True
         return False
 

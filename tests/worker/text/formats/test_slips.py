@@ -175,6 +175,14 @@ def test_a_valid_call_beside_a_malformed_one_can_be_run(player, name, order):
     assert outcome.text(Channel.CALL_NAME) == "f"
 
 
+@pytest.mark.parametrize("name", ["qwen3.6", "typed-tags", "nested-tags", "compound-tags"])
+def test_a_value_never_takes_in_the_next_call_to_its_tool(player, name):
+    written = STYLES[name].calls(("f", {"a": "1"}), ("f", {"a": "2"}))
+    for marker in MARKER.finditer(written):
+        outcome = play(player, name, written[: marker.start()] + written[marker.end() :])
+        assert all(arguments in ({"a": "1"}, {"a": "2"}) for _, arguments in outcome.calls), marker
+
+
 @pytest.mark.parametrize("name", ["qwen3.6", "glm4.5", "typed-tags"])
 def test_a_value_that_shows_a_call_keeps_every_byte(player, name):
     style = STYLES[name]
