@@ -194,7 +194,8 @@ class Reader:
         failed = yield from router.attempt(self._parse_calls(calls, marked), marked)
         if failed is None:
             return None
-        if router.whole_calls and failed.strip() == cursor.markers.spell(calls.opener) and cursor.ended:
+        only_opener = marked and failed.strip() == cursor.markers.spell(calls.opener)
+        if only_opener and router.whole_calls and cursor.ended:
             return None  # the model wrote the opener in place of the last call's closer
         # A string that was never closed runs on into the next call, which may be sound.
         seam = cursor.markers.pattern(calls.tail + calls.close + calls.opener).whole.search(failed, 1)

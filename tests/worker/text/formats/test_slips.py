@@ -175,6 +175,14 @@ def test_a_valid_call_beside_a_malformed_one_can_be_run(player, name, order):
     assert outcome.text(Channel.CALL_NAME) == "f"
 
 
+@pytest.mark.parametrize("name", STYLES)
+def test_a_reply_ends_wherever_its_second_call_is_abandoned(player, name):
+    written = STYLES[name].calls(("f", {"a": "1"}), ("g", {}))
+    for marker in MARKER.finditer(written, len(STYLES[name].calls(("f", {"a": "1"})))):
+        outcome = play(player, name, written[: marker.start()])
+        assert outcome.calls[:1] == [("f", {"a": "1"})] or (outcome.finish == "stop" and outcome.content)
+
+
 @pytest.mark.parametrize("name", ["qwen3.6", "typed-tags", "nested-tags", "compound-tags"])
 def test_a_value_never_takes_in_the_next_call_to_its_tool(player, name):
     written = STYLES[name].calls(("f", {"a": "1"}), ("f", {"a": "2"}))
