@@ -29,10 +29,10 @@ _TOWER_SIDECARS = (
 )
 _OTHER_WEIGHTS = (".gguf", ".bin", ".pt", ".pth", ".onnx", ".npz", ".h5")
 _UNFINISHED = "its download is unfinished"
-_TEMPLATES = "additional_chat_templates/"
+TEMPLATES = "additional_chat_templates/"
 _METADATA = (".json", ".jsonl", ".jinja", ".model", ".tiktoken", ".txt", ".py")
 # The metadata that a load may read. Notes and logs have the same suffixes, and must not reload a model.
-_LOADED = re.compile(
+LOADED_METADATA = re.compile(
     r"tokenizer|vocab|merges|config_sentence|\.(jinja|model|tiktoken|py)$"
     r"|(config|index|modules|tekken|template|tokens|tokens_map)\.json$"
 )
@@ -64,7 +64,7 @@ class ModelFiles:
     @property
     def loaded(self) -> tuple[str, ...]:
         """All that a worker may read. A change to any of them makes a new version of the model."""
-        return self.weights + tuple(name for name in self.metadata if _LOADED.search(name))
+        return self.weights + tuple(name for name in self.metadata if LOADED_METADATA.search(name))
 
     @property
     def network(self) -> tuple[str, ...]:
@@ -86,7 +86,7 @@ def select_files(names: Collection[str], read: Callable[[str], Any]) -> ModelFil
                 name for name in map(str, read(root + INDEX)["weight_map"].values()) if "/" not in name
             }
     sidecars = {*_HEAD_SIDECARS, *_TOWER_SIDECARS}
-    folders = {"", root, _TEMPLATES, *stages}
+    folders = {"", root, TEMPLATES, *stages}
     metadata = (name for name in names if name.endswith(_METADATA) and not basename(name).startswith("."))
     return ModelFiles(
         shards=tuple(root + name for name in _select_shards(inside - sidecars, indexed - sidecars)),
@@ -160,7 +160,7 @@ def model_files(folder: Path) -> ModelFiles:
 
     sidecars = (name.removesuffix(basename(name)) for name in _HEAD_SIDECARS + _TOWER_SIDECARS)
     try:
-        places = {_TEMPLATES, *sidecars, *_module_folders(["modules.json"], read)}
+        places = {TEMPLATES, *sidecars, *_module_folders(["modules.json"], read)}
         names = {place + file.name for place in places for file in _files_in(folder / place)}
         return select_files(names, read)
     except IncompleteCheckpoint as error:

@@ -237,7 +237,7 @@ def test_a_checkpoint_runs_no_code_and_needs_all_its_weights(folder, tmp_path):
     (copy / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     settings = json.loads((copy / "tokenizer_config.json").read_text())
     settings["auto_map"] = {"AutoTokenizer": ["own.Tokenizer", "own.Tokenizer"]}
-    (copy / "tokenizer_config.json").write_text(json.dumps(settings))
+    (copy / "tokenizer_config.json").write_text(json.dumps(settings), "utf-8-sig")
     load_transcriber(copy)
     assert not (tmp_path / "ran").exists()
     weights = mx.load(str(folder / "qwen/model.safetensors"))

@@ -20,6 +20,7 @@ from ....protocol.checkpoint import read_json, shard_paths
 from ....protocol.commands import Transcribe
 from ....protocol.errors import RequestError
 from ....protocol.speech import SpeechSegment, Word, speech_family
+from ...text.tidy import tidied
 from ..device import ON_GPU, use_fastest_dtype
 from ..weights import read_weights
 from .loader import load_weights
@@ -105,7 +106,8 @@ class Qwen3Asr(Transcriber):
     def __init__(self, folder: Path, config: dict[str, Any]) -> None:
         self.model = _with_weights(qwen3_asr.Model(qwen3_asr.ModelConfig.from_dict(config))._model, folder)
         self.model._tokenizer = _tokenizer(folder, "<|audio_pad|>")
-        self.model._feature_extractor = WhisperFeatureExtractor.from_pretrained(folder)
+        with tidied(folder) as view:
+            self.model._feature_extractor = WhisperFeatureExtractor.from_pretrained(view)
 
     def transcribe(self, samples: np.ndarray, request: Transcribe) -> tuple[list[SpeechSegment], str | None]:
         code = _language_code(request.language)
@@ -143,7 +145,8 @@ def _with_weights(model: Any, folder: Path) -> Any:
 
 
 def _tokenizer(folder: Path, marker: str) -> Any:
-    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    with tidied(folder) as view:
+        tokenizer = AutoTokenizer.from_pretrained(view, trust_remote_code=False)
     if marker not in tokenizer.get_vocab():  # with no files, transformers makes an empty one
         raise ValueError(f"its tokenizer files are missing, or lack {marker}")
     return tokenizer

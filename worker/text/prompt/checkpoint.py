@@ -12,6 +12,7 @@ from transformers import PreTrainedTokenizerFast
 
 from ....protocol.checkpoint import read_json
 from ....protocol.model_config import needs_mlx_vlm
+from ..tidy import tidied
 from .supplied import deepseek_v4_template, with_generation_prompt
 
 _JSON_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "vocab.json")
@@ -29,7 +30,8 @@ class TextFiles:
 def read_text_files(folder: Path, trust_remote_code: bool = False) -> TextFiles:
     try:
         settings = read_json(folder / "tokenizer_config.json")
-        loaded, tokenizer = _load_tokenizer(folder, "auto_map" in settings, trust_remote_code)
+        with tidied(folder) as view:
+            loaded, tokenizer = _load_tokenizer(view, "auto_map" in settings, trust_remote_code)
     except Exception as error:  # `tokenizers` raises plain `Exception`, and names no file
         raise ValueError(f"the tokenizer in {_file_at_fault(folder)} cannot be loaded: {error}") from error
     tokenizer.no_padding()
@@ -108,11 +110,15 @@ def _add_bos_and_eos(
 
 def _file_at_fault(folder: Path) -> Path:
     """The first of the tokenizer's files that cannot be parsed by itself, or else the folder."""
-    parsers = {"tokenizer.json": Tokenizer.from_str, "chat_template.jinja": str, "*_templates/*.jinja": str}
+    parsers = {
+        "tokenizer.json": Tokenizer.from_str,
+        "chat_template.jinja": str,
+        "*_templates/[!.]*.jinja": str,
+    }
     for pattern, parse in (parsers | dict.fromkeys(_JSON_FILES, json.loads)).items():
         for file in folder.glob(pattern):
             try:
-                parse(file.read_text("utf-8"))
+                parse(file.read_text("utf-8-sig"))
             except Exception:
                 return file
     return folder

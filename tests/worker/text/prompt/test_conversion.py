@@ -123,7 +123,7 @@ def test_untrusted_code_is_not_replaced_by_a_guess(tmp_path):
         ("tokenizer.json", b"version https://git-lfs.github.com/spec/v1\n"),
         ("tokenizer_config.json", b"{"),
         ("special_tokens_map.json", b"{,}"),
-        ("additional_chat_templates/._tool_use.jinja", b"\x00\x05\x16\x07\xb0"),
+        ("additional_chat_templates/tool_use.jinja", b"\x00\x05\x16\x07\xb0"),
         ("chat_template.jinja", b"\xff\xfe{\x00"),
     ],
 )

@@ -1,3 +1,4 @@
+import codecs
 import json
 import random
 
@@ -201,6 +202,28 @@ def test_a_checkpoint_without_tokenizer_json(tmp_path):
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "GPT2Tokenizer"}))
     frontend = Frontend(tmp_path, WIDTH)
     assert tokenize(frontend, RawText("in the é")) == tokenizer.encode("in the é").ids
+
+
+@pytest.mark.parametrize("untidy", ["marks", "marks, and no tokenizer.json", "AppleDouble files"])
+def test_what_editors_and_macos_add_to_a_folder_changes_nothing(tmp_path, untidy):
+    tokenizer = make_tokenizer(FAMILIES["qwen3"])
+    write_tokenizer(tmp_path, tokenizer, tokenizer_class="GPT2Tokenizer")
+    (tmp_path / "special_tokens_map.json").write_text('{"eos_token": "<|im_end|>"}')
+    (tmp_path / "additional_chat_templates").mkdir()
+    for name in ("chat_template.jinja", "additional_chat_templates/tool_use.jinja"):
+        (tmp_path / name).write_text(TEMPLATE + name)
+    if untidy.endswith("tokenizer.json"):
+        tokenizer.model.save(str(tmp_path))
+        (tmp_path / "tokenizer.json").unlink()
+    clean = read_text_files(tmp_path)
+    for file in list(tmp_path.rglob("*.*")):
+        if untidy.startswith("marks"):
+            file.write_bytes(codecs.BOM_UTF8 + file.read_bytes())
+        else:
+            file.with_name(f"._{file.name}").write_bytes(b"\0\5\x16\7\0\2\0\0Mac OS X\xff")
+    files = read_text_files(tmp_path)
+    assert files.tokenizer.to_str() == clean.tokenizer.to_str()
+    assert vars(files) | {"tokenizer": None} == vars(clean) | {"tokenizer": None}
 
 
 def test_a_checkpoints_python_runs_only_when_trusted(tmp_path, monkeypatch):
