@@ -31,10 +31,10 @@ _OTHER_WEIGHTS = (".gguf", ".bin", ".pt", ".pth", ".onnx", ".npz", ".h5")
 _UNFINISHED = "its download is unfinished"
 TEMPLATES = "additional_chat_templates/"
 _METADATA = (".json", ".jsonl", ".jinja", ".model", ".tiktoken", ".txt", ".py")
-# The metadata that a load may read. Notes and logs have the same suffixes, and must not reload a model.
+# The metadata that a load may read. Notes, logs and adapters have like names, and must not reload a model.
 LOADED_METADATA = re.compile(
     r"tokenizer|vocab|merges|config_sentence|\.(jinja|model|tiktoken|py)$"
-    r"|(config|index|modules|tekken|template|tokens|tokens_map)\.json$"
+    r"|((?<!adapter_)config|index|modules|tekken|template|tokens|tokens_map)\.json$"
 )
 # The metadata that changes what the network computes from given tokens and images.
 _COMPUTED_WITH = re.compile(r"config\.json|hf_quant_config\.json|\w*processor_config\.json|.*\.py")

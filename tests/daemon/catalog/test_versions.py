@@ -84,7 +84,8 @@ def test_every_file_that_a_name_stands_on_gives_it_a_new_worker(tmp_path, start)
     assert request(live, "headed").load.chat_template == "another"
 
     before = request(live, "plain")
-    for name in ("README.md", "results.json", "log.txt", ".DS_Store", "model copy.safetensors"):
+    adapter = ("adapter_config.json", "adapters.safetensors", "adapter_model.safetensors")
+    for name in ("README.md", "results.json", "log.txt", ".DS_Store", "model copy.safetensors", *adapter):
         (tmp_path / "base" / name).write_text("{}")
     assert request(live, "plain") == before
     (tmp_path / "base/chat_template.jinja").write_text("new")
