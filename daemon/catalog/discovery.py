@@ -4,13 +4,14 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 
 from ..config.schema import Config
 from ..home import Home
 from .checkpoint import is_whole
 from .deadline import read_in_time
-from .variants import place_in_cache, variants_in
+from .variants import NO_ROOT_MODEL, place_in_cache, variants_in
 
 _DEPTH = 2  # MODEL or PUBLISHER/MODEL
 
@@ -79,7 +80,9 @@ def _repository_models(repository: Path) -> Iterator[tuple[str, Path]]:
     variants = dict.fromkeys(variant for snapshot in snapshots for variant in variants_in(snapshot))
     folders = [_revision(snapshots, variant) for variant in variants]
     roots = [root for root in snapshots if not variants or (root / "config.json").exists()]
-    yield name, _first_whole(roots + folders or [repository])
+    recent = set(takewhile(lambda snapshot: not (snapshot / NO_ROOT_MODEL).exists(), snapshots))
+    outdated = set(roots) - recent  # their model has since moved into a variant
+    yield name, _first_whole(sorted(roots + folders, key=outdated.__contains__) or [repository])
     yield from ((f"{name}/{folder.name}", folder) for folder in folders)
 
 
@@ -87,7 +90,10 @@ def current_revision(folder: Path) -> Path:
     """For a model in the Hugging Face cache, the revision that its name stands for now."""
     with suppress(OSError, IndexError):  # it may have been deleted
         if place := place_in_cache(folder):
-            return _revision(_snapshots(place[0]), place[1])
+            repository, variant = place
+            if variant:
+                return _revision(_snapshots(repository), variant)
+            return next(_repository_models(repository))[1]
     return folder
 
 

@@ -7,6 +7,8 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
+# A pull leaves this in a revision whose root has no model. A root that was never fetched looks the same.
+NO_ROOT_MODEL = ".no-root-model"
 _USUAL_BITS = 4  # the precision that most conversions are published in
 
 

@@ -21,6 +21,7 @@ from ...protocol.drafters import drafter_kind
 from ..catalog.architectures import why_unsupported
 from ..catalog.checkpoint import Checkpoint, Unusable, loaded_bytes, read_checkpoint
 from ..catalog.discovery import hugging_face_cache
+from ..catalog.variants import NO_ROOT_MODEL
 from ..config.units import format_size
 from . import LibraryError, Unsuitable, hub
 from .child import DownloadProgress
@@ -52,13 +53,14 @@ def pull(name: str, budget: int, force: bool, report: Report, beside: int = 0) -
             if download.missing and not force:
                 _check_suitable(model, budget, beside)
             notes = download.run()
+            if model.name != name:
+                (download.snapshot / NO_ROOT_MODEL).touch()
+                notes.append(f"{name} has the variants {', '.join(model.variants)}. {model.name} was chosen.")
             checkpoint = read_checkpoint(download.snapshot / model.variant)
         except GatedRepoError:
             raise LibraryError(f"{name} is gated: accept its terms on its page, and set HF_TOKEN") from None
         except Unusable as error:
             raise LibraryError(f"{name} cannot be served: {error}") from None
-    if model.name != name:
-        notes.append(f"{name} has the variants {', '.join(model.variants)}. {model.name} was chosen.")
     return Pulled(model.name, checkpoint, notes)
 
 

@@ -84,6 +84,22 @@ def test_variants_are_pulled_listed_and_removed_one_by_one(hub_in_process, mlxd)
     assert downloaded() == {}
 
 
+def test_a_name_follows_its_model_from_the_root_into_a_variant(hub_in_process):
+    hub, name = hub_in_process, "maker/both"
+    root = pull_here(name).checkpoint.folder
+    hub.commit = "1" * 40
+    pull_here(f"{name}/4bit")
+    assert locate(name) == root  # the root still has a model, whose new revision was not asked for
+
+    hub.commit, hub.repositories[name] = "2" * 40, hub.repositories["maker/variants"]
+    moved = pull_here(name).checkpoint.folder
+    assert locate(name) == current_revision(root) == moved != root
+    hub.commit = "3" * 40
+    assert pull_here(f"{name}/4bit").checkpoint.folder == locate(name)
+    hub.commit, hub.repositories[name] = "4" * 40, hub.repositories["maker/echo"]
+    assert pull_here(name).checkpoint.folder == locate(name)
+
+
 def test_run_answers_from_a_variant(hub, mlxd, scripter):
     assert mlxd("run", "maker/both/8bit", scripter().message("Paris<|im_end|>")).stdout == "Paris\n"
     assert fetched_weights(hub) == ["8bit/model.safetensors"]
