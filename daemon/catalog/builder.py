@@ -4,7 +4,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from ..config.file import ConfigError, check_names
+from ..config.file import ConfigError, check_names, spelled_as
 from ..config.schema import Config
 from ..home import Home
 from .catalog import Catalog, CommandLine, Entry, Refusal, ServedModel
@@ -66,7 +66,8 @@ def _find_unwritten(resolver: Resolver, previous: Catalog) -> tuple[dict[str, Pa
                 found[name] = previous.found[name]
     added = {name: current_revision(folder) for name, folder in resolver.command_line.added.items()}
     folders = sorted(found.items()) + [each for each in sorted(added.items()) if not _is_deleted(each[1])]
-    return {name: folder for name, folder in folders if name not in resolver.written}, problems
+    written = resolver.written
+    return {name: folder for name, folder in folders if spelled_as(name, written) not in written}, problems
 
 
 def _is_deleted(folder: Path) -> bool:

@@ -1,6 +1,5 @@
 """The names that the server offers. A request's `model` is looked up here and is never used as a path."""
 
-import unicodedata
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -13,7 +12,7 @@ from ...protocol.adapter import Adapter
 from ...protocol.commands import Load, ModelKind
 from ...protocol.errors import Fault, RequestError
 from ...protocol.stamps import Stamps
-from ..config.file import suggestion
+from ..config.file import spelled_as, suggestion
 from ..config.schema import ModelSettings
 from .checkpoint import Checkpoint
 
@@ -107,8 +106,7 @@ class Catalog:
         """The known name that a request means. With no name, one of the route's `kind` is preferred."""
         wanted = name or self._default(kind) or ""
         bare = wanted.removesuffix(":latest")  # to Ollama's users, these are one name
-        decomposed = unicodedata.normalize("NFD", bare[:1000])  # as the Finder stores a folder's accents
-        spellings = wanted, bare, f"{bare}:latest", decomposed, self.fallback
+        spellings = wanted, bare, f"{bare}:latest", spelled_as(bare, self.entries), self.fallback
         return next(filter(self.entries.__contains__, spellings), None)
 
     def find(self, name: str | None, kind: ModelKind | None = None) -> ServedModel:

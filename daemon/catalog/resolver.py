@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ...protocol.commands import ModelKind
-from ..config.file import key_path, suggestion
+from ..config.file import key_path, spelled_as, suggestion
 from ..config.schema import Config, ModelTable
 from ..home import Home
 from .catalog import CommandLine
@@ -51,15 +51,15 @@ class Resolver:
 
         `key` is the setting that holds the reference, for errors. Raises Unusable.
         """
-        if reference not in self.written:
+        if (name := spelled_as(reference, self.written)) not in self.written:
             return self._read(reference, key)
-        name = self._aliases.get(reference, reference)
+        name = self._aliases.get(name, name)
         table = self.config.models.get(name, _NO_TABLE)
         key = key_path("models", name, "model") if table.model else key_path("models", name)
         if name in self._named and not table.model:
             base = read_model(self._named_folder(name))
-        elif table.model in (None, name):
-            base = self._read(name, key)
+        elif not table.model or spelled_as(table.model, self.written) == name:
+            base = self._read(table.model or name, key)
         else:
             base = self.follow(table.model, key)
             base.stated.pop("pinned", None)  # a profile with a worker of its own is not pinned by its base
@@ -79,7 +79,7 @@ class Resolver:
     def _read(self, reference: str, key: str) -> Resolved:
         folder = self.path(reference)
         if not is_path(reference):
-            if found := self.on_disk().get(reference):
+            if found := self.on_disk().get(spelled_as(reference, self.on_disk())):
                 folder = current_revision(found)  # another may have been pulled since the search
             elif not os.path.isdir(folder):
                 hint = suggestion(reference, [*self.on_disk(), *self.config.models.keys() - {reference}])
@@ -91,7 +91,7 @@ class Resolver:
         """The name, and those that it stands for. A path means nothing on another Mac, and is never sent."""
         table = self.config.models.get(name)
         base = self._aliases.get(name) or (table and table.model)
-        is_name = table or name in self._aliases or name in self.on_disk()
+        is_name = table or name in self._aliases or spelled_as(name, self.on_disk()) in self.on_disk()
         own = (name,) if is_name and not is_path(name) else ()
         return own + (self.shared_names(base) if base and base != name else ())
 

@@ -64,8 +64,10 @@ def check_names(config: Config, home: Home, command_line: Collection[str] = ()) 
             taken.add(alias)
     for name in config.models:
         trail = [name]
-        while (table := config.models.get(trail[-1])) and table.model and table.model != trail[-1]:
-            trail.append(config.alias_owners.get(table.model, table.model))
+        while (table := config.models.get(trail[-1])) and table.model:
+            if (base := spelled_as(table.model, taken)) == trail[-1]:
+                break
+            trail.append(config.alias_owners.get(base, base))
             if trail[-1] in trail[:-1]:
                 key = key_path("models", trail[-1], "model")
                 raise ConfigError(f"{home.config}: {key}: the names form a loop: {' -> '.join(trail)}")
@@ -83,6 +85,14 @@ def key_path(*steps: str | int) -> str:
     """A key as TOML spells it."""
     names = [step for step in steps if isinstance(step, str)]
     return ".".join(n if re.fullmatch(r"[\w-]+", n) else json.dumps(n, ensure_ascii=False) for n in names)
+
+
+def spelled_as(name: str, known: Collection[str]) -> str:
+    """The known name that reads the same, or else `name`. Only the Finder stores accents decomposed."""
+    if name in known or name.isascii():
+        return name
+    composed = unicodedata.normalize("NFC", name[:1000])  # its time is quadratic in a run of accents
+    return next((each for each in known if unicodedata.normalize("NFC", each) == composed), name)
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from ...protocol.commands import DiskCache, Load
 from ..catalog.catalog import ServedModel
 from ..catalog.live import LiveConfig
+from ..config.file import spelled_as
 from ..config.units import format_size
 from ..pool.memory.lender import Lender
 from ..pool.memory.planner import Claim
@@ -53,6 +54,7 @@ class Node(Lender[HostedPart]):
 
     def _find(self, names: list[str]) -> ServedModel:
         catalog = self._live.catalog
+        names = [spelled_as(name, catalog.entries) for name in names]
         if name := next(filter(catalog.models.__contains__, names), None):
             return catalog.models[name]
         for name in names:

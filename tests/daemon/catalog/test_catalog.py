@@ -1,5 +1,6 @@
 import json
 import os
+from itertools import permutations
 
 import pytest
 
@@ -69,6 +70,19 @@ def test_a_stray_file_hides_no_model_and_accents_are_found_as_typed(tmp_path, ca
     (tmp_path / "mine" / stray).write_text("{}")
     offered = catalog('model_folders = ["mine"]')
     assert list(offered.entries) == [offered.find("maker/mod\u00e8le").name]
+
+
+@pytest.mark.parametrize(("stored", "typed"), list(permutations(["mode\u0300le", "mod\u00e8le"])))
+@pytest.mark.parametrize("own_model", ["", 'model = "{stored}"'])
+def test_an_accent_in_the_config_matches_either_of_its_forms(tmp_path, catalog, stored, typed, own_model):
+    folder = model(tmp_path / "mine" / stored).resolve()
+    offered = catalog(
+        f'model_folders = ["mine"]\nmodels.a.model = "{typed}"\nmodels.b.model = "{stored}"\n'
+        f'[models."{typed}"]\nseed = 7\n{own_model.format(stored=stored)}'
+    )
+    assert offered.entries.keys() == {"a", "b", typed}
+    served = map(offered.find, ("a", "b", typed, stored))
+    assert {(each.checkpoint.folder, each.settings.seed) for each in served} == {(folder, 7)}
 
 
 @pytest.mark.parametrize(
