@@ -102,7 +102,7 @@ class Node(Lender[HostedPart]):
             part=replace(part, peers=tuple(peers)),
         )
         sizes = Sizes.of_part(model, start.weight_bytes, start.token_bytes, drafts=False)
-        return HostedPart(model.name, load, sizes, self._live, self.launcher)
+        return HostedPart(model, load, sizes, self._live, self.launcher)
 
     async def watch(self) -> None:
         while True:
@@ -128,7 +128,7 @@ class Node(Lender[HostedPart]):
         return dataclasses.replace(
             super()._claim(part, in_line),
             running=running,
-            evictable=part not in self._reserved and (not running or part.standing.can_resume),
+            evictable=part not in self._reserved and (not running or part.can_resume),
             recently_used=part.standing.busy,
             overdue=part.standing.busy and waited >= self._live.config.pause_after,
         )

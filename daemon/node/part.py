@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from ...protocol.commands import Load
 from ...protocol.events import Ready
+from ..catalog.catalog import ServedModel
 from ..catalog.live import LiveConfig
 from ..pool.base_worker import BaseWorker
 from ..pool.memory.sizes import Sizes
@@ -24,9 +25,12 @@ log = logging.getLogger(__name__)
 
 
 class HostedPart(BaseWorker):
-    def __init__(self, name: str, load: Load, sizes: Sizes, live: LiveConfig, launcher: Launcher) -> None:
+    def __init__(
+        self, model: ServedModel, load: Load, sizes: Sizes, live: LiveConfig, launcher: Launcher
+    ) -> None:
         assert load.part
-        super().__init__(name, load, sizes, live, launcher)
+        super().__init__(model.name, load, sizes, live, launcher)
+        self._model = model
         self.status = PartState("waiting", port=load.part.peers[load.part.rank].port)
         self.standing = Poll(busy=True, pinned=False)  # as its leader last said
         self.silent_seconds = 0.0  # since its leader was last heard
@@ -51,6 +55,11 @@ class HostedPart(BaseWorker):
     @property
     def position(self) -> tuple[str, int] | None:
         return self.standing.position
+
+    @property
+    def can_resume(self) -> bool:
+        """Once either Mac's files have been replaced, a reply that is paused could never finish."""
+        return self.standing.can_resume and self._live.catalog.has_files(self._model)
 
     @property
     def holds(self) -> int:

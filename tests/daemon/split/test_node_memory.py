@@ -1,6 +1,7 @@
 """A node lends its memory as a server does. Its parts' processes are never started here."""
 
 import asyncio
+import shutil
 from types import SimpleNamespace
 
 import pytest
@@ -10,7 +11,7 @@ from mlxd.daemon.catalog.live import LiveConfig
 from mlxd.daemon.home import Home
 from mlxd.daemon.node.node import Node
 from mlxd.daemon.node.part import HostedPart
-from mlxd.daemon.split.messages import End, Poll, Start
+from mlxd.daemon.split.messages import Describe, End, Poll, Start
 from mlxd.protocol.events import Stats
 from mlxd.protocol.split import Part, Peer
 from support.nodes import config, table
@@ -22,7 +23,9 @@ START = Start("m", Part("tensor", 1, (Peer("", "127.0.0.1"),) * 2, (1, 1), b""),
 @pytest.fixture
 def node(tmp_path, echo_folders, monkeypatch):
     monkeypatch.setattr(HostedPart, "run_process", lambda self: asyncio.Event().wait())
-    Home(tmp_path).config.write_text(config(table("m", echo_folders["qwen3"]), discover=False))
+    Home(tmp_path).config.write_text(
+        config(table("m", shutil.copytree(echo_folders["qwen3"], tmp_path / "m")), discover=False)
+    )
     return Node(LiveConfig(Home(tmp_path), {}, {"memory_budget": 1000 * MB}), "127.0.0.1", print)
 
 
@@ -101,5 +104,26 @@ def test_two_busy_parts_take_turns_and_each_turn_makes_progress(node, monkeypatc
         assert not await gives_way(b"second", 0, position=("paused", 6))
         assert not await gives_way(b"second", 99, position=("paused", 7))
         assert await gives_way(b"second", 1, position=("paused", 8))
+
+    asyncio.run(scene())
+
+
+@pytest.mark.parametrize("is_replaced", [False, True])
+def test_a_reply_is_not_paused_once_the_node_s_files_are_replaced(node, tmp_path, monkeypatch, is_replaced):
+    monkeypatch.setattr("mlxd.daemon.node.node.time", SimpleNamespace(monotonic=lambda: now))
+    monkeypatch.setattr("mlxd.daemon.catalog.live._RESCAN_PATIENCE_SECONDS", 1000)
+    now, large = 0, replace(START, weight_bytes=600 * MB)
+
+    async def scene():
+        nonlocal now
+        await node.answer(b"first", large)
+        node._parts[b"first"].status.state = "ready"
+        if is_replaced:
+            (tmp_path / "m/model.safetensors").write_bytes(b"new")
+        await node.answer(b"second", Describe(["m"]))
+        await node.answer(b"second", large)
+        now += 30
+        assert bool((await node.answer(b"first", Poll(True, False))).wanted_by) != is_replaced
+        assert (await node.answer(b"first", Poll(False, False))).wanted_by
 
     asyncio.run(scene())
