@@ -18,7 +18,7 @@ from ..protocol.events import Hello, LoadFailed, Ready
 from ..protocol.heap import limit_thread_heaps
 from .runtime.blas import load_fast_blas
 from .runtime.link import Link
-from .runtime.loop import Service, serve
+from .runtime.loop import Loop, Service
 
 _ORPHAN_GRACE_SECONDS = 3  # time to finish writing the disk cache
 
@@ -99,7 +99,9 @@ def main(endpoint: str) -> int:
     link.send(Ready(service.info, stamps.version))
     for command in early:
         service.handle(command)
-    serve(service, link, stop.is_set)
+    loop = Loop(service, link)
+    while not stop.is_set():
+        loop.turn()
     service.close()
     link.close()
     return 0

@@ -1,6 +1,7 @@
 """Each race's work. A figure is seconds, so less is better."""
 
 import random
+import statistics
 import string
 import time
 from collections.abc import Callable
@@ -85,6 +86,17 @@ def follow_up(target: Target) -> float:
     return timed(1, lambda _: converse(target, messages, "Why?", 1))
 
 
+def second_client(target: Target) -> float:
+    """The mean wait of short questions, asked one after the other while a long prompt is read."""
+    waits = []
+    with ThreadPoolExecutor(1) as threads:
+        long = threads.submit(target.ask, digits(30_000), max_tokens=1)
+        while time.sleep(random.uniform(0.2, 1)) or not long.done():
+            waits.append(timed(1, lambda _: target.ask(digits(30), max_tokens=1)))
+        long.result()
+    return statistics.mean(waits)
+
+
 def after_a_pause(target: Target) -> float:
     time.sleep(5)
     return timed(1, lambda _: target.ask("Hi", max_tokens=1))
@@ -156,6 +168,9 @@ RACES = {
     "mac-latent": Race("latent", "A prompt of 14,000 tokens", streams(1, 1, lambda _: 14_000)),
     "mac-beside": Race(
         "experts", "20,000 tokens beside a stream", beside_a_stream(lambda: digits(20_000), 200, False)
+    ),
+    "mac-second": Race(
+        "experts", "First token of a short question while 30,000 tokens are read", second_client
     ),
     "mac-team": Race("experts", "Four agents take four turns under an 8,000-token system prompt", team),
     "mac-labels": Race(

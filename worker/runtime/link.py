@@ -5,8 +5,7 @@ import os
 import queue
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
-from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import zmq
 
@@ -29,6 +28,7 @@ class Link:
         self._socket.sndhwm = self._socket.rcvhwm = 0
         self._socket.connect(endpoint)
         self._callbacks: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self.offloaded: set[Future[Any]] = set()  # work whose result the main thread has yet to take
         self._bell, self._ringer = os.pipe()
         self._poller = zmq.Poller()
         self._poller.register(self._socket, zmq.POLLIN)
@@ -59,11 +59,15 @@ class Link:
         self._callbacks.put(callback)
         os.write(self._ringer, b"\0")
 
-    def offload(self, pool: Executor, work: Callable[[], T], then: Callable[[Future[T]], None]) -> Future[T]:
+    def offload(self, pool: Executor, work: Callable[[], T], then: Callable[[Future[T]], None]) -> None:
         """Run `work` in `pool`, then hand its future to `then` on the main thread."""
-        future = pool.submit(work)
-        future.add_done_callback(lambda done: self.call_soon(partial(then, done)))
-        return future
+
+        def finish() -> None:
+            self.offloaded.remove(future)
+            then(future)
+
+        self.offloaded.add(future := pool.submit(work))
+        future.add_done_callback(lambda _: self.call_soon(finish))
 
     def close(self) -> None:
         self._context.destroy(linger=_LINGER_MS)

@@ -2,8 +2,8 @@
 
 import math
 import time
-from collections.abc import Callable
-from typing import Protocol
+from concurrent.futures import Future
+from typing import Any, Protocol
 
 from ...protocol.commands import Command, SetBudget
 from ...protocol.events import Accepted, ModelInfo, RequestEvent, Stats, Update
@@ -11,11 +11,15 @@ from ...protocol.heap import release_soon
 from .link import Link
 
 _STATS_SECONDS = 0.5
+# A step waits for new requests to be prepared, for up to this share of the last step's time. Beside a long
+# prompt, that saves a short one a whole chunk.
+_WAIT_SHARE = 0.1
+_SHORTEST_POLL = 0.001  # seconds, as ZeroMQ counts in milliseconds
 
 
 class Service(Protocol):
     info: ModelInfo
-    events: list[RequestEvent]  # sent and emptied after every step
+    events: list[RequestEvent]  # the loop sends and empties them
 
     def handle(self, command: Command) -> None: ...
 
@@ -28,23 +32,49 @@ class Service(Protocol):
     def close(self) -> None: ...
 
 
-def serve(service: Service, link: Link, stopping: Callable[[], bool]) -> None:
-    busy, stats_due, granted = False, 0.0, math.inf
-    while not stopping():
-        for command in link.receive(0 if busy else _STATS_SECONDS):
-            service.handle(command)
-            if isinstance(command, SetBudget):
-                stats_due, granted = 0.0, command.memory_budget
-        was_busy, busy = busy, service.step()
-        if was_busy and not busy:
+class Loop:
+    def __init__(self, service: Service, link: Link) -> None:
+        self._service, self._link = service, link
+        self._busy, self._step_seconds = False, 0.0
+        self._stats_due, self._granted = 0.0, math.inf
+
+    def turn(self) -> None:
+        """Take in commands, run one step, and report its events."""
+        earlier = self._link.offloaded.copy()
+        self._receive(0 if self._busy else _STATS_SECONDS)
+        if self._busy:
+            self._wait_for(self._link.offloaded - earlier)
+        began, was_busy = time.monotonic(), self._busy
+        self._busy = self._service.step()
+        self._step_seconds = time.monotonic() - began
+        if was_busy and not self._busy:
             release_soon()
-        stats = None
         # The pool hears at once of what may change the need for memory: a new request, or a stall.
-        accepted = any(type(event) is Accepted for event in service.events)
-        if accepted or not (busy and was_busy) or time.monotonic() >= stats_due:
-            stats, stats_due = service.stats(), time.monotonic() + _STATS_SECONDS
-            if stats.memory_budget > granted:  # another model waits to hear that the lower budget is reached
-                stats_due = 0.0
-        if service.events or stats:
-            link.send(Update(service.events, stats))
-            service.events.clear()
+        self._report(self._accepted() or not (self._busy and was_busy) or time.monotonic() >= self._stats_due)
+
+    def _receive(self, timeout: float) -> None:
+        for command in self._link.receive(timeout):
+            self._service.handle(command)
+            if isinstance(command, SetBudget):
+                self._stats_due, self._granted = 0.0, command.memory_budget
+
+    def _wait_for(self, preparing: set[Future[Any]]) -> None:
+        """Most requests are tokenized in milliseconds, and one that misses a step waits for all of it."""
+        deadline = time.monotonic() + _WAIT_SHARE * self._step_seconds
+        while preparing & self._link.offloaded and (left := deadline - time.monotonic()) >= _SHORTEST_POLL:
+            self._receive(left)
+        if not self._accepted():  # a count of tokens, or a refusal, needs no step
+            self._report(with_stats=False)
+
+    def _accepted(self) -> bool:
+        return any(type(event) is Accepted for event in self._service.events)
+
+    def _report(self, with_stats: bool) -> None:
+        events, stats = self._service.events, self._service.stats() if with_stats else None
+        if stats:
+            # Another model may be waiting to hear that a lower budget is reached.
+            shrinking = stats.memory_budget > self._granted
+            self._stats_due = 0.0 if shrinking else time.monotonic() + _STATS_SECONDS
+        if events or stats:
+            self._link.send(Update(events, stats))
+            events.clear()

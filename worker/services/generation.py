@@ -98,6 +98,7 @@ class GenerationService:
         self._context = context_for(self._footprint, usable.memory_ceiling, self._own_context)
 
     def _fail(self, request: int, error: Exception) -> None:
+        self.prefetcher.forget(request)
         self.events.append(failure(request, error))
 
     def _prepare(self, id: int, generation: Generation, context: int) -> tuple[Request, list[Sequence]]:
