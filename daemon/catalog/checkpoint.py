@@ -22,6 +22,7 @@ from .variants import place_in_cache
 T = TypeVar("T")
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.txt", "vocab.json")
+_LARGEST_LFS_POINTER = 1024  # what `git clone` leaves in place of the weights where Git LFS is not installed
 
 
 class Unusable(Exception):
@@ -114,6 +115,9 @@ def _read(folder: Path) -> Checkpoint:
     stamps = Stamps.of(folder / name for name in files.loaded)
     subfolders = Stamps.of({(folder / name).parent for name in files.loaded} - {folder})
     weights = {name: (folder / name).stat() for name in files.weights}
+    for name in (each for each in files.shards if weights[each].st_size < _LARGEST_LFS_POINTER):
+        if (folder / name).read_bytes().startswith(b"version https://git-lfs"):
+            raise Unusable(f"{folder / name} is only a Git LFS pointer: run `git lfs pull` in its folder")
 
     def size(names: tuple[str, ...]) -> int:
         return sum(weights[name].st_size for name in names)

@@ -64,6 +64,12 @@ def test_usable_models_are_found_where_other_programs_keep_them(tmp_path, catalo
     assert set(catalog("", CommandLine({"as given": current})).models) == {"as given"}
 
 
+def test_a_clone_that_git_lfs_has_not_filled_says_so(tmp_path, catalog):
+    pointer = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 269060552\n"
+    (model(tmp_path / "mine/clone") / "model.safetensors").write_text(pointer)
+    assert "git lfs pull" in catalog('model_folders = ["mine"]').unusable["clone"]
+
+
 @pytest.mark.parametrize("stray", ["config.json", "maker/config.json", "maker/model.gguf"])
 def test_a_stray_file_hides_no_model_and_accents_are_found_as_typed(tmp_path, catalog, stray):
     model(tmp_path / "mine/maker/mode\u0300le")
