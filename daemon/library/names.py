@@ -1,10 +1,12 @@
 """The ways in which people write a model's name."""
 
 import re
+import unicodedata
 from collections.abc import Iterable
 from urllib.parse import unquote
 
 from ..catalog.catalog import Catalog
+from ..config.file import spelled_as
 from . import LibraryError
 
 _ADDRESS = re.compile(r"(?:https?://)?(?:www\.)?(?:hf|huggingface)\.co/([^?#]*).*|hf://(.*)", re.IGNORECASE)
@@ -54,10 +56,14 @@ def split_name(name: str) -> tuple[str, str]:
 
 def names_like(typed: str, names: Iterable[str]) -> list[str]:
     """Those that it spells, in any case and with or without the owner. Failing that, those that it begins."""
-    typed = typed.lower().removesuffix(":latest")
-    forms = {name: (name.lower(), name.lower().partition("/")[2]) for name in names}
+    typed = _folded(typed).removesuffix(":latest")
+    forms = {name: (_folded(name), _folded(name).partition("/")[2]) for name in names}
     whole = [name for name, spelled in forms.items() if typed in spelled]
     return whole or [name for name, (_, model) in forms.items() if model.startswith(f"{typed}-")]
+
+
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFC", name).lower()
 
 
 def is_ollama_name(name: str) -> bool:
@@ -67,7 +73,7 @@ def is_ollama_name(name: str) -> bool:
 def is_offered(catalog: Catalog, name: str) -> bool:
     """Under that name, with or without `:latest`. The fallback does not count."""
     bare = name.removesuffix(":latest")
-    return bool(catalog.models.keys() & {bare, f"{bare}:latest"})
+    return bool(catalog.models.keys() & {spelled_as(bare, catalog.entries), f"{bare}:latest"})
 
 
 def search_words(name: str) -> list[str]:

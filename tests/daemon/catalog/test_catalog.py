@@ -8,6 +8,7 @@ from mlxd.daemon.catalog.builder import build_catalog
 from mlxd.daemon.catalog.catalog import CommandLine
 from mlxd.daemon.config.file import ConfigError, read_config
 from mlxd.daemon.home import Home
+from mlxd.daemon.library.names import is_offered, names_like
 from mlxd.protocol.commands import DiskCache, Load
 from mlxd.protocol.errors import Fault, RequestError
 
@@ -76,6 +77,7 @@ def test_a_stray_file_hides_no_model_and_accents_are_found_as_typed(tmp_path, ca
     (tmp_path / "mine" / stray).write_text("{}")
     offered = catalog('model_folders = ["mine"]')
     assert list(offered.entries) == [offered.find("maker/mod\u00e8le").name]
+    assert names_like("Mod\u00e8le", offered.entries) and is_offered(offered, "maker/mod\u00e8le")
 
 
 @pytest.mark.parametrize(("stored", "typed"), list(permutations(["mode\u0300le", "mod\u00e8le"])))
