@@ -34,7 +34,7 @@ _METADATA = (".json", ".jsonl", ".jinja", ".model", ".tiktoken", ".txt", ".py")
 # The metadata that a load may read. Notes, logs and adapters have like names, and must not reload a model.
 LOADED_METADATA = re.compile(
     r"tokenizer|vocab|merges|config_sentence|\.(jinja|model|tiktoken|py)$"
-    r"|((?<!adapter_)config|index|modules|tekken|template|tokens|tokens_map)\.json$"
+    r"|((?<!adapter_)config|index|modules|normalizer|tekken|template|tokens|tokens_map)\.json$"
 )
 # The metadata that changes what the network computes from given tokens and images.
 _COMPUTED_WITH = re.compile(r"config\.json|hf_quant_config\.json|\w*processor_config\.json|.*\.py")

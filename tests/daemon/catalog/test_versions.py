@@ -88,8 +88,10 @@ def test_every_file_that_a_name_stands_on_gives_it_a_new_worker(tmp_path, start)
     for name in ("README.md", "results.json", "log.txt", ".DS_Store", "model copy.safetensors", *adapter):
         (tmp_path / "base" / name).write_text("{}")
     assert request(live, "plain") == before
-    (tmp_path / "base/chat_template.jinja").write_text("new")
-    assert request(live, "plain").key != before.key
+    for name in ("chat_template.jinja", "normalizer.json"):
+        before = request(live, "plain")
+        (tmp_path / "base" / name).write_text("new")
+        assert request(live, "plain").key != before.key
 
 
 @pytest.mark.parametrize(
