@@ -80,5 +80,5 @@ function start(name, force = false) {
   run().catch(({ message }) =>
     end(message.replace(FORCE_HINT, "."), FORCE_HINT.test(message) ? again("Pull anyway", true) : again("Retry", force)),
   );
-  steadily(() => byId("pulls").append(node));
+  steadily(() => byId("pulls").appendChild(node).scrollIntoView({ block: "nearest" }));
 }

@@ -66,7 +66,7 @@ export async function showModelSettings({ name: model, kind }) {
   const profile = ["Save as a new profile named", { type: "text", placeholder: "Leave empty to change this model" }];
   async function save({ profile, ...settings }) {
     const previous = Object.fromEntries(Object.keys(settings).map((key) => [key, stated[key] ?? null]));
-    await admin("settings", { model, settings, previous, profile: profile?.trim() });
+    await admin("settings", { model, settings, previous, profile: profile?.trim() || null });
     await afterAction.refresh();
   }
   showSettings({ title: model, fields: { ...(kind === "generate" ? TEXT_MODEL_FIELDS : MODEL_FIELDS), profile }, stated, usual, save });

@@ -10,7 +10,7 @@ import pytest
 from playwright.sync_api import expect
 
 from support.hub import Hub
-from support.page import PHONE, press
+from support.page import DESKTOP, PHONE, press
 from support.server import Server, wait_until
 
 
@@ -61,8 +61,12 @@ def test_the_page_suggests_finds_pulls_and_removes_models(visit, server, hub):
     page = visit(server)
     enter("qwen3:8b")
     expect(page.locator("#results .muted")).to_contain_text(["fits", "too large", "cannot load"])
+    page.set_viewport_size(PHONE | {"height": 300})  # too short for the results, as a phone is for ten
+    page.locator("#results li").last.evaluate("(row) => row.scrollIntoView()")
     press_button(page, "Pull mlx/Qwen3-8B-alien")
     expect(page.locator("#pulls")).to_contain_text("would not load")
+    expect(page.locator("#pulls .name")).to_be_in_viewport()
+    page.set_viewport_size(DESKTOP)
     page.get_by_role("button", name="Pull anyway").click()
     page.get_by_text("1 model on disk cannot be served").click()
     expect(page.locator("#unusable li")).to_contain_text("'alien'")
@@ -99,6 +103,7 @@ def test_settings_are_changed_and_a_profile_is_made_and_removed(visit, server, p
     press_button(page, "Settings of maker/echo")
     expect(page.get_by_label("Top k")).to_have_value("5")
     page.get_by_label("Top k").fill("7")
+    page.get_by_label("new profile").fill(" ")
     page.get_by_label("Unload when idle").fill("soon")
     page.keyboard.press("Enter")
     expect(page.get_by_text("expected a time")).to_be_in_viewport(ratio=1)
