@@ -12,7 +12,7 @@ import { Reply } from "./reply.js";
 import { CHAT_FIELDS, showSettings } from "./settings.js";
 import * as store from "./store.js";
 
-const [choice, transcript] = ["chat-model", "transcript"].map(byId);
+const [choice, think, transcript] = ["chat-model", "think", "transcript"].map(byId);
 const follow = follower(transcript);
 const composer = createComposer({ ask, stop: () => running?.abort(), changed: showControls });
 const canThink = new Map(); // by name. Only a loaded model says, so the answer is kept after it unloads
@@ -36,16 +36,16 @@ export function chatPanel() {
     };
     showSettings({ title: "This conversation", fields: CHAT_FIELDS, stated: conversation.settings, save });
   };
-  choice.onchange = showControls;
+  choice.onchange = think.onchange = showControls;
+  think.checked = tabStorage.think !== "false";
   document.onvisibilitychange = () => running && keep(conversation);
 
   const showOptions = keyedList(choice, (model) => model.name, (name) => ({ node: new Option(name, name), update() {} }));
   return (status) => {
-    // Nothing that was saved shows before the server has accepted the page's key.
-    if (!models && tabStorage.chat) store.load(tabStorage.chat).then(open, () => {}).then(() => composer.resumeEdit(conversation.turns));
+    const chosen = tabStorage.model;
+    if (!models && tabStorage.chat) resume(chosen); // only now, as the server has accepted the page's key
     latest?.observe(status.requests);
     if (running) keep(conversation);
-    const chosen = choice.value;
     offerDictation(status.models);
     models = status.models.filter((model) => model.kind === "generate");
     for (const { name, info } of models) if (info) canThink.set(name, info.thinking);
@@ -56,7 +56,14 @@ export function chatPanel() {
   };
 }
 
+async function resume(model) {
+  await store.load(tabStorage.chat).then((saved) => open({ ...saved, model }), () => {});
+  composer.resumeEdit(conversation.turns);
+}
+
 function showControls() {
+  keepInTab("model", choice.value);
+  keepInTab("think", String(think.checked));
   byId("think-switch").hidden = !models.length || canThink.get(choice.value) === false;
   byId("chat-settings").classList.toggle("set", Object.values(conversation.settings).some((value) => value !== null));
   const model = models.find((model) => model.name === choice.value);
@@ -134,7 +141,7 @@ async function ask({ text, files }, at = conversation.turns.length) {
 /** Resolves to the error's message, if there is one. */
 async function stream({ model, settings: { system, ...sampling } }, turns, reply, signal) {
   const body = { ...sampling, model, messages: messagesOf(system, turns), reasoning_format: "parsed" };
-  if (!byId("think-switch").hidden) body.chat_template_kwargs = { enable_thinking: byId("think").checked };
+  if (!byId("think-switch").hidden) body.chat_template_kwargs = { enable_thinking: think.checked };
   try {
     for await (const chunk of streamChat(body, signal)) reply.add(chunk);
   } catch (error) {

@@ -103,6 +103,22 @@ def test_a_system_prompt_survives_a_reload_before_the_first_question(page):
     expect(page.get_by_label("System prompt")).to_have_value("Be brief")
 
 
+def test_the_chosen_model_and_think_survive_a_reload(page, answered):
+    def with_another_model(route):
+        status = route.fetch().json()
+        echo = next(model for model in status["models"] if model["name"] == "echo")
+        route.fulfill(json=status | {"models": [echo, echo | {"name": "other"}]})
+
+    answered(page, "a")
+    page.route("**/admin/status", with_another_model)
+    page.locator("#chat-model").select_option("other")
+    page.get_by_label("Think").uncheck()
+    page.reload()
+    expect(page.locator(".reply strong")).to_have_text("a")
+    assert page.locator("#chat-model").input_value() == "other"
+    assert not page.get_by_label("Think").is_checked()
+
+
 def test_a_reload_keeps_what_a_running_reply_has_written(page, scripter, slow_model):
     expect(say(page, scripter().message("on and on"))).to_contain_text("on and on")
     page.evaluate(SAVES)
