@@ -17,9 +17,10 @@ _ENVIRONMENT = r"(?:align|aligned|equation|gather|multline|split|cases|array|[pb
 DISPLAY_OPENING = re.compile(rf"\$\$|(?<!\\)\\\[|\\begin\{{{_ENVIRONMENT}\}}")
 # No formula holds its own opening, so a search for an end that never comes stops at the next one.
 FORMULA = re.compile(
-    rf"""  \$\$ (?:(?!\$\$).)+ \$\$
+    rf"""  (?<!\$) \$\$ (?=[^$\w\\)]*[\w\\]) (?:(?!\$\$).)+ \$\$ (?!\$)         # not prices: $$-$$$, ($$)
+         | \$ [_^] (?:\d|\{{[^${{}}]+\}}|\\[a-z]+) \$                           # H$_2$O
          | \\begin\{{(?P<name>{_ENVIRONMENT})\}} (?:(?!\\begin\{{(?P=name)\}}).)+? \\end\{{(?P=name)\}}
-         | (?<![A-Za-z0-9/\\^'"+]) (?<!\\\)) (?:                                # not in a pattern or a word
+         | (?<![A-Za-z0-9/\\^'"+$]) (?<!\\\)) (?:                               # not in a pattern or a word
                \\\( (?:(?!\\\().)+? \\\)
              | \\\[ (?:(?!(?<!\\)\\\[).)+? \\\]
              | (?<!\d\ ) \$\ (?=\\|\d*[A-Za-z][^A-Za-z]) [^$`"\n]+ \ \$ (?!\ \d|[\w(@#?])    # $ x = 1 $
@@ -33,7 +34,7 @@ _ESCAPES = re.compile(r"(?<!\S) (?: \\([*_]) \w[\w ]* \\\1 (?![\w.]\w) | \\\$\d 
 _BACKSLASH = re.compile(r"\\(?:[\\$`\[\]_~]|\*(?!\*))?")  # with the marker that it may be meant to escape
 
 _UNSPACED = "\u0e00-\u0eff\u2e80-\ud7af\uff00-\uffef"  # scripts that put no space around an emphasized word
-_GLOB = re.compile(r"""(?<![^\s/"'(=])\*\*/(?:[^*\n]*/)?\*+""")  # **/*.py, **/a and b/**
+_GLOB = re.compile(r"""(?<![^\s/"'(=])\*\*/(?:(?<!/\*\*/)[^*\n]*/)?\*+""")  # **/*.py, **/a b/**
 _OPENS = re.compile(
     rf"""  (?<!\w\() (?<!\\\*) (?:                                                       # not f(*args)
                (?<![^\s(\[“‘«—*_~]) [*_] (?=[^\W_]|[^\s!-~]|["(`$]|\[\w+[ \]]|(?<=_)\*)  # not *.py, __init__

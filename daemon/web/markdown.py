@@ -66,6 +66,8 @@ def _container(token: Token, siblings: list[Element | str]) -> Element:
         # Items that repeat the first one's number count on from it. Any other number is kept.
         repeats = siblings and isinstance(first := siblings[0], Element) and first.attributes
         return Element("li", {}, []) if repeats == numbered.attributes else numbered
+    if token.type == "bullet_list_open":
+        return Element("ul", {"data-marker": token.markup}, [])
     if token.type == "link_open":
         return _link(token, "href", [])
     alignment = str(token.attrs.get("style", "")).removeprefix("text-align:")

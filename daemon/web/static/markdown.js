@@ -54,7 +54,8 @@ export class MarkdownView {
     const plain = { blocks: [...this.#parsed.blocks, ["p", {}, [text.slice(this.#parsed.length)]]] };
     const { blocks, settled_blocks: settled = 0, settled_lines: lines } = answer ?? plain;
     const shown = [...this.node.children].slice(this.#settled);
-    blocks.map(build).forEach((block, index) => (shown[index] ? reconcile(shown[index], block) : this.node.append(block)));
+    const built = blocks.map((block) => Object.assign(build(block), { dir: "auto" }));
+    built.forEach((block, index) => (shown[index] ? reconcile(shown[index], block) : this.node.append(block)));
     for (const extra of shown.slice(blocks.length)) extra.remove();
     this.#settled += settled;
     const cut = lines ? [...text.matchAll(/\r\n?|\n/g)].map((end) => end.index + end[0].length)[lines - 1] : 0;

@@ -1,5 +1,6 @@
 // Dictation. One click starts a recording, and the next adds its words to the message.
 
+import { relabel } from "./actions.js";
 import { transcribe } from "./api.js";
 import { byId, setText } from "./dom.js";
 
@@ -14,7 +15,8 @@ export function offerDictation(models) {
 }
 
 function show(label, onclick) {
-  setText(button, label);
+  relabel(button, label);
+  button.classList.toggle("set", onclick !== dictate);
   button.onclick = onclick;
 }
 
@@ -38,6 +40,7 @@ async function dictate() {
     const { text } = await transcribe(name, recording);
     if (!text) throw new Error("no speech was heard.");
     prompt.value += /\S$/.test(prompt.value) ? ` ${text}` : text;
+    prompt.dispatchEvent(new Event("input")); // so that it is kept for a reload, as typed text is
     prompt.focus();
   } catch (error) {
     setText(problem, `Dictation failed: ${error.message}`);

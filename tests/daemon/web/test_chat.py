@@ -68,6 +68,15 @@ def test_settings_are_sent_and_a_reply_shows_its_source(page, scripter):
     expect(page.locator(".reply")).to_contain_text("Cut off")
 
 
+def test_signs_before_lines_and_right_to_left_sentences_keep_their_meaning(page, scripter):
+    reply = say(page, scripter().message("- old\n+ new\n- gone\n\nא *a* ב *b*\n\n- plain<|im_end|>"))
+    expect(reply.get_by_role("button", name="Source")).to_be_visible()
+    markers = reply.locator("li").evaluate_all("(all) => all.map((li) => getComputedStyle(li).listStyleType)")
+    assert markers == ['"− "', '"+ "', '"− "', "disc"]
+    first, second = reply.locator("em").evaluate_all("(all) => all.map((em) => em.offsetLeft)")
+    assert first > second
+
+
 def test_think_stays_off_when_the_model_is_unloaded(page, server, scripter):
     page.get_by_label("Think").uncheck()
     server.post("/admin/unload", {"model": "echo"})

@@ -3,6 +3,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
+from support.page import PHONE
 from support.server import Server
 
 # Makes `recorded` a promise that a recorder has been given 1.5 s of sound, which a clock cannot tell.
@@ -30,7 +31,7 @@ def test_dictated_words_follow_what_was_typed(visit, tmp_path):
     from support.speech import parakeet
 
     with Server(tmp_path, parakeet(tmp_path / "parakeet")) as server:
-        page = visit(server)
+        page = visit(server, viewport=PHONE)
         page.get_by_role("button", name="Dictate", exact=True).click()
         expect(page.locator("#dictation-error")).to_contain_text("Dictation failed")  # no permission
 
@@ -39,7 +40,10 @@ def test_dictated_words_follow_what_was_typed(visit, tmp_path):
         page.evaluate(LISTEN)
         page.get_by_role("button", name="Dictate", exact=True).click()
         expect(stop := page.get_by_role("button", name="Stop recording")).to_be_visible()
+        assert page.locator("#send").bounding_box()["y"] == stop.bounding_box()["y"]
         page.evaluate("recorded")
         stop.click()
         expect(page.get_by_label("Message")).to_have_value(re.compile(r"Typed [a-e. ]+"))
         expect(page.locator("#dictation-error")).to_be_empty()
+        page.reload()
+        assert page.get_by_label("Message").input_value().startswith("Typed ")

@@ -18,7 +18,7 @@ RENDER = """async (texts) => {
         }
         for (const caption of view.node.querySelectorAll("figcaption")) caption.remove();
         for (const math of view.node.querySelectorAll("math")) math.replaceWith(`⟨${math.textContent}⟩`);
-        return view.node.innerHTML.replace(/<\\/?figure>/g, "");
+        return view.node.innerHTML.replace(/<\\/?figure[^>]*>| dir="auto"/g, "");
     }));
 }"""
 LINK = '<a href="{}" target="_blank" rel="noopener noreferrer">{}</a>'.format
@@ -39,11 +39,15 @@ AS_WRITTEN = [
     r"sed 's/\(a\)\(b\)/\2/' or \([0-9]+\) or \[(.*?)\], $@,$<",
     "void *p and char *s, or void* p and char* s",
     "5 $ a day or 9 $, and $ 5 or $ 6",
+    "Price: $$-$$$, $$ - $$, $$$ or $$",
+    "Al ($$) or Bo ($$), $$-$",
+    "$$ to $$$",
     "[1]: https:nowhere",
     "[a](javascript:void(0)) main.py x[1]",
 ]
 CASES = {text: f"<p>{html.escape(text, quote=False)}</p>" for text in AS_WRITTEN} | {
     "a\r\nb\n\nc": "<p>a\nb</p><p>c</p>",
+    "src/**/a and `b/**/c`": "<p>src/**/a and <code>b/**/c</code></p>",
     "# T\n---": "<h3>T</h3><hr>",
     "**a *b* c** ***d*** ~~e~~ _f_ **G**o $1 *h* $2": (
         "<p><strong>a <em>b</em> c</strong> <em><strong>d</strong></em> <s>e</s> <em>f</em>"
@@ -65,13 +69,15 @@ CASES = {text: f"<p>{html.escape(text, quote=False)}</p>" for text in AS_WRITTEN
     r"$ x = 1 $, $\$5 + y$, \(\text{top\_k 5\%}\), \[a \\[4pt] b\]": (
         "<p>⟨x=1⟩, ⟨$5+y⟩, ⟨top_k&nbsp;5%⟩, ⟨ab⟩</p>"
     ),
+    r"H$_2$O, 5 m$^{-1}$, 9$^\circ$": "<p>H⟨2⟩O, 5 m⟨−1⟩, 9⟨∘⟩</p>",
     "|a|b|\n|-|-|\n| $$ | $$ |": TABLE.format("$$", "$$"),
     "|a|b|\n|-|-|\n|`ls \\| wc`|`a \\|\\| b`|": TABLE.format("<code>ls | wc</code>", "<code>a || b</code>"),
     "1. a\n1. b": '<ol><li value="1"><p>a</p></li><li><p>b</p></li></ol>',
     "**TCP**/**UDP**": "<p><strong>TCP</strong>/<strong>UDP</strong></p>",
     "**$PATH** and **$HOME**": "<p><strong>$PATH</strong> and <strong>$HOME</strong></p>",
     "3. a\n   - b\n\n7. c": (
-        '<ol><li value="3"><p>a</p><ul><li><p>b</p></li></ul></li><li value="7"><p>c</p></li></ol>'
+        '<ol><li value="3"><p>a</p><ul data-marker="-"><li><p>b</p></li></ul></li>'
+        '<li value="7"><p>c</p></li></ol>'
     ),
     "> a\n> > b": "<blockquote><p>a</p><blockquote><p>b</p></blockquote></blockquote>",
     "|a|b|\n|-|-|\n|`a\\|b`|`c|d`|": TABLE.format("<code>a\\|b</code>", "<code>c|d</code>"),
@@ -112,8 +118,8 @@ def test_what_was_parsed_stays_when_the_server_is_gone(page):
     page.evaluate("view.append('# A\\n\\n**b**\\n\\n- c'), view.drawn")
     page.context.set_offline(True)
     page.evaluate("view.append(' *d*'), view.drawn")
-    assert page.evaluate("view.node.innerHTML") == (
-        "<h3>A</h3><p><strong>b</strong></p><ul><li><p>c</p></li></ul><p> *d*</p>"
+    assert page.evaluate("view.node.innerHTML").replace(' dir="auto"', "") == (
+        '<h3>A</h3><p><strong>b</strong></p><ul data-marker="-"><li><p>c</p></li></ul><p> *d*</p>'
     )
 
 
@@ -130,7 +136,7 @@ def test_a_formula_cannot_link_or_style():
 LITERALS = r"""
     C:\Temp\*.tmp C:\_old\*_x \\host\share$ ^\d+\.\*$ ^a*b*$ .* (.*) [a-z]* \w*\s* s/\(a\)/\1/ \* \_ \[
     COUNT(*) π*r*r 2*3 (a+b)*(c+d) x**2 x**y a*-b 长*宽*高 * ** *.py **/*.js src/**/a **/build/** lib*/
-    a*.txt */* '*a*' f(*args) g(**kw) /*c*/ __init__ a_b_c _ $PATH $a:$b ${a}${b} $(a)$(b) $5 $5-$9
+    a*.txt */* '*a*' f(*args) g(**kw) /*c*/ __init__ a_b_c _ $PATH $a:$b ${a}${b} $(a)$(b) $5 $5-$9 ($$) $$$
     &amp; <b> a[i](j) ~/x a|b word Word é 10% #1
 """
 SPANS = ["**{}**", "*{}*", "_{}_", "***{}***", "~~{}~~", "[{}](https://example.com)", "{}", "{}", "{}"]
