@@ -17,6 +17,8 @@ _PAGE_SIDE = 1540  # pixels. A letter page then has 140 to the inch, at which sm
 _STAMP_CHARACTERS = 60  # scanner apps add a line of real text to a page, such as their name or its number
 _MARGIN = 0.07  # of a page's height. Browsers and signing services write longer lines in there
 _LOCKED = (raw.FPDF_ERR_PASSWORD, raw.FPDF_ERR_SECURITY)
+# PDFium runs together lines that start at exactly one height. Sideways ones all do, as on a landscape page.
+_TILT = pdfium.PdfMatrix().skew(0.005, 0)  # degrees
 
 
 def read_pdf(data: bytes, vision: bool) -> list[str | Image]:
@@ -76,6 +78,8 @@ def _use_page_coordinates(page: pdfium.PdfPage, group: pdfium.PdfObject | None =
         if raw.FPDFPageObj_GetType(each) == raw.FPDF_PAGEOBJ_FORM:
             _use_page_coordinates(page, each)
             each.set_matrix(pdfium.PdfMatrix())
+        elif each.get_matrix().b:
+            each.transform(_TILT)
 
 
 def _render(document: pdfium.PdfDocument, index: int) -> Image:

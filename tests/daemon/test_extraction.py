@@ -53,6 +53,11 @@ def test_grouped_content_is_read_where_it_lies():
     assert extract(b64(grouped), True) == extract(b64(plain), True)
 
 
+def test_a_landscape_page_keeps_its_rows_apart():
+    rows = ("10 20", "30 40", "50 60", "70 80")
+    assert read(pdf(b"0 1 -1 0 800 0 cm " + lines(*rows))) == ["\n".join(["[Page 1]", *rows])]
+
+
 def test_only_scanned_pages_are_shown():
     file = pdf(lines("Cover"), SCAN, SCAN + b" " + lines("Scanned by an app"))
     pages = ["[Page 1]\nCover", "[Page 2]", Image, "[Page 3]\nScanned by an app", Image]
