@@ -8,6 +8,7 @@ import re
 import shutil
 import signal
 import socket
+import wave
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
@@ -103,6 +104,15 @@ def test_joined_and_cut_off_files_give_what_they_hold(tmp_path):
     for data, seconds in [(joined, 4), (SHORT[: len(SHORT) // 2], 1)]:
         (path := tmp_path / "upload").write_bytes(data)
         assert len(Recording(str(path)).read(0, 9 * RATE)) / RATE == pytest.approx(seconds, abs=0.3)
+
+
+@pytest.mark.parametrize("tracks", [3, 6])
+def test_every_track_of_a_field_recorder_is_heard(tracks, tmp_path):
+    for track in np.eye(tracks, dtype=np.int16):
+        with wave.open(path := str(tmp_path / "upload"), "wb") as file:
+            file.setparams((tracks, 2, RATE, 0, "NONE", ""))
+            file.writeframes(np.outer(noise(1), track).tobytes())
+        assert Recording(path).read(0, RATE).std() > 0.005
 
 
 def test_an_upload_cannot_name_another_file(tmp_path, monkeypatch):

@@ -19,6 +19,8 @@ _ONLY_MEDIA = {
     "format_whitelist": "aac,aiff,amr,asf,avi,caf,flac,flv,matroska,mov,mp3,mpeg,mpegts,ogg,wav",
     "protocol_whitelist": "none",
 }
+# FFmpeg takes one track of a field recorder's three or six for a subwoofer's, which it would leave out.
+_EVERY_CHANNEL = {"lfe_mix_level": "1"}
 
 
 class Recording:
@@ -48,7 +50,7 @@ class Recording:
                 for (rate, *_), frames in groupby(self._frames(file), _form):
                     if rate < _MIN_RATE:
                         raise RequestError(f"the file's sample rate, {rate} Hz, is too low for speech")
-                    resampler = av.AudioResampler("s16", "mono", RATE)
+                    resampler = av.AudioResampler("s16", "mono", RATE, options=_EVERY_CHANNEL)
                     for frame in chain(frames, [None]):  # None flushes it
                         yield from (each.to_ndarray()[0] for each in resampler.resample(frame))
         except FFmpegError:
