@@ -94,7 +94,7 @@ class ChatSession:
             case ["/set" | "/show", rest] if rest.split()[0] in ("system", "think", "nothink"):
                 self._take(f"/{rest}")
             case ["/set", rest] if rest.startswith("parameter "):
-                self._set(*rest.split()[1:])
+                self._set(*re.findall(r'"[^"]*"|\S+', rest)[1:])
             case ["/show", *_]:
                 aside("\n".join(f"{key}: {value}" for key, value in self.request.items()))
             case ["/load", model]:

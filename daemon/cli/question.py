@@ -48,7 +48,8 @@ def attach_named_files(typed: str, vision: bool, pasted: Sequence[str] = ()) -> 
     """The images and PDFs that one typed line names. Other text comes from elsewhere and may name any."""
     paths: dict[int, str] = {}  # by where they end, so that `my a.png` is not also read as `a.png`
     for match in _PATH.finditer("" if "\n" in typed.strip() else typed):
-        path = os.path.expanduser(re.sub(r"\\(.)", r"\1", match[1]))
+        # Terminals escape a path with backslashes, or quote it, and then write an apostrophe as '\''.
+        path = os.path.expanduser(re.sub(r"\\(.)", r"\1", match[1].replace("'\\''", "'")))
         if os.path.isfile(path) and not any(match[1] in block for block in pasted):
             paths.setdefault(match.end(1), path)
     parts = []

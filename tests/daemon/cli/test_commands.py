@@ -200,6 +200,7 @@ def test_ollamas_commands_work_and_no_unknown_one_is_sent(served, server):
             ("/set parameter temperature hot", "takes a number"),
             ("/set parameter temperature 0", "Set temperature to 0"),
             ("/set parameter num_predict 2", "Set num_predict to 2"),
+            ('/set parameter stop "User said:" it\'s', """['User said:', "it's"]"""),
             ("/load nobody", "'nobody' not found"),
             ("/load TERSE", "Starting over with terse"),
             ("/show info", "model: terse"),
@@ -239,6 +240,7 @@ def test_a_typed_or_dropped_path_is_attached_and_a_pasted_one_is_not(served, tmp
     [
         ("What is this? ./a.png", ["./a.png"]),
         ("Isn't 'my a.png' like (a.png), or a.png?", ["my a.png", "a.png"]),
+        ("'Bob'\\''s pic.png' ", ["Bob's pic.png"]),
         ("Shot\\ at\\ 9.41\u202fAM.PNG ", ["Shot at 9.41\u202fAM.PNG"]),
         ("这是什么？./a.png里有什么", ["./a.png"]),
         ("Compare:“my a.png”,[a.png]", ["my a.png", "a.png"]),
@@ -248,7 +250,7 @@ def test_a_typed_or_dropped_path_is_attached_and_a_pasted_one_is_not(served, tmp
 )
 def test_paths_as_people_write_them(tmp_path, monkeypatch, capsys, typed, attached):
     monkeypatch.chdir(tmp_path)
-    for name in ("a.png", "my a.png", "Shot at 9.41\u202fAM.PNG", "notes.txt"):
+    for name in ("a.png", "my a.png", "Bob's pic.png", "Shot at 9.41\u202fAM.PNG", "notes.txt"):
         Path(name).write_bytes(b"\x89PNG")
     assert [part["type"] for part in attach_named_files(typed, vision=True)] == ["image_url"] * len(attached)
     assert capsys.readouterr().err == "".join(f"Attached {name}\n" for name in attached)
