@@ -162,6 +162,16 @@ def test_bad_requests_are_told_the_cause(server, audio, options, status, cause):
     wait_until(lambda: is_clean(server))
 
 
+@pytest.mark.parametrize("language", ["nb-NO", "fil_PH", "jv", "Norwegian"])
+def test_a_language_is_known_by_the_code_that_a_phone_gives_it(audio, language):
+    assert transcribe(audio, language=language).text
+
+
+def test_a_tag_that_is_not_utf_8_does_no_harm(audio):
+    tagged = SHORT.replace(b"Lavf", "Café".encode("latin-1"), 1)
+    assert tagged != SHORT and transcribe(audio, tagged).text == transcribe(audio, SHORT).text
+
+
 def test_silence_is_an_empty_transcript(server, audio, tmp_path):
     (path := tmp_path / "silence").write_bytes(recorded(np.zeros(40 * RATE, np.int16), "flac", RATE))
     reply = transcribe(audio, path.read_bytes(), language="auto")

@@ -27,6 +27,7 @@ from .loader import load_weights
 
 RATE = 16_000
 _UNSPACED_LANGUAGES = ("ja", "th", "yue", "zh")
+_WHISPER_CODES = {"fil": "tl", "jv": "jw", "nb": "no"}  # where they differ from those of browsers and phones
 
 
 class Transcriber:
@@ -157,6 +158,7 @@ def _language_code(language: str | None) -> str | None:
     if not language or language == "auto":  # as whisper.cpp's clients ask for detection
         return None
     code = TO_LANGUAGE_CODE.get(language.lower()) or language.lower().replace("_", "-").partition("-")[0]
+    code = _WHISPER_CODES.get(code, code)
     if code not in LANGUAGES:
         raise RequestError(f"language: {language!r} is not known. Give an ISO 639-1 code, such as en")
     return code

@@ -59,10 +59,10 @@ class Recording:
             ) from None
 
     def _frames(self, file: BinaryIO) -> Iterator[av.AudioFrame]:
-        with av.open(file, "r", options=_ONLY_MEDIA, metadata_errors="ignore") as container:
+        with av.open(file, "r", options=_ONLY_MEDIA) as container:
             if container.duration:
-                self.seconds = container.duration / av.time_base
-                _check_length(self.seconds)
+                self.seconds = seconds = container.duration / av.time_base
+                _check_length(seconds)
             if not container.streams.audio:
                 return
             for packet in container.demux(audio=0):
