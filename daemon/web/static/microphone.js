@@ -31,21 +31,32 @@ async function record() {
 }
 
 async function dictate() {
-  const { name } = model;
   button.onclick = null;
   setText(problem, "");
+  const { name } = model;
+  await record().then((recording) => addWords(name, recording), fail);
+}
+
+function fail({ message }) {
+  setText(problem, `Dictation failed: ${message}`);
+  show("Dictate", dictate);
+}
+
+async function addWords(name, recording) {
+  setText(problem, "");
+  show("Transcribing…", null);
   try {
-    const recording = await record();
-    show("Transcribing…", null);
     const { text } = await transcribe(name, recording);
-    if (!text) throw new Error("no speech was heard.");
+    if (!text) return fail({ message: "no speech was heard." });
     prompt.value += /\S$/.test(prompt.value) ? ` ${text}` : text;
     prompt.dispatchEvent(new Event("input")); // so that it is kept for a reload, as typed text is
     prompt.focus();
+    show("Dictate", dictate);
   } catch (error) {
-    setText(problem, `Dictation failed: ${error.message}`);
+    fail(error);
+    // Unless the recording itself was refused, nobody should have to say it all again.
+    if (![400, 413].includes(error.status)) show("Transcribe again", () => addWords(model?.name ?? name, recording));
   }
-  show("Dictate", dictate);
 }
 
 show("Dictate", dictate);

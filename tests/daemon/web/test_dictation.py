@@ -25,7 +25,7 @@ def test_there_is_no_button_without_a_model_that_transcribes(page):
     expect(page.locator("#dictate")).to_be_hidden()
 
 
-def test_dictated_words_follow_what_was_typed(visit, tmp_path):
+def test_dictated_words_follow_what_was_typed_and_outlast_a_lost_connection(visit, tmp_path):
     pytest.importorskip("av", reason="the audio extra is not installed")
     pytest.importorskip("mlx_audio", reason="the audio extra is not installed")
     from support.speech import parakeet
@@ -42,7 +42,10 @@ def test_dictated_words_follow_what_was_typed(visit, tmp_path):
         expect(stop := page.get_by_role("button", name="Stop recording")).to_be_visible()
         assert page.locator("#send").bounding_box()["y"] == stop.bounding_box()["y"]
         page.evaluate("recorded")
+        page.route("**/v1/audio/transcriptions", lambda route: route.abort(), times=1)
         stop.click()
+        expect(page.locator("#dictation-error")).to_contain_text("connection to mlxd was lost")
+        page.get_by_role("button", name="Transcribe again").click()
         expect(page.get_by_label("Message")).to_have_value(re.compile(r"Typed [a-e. ]+"))
         expect(page.locator("#dictation-error")).to_be_empty()
         page.reload()
