@@ -18,6 +18,7 @@ from ....protocol.checkpoint import stamp_checkpoint
 from ....protocol.vision import has_image_settings, released_image_settings
 from ...plan.spans import Layout
 from ..prompt.entries import ImageMarkup
+from ..tidy import tidied
 from .decoding import Size
 
 # Qwen's own limit is 16,384 tokens, and its tower's time grows with their square.
@@ -41,7 +42,8 @@ class Processor(ImageMarkup, ABC):
         settings_class = getattr(transformers, self.settings_class)
         with self.stamps.unchanged():
             if has_image_settings(self.folder):
-                return settings_class.from_pretrained(self.folder)
+                with tidied(self.folder) as view:
+                    return settings_class.from_pretrained(view)
         return settings_class(**released_image_settings(self.config) or {})
 
     @cached_property

@@ -251,7 +251,7 @@ def test_an_image_is_decoded_once_until_its_pixels_are_needed_again(reader, monk
 )
 def test_a_retina_screenshot_at_the_released_settings(vision_model, tmp_path, processor, settings, full, low):
     shutil.copy(vision_model("qwen3.5") / "model.safetensors", tmp_path)
-    (tmp_path / "preprocessor_config.json").write_text(json.dumps(settings))
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(settings), "utf-8-sig")  # as Notepad saves
     config = {"model_type": "", "text_config": {}, "vision_config": {"patch_size": 14}, "scale_factor": 4}
     processor = processor(tmp_path, config)
     layouts = [processor.layout(processor.resized((2880, 1800), detail)) for detail in (False, True)]
