@@ -119,8 +119,13 @@ async def _save(
         name = name.removesuffix(":latest")
         if not (replace and name in own and live.config.models[name].model):
             await _check_new_name(live, name)
-        # As in Ollama, the copy of a profile does not depend on it, so copying and deleting renames one.
-        keys = keys | {"pinned": None} if source in own and "model" in keys else {"model": source}
+        if source in own and "model" in keys:
+            # As in Ollama, the copy of a profile does not depend on it, so copying and deleting renames one.
+            keys = keys | {"pinned": None}
+        elif inherited := sorted(keys.keys() & changes.keys() - given.keys() - {"pinned"}):
+            raise RequestError(f"a profile of {source} inherits its `{inherited[0]}`: give another value")
+        else:
+            keys = {"model": source}
     keys = {key: value for key, value in (keys | changes).items() if value is not None}
     is_needed = keys or (name in live.config.models and name not in own)
     await live.write_table(name, keys if is_needed else None)

@@ -78,6 +78,7 @@ def test_ollamas_client_makes_renames_replaces_and_deletes_a_profile(server):
         ({"from": "/tmp"}, "not found"),
         ({"template": "{{ .Prompt }}"}, "not supported"),
         ({"parameters": {"temperature": -1}}, "temperature"),
+        ({"parameters": {"top_k": -1}}, "inherits its `top_k`"),
         *(
             ({"parameters": {key: "x"}}, f"`{key}` cannot be set")
             for key in ("model", "adapter", "chat_template", "nodes", "trust_remote_code", "api_keys")
