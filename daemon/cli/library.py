@@ -1,6 +1,7 @@
 """`mlxd pull`, `search` and `rm`."""
 
 import dataclasses
+from contextlib import suppress
 
 import click
 
@@ -21,7 +22,7 @@ from ..library.stored import (
     removable_tables,
     sweep_partial_files,
 )
-from .client import Daemon, own_daemon, own_key_option
+from .client import Daemon, find_daemon, own_daemon, own_key_option
 from .display import json_option, print_json, print_table, printable, say, spinner, warn
 from .download import download
 from .local import Local
@@ -40,6 +41,10 @@ def pull(name: str, quiet: bool, yes: bool, no_drafter: bool, as_json: bool) -> 
     the latest revision. For a gated model, set HF_TOKEN.
     """
     done = download(hub_name(name), yes, drafter=not no_drafter)
+    if daemon := find_daemon(None, None):
+        # A server spaces its scans out, so a script's next request could come before it finds the model.
+        with suppress(click.ClickException):
+            daemon.post("/admin/rescan", {})
     if as_json:
         print_json({"name": done.name, "folder": done.folder, "size": done.size})
     elif not quiet:

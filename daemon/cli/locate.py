@@ -7,7 +7,7 @@ import click
 
 from ..catalog.checkpoint import is_whole, other_format
 from ..catalog.discovery import is_path
-from ..config.file import suggestion
+from ..config.file import spelled_as, suggestion
 from ..library import LibraryError
 from ..library.names import hub_name, names_like
 from .client import Daemon
@@ -79,6 +79,7 @@ def served_name(reference: str, daemon: Daemon | None = None) -> str:
 def find_on_disk(reference: str) -> Path | None:
     """`reference` is a name from the config, a folder, or the name of a model that was downloaded."""
     local = Local()
+    reference = spelled_as(reference, {*local.config.models, *local.config.alias_owners})
     table = local.config.models.get(reference)
     if (table and table.model) or reference in local.config.alias_owners:
         if cause := local.catalog.missing.get(reference):
@@ -86,7 +87,8 @@ def find_on_disk(reference: str) -> Path | None:
         return local.catalog.models[reference].checkpoint.folder
     if os.path.exists(path := os.path.expanduser(reference)):
         return Path(path).absolute()
-    folder = local.folders.get(reference) or local.folders.get(reference.removesuffix(":latest"))
+    name = reference if reference in local.folders else reference.removesuffix(":latest")
+    folder = local.folders.get(spelled_as(name, local.folders))
     if folder and (cause := other_format(folder)):
         raise click.ClickException(printable(cause))
     # A download may have been cut short. A link is not resolved, so that a server follows it when it moves.

@@ -18,8 +18,9 @@ import pytest
 
 from mlxd.daemon.cli import main
 from mlxd.daemon.cli.client import Daemon, find_daemon
-from mlxd.daemon.cli.locate import locate_all
+from mlxd.daemon.cli.locate import find_on_disk, locate_all
 from mlxd.daemon.cli.question import attach_named_files
+from mlxd.daemon.home import Home
 from support.documents import lines, pdf
 from support.pacing import PACED, paused
 from support.retrieval import encoder
@@ -269,6 +270,14 @@ def test_a_short_or_lower_case_name_finds_the_only_match(mlxd, echo_folders):
         assert list(locate_all((typed,))) == [meant]
     assert "maker/Tiny-1B, maker/Tiny-1B-4bit" in mlxd("run", "tiny", status=1).stderr
     assert "Using" not in mlxd("rm", "small", "--yes", status=1).stderr
+
+
+@pytest.mark.parametrize("name", ["maker/mod{}le", "maker/mod{}le:latest", "tr{}s"])
+def test_a_typed_accent_finds_a_name_that_is_stored_decomposed(environment, echo_folders, name):
+    folder = shutil.copytree(echo_folders["qwen3"], Path.home() / ".lmstudio/models/maker/mode\u0300le")
+    Home.find().create()
+    Home.find().config.write_text(f'[models."tre\\u0300s"]\nmodel = "{folder}"', "utf-8")
+    assert find_on_disk(name.format("\u00e8")).samefile(folder)
 
 
 def test_run_says_what_a_thing_is_that_cannot_chat(served, tmp_path):

@@ -22,7 +22,7 @@ from mlxd.daemon.library.names import has_word, hub_name, search_words
 from mlxd.daemon.library.pull import pull
 from mlxd.daemon.library.pull_drafter import pull_drafter
 from mlxd.daemon.library.stored import downloaded
-from support.server import MLXD, wait_until
+from support.server import MLXD, Server, wait_until
 
 BUDGET = 10**10
 # What `run` and `launch` do, without the worker that a model would take.
@@ -107,6 +107,12 @@ def test_a_cut_download_is_finished_and_then_needs_no_hub(hub, mlxd, echo_folder
     assert files_in(Path(pulled["folder"])) == files_in(echo_folders["qwen3"])
     hub.repositories = {}
     assert locate("hf.co/maker/echo") == Path(pulled["folder"])
+
+
+def test_a_running_server_offers_a_model_as_soon_as_it_is_pulled(hub_in_process, mlxd, tmp_path):
+    with Server(tmp_path) as server:
+        mlxd("pull", "maker/echo")
+        assert server.card("maker/echo")["size"]
 
 
 def test_stopping_the_server_stops_its_download(hub):
