@@ -18,7 +18,7 @@ from ..home import OWNER_KEY_HEADER, Home
 from .display import printable
 from .download import no_models_yet
 
-_PATIENCE_SECONDS = 30  # for a GET. A POST may load a model or read a long prompt, so it has no limit.
+_PATIENCE_SECONDS = 30  # for a GET. A POST may load a model or read a long prompt, so its caller decides.
 _OTHER_USES = {
     "embed": "embeds texts, at /v1/embeddings",
     "rerank": "ranks documents, at /v1/rerank",
@@ -52,8 +52,8 @@ class Daemon:
         with self._exchange(path) as response:
             return json.load(response)
 
-    def post(self, path: str, body: dict[str, Any] | Form) -> Any:
-        with self._exchange(path, body) as response:
+    def post(self, path: str, body: dict[str, Any] | Form, timeout: float | None = None) -> Any:
+        with self._exchange(path, body, timeout) as response:
             return json.load(response)
 
     def chat(self, request: dict[str, Any]) -> Iterator[dict[str, Any]]:
@@ -102,7 +102,7 @@ class Daemon:
 
     @contextmanager
     def _exchange(
-        self, path: str, body: dict[str, Any] | Form | None = None
+        self, path: str, body: dict[str, Any] | Form | None = None, timeout: float | None = None
     ) -> Iterator[http.client.HTTPResponse]:
         headers = {"Content-Type": body.content_type if isinstance(body, Form) else "application/json"}
         if self.owner_key:
@@ -113,7 +113,7 @@ class Daemon:
         try:
             address = urlsplit(self.url)
             kind = http.client.HTTPSConnection if address.scheme == "https" else http.client.HTTPConnection
-            with closing(kind(address.netloc, timeout=None if data else _PATIENCE_SECONDS)) as connection:
+            with closing(kind(address.netloc, timeout=timeout if data else _PATIENCE_SECONDS)) as connection:
                 connection.request("POST" if data else "GET", address.path + path, data, headers)
                 if (response := connection.getresponse()).status != 200:
                     raise click.ClickException(printable(self._refusal(response)))

@@ -27,24 +27,27 @@ from .display import json_option, print_json, print_table, printable, say, spinn
 from .download import download
 from .local import Local
 
+_RESCAN_SECONDS = 10  # twice what a server waits for its scan. One that is suspended never answers
+
 
 @click.command()
 @click.argument("name")
 @click.option("--quiet", is_flag=True, help="Show only the progress bar.")
 @click.option("--yes", "-y", is_flag=True, help="Do not ask, even if it cannot fit or load.")
 @click.option("--no-drafter", is_flag=True, help="Do not fetch the drafter that is published for it.")
+@own_key_option
 @json_option
-def pull(name: str, quiet: bool, yes: bool, no_drafter: bool, as_json: bool) -> None:
+def pull(name: str, quiet: bool, yes: bool, no_drafter: bool, api_key: str | None, as_json: bool) -> None:
     """Download NAME, such as mlx-community/Qwen3-4B-4bit or its address, to the Hugging Face cache.
 
     OWNER/MODEL/4bit picks a subfolder. Run it again to finish a download, to repair damaged files or to get
     the latest revision. For a gated model, set HF_TOKEN.
     """
     done = download(hub_name(name), yes, drafter=not no_drafter)
-    if daemon := find_daemon(None, None):
+    if daemon := find_daemon(None, api_key):
         # A server spaces its scans out, so a script's next request could come before it finds the model.
         with suppress(click.ClickException):
-            daemon.post("/admin/rescan", {})
+            daemon.post("/admin/rescan", {}, _RESCAN_SECONDS)
     if as_json:
         print_json({"name": done.name, "folder": done.folder, "size": done.size})
     elif not quiet:

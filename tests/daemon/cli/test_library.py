@@ -22,7 +22,7 @@ from mlxd.daemon.library.names import has_word, hub_name, search_words
 from mlxd.daemon.library.pull import pull
 from mlxd.daemon.library.pull_drafter import pull_drafter
 from mlxd.daemon.library.stored import downloaded
-from support.server import MLXD, Server, wait_until
+from support.server import MLXD, Server, suspended, wait_until
 
 BUDGET = 10**10
 # What `run` and `launch` do, without the worker that a model would take.
@@ -110,9 +110,16 @@ def test_a_cut_download_is_finished_and_then_needs_no_hub(hub, mlxd, echo_folder
 
 
 def test_a_running_server_offers_a_model_as_soon_as_it_is_pulled(hub_in_process, mlxd, tmp_path):
-    with Server(tmp_path) as server:
-        mlxd("pull", "maker/echo")
+    key = {"MLXD_API_KEY": "only-in-the-environment"}
+    with Server(tmp_path, env=key, api_key=key["MLXD_API_KEY"]) as server:
+        mlxd("pull", "maker/echo", env=key)
         assert server.card("maker/echo")["size"]
+
+
+def test_a_suspended_server_does_not_hold_a_pull(hub_in_process, mlxd, tmp_path, monkeypatch):
+    monkeypatch.setattr("mlxd.daemon.cli.library._RESCAN_SECONDS", 0.1)
+    with Server(tmp_path) as server, suspended(psutil.Process(server.process.pid)):
+        assert json.loads(mlxd("pull", "maker/echo", "--json").stdout)["name"] == "maker/echo"
 
 
 def test_stopping_the_server_stops_its_download(hub):
