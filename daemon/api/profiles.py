@@ -13,7 +13,7 @@ from ...protocol.errors import Fault, RequestError
 from ..catalog.discovery import find_models, search_folders
 from ..catalog.live import LIVE_CONFIG, LiveConfig
 from ..config.edit import EDITABLE, own_tables, written_tables
-from ..config.file import validate
+from ..config.file import spelled_as, validate
 from ..config.schema import ModelSettings
 from ..library.names import is_offered
 from .body import Body
@@ -25,6 +25,7 @@ from .wire import success
 _NAME = re.compile(r"\w[\w.-]{0,99}(/\w[\w.-]{0,99}){0,2}(:\w[\w.-]{0,99})?")  # so it is never a path
 _MAX_SYSTEM = 100_000  # characters. tomlkit parses about 300,000 a second, on the event loop
 _OLLAMA_KEYS = {"num_predict": "max_tokens", "num_ctx": "context", "repeat_penalty": "repetition_penalty"}
+_LIFTED = {"num_predict": None, "seed": None, "top_k": 0}  # what Ollama's -1 and -2 stand for
 _RUNNER_OPTIONS = {"num_batch", "num_gpu", "num_keep", "num_thread", "main_gpu", "use_mmap", "use_mlock"}
 
 
@@ -73,10 +74,11 @@ async def create(request: web.Request, body: CreateRequest) -> web.Response:
     changes: dict[str, Any] = {"system": body.system} if body.system else {}
     for key, value in body.parameters.items():
         if key not in _RUNNER_OPTIONS and value not in FOREIGN_FIELDS.get(key, ()):
-            is_unset = key in ("num_predict", "seed", "top_k") and value in (-1, -2)
-            changes[_OLLAMA_KEYS.get(key, key)] = None if is_unset else value
+            changes[_OLLAMA_KEYS.get(key, key)] = _LIFTED.get(key, value) if value in (-1, -2) else value
     async with editing(request) as live:
-        await _save(live, body.model, _table_name(live, body.source), changes)
+        source = _table_name(live, body.source)
+        _check_not_inherited(live, source, [key for key in EDITABLE if changes.get(key, 0) is None])
+        await _save(live, body.model, source, changes)
     return success()
 
 
@@ -101,6 +103,15 @@ def _table_name(live: LiveConfig, model: str) -> str:
         raise RequestError(f"model {model[:200]!r} not found among those on offer", Fault.UNKNOWN_MODEL)
     name = live.catalog.find(model).name
     return live.config.alias_owners.get(name, name)
+
+
+def _check_not_inherited(live: LiveConfig, source: str, emptied: list[str]) -> None:
+    """A table cannot say that a key has no value, so one that is stated further up would stay in force."""
+    stated = written_tables(live.text).get(source, {})
+    for key in emptied:
+        base = stated.get("model", "") if key in stated else source
+        if is_offered(live.catalog, base) and getattr(live.catalog.find(base).settings, key) is not None:
+            raise RequestError(f"a profile of {base} inherits its `{key}`: give another value")
 
 
 async def _save(
@@ -139,5 +150,6 @@ async def _check_new_name(live: LiveConfig, name: str) -> None:
     on_disk = await asyncio.to_thread(lambda: find_models(search_folders(live.config, live.home)))
     # A table's `model` may be a relative folder, and a profile of that name would take the folder's place.
     in_use = (table.model for each, table in live.config.models.items() if each in catalog.models)
-    if {name, f"{name}:latest"} & {*catalog.entries, *on_disk, *in_use}:
+    taken = {*catalog.entries, *on_disk, *in_use}
+    if {spelled_as(name, taken), f"{name}:latest"} & taken:
         raise RequestError(f"{name} already names a model or a table of config.toml: choose another name")

@@ -78,7 +78,6 @@ def test_ollamas_client_makes_renames_replaces_and_deletes_a_profile(server):
         ({"from": "/tmp"}, "not found"),
         ({"template": "{{ .Prompt }}"}, "not supported"),
         ({"parameters": {"temperature": -1}}, "temperature"),
-        ({"parameters": {"top_k": -1}}, "inherits its `top_k`"),
         *(
             ({"parameters": {key: "x"}}, f"`{key}` cannot be set")
             for key in ("model", "adapter", "chat_template", "nodes", "trust_remote_code", "api_keys")
@@ -89,6 +88,31 @@ def test_ollamas_client_makes_renames_replaces_and_deletes_a_profile(server):
 def test_a_refusal_names_its_cause_and_writes_nothing(server, body, cause):
     assert cause in server.post("/api/create", {"model": "new", "from": "echo"} | body).json()["error"]
     assert text(server) == server.written
+
+
+def test_a_new_profile_cannot_empty_a_key_of_its_source(server):
+    body = {"model": "echo", "profile": "new", "settings": {"top_k": None}}
+    assert "inherits its `top_k`" in server.post("/admin/settings", body).text
+    assert text(server) == server.written
+
+
+@pytest.mark.parametrize("source", ["echo", "mine", "made"])
+def test_ollamas_minus_one_lifts_a_limit_or_is_refused(server, source):
+    def create(**parameters):
+        return server.post("/api/create", {"model": "new", "from": source, "parameters": parameters})
+
+    server.write_config(with_table(server.written, "made", {"model": "echo", "top_k": 9, "seed": 1}))
+    assert create(top_k=-1, num_predict=-1, seed=-1).status == 200
+    in_force = server.post("/admin/settings", {"model": "new"}).json()["in_force"]
+    assert [in_force[key] for key in ("top_k", "max_tokens", "seed")] == [0, None, None]
+    server.write_config(limited := text(server).replace("top_k = 5", "seed = 4"))
+    assert "inherits its `seed`" in create(seed=-1).text
+    assert text(server) == limited
+
+
+def test_a_new_profile_never_reads_like_another_name(server):
+    server.write_config(server.written + '[models."tre\\u0300s"]\nmodel = "echo"\n')
+    assert "already names" in server.post("/api/copy", {"source": "echo", "destination": "tr\u00e8s"}).text
 
 
 def test_only_the_owner_writes_and_only_mlxds_own_tables_are_deleted(server):
