@@ -44,13 +44,15 @@ class Loop:
         self._receive(0 if self._busy else _STATS_SECONDS)
         if self._busy:
             self._wait_for(self._link.offloaded - earlier)
+            self._report_answers()
         began, was_busy = time.monotonic(), self._busy
         self._busy = self._service.step()
         self._step_seconds = time.monotonic() - began
         if was_busy and not self._busy:
             release_soon()
         # The pool hears at once of what may change the need for memory: a new request, or a stall.
-        self._report(self._accepted() or not (self._busy and was_busy) or time.monotonic() >= self._stats_due)
+        has_news = bool(self._accepted()) or not (self._busy and was_busy)
+        self._report(has_news or time.monotonic() >= self._stats_due)
 
     def _receive(self, timeout: float) -> None:
         for command in self._link.receive(timeout):
@@ -63,11 +65,16 @@ class Loop:
         deadline = time.monotonic() + _WAIT_SHARE * self._step_seconds
         while preparing & self._link.offloaded and (left := deadline - time.monotonic()) >= _SHORTEST_POLL:
             self._receive(left)
-        if not self._accepted():  # a count of tokens, or a refusal, needs no step
-            self._report(with_stats=False)
 
-    def _accepted(self) -> bool:
-        return any(type(event) is Accepted for event in self._service.events)
+    def _report_answers(self) -> None:
+        """A count of tokens, or a refusal, needs no step. A new request's events go with the stats."""
+        events, accepted = self._service.events, self._accepted()
+        if answers := [event for event in events if event.id not in accepted]:
+            self._link.send(Update(answers, None))
+            events[:] = [event for event in events if event.id in accepted]
+
+    def _accepted(self) -> set[int]:
+        return {event.id for event in self._service.events if type(event) is Accepted}
 
     def _report(self, with_stats: bool) -> None:
         events, stats = self._service.events, self._service.stats() if with_stats else None

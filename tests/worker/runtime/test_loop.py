@@ -69,6 +69,12 @@ def test_an_answer_that_needs_no_step_is_sent_before_it(busy, command, answer):
     assert not busy.service.prefetcher._running
 
 
+def test_a_count_of_tokens_does_not_wait_for_a_newcomer_s_step(busy):
+    before, after = busy.turn(Tokenize(NEWCOMER + 1, QUESTION), Generate(NEWCOMER, raw([4, 5, 6], 5)))
+    assert list(map(type, before)) == [Tokenized]
+    assert kinds(after, NEWCOMER) == [Accepted, Progress, Delta]
+
+
 def test_a_request_that_is_slow_to_prepare_holds_up_only_a_share_of_one_step(busy, monkeypatch):
     released = threading.Event()
     monkeypatch.setattr(busy.service, "_prepare", lambda *_: released.wait())
