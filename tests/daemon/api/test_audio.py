@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import openai
@@ -162,9 +163,20 @@ def test_bad_requests_are_told_the_cause(server, audio, options, status, cause):
     wait_until(lambda: is_clean(server))
 
 
-@pytest.mark.parametrize("language", ["nb-NO", "fil_PH", "jv", "Norwegian"])
+@pytest.mark.parametrize("language", ["nb-NO", "fil_PH", "jv", "iw-IL", "in_ID", "Norwegian", "Filipino"])
 def test_a_language_is_known_by_the_code_that_a_phone_gives_it(audio, language):
     assert transcribe(audio, language=language).text
+
+
+@pytest.mark.parametrize(("given", "name", "code"), [("fil-PH", "Filipino", "tl"), ("de", "German", "de")])
+def test_qwen3_asr_is_told_a_language_by_its_own_name(folder, monkeypatch, given, name, code):
+    transcriber = load_transcriber(folder / "qwen")
+    monkeypatch.setattr(transcriber.model, "generate", generate := Mock(wraps=transcriber.model.generate))
+    request = SimpleNamespace(
+        language=given, prompt="", temperature=0, position=SimpleNamespace(language=None)
+    )
+    assert transcriber.transcribe(np.zeros(RATE, np.float32), request)[1] == code
+    assert generate.call_args.kwargs["language"] == name
 
 
 def test_a_tag_that_is_not_utf_8_does_no_harm(audio):

@@ -27,7 +27,8 @@ from .loader import load_weights
 
 RATE = 16_000
 _UNSPACED_LANGUAGES = ("ja", "th", "yue", "zh")
-_WHISPER_CODES = {"fil": "tl", "jv": "jw", "nb": "no"}  # where they differ from those of browsers and phones
+# Whisper's codes, where browsers, phones, older Java or Qwen3-ASR have another word for the language.
+_WHISPER_CODES = {"fil": "tl", "filipino": "tl", "in": "id", "iw": "he", "ji": "yi", "jv": "jw", "nb": "no"}
 
 
 class Transcriber:
@@ -114,12 +115,12 @@ class Qwen3Asr(Transcriber):
         code = _language_code(request.language)
         result = self.model.generate(
             samples,
-            language=code and LANGUAGES[code].title(),
+            language="Filipino" if code == "tl" else code and LANGUAGES[code].title(),
             system_prompt=_plain(request.prompt),
             temperature=request.temperature,
             max_tokens=self._MAX_TOKENS,
         )
-        code = TO_LANGUAGE_CODE.get(result.language[0].lower(), request.position.language)
+        code = (TO_LANGUAGE_CODE | _WHISPER_CODES).get(result.language[0].lower(), request.position.language)
         text = " " * (code not in _UNSPACED_LANGUAGES) + result.text.strip()
         segment = SpeechSegment(0, len(samples) / RATE, text, self.model._tokenizer.encode(text))
         return [segment] if text.strip() else [], code
