@@ -4,7 +4,7 @@ import { relabel } from "./actions.js";
 import { transcribe } from "./api.js";
 import { byId, setText } from "./dom.js";
 
-const [button, prompt, problem] = ["dictate", "prompt", "dictation-error"].map(byId);
+const [button, discard, prompt, problem] = ["dictate", "discard-dictation", "prompt", "dictation-error"].map(byId);
 let model = null;
 
 /** Browsers offer a microphone only to a page on localhost or HTTPS. */
@@ -18,6 +18,7 @@ function show(label, onclick) {
   relabel(button, label);
   button.classList.toggle("set", onclick !== dictate);
   button.onclick = onclick;
+  discard.hidden = true;
 }
 
 async function record() {
@@ -55,8 +56,16 @@ async function addWords(name, recording) {
   } catch (error) {
     fail(error);
     // Unless the recording itself was refused, nobody should have to say it all again.
-    if (![400, 413].includes(error.status)) show("Transcribe again", () => addWords(model?.name ?? name, recording));
+    if ([400, 413].includes(error.status)) return;
+    show("Transcribe again", () => addWords(model?.name ?? name, recording));
+    discard.hidden = false;
   }
 }
+
+discard.onclick = () => {
+  setText(problem, "");
+  show("Dictate", dictate);
+  button.focus();
+};
 
 show("Dictate", dictate);

@@ -48,5 +48,13 @@ def test_dictated_words_follow_what_was_typed_and_outlast_a_lost_connection(visi
         page.get_by_role("button", name="Transcribe again").click()
         expect(page.get_by_label("Message")).to_have_value(re.compile(r"Typed [a-e. ]+"))
         expect(page.locator("#dictation-error")).to_be_empty()
+        expect(page.get_by_role("button", name="Discard")).to_be_hidden()
         page.reload()
         assert page.get_by_label("Message").input_value().startswith("Typed ")
+
+        page.route("**/v1/audio/transcriptions", lambda route: route.abort())
+        page.get_by_role("button", name="Dictate", exact=True).click()
+        stop.click()
+        page.get_by_role("button", name="Discard").press("Enter")
+        expect(page.get_by_role("button", name="Dictate", exact=True)).to_be_focused()
+        expect(page.locator("#dictation-error")).to_be_empty()
