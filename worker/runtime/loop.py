@@ -14,6 +14,9 @@ _STATS_SECONDS = 0.5
 # A step waits for new requests to be prepared, for up to this share of the last step's time. Beside a long
 # prompt, that saves a short one a whole chunk.
 _WAIT_SHARE = 0.1
+# A burst of more requests than this is not waited for. The wait would split it over more passes, which made
+# bursts up to a tenth slower.
+_MOST_AWAITED = 4
 _SHORTEST_POLL = 0.001  # seconds, as ZeroMQ counts in milliseconds
 
 
@@ -62,6 +65,8 @@ class Loop:
 
     def _wait_for(self, preparing: set[Future[Any]]) -> None:
         """Most requests are tokenized in milliseconds, and one that misses a step waits for all of it."""
+        if len(preparing) > _MOST_AWAITED:
+            return
         deadline = time.monotonic() + _WAIT_SHARE * self._step_seconds
         while preparing & self._link.offloaded and (left := deadline - time.monotonic()) >= _SHORTEST_POLL:
             self._receive(left)

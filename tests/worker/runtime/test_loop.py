@@ -75,7 +75,10 @@ def test_a_count_of_tokens_does_not_wait_for_a_newcomer_s_step(busy):
     assert kinds(after, NEWCOMER) == [Accepted, Progress, Delta]
 
 
-def test_a_request_that_is_slow_to_prepare_holds_up_only_a_share_of_one_step(busy, monkeypatch):
+@pytest.mark.parametrize(("newcomers", "seconds"), [(1, 60), (4, 60), (5, 0)])
+def test_a_step_waits_a_share_of_the_last_for_a_few_slow_newcomers_and_not_for_a_burst(
+    busy, monkeypatch, newcomers, seconds
+):
     released = threading.Event()
     monkeypatch.setattr(busy.service, "_prepare", lambda *_: released.wait())
     receive, waits = busy.link.receive, []
@@ -87,8 +90,9 @@ def test_a_request_that_is_slow_to_prepare_holds_up_only_a_share_of_one_step(bus
 
     monkeypatch.setattr(busy.link, "receive", receive_at_once)
     try:
-        turns = [busy.turn(Generate(NEWCOMER, raw([4], 5))), busy.turn(), busy.turn()]
+        requests = [Generate(NEWCOMER + index, raw([4], 5)) for index in range(newcomers)]
+        turns = [busy.turn(*requests), busy.turn(), busy.turn()]
     finally:
         released.set()
     assert [kinds(events, STREAM) for [events] in turns] == [[Delta]] * 3
-    assert sum(waits) == pytest.approx(60)
+    assert sum(waits) == pytest.approx(seconds)
